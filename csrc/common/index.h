@@ -1,0 +1,41 @@
+// Index arithmetic shared by host and device. Every size, stride and offset is an int64_t; 32 bits are
+// used only inside a tile, or through narrow().
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+#ifdef __CUDACC__
+#define REPRO_HD __host__ __device__ __forceinline__
+#else
+#define REPRO_HD inline
+#endif
+
+namespace repro {
+
+// The most scratch memory that any kernel may ask for.
+constexpr int64_t kMaxWorkspace = 240'000'000;
+
+template <class T, class U>
+REPRO_HD constexpr auto ceil_div(T a, U b) {
+  return (a + b - 1) / b;
+}
+
+template <class T, class U>
+REPRO_HD constexpr auto round_up(T a, U b) {
+  return ceil_div(a, b) * b;
+}
+
+// The one checked narrowing. `what` names the value in the error.
+template <class To = int32_t>
+To narrow(int64_t value, const char* what) {
+  if (value < int64_t{std::numeric_limits<To>::min()} || value > int64_t{std::numeric_limits<To>::max()}) {
+    throw std::overflow_error(std::string(what) + " is " + std::to_string(value) + ", which does not fit " +
+                              std::to_string(8 * sizeof(To)) + " bits");
+  }
+  return static_cast<To>(value);
+}
+
+}  // namespace repro
