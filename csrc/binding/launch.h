@@ -1,0 +1,43 @@
+// What every op needs between torch and a kernel. It includes no CUDA header, so that the binding builds
+// against a CPU-only torch, and rebuilds where there is no nvcc.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "common/device.h"
+#include "common/dtype.h"
+
+namespace repro::binding {
+
+// Raises a TypeError that names `op`, unless the tensor is float16, bfloat16, float32 or float64.
+DType dtype_of(const at::Tensor& tensor, const char* op);
+
+// Raises unless `tensor` has the dtype and the device of `like`.
+void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& like, const char* like_name);
+
+// The device to plan for: at its best if `tier` is -1, else lowered to it. Raises if it lacks that tier.
+Device with_tier(Device device, int64_t tier);
+
+// A GPU for plans made without one: an H100's multiprocessors and shared memory, at `tier`.
+Device model_device(int64_t tier);
+
+// One op's use of a GPU: while it lives, the tensor's GPU is the current one. Raises in a build without CUDA.
+class Launch {
+ public:
+  explicit Launch(const at::Tensor& tensor, int64_t tier = -1);
+
+  const Device& device() const { return device_; }
+  Stream stream() const { return stream_; }  // torch's current stream
+
+  // Scratch memory from torch's allocator, for kernels on stream(); null for 0 bytes. One at a time.
+  void* workspace(int64_t bytes);
+
+ private:
+  c10::DeviceGuard guard_;
+  Device device_;
+  Stream stream_;
+  at::Tensor workspace_;
+};
+
+}  // namespace repro::binding

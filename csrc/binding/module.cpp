@@ -1,0 +1,105 @@
+// The Python module, and the code behind launch.h and exports.h. The ops register themselves as it loads.
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <dlfcn.h>
+
+#include <vector>
+
+#include "binding/exports.h"
+#include "binding/launch.h"
+#include "common/parallel.h"
+
+namespace repro::binding {
+namespace {
+
+std::vector<void (*)(py::module_&)>& definitions() {
+  static std::vector<void (*)(py::module_&)> all;
+  return all;
+}
+
+Device current_gpu() {
+#ifdef REPRO_CUDA
+  return current_device();
+#else
+  TORCH_CHECK(false, "the native kernels were built without CUDA: put nvcc on PATH and install repro again");
+#endif
+}
+
+// Through torch's stable C interface, looked up at run time, as a CPU-only torch has nothing to link to.
+Stream current_stream(c10::DeviceIndex index) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<Getter>(
+        dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
+  }();
+  void* stream = nullptr;
+  TORCH_CHECK(getter && getter(index, &stream) == 0, "this torch does not give its current CUDA stream");
+  return static_cast<Stream>(stream);
+}
+
+}  // namespace
+
+DType dtype_of(const at::Tensor& tensor, const char* op) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return DType::kF16;
+    case at::kBFloat16:
+      return DType::kBF16;
+    case at::kFloat:
+      return DType::kF32;
+    case at::kDouble:
+      return DType::kF64;
+    default:
+      TORCH_CHECK_TYPE(false, "the native ", op, " takes float16, bfloat16, float32 or float64, not ",
+                       tensor.scalar_type());
+  }
+}
+
+void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& like, const char* like_name) {
+  TORCH_CHECK(tensor.scalar_type() == like.scalar_type(), name, " has dtype ", tensor.scalar_type(), ", but ",
+              like_name, " has ", like.scalar_type());
+  TORCH_CHECK(tensor.device() == like.device(), name, " is on ", tensor.device(), ", but ", like_name,
+              " is on ", like.device());
+}
+
+Device with_tier(Device device, int64_t tier) {
+  if (tier == -1) return device;
+  const auto highest = static_cast<int64_t>(device.tier);
+  TORCH_CHECK_VALUE(tier >= 0 && tier <= highest, "tier is ", tier,
+                    ", but this GPU and build have tiers 0 to ", highest,
+                    " (0 general, 1 sm80, 2 sm90), or -1 for the best");
+  device.tier = static_cast<Tier>(tier);
+  return device;
+}
+
+Device model_device(int64_t tier) { return with_tier({Tier::kSm90, 132, 232448}, tier); }
+
+Launch::Launch(const at::Tensor& tensor, int64_t tier)
+    : guard_(tensor.device()),
+      device_(with_tier(current_gpu(), tier)),
+      stream_(current_stream(tensor.get_device())) {}
+
+void* Launch::workspace(int64_t bytes) {
+  if (bytes == 0) return nullptr;
+  workspace_ = at::empty({bytes}, at::dtype(at::kByte).device(guard_.current_device()));
+  return workspace_.data_ptr();
+}
+
+Exports::Exports(void (*define)(py::module_&)) { definitions().push_back(define); }
+
+}  // namespace repro::binding
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
+  using namespace repro;
+  set_parallel_for(
+      [](int64_t count, int64_t grain, const RangeBody& body) { at::parallel_for(0, count, grain, body); });
+  m.def(
+      "best_tier",
+      [](c10::DeviceIndex index) {
+        const c10::DeviceGuard guard(c10::Device(c10::kCUDA, index));
+        return static_cast<int>(binding::current_gpu().tier);
+      },
+      py::arg("index"), "The highest tier that runs on this GPU. Raises if no kernel of this build does.");
+  for (const auto define : binding::definitions()) define(m);
+}

@@ -1,0 +1,68 @@
+"""Find, show and get past wrong answers from PyTorch on NVIDIA GPUs.
+
+Every public name is imported on first use, so that `repro check` can diagnose a torch that will not import.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from repro import pencil
+    from repro.intercept import audit, guard
+    from repro.ops import (
+        conv1d,
+        conv2d,
+        conv3d,
+        conv_transpose1d,
+        conv_transpose2d,
+        conv_transpose3d,
+        explain,
+        linear,
+        matmul,
+        permute,
+        transpose,
+    )
+    from repro.oracle import verify
+    from repro.system.loaded import stack
+
+__all__ = [
+    "audit",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "explain",
+    "guard",
+    "linear",
+    "matmul",
+    "pencil",
+    "permute",
+    "stack",
+    "transpose",
+    "verify",
+]
+
+# Where each function lives, if not in repro.ops.
+_HOMES = {
+    "audit": "repro.intercept",
+    "guard": "repro.intercept",
+    "stack": "repro.system.loaded",
+    "verify": "repro.oracle",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'repro' has no attribute {name!r}")
+    if name == "pencil":
+        return importlib.import_module("repro.pencil")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "repro.ops")), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
