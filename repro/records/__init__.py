@@ -1,0 +1,34 @@
+"""Calls, cases and results, and their JSON. Nothing here needs torch to import."""
+
+from repro.records.builders import conv_call, matmul_call, permute_call
+from repro.records.calls import Call, ConvArgs, Flags, Op, TensorSpec
+from repro.records.case import Case, PencilSetup, Setup
+from repro.records.codec import RecordError
+from repro.records.files import dumps, from_document, load, save, to_document, write_atomically
+from repro.records.result import Measurement, Result, Status, Trial, Verdict
+
+__all__ = [
+    "Call",
+    "Case",
+    "ConvArgs",
+    "Flags",
+    "Measurement",
+    "Op",
+    "PencilSetup",
+    "RecordError",
+    "Result",
+    "Setup",
+    "Status",
+    "TensorSpec",
+    "Trial",
+    "Verdict",
+    "conv_call",
+    "dumps",
+    "from_document",
+    "load",
+    "matmul_call",
+    "permute_call",
+    "save",
+    "to_document",
+    "write_atomically",
+]

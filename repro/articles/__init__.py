@@ -1,0 +1,1 @@
+"""The notebooks' logic and pictures, one module for each notebook."""

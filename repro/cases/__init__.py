@@ -1,0 +1,1 @@
+"""The catalogue of faults, and the child processes that run them."""

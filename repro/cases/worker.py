@@ -1,0 +1,93 @@
+"""The child's side of ``child.py``: take jobs until the parent goes away."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import os
+import pickle
+import pkgutil
+import resource
+import signal
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any
+
+from repro.cases.child import PICKLE_PROTOCOL, Ending
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
+
+_parent: Connection | None = None
+
+
+def announce(stage: str) -> None:
+    """Tell the parent how far the job has got, in case it dies there."""
+    if _parent is not None:
+        _parent.send_bytes(pickle.dumps(("stage", stage), PICKLE_PROTOCOL))
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:400]
+
+
+def serve(descriptor: int) -> None:
+    global _parent
+    os.set_inheritable(descriptor, False)
+    _parent = Connection(descriptor)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and gigabytes each
+    faulthandler.enable()
+    threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    while True:
+        answer = _answer(_parent.recv_bytes())
+        _release_memory()
+        _parent.send_bytes(answer)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _answer(job: bytes) -> bytes:
+    try:
+        function, args, kwargs = pickle.loads(job)
+        value = pkgutil.resolve_name(function)(*args, **kwargs)
+        return pickle.dumps((Ending.RETURNED.value, value), PICKLE_PROTOCOL)
+    except Exception as error:
+        traceback.print_exc()
+        return pickle.dumps((_ending_of(error).value, one_line(error)), PICKLE_PROTOCOL)
+
+
+def _ending_of(error: Exception) -> Ending:
+    if not _context_works():
+        return Ending.CRASHED
+    if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+        return Ending.OUT_OF_MEMORY
+    return Ending.RAISED
+
+
+def _cuda_in_use() -> Any:
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _context_works() -> bool:
+    """After an illegal access every later CUDA call fails, until the process ends."""
+    try:
+        if cuda := _cuda_in_use():
+            cuda.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _release_memory() -> None:
+    """An idle child leaves the GPU's memory to the next job, or to another child."""
+    if (cuda := _cuda_in_use()) and _context_works():
+        cuda.empty_cache()
+        if cuda.memory_reserved() > 2**28:  # collecting takes longer than a small job
+            gc.collect()
+            cuda.empty_cache()

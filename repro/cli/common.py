@@ -1,0 +1,40 @@
+"""What the commands share: exit statuses, consoles and errors of usage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NoReturn
+
+import typer
+from rich.console import Console
+
+# Markup is off, so that text from users, files and libraries is printed as it is.
+console = Console(markup=False, highlight=False, emoji=False)
+errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+class Exit(IntEnum):
+    OK = 0  # all ran, and nothing is wrong
+    FAULT = 1  # a fault is present, or a job failed
+    USAGE = 2
+    INCOMPLETE = 3  # nothing was found, but something could not run
+
+
+def finish(*, fault: bool, incomplete: bool = False) -> NoReturn:
+    raise typer.Exit(Exit.FAULT if fault else Exit.INCOMPLETE if incomplete else Exit.OK)
+
+
+def refuse(problem: object) -> NoReturn:
+    errors.print(f"error: {problem}", style="red", soft_wrap=True)
+    raise typer.Exit(Exit.USAGE)
+
+
+@contextmanager
+def reading_arguments() -> Iterator[None]:
+    """In here, a ``ValueError`` or an ``OSError`` is the user's mistake and gets no traceback."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        refuse(error)

@@ -1,0 +1,44 @@
+"""The ``repro`` command. Its modules import torch only once they run."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        try:
+            typer.echo(f"repro {metadata.version('cuda-repro')}")
+        except metadata.PackageNotFoundError:
+            typer.echo("repro (a source tree that is not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find, show and get round silent faults in a PyTorch GPU stack.
+
+    Exit status: 0 all ran and nothing is wrong; 1 a fault is present or a job failed;
+    2 wrong usage; 3 nothing found, but something could not run.
+    """
+
+
+# The commands, in the order of the help.
+
+
+def main() -> None:
+    app(prog_name="repro")

@@ -1,0 +1,78 @@
+"""A fault as data: what triggers it, and a control that differs in one thing."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from repro.records.calls import Call, Flags
+from repro.records.codec import RecordError
+from repro.records.validation import require, validate_call
+
+Backend = Literal["torch", "split", "native", "auto"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One call, and everything else that decides which kernel runs it."""
+
+    call: Call
+    flags: Flags = Flags()  # noqa: RUF009 (it is frozen)
+    compile_mode: CompileMode | None = None  # run under torch.compile
+    seed: int = 0  # of the exact inputs
+    kind: Literal["call"] = "call"
+
+    def __post_init__(self) -> None:
+        try:
+            validate_call(self.call)
+        except RecordError as error:
+            raise error.within("call") from None
+        require(0 <= self.seed < 2**31, "seed", f"expected 0 to 2^31 - 1, got {self.seed}")
+
+    def __str__(self) -> str:
+        changed = [f"{k}={v}" for k, v in vars(self.flags).items() if v != getattr(Flags(), k)]
+        compiled = [f"torch.compile {self.compile_mode}"] if self.compile_mode else []
+        return ", ".join([str(self.call), *changed, *compiled])
+
+
+@dataclass(frozen=True)
+class PencilSetup:
+    """A distributed transpose of bytes whose counts and offsets are narrowed to 32 bits."""
+
+    shape: tuple[int, int, int]
+    ranks: int
+    kind: Literal["pencil"] = "pencil"
+
+    def __post_init__(self) -> None:
+        require(min(self.shape) > 0, "shape", f"expected positive sizes, got {self.shape}")
+        require(1 <= self.ranks <= 64, "ranks", f"expected 1 to 64, got {self.ranks}")
+
+    def __str__(self) -> str:
+        return f"pencil transpose of {self.shape} bytes on {self.ranks} ranks, with 32-bit counts"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One fault. With no trigger, it is a subject that only its notebook can run."""
+
+    name: str
+    title: str
+    trigger: Setup | PencilSetup | None = None
+    control: Setup | PencilSetup | None = None
+    difference: str = ""  # how the control differs, such as "channels-last"
+    device: Literal["cuda", "cpu"] = "cuda"  # the kind of device that the fault belongs to
+    backend: Backend = "torch"
+    symptom: Literal["wrong", "slow", "rounding"] = "wrong"  # "wrong" includes errors and crashes
+    function: str = ""  # somebody's "module:function" that had the fault; a note, never imported
+    model: bool = False  # an imitation of a fault, which says nothing about this machine
+    source: str = ""  # the upstream report
+    advice: str = ""
+
+    def __post_init__(self) -> None:
+        # The name becomes a file name.
+        problem = f"expected up to 100 letters, digits, '.', '_' and '-', got {self.name[:120]!r}"
+        require(bool(re.fullmatch(r"[A-Za-z0-9][\w.-]{0,99}", self.name, re.ASCII)), "name", problem)
+        if self.symptom == "slow":
+            require(self.control is not None, "control", "a slow case needs one to compare with")

@@ -1,0 +1,97 @@
+"""Records as JSON documents with a format version, and files that are never half written."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+from repro.records.codec import RecordError, decode, encode
+from repro.records.validation import require
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 16 * 2**20
+RESULT_MIME_TYPE = "application/vnd.repro.result+json"  # of a result among a notebook's outputs
+
+
+def to_document(record: Any) -> dict[str, Any]:
+    """A dataclass as a JSON object that names its format: a ``Case`` is "repro.case"."""
+    return {"format": _format_of(type(record)), "version": FORMAT_VERSION, **encode(record)}
+
+
+def from_document(kind: type[T], document: Any) -> T:
+    require(isinstance(document, dict), "", "expected a JSON object")
+    fields = dict(document)
+    name, version = fields.pop("format", None), fields.pop("version", None)
+    require(name == _format_of(kind), "format", f"expected {_format_of(kind)!r}, got {name!r}")
+    problem = f"expected {FORMAT_VERSION}, got {version!r}"
+    require(type(version) is int and version > 0, "version", problem)
+    problem = f"{version} is newer than this release reads ({FORMAT_VERSION}); upgrade cuda-repro"
+    require(version <= FORMAT_VERSION, "version", problem)
+    return decode(kind, fields)
+
+
+def dumps(record: Any) -> str:
+    return _layout(to_document(record), "") + "\n"
+
+
+def save(record: Any, path: str | Path) -> Path:
+    return write_atomically(path, dumps(record))
+
+
+def load(kind: type[T], path: str | Path) -> T:
+    """Read a record. Every failure is a ``RecordError`` that names the file."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        require(len(data) <= MAX_FILE_BYTES, "", f"is larger than {MAX_FILE_BYTES >> 20} MiB")
+        return from_document(kind, json.loads(data, object_pairs_hook=_without_repeats))
+    except OSError as error:
+        raise RecordError(f"{path}: {error.strerror}") from None
+    except RecordError as error:
+        raise RecordError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise RecordError(f"{path}: is not valid JSON: {error}") from None
+
+
+def write_atomically(path: str | Path, content: str | bytes) -> Path:
+    """Readers see the old file or the new one. Missing folders are made."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return path
+
+
+def _format_of(kind: type) -> str:
+    return f"repro.{kind.__name__.lower()}"
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        require(name not in fields, name, "is given twice")
+        fields[name] = value
+    return fields
+
+
+def _layout(value: Any, indent: str) -> str:
+    """Indented JSON that keeps a shape on one line, since people read and edit these files."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{json.dumps(key)}: {_layout(v, inner)}" for key, v in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return "[\n" + ",\n".join(inner + _layout(v, inner) for v in value) + f"\n{indent}]"
+    return json.dumps(value)

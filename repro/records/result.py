@@ -1,0 +1,73 @@
+"""What happened when a case ran on one machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from enum import Enum
+
+from repro.records.case import Backend, Case
+from repro.system.loaded import Stack
+
+
+class Verdict(str, Enum):
+    AFFECTED = "affected"
+    NOT_AFFECTED = "not affected"
+    NOT_RUN = "not run"
+
+
+class Status(str, Enum):
+    """How one run of one call ended."""
+
+    RIGHT = "right"
+    WRONG = "wrong"
+    REFUSED = "refused"  # the call itself raised an error
+    CRASHED = "crashed"  # the process died, or its CUDA context did
+    TIMED_OUT = "timed out"
+    OUT_OF_MEMORY = "out of memory"
+    NOT_RUN = "not run"  # the call was never reached, or its result could not be checked
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run of a trigger or a control."""
+
+    status: Status
+    detail: str = ""  # the evidence, or the error
+    wrong_fraction: float | None = None
+    first_wrong: tuple[int, ...] | None = None  # an index into the result
+    milliseconds: float | None = None
+    extra_bytes: int | None = None  # peak memory beyond the operands and the result
+    free_bytes: int | None = None  # before the call; it steers cuDNN's choice of engine
+    kernels: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.status.value}: {self.detail}" if self.detail else self.status.value
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A figure that a report plots beside others of the same group."""
+
+    group: str  # what was measured, such as "forward pass"
+    label: str  # the variant, such as "channels-last"
+    value: float
+    unit: str
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    verdict: Verdict
+    reason: str  # the evidence for the verdict, or why the case did not run
+    stack: Stack | None = None  # of the process that ran the case
+    device: str = "cpu"
+    backend: Backend = "torch"
+    trigger: Trial | None = None
+    control: Trial | None = None
+    measurements: tuple[Measurement, ...] = ()
+    created: str = field(default_factory=_now)
