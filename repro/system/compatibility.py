@@ -1,0 +1,118 @@
+"""Which toolkit, driver and GPU code fit which GPU. Whatever is not in a table is unknown."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+Capability = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Generation:
+    name: str
+    first: tuple[int, int]  # the first toolkit that compiles for it
+    last: tuple[int, int] | None = None  # the last one, if it has been dropped
+
+
+GENERATIONS: dict[Capability, Generation] = {
+    (3, 5): Generation("Kepler", (5, 0), (11, 8)),
+    (3, 7): Generation("Kepler", (6, 5), (11, 8)),
+    (5, 0): Generation("Maxwell", (6, 0), (12, 9)),
+    (5, 2): Generation("Maxwell", (7, 0), (12, 9)),
+    (6, 0): Generation("Pascal", (8, 0), (12, 9)),
+    (6, 1): Generation("Pascal", (8, 0), (12, 9)),
+    (6, 2): Generation("Pascal", (8, 0), (12, 9)),
+    (7, 0): Generation("Volta", (9, 0), (12, 9)),
+    (7, 2): Generation("Volta", (9, 2), (12, 9)),
+    (7, 5): Generation("Turing", (10, 0)),
+    (8, 0): Generation("Ampere", (11, 0)),
+    (8, 6): Generation("Ampere", (11, 1)),
+    (8, 7): Generation("Ampere", (11, 4)),
+    (8, 9): Generation("Ada", (11, 8)),
+    (9, 0): Generation("Hopper", (11, 8)),
+    (10, 0): Generation("Blackwell", (12, 8)),
+    (10, 3): Generation("Blackwell", (12, 9)),
+    (11, 0): Generation("Blackwell", (13, 0)),
+    (12, 0): Generation("Blackwell", (12, 8)),
+    (12, 1): Generation("Blackwell", (12, 9)),
+}
+
+# The driver series that came with each toolkit, and so the first that reads its PTX.
+DRIVERS: dict[tuple[int, ...], int] = {
+    (8, 0): 367, (9, 0): 384, (9, 1): 390, (9, 2): 396, (10, 0): 410, (10, 1): 418, (10, 2): 440,
+    (11, 0): 450, (11, 1): 455, (11, 2): 460, (11, 3): 465, (11, 4): 470, (11, 5): 495, (11, 6): 510,
+    (11, 7): 515, (11, 8): 520, (12, 0): 525, (12, 1): 530, (12, 2): 535, (12, 3): 545, (12, 4): 550,
+    (12, 5): 555, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580, (13, 1): 590,
+}  # fmt: skip
+
+# The first cuDNN without code for GPUs before Turing.
+CUDNN_NEEDS_TURING = (9, 11)
+
+
+@dataclass(frozen=True)
+class TorchBuild:
+    cuda: tuple[int, int]
+    architectures: tuple[str, ...]
+    requirement: str
+    default: bool  # whether plain pip gives this build for that requirement
+
+
+TORCH_BUILDS = (
+    TorchBuild((13, 0), ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"), "torch>=2.11", True),
+    TorchBuild((12, 8), ("sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "sm_120"), "torch>=2.8,<2.11", True),
+    TorchBuild((12, 6), ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_90"), "torch>=2.8,<2.15", False),
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    """One kind of GPU code: "sm_90a" is a cubin for exactly 9.0, "compute_80" is PTX for 8.0 and later."""
+
+    capability: Capability
+    ptx: bool
+    suffix: str  # "", "a" (this capability only) or "f" (this family only)
+
+    @classmethod
+    def parse(cls, name: str) -> Target | None:
+        found = re.fullmatch(r"(sm|compute)_([0-9]+)([0-9])([af]?)", name)
+        return cls((int(found[2]), int(found[3])), found[1] == "compute", found[4]) if found else None
+
+    def runs_on(self, capability: Capability) -> bool:
+        if self.suffix == "a":
+            return capability == self.capability
+        crosses_majors = self.ptx and not self.suffix
+        return capability >= self.capability and (crosses_majors or capability[0] == self.capability[0])
+
+
+def code_for(architectures: tuple[str, ...], capability: Capability) -> str:
+    """The best of this code for a GPU: "cubin", "ptx", "none", or "unknown" for a name not understood."""
+    targets = [Target.parse(name) for name in architectures]
+    usable = [target for target in targets if target and target.runs_on(capability)]
+    if usable:
+        return "ptx" if all(target.ptx for target in usable) else "cubin"
+    return "none" if targets and all(targets) else "unknown"
+
+
+def toolkit_fit(cuda: tuple[int, ...], capability: Capability) -> str:
+    """Whether a toolkit compiles for a GPU: "fits", "too old", "too new" or "unknown"."""
+    generation = GENERATIONS.get(capability)
+    if generation is None:
+        return "unknown"
+    if cuda[:2] < generation.first:
+        return "too old"
+    if generation.last and cuda[:2] > generation.last:
+        return "too new"
+    return "fits" if (cuda[0], 0) <= max(DRIVERS) else "unknown"
+
+
+def least_driver_cuda(cuda: tuple[int, ...]) -> tuple[int, ...]:
+    """What a driver must support to run a toolkit's cubins. From 11 on, the same major is enough."""
+    return (cuda[0], 0) if cuda[0] >= 11 else cuda[:2]
+
+
+def driver_cuda(series: int) -> tuple[int, ...] | None:
+    """The newest toolkit that a driver series supports; None outside the table."""
+    if not min(DRIVERS.values()) <= series <= max(DRIVERS.values()):
+        return None
+    return max(cuda for cuda, first in DRIVERS.items() if first <= series)

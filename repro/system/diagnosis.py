@@ -1,0 +1,238 @@
+"""What is wrong with a Stack, and the command that fixes it. A pure function: it runs nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from repro.system import compatibility as tables
+from repro.system.loaded import Stack, release
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Literal["fault", "warning", "unknown"]  # a fault is something that fails on this stack
+    message: str
+    fix: str | None = None  # a shell command
+
+    def to_dict(self) -> dict[str, str | None]:
+        return dataclasses.asdict(self)
+
+
+def diagnose(stack: Stack, native: Sequence[str] | None = None) -> list[Finding]:
+    """The findings, faults first. ``native`` is the GPU code in repro's extension, if it has any."""
+    findings = [*_torch(stack), *_cudnn(stack), *_driver(stack)]
+    if stack.capability:
+        findings += _toolkit(stack, stack.capability)
+        if stack.cuda:
+            fix = _install_torch(stack)
+            findings += _code(stack, stack.capability, "torch", stack.architectures, fix)
+        if native:
+            fix = f"TORCH_CUDA_ARCH_LIST={_dotted(stack.capability)} " + _pip(
+                stack, "--no-build-isolation", "."
+            )
+            fix += "  # in repro's source folder"
+            findings += _code(stack, stack.capability, "extension", tuple(native), fix)
+    return sorted(findings, key=lambda finding: finding.severity != "fault")
+
+
+def _dotted(numbers: tuple[int, ...]) -> str:
+    return ".".join(map(str, numbers))
+
+
+def _pip(stack: Stack, *arguments: str) -> str:
+    return shlex.join([stack.executable or "python", "-m", "pip", "install", *arguments])
+
+
+def _torch(stack: Stack) -> Iterator[Finding]:
+    if stack.torch_error:
+        message = f"torch does not import: {stack.torch_error}"
+        yield Finding("torch-import", "fault", message, _repair_import(stack, stack.torch_error))
+    elif stack.torch and stack.cuda is None and stack.gpu:
+        message = f"torch {stack.torch} was built without CUDA, so it cannot use the {stack.gpu}."
+        yield Finding("torch-without-cuda", "warning", message, _install_torch(stack))
+
+
+def _repair_import(stack: Stack, error: str) -> str | None:
+    libraries = re.findall(r"/\S+/lib(?:cu|nv|nccl)\S*\.so", error)
+    if any("-packages/" not in path for path in libraries):  # another copy shadows torch's own
+        return "unset LD_LIBRARY_PATH LD_PRELOAD"
+    if "cudnn" in error.lower() and stack.cudnn_pinned:
+        return _reinstall_cudnn(stack)
+    if stack.torch is None:
+        return _install_torch(stack)
+    version, _, build = stack.torch.partition("+")
+    if re.fullmatch(r"cpu|cu\d+", build):
+        return _uv(stack, f"torch=={version}", build)
+    return _pip(stack, "--force-reinstall", f"torch=={version}")
+
+
+def _uv(stack: Stack, requirement: str, build: str) -> str:
+    """uv knows where each build of torch is published, which pip has to be told."""
+    python = stack.executable or "python"
+    install = [python, "-m", "uv", "pip", "install", "--reinstall", "--torch-backend", build, requirement]
+    return f"{_pip(stack, 'uv')} && {shlex.join(install)}"
+
+
+def _install_torch(stack: Stack) -> str | None:
+    """Install a torch with cubins for the GPU: one that the driver runs, or else a driver as well."""
+    builds = [
+        build
+        for build in tables.TORCH_BUILDS
+        if stack.capability is None
+        or (
+            tables.code_for(build.architectures, stack.capability) == "cubin"
+            and tables.toolkit_fit(build.cuda, stack.capability) == "fits"
+        )
+    ]
+    if not builds:
+        return None
+    supported = _driver_cuda(stack)
+    runnable = [
+        build for build in builds if not supported or supported >= tables.least_driver_cuda(build.cuda)
+    ]
+    build = (runnable or builds)[0]
+    if build.default:
+        command = _pip(stack, "--force-reinstall", build.requirement)
+    else:
+        command = _uv(stack, build.requirement, "cu{}{}".format(*build.cuda))
+    return command if runnable else f"{command} && {_install_driver(build.cuda)}"
+
+
+def _install_driver(cuda: tuple[int, ...]) -> str | None:
+    # Every series up to 580 is superseded by it, and it still supports Maxwell.
+    series = tables.DRIVERS.get(cuda[:2])
+    return f"sudo apt-get install nvidia-driver-{max(series, 580)}  # on Ubuntu" if series else None
+
+
+def _reinstall_cudnn(stack: Stack) -> str | None:
+    if stack.cudnn_source in ("LD_PRELOAD", "LD_LIBRARY_PATH"):
+        return f"unset {stack.cudnn_source}"
+    if stack.cudnn_pinned:  # forced, since the cu12 and cu13 wheels overwrite each other's files
+        return _pip(stack, "--force-reinstall", "--no-deps", stack.cudnn_pinned)
+    if not (stack.cudnn_compiled and stack.cuda):
+        return None
+    major, minor = release(stack.cudnn_compiled)[:2]
+    if stack.cudnn_source == "conda":
+        return f"conda install -c conda-forge 'cudnn>={major}.{minor},<{major + 1}'"
+    if stack.cudnn_source == "pip":
+        return _pip(stack, f"nvidia-cudnn-cu{release(stack.cuda)[0]}>={major}.{minor},<{major + 1}")
+    return f"sudo apt-get install libcudnn{major}-cuda-{release(stack.cuda)[0]}  # on Ubuntu"
+
+
+def _cudnn(stack: Stack) -> Iterator[Finding]:
+    if stack.cudnn is None:
+        return
+    loaded, compiled = release(stack.cudnn), release(stack.cudnn_compiled or stack.cudnn)
+    pinned = stack.cudnn_pinned.partition("==")[2] if stack.cudnn_pinned else None
+    origin = f" It came from {stack.cudnn_path} ({stack.cudnn_source})." if stack.cudnn_path else ""
+    if loaded[0] != compiled[0] or loaded[:2] < compiled[:2]:
+        relation = "a downgrade from" if loaded < compiled else "of another major version than"
+        effect = (
+            'torch raises "cuDNN version incompatibility"'
+            if stack.cudnn_error
+            else "With torch's own check skipped, convolutions can be silently wrong"
+        )
+        message = (
+            f"The loaded cuDNN {stack.cudnn} is {relation} the {stack.cudnn_compiled} that torch was "
+            f"built with.{origin} {effect}."
+        )
+        code = "cudnn-downgrade" if loaded < compiled else "cudnn-major"
+        yield Finding(code, "fault", message, _reinstall_cudnn(stack))
+        return
+    if pinned and release(pinned)[: len(loaded)] != loaded:
+        message = f"The loaded cuDNN {stack.cudnn} is not the {pinned} that torch pins.{origin}"
+        yield Finding("cudnn-not-pinned", "warning", message, _reinstall_cudnn(stack))
+    if stack.capability and stack.capability < (7, 5) and loaded >= tables.CUDNN_NEEDS_TURING:
+        message = f"cuDNN {stack.cudnn} has no code for GPUs before Turing, such as the {stack.gpu}."
+        yield Finding("cudnn-too-new", "fault", message, _install_torch(stack))
+    elif stack.cudnn_error and stack.gpu_error is None:
+        yield Finding("cudnn-refused", "fault", f"torch refuses cuDNN: {stack.cudnn_error}")
+
+
+def _driver_cuda(stack: Stack) -> tuple[int, ...] | None:
+    if stack.driver_cuda:
+        return release(stack.driver_cuda)
+    return tables.driver_cuda(release(stack.driver)[0]) if stack.driver else None
+
+
+def _reads_ptx(stack: Stack) -> bool:
+    """False only if the driver is known to be older than the toolkit."""
+    supported = _driver_cuda(stack)
+    return not (supported and stack.cuda) or supported >= release(stack.cuda)[:2]
+
+
+def _driver(stack: Stack) -> Iterator[Finding]:
+    supported = _driver_cuda(stack)
+    if stack.driver is None and supported is None:
+        return
+    driver = f"Driver {stack.driver}" if stack.driver else "The driver"
+    if supported is None:
+        yield Finding("driver-unknown", "unknown", f"{driver} is unknown to repro.")
+    elif stack.cuda and not _reads_ptx(stack):
+        cuda = release(stack.cuda)
+        gap = f"{driver} supports CUDA up to {_dotted(supported)}, and torch was built with {stack.cuda}"
+        if supported < tables.least_driver_cuda(cuda):
+            fix = _install_torch(stack) if supported >= (12, 0) else _install_driver(cuda)
+            yield Finding("driver-too-old", "fault", f"{gap}, which needs a newer driver.", fix)
+            return
+        effect = 'Cubins run, but anything that this toolkit left as PTX fails with "unsupported toolchain"'
+        yield Finding("driver-too-old-for-ptx", "warning", f"{gap}. {effect}.", _install_driver(cuda))
+    if stack.gpu_error and (stack.capability is None or stack.cuda):
+        message = f"An NVIDIA driver is installed, but there is no GPU to use: {stack.gpu_error}"
+        yield Finding("gpu-unavailable", "warning", message, 'nvidia-smi; echo "$CUDA_VISIBLE_DEVICES"')
+
+
+def _toolkit(stack: Stack, capability: tables.Capability) -> Iterator[Finding]:
+    generation = tables.GENERATIONS.get(capability)
+    if generation is None:
+        message = f"Compute capability {_dotted(capability)} is unknown to repro, so is the toolkit it needs."
+        yield Finding("gpu-unknown", "unknown", message)
+        return
+    if stack.cuda is None:
+        return
+    cuda = release(stack.cuda)
+    fit = tables.toolkit_fit(cuda, capability)
+    gpu = f"The {stack.gpu or 'GPU'} ({generation.name}, {_dotted(capability)})"
+    built = f"torch was built with {stack.cuda}"
+    if fit == "too old":
+        message = f"{gpu} needs CUDA {_dotted(generation.first)} or later, and {built}."
+        # Within a major release an older cubin serves, as sm_86 does on Ada. Across one, as with
+        # Turing on CUDA 9, torch's kernels start, and then cuDNN and cuBLAS fail.
+        if cuda[0] == generation.first[0] and tables.code_for(stack.architectures, capability) == "cubin":
+            message += " An older GPU's cubins run, but kernels compiled at run time may not."
+            yield Finding("toolkit-too-old", "warning", message, _install_torch(stack))
+        else:
+            yield Finding("toolkit-too-old", "fault", message, _install_torch(stack))
+    elif fit == "too new" and generation.last:
+        message = f"{gpu} was dropped after CUDA {_dotted(generation.last)}, and {built}."
+        yield Finding("toolkit-too-new", "fault", message, _install_torch(stack))
+    elif fit == "unknown":
+        yield Finding(
+            "toolkit-unknown", "unknown", f"CUDA {stack.cuda} is unknown to repro, so are its GPUs."
+        )
+
+
+def _code(
+    stack: Stack, capability: tables.Capability, owner: str, architectures: tuple[str, ...], fix: str | None
+) -> Iterator[Finding]:
+    who = "torch" if owner == "torch" else "repro's extension"
+    gpu = f"the {stack.gpu or 'GPU'} ({_dotted(capability)})"
+    has = f"it has {', '.join(architectures) or 'no list of its code'}"
+    code = tables.code_for(architectures, capability)
+    if code == "unknown":
+        yield Finding(f"{owner}-code-unknown", "unknown", f"Whether {who} runs on {gpu} is unknown: {has}.")
+    elif code == "none":
+        message = f'{who} has no code for {gpu}: {has}. Its kernels fail with "no kernel image is available".'
+        yield Finding(f"{owner}-no-code", "fault", message, fix)
+    elif code == "ptx" and not _reads_ptx(stack):
+        message = f'{who} has only PTX for {gpu}, which this driver refuses with "unsupported toolchain".'
+        yield Finding(f"{owner}-ptx-too-new", "fault", message, _install_driver(release(stack.cuda or "0")))
+    elif code == "ptx":
+        message = f"{who} has only PTX for {gpu}: {has}. The driver compiles each kernel on first use."
+        yield Finding(f"{owner}-ptx-only", "warning", message, fix)

@@ -1,0 +1,190 @@
+"""The versions at hand: downloaded, registered, or already installed on this machine.
+
+Each entry is a folder with a ``library.json``. It is put together under a hidden name and a lock,
+then renamed, so an entry that exists is whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from repro.system.folders import cache_dir
+from repro.system.loaded import release, stack
+from repro.versions import packages
+from repro.versions.library import NAMES, Library, VersionError, check_kind, inspect, is_version, main_file
+
+FORMAT = 1
+
+
+def resolve(
+    kind: str, version: str | os.PathLike[str], *, download: bool = False, cuda: int | None = None
+) -> Library:
+    """The newest library at hand whose version starts with ``version``, or the one in that folder.
+
+    Only ``download=True`` uses the network. ``cuda`` is the major version of CUDA that a cuDNN
+    must be built for, by default that of this process's torch.
+    """
+    check_kind(kind)
+    if not is_version(version):
+        return inspect(kind, version)
+    version = str(version)
+    cuda = release(version)[0] if kind == "nvrtc" else cuda or torch_cuda()
+    if found := [library for library in available(kind, cuda) if library.matches(version)]:
+        return found[-1]
+    if not download:
+        raise VersionError(
+            f"{NAMES[kind]} {version} is not on this machine: download it with `repro versions fetch "
+            f"{kind} {version}`, or register a copy with `repro versions add {kind} FOLDER`"
+        )
+    if cuda is None:
+        raise VersionError("this torch has no CUDA, so say which CUDA the cuDNN is for, as in --cuda 13")
+    return fetch(kind, packages.find(kind, version, cuda), cuda)
+
+
+def torch_cuda() -> int | None:
+    """The major version of the CUDA that this process's torch was built with."""
+    version = stack("cpu").cuda
+    return release(version)[0] if version else None
+
+
+def available(kind: str, cuda: int | None = None) -> list[Library]:
+    """Every version that needs no download, oldest first, each once."""
+    check_kind(kind)
+    found: list[Library] = []
+    entries = [library for library in stored(kind).values() if library.folder.is_dir()]
+    for library in entries + _installed(kind):
+        if not any(known.cuda == library.cuda and known.matches(library.version) for known in found):
+            found.append(library)
+    return sorted(
+        (each for each in found if cuda in (None, each.cuda)), key=lambda each: release(each.version)
+    )
+
+
+def fetch(kind: str, package: packages.Package, cuda: int) -> Library:
+    """Download a package into the cache, unless it is there or another process is just adding it."""
+    with _changing(kind, package.version, cuda) as (entry, scratch):
+        if (present := _read(kind, entry)) and present.folder.is_dir():
+            return present
+        draft, work = scratch / "entry", scratch / "work"
+        (draft / "lib").mkdir(parents=True)
+        work.mkdir()
+        packages.download(package, kind, work, draft / "lib")
+        found = inspect(kind, draft / "lib", "downloaded")
+        if not found.matches(package.version):
+            raise VersionError(f"{package.name} {package.version} holds {found}, so it was not kept")
+        library = replace(found, version=package.version, folder=entry / "lib")
+        _commit(library, "lib", draft, entry)
+        return library
+
+
+def register(kind: str, folder: str | os.PathLike[str]) -> Library:
+    """Remember a folder that holds the library. It is used where it lies, and never changed."""
+    library = inspect(kind, folder, "registered")
+    if _root(kind).resolve() in library.folder.resolve().parents:
+        raise VersionError(f"{library.folder} is in the cache already")
+    with _changing(kind, library.version, library.cuda) as (entry, scratch):
+        (scratch / "entry").mkdir()
+        _commit(library, str(library.folder), scratch / "entry", entry)
+    return library
+
+
+def remove(kind: str, version: str) -> list[Library]:
+    """Delete the downloads, and forget the registered folders, whose version starts with ``version``."""
+    check_kind(kind)
+    if not is_version(version):
+        raise VersionError(f"{version!r} is not a version such as '9.10'")
+    doomed = {entry: library for entry, library in stored(kind).items() if library.matches(version)}
+    if not doomed:
+        raise VersionError(f"the cache holds no {NAMES[kind]} {version}")
+    for entry, library in doomed.items():
+        with _changing(kind, library.version, library.cuda) as (_, scratch):
+            entry.rename(scratch / "old")
+    return list(doomed.values())
+
+
+def stored(kind: str) -> dict[Path, Library]:
+    """The cache's entries. A registered folder among them may have gone since."""
+    entries = {entry: _read(kind, entry) for entry in sorted(_root(kind).glob("[0-9]*"))}
+    return {entry: library for entry, library in entries.items() if library}
+
+
+def _root(kind: str) -> Path:
+    return cache_dir() / "versions" / kind
+
+
+@contextlib.contextmanager
+def _changing(kind: str, version: str, cuda: int) -> Iterator[tuple[Path, Path]]:
+    """Lock one entry. Gives its place, and a scratch folder on the same file system."""
+    root, name = _root(kind), f"{version}-cu{cuda}"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".{name}.lock"):
+            for abandoned in root.glob(f".{name}.partial-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(None, f".{name}.partial-", root, True) as scratch:
+                yield root / name, Path(scratch)
+    except OSError as error:
+        raise VersionError(
+            f"cannot write to the cache: {error}. Set REPRO_CACHE to use another folder"
+        ) from None
+
+
+def _commit(library: Library, folder: str, draft: Path, entry: Path) -> None:
+    fields = {"version": library.version, "cuda": library.cuda, "folder": folder, "origin": library.origin}
+    (draft / "library.json").write_text(json.dumps({"format": FORMAT, **fields}))
+    if entry.exists():
+        entry.rename(draft.with_name("old"))
+    draft.rename(entry)
+
+
+def _read(kind: str, entry: Path) -> Library | None:
+    """None for an entry that is absent, damaged or of another format: a fetch then replaces it."""
+    try:
+        data = json.loads((entry / "library.json").read_text())
+        if data["format"] == FORMAT and is_version(data["version"]):
+            return Library(kind, data["version"], int(data["cuda"]), entry / data["folder"], data["origin"])
+    except (OSError, ValueError, KeyError, TypeError, VersionError):
+        pass
+    return None
+
+
+def _installed(kind: str) -> list[Library]:
+    files: dict[Path, Path] = {}
+    for folder in _usual_folders():
+        with contextlib.suppress(VersionError, OSError):
+            files.setdefault(main_file(kind, folder).resolve(), folder)
+    return [library for folder in files.values() if (library := _inspect_installed(kind, folder))]
+
+
+@functools.cache
+def _inspect_installed(kind: str, folder: Path) -> Library | None:
+    try:
+        return inspect(kind, folder, "installed")
+    except VersionError:  # a stub, or a library for another processor
+        return None
+
+
+def _usual_folders() -> list[Path]:
+    """Where pip, conda, environment modules and system packages put NVIDIA's libraries."""
+    folders = [folder for entry in sys.path for folder in sorted(Path(entry).glob("nvidia/*/lib"))]
+    folders.append(Path(sys.prefix, "lib"))
+    folders += [Path(entry) for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry]
+    folders += [Path(home, "lib64") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
+    folders += sorted(Path("/usr/local").glob("cuda*/lib64"))
+    with contextlib.suppress(OSError):
+        listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
+        folders += [Path(path).parent for path in re.findall(r"lib(?:cudnn|nvrtc)\.so.* => (.*)", listing)]
+    return folders
