@@ -1,0 +1,274 @@
+"""Builds csrc/ as two libraries: the kernels, which know nothing of torch, and a thin binding for one torch.
+
+setup.py runs this file before the package is installed, so it imports only the standard library at the top.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+KERNELS = "librepro_kernels.so"
+MANIFEST = "kernels.json"
+BINDING = "repro_binding"
+
+# Every tier as machine code, and PTX from which the driver builds the mma.sync tier for later GPUs.
+DEFAULT_ARCHS = "7.5;8.0+PTX;9.0"
+# The names that torch accepts in TORCH_CUDA_ARCH_LIST.
+NAMED_ARCHS = {
+    "Pascal": "6.0;6.1+PTX",
+    "Volta": "7.0+PTX",
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0;8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0;12.0+PTX",
+}
+OLDEST_NVCC = (12, 0)
+OLDEST_HOPPER_NVCC = (12, 8)
+
+
+class BuildError(RuntimeError):
+    """The native code could not be built."""
+
+
+@dataclass(frozen=True, order=True)
+class Arch:
+    """A compute capability, such as 86, and whether to embed its PTX too."""
+
+    capability: int
+    ptx: bool = False
+
+
+def parse_archs(text: str) -> list[Arch]:
+    """Read a TORCH_CUDA_ARCH_LIST."""
+    for name, archs in NAMED_ARCHS.items():
+        text = text.replace(name, archs)
+    wants_ptx: dict[int, bool] = {}
+    for entry in re.findall(r"[^;,\s]+", text):
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)*", entry)
+        if not match:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}; expected entries such as 8.6 or 9.0+PTX")
+        capability = int(match[1] + match[2])
+        wants_ptx[capability] = wants_ptx.get(capability, False) or bool(match[3])
+    return sorted(Arch(*item) for item in wants_ptx.items())
+
+
+@dataclass(frozen=True)
+class Cuda:
+    """An nvcc, and the GPUs to compile for."""
+
+    nvcc: str
+    version: tuple[int, ...]
+    archs: Sequence[Arch]
+
+    def gencode(self, file_name: str) -> list[str]:
+        """nvcc's flags for a file, whose name says which GPUs it is for. Empty if it is for none of ours."""
+        hopper = self.version >= OLDEST_HOPPER_NVCC
+        targets = []
+        for arch in self.archs:
+            code = "90a" if arch.capability == 90 and hopper else str(arch.capability)
+            if ("sm90" in file_name and code != "90a") or ("sm80" in file_name and arch.capability < 80):
+                continue
+            targets.append(f"-gencode=arch=compute_{code},code=sm_{code}")
+            if arch.ptx and "sm90" not in file_name:
+                targets.append(f"-gencode=arch=compute_{arch.capability},code=compute_{arch.capability}")
+        return targets
+
+    @property
+    def macros(self) -> list[str]:
+        return ["REPRO_CUDA", *(f"REPRO_{tier.upper()}" for tier in ("sm80", "sm90") if self.gencode(tier))]
+
+
+def find_cxx() -> list[str] | None:
+    """The command of the C++ compiler that torch would use."""
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    return command if shutil.which(command[0]) else None
+
+
+def find_cuda() -> Cuda | None:
+    """The CUDA compiler, whether or not there is a GPU."""
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
+    candidates = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    nvcc = next(filter(None, map(shutil.which, candidates)), None)
+    if nvcc is None:
+        return None
+    release = re.search(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
+    version = tuple(map(int, release.groups())) if release else ()
+    if version < OLDEST_NVCC:
+        print(
+            f"repro: building without CUDA, as {nvcc} is not nvcc {OLDEST_NVCC[0]} or later", file=sys.stderr
+        )
+        return None
+
+    known = {int(number) for number in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
+    archs = parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    for arch in archs:
+        if arch.capability not in known:
+            raise BuildError(
+                f"TORCH_CUDA_ARCH_LIST asks for {arch.capability / 10}, but {nvcc} knows only "
+                + ", ".join(str(capability / 10) for capability in sorted(known))
+            )
+    if not archs:
+        listing = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        present = re.findall(r"^\d+\.\d$", listing, re.MULTILINE)
+        uncovered = [gpu for gpu in present if not 7.5 <= float(gpu) <= 9.0]
+        archs = [
+            arch for arch in parse_archs(";".join([DEFAULT_ARCHS, *uncovered])) if arch.capability in known
+        ]
+    return Cuda(nvcc, version, archs)
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def _put_ninja_on_path() -> None:
+    """pip puts ninja beside the interpreter, which is on PATH only in an activated environment."""
+    if not shutil.which("ninja"):
+        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", ""), sysconfig.get_path("scripts")])
+    if not shutil.which("ninja"):
+        raise BuildError("ninja is missing: run `pip install ninja`")
+
+
+def _step(rule: str, output: str, inputs: Iterable[object], command: Iterable[object]) -> str:
+    """One build statement of a ninja file."""
+    paths = " ".join(re.sub(r"[$ :]", r"$\g<0>", str(path)) for path in inputs)
+    return f"build {output}: {rule} {paths}\n  tool = {shlex.join(map(str, command)).replace('$', '$$')}\n"
+
+
+_RULES = """\
+rule compile
+  command = $tool -MD -MF $out.d -c $in -o $out
+  description = Compiling $in
+  depfile = $out.d
+  deps = gcc
+rule link
+  command = $tool -shared $in -o $out
+  description = Linking $out
+"""
+
+
+def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -> None:
+    """Bring the kernel library and its manifest in `folder` up to date."""
+    macros = cuda.macros if cuda else []
+    flags = ["-std=c++17", "-O3", f"-I{csrc}", *(f"-D{macro}" for macro in macros)]
+    nvcc = [cuda.nvcc, *(["-ccbin", cxx[-1]] if "CXX" in os.environ else [])] if cuda else []
+    nvcc_flags = ["--expt-relaxed-constexpr", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all"]
+
+    steps = {}
+    # The CUDA files take longest, so they start first.
+    for source in [*sorted(csrc.rglob("*.cu")), *sorted(csrc.rglob("*.cpp"))]:
+        if source.parent.name == "binding":
+            continue
+        if source.suffix == ".cpp":
+            command = [*cxx, *flags, "-fPIC", "-Wall"]
+        elif cuda and (gencode := cuda.gencode(source.name)):
+            command = [*nvcc, *flags, *nvcc_flags, *gencode]
+        else:
+            continue
+        output = f"{source.relative_to(csrc)}.o"
+        steps[output] = _step("compile", output, [source], command)
+
+    # nvcc links the CUDA runtime statically, so the library does not care which one torch has loaded.
+    linker = [*(nvcc or cxx), *(["-Wno-deprecated-gpu-targets"] if cuda else [])]
+    for option in ("--no-undefined", "-Bsymbolic", "--strip-debug", f"-soname={KERNELS}"):
+        linker += ["-Xlinker", option]
+
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "build.ninja").write_text(
+        _RULES + "".join(steps.values()) + _step("link", KERNELS, steps, linker)
+    )
+    _put_ninja_on_path()
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if subprocess.run(["ninja", "-j", jobs], cwd=folder, check=False).returncode:
+        raise BuildError(
+            "the kernels did not compile; the compiler's words are above. "
+            "Set REPRO_BUILD=cpu to leave out CUDA, or REPRO_BUILD=none to leave out all native code"
+        )
+    targets = [flag.rpartition("code=")[2] for flag in cuda.gencode("")] if cuda else []
+    (folder / MANIFEST).write_text(json.dumps({"macros": macros, "architectures": targets}))
+
+
+def binding_tag() -> str:
+    """What a binding is tied to."""
+    import torch
+
+    return f"torch-{torch.__version__}-{sys.implementation.cache_tag}"
+
+
+def build_binding(csrc: Path, kernels: Path, folder: Path, verbose: bool = False) -> ModuleType:
+    """Bring the binding in `folder` up to date for the running torch, and import it."""
+    import pybind11
+    from filelock import FileLock
+    from torch.utils import cpp_extension
+
+    macros = json.loads((kernels / MANIFEST).read_text())["macros"]
+    # OpenMP is compiled in but not linked, so that at::parallel_for uses the runtime that torch has loaded.
+    # torch's own copy of pybind11 comes first, where it has one.
+    flags = ["-O1", "-fopenmp", "-fvisibility=hidden", "-idirafter", shlex.quote(pybind11.get_include())]
+    # The binding names the kernel library without a path, and finds it because it is loaded first.
+    ctypes.CDLL(str(kernels / KERNELS))
+    _put_ninja_on_path()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "flock"):
+        (folder / "lock").unlink(missing_ok=True)  # torch would wait for ever on one that a killed build left
+        return cpp_extension.load(
+            BINDING,
+            [str(source) for source in sorted((csrc / "binding").glob("*.cpp"))],
+            extra_cflags=[*flags, *(f"-D{macro}" for macro in macros)],
+            extra_ldflags=[shlex.quote(str(kernels / KERNELS)), "-s"],
+            extra_include_paths=[str(csrc)],
+            build_directory=str(folder),
+            with_cuda=False,
+            verbose=verbose,
+        )
+
+
+def install_file(source: Path, target: Path) -> None:
+    """Copy by renaming, so that a process which has the old library loaded keeps it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{target.name}.{os.getpid()}.tmp")
+    shutil.copy2(source, draft)
+    draft.replace(target)
+
+
+def build(csrc: Path, work: Path, target: Path, verbose: bool = False) -> None:
+    """Build what this machine's compilers allow in `work`, and install it in `target`."""
+    wanted = os.environ.get("REPRO_BUILD") or "all"
+    if wanted not in ("all", "cpu", "none"):
+        raise BuildError(f"REPRO_BUILD is {wanted!r}; expected all, cpu or none")
+    cxx = find_cxx()
+    files = {}
+    if wanted == "none" or cxx is None or sys.platform != "linux":
+        print("repro: building without native code; the other backends need none", file=sys.stderr)
+    else:
+        kernels = work / "kernels"
+        build_kernels(csrc, kernels, cxx, find_cuda() if wanted == "all" else None)
+        files = {target / name: kernels / name for name in (KERNELS, MANIFEST)}
+        if importlib.util.find_spec("torch"):
+            build_binding(csrc, kernels, work / binding_tag(), verbose)
+            files[target / binding_tag() / f"{BINDING}.so"] = work / binding_tag() / f"{BINDING}.so"
+    # What it takes to build the binding again for another torch, and a kernel at run time.
+    for source in [*csrc.rglob("*.h"), *csrc.rglob("*.cuh"), *csrc.glob("binding/*.cpp")]:
+        files[target / "csrc" / source.relative_to(csrc)] = source
+
+    for destination, source in files.items():
+        install_file(source, destination)
+    for stale in [path for path in target.rglob("*") if path.is_file() and path not in files]:
+        stale.unlink()
