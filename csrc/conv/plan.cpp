@@ -1,0 +1,33 @@
+#include "conv/plan.h"
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "conv/general.h"
+
+namespace repro {
+namespace {
+
+// In order of preference. The general kernel, which always fits, is last.
+const std::initializer_list<const ConvKernel*> kKernels = {
+#ifdef REPRO_CUDA
+    &kConvGeneral,
+#endif
+};
+
+bool is_empty(const View& view) { return std::count(view.size, view.size + 5, 0) > 0; }
+
+}  // namespace
+
+ConvPlan plan_conv(const ConvParams& params, const Device& device) {
+  // Only the general kernel needs to know about sums with no terms.
+  const bool empty = is_empty(params.x) || is_empty(params.w) || is_empty(params.y);
+  for (const ConvKernel* kernel : kKernels) {
+    if (kernel->tier > device.tier || (empty && kernel != *std::rbegin(kKernels))) continue;
+    const Fit fit = kernel->fit(params, device);
+    if (!fit.refusal) return {kernel, fit.workspace};
+  }
+  throw std::runtime_error("the native kernels were built without CUDA");
+}
+
+}  // namespace repro
