@@ -1,0 +1,61 @@
+"""Cutting an index space into boxes that each fit a budget."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+Box = tuple[slice, ...]
+Sizes = tuple[int, ...]
+
+_CPU_BUDGET = 2**21  # near the cache's size: larger boxes are slower
+_GPU_BUDGET = 2**26  # large enough to hide the launches
+
+
+def budget(device: torch.device) -> int:
+    """How many float64 values may be alive at once."""
+    if device.type != "cuda":
+        return _CPU_BUDGET
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    return max(_CPU_BUDGET, min(_GPU_BUDGET, free // 32))
+
+
+def whole(sizes: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in sizes)
+
+
+def sizes_of(box: Box) -> Sizes:
+    return tuple(part.stop - part.start for part in box)
+
+
+def fit(sizes: Sizes, cost: Callable[[Sizes], float], limit: int) -> Sizes:
+    """Halve one dimension after another until a box costs no more than ``limit``."""
+    while cost(sizes) > limit:
+        halves = [(*sizes[:d], (n + 1) // 2, *sizes[d + 1 :]) for d, n in enumerate(sizes) if n > 1]
+        if not halves:
+            break
+        costs = [cost(half) for half in halves]
+        # Among near ties the outermost cut wins: it keeps rows long.
+        sizes = next(half for half, c in zip(halves, costs, strict=True) if c <= 1.1 * min(costs))
+    return sizes
+
+
+def cut(box: Box, sizes: Sizes) -> Iterator[Box]:
+    """The boxes of ``sizes`` that cover ``box``, in row-major order."""
+    parts = [
+        [slice(i, min(i + size, part.stop)) for i in range(part.start, part.stop, max(size, 1))]
+        for part, size in zip(box, sizes, strict=True)
+    ]
+    return itertools.product(*parts)
+
+
+def runs(shape: Sequence[int], limit: int) -> Iterator[Box]:
+    """Boxes of at most ``limit`` elements that follow one another in row-major order."""
+    sizes: list[int] = []
+    for size in reversed(shape):
+        sizes.insert(0, max(1, min(size, limit)))
+        limit //= max(size, 1)
+    return cut(whole(shape), tuple(sizes))
