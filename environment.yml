@@ -1,0 +1,15 @@
+# conda env create -f environment.yml && conda activate repro && make test
+name: repro
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - make
+  - cxx-compiler
+  - gxx=13
+  - cuda-nvcc=12.9
+  - cuda-cudart-static
+  - cuda-cccl
+  - jupyterlab
