@@ -1,7 +1,8 @@
 """Run functions in a child process, under a time limit. A dead child is a reply, not an exception.
 
-One child serves many jobs, since starting Python and CUDA takes seconds. It is replaced only
-after a job has killed it, hung it or broken its CUDA context.
+Importing torch takes seconds, so a supervisor does that once, never touches CUDA, and forks a
+worker. One worker serves many jobs. It is replaced after a job has killed it, hung it or broken
+its CUDA context, and on request.
 """
 
 from __future__ import annotations
@@ -12,20 +13,22 @@ import os
 import pickle
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from multiprocessing import Pipe
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
 PICKLE_PROTOCOL = 5  # every supported Python reads it, and the child may be another one
 _OUTPUT_TAIL_BYTES = 8000
-_POLL_SECONDS = 0.2
+_START_SECONDS = 300  # torch can take minutes to import from a network file system
+_DEATH_SECONDS = 30  # a process that is stuck in a driver cannot die
 
 
 class Ending(str, Enum):
@@ -60,44 +63,24 @@ class Environment:
     """Which Python and which libraries a child gets. The default is this process's own."""
 
     python: str | Path | None = None
-    cudnn: str | Path | None = None  # a folder that holds libcudnn*.so.N
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.python and not shutil.which(os.path.expanduser(self.python)):
             raise ValueError(f"{str(self.python)!r} is not a program; expected a Python interpreter")
-        if self.cudnn:
-            cudnn_libraries(self.cudnn)
-
-    def environ(self) -> dict[str, str]:
-        environ = dict(os.environ)
-        if self.cudnn:
-            preload = [*map(str, cudnn_libraries(self.cudnn)), environ.get("LD_PRELOAD", "")]
-            environ["LD_PRELOAD"] = ":".join(filter(None, preload))
-            # Otherwise torch refuses a cuDNN older than its own, which is the usual one to test.
-            environ["PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK"] = "1"
-        return {**environ, **self.variables}
-
-
-def cudnn_libraries(folder: str | Path) -> list[Path]:
-    """The parts of the cuDNN in ``folder`` or its ``lib``, in an order in which they can load."""
-    root = Path(folder).expanduser().absolute()
-    if not root.is_dir():
-        raise ValueError(f"{root} is not a folder; expected one that holds libcudnn.so.9")
-    if set(str(root)) & {" ", ":"}:
-        raise ValueError(f"LD_PRELOAD cannot name {root}; expected a path with no space or colon")
-    for place in (root, root / "lib", root / "lib64"):
-        if found := sorted(place.glob("libcudnn*.so.[0-9]")):
-            return found
-    raise ValueError(f"{root} holds no cuDNN; expected libcudnn.so.9 in it or in its lib folder")
 
 
 class Child:
-    """A process that starts with the first job. Use it in a ``with``."""
+    """A process that starts with the first job. Use it in a ``with``.
 
-    def __init__(self, environment: Environment | None = None) -> None:
+    The modules in ``preload`` are imported once for all workers, and must not start CUDA.
+    """
+
+    def __init__(self, environment: Environment | None = None, preload: Sequence[str] = ()) -> None:
         self.environment = environment or Environment()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._preload = preload
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._worker: tuple[int, Connection] | None = None
 
     def __enter__(self) -> Child:
         return self
@@ -114,12 +97,12 @@ class Child:
             function = f"{function.__module__}:{function.__qualname__}"
         job = pickle.dumps((function, args, kwargs), PICKLE_PROTOCOL)
         try:
-            self.start()
+            connection = self._connect()
+            printed_before = os.fstat(self._log.fileno()).st_size
+            ending, payload, stage = self._exchange(connection, job, timeout)
         except OSError as error:
+            self.close()
             return Reply(Ending.CRASHED, detail=f"could not start: {error}")
-        printed_before = os.fstat(self._log.fileno()).st_size
-        try:
-            ending, payload, stage = self._exchange(job, timeout)
         except BaseException:  # such as Ctrl-C: the late answer must not go to the next job
             self.close()
             raise
@@ -127,72 +110,113 @@ class Child:
         if ending is Ending.RETURNED:
             return Reply(ending, value=payload, output=output, stage=stage)
         if ending in (Ending.CRASHED, Ending.TIMED_OUT):
-            self.close()
+            self.renew()
         return Reply(ending, detail=payload, output=output, stage=stage)
 
     def start(self) -> None:
-        """Start the process if there is none. ``call`` does this too."""
-        if self._process is not None and self._process.poll() is None:
+        """Start importing in the background, if that has not begun. ``call`` does this too."""
+        if self._supervisor is not None:
             return
-        self.close()
         python = self.environment.python
         own_path = [] if python else [os.path.abspath(entry) for entry in sys.path]
-        self._connection, theirs = Pipe()
+        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as the process)
-        script = Path(__file__).with_name("bootstrap.py")
+        command = [
+            os.path.expanduser(python or sys.executable),
+            "-u",
+            Path(__file__).with_name("bootstrap.py"),
+        ]
         with theirs:
-            self._process = subprocess.Popen(
-                [
-                    os.path.expanduser(python or sys.executable),
-                    "-u",
-                    script,
-                    str(theirs.fileno()),
-                    json.dumps(own_path),
-                ],
-                env=self.environment.environ(),
-                stdin=subprocess.PIPE,  # never written: its end tells the child that we are gone
+            self._supervisor = subprocess.Popen(
+                [*map(str, command), str(theirs.fileno()), json.dumps(own_path), *self._preload],
+                env={**os.environ, **self.environment.variables},
+                stdin=subprocess.PIPE,  # never written: its end tells the worker that we are gone
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
 
+    def renew(self) -> None:
+        """End the worker and all that it started. The next job gets a fresh CUDA context."""
+        if self._worker is not None:
+            self._kill_worker()
+            if self._hear(_DEATH_SECONDS) is None:
+                self.close()
+
     def close(self) -> None:
-        """End the process and all that it started. A later job gets a fresh one."""
-        if self._process is None:
+        """End all processes. A later job starts new ones."""
+        self.renew()
+        if self._supervisor is None:
             return
-        process, self._process = self._process, None
+        supervisor, self._supervisor = self._supervisor, None
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a driver, it cannot die
-            process.communicate(timeout=30)
-        self._connection.close()
+            os.killpg(supervisor.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            supervisor.communicate(timeout=_DEATH_SECONDS)
+        self._control.close()
         self._log.close()
 
-    def _exchange(self, job: bytes, timeout: float) -> tuple[Ending, Any, str]:
-        assert self._process is not None
+    def _kill_worker(self) -> None:
+        assert self._worker is not None
+        (pid, connection), self._worker = self._worker, None
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+        connection.close()
+
+    def _hear(self, timeout: float) -> int | None:
+        """The supervisor's next number: a new worker's pid, or the exit code of the last."""
+        with contextlib.suppress(OSError, ValueError):
+            if wait([self._control], timeout):
+                return int(self._control.recv(32))
+        return None
+
+    def _connect(self) -> Connection:
+        if self._worker is not None and wait([self._control], 0):  # it died while idle
+            self.renew()
+        if self._worker is None:
+            self.start()
+            ours, theirs = Pipe()
+            with theirs, contextlib.suppress(OSError):
+                socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+            if (pid := self._hear(_START_SECONDS)) is None:
+                ours.close()
+                raise OSError(self._why_no_worker())
+            self._worker = pid, ours
+        return self._worker[1]
+
+    def _why_no_worker(self) -> str:
+        assert self._supervisor is not None
+        try:
+            cause = _death(self._supervisor.wait(1))
+        except subprocess.TimeoutExpired:
+            cause = f"no answer within {_START_SECONDS} s"
+        return "; ".join([cause, *self._output_since(0).strip().splitlines()[-1:]])
+
+    def _exchange(self, connection: Connection, job: bytes, timeout: float) -> tuple[Ending, Any, str]:
         deadline, stage = time.monotonic() + timeout, ""
         with contextlib.suppress(EOFError, OSError):
-            self._connection.send_bytes(job)
-            # A grandchild may hold the pipe open, so its end alone does not show a death.
-            while self._process.poll() is None or self._connection.poll():
-                if self._connection.poll(_POLL_SECONDS):
-                    kind, payload = pickle.loads(self._connection.recv_bytes())
-                    if kind != "stage":
-                        return Ending(kind), payload, stage
-                    stage = payload
-                elif time.monotonic() > deadline:
-                    break
-        try:
-            code = self._process.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
-        except subprocess.TimeoutExpired:
-            return Ending.TIMED_OUT, f"no answer within {timeout:g} s", stage
-        if code == -signal.SIGKILL:
-            return Ending.OUT_OF_MEMORY, "killed by SIGKILL, as when the host runs out", stage
-        if code < 0:
-            return Ending.CRASHED, f"killed by signal {-code} ({signal.strsignal(-code)})", stage
-        return Ending.CRASHED, f"exited with status {code}", stage
+            connection.send_bytes(job)
+            # A grandchild may hold the pipe open, so a death is heard from the supervisor.
+            while connection in wait([connection, self._control], max(deadline - time.monotonic(), 0)):
+                kind, payload = pickle.loads(connection.recv_bytes())
+                if kind != "stage":
+                    return Ending(kind), payload, stage
+                stage = payload
+        code = self._hear(max(deadline - time.monotonic(), 0))
+        if code is None:
+            return Ending.TIMED_OUT, f"no answer within {timeout:.3g} s", stage
+        self._kill_worker()
+        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, _death(code), stage
 
     def _output_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _OUTPUT_TAIL_BYTES)
         return os.pread(self._log.fileno(), _OUTPUT_TAIL_BYTES, start).decode(errors="replace")
+
+
+def _death(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "killed by SIGKILL, as when the host runs out of memory"
+    if code < 0:
+        return f"killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"

@@ -1,4 +1,4 @@
-"""The child's side of ``child.py``: take jobs until the parent goes away."""
+"""The child's side of ``child.py``: fork workers, which take jobs until the parent goes away."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ import pickle
 import pkgutil
 import resource
 import signal
+import socket
 import sys
 import threading
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -32,11 +34,34 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0][:400]
 
 
-def serve(descriptor: int) -> None:
+def supervise(descriptor: int) -> None:
+    """Fork a worker for each socket that the parent sends, and report its pid and then its end."""
+    os.set_inheritable(descriptor, False)
+    control = socket.socket(fileno=descriptor)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and gigabytes each
+    while received := socket.recv_fds(control, 1, 1)[1]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # numpy's idle threads survive a fork
+            pid = os.fork()
+        if pid == 0:
+            try:
+                control.close()
+                _serve(received[0])
+            except SystemExit as stop:
+                os._exit(stop.code if isinstance(stop.code, int) else 1)
+            finally:
+                os._exit(1)
+        os.close(received[0])
+        os.setpgid(pid, pid)
+        control.send(b"%d" % pid)
+        control.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+def _serve(descriptor: int) -> None:
     global _parent
+    os.setpgid(0, 0)
     os.set_inheritable(descriptor, False)
     _parent = Connection(descriptor)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and gigabytes each
     faulthandler.enable()
     threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

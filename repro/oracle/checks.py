@@ -58,11 +58,12 @@ def contraction(call: Call, operands: Operands) -> Contraction:
     return Product(operands.input, operands.weight, operands.bias)
 
 
-def check_exact(call: Call, operands: Operands, result: torch.Tensor) -> Check:
+def check_exact(call: Call, operands: Operands, result: torch.Tensor, *, stop_early: bool = False) -> Check:
     """Check a result of ``exact_inputs`` for equality.
 
     A random mix of its channels is one cheap convolution or product. Only the boxes where that
-    disagrees are worked out in full.
+    disagrees are worked out in full. With ``stop_early`` the check ends at the first box with an
+    error that rounding cannot explain, so its counts are lower bounds.
     """
     tally = _tally_for(call, operands, result, exact=True)
     with _working():
@@ -74,6 +75,8 @@ def check_exact(call: Call, operands: Operands, result: torch.Tensor) -> Check:
             for box, terms in _tiles(sums, suspect, limit, projected=False):
                 got, expected = _widen(arranged[box]), _evaluate(sums, box, terms, _widen)
                 tally.add(sums.locate(box), got != expected, got, expected)
+                if stop_early and tally.max_error >= 0.5:
+                    return tally.check()
     return tally.check()
 
 

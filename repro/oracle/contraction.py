@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from repro.oracle.boxes import Box, Sizes
@@ -83,7 +84,7 @@ class Product(Contraction):
     def __init__(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
         self._has_rows, self._has_columns = a.dim() > 1, b.dim() > 1
         a, b = (a if self._has_rows else a[None]), (b if self._has_columns else b[:, None])
-        batch = tuple(torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
         self._a, self._b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
         self.results = (*batch, a.shape[-2], b.shape[-1])
         self.terms = (a.shape[-1],)

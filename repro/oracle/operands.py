@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from repro.records.calls import Call, Op
@@ -29,7 +30,7 @@ def result_shape(call: Call) -> tuple[int, ...]:
     w = call.weight.shape
     if call.op is Op.MATMUL:
         columns = w[-1:] if len(w) > 1 else ()
-        return (*torch.broadcast_shapes(x[:-2], w[:-2]), *x[-2:-1], *columns)
+        return (*np.broadcast_shapes(x[:-2], w[:-2]), *x[-2:-1], *columns)
     if call.op is not Op.CONV:
         return x if call.op is Op.CONV_GRAD_INPUT else w
     conv = call.conv

@@ -42,7 +42,7 @@ class Tally:
         self._counts = torch.zeros(grid, dtype=torch.int64, device="cpu")
         self._first: tuple[Sizes, float, float] | None = None
         self._last: Sizes = ()
-        self._max_error = 0.0
+        self.max_error = 0.0
 
     def add(self, box: Box, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> None:
         """The three tensors hold the elements of ``box`` in row-major order, in any shape."""
@@ -56,7 +56,7 @@ class Tally:
             self._first = (index, _number(got[at]), _number(expected[at]))
         self._last = max(self._last, _index(box, last))
         error = float(torch.where(wrong, (got - expected).abs(), 0).max())
-        self._max_error = max(self._max_error, math.inf if math.isnan(error) else error)
+        self.max_error = max(self.max_error, math.inf if math.isnan(error) else error)
         self._count(box, flags.view(sizes_of(box)))
 
     def _count(self, box: Box, counts: torch.Tensor) -> None:
@@ -86,7 +86,7 @@ class Tally:
             last=self._last,
             got=got,
             expected=expected,
-            max_error=self._max_error,
+            max_error=self.max_error,
             cell=self._cell,
             counts=tuple(self._counts.reshape(-1).tolist()),
         )

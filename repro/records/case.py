@@ -10,7 +10,8 @@ from repro.records.calls import Call, Flags
 from repro.records.codec import RecordError
 from repro.records.validation import require, validate_call
 
-Backend = Literal["torch", "split", "native", "auto"]
+Backend = Literal["torch", "split", "native", "auto", "guard"]  # the last is torch under repro.guard()
+Symptom = Literal["wrong", "slow", "memory", "rounding"]  # "wrong" includes errors, crashes and hangs
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
@@ -64,8 +65,9 @@ class Case:
     difference: str = ""  # how the control differs, such as "channels-last"
     device: Literal["cuda", "cpu"] = "cuda"  # the kind of device that the fault belongs to
     backend: Backend = "torch"
-    symptom: Literal["wrong", "slow", "rounding"] = "wrong"  # "wrong" includes errors and crashes
+    symptom: Symptom = "wrong"
     function: str = ""  # somebody's "module:function" that had the fault; a note, never imported
+    like: str = ""  # the torch operation whose signature that function has
     model: bool = False  # an imitation of a fault, which says nothing about this machine
     source: str = ""  # the upstream report
     advice: str = ""

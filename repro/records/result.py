@@ -39,7 +39,10 @@ class Trial:
     milliseconds: float | None = None
     extra_bytes: int | None = None  # peak memory beyond the operands and the result
     free_bytes: int | None = None  # before the call; it steers cuDNN's choice of engine
-    kernels: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()  # the longest-running first
+    last_wrong: tuple[int, ...] | None = None
+    spread: float | None = None  # of the timings: (slowest - fastest) / median
+    stage: str = ""  # where a run with no result ended: "inputs", "compile", "call" or "check"
 
     def __str__(self) -> str:
         return f"{self.status.value}: {self.detail}" if self.detail else self.status.value

@@ -19,7 +19,7 @@ SKIP_CHECK = "PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK"
 _CHILD_SECONDS = 600
 
 
-class VersionError(RuntimeError):
+class VersionError(ValueError):
     """A version cannot be found, fetched or loaded. The message says why, and what to do."""
 
 

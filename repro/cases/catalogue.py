@@ -1,0 +1,206 @@
+"""Every known fault. A new one is one entry; a control differs from its trigger in one thing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from repro.records import Case, Flags, Op, Setup, conv_call, load, matmul_call, permute_call
+from repro.records.codec import suggestion
+
+_TORCH = "https://github.com/pytorch/pytorch/issues/"
+_GUARD = "Call repro.guard() once, or start the script with `repro guard`."
+
+
+def _conv(input: tuple[int, ...], weight: tuple[int, ...], dtype: str, **options: Any) -> Setup:
+    return Setup(conv_call(input, weight, dtype, **options))
+
+
+def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) -> Setup:
+    return Setup(matmul_call(a, b, dtype), **options)
+
+
+# What plain `repro check` runs.
+CORE = (
+    Case(
+        "cudnn-conv3d",
+        "cuDNN computes a half-precision conv3d wrongly past 2^31 bytes of input",
+        _conv((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), "bfloat16"),
+        _conv((1, 16, 72, 1282, 722), (16, 16, 1, 3, 3), "bfloat16"),
+        "depth 72",
+        source=_TORCH + "163539",
+        advice=f"Load cuDNN 9.15 or later. Or: {_GUARD}",
+    ),
+    Case(
+        "conv2d-large-input",
+        "cuDNN computes a conv2d wrongly past 2^31 elements of input",
+        _conv((1, 24, 7100, 12693), (1, 24, 2, 2), "float16"),
+        _conv((1, 24, 7000, 12693), (1, 24, 2, 2), "float16"),
+        "height 7000",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv3d-large-output",
+        "cuDNN computes a conv3d wrongly when only its output is large",
+        _conv((1, 8, 461, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)),
+        _conv((1, 8, 96, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)),
+        "depth 96",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv2d-weight-gradient",
+        "cuDNN computes the weight gradient of a large strided conv2d wrongly",
+        _conv((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        _conv((1, 32, 4000, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        "height 4000",
+        advice=_GUARD,
+    ),
+)
+
+_TF32_CONV = _conv((8, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1)
+
+# From public reports, most of them fixed in a current torch.
+REPORTED = (
+    Case(
+        "inductor-matmul",
+        "The matmul that torch.compile generates is wrong past 2^31 elements of output",
+        _matmul((32768, 1024), (1024, 131072), "bfloat16", compile_mode="max-autotune-no-cudagraphs"),
+        _matmul((32768, 1024), (1024, 131072), "bfloat16"),
+        "not compiled",
+        source=_TORCH + "189054",
+        advice=f"{_GUARD} Do so before compiling.",
+    ),
+    Case(
+        "matmul-long-dimension",
+        "matmul refuses a dimension of 2^31 or more",
+        _matmul((2**31 + 64, 2), (2, 2), "bfloat16"),
+        _matmul((2**30, 2), (2, 2), "bfloat16"),
+        "2^30 rows",
+        advice=_GUARD,
+    ),
+    Case(
+        "bmm-outer-product",
+        "A batch of outer products is corrupt past 2^31 elements",
+        _matmul((8209, 512, 1), (8209, 1, 512), "bfloat16"),
+        _matmul((8191, 512, 1), (8191, 1, 512), "bfloat16"),
+        "batch 8191",
+        source=_TORCH + "196431",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv3d-pointwise-zeros",
+        "A pointwise conv3d of 2^31 elements gives zeros",
+        _conv((1, 32, 512, 512, 256), (1, 32, 1, 1, 1), "float32"),
+        _conv((1, 32, 512, 512, 128), (1, 32, 1, 1, 1), "float32"),
+        "width 128",
+        source=_TORCH + "87354",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv3d-im2col-memory",
+        "A large conv3d falls back to a buffer of 161 GiB",
+        _conv((1, 256, 5, 1090, 1922), (64, 256, 3, 3, 3), "float32"),
+        _conv((1, 256, 3, 1090, 1922), (64, 256, 3, 3, 3), "float32"),
+        "depth 3",
+        symptom="memory",
+        source=_TORCH + "128947",
+        advice=_GUARD,
+    ),
+    Case(
+        "depthwise-conv2d-refused",
+        "A depthwise conv2d past 2^31 elements is refused",
+        _conv((1, 2, 32800, 32800), (2, 1, 3, 3), "float32", padding=1, groups=2),
+        _conv((1, 2, 32000, 32800), (2, 1, 3, 3), "float32", padding=1, groups=2),
+        "height 32000",
+        source=_TORCH + "152816",
+        advice=_GUARD,
+    ),
+    Case(
+        "depthwise-conv3d-refused",
+        'A channels-last depthwise conv3d fails with "Input tensor is too large"',
+        _conv((3, 8, 358, 426, 715), (8, 1, 3, 1, 1), "float32", groups=8, channels_last=True),
+        _conv((1, 8, 358, 426, 715), (8, 1, 3, 1, 1), "float32", groups=8, channels_last=True),
+        "batch 1",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv2d-batch-cliff",
+        "A conv2d becomes many times slower when its batch passes 2^31 elements",
+        _conv((64, 128, 513, 513), (128, 128, 3, 3), "bfloat16", stride=2),
+        _conv((63, 128, 513, 513), (128, 128, 3, 3), "bfloat16", stride=2),
+        "batch 63",
+        symptom="slow",
+        source=_TORCH + "128936",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv3d-illegal-access",
+        "A conv3d with one input channel and a wide kernel makes an illegal access",
+        _conv((25, 1, 100, 375, 128), (10, 1, 3, 3, 10), "float32", padding=(1, 1, 0)),
+        _conv((2, 1, 100, 375, 128), (10, 1, 3, 3, 10), "float32", padding=(1, 1, 0)),
+        "batch 2",
+        source=_TORCH + "17930",
+        advice=_GUARD,
+    ),
+    Case(
+        "bmm-last-batch",
+        "bmm leaves the last of 65,536 products zero",
+        _matmul((65536, 8, 64), (65536, 64, 8), "float16"),
+        _matmul((65535, 8, 64), (65535, 64, 8), "float16"),
+        "batch 65,535",
+        source=_TORCH + "25241",
+        advice='Upgrade torch, or call repro.matmul with backend="native".',
+    ),
+    Case(
+        "mv-illegal-access",
+        "A matrix of more than 2^31 elements times a vector makes an illegal access",
+        _matmul((35783, 65133), (65133,), "float32"),
+        _matmul((32000, 65133), (65133,), "float32"),
+        "32,000 rows",
+        source=_TORCH + "17897",
+        advice='Upgrade torch, or call repro.matmul with backend="split".',
+    ),
+    Case(
+        "transpose-grid-limit",
+        "The transpose of a tall matrix needs more than 65,535 blocks",
+        Setup(permute_call((1048561, 4), (1, 0), "float32")),
+        Setup(permute_call((1048560, 4), (1, 0), "float32")),
+        "1,048,560 rows",
+        source="https://github.com/opencv/opencv/issues/26317",
+        advice="Call repro.transpose.",
+    ),
+    Case(
+        "tf32-conv",
+        "A float32 convolution differs from the CPU's under TF32",
+        _TF32_CONV,
+        replace(_TF32_CONV, flags=Flags(conv_tf32=False)),
+        "TF32 off",
+        symptom="rounding",
+        source=_TORCH + "153698",
+        advice="For full float32, set torch.backends.cudnn.allow_tf32 = False.",
+    ),
+    Case(
+        "tf32-matmul",
+        "A float32 matmul differs from the CPU's under TF32",
+        _matmul((1024, 256), (256, 1024), "float32", flags=Flags(matmul_tf32=True)),
+        _matmul((1024, 256), (256, 1024), "float32"),
+        "TF32 off",
+        symptom="rounding",
+        source=_TORCH + "107514",
+        advice="For full float32, set torch.backends.cuda.matmul.allow_tf32 = False.",
+    ),
+)
+
+ALL = (*CORE, *REPORTED)
+
+
+def find(name: str | Path) -> Case:
+    """The catalogue's case of that name, or the one in that file."""
+    known = {case.name: case for case in ALL}
+    if isinstance(name, str) and name in known:
+        return known[name]
+    path = Path(name).expanduser()
+    if path.exists() or path.suffix == ".json" or len(path.parts) > 1:
+        return load(Case, path)
+    raise ValueError(f"{str(name)!r} is neither a case file nor a known case; {suggestion(str(name), known)}")
