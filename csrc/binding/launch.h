@@ -16,6 +16,12 @@ DType dtype_of(const at::Tensor& tensor, const char* op);
 // Raises unless `tensor` has the dtype and the device of `like`.
 void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& like, const char* like_name);
 
+// A meta tensor has no address, but its offset still tells a plan how it would be aligned.
+inline void* address_of(const at::Tensor& tensor) {
+  return tensor.is_meta() ? reinterpret_cast<void*>(256 + tensor.storage_offset() * tensor.element_size())
+                          : const_cast<void*>(tensor.const_data_ptr());
+}
+
 // The device to plan for: at its best if `tier` is -1, else lowered to it. Raises if it lacks that tier.
 Device with_tier(Device device, int64_t tier);
 

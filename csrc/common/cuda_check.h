@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/index.h"
+
 namespace repro {
 
 inline void check_cuda(cudaError_t status, const char* what) {
@@ -16,5 +18,33 @@ inline void check_cuda(cudaError_t status, const char* what) {
 
 // Call it right after a launch.
 inline void check_launch(const char* kernel) { check_cuda(cudaGetLastError(), kernel); }
+
+// A grid of `blocks` or a few more, for any count. A block's number is blockIdx.y * gridDim.x + blockIdx.x.
+inline dim3 grid_of(int64_t blocks) {
+  const int64_t rows = ceil_div(blocks, int64_t{1} << 30);
+  return dim3(narrow(ceil_div(blocks, rows), "a grid's width"), narrow<uint16_t>(rows, "a grid's height"));
+}
+
+struct LaunchShape {
+  unsigned blocks;
+  int threads, shared_bytes;
+  int cluster;  // blocks in one; 0 for none
+};
+
+// For sm_90: the kernel may start while the one before it on the stream is ending. It must call
+// ptx::wait_for_previous_kernel() before it touches global memory.
+template <class Arguments>
+void launch_overlapped(void (*kernel)(Arguments), const char* name, const LaunchShape& shape, cudaStream_t stream,
+                       const Arguments& arguments) {
+  if (shape.shared_bytes > 0) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), name);
+  }
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization}, {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                                  stream, attributes, shape.cluster > 0 ? 2u : 1u};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments), name);
+}
 
 }  // namespace repro

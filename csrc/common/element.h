@@ -89,6 +89,22 @@ REPRO_HD Half round_to<Half>(float value) {
 #endif
 }
 
+// Two 16-bit elements in one word; `low` lands at the lower address.
+template <class T>
+REPRO_HD uint32_t round_pair(float low, float high) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return round_to<T>(low).bits | uint32_t{round_to<T>(high).bits} << 16;
+#endif
+}
+
 // Calls body with a value of the dtype's C++ type: dispatch(dtype, [&](auto zero) { using T = decltype(zero);
 // }).
 template <class Body>

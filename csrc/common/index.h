@@ -13,6 +13,13 @@
 #define REPRO_HD inline
 #endif
 
+// `#pragma unroll` in code that the host compiles too.
+#ifdef __CUDA_ARCH__
+#define REPRO_UNROLL _Pragma("unroll")
+#else
+#define REPRO_UNROLL
+#endif
+
 namespace repro {
 
 // The most scratch memory that any kernel may ask for.
@@ -26,6 +33,17 @@ REPRO_HD constexpr auto ceil_div(T a, U b) {
 template <class T, class U>
 REPRO_HD constexpr auto round_up(T a, U b) {
   return ceil_div(a, b) * b;
+}
+
+// std::min and std::max for host and device, by value.
+template <class T>
+REPRO_HD constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+REPRO_HD constexpr T greater(T a, T b) {
+  return a < b ? b : a;
 }
 
 // The one checked narrowing. `what` names the value in the error.

@@ -157,6 +157,12 @@ REPRO_DEVICE void load_shared(unsigned (&r)[kCount], unsigned address) {
   }
 }
 
+REPRO_DEVICE unsigned short load_shared_half(unsigned address) {
+  unsigned short bits;
+  asm volatile("ld.shared.b16 %0, [%1];" : "=h"(bits) : "r"(address) : "memory");
+  return bits;
+}
+
 template <int kCount>
 REPRO_DEVICE void store_shared(unsigned address, const unsigned (&r)[kCount]) {
   static_assert(kCount == 1 || kCount == 2 || kCount == 4, "an access is 1, 2 or 4 words");

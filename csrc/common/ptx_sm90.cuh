@@ -43,6 +43,10 @@ REPRO_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// For kernels started by launch_overlapped(). The wait ends when the previous kernel's writes are visible.
+REPRO_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+REPRO_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
 // ---- Clusters
 
 REPRO_DEVICE uint32_t cluster_rank() {

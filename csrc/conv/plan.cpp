@@ -4,12 +4,19 @@
 #include <initializer_list>
 
 #include "conv/general.h"
+#include "conv/halo/kernels.h"
 
 namespace repro {
 namespace {
 
 // In order of preference. The general kernel, which always fits, is last.
 const std::initializer_list<const ConvKernel*> kKernels = {
+#ifdef REPRO_SM90
+    &halo::kStencil<Tier::kSm90>, &halo::kGradient<Tier::kSm90>,
+#endif
+#ifdef REPRO_SM80
+    &halo::kStencil<Tier::kSm80>, &halo::kGradient<Tier::kSm80>,
+#endif
 #ifdef REPRO_CUDA
     &kConvGeneral,
 #endif

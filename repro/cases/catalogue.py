@@ -21,6 +21,19 @@ def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) 
     return Setup(matmul_call(a, b, dtype), **options)
 
 
+def _rounding(setup: Setup, issue: int) -> Case:
+    return Case(
+        f"tf32-{setup.call.function}",
+        f"A float32 {setup.call.function} differs from the CPU's under TF32",
+        setup,
+        replace(setup, flags=Flags(conv_tf32=False)),
+        "TF32 off",
+        symptom="rounding",
+        source=f"{_TORCH}{issue}",
+        advice="For full float32, set torch.backends.cudnn.allow_tf32 = False.",
+    )
+
+
 # What plain `repro check` runs.
 CORE = (
     Case(
@@ -57,8 +70,6 @@ CORE = (
         advice=_GUARD,
     ),
 )
-
-_TF32_CONV = _conv((8, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1)
 
 # From public reports, most of them fixed in a current torch.
 REPORTED = (
@@ -170,26 +181,8 @@ REPORTED = (
         source="https://github.com/opencv/opencv/issues/26317",
         advice="Call repro.transpose.",
     ),
-    Case(
-        "tf32-conv",
-        "A float32 convolution differs from the CPU's under TF32",
-        _TF32_CONV,
-        replace(_TF32_CONV, flags=Flags(conv_tf32=False)),
-        "TF32 off",
-        symptom="rounding",
-        source=_TORCH + "153698",
-        advice="For full float32, set torch.backends.cudnn.allow_tf32 = False.",
-    ),
-    Case(
-        "tf32-matmul",
-        "A float32 matmul differs from the CPU's under TF32",
-        _matmul((1024, 256), (256, 1024), "float32", flags=Flags(matmul_tf32=True)),
-        _matmul((1024, 256), (256, 1024), "float32"),
-        "TF32 off",
-        symptom="rounding",
-        source=_TORCH + "107514",
-        advice="For full float32, set torch.backends.cuda.matmul.allow_tf32 = False.",
-    ),
+    _rounding(_conv((8, 64, 4096), (64, 64, 3), "float32"), 153698),
+    _rounding(_conv((8, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1), 107514),
 )
 
 ALL = (*CORE, *REPORTED)

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from repro.cli import bisect, check, hunt, versions
+
 app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
@@ -38,6 +40,10 @@ def options(
 
 
 # The commands, in the order of the help.
+app.command()(check.check)
+app.command()(hunt.hunt)
+app.command()(bisect.bisect)
+app.add_typer(versions.app, name="versions")
 
 
 def main() -> None:

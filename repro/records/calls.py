@@ -141,6 +141,23 @@ class Call:
         return self.output_shape
 
     @property
+    def bytes(self) -> int:
+        """The memory that the operands and the result take."""
+        specs = (self.input, self.weight, self.bias, self.grad_output)
+        elements = sum(spec.offset + spec.span for spec in specs if spec is not None)
+        return (elements + math.prod(self.result_shape)) * self.input.itemsize
+
+    @property
+    def work(self) -> int:
+        """Multiply-adds, or for a permute the elements moved."""
+        if self.weight is None:
+            return self.input.numel
+        if self.conv is None:
+            return math.prod(self.output_shape) * self.input.shape[-1]
+        smaller_side = self.input.shape if self.conv.transposed else self.output_shape
+        return math.prod(smaller_side) * math.prod(self.weight.shape[1:])
+
+    @property
     def function(self) -> str:
         """The torch function of the forward call, such as "conv_transpose2d"."""
         if self.conv is None:

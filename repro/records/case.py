@@ -23,6 +23,7 @@ class Setup:
     flags: Flags = Flags()  # noqa: RUF009 (it is frozen)
     compile_mode: CompileMode | None = None  # run under torch.compile
     seed: int = 0  # of the exact inputs
+    memory: int | None = None  # a cap in bytes, which limits the workspace that cuDNN may choose
     kind: Literal["call"] = "call"
 
     def __post_init__(self) -> None:
@@ -31,11 +32,13 @@ class Setup:
         except RecordError as error:
             raise error.within("call") from None
         require(0 <= self.seed < 2**31, "seed", f"expected 0 to 2^31 - 1, got {self.seed}")
+        require(self.memory is None or self.memory > 0, "memory", f"expected bytes, got {self.memory}")
 
     def __str__(self) -> str:
         changed = [f"{k}={v}" for k, v in vars(self.flags).items() if v != getattr(Flags(), k)]
         compiled = [f"torch.compile {self.compile_mode}"] if self.compile_mode else []
-        return ", ".join([str(self.call), *changed, *compiled])
+        capped = [f"within {self.memory / 2**30:.3g} GiB"] if self.memory else []
+        return ", ".join([str(self.call), *changed, *compiled, *capped])
 
 
 @dataclass(frozen=True)

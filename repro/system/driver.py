@@ -60,6 +60,14 @@ def version() -> str | None:
     return found.group() if found else None
 
 
+def count() -> int:
+    """How many GPUs CUDA can see."""
+    number = ctypes.c_int()
+    call("cuInit", 0)
+    call("cuDeviceGetCount", ctypes.byref(number))
+    return number.value
+
+
 def gpu(index: int) -> Gpu:
     """The GPU that CUDA numbers ``index``. It creates no context."""
     device, memory, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)

@@ -22,7 +22,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from repro.system.folders import cache_dir
-from repro.system.loaded import release, stack
+from repro.system.loaded import release
 from repro.versions import packages
 from repro.versions.library import NAMES, Library, VersionError, check_kind, inspect, is_version, main_file
 
@@ -35,13 +35,13 @@ def resolve(
     """The newest library at hand whose version starts with ``version``, or the one in that folder.
 
     Only ``download=True`` uses the network. ``cuda`` is the major version of CUDA that a cuDNN
-    must be built for, by default that of this process's torch.
+    must be built for; with none, any will do.
     """
     check_kind(kind)
     if not is_version(version):
         return inspect(kind, version)
     version = str(version)
-    cuda = release(version)[0] if kind == "nvrtc" else cuda or torch_cuda()
+    cuda = release(version)[0] if kind == "nvrtc" else cuda
     if found := [library for library in available(kind, cuda) if library.matches(version)]:
         return found[-1]
     if not download:
@@ -50,14 +50,10 @@ def resolve(
             f"{kind} {version}`, or register a copy with `repro versions add {kind} FOLDER`"
         )
     if cuda is None:
-        raise VersionError("this torch has no CUDA, so say which CUDA the cuDNN is for, as in --cuda 13")
+        raise VersionError(
+            f"this torch has no CUDA, so say which one the cuDNN is for: repro versions fetch cudnn {version} --cuda 13"
+        )
     return fetch(kind, packages.find(kind, version, cuda), cuda)
-
-
-def torch_cuda() -> int | None:
-    """The major version of the CUDA that this process's torch was built with."""
-    version = stack("cpu").cuda
-    return release(version)[0] if version else None
 
 
 def available(kind: str, cuda: int | None = None) -> list[Library]:

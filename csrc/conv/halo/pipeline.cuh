@@ -1,0 +1,148 @@
+// What both tensor-core convolutions share on the GPU: a ring of stages between producer and consumer
+// warpgroups, and a warpgroup's matrix product, for each tier.
+#pragma once
+
+#include "common/cuda_check.h"
+#include "common/element.h"
+#include "common/wgmma.cuh"
+#include "conv/halo/planning.h"
+
+namespace repro::halo {
+
+template <class T>
+using Operands = std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>;
+
+// A matrix in shared memory, in slots.
+struct Tile {
+  uint32_t start;  // its first slot; in the high half, how far on the second half of the sum's 16 terms lies
+  uint32_t step;   // between groups of 8 rows or columns
+};
+
+template <Tier kTier>
+struct Engine;
+
+template <>
+struct Engine<Tier::kSm90> {
+  static REPRO_DEVICE void wait(uint32_t barrier, uint32_t parity) { ptx::mbarrier_wait(barrier, parity); }
+  static REPRO_DEVICE void publish() { ptx::fence_proxy_async(); }
+  static REPRO_DEVICE void begin() { ptx::wgmma_fence(); }
+
+  static REPRO_DEVICE void end() {
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+  }
+
+  // A slot runs along the sum, or with kAcross along the rows of a and the columns of b.
+  template <class T, bool kAcross, int kCount>
+  static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {
+    ptx::wgmma<Operands<T>, 2 * kCount, kAcross, kAcross>(sums, uint64_t{a.step} << 32 | a.start, uint64_t{b.step} << 32 | b.start);
+  }
+};
+
+template <>
+struct Engine<Tier::kSm80> {
+  static REPRO_DEVICE void wait(uint32_t barrier, uint32_t parity) {
+    asm volatile(
+        "{.reg .pred p;\n"
+        "retry: mbarrier.test_wait.parity.shared.b64 p, [%0], %1;\n"
+        "@!p nanosleep.u32 20;\n"
+        "@!p bra retry;}" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
+
+  static REPRO_DEVICE void publish() {}
+  static REPRO_DEVICE void begin() {}
+  static REPRO_DEVICE void end() {}
+
+  template <class T, bool kAcross, int kCount>
+  static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {
+    static_assert(kCount % 8 == 0);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, odd = lane / 8 % 2, late = lane / 16;
+    const auto row = [&](Tile tile, int group, int half) {
+      return 16 * ((tile.start & 0xffff) + group * tile.step + half * (tile.start >> 16) + lane % 8);
+    };
+    uint32_t left[4], right[4];
+    ptx::ldmatrix<kAcross>(left, row(a, 2 * warp + odd, late));
+#pragma unroll
+    for (int n = 0; n < kCount / 4; ++n) {
+      if (n % 2 == 0) ptx::ldmatrix<kAcross>(right, row(b, n + late, odd));
+      ptx::mma<Operands<T>>(reinterpret_cast<float(&)[4]>(sums[4 * n]), left, right[n % 2 * 2], right[n % 2 * 2 + 1]);
+    }
+  }
+};
+
+// The start of a block's shared memory. The stages follow it.
+struct alignas(128) Control {
+  uint64_t full[kMaxStages], empty[kMaxStages];
+  int held[kMaxStages];  // which weights a stage has
+};
+static_assert(sizeof(Control) == kControlBytes);
+
+// One warp's position in the ring. One warpgroup fills a stage, and all consumers read it.
+template <Tier kTier>
+class Ring {
+ public:
+  // All threads of the block call this. `extra` counts a stage's arrivals besides those of its four warps.
+  REPRO_DEVICE Ring(int stages, int stage_slots, int consumers, int extra, bool zeroed) : stages_(stages), stage_slots_(stage_slots) {
+    if (threadIdx.x < stages) {
+      ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), 4 + extra);
+      ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), 4 * consumers);
+      control().held[threadIdx.x] = -1;
+    }
+    if (zeroed) {
+      for (int i = threadIdx.x; i < stages * stage_slots; i += blockDim.x) slots()[i] = {};
+    }
+    Engine<kTier>::publish();
+    __syncthreads();
+  }
+
+  REPRO_DEVICE Slot* slots() const { return reinterpret_cast<Slot*>(&control() + 1) + stage_ * stage_slots_; }
+  REPRO_DEVICE uint32_t first_slot() const { return ptx::shared_address(slots()) / 16; }
+  REPRO_DEVICE uint32_t full() const { return ptx::shared_address(&control().full[stage_]); }
+  REPRO_DEVICE int& held() const { return control().held[stage_]; }
+
+  REPRO_DEVICE void wait_empty() const { Engine<kTier>::wait(empty(), phase_ ^ 1); }
+  REPRO_DEVICE void wait_full() const { Engine<kTier>::wait(full(), phase_); }
+  REPRO_DEVICE void release() const { arrive(empty()); }
+
+  REPRO_DEVICE void filled() const {
+    Engine<kTier>::publish();
+    arrive(full());
+  }
+
+  REPRO_DEVICE void advance() {
+    if (++stage_ == stages_) {
+      stage_ = 0;
+      phase_ ^= 1;
+    }
+  }
+
+ private:
+  static REPRO_DEVICE Control& control() {
+    extern __shared__ Control shared[];
+    return *shared;
+  }
+
+  static REPRO_DEVICE void arrive(uint32_t barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
+  }
+
+  REPRO_DEVICE uint32_t empty() const { return ptx::shared_address(&control().empty[stage_]); }
+
+  int stages_, stage_slots_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+// Launches one block for each multiprocessor, or for each unit of work if those are fewer.
+template <class Params>
+void launch_persistent(void (*kernel)(Params), const Params& p, int warpgroups, const Device& device, Stream stream) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes), "a convolution's set-up");
+  const int blocks = p.works < device.multiprocessors ? p.works : device.multiprocessors;
+  kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p);
+  check_launch("a tensor-core convolution");
+}
+
+}  // namespace repro::halo

@@ -1,0 +1,102 @@
+#include "conv/halo/planning.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace repro::halo {
+namespace {
+
+// The least number from `value` on that leaves `remainder` modulo `modulus`.
+int64_t pad_to(int64_t value, int remainder, int modulus) {
+  return value + ((remainder - value) % modulus + modulus) % modulus;
+}
+
+}  // namespace
+
+const char* out_of_range(const ConvParams& params) {
+  if (size_of(params.dtype) != 2) return "the dtype is not float16 or bfloat16";
+  int64_t span = 1;
+  for (int d = 0; d < 5; ++d) span += (params.w.size[d] - 1) * params.w.stride[d];
+  if (span > kMaxIndex) return "the weight spans more than 2^31 elements";
+  if (std::max(params.x.size[1], params.y.size[1]) > 1 << 24) return "there are more than 2^24 channels";
+  for (int d = 0; d < 3; ++d) {
+    if (std::max({params.stride[d], params.dilation[d], params.w.size[d + 2]}) > 1024) {
+      return "a stride, a dilation or an extent of the weight is over 1024";
+    }
+  }
+  return nullptr;
+}
+
+bool is_vectorised(const View& view, int axis, int count) {
+  bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 && reinterpret_cast<uintptr_t>(view.data) % (2 * count) == 0;
+  for (int d = 0; d < 5; ++d) aligned &= d == axis || view.size[d] == 1 || view.stride[d] % count == 0;
+  return aligned;
+}
+
+Input input_of(const View& view, int64_t groups, bool allow_pairs) {
+  Input input{nullptr, {}, {view.size[2], view.size[3], view.size[4]}, view.stride[0], view.stride[2], narrow(view.size[1] / groups, "the channels")};
+  const bool whole = input.channels % 8 == 0;
+  input.window.channel_stride = view.stride[1];
+  input.window.load = whole && is_vectorised(view, 1, 8)           ? Load::kSlots
+                      : !allow_pairs || !is_vectorised(view, 4, 2) ? Load::kScalars
+                      : whole                                      ? Load::kPairs
+                                                                   : Load::kRaggedPairs;
+  return input;
+}
+
+bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases, int64_t phase_slots) {
+  const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3], column_stride = view.size[4] == 1 ? 0 : view.stride[4];
+  if ((places / columns + 2) * row_stride + columns * column_stride > kMaxIndex) return false;
+  if (phases > 16 || (phases & (phases - 1)) || groups * phases * phase_slots > 1 << 14) return false;
+
+  Window& w = input.window;
+  const int width = columns_per_item(w.load);
+  w.row_stride = static_cast<int>(row_stride);
+  w.column_stride = static_cast<int>(column_stride);
+  w.groups = groups;
+  w.items = static_cast<int>(groups * places / width);
+  w.inner = w.load == Load::kSlots ? groups : places / width;
+  w.row_items = columns / width;
+  w.phase_bits = __builtin_ctzll(phases);
+
+  // Eight lanes store together. They hold `across` places, which fall into `hit` phases.
+  const int across = w.load == Load::kSlots ? std::max(8 / groups, 1) : 8;
+  const int hit = std::clamp<int>(static_cast<int>(phases) / width, 1, across);
+  w.phase_step = static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
+  w.group_step = static_cast<int>(across == 8 ? phases * w.phase_step : pad_to(phases * w.phase_step, across, 8));
+  return true;
+}
+
+// A product of 64 x width x 16 reads both operands from shared memory, at 128 bytes a cycle.
+void StageCost::add_products(int64_t count, int width) {
+  tensor += count * width / 2.0;
+  shared += count * (16 + width / 4.0);
+}
+
+void StageCost::add_window(const Window& window, Producers producers) {
+  const int64_t rounds = ceil_div(window.items, kWarpgroup);
+  const bool slots = window.load == Load::kSlots;
+  shared += window.items * (slots ? 0.125 + 1.0 / std::min(window.groups, 4) : 0.65);
+  bytes += window.items * columns_per_item(window.load) * sizeof(Slot);
+  latency += (ceil_div(rounds, batch_items(window.load, producers.words)) * 1000.0 + rounds * (slots ? 60 : 130)) / producers.warpgroups;
+}
+
+// The largest term, and something for the others, since they never overlap fully.
+double StageCost::cycles() const {
+  const auto power = [](double x) { return std::pow(x, 4); };
+  return 100 + std::pow(power(std::max(tensor, shared)) + power(latency) + power(bytes / 32), 0.25) + 0.1 * shared;
+}
+
+std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {
+  std::vector<int64_t> key{static_cast<int>(params.pass), size_of(params.dtype), params.bias != nullptr, params.groups, static_cast<int>(device.tier), device.multiprocessors, device.shared_bytes};
+  key.reserve(64);
+  for (const View* view : {&params.x, &params.w, &params.y}) {
+    key.push_back(reinterpret_cast<uintptr_t>(view->data) % sizeof(Slot));
+    key.insert(key.end(), view->size, view->size + 5);
+    key.insert(key.end(), view->stride, view->stride + 5);
+  }
+  for (const int64_t* values : {params.stride, params.padding, params.dilation}) key.insert(key.end(), values, values + 3);
+  return key;
+}
+
+}  // namespace repro::halo

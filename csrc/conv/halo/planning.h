@@ -1,0 +1,70 @@
+// What the planners of both tensor-core convolutions share: laying out a window, its cost, and a cache.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "common/device.h"
+#include "conv/halo/window.h"
+#include "conv/params.h"
+
+namespace repro::halo {
+
+constexpr int kMaxStages = 8, kControlBytes = 256;
+constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+
+// How a kernel stages: with one warpgroup or two that take turns, each thread with `words` in flight.
+struct Producers {
+  int warpgroups, words;
+};
+
+template <class Params>
+int shared_bytes(const Params& p) {
+  return kControlBytes + p.stages * p.stage_slots() * static_cast<int>(sizeof(Slot));
+}
+
+inline int stages_that_fit(int64_t stage_slots, const Device& device) {
+  return static_cast<int>((device.shared_bytes - kControlBytes) / (stage_slots * sizeof(Slot)));
+}
+
+// Why no tensor-core kernel takes this call, whatever its tiling; or null.
+const char* out_of_range(const ConvParams& params);
+
+// Whether `count` elements along `axis`, from any multiple of `count`, are one aligned access.
+bool is_vectorised(const View& view, int axis, int count);
+
+// A tensor with the widest loads that it allows. shape_window() does the rest.
+Input input_of(const View& view, int64_t groups, bool allow_pairs = true);
+
+// Sets the items of a window with `places` columns in all, `columns` to a row, and spaces phases of
+// `phase_slots` and then groups so that stores avoid bank conflicts. False if it spans more than 32 bits.
+bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases, int64_t phase_slots);
+
+// Estimates, in cycles of one multiprocessor. They only have to rank tilings.
+struct StageCost {
+  double tensor = 0;   // the tensor cores' time
+  double shared = 0;   // the time of shared memory and L1
+  double latency = 0;  // a producer's time
+  double bytes = 0;    // from L2
+
+  void add_products(int64_t count, int width);
+  void add_window(const Window& window, Producers producers);
+  double cycles() const;
+};
+
+// Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not hold
+// addresses: only their alignment is in the key.
+std::vector<int64_t> plan_key(const ConvParams& params, const Device& device);
+
+template <class Plan>
+const Plan& cached(Plan (*planner)(const ConvParams&, const Device&), const ConvParams& params, const Device& device) {
+  constexpr size_t kMaxPlans = 1024;
+  thread_local std::map<std::vector<int64_t>, Plan> plans;
+  const std::vector<int64_t> key = plan_key(params, device);
+  if (const auto known = plans.find(key); known != plans.end()) return known->second;
+  if (plans.size() == kMaxPlans) plans.clear();
+  return plans.emplace(key, planner(params, device)).first->second;
+}
+
+}  // namespace repro::halo

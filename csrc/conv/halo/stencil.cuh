@@ -1,0 +1,131 @@
+// The forward pass and the input gradient on tensor cores.
+// Tiling: see stencil.h. Producer warpgroups take turns to stage windows, two consumers multiply and store.
+// Bound: memory on narrow layers; shared-memory reads up to 96 channels; the tensor cores beyond.
+// Limits: see plan_stencil().
+#pragma once
+
+#include <utility>
+
+#include "conv/halo/pipeline.cuh"
+#include "conv/halo/stencil_plan.h"
+
+namespace repro::halo {
+
+// A stage that still holds the right weights keeps them, which is the rule for narrow layers.
+template <Tier kTier>
+REPRO_DEVICE void fetch_weights(const Stencil& p, const Ring<kTier>& ring, int block, int thread) {
+  const Slot* from = p.weights + int64_t{block} * p.weight_slots;
+  Slot* to = ring.slots() + p.window_slots;
+  if constexpr (kTier == Tier::kSm90) {
+    if (thread != 0) return;
+    const uint32_t bytes = ring.held() == block ? 0 : p.weight_slots * sizeof(Slot);
+    ring.held() = block;
+    ptx::mbarrier_arrive_expect(ring.full(), bytes);
+    if (bytes) ptx::bulk_load(ptx::shared_address(to), from, bytes, ring.full());
+  } else {
+    for (int i = thread; i < p.weight_slots; i += kWarpgroup) ptx::cp_async(ptx::shared_address(to + i), from + i);
+    ptx::cp_async_commit();
+  }
+}
+
+template <Tier kTier, int kProducers, int kWords>
+REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
+  const int thread = threadIdx.x % kWarpgroup;
+  int turn = 0;
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    const StencilWork work = p.work(index);
+    for (int i = 0; i < work.planes; ++i) {
+      for (int chunk = 0, chunks = p.chunks_of(work, i); chunk < chunks; ++chunk, ring.advance()) {
+        if (kProducers > 1 && (turn ^= 1) == producer) continue;
+        stage<kWords>(p.source.window, p.place(work, i, chunk), thread, ring.slots(), [&] {
+          ring.wait_empty();
+          fetch_weights(p, ring, p.weight_block(work, i, chunk), thread);
+        });
+        if constexpr (kTier == Tier::kSm80) ptx::cp_async_wait<0>();
+        ring.filled();
+      }
+    }
+  }
+}
+
+// Steps `first` to `end`, for the products kFirst, kFirst + kEvery, ...
+template <Tier kTier, class T, int kFirst, int kEvery, int kTiles, int kCount>
+REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount], uint32_t window, uint32_t weights, int first, int end) {
+  constexpr uint32_t kWidth = 2 * kCount;
+#pragma unroll 1
+  for (int step = first; step < end; ++step) {
+    const Tile b{weights + step * 2 * kWidth + (kWidth << 16), 8};
+#pragma unroll
+    for (int j = kFirst; j < kTiles; j += kEvery) {
+      const Tile a{window + p.steps[step][j], static_cast<uint32_t>(p.strip_step)};
+      Engine<kTier>::template multiply<T, false>(sums[j], a, b);
+    }
+  }
+}
+
+template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
+REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
+  StencilSums<T, kChannels, kTiles, kRolling> sums;
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    const StencilWork work = p.work(index);
+    sums.template start<0>(p, work, threadIdx.x);
+    for (int i = 0; i < work.planes; ++i) {
+      for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
+        const uint32_t window = ring.first_slot() + half * p.half_step, weights = ring.first_slot() + p.window_slots;
+        ring.wait_full();
+        Engine<kTier>::begin();
+        multiply_steps<kTier, T, 0, 1>(p, sums.sum, window, weights, 0, p.ends[0]);
+        if constexpr (!kRolling) {
+          multiply_steps<kTier, T, 0, 2>(p, sums.sum, window, weights, p.ends[0], p.ends[1]);
+          multiply_steps<kTier, T, 1, 2>(p, sums.sum, window, weights, p.ends[1], p.ends[2]);
+        }
+        Engine<kTier>::end();
+#pragma unroll
+        for (auto& tile : sums.sum) ptx::pin_registers(tile);
+        ring.release();
+      }
+      if (kRolling) sums.finish_plane(p, work, i, threadIdx.x);
+    }
+    if (!kRolling) sums.store(p, work, work.first_plane, threadIdx.x);
+  }
+}
+
+template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
+__global__ void __launch_bounds__((kStencilConsumers + stencil_producers(kTier, {kChannels, kTiles, kRolling}).warpgroups) * kWarpgroup, 1)
+    stencil_kernel(const __grid_constant__ Stencil p) {
+  constexpr Producers kProducers = stencil_producers(kTier, {kChannels, kTiles, kRolling});
+  constexpr bool kHopper = kTier == Tier::kSm90, kTwo = kProducers.warpgroups == 2;
+  // With one group of channels, a step that has no second tap reads zeros.
+  Ring<kTier> ring(p.stages, p.stage_slots(), kStencilConsumers, kHopper, p.source.window.groups == 1);
+  const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
+  if (role >= kStencilConsumers) {
+    if constexpr (kHopper) ptx::setmaxnreg_dec<kTwo ? 96 : 72>();
+    produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
+  } else {
+    if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 216>();
+    consume<kTier, T, kChannels, kTiles, kRolling>(p, ring, role);
+  }
+}
+
+template <Tier kTier, class T>
+__global__ void pack_kernel(const __grid_constant__ Packing packing) {
+  packing.pack<T>(blockIdx.x * blockDim.x + threadIdx.x);
+}
+
+template <Tier kTier, class T, size_t... kIndex>
+void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream stream, std::index_sequence<kIndex...>) {
+  constexpr auto& kShapes = StencilShapes<kTier>::kAll;
+  void (*const kernels[])(Stencil) = {stencil_kernel<kTier, T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
+  if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
+    pack_kernel<kTier, T><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
+  }
+  const int producers = stencil_producers(kTier, piece.stencil.shape).warpgroups;
+  launch_persistent(kernels[piece.kernel], piece.stencil, kStencilConsumers + producers, device, stream);
+}
+
+template <Tier kTier, class T>
+void launch_stencil(const StencilPiece& piece, const Device& device, Stream stream) {
+  launch_stencil_as<kTier, T>(piece, device, stream, std::make_index_sequence<std::size(StencilShapes<kTier>::kAll)>());
+}
+
+}  // namespace repro::halo

@@ -1,0 +1,267 @@
+// A forward pass or an input gradient on tensor cores: its parameters, and all of its index arithmetic.
+//
+// Positions are the rows of the matrix product, and output channels its columns. Each of two warpgroups keeps
+// `tiles` products of 64 rows, and product j holds the output columns that leave j modulo `tiles`. A thread so
+// ends with a run of neighbouring columns, and of neighbouring channels, and stores either layout directly.
+// A stage holds one plane's window for a chunk of channels, and the weights that meet it.
+#pragma once
+
+#include "common/element.h"
+#include "conv/halo/window.h"
+
+namespace repro::halo {
+
+constexpr int kMaxSteps = 64, kMaxTiles = 4, kStencilConsumers = 2;
+
+// What a kernel is compiled for. A rolling one walks along the depth and keeps three output planes, so it
+// stages a plane once for its three depth taps, and multiplies three times as wide.
+struct StencilShape {
+  int channels, tiles;
+  bool rolling;
+
+  REPRO_HD constexpr int width() const { return rolling ? 3 * channels : channels; }
+  REPRO_HD constexpr int sums() const { return tiles * width() / 2; }  // in a thread
+  REPRO_HD constexpr int run() const { return channels < 32 ? channels / 4 : 8; }  // channels side by side
+
+  // The channel of a column of the product. A thread has columns 2 * (lane % 4) and the next, of each 8.
+  REPRO_HD constexpr int channel(int column) const {
+    const int block = column / 8, blocks = run() / 2;
+    return block / blocks * 4 * run() + column % 8 / 2 * run() + block % blocks * 2 + column % 2;
+  }
+};
+
+// What one access writes: a value, 2 or 4 neighbouring columns, or a run of channels.
+enum class Store { kScalars, kPairs, kQuads, kRuns };
+
+// One block's unit of work: a tile of one output plane, or of several if it rolls.
+struct StencilWork {
+  int64_t sample, first_plane, row;
+  int planes;  // of the source, that it walks through
+  int column_tile, channel_tile, group, skip;
+};
+
+struct Stencil {
+  StencilShape shape;
+  Input source;
+  uint16_t* result;
+  const Slot* weights;  // [channel tile][depth tap][chunk][step][2][width]
+  const float* bias;    // [channel tile][channels], or null
+
+  int64_t result_extent[3], result_stride[5];
+  int result_channels;  // in a group
+  int64_t origin[3];                     // the source coordinates of the first tile's corner
+  int64_t plane_step, tap_step;          // source planes between output planes, and between depth taps
+  int depth_taps, chunks, row_step;      // source rows between output rows
+  Store store;
+
+  // A tile, in slots: 8 rows of a product are 8 slots in a row, a strip.
+  IndexDivisor pitch;   // between output rows
+  int strip_step;  // between strips
+  int half_step;   // between the two warpgroups
+  int advance;     // between row tiles
+  int tile_slots;  // along a row, that hold results
+
+  int works, segment;  // output planes in a work
+  IndexDivisor group_tiles, channel_tiles, column_tiles, row_tiles, segments;
+  bool planes_first;  // neighbouring planes run together, since they share their source through L2
+
+  int stages, window_slots, weight_slots;
+  // Steps up to ends[0] serve all products. For an input gradient at stride 2, those up to ends[1] serve the
+  // even ones, and the rest the odd ones.
+  int ends[3];
+  // For each product, the first slot of a step's first 8 channels; in the high half, how far on the rest lie.
+  uint32_t steps[kMaxSteps][kMaxTiles];
+
+  REPRO_HD int stage_slots() const { return window_slots + weight_slots; }
+
+  REPRO_HD StencilWork work(uint32_t index) const {
+    StencilWork w;
+    w.channel_tile = channel_tiles.peel(index);
+    w.column_tile = column_tiles.peel(index);
+    uint32_t part = planes_first ? segments.peel(index) : 0;
+    const uint32_t slots = row_tiles.peel(index) * advance;
+    if (!planes_first) part = segments.peel(index);
+    w.sample = index;
+    w.group = group_tiles.quotient(w.channel_tile);
+    const uint32_t row = pitch.quotient(slots);
+    w.row = row;
+    w.skip = slots - row * pitch.value;
+    w.first_plane = int64_t{part} * segment;
+    const int64_t left = result_extent[0] - w.first_plane;
+    w.planes = static_cast<int>(left < segment ? left : segment) + depth_taps - 1;
+    return w;
+  }
+
+  REPRO_HD int64_t source_plane(const StencilWork& w, int i) const {
+    return origin[0] + w.first_plane * plane_step + i * tap_step;
+  }
+
+  // Planes of padding are skipped.
+  REPRO_HD int chunks_of(const StencilWork& w, int i) const {
+    return source.has_plane(source_plane(w, i)) ? chunks : 0;
+  }
+
+  REPRO_HD Placement place(const StencilWork& w, int i, int chunk) const {
+    const int64_t column = origin[2] + int64_t{w.column_tile} * (tile_slots << source.window.phase_bits);
+    Placement at = source.place(w.sample, w.group, 8 * source.window.groups * chunk, source_plane(w, i), origin[1] + w.row * row_step, column);
+    at.skip = w.skip;
+    return at;
+  }
+
+  REPRO_HD int weight_block(const StencilWork& w, int i, int chunk) const {
+    return (shape.rolling ? w.channel_tile : w.channel_tile * depth_taps + i) * chunks + chunk;
+  }
+};
+
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t word[kCount];
+};
+
+// Rounds value(0), ..., value(kCount - 1) and writes them with one access.
+template <class T, int kCount, class Value>
+REPRO_HD void write_run(uint16_t* to, Value value) {
+  if constexpr (kCount == 1) {
+    *to = round_to<T>(value(0)).bits;
+  } else {
+    Words<kCount / 2> words;
+    REPRO_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) words.word[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
+    *reinterpret_cast<Words<kCount / 2>*>(to) = words;
+  }
+}
+
+// A consumer thread's sums.
+template <class T, int kChannels, int kTiles, bool kRolling>
+struct StencilSums {
+  static constexpr int kWidth = StencilShape{kChannels, kTiles, kRolling}.width();
+  static constexpr int kRun = StencilShape{kChannels, kTiles, kRolling}.run();
+  float sum[kTiles][kWidth / 2];
+
+  // This thread's channels, counted from its first one, are offset(0), offset(1), ...
+  REPRO_HD static constexpr int offset(int i) { return i / kRun * 4 * kRun + i % kRun; }
+  REPRO_HD float& at(int tile, int strip, int i) { return sum[tile][i / 2 * 4 + 2 * strip + i % 2]; }
+
+  // Sets the planes from kFirst on to the bias.
+  template <int kFirst>
+  REPRO_HD void start(const Stencil& p, const StencilWork& w, int thread) {
+    REPRO_UNROLL
+    for (int i = 0; i < kChannels / 4; ++i) {
+      const float bias = p.bias ? read_only<float>(p.bias + w.channel_tile * kChannels + thread % 4 * kRun + offset(i)) : 0;
+      REPRO_UNROLL
+      for (int plane = kFirst; plane < kWidth / kChannels; ++plane) {
+        REPRO_UNROLL
+        for (int j = 0; j < kTiles; ++j) at(j, 0, plane * kChannels / 4 + i) = at(j, 1, plane * kChannels / 4 + i) = bias;
+      }
+    }
+  }
+
+  // After source plane i: stores the output plane that it completes, and makes room for the next.
+  REPRO_HD void finish_plane(const Stencil& p, const StencilWork& w, int i, int thread) {
+    if (i >= p.depth_taps - 1) store(p, w, w.first_plane + i - (p.depth_taps - 1), thread);
+    if constexpr (kRolling) {
+      REPRO_UNROLL
+      for (int j = 0; j < kTiles; ++j) {
+        REPRO_UNROLL
+        for (int k = 0; k < kChannels; ++k) sum[j][k] = sum[j][k + kChannels / 2];
+      }
+      start<2>(p, w, thread);
+    }
+  }
+
+  template <int kColumns>
+  REPRO_HD void store_columns(const Stencil& p, uint16_t* to, int strip, int channels, int columns) {
+    const int64_t column_stride = kColumns == 1 ? p.result_stride[4] : 1;
+    REPRO_UNROLL
+    for (int i = 0; i < kChannels / 4; ++i) {
+      REPRO_UNROLL
+      for (int j = 0; j < kTiles; j += kColumns) {
+        if (offset(i) < channels && (j == 0 || j < columns)) {
+          write_run<T, kColumns>(to + j * column_stride, [&](int k) { return at(j + k, strip, i); });
+        }
+      }
+      to += (offset(i + 1) - offset(i)) * p.result_stride[1];
+    }
+  }
+
+  REPRO_HD void store_runs(const Stencil& p, uint16_t* to, int strip, int channels, int columns) {
+    REPRO_UNROLL
+    for (int j = 0; j < kTiles; ++j, to += p.result_stride[4]) {
+      REPRO_UNROLL
+      for (int i = 0; i < kChannels / 4; i += kRun) {
+        if (offset(i) < channels && j < columns) {
+          write_run<T, kRun>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
+        }
+      }
+    }
+  }
+
+  REPRO_HD void store(const Stencil& p, const StencilWork& w, int64_t plane, int thread) {
+    const int channel = (w.channel_tile - w.group * p.group_tiles.value) * kChannels + thread % 4 * kRun;
+    const int channels = p.result_channels - channel;
+    REPRO_UNROLL
+    for (int strip = 0; strip < 2; ++strip) {
+      uint32_t rows = w.skip + thread / kWarpgroup * p.half_step + (thread / 32 % 4 * 2 + strip) * p.strip_step + thread % 32 / 4;
+      const int slot = p.pitch.peel(rows);
+      const int64_t row = w.row + rows, column = (int64_t{w.column_tile} * p.tile_slots + slot) * kTiles;
+      const int64_t left = p.result_extent[2] - column;
+      if (slot >= p.tile_slots || row >= p.result_extent[1] || left <= 0) continue;
+      const int columns = left < kTiles ? static_cast<int>(left) : kTiles;
+      uint16_t* to = p.result + w.sample * p.result_stride[0] +
+                     (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] + plane * p.result_stride[2] +
+                     row * p.result_stride[3] + column * p.result_stride[4];
+      if (p.store == Store::kRuns) {
+        store_runs(p, to, strip, channels, columns);
+      } else if (p.store == Store::kScalars) {
+        store_columns<1>(p, to, strip, channels, columns);
+      } else if (kTiles == 2 || p.store == Store::kPairs) {
+        store_columns<2>(p, to, strip, channels, columns);
+      } else {
+        store_columns<kTiles>(p, to, strip, channels, columns);
+      }
+    }
+  }
+};
+
+// Lays the weights out as the stages want them, and widens the bias. It runs on every call, as a cache would
+// miss weights that change in place.
+struct Packing {
+  StencilShape shape;
+  const uint16_t *weight, *bias;
+  Slot* packed;
+  float* wide_bias;
+  int64_t group_stride, result_stride, source_stride, depth_stride;  // of the weight
+  int source_channels, result_channels, chunk_channels;
+  int slots, biases;
+  IndexDivisor halves, columns, chunks, depth_blocks, group_tiles;
+  // The two halves of each step: 8 source channels of one tap.
+  struct Half {
+    int offset;   // of the tap in the weight
+    int channel;  // in the chunk, or -1 for zeros
+  } table[2 * kMaxSteps];
+
+  template <class T>
+  REPRO_HD void pack(uint32_t index) const {
+    if (index < static_cast<uint32_t>(biases)) {
+      uint32_t group = index / shape.channels;
+      const int channel = group_tiles.peel(group) * shape.channels + index % shape.channels;
+      wide_bias[index] = channel < result_channels ? widen(T{bias[int64_t{group} * result_channels + channel]}) : 0;
+    }
+    if (index >= static_cast<uint32_t>(slots)) return;
+    const int half = halves.peel(index), column = columns.peel(index);
+    Slot& to = packed[(index * halves.value + half) * columns.value + column];
+    const int chunk = chunks.peel(index), block = depth_blocks.peel(index);
+    const int result = group_tiles.peel(index) * shape.channels + shape.channel(column % shape.channels);
+    const int depth_tap = shape.rolling ? 2 - column / shape.channels : block;
+    const int first = chunk * chunk_channels + table[half].channel;
+    const uint16_t* from = weight + index * group_stride + result * result_stride + depth_tap * depth_stride + table[half].offset;
+    uint32_t values[8];
+    for (int c = 0; c < 8; ++c) {
+      const bool exists = table[half].channel >= 0 && result < result_channels && first + c < source_channels;
+      values[c] = exists ? from[(first + c) * source_stride] : 0;
+    }
+    to = halo::halves(values, false);
+  }
+};
+
+}  // namespace repro::halo

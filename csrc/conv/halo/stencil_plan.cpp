@@ -1,0 +1,261 @@
+#include "conv/halo/stencil_plan.h"
+
+#include <algorithm>
+
+#include "conv/correlation.h"
+
+namespace repro::halo {
+namespace {
+
+constexpr int kTileSlots = 128;  // rows of the two warpgroups' products
+
+// A tile is `rows` by `slots`, or with no rows a run of slots that wraps round a band `slots` wide. The
+// latter wastes the halo's columns, but nothing at the edges of a small plane.
+struct Tiling {
+  int rows, slots;
+};
+
+std::vector<Tiling> tilings(const Lowered& l, int tiles) {
+  std::vector<Tiling> all{{8, 16}, {16, 8}, {1, kTileSlots}};
+  const int64_t slots = ceil_div(l.result.size[4], tiles);
+  for (const int widest : {20, 32, 48, 96}) {
+    const int band = static_cast<int>(ceil_div(slots, ceil_div(slots, widest)));
+    if (l.rows.step == 1 && (all.back().rows || all.back().slots != band)) all.push_back({0, band});
+  }
+  return all;
+}
+
+// The column of the source that product j meets with this tap, at the start of a row.
+int64_t source_column(const Lowered& l, int j, int64_t tap) {
+  const Taps& taps = l.columns[j % l.columns.size()];
+  return taps.origin + j / static_cast<int>(l.columns.size()) * taps.step + tap * taps.tap_step;
+}
+
+bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
+  p.source = input_of(l.source, l.groups);
+  const int width = columns_per_item(p.source.window.load);
+  std::optional<int64_t> low, high;
+  for (int j = 0; j < p.shape.tiles; ++j) {
+    const int64_t taps = l.columns[j % l.columns.size()].count;
+    if (taps == 0) continue;
+    low = std::min(source_column(l, j, 0), low.value_or(INT64_MAX));
+    high = std::max(source_column(l, j, taps - 1), high.value_or(INT64_MIN));
+  }
+  p.origin[2] = low.value_or(0) & -width;
+  const int64_t reach = high.value_or(0) - p.origin[2];
+  const int64_t phases = p.shape.tiles / static_cast<int>(l.columns.size()) * l.columns[0].step;
+
+  int64_t columns = round_up((tiling.slots - 1) * phases + reach + 1, width);
+  const int64_t row_slots = ceil_div(columns, phases), pitch = row_slots * l.rows.step;
+  int64_t phase_slots, places;
+  if (tiling.rows) {
+    const int64_t rows = (tiling.rows - 1) * l.rows.step + l.rows.reach() + 1;
+    phase_slots = rows * row_slots;
+    places = rows * columns;
+  } else {
+    if (phases % width) return false;
+    columns = row_slots * phases;
+    phase_slots = kTileSlots + l.rows.reach() * row_slots + reach / phases;
+    places = phase_slots * phases;
+  }
+  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots)) return false;
+  p.source.window.row_step = static_cast<int>(row_slots);
+  p.window_slots = round_up(std::max(groups, 2) * p.source.window.group_step, 8);
+
+  p.pitch = pitch;
+  p.tile_slots = tiling.slots;
+  p.strip_step = tiling.rows > 1 ? p.pitch.value : 8;
+  p.half_step = tiling.rows == 8 ? 8 : 8 * p.strip_step;
+  p.advance = tiling.rows ? tiling.rows * p.pitch.value : kTileSlots;
+  return true;
+}
+
+// A step is 16 terms: two groups of channels at one tap, or with one group the same column of two rows.
+bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
+  const Window& window = p.source.window;
+  const int phases = static_cast<int>(l.columns.size());
+  int count = 0;
+  for (int phase = 0; phase < phases; ++phase) {
+    const Taps& columns = l.columns[phase];
+    for (int64_t row = 0; row < l.rows.count; row += window.groups == 1 ? 2 : 1) {
+      const bool two_rows = window.groups == 1 && row + 1 < l.rows.count;
+      const int apart = two_rows ? static_cast<int>(l.rows.tap_step) * window.row_step : window.group_step;
+      for (int64_t tap = 0; tap < columns.count; ++tap) {
+        const int offset = static_cast<int>(l.depth.weight_offset + l.rows.weight_offset + columns.weight_offset + row * l.rows.weight_stride + tap * columns.weight_stride);
+        for (int group = 0; group < window.groups; group += 2, ++count) {
+          if (count == kMaxSteps) return false;
+          packing.table[2 * count] = {offset, 8 * group};
+          packing.table[2 * count + 1] = two_rows ? Packing::Half{offset + static_cast<int>(l.rows.weight_stride), 0}
+                                                  : Packing::Half{offset, window.groups == 1 ? -1 : 8 * group + 8};
+          for (int j = phase; j < p.shape.tiles; j += phases) {
+            p.steps[count][j] = apart << 16 | window.slot(group, static_cast<int>(row * l.rows.tap_step), static_cast<int>(source_column(l, j, tap) - p.origin[2]));
+          }
+        }
+      }
+    }
+    std::fill(p.ends + phases - 1 + phase, p.ends + 3, count);
+  }
+  p.weight_slots = count * 2 * p.shape.width();
+  p.chunks = count && l.depth.count ? ceil_div(p.source.channels, 8 * window.groups) : 0;
+  return true;
+}
+
+void describe_result(const Lowered& l, Stencil& p) {
+  std::copy_n(l.result.size + 2, 3, p.result_extent);
+  std::copy_n(l.result.stride, 5, p.result_stride);
+  p.result_channels = narrow(l.result.size[1] / l.groups, "the channels");
+  const int run = p.shape.run();
+  p.store = p.result_channels % run == 0 && is_vectorised(l.result, 1, run) ? Store::kRuns
+            : is_vectorised(l.result, 4, 4)                                 ? Store::kQuads
+            : is_vectorised(l.result, 4, 2)                                 ? Store::kPairs
+                                                                            : Store::kScalars;
+}
+
+// Rolling costs two more planes for each segment of the depth, and more segments fill more multiprocessors.
+int64_t best_segment(int64_t depth, int64_t works, const Device& device) {
+  const auto planes = [&](int64_t segment) { return ceil_div(works * ceil_div(depth, segment), device.multiprocessors) * (segment + 2); };
+  int64_t best = 1;
+  for (int64_t parts = 1; parts <= std::min<int64_t>(depth, 256); ++parts) {
+    const int64_t segment = std::min<int64_t>(ceil_div(depth, parts), 1 << 20);
+    if (planes(segment) < planes(best)) best = segment;
+  }
+  return best;
+}
+
+bool divide_work(const Lowered& l, const Device& device, Stencil& p) {
+  const int64_t group_tiles = ceil_div(p.result_channels, p.shape.channels);
+  const int64_t column_tiles = ceil_div(p.result_extent[2], p.tile_slots * p.shape.tiles);
+  const int64_t row_tiles = ceil_div((p.result_extent[1] - 1) * p.pitch.value + p.tile_slots, p.advance);
+  const int64_t in_a_plane = l.result.size[0] * l.groups * group_tiles * column_tiles * row_tiles;
+  p.segment = p.shape.rolling ? static_cast<int>(best_segment(p.result_extent[0], in_a_plane, device)) : 1;
+  const int64_t segments = ceil_div(p.result_extent[0], p.segment);
+  if (std::max(in_a_plane * segments, row_tiles * p.advance) > kMaxIndex) return false;
+  p.works = static_cast<int>(in_a_plane * segments);
+  p.group_tiles = group_tiles;
+  p.channel_tiles = l.groups * group_tiles;
+  p.column_tiles = column_tiles;
+  p.row_tiles = row_tiles;
+  p.segments = segments;
+  p.planes_first = !p.shape.rolling && p.depth_taps > 1;
+  return true;
+}
+
+bool describe_packing(const Lowered& l, const Stencil& p, Packing& packing) {
+  const int depth_blocks = p.shape.rolling ? 1 : p.depth_taps;
+  const int64_t slots = int64_t{p.channel_tiles.value} * depth_blocks * p.chunks * p.weight_slots;
+  const int64_t biases = l.has_bias ? int64_t{p.channel_tiles.value} * p.shape.channels : 0;
+  if (slots * sizeof(Slot) + biases * sizeof(float) + 512 > kMaxWorkspace) return false;
+  packing.shape = p.shape;
+  packing.group_stride = l.weight_group_stride;
+  packing.result_stride = l.weight_result_stride;
+  packing.source_stride = l.weight_source_stride;
+  packing.depth_stride = l.depth.weight_stride;
+  packing.source_channels = p.source.channels;
+  packing.result_channels = p.result_channels;
+  packing.chunk_channels = 8 * p.source.window.groups;
+  packing.slots = static_cast<int>(slots);
+  packing.biases = static_cast<int>(biases);
+  packing.halves = 2 * p.ends[2];
+  packing.columns = p.shape.width();
+  packing.chunks = p.chunks;
+  packing.depth_blocks = depth_blocks;
+  packing.group_tiles = p.group_tiles;
+  return true;
+}
+
+double estimate(const Stencil& p, const Device& device) {
+  const int blocks = p.chunks * (p.shape.rolling ? 1 : p.depth_taps);
+  StageCost stage;
+  stage.add_products(kStencilConsumers * (p.ends[0] + p.ends[2]) * p.shape.tiles / 2, p.shape.width());
+  stage.add_window(p.source.window, stencil_producers(device.tier, p.shape));
+  if (p.channel_tiles.value > 1 || (blocks && p.stages % blocks)) {
+    stage.shared += p.weight_slots / 8.0;
+    stage.bytes += p.weight_slots * sizeof(Slot) / 2.0;
+  }
+  const int values = kTileSlots * p.shape.tiles * std::min(p.shape.channels, p.result_channels);
+  const int together = p.store == Store::kRuns ? 4 * p.shape.run() : 8 * std::min(1 << static_cast<int>(p.store), p.shape.tiles);
+  const double work = (p.segment + p.depth_taps - 1.0) * p.chunks * stage.cycles() * (p.stages > 2 ? 1 : 1.1) + p.segment * (100 + 1.5 * values / together) + 200;
+  return ceil_div(p.works, device.multiprocessors) * work;
+}
+
+std::optional<StencilPiece> build(const Lowered& l, const Device& device, StencilShape shape, int groups, Tiling tiling) {
+  StencilPiece piece{};
+  Stencil& p = piece.stencil;
+  p.shape = shape;
+  p.origin[0] = l.depth.origin;
+  p.origin[1] = l.rows.origin;
+  p.plane_step = l.depth.step;
+  p.tap_step = l.depth.tap_step;
+  p.depth_taps = std::max(static_cast<int>(l.depth.count), 1);
+  p.row_step = static_cast<int>(l.rows.step);
+  describe_result(l, p);
+  if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
+  // More stages would take from L1, which holds the loads in flight.
+  p.stages = std::min(stages_that_fit(p.stage_slots(), device), 4);
+  if (p.stages < 2 || !divide_work(l, device, p) || !describe_packing(l, p, piece.packing)) return {};
+  piece.result_offset = l.result_offset;
+  piece.cycles = estimate(p, device);
+  return piece;
+}
+
+template <Tier kTier>
+std::vector<StencilShape> shapes_of() {
+  return {std::begin(StencilShapes<kTier>::kAll), std::end(StencilShapes<kTier>::kAll)};
+}
+
+int64_t bias_bytes(const Packing& packing) { return round_up(packing.biases * int64_t{sizeof(float)}, 256); }
+
+}  // namespace
+
+int64_t StencilPiece::workspace() const { return bias_bytes(packing) + round_up(packing.slots * int64_t{sizeof(Slot)}, 256); }
+
+StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const {
+  const bool forward = params.pass == ConvPass::kForward;
+  StencilPiece bound = *this;
+  bound.stencil.source.data = static_cast<const uint16_t*>((forward ? params.x : params.y).data);
+  bound.stencil.result = static_cast<uint16_t*>((forward ? params.y : params.x).data) + result_offset;
+  bound.stencil.bias = bound.packing.wide_bias = params.bias ? static_cast<float*>(workspace) : nullptr;
+  bound.stencil.weights = bound.packing.packed = static_cast<Slot*>(workspace) + bias_bytes(packing) / sizeof(Slot);
+  bound.packing.weight = static_cast<const uint16_t*>(params.w.data);
+  bound.packing.bias = static_cast<const uint16_t*>(params.bias);
+  return bound;
+}
+
+std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
+  const auto shapes = device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>() : shapes_of<Tier::kSm80>();
+  const bool can_roll = l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
+  const int64_t needed = ceil_div(l.source.size[1] / l.groups, 8);
+  std::vector<StencilPiece> all;
+  for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
+    if (shapes[kernel].rolling && !can_roll) continue;
+    for (const int groups : {1, 2, 4, 6, 8}) {
+      if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
+      for (const Tiling tiling : tilings(l, shapes[kernel].tiles)) {
+        if (auto piece = build(l, device, shapes[kernel], groups, tiling)) {
+          piece->kernel = kernel;
+          all.push_back(*piece);
+        }
+      }
+    }
+  }
+  if (!all.empty()) {
+    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(), [](auto& a, auto& b) { return a.cycles < b.cycles; }));
+  }
+  return all;
+}
+
+StencilPlan plan_stencil(const ConvParams& params, const Device& device) {
+  if (params.pass == ConvPass::kGradWeight) return {{"it is a weight gradient"}, {}};
+  if (const char* reason = out_of_range(params)) return {{reason}, {}};
+  if (correlation_count(params) > 64) return {{"the stride has more than 64 phases"}, {}};
+  StencilPlan plan;
+  for (const Lowered& lowered : lower(params)) {
+    const auto candidates = stencil_candidates(lowered, device);
+    if (candidates.empty()) return {{"no tile holds these taps and strides"}, {}};
+    plan.pieces.push_back(candidates.front());
+    plan.fit.workspace = std::max(plan.fit.workspace, candidates.front().workspace());
+  }
+  return plan;
+}
+
+}  // namespace repro::halo

@@ -1,0 +1,8 @@
+#include "conv/halo/stencil.cuh"
+
+namespace repro::halo {
+
+template void launch_stencil<Tier::kSm80, Half>(const StencilPiece&, const Device&, Stream);
+template void launch_stencil<Tier::kSm80, BFloat16>(const StencilPiece&, const Device&, Stream);
+
+}  // namespace repro::halo

@@ -1,0 +1,194 @@
+// The one staging step of the tensor-core convolutions: a window of a 16-bit tensor, in any layout, goes to
+// shared memory as slots of 8 channels. A tap is then only another first slot, and nothing is copied per tap.
+// Columns are dealt into phases, so that 8 slots in a row hold columns that lie 1, 2, 4, ... apart.
+#pragma once
+
+#include "common/divisor.h"
+
+namespace repro::halo {
+
+constexpr int kWarpgroup = 128;
+
+struct alignas(16) Slot {
+  uint32_t word[4];
+};
+
+// What one access reads: a value, two neighbouring columns, or 8 neighbouring channels.
+enum class Load { kScalars, kRaggedPairs, kPairs, kSlots };
+
+REPRO_HD constexpr int columns_per_item(Load load) {
+  return load == Load::kPairs || load == Load::kRaggedPairs ? 2 : 1;
+}
+
+// An item is one thread's unit of work: 8 channels of one or two columns.
+struct Window {
+  Load load;
+  int64_t channel_stride;
+  int row_stride, column_stride;
+  int groups;         // of 8 channels
+  int items;          // in all groups
+  IndexDivisor inner;      // the faster of an item's two indices: its group for kSlots, else its place in the plane
+  IndexDivisor row_items;  // places in a row
+  int phase_bits;
+  int group_step, row_step, phase_step;  // in slots
+
+  REPRO_HD int slot(int group, int row, int column) const {
+    return group * group_step + row * row_step + (column & ((1 << phase_bits) - 1)) * phase_step +
+           (column >> phase_bits);
+  }
+};
+
+// The indices of a window, along one axis, that hold data. The others are staged as zeros.
+struct Range {
+  int first, count;
+
+  REPRO_HD bool holds(int index) const { return static_cast<unsigned>(index - first) < static_cast<unsigned>(count); }
+};
+
+// The part of [first, end) that a window at `origin` can meet.
+REPRO_HD Range clip(int64_t origin, int64_t first, int64_t end) {
+  const auto within = [&](int64_t index) {
+    constexpr int64_t kFar = 1 << 20;
+    return static_cast<int>(index < origin ? 0 : index - origin > kFar ? kFar : index - origin);
+  };
+  return {within(first), within(end) - within(first)};
+}
+
+// Where a window lies for one stage.
+struct Placement {
+  const uint16_t* origin;  // its corner, which may be outside the tensor
+  Range rows, columns;
+  int channels;  // that exist, from the corner on
+  int skip;      // slots of each phase before the first one that is staged
+};
+
+// A tensor that is staged.
+struct Input {
+  const uint16_t* data;
+  Window window;
+  int64_t extent[3];
+  int64_t sample_stride, plane_stride;
+  int channels;  // in a group of the convolution
+
+  REPRO_HD bool has_plane(int64_t plane) const { return static_cast<uint64_t>(plane) < static_cast<uint64_t>(extent[0]); }
+
+  REPRO_HD Placement place(int64_t sample, int group, int channel, int64_t plane, int64_t row, int64_t column) const {
+    return {data + sample * sample_stride + (int64_t{group} * channels + channel) * window.channel_stride +
+                plane * plane_stride + row * window.row_stride + column * window.column_stride,
+            clip(row, 0, extent[1]), clip(column, 0, extent[2]), has_plane(plane) ? channels - channel : 0, 0};
+  }
+};
+
+struct Item {
+  int group, row, column;
+};
+
+template <Load kLoad>
+REPRO_HD Item item_at(const Window& window, int index, int skip) {
+  constexpr int kColumns = columns_per_item(kLoad);
+  const int slow = window.inner.quotient(index), fast = index - slow * window.inner.value;
+  const int place = (kLoad == Load::kSlots ? slow : fast) + (skip << window.phase_bits) / kColumns;
+  const int row = window.row_items.quotient(place);
+  return {kLoad == Load::kSlots ? fast : slow, row, (place - row * static_cast<int>(window.row_items.value)) * kColumns};
+}
+
+template <class T>
+REPRO_HD T read_only(const void* address) {
+#ifdef __CUDA_ARCH__
+  return __ldg(static_cast<const T*>(address));
+#else
+  return *static_cast<const T*>(address);
+#endif
+}
+
+// The rest of the line holds channels for the next stages, so L2 fetches it too.
+REPRO_HD void read_slot(uint32_t (&to)[4], const uint16_t* address) {
+#ifdef __CUDA_ARCH__
+  asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
+      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+      : "l"(address));
+#else
+  for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->word[i];
+#endif
+}
+
+// The low or the high halves of 8 words.
+REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
+  Slot slot;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t a = words[2 * i], b = words[2 * i + 1];
+#ifdef __CUDA_ARCH__
+    slot.word[i] = __byte_perm(a, b, high ? 0x7632 : 0x5410);
+#else
+    slot.word[i] = high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+#endif
+  }
+  return slot;
+}
+
+// Items of one thread that are in flight together, given room for `words` registers of data.
+REPRO_HD constexpr int batch_items(Load load, int words) { return load == Load::kSlots ? words / 5 : words / 8; }
+
+template <Load kLoad, int kWords, class Ready>
+REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
+  constexpr int kBatch = batch_items(kLoad, kWords), kItemWords = kLoad == Load::kSlots ? 4 : 8;
+  const int next_column = window.slot(0, 0, 1);
+  // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
+  const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
+  for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
+    uint32_t words[kBatch][kItemWords];
+    int targets[kBatch];
+    REPRO_UNROLL
+    for (int b = 0; b < kBatch; ++b) {
+      const int index = first + b * kWarpgroup + thread;
+      if (index >= window.items) break;
+      const Item item = item_at<kLoad>(window, index, at.skip);
+      targets[b] = window.slot(item.group, item.row, item.column) - at.skip;
+      const int channels = at.channels - 8 * item.group;
+      const bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
+      const int64_t channel_stride = kLoad == Load::kSlots ? 1 : window.channel_stride;
+      const uint16_t* from = at.origin + 8 * item.group * channel_stride +
+                             (item.row * window.row_stride + item.column * window.column_stride);
+      REPRO_UNROLL
+      for (uint32_t& word : words[b]) word = 0;
+      if constexpr (kLoad == Load::kSlots) {
+        if (exists) read_slot(words[b], from);
+      } else {
+        REPRO_UNROLL
+        for (int c = 0; c < 8; ++c, from += channel_stride) {
+          if (!exists || (kLoad != Load::kPairs && c >= channels)) continue;
+          words[b][c] = kLoad == Load::kScalars ? read_only<uint16_t>(from) : read_only<uint32_t>(from);
+        }
+      }
+    }
+    if (first == 0) ready();
+    REPRO_UNROLL
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * kWarpgroup + thread >= window.items) break;
+      if constexpr (kLoad == Load::kSlots) {
+        slots[targets[b]] = {{words[b][0], words[b][1], words[b][2], words[b][3]}};
+      } else {
+        slots[targets[b] + (swapped ? next_column : 0)] = halves(words[b], swapped);
+        if (kLoad != Load::kScalars) slots[targets[b] + (swapped ? 0 : next_column)] = halves(words[b], !swapped);
+      }
+    }
+  }
+}
+
+// One thread's share of a warpgroup's copy. It calls ready() once, when its first loads are in flight and
+// before it writes a slot.
+template <int kWords, class Ready>
+REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
+  switch (window.load) {
+    case Load::kPairs:
+      return stage_as<Load::kPairs, kWords>(window, at, thread, slots, ready);
+    case Load::kSlots:
+      return stage_as<Load::kSlots, kWords>(window, at, thread, slots, ready);
+    case Load::kRaggedPairs:
+      return stage_as<Load::kRaggedPairs, kWords>(window, at, thread, slots, ready);
+    default:
+      return stage_as<Load::kScalars, kWords>(window, at, thread, slots, ready);
+  }
+}
+
+}  // namespace repro::halo

@@ -1,0 +1,136 @@
+#include "transpose/plan.h"
+
+#include <algorithm>
+
+#include "common/tune.h"
+
+namespace repro {
+namespace {
+
+constexpr int kChunk = sizeof(Chunk);
+constexpr int kLine = 128;          // bytes of a cache line, and of all banks of shared memory
+constexpr int kSmallestTile = 768;  // bytes; below it a block has too little to do
+constexpr int kShortestRow = 96;    // bytes; below it most chunks of a row are partial
+
+int log2_ceil(int64_t value) {
+  int bits = 0;
+  while ((int64_t{1} << bits) < value) ++bits;
+  return bits;
+}
+
+// Whether every row of the destination starts at a multiple of `bytes`.
+bool rows_aligned(const CopyLayout& layout, int bytes) {
+  auto bits = reinterpret_cast<uintptr_t>(layout.dst);
+  for (size_t d = 1; d < layout.axes.size(); ++d) bits |= layout.axes[d].dst_stride;
+  return bits % bytes == 0;
+}
+
+bool lines_aligned(const CopyLayout& layout, size_t x_axis) {
+  auto bits = reinterpret_cast<uintptr_t>(layout.src);
+  for (size_t d = 0; d < layout.axes.size(); ++d) bits |= d == x_axis ? 0 : layout.axes[d].src_stride;
+  return bits % kChunk == 0;
+}
+
+void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
+  CopyTile& tile = plan.tile;
+  const int e = layout.element_bytes, per_chunk = kChunk / e;
+  const int tile_bytes = TUNE(tile_bytes, e <= 2 ? 32768 : 16384);
+  const int row_bytes = TUNE(row_bytes, e <= 4 ? 256 : 512);
+  const bool to_narrow = tile.x.dst_stride == tile.y.size * e && tile.y.size * e < 2 * kLine &&
+                         tile.y.size * e != kLine && tile.y.size <= kLine;
+  plan.kernel = to_narrow ? CopyKernel::kInterleave : CopyKernel::kTiles;
+  if (to_narrow) {
+    tile.height = static_cast<int>(tile.y.size);
+    tile.narrow = TileDivisor(tile.height);
+  } else {
+    const int sector = TUNE(sector, 32);
+    tile.halo = rows_aligned(layout, TUNE(need, 16)) ? 0 : sector / e;
+    // A narrow source leaves room for longer rows.
+    const int64_t wanted = std::max<int64_t>(row_bytes, tile_bytes / tile.x.size / kLine * kLine);
+    const int64_t chunks = std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
+    tile.lane_shift = std::min(log2_ceil(chunks), TUNE(lanes, 3));
+    tile.height = static_cast<int>(round_up(chunks, 1 << tile.lane_shift)) * per_chunk;
+  }
+  const int line_bytes = std::max(kLine, tile_bytes / tile.height / kLine * kLine);
+  tile.width = TileDivisor(static_cast<int>(std::min<int64_t>(line_bytes / e, tile.x.size)));
+}
+
+// Returns the bytes of shared memory.
+int lay_out_lines(const CopyLayout& layout, size_t x_axis, CopyTile& tile) {
+  const int e = layout.element_bytes, line_bytes = tile.width.value * e;
+  tile.dense = tile.x.src_stride == e && tile.y.src_stride == line_bytes && tile.width.value == tile.x.size;
+  const int slack = lines_aligned(layout, x_axis) ? 0 : kChunk;
+  const int loaded = round_up(line_bytes, kChunk) + slack;
+  tile.chunks = TileDivisor(loaded / kChunk);
+  tile.pitch = tile.dense ? line_bytes : loaded + static_cast<int>(tile.y.src_stride % kChunk);
+  if (tile.x.src_stride != e) tile.pitch = line_bytes;
+  // Neighbouring threads read lines that lie pitch / e chunks apart. An odd distance needs no padding.
+  const int distance = tile.pitch / e, even_part = distance & -distance;
+  tile.skew_shift = even_part == 1 ? 30 : log2_ceil(std::max(kLine, kChunk * even_part));
+  const int bytes = round_up((tile.halo + tile.height) * tile.pitch, kChunk) + 2 * kChunk;
+  return bytes + (bytes >> tile.skew_shift) * kChunk;
+}
+
+void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
+  CopyTile& tile = plan.tile;
+  tile.x = layout.axes[x_axis];
+  tile.y = layout.axes[0];
+  choose_extents(layout, plan);
+  plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
+  while (plan.shared_bytes > TUNE(smem, 48 * 1024)) {
+    tile.width = TileDivisor(round_up(tile.width.value / 2, kChunk / layout.element_bytes));
+    plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
+  }
+
+  const auto add = [&](const CopyAxis& axis, int64_t count, int x_step, int y_step) {
+    const int step = x_step + y_step;
+    plan.places.add({count, axis.src_stride * step, axis.dst_stride * step}, x_step, y_step);
+  };
+  const int64_t across = ceil_div(tile.x.size, tile.width.value);
+  const int64_t down = ceil_div(tile.y.size + std::max(tile.halo - 1, 0), tile.height);
+  const int order = TUNE(order, 0);
+  if (order == 0) {
+    // Tiles run in the destination's order: memory takes scattered reads better than scattered writes.
+    add(tile.y, down, 0, tile.height);
+    for (size_t d = 1; d < layout.axes.size(); ++d) {
+      d == x_axis ? add(tile.x, across, tile.width.value, 0) : plan.places.add(layout.axes[d]);
+    }
+  } else {
+    const int64_t groups = ceil_div(down, order), group = ceil_div(down, groups);
+    add(tile.y, group, 0, tile.height);
+    add(tile.x, across, tile.width.value, 0);
+    add(tile.y, groups, 0, tile.height * group);
+    for (size_t d = 1; d < layout.axes.size(); ++d) if (d != x_axis) plan.places.add(layout.axes[d]);
+  }
+  plan.blocks = plan.places.count();
+}
+
+}  // namespace
+
+CopyPlan plan_copy(const CopyLayout& layout) {
+  CopyPlan plan{CopyKernel::kElements, layout.src, layout.dst, layout.element_bytes};
+  const int e = layout.element_bytes;
+  const CopyAxis& inner = layout.axes[0];
+  const size_t x_axis = layout.source_axis();
+  if (x_axis && inner.dst_stride == e && inner.size * layout.axes[x_axis].size * e >= kSmallestTile) {
+    plan_tiles(layout, x_axis, plan);
+    return plan;
+  }
+  if (layout.keeps_rows() && e < kChunk && inner.size * e >= kShortestRow) {
+    plan.kernel = CopyKernel::kRows;
+    plan.row_bytes = inner.size * e;
+    plan.row_chunks = Divisor(ceil_div(plan.row_bytes + (rows_aligned(layout, kChunk) ? 0 : kChunk - e), kChunk));
+  } else {
+    plan.places.add(inner);
+  }
+  for (size_t d = 1; d < layout.axes.size(); ++d) plan.places.add(layout.axes[d]);
+  plan.blocks = ceil_div(plan.places.count() * plan.row_chunks.value, kCopyThreads * kCopyItems);
+  return plan;
+}
+
+const char* name_of(CopyKernel kernel) {
+  constexpr const char* kNames[] = {"elements", "rows", "tiles", "interleave"};
+  return kNames[static_cast<int>(kernel)];
+}
+
+}  // namespace repro

@@ -1,0 +1,1 @@
+"""Our kernels beside PyTorch and the hardware's limit, in one run."""

@@ -1,0 +1,56 @@
+"""The least time that a call can take: its bytes at the speed of a copy, or its arithmetic at the peak."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from repro import vendor
+from repro.bench.timing import sample
+from repro.records import Call, Op
+
+
+def moved_bytes(calls: Sequence[Call]) -> int:
+    """Each operand read once, and each result written once."""
+    call = calls[0]
+    operands = call.input.numel + (call.weight.numel if call.weight else 0)
+    gradients = sum(math.prod(each.result_shape) for each in calls if each.grad_output)
+    return (operands + math.prod(call.output_shape) + gradients) * call.input.itemsize
+
+
+def operations(calls: Sequence[Call]) -> int:
+    call = calls[0]
+    if call.op is Op.PERMUTE:
+        return 0
+    assert call.weight is not None
+    if call.conv is None:
+        return 2 * math.prod(call.output_shape) * call.input.shape[-1]
+    sums = call.input.shape if call.conv.transposed else call.output_shape
+    return 2 * len(calls) * math.prod(sums) * math.prod(call.weight.shape[1:])
+
+
+def floor(calls: Sequence[Call], device: torch.device) -> float:
+    """In milliseconds."""
+    arithmetic = operations(calls) / _operations_per_ms(device, calls[0].input.dtype) if operations(calls) else 0
+    return max(moved_bytes(calls) / _bytes_per_ms(device), arithmetic)
+
+
+def _best(function: Callable[[], object], device: torch.device) -> float:
+    return min(sample(function, device, 2) for _ in range(3))
+
+
+@functools.cache
+def _bytes_per_ms(device: torch.device) -> float:
+    source = torch.empty(2**28 if device.type == "cuda" else 2**24, device=device).normal_()
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _best(lambda: target.copy_(source), device)
+
+
+@functools.cache
+def _operations_per_ms(device: torch.device, dtype: str) -> float:
+    n = 8192 if device.type == "cuda" else 256
+    a, b = torch.randn(2, n, n, dtype=getattr(torch, dtype), device=device)
+    return 2 * n**3 / _best(lambda: vendor.matmul(a, b.T), device)

@@ -1,0 +1,132 @@
+"""The rows that ``repro bench`` measures. Each stands for its kind of shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from repro.records import Call, Op, TensorSpec, conv_call, permute_call
+from repro.records.codec import suggestion
+from repro.records.validation import validate_call
+
+PASSES = {"forward": "forward, NCDHW", "channels-last": "forward, channels-last", "backward": "both gradients, NCDHW"}
+FORMS = {"NN": "a @ b", "NT": "a @ b.T", "TN": "a.T @ b", "TT": "a.T @ b.T"}
+# cuDNN is 20 times slower than a GEMM on this row, which lifts any mean, so means are also given without it.
+OUTLIER = "patch"
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    calls: tuple[Call, ...]  # timed together, on the same tensors
+
+    def __post_init__(self) -> None:
+        for call in self.calls:
+            validate_call(call)
+            if 0 in call.input.shape or 0 in call.output_shape:
+                raise ValueError(f"{call} is empty; expected sizes of 1 or more")
+
+
+_CONV: dict[str, tuple[Sequence[int], Sequence[int], dict[str, Any]]] = {
+    "video": ((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), {}),
+    "unet32": ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {"padding": 1}),
+    "unet64": ((2, 64, 64, 64, 64), (64, 64, 3, 3, 3), {"padding": 1}),
+    "unet-stem": ((2, 4, 128, 128, 128), (32, 4, 3, 3, 3), {"padding": 1}),
+    "unet-down": ((2, 32, 128, 128, 128), (64, 32, 3, 3, 3), {"stride": 2, "padding": 1}),
+    "vae96": ((1, 96, 6, 722, 1282), (96, 96, 3, 3, 3), {}),
+    "vae192": ((1, 192, 6, 362, 642), (192, 192, 3, 3, 3), {}),
+    "vae512": ((1, 512, 11, 92, 162), (512, 512, 3, 3, 3), {}),
+    "vae-head": ((1, 96, 6, 722, 1282), (3, 96, 3, 3, 3), {}),
+    "patch": ((16384, 3, 2, 16, 16), (1152, 3, 2, 16, 16), {"stride": (2, 16, 16)}),
+    "past-int32": ((1, 128, 35, 722, 1282), (128, 128, 3, 3, 3), {}),
+}
+_OTHER_CONV: dict[str, tuple[Sequence[int], Sequence[int], str, dict[str, Any]]] = {
+    "ct-stem": ((2, 1, 192, 192, 192), (32, 1, 3, 3, 3), "float16", {"padding": 1}),
+    "unet-up": ((2, 64, 64, 64, 64), (64, 32, 2, 2, 2), "float16", {"stride": 2, "transposed": True}),
+    "depthwise": ((2, 64, 96, 96, 96), (64, 1, 3, 3, 3), "bfloat16", {"padding": 1, "groups": 64}),
+    "image-vae": ((1, 128, 4096, 4096), (128, 128, 3, 3), "float16", {"padding": 1}),
+    "unet-tf32": ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), "float32", {"padding": 1}),
+}
+_GEMM = (
+    ("aligned", (8192, 6912, 16384), "float16", "TN"),
+    ("aligned", (8192, 6912, 8192), "float32", "NT"),
+    ("aligned", (8192, 8192, 8192), "float16", "NN"),
+    ("aligned", (4096, 4096, 4096), "bfloat16", "NT"),
+    ("aligned", (2048, 2048, 2048), "bfloat16", "NT"),
+    ("aligned", (65536, 49152, 1024), "bfloat16", "NT"),
+    ("odd", (8191, 6911, 8191), "bfloat16", "NN"),
+    ("odd", (8192, 50257, 768), "bfloat16", "NT"),
+)
+_PERMUTE = {
+    "square-bf16": ((32768, 32768), (1, 0), "bfloat16"),
+    "square": ((16384, 16384), (1, 0), "float32"),
+    "odd": ((16383, 16385), (1, 0), "float32"),
+    "cube-120": ((1024, 1024, 1024), (1, 2, 0), "float32"),
+    "cube-201": ((1024, 1024, 1024), (2, 0, 1), "float32"),
+    "cube-102": ((1024, 1024, 1024), (1, 0, 2), "float32"),
+    "cube-210": ((1400, 1400, 1400), (2, 1, 0), "float32"),
+    "complex": ((768, 768, 768), (1, 2, 0), "complex128"),
+    "to-last": ((1, 16, 124, 1282, 722), (0, 2, 3, 4, 1), "bfloat16"),
+    "from-last": ((1, 124, 1282, 722, 16), (0, 4, 1, 2, 3), "bfloat16"),
+    "rgb": ((256, 1024, 1024, 3), (0, 3, 1, 2), "uint8"),
+    "bytes": ((70000, 70000), (1, 0), "uint8"),
+}
+
+
+def conv(
+    name: str, x: Sequence[int], w: Sequence[int], dtype: str, passes: Sequence[str], prefix: str = "", **args: Any
+) -> Iterator[Workload]:
+    if not 3 <= len(x) <= 5 or len(w) != len(x):
+        raise ValueError(f"input is {x} and weight {w}; expected 3 to 5 dimensions, the same in both")
+    for which in passes:
+        if which not in PASSES:
+            raise ValueError(f"unknown pass {which!r}; {suggestion(which, PASSES)}")
+        forward = conv_call(x, w, dtype, channels_last=which == "channels-last", **args)
+        validate_call(forward)
+        gradients = (conv_call(x, w, dtype, op=op, **args) for op in (Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT))
+        yield Workload(name, prefix + PASSES[which], tuple(gradients) if which == "backward" else (forward,))
+
+
+def gemm(group: str, mnk: Sequence[int], dtype: str, form: str) -> Workload:
+    if form not in FORMS:
+        raise ValueError(f"unknown form {form!r}; expected one of {', '.join(FORMS)}")
+    if len(mnk) != 3:
+        raise ValueError(f"mnk is {mnk}; expected three sizes")
+    m, n, k = mnk
+    a, b = (
+        TensorSpec.dense(shape, dtype, (1, 0) if letter == "T" else (0, 1))
+        for shape, letter in zip(((m, k), (k, n)), form, strict=True)
+    )
+    return Workload(f"{m}x{n}x{k}", f"{group} GEMM", (Call(Op.MATMUL, a, b),))
+
+
+def permute(name: str, shape: Sequence[int], dims: Sequence[int], dtype: str) -> Workload:
+    return Workload(name, "permute", (permute_call(shape, dims, dtype),))
+
+
+def conv_rows(passes: Sequence[str] = tuple(PASSES)) -> list[Workload]:
+    rows = [row for name, (x, w, args) in _CONV.items() for row in conv(name, x, w, "bfloat16", passes, **args)]
+    for name, (x, w, dtype, args) in _OTHER_CONV.items():
+        rows += conv(name, x, w, dtype, passes, "other: ", **args)
+    return rows
+
+
+def gemm_rows() -> list[Workload]:
+    return [gemm(*row) for row in _GEMM]
+
+
+def permute_rows() -> list[Workload]:
+    return [permute(name, *row) for name, row in _PERMUTE.items()]
+
+
+def pick(rows: Sequence[Workload], wanted: Sequence[str], skipped: Sequence[str]) -> list[Workload]:
+    names = [row.name for row in rows]
+    for name in (*wanted, *skipped):
+        if name not in names:
+            raise ValueError(f"unknown row {name!r}; {suggestion(name, dict.fromkeys(names))}")
+    picked = [row for row in rows if (not wanted or row.name in wanted) and row.name not in skipped]
+    if not picked:
+        raise ValueError("every row is skipped; expected at least one")
+    return picked

@@ -1,0 +1,83 @@
+"""Memory, time and kernel names of one call, in the process that makes it."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+import torch
+
+_cap: int | None = None
+
+
+def cap_memory(device: torch.device, limit: int | None) -> None:
+    """Keep this process within ``limit`` bytes. On a GPU that includes cuDNN's workspace."""
+    global _cap
+    before, _cap = _cap, limit
+    if limit != before and device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min((limit or total) / total, 1.0), device.index or 0)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        held = torch.cuda.memory_allocated(device)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+    else:
+        held, free = 0, psutil.virtual_memory().available
+        with contextlib.suppress(OSError, ValueError):  # a container's own limit; "max" if it has none
+            free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(free if _cap is None else min(free, _cap - held))
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
+    """Gives a function for the most bytes held beyond those at the start; None on the CPU."""
+    if device.type != "cuda":
+        yield lambda: None
+        return
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    yield lambda: torch.cuda.max_memory_allocated(device) - before
+
+
+@contextlib.contextmanager
+def kernel_names(device: torch.device) -> Iterator[list[str]]:
+    """Afterwards the list holds what ran, the longest first: kernels, or on the CPU torch's operators."""
+    names: list[str] = []
+    gpu = device.type == "cuda"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch.autograd.profiler.profile(
+            use_device="cuda" if gpu else None, use_cpu=not gpu, use_kineto=True
+        ) as profile:
+            yield names
+    spent: Counter[str] = Counter()
+    for event in profile.kineto_results.events() if profile.kineto_results else ():
+        if event.device_type().name == device.type.upper():
+            spent[event.name()] += event.duration_ns()
+    names.extend(name for name, _ in spent.most_common())
+
+
+def timed(run: Callable[[], object], device: torch.device, repeats: int) -> tuple[float, float]:
+    """The median in milliseconds and the spread around it, of a function that is already warm."""
+    times = []
+    for _ in range(repeats):
+        synchronize(device)
+        start = time.perf_counter()
+        run()
+        synchronize(device)
+        times.append(1e3 * (time.perf_counter() - start))
+    median = statistics.median(times)
+    return median, (max(times) - min(times)) / median

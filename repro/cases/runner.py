@@ -1,0 +1,133 @@
+"""Running a case in a child process, and the verdict that follows. It needs no torch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from repro.cases.child import Child, Ending, Environment, Reply
+from repro.cases.target import Target
+from repro.records import Case, Result, Setup, Status, Trial, Verdict
+from repro.system.loaded import Stack
+
+TIMEOUT = 120.0  # seconds for one trial
+TORCH = Target()
+
+_SLOW = 5  # times the control's time for the same work
+_GREEDY = 4  # times the call's own tensors, in extra memory
+_STATUS = {
+    Ending.RAISED: Status.REFUSED,
+    Ending.CRASHED: Status.CRASHED,
+    Ending.TIMED_OUT: Status.TIMED_OUT,
+    Ending.OUT_OF_MEMORY: Status.OUT_OF_MEMORY,
+}
+
+
+def torch_child(environment: Environment | None = None) -> Child:
+    """A child that has begun to import torch."""
+    child = Child(environment, preload=["repro.cases.trial"])
+    child.start()
+    return child
+
+
+def stack_of(child: Child, device: str) -> Stack:
+    """What the child has loaded. A torch that kills it is reported as one that will not import."""
+    reply = child.call("repro.system.loaded:stack", device, timeout=TIMEOUT)
+    if reply.ok:
+        return Stack(**vars(reply.value))
+    python = child.environment.python
+    return Stack(executable=python and str(python) or None, torch_error=reply.detail, gpu_error=reply.detail)
+
+
+def failure(reply: Reply) -> Trial:
+    """The trial of a job that gave no answer."""
+    status = _STATUS[reply.ending]
+    if status is Status.REFUSED and reply.stage != "call":
+        status = Status.NOT_RUN
+    return Trial(status, reply.detail, stage=reply.stage or "inputs")
+
+
+def run_trial(
+    child: Child, setup: Setup, device: str, target: Target = TORCH, timeout: float = TIMEOUT, **options: Any
+) -> Trial:
+    """The options are those of ``trial.observe``."""
+    reply = child.call("repro.cases.trial:run", setup, device, target, timeout=timeout, **options)
+    return reply.value if reply.ok else failure(reply)
+
+
+def obstacle(case: Case, stack: Stack, device: str, target: Target = TORCH) -> str | None:
+    """Why the case cannot run there, if it cannot."""
+    if not isinstance(case.trigger, Setup):
+        return "only its notebook runs it"
+    if stack.torch_error:
+        return "torch does not import"
+    if case.function and not target.function:
+        return f"a case file never runs code; name the function yourself, with --op {case.function}"
+    if device.startswith("cuda") and not stack.has_gpu:
+        return f"needs a GPU: {stack.gpu_error}"
+    if not device.startswith(case.device) and target == TORCH:
+        return f"it is a fault of torch on {case.device}, and the device is {device}"
+    return None
+
+
+def run_case(
+    child: Child,
+    case: Case,
+    device: str | None = None,
+    target: Target | None = None,
+    timeout: float = TIMEOUT,
+    repeats: int = 0,
+) -> Result:
+    """Run the trigger and the control, by default on the case's own kind of device and backend."""
+    device, target = device or case.device, target or Target(case.backend)
+    if target.function and not target.like:
+        target = replace(target, like=case.like)
+    stack = stack_of(child, device)
+    if reason := obstacle(case, stack, device, target):
+        return Result(case, Verdict.NOT_RUN, reason, stack, device, target.backend)
+    options = {"repeats": repeats or 3 * (case.symptom == "slow"), "rounding": case.symptom == "rounding"}
+    # The control goes first: a faulty kernel may write outside its result.
+    control, trigger = (
+        run_trial(child, setup, device, target, timeout, **options) if isinstance(setup, Setup) else None
+        for setup in (case.control, case.trigger)
+    )
+    assert trigger is not None
+    if trigger.status is Status.WRONG:
+        child.renew()
+    return Result(case, *judge(case, trigger, control), stack, device, target.backend, trigger, control)
+
+
+def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
+    """An error or a hang shows the fault only if the control gets through."""
+    status, in_call = trigger.status, trigger.stage == "call"
+    control_is_right = control is not None and control.status is Status.RIGHT
+    if status is Status.WRONG:
+        return Verdict.AFFECTED, trigger.detail
+    if status is Status.RIGHT:
+        return _judge_right(case, trigger, control)
+    if status is Status.CRASHED and trigger.stage in ("compile", "call", "check"):
+        shown = control is None or control_is_right or bool(case.function)
+    elif status is Status.OUT_OF_MEMORY:
+        shown = case.symptom == "memory" and in_call and control_is_right
+    else:
+        shown = in_call and control_is_right
+    return Verdict.AFFECTED if shown else Verdict.NOT_RUN, str(trigger)
+
+
+def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
+    if control is not None and control.status in (Status.WRONG, Status.CRASHED):
+        return Verdict.AFFECTED, f"the trigger is right, but the control is {control}"
+    assert isinstance(case.trigger, Setup)
+    call = case.trigger.call
+    if case.symptom == "memory" and trigger.extra_bytes is not None:
+        verdict = Verdict.AFFECTED if trigger.extra_bytes > _GREEDY * call.bytes else Verdict.NOT_AFFECTED
+        return verdict, f"{trigger.detail}, with {trigger.extra_bytes / 2**30:.3g} GiB of extra memory"
+    if case.symptom == "slow":
+        if not (
+            isinstance(case.control, Setup) and control and control.milliseconds and trigger.milliseconds
+        ):
+            return Verdict.NOT_RUN, f"the control gave no time to compare with: {control}"
+        ratio = trigger.milliseconds / control.milliseconds * case.control.call.work / max(call.work, 1)
+        reason = f"{trigger.milliseconds:.3g} ms, {ratio:.2g} times the control's time for the same work"
+        return Verdict.AFFECTED if ratio > _SLOW else Verdict.NOT_AFFECTED, reason
+    return Verdict.NOT_AFFECTED, trigger.detail

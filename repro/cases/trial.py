@@ -1,0 +1,126 @@
+"""One run of one call on exact inputs, and its check. This is the child's side of ``runner.py``.
+
+Errors are left to propagate: the parent knows from the last announced stage what they mean.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import repro
+from repro import oracle
+from repro.cases import measuring
+from repro.cases.computing import Compute, computation
+from repro.cases.target import Target
+from repro.cases.worker import announce
+from repro.oracle import Check, Operands
+from repro.oracle.public import allows_tf32
+from repro.records import Call, Setup, Status, Trial
+
+_ORACLE_BYTES = 2**27
+
+
+def run(setup: Setup, device: str, target: Target, **options: Any) -> Trial:
+    with repro.guard() if target.backend == "guard" else contextlib.nullcontext():
+        return observe(setup, device, computation(setup.call, target), **options)[0]
+
+
+def observe(
+    setup: Setup,
+    device: str,
+    compute: Compute,
+    *,
+    repeats: int = 0,
+    kernels: bool = False,
+    quick: bool = False,
+    rounding: bool = False,
+) -> tuple[Trial, Check | None]:
+    """Run ``compute`` and judge its result.
+
+    ``repeats`` more runs are timed, on random normal inputs. A ``quick`` check stops at the first
+    wrong values. With ``rounding`` the result that is judged comes from random normal inputs too.
+    """
+    call, place = setup.call, torch.device(device)
+    announce("inputs")
+    if place.type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+    measuring.cap_memory(place, setup.memory)
+    needed, free = call.bytes + _ORACLE_BYTES, measuring.free_bytes(place)
+    if needed > free:
+        detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
+        return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
+    operands = oracle.exact_inputs(call, place, setup.seed)
+    if rounding:
+        _randomize(operands, setup.seed)
+    free = measuring.free_bytes(place)
+    with setup.flags.applied():
+        if setup.compile_mode:
+            announce("compile")
+            torch.compiler.reset()
+            compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
+            compute(operands)
+        watching = measuring.kernel_names(place) if kernels else contextlib.nullcontext([])
+        with measuring.peak_memory(place) as peak, watching as names:
+            announce("call")
+            result = compute(operands)
+            measuring.synchronize(place)
+            held = peak()
+        announce("check")
+        trial, check = _judge(call, operands, result, quick, rounding)
+        extra = None if held is None or check is None else max(held - result.nbytes, 0)
+        trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
+        del result
+        if repeats:
+            announce("call")
+            _randomize(operands, setup.seed)
+            milliseconds, spread = measuring.timed(lambda: compute(operands), place, repeats)
+            trial = replace(trial, milliseconds=milliseconds, spread=spread)
+    return trial, check
+
+
+def _randomize(operands: Operands, seed: int) -> None:
+    torch.manual_seed(seed)
+    for tensor in vars(operands).values():
+        if tensor is not None and tensor.is_floating_point():
+            elements = tensor.untyped_storage().nbytes() // tensor.element_size()
+            tensor.as_strided((elements,), (1,), 0).normal_()
+
+
+def _judge(
+    call: Call, operands: Operands, result: object, quick: bool, rounding: bool
+) -> tuple[Trial, Check | None]:
+    if not isinstance(result, torch.Tensor):
+        return Trial(Status.WRONG, f"the result is {type(result).__name__}, expected a tensor"), None
+    x = operands.input
+    got, expected = (tuple(result.shape), result.dtype, result.device), (call.result_shape, x.dtype, x.device)
+    for mine, right in zip(got, expected, strict=True):
+        if mine != right:
+            return Trial(Status.WRONG, f"the result has {mine}, expected {right}"), None
+    if rounding:
+        check = oracle.check_rounded(call, operands, result, allows_tf32(call.op, x.device))
+        detail = _rounding_summary(check, oracle.check_rounded(call, operands, result))
+    else:
+        check = oracle.check_exact(call, operands, result, stop_early=quick)
+        detail = check.summary()
+    if check.only_rounding:
+        detail = f"every value rounds to the right integer (off by {check.max_error:.2g} at most)"
+    if check.ok or check.only_rounding:
+        return Trial(Status.RIGHT, detail, wrong_fraction=0.0), check
+    if quick:
+        detail = f"the value at {check.first} is {check.got:.6g} instead of {check.expected:.6g}"
+    fraction = None if quick else check.fraction
+    return Trial(Status.WRONG, detail, fraction, check.first, last_wrong=check.last), check
+
+
+def _rounding_summary(allowed: Check, strict: Check) -> str:
+    if not allowed.ok or strict.ok or math.isinf(strict.max_error):
+        return allowed.summary()
+    return (
+        f"{100 * strict.fraction:.3g}% of the values are off by more than float32 rounds, by "
+        f"{strict.max_error:.2g} at most, and all are within TF32's rounding: that is no fault"
+    )

@@ -1,0 +1,185 @@
+"""``repro bench``"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.table import Table
+
+from repro import records
+from repro.bench import workloads
+from repro.bench.workloads import Workload
+from repro.cli.common import console, errors, finish, reading_arguments
+from repro.records.benchmark import Benchmark, Row
+
+app = typer.Typer(rich_markup_mode=None)
+
+Dtype = Annotated[str, typer.Option(help="The dtype of your own shape.")]
+
+
+@app.callback(invoke_without_command=True)
+def bench(context: typer.Context) -> None:
+    """Time our kernels beside PyTorch and the hardware's limit. By default: conv, gemm and permute."""
+    if context.invoked_subcommand is None:
+        _measure([*workloads.conv_rows(), *workloads.gemm_rows(), *workloads.permute_rows()])
+
+
+def _measure(
+    rows: Sequence[Workload],
+    *,
+    row: Annotated[list[str] | None, typer.Option(help="Only this row. May be repeated.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(help="Not this row. May be repeated.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="native (the default), split or auto. May be repeated.")] = None,
+    tier: Annotated[str | None, typer.Option(help="Use kernels up to general, sm80 or sm90.")] = None,
+    device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")] = 7,
+    autotune: Annotated[bool, typer.Option(help="Time cudnn.benchmark=True too.")] = True,
+    compile: Annotated[bool, typer.Option(help="Time torch.compile too, which takes seconds a row.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
+    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")] = None,
+) -> None:
+    with reading_arguments():
+        rows = workloads.pick(rows, row or (), skip or ())
+        if out:
+            out.parent.mkdir(parents=True, exist_ok=True)
+        import torch
+
+        from repro.bench import measure
+        from repro.system.loaded import stack
+
+        here = stack(device)
+        options = measure.Options(torch.device(device), tuple(backend or ["native"]), rounds, autotune, compile, tier)
+    if options.device.type != "cpu" and not here.has_gpu:
+        errors.print(f"not run: no GPU ({here.gpu_error}). Try --device cpu with a small shape.", soft_wrap=True)
+        finish(fault=False, incomplete=True)
+
+    def starting(workload: Workload) -> None:
+        errors.print(f"[{rows.index(workload) + 1}/{len(rows)}] {workload.name}: {workload.group}", style="dim")
+
+    result = measure.benchmark(rows, options, starting)
+    if json:
+        print(records.dumps(result), end="")
+    else:
+        _show(result, options.backends)
+    if out:
+        with reading_arguments():
+            records.save(result, out)
+    wrong = any(not outcome.exact for each in result.rows for outcome in each.ours.values())
+    finish(fault=wrong, incomplete=any(each.problem for each in result.rows))
+
+
+def _command(choose_rows: Callable[..., Sequence[Workload]]) -> None:
+    """Register a command that has the options of ``choose_rows`` and those of ``_measure``."""
+    own, shared = (inspect.signature(each, eval_str=True).parameters for each in (choose_rows, _measure))
+    parameters = [*own.values(), *list(shared.values())[1:]]
+
+    def command(**options: Any) -> None:
+        with reading_arguments():
+            rows = choose_rows(**{name: options.pop(name) for name in own})
+        _measure(rows, **options)
+
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(choose_rows.__name__, help=choose_rows.__doc__)(command)
+
+
+def _sizes(name: str, text: str | None) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in (text or "").strip("()[] ").replace("x", ",").split(","))
+    except ValueError:
+        raise ValueError(f"--{name} is {text!r}; expected integers such as 2,64,128") from None
+
+
+@_command
+def conv(
+    passes: Annotated[
+        list[str] | None, typer.Option("--pass", help="forward, channels-last or backward. By default, all.")
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="Your own input shape, such as 2,32,64,64,64.")] = None,
+    weight: Annotated[str | None, typer.Option(help="Its weight's shape.")] = None,
+    stride: str = "1",
+    padding: str = "0",
+    dilation: str = "1",
+    groups: int = 1,
+    transposed: bool = False,
+    dtype: Dtype = "bfloat16",
+) -> Sequence[Workload]:
+    """Convolutions: the forward pass in both layouts, and both gradients."""
+    passes = list(dict.fromkeys(passes or workloads.PASSES))
+    if input is None and weight is None:
+        return workloads.conv_rows(passes)
+    args: dict[str, Any] = {"groups": groups, "transposed": transposed}
+    for name, text in {"stride": stride, "padding": padding, "dilation": dilation}.items():
+        values = _sizes(name, text)
+        args[name] = values if len(values) > 1 else values[0]
+    return list(workloads.conv("yours", _sizes("input", input), _sizes("weight", weight), dtype, passes, **args))
+
+
+@_command
+def gemm(
+    mnk: Annotated[list[str] | None, typer.Option(help="Your own sizes, such as 4096,4096,1024. May be repeated.")] = None,
+    form: Annotated[str, typer.Option(help="NN, NT, TN or TT: which operands are stored transposed.")] = "NT",
+    dtype: Dtype = "bfloat16",
+) -> Sequence[Workload]:
+    """Matrix products. float32 runs as TF32."""
+    yours = [workloads.gemm("your", _sizes("mnk", sizes), dtype, form.upper()) for sizes in mnk or ()]
+    return yours or workloads.gemm_rows()
+
+
+@_command
+def permute(
+    shape: Annotated[str | None, typer.Option(help="Your own shape, such as 512,512,512.")] = None,
+    dims: Annotated[str | None, typer.Option(help="Its permutation, such as 2,0,1.")] = None,
+    dtype: Dtype = "float32",
+) -> Sequence[Workload]:
+    """Permuting copies. Their floor is a plain copy."""
+    if shape is None and dims is None:
+        return workloads.permute_rows()
+    return [workloads.permute("yours", _sizes("shape", shape), _sizes("dims", dims), dtype)]
+
+
+def _show(result: Benchmark, backends: Sequence[str]) -> None:
+    here = result.stack
+    console.print(f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}. Median times in ms.")
+    for group in dict.fromkeys(row.group for row in result.rows):
+        rows = [row for row in result.rows if row.group == group]
+        for backend in backends:
+            table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+            table.add_column("row", no_wrap=True)
+            for heading in (backend, "±%", "torch", "gain", "floor", "of floor", "+MB", "check", "auto"):
+                table.add_column(heading, justify="right")
+            for row in rows:
+                table.add_row(row.name, *_cells(row, backend))
+            console.print(f"\n{group}", style="bold")
+            console.print(table)
+        for row in rows:
+            for text in filter(None, (row.problem, *(outcome.detail for outcome in row.ours.values()))):
+                console.print(f"{row.name}: {text}", style="red", soft_wrap=True)
+    console.print("\nGeometric means, and the worst row", style="bold")
+    for mean in result.means:
+        console.print(
+            f"{mean.group}: {mean.backend} is {mean.speedup:.2f}× torch's best ({mean.worst_speedup:.2f}×), "
+            f"at {mean.of_floor:.0%} of the floor ({mean.worst_of_floor:.0%}); rows: {mean.rows}",
+            soft_wrap=True,
+        )
+
+
+def _cells(row: Row, backend: str) -> list[str]:
+    if (ours := row.ours.get(backend)) is None:
+        return ["not run"]
+    time = ours.timing
+    figures = (
+        (time.median, "{:.4g}"),
+        (50 * (time.most - time.least) / time.median, "{:.0f}"),
+        (row.torch_best, "{:.4g}"),
+        (row.speedup(backend), "{:.2f}×"),
+        (row.floor, "{:.3g}"),
+        (row.of_floor(backend), "{:.0%}"),
+        (ours.extra_bytes and ours.extra_bytes / 1e6, "{:.0f}"),
+    )
+    cells = ["" if value is None else form.format(value) for value, form in figures]
+    return [*cells, "exact" if ours.exact else "WRONG", row.auto]

@@ -1,0 +1,68 @@
+"""``repro bisect``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from repro.cases import catalogue
+from repro.cases.checkup import device_name
+from repro.cases.child import Environment
+from repro.cases.runner import TIMEOUT
+from repro.cli.common import console, finish, reading_arguments
+from repro.cli.options import Download, Json, Pythons, Timeout
+from repro.cli.printing import STYLES, print_entry
+from repro.records import Verdict, dumps
+from repro.versions import bisecting
+
+
+def bisect(
+    name: Annotated[str, typer.Argument(help="A name from the catalogue, or a case file.", metavar="CASE")],
+    cudnn: Annotated[
+        list[str] | None, typer.Option(help="A version or a folder to test; repeat it. Default: all at hand.")
+    ] = None,
+    download: Download = False,
+    pythons: Pythons = None,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")] = None,
+    restart: Annotated[bool, typer.Option("--restart", help="Ignore an interrupted run's verdicts.")] = False,
+    timeout: Timeout = TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Find the first bad and the first fixed cuDNN for a case.
+
+    With two or more --python, oldest first, it compares those environments instead.
+    """
+    with reading_arguments():
+        case, device = catalogue.find(name), device and device_name(device)
+        if pythons and len(pythons) > 1:
+            if cudnn or download:
+                raise ValueError(
+                    "several --python are compared as they are; expected no --cudnn or --download"
+                )
+            candidates = bisecting.python_candidates(pythons)
+        else:
+            base = Environment(pythons[0] if pythons else None)
+            candidates = bisecting.cudnn_candidates(base, cudnn or (), download)
+    if not as_json:
+        console.print(f"{case.name}: {case.title}", style="bold", soft_wrap=True)
+        console.print(f"Testing {', '.join(each.label for each in candidates)}\n", soft_wrap=True)
+    outcome = bisecting.bisect(
+        case, candidates, device, timeout, (lambda _: None) if as_json else _show, restart
+    )
+    missing = [step.label for step in outcome.steps if step.result.verdict is Verdict.NOT_RUN]
+    if as_json:
+        typer.echo(dumps(outcome), nl=False)
+    else:
+        clear = "Nothing ran." if len(missing) == len(candidates) else "No version that ran has the fault."
+        lines = [*map(str, outcome.windows)] or [clear]
+        lines += [f"Not run, so unknown: {', '.join(missing)}."] * bool(missing)
+        console.print("\n" + "\n".join(lines), style="bold", soft_wrap=True)
+    finish(fault=bool(outcome.windows), incomplete=bool(missing))
+
+
+def _show(step: bisecting.Step) -> None:
+    result = step.result
+    stack = f" (torch {result.stack.torch})" if result.stack and result.stack.torch else ""
+    head = step.label + stack + (f", as run on {result.created}" if step.resumed else "")
+    print_entry(result.verdict.value, STYLES[result.verdict], head, result.reason)

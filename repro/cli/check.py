@@ -1,0 +1,84 @@
+"""``repro check``."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+
+from repro.cases import catalogue, checkup
+from repro.cases.checkup import Report
+from repro.cases.child import Environment
+from repro.cases.runner import TIMEOUT
+from repro.cases.target import BACKENDS, Target
+from repro.cli.common import console, finish, reading_arguments
+from repro.cli.options import Download, Json, Pythons, Timeout
+from repro.cli.printing import print_result, print_stack
+from repro.records import Case, Result, Verdict, dumps
+from repro.versions.environments import with_cudnn
+
+
+def check(
+    cases: Annotated[
+        list[str] | None, typer.Argument(help="Names from the catalogue, or case files.", metavar="[CASE]...")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Run the whole catalogue.")] = False,
+    listing: Annotated[bool, typer.Option("--list", help="List the catalogue, and run nothing.")] = False,
+    device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or all for every GPU.")] = None,
+    backend: Annotated[str | None, typer.Option(help=f"What runs the calls: {', '.join(BACKENDS)}.")] = None,
+    op: Annotated[str, typer.Option(help="Run the calls with this module:function.")] = "",
+    cudnn: Annotated[str | None, typer.Option(help="Load this cuDNN: a version or a folder.")] = None,
+    download: Download = False,
+    pythons: Pythons = None,
+    timeout: Timeout = TIMEOUT,
+    as_json: Json = False,
+) -> None:
+    """Diagnose this machine's stack, and run the known faults on it."""
+    if listing:
+        for case in catalogue.ALL:
+            console.print(f"{case.name:<28}{case.title}", soft_wrap=True)
+        return
+
+    def target(case: Case) -> Target:
+        return Target(backend or ("torch" if op else case.backend), op)  # type: ignore[arg-type]
+
+    with reading_arguments():
+        chosen = [*(catalogue.ALL if everything else ()), *map(catalogue.find, cases or ())]
+        chosen = list(dict.fromkeys(chosen or catalogue.CORE))
+        target(chosen[0])
+        if device not in (None, "all"):
+            device = checkup.device_name(str(device))
+        environments = [Environment(python) for python in pythons or ()] or [Environment()]
+        if cudnn is not None:
+            environments = [with_cudnn(each, cudnn, download) for each in environments]
+    outcome = checkup.check(
+        chosen, environments, device, target, timeout, (lambda _: None) if as_json else _show
+    )
+    if as_json:
+        typer.echo(dumps(outcome), nl=False)
+    else:
+        _sum_up(outcome.reports)
+    finish(fault=outcome.fault, incomplete=outcome.incomplete)
+
+
+def _show(item: Report | Result) -> None:
+    if isinstance(item, Report):
+        print_stack(item.stack, item.device, item.findings)
+    else:
+        print_result(item)
+
+
+def _sum_up(reports: tuple[Report, ...]) -> None:
+    console.print()
+    for report in reports:
+        counts = Counter(result.verdict for result in report.results)
+        parts = [f"{counts[verdict]} {verdict.value}" for verdict in Verdict if counts[verdict]]
+        if faults := sum(finding.severity == "fault" for finding in report.findings):
+            parts.append(f"{faults} wrong with the stack")
+        where = f"{report.stack.executable} on {report.device}: " if len(reports) > 1 else ""
+        console.print(where + ", ".join(parts), style="bold", soft_wrap=True)
+    for results in zip(*(report.results for report in reports), strict=True):
+        if len({result.verdict for result in results}) > 1:
+            verdicts = " / ".join(result.verdict.value for result in results)
+            console.print(f"They differ on {results[0].case.name}: {verdicts}", soft_wrap=True)

@@ -1,0 +1,114 @@
+"""``repro hunt``."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import BarColumn, Progress, TextColumn
+
+from repro.cases.checkup import device_name
+from repro.cases.target import BACKENDS, SIGNATURES, Target
+from repro.cli.common import console, errors, finish, reading_arguments
+from repro.cli.options import Json, Timeout, positive
+from repro.cli.printing import print_entry, print_stack
+from repro.hunt import search
+from repro.hunt.journal import Journal, Plan
+from repro.records import Status, dumps
+
+_LOG_SECONDS = 20  # between lines of progress, where there is no terminal
+
+
+def hunt(
+    op: Annotated[str, typer.Option(help="Test this module:function instead of a backend.")] = "",
+    like: Annotated[str, typer.Option(help=f"Only calls of this operation: {', '.join(SIGNATURES)}.")] = "",
+    backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
+    minutes: Annotated[float, typer.Option(help="How long to hunt.", callback=positive)] = 3,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write, or to resume. Default: in out/.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Another seed gives other calls.")] = 0,
+    memory: Annotated[
+        float | None, typer.Option(help="Use at most this many GiB.", callback=positive)
+    ] = None,
+    calls: Annotated[int | None, typer.Option(help="Stop searching after this many calls.", min=1)] = None,
+    timeout: Timeout = search.Limits.timeout,
+    as_json: Json = False,
+) -> None:
+    """Search for unknown faults, then confirm, shrink and write up each one."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler ends a job
+    with reading_arguments():
+        if op and not like:
+            raise ValueError(f"--op needs --like, to name its signature: one of {', '.join(SIGNATURES)}")
+        target = Target(backend, op, like)  # type: ignore[arg-type]
+        plan = Plan(target, device_name(device), seed, int(memory * 2**30) if memory else None)
+        name = "-".join(filter(None, ["hunt", op or backend, like, plan.device, str(seed)])).replace(":", ".")
+        limits = search.Limits(60 * minutes, calls, timeout)
+        try:
+            with _progress(limits.seconds) as show:
+                journal = search.hunt(plan, limits, out or Path("out", name), show)
+        except search.CannotHunt as error:
+            errors.print(f"not run: {error}", style="yellow", soft_wrap=True)
+            finish(fault=False, incomplete=True)
+    if as_json:
+        typer.echo(dumps(journal.hunt), nl=False)
+    else:
+        _sum_up(journal)
+    findings = journal.hunt.findings
+    untested = not any(attempt.trial.status is Status.RIGHT for attempt in journal.attempts)
+    doubtful = untested or any(attempt.group for attempt in journal.attempts)
+    finish(fault=any(finding.confirmed for finding in findings), incomplete=doubtful)
+
+
+@contextlib.contextmanager
+def _progress(seconds: float) -> Iterator[Callable[[Journal, float], None]]:
+    columns = BarColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task, logged = bar.add_task("starting", total=seconds), 0.0
+
+        def show(journal: Journal, used: float) -> None:
+            nonlocal logged
+            confirmed = sum(finding.confirmed for finding in journal.hunt.findings)
+            text = f"{used:.0f} of {seconds:.0f} s: {len(journal.attempts):,} calls, {confirmed} confirmed"
+            bar.update(task, completed=used, description=text)
+            if bar.disable and used - logged >= _LOG_SECONDS:
+                logged = used
+                errors.print(text)
+
+        yield show
+
+
+def _sum_up(journal: Journal) -> None:
+    hunt, trials = journal.hunt, [attempt.trial for attempt in journal.attempts]
+    print_stack(hunt.stack, hunt.plan.device)
+    for finding in hunt.findings:
+        print_entry(
+            *(("confirmed", "bold red") if finding.confirmed else ("unconfirmed", "yellow")),
+            f"{finding.group} ({len(journal.members(finding.group))} of the calls)",
+            f"call: {finding.sketch.setup()}" + ("" if finding.shrunk else "; not fully shrunk"),
+            finding.trial.detail,
+            f"in a fresh process: {finding.second_opinion}",
+            f"right with {finding.difference}" if finding.neighbour else None,
+            f"files: {journal.folder / finding.name}.json, .py and .md",
+        )
+    unjudged = (Status.REFUSED, Status.NOT_RUN)
+    for (status, detail), count in Counter(
+        (t.status, t.detail) for t in trials if t.status in unjudged
+    ).most_common(5):
+        print_entry(status.value, "yellow", f"{count} of the calls: {detail}")
+    counts = ", ".join(f"{count:,} {status}" for status, count in (hunt.statuses or {}).items())
+    kernels = len({kernel for trial in trials for kernel in trial.kernels})
+    reached = f" and {kernels} kernels" if hunt.plan.device != "cpu" else ""
+    lines = [f"{hunt.calls:,} calls to {hunt.plan.target}: {counts or 'none'}."]
+    lines.append(f"The checked results include {hunt.large_calls} large calls{reached}.")
+    if not any(trial.status in (Status.RIGHT, Status.WRONG) for trial in trials):
+        lines.append("No call gave a result, so this is not a pass.")
+    elif not any(attempt.group for attempt in journal.attempts):
+        lines.append("No fault was found.")
+    console.print("\n" + " ".join(lines), style="bold", soft_wrap=True)

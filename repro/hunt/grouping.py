@@ -1,0 +1,32 @@
+"""Which failing calls are the same fault: those whose main kernel is of one family."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from repro.records import Op, Status, Trial
+
+_HELPER = re.compile(r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|Mem(set|cpy)|elementwise_kernel")
+
+
+def family(kernels: Sequence[str]) -> str:
+    """The longest-running kernel that is no mere copy, less its tile sizes, types and arguments."""
+    name = next((kernel for kernel in kernels if not _HELPER.search(kernel)), kernels[0] if kernels else "")
+    wrapped = re.search(
+        r"Kernel2?<(?:\w+::)*(\w+)", name
+    )  # CUTLASS names its kernels by a template's argument
+    name = wrapped[1] if wrapped else re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0]
+    name = re.split(r"_(?:tilesize)?\d+x\d+", name.removeprefix("void ").rpartition("::")[2])[0]
+    return re.sub(r"_(?:b?f16|t?f32|f64)+(?=_|$)", "", name)
+
+
+def group_of(op: Op, trial: Trial, gpu: bool) -> str:
+    """A call that died names no kernel, and neither does one on the CPU."""
+    if gpu and trial.kernels:
+        return f"{trial.status.value} in {family(trial.kernels)}"
+    if trial.status is Status.WRONG:
+        return f"wrong {op.value}"
+    kind = op.value.partition("_")[0]  # a gradient's forward pass runs too, and may be what dies
+    cause = "" if trial.status is Status.TIMED_OUT else ": " + re.sub(r"\d{3,}", "N", trial.detail)[:100]
+    return f"{trial.status.value} in {kind}{cause}"

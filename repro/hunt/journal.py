@@ -1,0 +1,110 @@
+"""A hunt's folder. Each call is on disk before the next begins, so the same command resumes."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repro.cases.target import Target
+from repro.hunt.aiming import is_large
+from repro.hunt.sketch import Sketch
+from repro.records import RecordError, Status, Trial, from_document, load, save, to_document
+from repro.system.loaded import Stack
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What decides the calls and their outcomes. A folder holds one plan."""
+
+    target: Target
+    device: str
+    seed: int = 0
+    memory: int | None = None  # a cap in bytes
+
+
+@dataclass(frozen=True)
+class Attempt:
+    sketch: Sketch
+    traits: dict[str, str]
+    trial: Trial
+    seconds: float
+    group: str = ""  # empty unless it failed
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str  # of its files
+    group: str
+    sketch: Sketch
+    trial: Trial
+    confirmed: bool
+    second_opinion: str  # what its script printed
+    neighbour: Sketch | None = None
+    difference: str = ""
+    shrunk: bool = False  # to the end, rather than until time ran out
+    first_seen: int = 0  # the line of the journal, from 0
+
+
+@dataclass(frozen=True)
+class Hunt:
+    plan: Plan
+    stack: Stack
+    calls: int = 0
+    large_calls: int = 0  # that gave a result
+    statuses: dict[str, int] | None = None
+    findings: tuple[Finding, ...] = ()
+
+
+class Journal:
+    def __init__(self, folder: Path, plan: Plan, stack: Stack) -> None:
+        self.folder, self._path = folder, folder / "journal.jsonl"
+        self.hunt, self.attempts = Hunt(plan, stack), list[Attempt]()
+        if (folder / "hunt.json").exists():
+            self.hunt = load(Hunt, folder / "hunt.json")
+            if (self.hunt.plan, self.hunt.stack) != (plan, stack):
+                what = "other options" if self.hunt.plan != plan else "another stack"
+                raise ValueError(f"{folder} holds a hunt with {what}; expected the same, or another --out")
+            self.attempts = self._read()
+        elif self._path.exists():
+            raise ValueError(f"{folder} holds a journal.jsonl but no hunt.json; expected another --out")
+        self.save()
+
+    def _read(self) -> list[Attempt]:
+        if not self._path.exists():
+            return []
+        whole = self._path.read_bytes().rpartition(b"\n")
+        os.truncate(self._path, len(whole[0] + whole[1]))  # a kill may have torn the last line
+        attempts = []
+        for number, line in enumerate(whole[0].splitlines(), 1):
+            try:
+                attempts.append(from_document(Attempt, json.loads(line)))
+            except ValueError as error:
+                raise RecordError(f"{self._path}, line {number}: {error}") from None
+        return attempts
+
+    def add(self, attempt: Attempt) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps(to_document(attempt)) + "\n")
+        self.attempts.append(attempt)
+
+    def put(self, finding: Finding) -> None:
+        """Add a finding, or replace the one of its name."""
+        findings = {each.name: each for each in (*self.hunt.findings, finding)}
+        self.hunt = replace(self.hunt, findings=tuple(findings.values()))
+        self.save()
+
+    def members(self, group: str) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.group == group]
+
+    def save(self) -> None:
+        judged = [each for each in self.attempts if each.trial.status in (Status.RIGHT, Status.WRONG)]
+        self.hunt = replace(
+            self.hunt,
+            calls=len(self.attempts),
+            large_calls=sum(is_large(attempt.sketch.call()) for attempt in judged),
+            statuses=dict(Counter(attempt.trial.status.value for attempt in self.attempts)),
+        )
+        save(self.hunt, self.folder / "hunt.json")

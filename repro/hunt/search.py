@@ -1,0 +1,206 @@
+"""The hunt itself: try calls, confirm each new kind of failure at once, and shrink at the end."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from repro.cases.child import Child
+from repro.cases.runner import TIMEOUT, run_trial, stack_of, torch_child
+from repro.hunt import jobs, writing
+from repro.hunt.aiming import Scope, aim
+from repro.hunt.grouping import group_of
+from repro.hunt.guide import Guide
+from repro.hunt.journal import Attempt, Finding, Journal, Plan
+from repro.hunt.shrinking import Outcome, OutOfTime, shrink
+from repro.hunt.sketch import Sketch
+from repro.records import Status, Trial
+
+_SHRINK_SECONDS = 12  # kept back for each finding,
+_SHRINK_SHARE = 0.35  # up to this share of the time
+_CONFIRMATIONS = 3  # calls of one group to try before it is left unconfirmed
+_CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
+_LARGE_CPU_SECONDS = 45
+
+
+class CannotHunt(RuntimeError):
+    """The machine lacks what this hunt needs."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    seconds: float
+    calls: int | None = None
+    timeout: float = 15.0  # after which a call counts as hung
+
+
+def hunt(plan: Plan, limits: Limits, folder: Path, show: Callable[[Journal, float], None]) -> Journal:
+    """``show`` gets the journal and the seconds used after each step. Ctrl-C ends the hunt in order."""
+    start = time.monotonic()
+    with torch_child() as child:
+        stack = stack_of(child, plan.device)
+        if stack.torch_error or (plan.device != "cpu" and not stack.has_gpu):
+            raise CannotHunt(stack.torch_error or f"{plan.device} is not there: {stack.gpu_error}")
+        free = _prepare(child, plan)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(folder / ".lock", timeout=0):
+                journal = Journal(folder, plan, stack)
+                search = _Search(child, journal, free, limits, start)
+                try:
+                    with contextlib.suppress(KeyboardInterrupt):
+                        while search.step():
+                            show(journal, time.monotonic() - start)
+                finally:
+                    search.finish()
+        except Timeout:
+            raise ValueError(f"another hunt is running in {folder}; expected another --out") from None
+    return journal
+
+
+def _prepare(child: Child, plan: Plan) -> int:
+    """Refuse a target that cannot load, and give the free memory."""
+    if name := plan.target.function:
+        if not (reply := child.call(jobs.load_function, name, timeout=5 * TIMEOUT)).ok:
+            raise ValueError(f"cannot import {name}: {reply.detail}")
+    elif plan.target.backend == "native":  # noqa: SIM102
+        if not (reply := child.call(jobs.require_native, plan.device, timeout=5 * TIMEOUT)).ok:
+            raise CannotHunt(reply.detail)
+    if not (reply := child.call(jobs.free_bytes, plan.device, timeout=TIMEOUT)).ok:
+        raise CannotHunt(reply.detail)
+    return int(reply.value)
+
+
+class _Search:
+    def __init__(self, child: Child, journal: Journal, free: int, limits: Limits, start: float) -> None:
+        self._child, self._journal, self._limits = child, journal, limits
+        self._plan = plan = journal.hunt.plan
+        self._deadline = start + limits.seconds
+        # Whole gibibytes, so that a little more or less free memory draws the same calls.
+        memory = min(free >> 30 << 30 or free, plan.memory or free)
+        self._scope = Scope(plan.target.like, plan.device != "cpu", memory)
+        self._guide = Guide()
+        for attempt in journal.attempts:
+            self._guide.learn(attempt.traits, attempt.trial)
+        self._last_call = limits.calls and len(journal.attempts) + limits.calls
+        self._suspects = [line for line, attempt in enumerate(journal.attempts) if attempt.group]
+        self._shrunk_now: set[str] = set()
+
+    def _left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def step(self) -> bool:
+        """Do the most urgent thing; False when time or work has run out."""
+        if self._suspects:  # also past the deadline, since a suspect alone says nothing
+            self._confirm(self._suspects.pop(0))
+            return True
+        findings = self._journal.hunt.findings
+        waiting = [f for f in findings if f.confirmed and not f.shrunk and f.name not in self._shrunk_now]
+        reserve = min(_SHRINK_SECONDS * len(waiting), _SHRINK_SHARE * self._limits.seconds)
+        searching = len(self._journal.attempts) != self._last_call
+        if searching and self._left() > reserve:
+            self._search()
+        elif waiting and self._left() > 0:
+            self._shrink(waiting[0], self._left() / len(waiting))
+        else:
+            return False
+        return True
+
+    def finish(self) -> None:
+        for finding in self._journal.hunt.findings:
+            self._write(finding)  # with the members that came later
+        self._journal.save()
+
+    def _timeout(self, sketch: Sketch) -> float:
+        return self._limits.timeout + (0 if self._scope.gpu else sketch.call().bytes / _CPU_BYTES_PER_SECOND)
+
+    def _try(self, sketch: Sketch, seconds: float) -> tuple[Trial, str]:
+        """The trial, and its group if it shows a fault. A call that the clock cuts off shows none."""
+        plan, timeout = self._plan, self._timeout(sketch)
+        allowed = min(timeout, max(seconds, 0) + 1)
+        setup = sketch.setup(plan.memory)
+        trial = run_trial(self._child, setup, plan.device, plan.target, allowed, kernels=True, quick=True)
+        if trial.status is Status.TIMED_OUT and (allowed < timeout or trial.stage != "call"):
+            return replace(trial, status=Status.NOT_RUN), ""
+        must_accept = plan.target.backend in ("auto", "split", "guard")
+        failing = (Status.WRONG, Status.CRASHED, Status.TIMED_OUT, *[Status.REFUSED] * must_accept)
+        if trial.status not in failing or trial.stage == "inputs":
+            return trial, ""
+        return trial, group_of(sketch.op, trial, self._scope.gpu)
+
+    def _search(self) -> None:
+        line, began = len(self._journal.attempts), time.monotonic()
+        allow_large = self._scope.gpu or self._left() > _LARGE_CPU_SECONDS
+        aimed = aim(self._plan.seed, line, self._guide, self._scope, allow_large)
+        trial, group = self._try(aimed.sketch, self._left())
+        if trial.status is Status.NOT_RUN and self._left() <= 0:
+            return  # it gets its turn when the hunt is resumed
+        self._journal.add(
+            Attempt(aimed.sketch, aimed.traits, trial, round(time.monotonic() - began, 3), group)
+        )
+        self._guide.learn(aimed.traits, trial)
+        if group:
+            self._suspects.append(line)
+
+    def _script(self, sketch: Sketch, trial: Trial) -> str:
+        plan = self._plan
+        return writing.script(
+            sketch.setup(plan.memory), trial, plan.target, plan.device, self._timeout(sketch)
+        )
+
+    def _second_opinion(self, sketch: Sketch, trial: Trial) -> tuple[bool, str]:
+        self._child.renew()
+        timeout = TIMEOUT + 6 * self._timeout(sketch)
+        reply = self._child.call(jobs.run_script, self._script(sketch, trial), timeout=timeout)
+        return reply.value == 1, reply.output.strip().rpartition("\n")[2] or reply.detail
+
+    def _confirm(self, line: int) -> None:
+        attempt, findings = self._journal.attempts[line], self._journal.hunt.findings
+        known = next((finding for finding in findings if finding.group == attempt.group), None)
+        earlier = sum(each.group == attempt.group for each in self._journal.attempts[:line])
+        if known and (known.confirmed or line <= known.first_seen or earlier >= _CONFIRMATIONS):
+            return
+        confirmed, opinion = self._second_opinion(attempt.sketch, attempt.trial)
+        name = known.name if known else f"finding-{len(findings) + 1}"
+        self._write(
+            Finding(name, attempt.group, attempt.sketch, attempt.trial, confirmed, opinion, first_seen=line)
+        )
+
+    def _shrink(self, finding: Finding, seconds: float) -> None:
+        self._shrunk_now.add(finding.name)
+        end = time.monotonic() + 0.8 * seconds  # the rest is for confirming the result
+        trials = {finding.sketch: finding.trial}
+
+        def probe(sketch: Sketch) -> Outcome:
+            if (left := end - time.monotonic()) <= 0:
+                raise OutOfTime
+            trials[sketch], group = self._try(sketch, left)
+            if trials[sketch].status is Status.NOT_RUN and time.monotonic() >= end:
+                raise OutOfTime
+            return (
+                "fails"
+                if group == finding.group
+                else "right"
+                if trials[sketch].status is Status.RIGHT
+                else "other"
+            )
+
+        found = shrink(finding.sketch, probe)
+        if found.sketch != finding.sketch:
+            confirmed, opinion = self._second_opinion(found.sketch, trials[found.sketch])
+            if not confirmed:
+                return
+            finding = replace(finding, second_opinion=opinion, neighbour=None, difference="")
+        if found.neighbour:
+            finding = replace(finding, neighbour=found.neighbour, difference=found.difference)
+        self._write(replace(finding, sketch=found.sketch, trial=trials[found.sketch], shrunk=found.complete))
+
+    def _write(self, finding: Finding) -> None:
+        journal, source = self._journal, self._script(finding.sketch, finding.trial)
+        writing.write(journal.folder, finding, journal.hunt, source, journal.members(finding.group))
+        journal.put(finding)

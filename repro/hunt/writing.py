@@ -1,0 +1,91 @@
+"""A finding as a case file, a script and a bug report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from repro.cases.target import Target, signature_of, trailing_arguments
+from repro.hunt.journal import Attempt, Finding, Hunt
+from repro.records import Case, Op, Setup, Status, Trial, save, write_atomically
+
+_SYMPTOMS = {
+    Status.WRONG: "gives wrong values",
+    Status.CRASHED: "crashes",
+    Status.TIMED_OUT: "hangs",
+    Status.REFUSED: "raises an error",
+}
+
+
+def _fenced(text: object, language: str = "text") -> str:
+    """A code block that nothing in the text can end."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", str(text)))])
+    return f"{fence}{language}\n{str(text).rstrip()}\n{fence}"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    undefined=jinja2.StrictUndefined,
+)
+_templates.filters.update(repr=repr, fenced=_fenced)
+
+
+def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: float) -> str:
+    """A program that repeats the call and checks it by a method that shares nothing with the oracle."""
+    call = setup.call
+    like = target.like if target.function else signature_of(call)
+    module, _, name = target.function.partition(":")
+    ours = target.backend in ("split", "native", "auto")
+    if not target.function:
+        module, name = "repro" if ours else "torch.nn.functional" if call.conv or call.bias else "torch", like
+    tensors = "x" if call.weight is None else "x, w, bias" if call.conv else "x, w"
+    arguments = [
+        "x, w.t(), bias" if like == "linear" else tensors,
+        *map(repr, trailing_arguments(call, like)),
+    ]
+    return _templates.get_template("reproducer.py.jinja").render(
+        setup=setup,
+        call=call,
+        Op=Op,
+        target=target,
+        module=module,
+        expression=f"{module}.{name}({', '.join(arguments + [f'backend={target.backend!r}'] * ours)})",
+        device=device,
+        suspects=[index for index in (trial.first_wrong, trial.last_wrong) if index is not None],
+        errors_count=trial.status in (Status.CRASHED, Status.REFUSED),
+        timeout=timeout,
+    )
+
+
+def case_of(finding: Finding, hunt: Hunt) -> Case:
+    target, memory = hunt.plan.target, hunt.plan.memory
+    trigger = finding.sketch.setup(memory)
+    what = str(trigger.call).partition(f" {finding.sketch.dtype}")[0]
+    return Case(
+        finding.name,
+        f"{what} by {target} {_SYMPTOMS[finding.trial.status]}",
+        trigger,
+        finding.neighbour and finding.neighbour.setup(memory),
+        finding.difference,
+        device="cuda" if hunt.plan.device.startswith("cuda") else "cpu",
+        backend=target.backend,
+        function=target.function,
+        like=target.like if target.function else "",
+    )
+
+
+def write(folder: Path, finding: Finding, hunt: Hunt, source: str, members: Sequence[Attempt]) -> None:
+    case = case_of(finding, hunt)
+    others = [f"{each.sketch.setup()}" for each in members if each.sketch != finding.sketch]
+    report = _templates.get_template("report.md.jinja").render(
+        case=case, finding=finding, stack=hunt.stack, source=source, others=others
+    )
+    save(case, folder / f"{finding.name}.json")
+    write_atomically(folder / f"{finding.name}.py", source)
+    write_atomically(folder / f"{finding.name}.md", report)

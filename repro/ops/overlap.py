@@ -1,0 +1,48 @@
+"""Whether writing one tensor would change another, or another element of itself."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+
+import numpy as np
+from torch import Tensor
+
+_MAX_WORK = 100_000  # candidate solutions; the problem is NP-complete, and real views take a few
+
+
+def _addresses(tensor: Tensor) -> np.ndarray:
+    """An array at the tensor's addresses. They may be a GPU's, so it must never be read or printed."""
+    size = tensor.element_size()
+    dims = [(n, step * size) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{size}",
+        "shape": tuple(n for n, _ in dims),
+        "strides": tuple(step for _, step in dims),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlaps(a: Tensor, b: Tensor) -> bool:
+    """Exact, so that interleaved slices of one buffer pass. Views too tangled to decide count as overlapping."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    apart = second.data_ptr() - first.data_ptr()
+    if apart >= first.nbytes() or -apart >= second.nbytes() or a.numel() == 0 or b.numel() == 0:
+        return False
+    try:
+        return bool(np.shares_memory(_addresses(a), _addresses(b), max_work=_MAX_WORK))  # type: ignore[arg-type,unused-ignore]
+    except RuntimeError:  # numpy's TooHardError
+        return True
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    """False only if every dimension steps over all of the shorter-stepping ones."""
+    if tensor.is_contiguous():
+        return False
+    reach = 0
+    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and step <= reach:
+            return True
+        reach += step * (size - 1)
+    return False

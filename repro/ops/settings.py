@@ -1,0 +1,73 @@
+"""What tests and benchmarks change about the operations."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from repro.rules import LIMIT
+from repro.system.loaded import Stack
+
+BACKENDS = ("auto", "native", "split", "torch")
+TIERS = {"general": 0, "sm80": 1, "sm90": 2}
+BEST_TIER = -1
+
+
+# Compared by identity, which keeps it cheap in the keys of caches.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Overrides:
+    tier: int = BEST_TIER  # the highest family of native kernels to use
+    limit: int = LIMIT  # stands for 2^31 in the rules and the split backend
+    stack: Stack | None = None  # what selection takes the machine for, whatever the device
+
+
+_current = Overrides()
+
+
+def overrides() -> Overrides:
+    return _current
+
+
+@contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Change fields of ``Overrides``, for all threads, since backward passes run on their own."""
+    global _current
+    if "tier" in changes:
+        changes["tier"] = TIERS.get(changes["tier"], changes["tier"])
+        if changes["tier"] not in (BEST_TIER, *TIERS.values()):
+            raise ValueError(f"unknown tier {changes['tier']!r}; expected one of {', '.join(TIERS)}")
+    before, _current = _current, dataclasses.replace(_current, **changes)
+    try:
+        yield
+    finally:
+        _current = before
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(f"unknown backend {backend!r}; expected 'auto', 'native', 'split' or 'torch'")
+
+
+_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # from torch 2.9
+
+
+def tf32(operation: str) -> bool:
+    """torch's own setting for "conv" or "matmul"."""
+    if _precision:  # where it exists, the older flags may raise
+        return bool(_precision("cuda", operation) == "tf32")
+    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
+
+
+def flag_values() -> tuple[bool, ...]:
+    """The fields of ``Flags.current()``, in a tenth of its time."""
+    return (
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+        tf32("conv"),
+        tf32("matmul"),
+    )

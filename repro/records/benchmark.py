@@ -1,0 +1,85 @@
+"""What ``repro bench`` measured."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from repro.system.loaded import Stack
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds for one call, over the samples."""
+
+    median: float
+    least: float
+    most: float
+    samples: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One of our backends on one row."""
+
+    timing: Timing
+    exact: bool
+    extra_bytes: int | None = None  # peak GPU memory beyond the operands and the results
+    detail: str = ""  # what was wrong
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    group: str  # the rows of one mean, such as "forward, NCDHW"
+    call: str
+    floor: float | None = None  # milliseconds that memory and arithmetic allow
+    torch: dict[str, Timing] = field(default_factory=dict)  # "eager", "cudnn.benchmark", "compiled"
+    ours: dict[str, Outcome] = field(default_factory=dict)  # by backend
+    kernel: str = ""  # the native one
+    auto: str = ""  # the backend that "auto" takes
+    problem: str = ""  # why the row, or part of it, did not run
+
+    @property
+    def torch_best(self) -> float | None:
+        return min((timing.median for timing in self.torch.values()), default=None)
+
+    def speedup(self, backend: str) -> float | None:
+        ours = self.ours.get(backend)
+        return self.torch_best / ours.timing.median if ours and ours.exact and self.torch_best else None
+
+    def of_floor(self, backend: str) -> float | None:
+        """The share of the hardware's limit that a backend reaches."""
+        ours = self.ours.get(backend)
+        return self.floor / ours.timing.median if ours and ours.exact and self.floor else None
+
+
+@dataclass(frozen=True)
+class Mean:
+    """Geometric, over the rows of a group that ran and were exact."""
+
+    group: str
+    backend: str
+    rows: int
+    speedup: float
+    worst_speedup: float
+    of_floor: float
+    worst_of_floor: float
+
+    @classmethod
+    def of(cls, group: str, backend: str, rows: Iterable[Row]) -> Mean | None:
+        pairs = [(a, b) for row in rows if (a := row.speedup(backend)) and (b := row.of_floor(backend))]
+        if not pairs:
+            return None
+        speedups, shares = zip(*pairs, strict=True)
+        mean = statistics.geometric_mean
+        return cls(group, backend, len(pairs), mean(speedups), min(speedups), mean(shares), min(shares))
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    stack: Stack
+    rows: tuple[Row, ...]
+    means: tuple[Mean, ...] = ()
+    tier: str | None = None  # the family of kernels that was forced

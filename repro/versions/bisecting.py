@@ -1,0 +1,176 @@
+"""``repro bisect``: one case under each of a row of versions, and where its verdict changes.
+
+Faults come and go, so equal verdicts at two versions say nothing of those between. Every version
+runs, in the order of a bisection, so that the first few already outline the answer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from repro.cases.child import Environment
+from repro.cases.runner import run_case, stack_of, torch_child
+from repro.records import Case, RecordError, Result, Verdict, dumps, load, save
+from repro.system.folders import cache_dir
+from repro.system.loaded import Stack, release
+from repro.versions import cache, packages
+from repro.versions.environments import loading, torch_cuda
+from repro.versions.library import VersionError, agree, is_version
+
+
+@dataclass(frozen=True)
+class Candidate:
+    label: str  # such as "cuDNN 9.14.0"
+    prepare: Callable[[], Environment]  # it may download
+    cudnn: str | None = None  # the version that must then really run
+
+
+@dataclass(frozen=True)
+class Step:
+    label: str
+    result: Result
+    resumed: bool = False  # the result is that of an earlier, interrupted run
+
+
+@dataclass(frozen=True)
+class Window:
+    """A run of bad versions."""
+
+    last_good: str | None  # None: the fault began at or before the oldest tested
+    first_bad: str
+    last_bad: str
+    first_fixed: str | None  # None: the newest tested still has it
+
+    def __str__(self) -> str:
+        start = f"after {self.last_good}" if self.last_good else "at or before the oldest tested"
+        end = f"First fixed: {self.first_fixed}, after {self.last_bad}."
+        if self.first_fixed is None:
+            end = f"Not fixed in {self.last_bad}, the newest tested."
+        return f"First bad: {self.first_bad}, {start}. {end}"
+
+
+@dataclass(frozen=True)
+class Bisection:
+    steps: tuple[Step, ...]  # oldest first
+    windows: tuple[Window, ...]
+
+
+def cudnn_candidates(base: Environment, versions: Sequence[str], download: bool) -> list[Candidate]:
+    """Those versions or folders. With none: all at hand, and with ``download`` each published minor."""
+    cuda = torch_cuda(base.python)
+    at_hand = cache.available("cudnn", cuda)
+    named = [v for v in versions if not (download and is_version(v))]
+    libraries = [cache.resolve("cudnn", version, cuda=cuda) for version in named] if versions else at_hand
+    found = {
+        library.version: Candidate(str(library), lambda each=library: loading(base, each), library.version)  # type: ignore[misc]
+        for library in libraries
+    }
+    wanted = [version for version in versions if version not in named]
+    if download and not versions and cuda is not None:
+        wanted = list({release(p.version)[:2]: p.version for p in packages.published("cudnn", cuda)}.values())
+    for version in wanted:
+        if not any(agree(version, known) for known in found):
+            found[version] = Candidate(
+                f"cuDNN {version}",
+                lambda v=version: loading(base, cache.resolve("cudnn", v, download=True, cuda=cuda)),  # type: ignore[misc]
+                version,
+            )
+    if not found:
+        raise VersionError("no cuDNN is at hand: add --download, or see `repro versions --help`")
+    return [found[version] for version in sorted(found, key=release)]
+
+
+def python_candidates(pythons: Sequence[str]) -> list[Candidate]:
+    """Whole environments, oldest first as they are given."""
+    environments = [Environment(python) for python in pythons]
+    return [Candidate(str(each.python), lambda each=each: each) for each in environments]  # type: ignore[misc]
+
+
+def bisection_order(count: int) -> Iterator[int]:
+    """Both ends, then the middles of ever smaller gaps."""
+    yield from dict.fromkeys((0, count - 1)[:count])
+    gaps = [(0, count - 1)]
+    for low, high in gaps:
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            gaps += [(low, middle), (middle, high)]
+
+
+def windows(steps: Sequence[Step]) -> tuple[Window, ...]:
+    ran = [step for step in steps if step.result.verdict is not Verdict.NOT_RUN]
+    runs = [
+        (bad, [step.label for step in group])
+        for bad, group in itertools.groupby(ran, lambda step: step.result.verdict is Verdict.AFFECTED)
+    ]
+    return tuple(
+        Window(
+            runs[at - 1][1][-1] if at else None,
+            labels[0],
+            labels[-1],
+            runs[at + 1][1][0] if at + 1 < len(runs) else None,
+        )
+        for at, (bad, labels) in enumerate(runs)
+        if bad
+    )
+
+
+def bisect(
+    case: Case,
+    candidates: Sequence[Candidate],
+    device: str | None,
+    timeout: float,
+    show: Callable[[Step], None] = lambda _: None,
+    restart: bool = False,
+) -> Bisection:
+    """Each verdict is kept on disk until all have one, so that the same command resumes."""
+    steps: dict[int, Step] = {}
+    kept = []
+    for index in bisection_order(len(candidates)):
+        candidate = candidates[index]
+        try:
+            with torch_child(candidate.prepare()) as child:
+                stack = stack_of(child, device or case.device)
+                kept.append(path := _place(case, stack, device))
+                earlier = None if restart else _recall(path)
+                result = earlier or _confirmed(run_case(child, case, device, timeout=timeout), candidate)
+        except VersionError as error:
+            earlier, result = None, Result(case, Verdict.NOT_RUN, str(error))
+        if result.verdict is not Verdict.NOT_RUN:
+            save(result, path)
+        steps[index] = Step(candidate.label, _confirmed(result, candidate), resumed=earlier is not None)
+        show(steps[index])
+    ordered = tuple(steps[index] for index in sorted(steps))
+    if all(step.result.verdict is not Verdict.NOT_RUN for step in ordered):
+        for path in kept:
+            path.unlink(missing_ok=True)
+    return Bisection(ordered, windows(ordered))
+
+
+def _confirmed(result: Result, candidate: Candidate) -> Result:
+    """A verdict counts only for the library that the child really ran."""
+    ran = result.stack and result.stack.cudnn
+    if (
+        candidate.cudnn
+        and result.verdict is not Verdict.NOT_RUN
+        and not (ran and agree(candidate.cudnn, ran))
+    ):
+        reason = f"{candidate.label} was asked for, but torch ran {f'cuDNN {ran}' if ran else 'no cuDNN'}"
+        return replace(result, verdict=Verdict.NOT_RUN, reason=reason)
+    return result
+
+
+def _place(case: Case, stack: Stack, device: str | None) -> Path:
+    """A stored verdict serves only the same case on the same stack, GPU and driver."""
+    digest = hashlib.sha256(f"{dumps(case)}{dumps(stack)}{device}".encode()).hexdigest()
+    return cache_dir() / "bisect" / f"{case.name}-{digest[:16]}.json"
+
+
+def _recall(path: Path) -> Result | None:
+    with contextlib.suppress(RecordError):
+        return load(Result, path)
+    return None

@@ -1,0 +1,44 @@
+"""A child's environment with another cuDNN in it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+from repro.cases.child import Environment
+from repro.versions import cache
+from repro.versions.library import Library, is_version
+
+# torch/version.py is plain assignments, so this takes no import of torch, which may be broken.
+_ASK_CUDA = (
+    "import importlib.util, runpy; folder = importlib.util.find_spec('torch').submodule_search_locations[0]; "
+    "print(runpy.run_path(folder + '/version.py')['cuda'])"
+)
+
+
+@functools.cache
+def torch_cuda(python: str | os.PathLike[str] | None = None) -> int | None:
+    """The major version of the CUDA that an interpreter's torch was built with, if it has one."""
+    command = [os.path.expanduser(python or sys.executable), "-c", _ASK_CUDA]
+    major = subprocess.run(command, capture_output=True, text=True).stdout.strip().partition(".")[0]
+    return int(major) if major.isdecimal() else None
+
+
+def loading(environment: Environment, library: Library, *, skip_check: bool = True) -> Environment:
+    """torch refuses a cuDNN older than its own, the usual one to test, unless its check is skipped."""
+    return replace(
+        environment, variables={**environment.variables, **library.environment(skip_check=skip_check)}
+    )
+
+
+def find_cudnn(environment: Environment, version: str, download: bool = False) -> Library:
+    """The cuDNN of that version, or in that folder, for this environment's torch."""
+    cuda = torch_cuda(environment.python) if is_version(version) else None
+    return cache.resolve("cudnn", version, download=download, cuda=cuda)
+
+
+def with_cudnn(environment: Environment, version: str, download: bool = False) -> Environment:
+    return loading(environment, find_cudnn(environment, version, download))

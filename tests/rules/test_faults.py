@@ -1,0 +1,163 @@
+"""Each rule by itself, over GPU, library version, dtype, layout and size."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import repro
+from repro import rules
+from repro.records import Flags, Op, TensorSpec, conv_call, matmul_call
+from repro.system.loaded import Stack
+
+H100 = Stack(torch="2.11.0+cu130", cudnn="9.14.0", gpu="H100", capability=(9, 0))
+RULE = {rule.name: rule for rule in (*rules.RULES, rules.INDUCTOR_MATMUL)}
+X, W = (1, 16, 124, 1282, 722), (16, 16, 1, 3, 3)
+VIDEO = conv_call(X, W, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "fires"),
+    [
+        ({"cudnn": "9.7.1"}, False),
+        ({"cudnn": "9.8.0"}, True),
+        ({"cudnn": "9.10.2"}, True),  # not 9.1
+        ({"cudnn": "9.1.0"}, False),
+        ({"cudnn": "9.14.99"}, True),
+        ({"cudnn": "9.15.0"}, False),
+        ({"cudnn": "8.9.7"}, False),
+        ({"cudnn": None}, False),
+        ({"cudnn": "9.14.0", "cudnn_compiled": "9.19.0"}, True),  # the one that runs counts
+        ({"cudnn": "9.19.0", "cudnn_compiled": "9.14.0"}, False),
+        *(({"capability": capability}, True) for capability in ((7, 5), (8, 0), (12, 0))),
+        ({"capability": None}, False),
+    ],
+)
+def test_conv3d_rule_over_stacks(changes, fires):
+    assert RULE["cudnn-conv3d"].applies(VIDEO, replace(H100, **changes)) == fires
+
+
+@pytest.mark.parametrize(
+    ("call", "fires"),
+    [
+        (conv_call(X, W, "float16"), True),
+        (conv_call(X, W, "float32"), False),
+        (conv_call(X, W, "bfloat16", channels_last=True), False),
+        (conv_call((1, 16, 72, 1282, 722), W, "bfloat16"), False),
+        (conv_call((1, 16, 74, 1282, 722), W, "bfloat16"), True),
+        (conv_call((1, 16, 64, 1024, 1024), W, "bfloat16"), True),  # 2^31 bytes exactly
+        (conv_call((1, 16, 64, 1024, 1023), W, "bfloat16"), False),
+        (conv_call(X, W, "bfloat16", op=Op.CONV_GRAD_WEIGHT), False),
+        # The four slips in the drafts of PyTorch's guard.
+        pytest.param(conv_call(X, (16, 16, 1, 1, 1), "bfloat16"), False, id="channels are no kernel extent"),
+        pytest.param(conv_call((124, 16, 1282, 722), (16, 16, 3, 3), "bfloat16"), False, id="not 2-D"),
+        pytest.param(conv_call(X, (16, 16, 1, 1, 1), "float16"), False, id="either dtype needs the rest"),
+        pytest.param(VIDEO, True, id="fewer than 2^31 elements"),
+    ],
+)
+def test_conv3d_rule_over_calls(call, fires):
+    assert RULE["cudnn-conv3d"].applies(call, H100) == fires
+
+
+def test_conv3d_rule_needs_cudnn_to_be_on():
+    assert not RULE["cudnn-conv3d"].applies(VIDEO, H100, Flags(cudnn=False))
+
+
+SMALL = conv_call((1, 2, 8, 8), (4, 2, 3, 3), "float16")
+
+
+@pytest.mark.parametrize("cudnn", ["8.9.7", "9.14.0", "9.19.0", "10.0.0"])
+@pytest.mark.parametrize(
+    ("call", "fires"),
+    [
+        (SMALL, False),
+        (conv_call((1, 24, 7100, 12693), (1, 24, 2, 2), "float16"), True),
+        (conv_call((1, 24, 7100, 12693), (1, 24, 2, 2), "float16", channels_last=True), True),
+        (conv_call((1, 8, 461, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)), True),
+        (conv_call((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT), True),
+        (conv_call((1, 8, 2**27 - 1), (8, 8, 1), "float16"), False),
+        (conv_call((1, 8, 2**27), (8, 8, 1), "float16"), True),
+        (conv_call((1, 8, 2**26), (8, 8, 1), "float32"), True),
+        (conv_call((1, 1, 2**27), (1, 1, 1), "float16"), True),  # only once its channels are padded
+        (conv_call((1, 8, 2**26), (8, 8, 2), "float16", stride=2, transposed=True), True),
+        (conv_call((0, 8, 2**40), (8, 8, 1), "float16"), False),
+        (replace(SMALL, input=TensorSpec((1, 2, 8, 8), (0, 2**30, 8, 1), "float16")), True),
+    ],
+)
+def test_size_rule(call, fires, cudnn):
+    assert RULE["conv-size"].applies(call, replace(H100, cudnn=cudnn)) == fires
+    assert not RULE["conv-size"].applies(call, Stack(torch="2.13.0"))
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "fires"),
+    [
+        ((2**31 - 2, 2), (2, 2), False),
+        ((2**31 - 1, 2), (2, 2), True),
+        ((2, 2), (2, 2**31), True),
+        ((2**31,), (2**31,), True),
+        ((2**31, 1, 2), (2**31, 2, 1), True),
+        ((2**16, 2**15, 2), (2, 2), True),  # torch folds the batch into the rows
+        ((65536, 1024), (1024, 49152), False),
+    ],
+)
+def test_matmul_dimension_rule(a, b, fires):
+    assert RULE["matmul-dimension"].applies(matmul_call(a, b, "bfloat16"), H100) == fires
+
+
+@pytest.mark.parametrize(
+    ("version", "batch", "k", "fires"),
+    [
+        ("2.12.1", 8209, 1, False),
+        ("2.13.0+cu130", 8209, 1, True),
+        ("2.14.1", 8209, 1, True),
+        ("2.15.0", 8209, 1, False),
+        ("2.13.0", 8192, 1, False),
+        ("2.13.0", 8209, 2, False),
+    ],
+)
+def test_outer_product_rule(version, batch, k, fires):
+    call = matmul_call((batch, 512, k), (batch, k, 512), "bfloat16")
+    assert RULE["bmm-outer-product"].applies(call, replace(H100, torch=version)) == fires
+
+
+def test_the_inductor_rule_leaves_eager_calls_alone():
+    call = matmul_call((32768, 1024), (1024, 131072), "bfloat16")
+    assert rules.INDUCTOR_MATMUL.applies(call, H100) and rules.forbidding(call, H100) is None
+    assert not rules.INDUCTOR_MATMUL.applies(matmul_call((16384, 1024), (1024, 131072), "bfloat16"), H100)
+
+
+@pytest.mark.parametrize(("kernel", "backend"), [(None, "split"), ("general", "split"), ("sm90", "native")])
+def test_a_forbidden_call_goes_to_the_faster_of_ours(kernel, backend):
+    decision = rules.select(VIDEO, H100, kernel=kernel, fast=False)
+    assert (decision.backend, decision.rule) == (backend, "cudnn-conv3d")
+
+
+def test_only_fast_takes_calls_that_no_rule_forbids():
+    call = conv_call((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), "bfloat16", padding=1)
+    assert rules.select(call, H100, kernel="sm90", fast=False).backend == "torch"
+    assert rules.select(call, H100, kernel="sm90").backend == "native"
+    assert rules.select(call, H100, kernel=None).backend == "torch"
+    assert rules.select(call, replace(H100, capability=(8, 6)), kernel="sm80").backend == "torch"
+
+
+def test_a_backward_pass_can_meet_a_rule_that_its_forward_call_does_not():
+    call, stack = matmul_call((8209, 512, 512), (8209, 512, 1), "bfloat16"), replace(H100, torch="2.13.0")
+    assert rules.forbidding(call, stack) is None
+    assert [bool(rules.forbidding(each, stack)) for each in rules.gradient_calls(call)] == [True, False]
+
+
+def test_explain_takes_meta_tensors_and_another_stack():
+    x, w = (torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in (X, W))
+    assert repro.explain(repro.conv3d, x, w, stack=H100).rule == "cudnn-conv3d"
+    assert repro.explain(repro.conv3d, x, w, stack=H100).backend in ("native", "split")
+    assert repro.explain(repro.conv3d, x, w[..., :2], padding="same", stack=H100).rule == "cudnn-conv3d"
+    assert repro.explain(repro.conv3d, x, w, stack=replace(H100, cudnn="9.19.0")).rule == "conv-size"
+    assert repro.explain(repro.conv3d, x, w, stack=Stack()).backend == "torch"
+    forced = repro.explain(repro.conv3d, x, w, stack=H100, backend="torch")
+    assert (forced.backend, forced.rule) == ("torch", "cudnn-conv3d")
+    tall = torch.empty(2**31, 2, device="meta")
+    assert repro.explain(repro.linear, tall, tall[:3], stack=H100).rule == "matmul-dimension"
+    assert repro.explain(repro.transpose, torch.zeros(2, 3), 0, 1).backend == "torch"
+    with pytest.raises(ValueError, match="cannot explain relu"):
+        repro.explain(torch.relu, x)
