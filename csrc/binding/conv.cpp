@@ -5,6 +5,7 @@
 #include "binding/exports.h"
 #include "binding/launch.h"
 #include "conv/general.h"
+#include "conv/halo/emulate.h"
 
 namespace repro::binding {
 namespace {
@@ -14,11 +15,7 @@ using at::Tensor;
 using Ints = std::vector<int64_t>;
 
 View view_of(const Tensor& tensor) {
-  // A meta tensor has no address, but its offset still tells a plan how it would be aligned.
-  void* data = tensor.is_meta()
-                   ? reinterpret_cast<void*>(256 + tensor.storage_offset() * tensor.element_size())
-                   : const_cast<void*>(tensor.const_data_ptr());
-  View view{data, {tensor.size(0), tensor.size(1)}, {tensor.stride(0), tensor.stride(1)}};
+  View view{address_of(tensor), {tensor.size(0), tensor.size(1)}, {tensor.stride(0), tensor.stride(1)}};
   const int64_t missing = 5 - tensor.dim();
   for (int64_t d = 2; d < 5; ++d) {
     const bool added = d < 2 + missing;
@@ -72,7 +69,7 @@ ConvParams describe(const Tensor& x, const Tensor& w, const Tensor& y, const Ten
     TORCH_CHECK_VALUE(bias.dim() == 1 && bias.size(0) == out.size(1), "bias has shape ", bias.sizes(),
                       "; expected [", out.size(1), "]");
     check_alike(bias, "bias", x, "x");
-    params.bias = bias.is_meta() ? reinterpret_cast<void*>(256) : bias.const_data_ptr();
+    params.bias = address_of(bias);
   }
   return params;
 }
@@ -119,7 +116,20 @@ void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const
   conv_cpu_with_int32_offsets(params);
 }
 
+bool emulate_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
+                  int64_t pass, const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups,
+                  int64_t tier, int64_t choice) {
+  TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the emulation runs on the CPU only");
+  TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
+  const Tensor bias = contiguous(any_bias);
+  const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, false);
+  return halo::emulate(params, model_device(tier), choice);
+}
+
 const Exports exports([](py::module_& m) {
+  m.def("emulate_conv", &emulate_conv,
+        "Follows an H100's tensor-core kernel on CPU tensors, thread by thread; false if none takes the call. "
+        "The last argument picks among the tilings, and 0 is the planned one.");
   m.def("conv_kernel", &conv_kernel,
         "The CUDA kernel that `conv` would run with these arguments, and its workspace in bytes. "
         "For tensors that are not on a GPU, it is the one for an H100.");

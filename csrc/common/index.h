@@ -46,6 +46,19 @@ REPRO_HD constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// Hides a value from the GPU's compiler, which would else work out all that follows from it ahead of time,
+// and run out of registers.
+template <class T>
+REPRO_HD void keep_in_place([[maybe_unused]] T& value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
+#endif
+}
+
 // The one checked narrowing. `what` names the value in the error.
 template <class To = int32_t>
 To narrow(int64_t value, const char* what) {

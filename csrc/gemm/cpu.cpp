@@ -31,10 +31,11 @@ template <class Sum>
 void multiply_panels(const Sum* a, const Sum* b, Sum* sums, int rows, int cols, int depth) {
   constexpr int kStrip = 128 / sizeof(Sum);  // columns whose sums stay in registers
   const auto strip = [&](auto width, int row, int col) {
-    Sum partial[width] = {};
+    constexpr int kWidth = decltype(width)::value;
+    Sum partial[kWidth] = {};
     for (int k = 0; k < depth; ++k) {
 #pragma GCC unroll 32
-      for (int j = 0; j < width; ++j) partial[j] += a[row * depth + k] * b[k * cols + col + j];
+      for (int j = 0; j < kWidth; ++j) partial[j] += a[row * depth + k] * b[k * cols + col + j];
     }
     for (int j = 0; j < width; ++j) sums[row * cols + col + j] += partial[j];
   };

@@ -148,9 +148,9 @@ REPRO_DEVICE void consume(const Arguments& args, uint32_t shared, typename L::Ri
       store_floats(sums, {static_cast<float*>(target), kWidth, 1, rows, round_up(cols, 2)});
     } else if constexpr (sizeof(T) == 4) {
       store_floats(sums, {static_cast<float*>(target), p.out.row_stride, p.out.col_stride, rows, cols});
-    } else {
-      held.hold(sums, static_cast<uint16_t*>(target), rows, cols);
     }
+    // Also after a part, with nothing to write: the old pairs are then dead, and their registers free above.
+    if constexpr (sizeof(T) == 2) held.hold(sums, static_cast<uint16_t*>(target), rows, is_part ? 0 : cols);
   }
 #pragma unroll 1
   while (sizeof(T) == 2 && held.pending()) held.write_piece();

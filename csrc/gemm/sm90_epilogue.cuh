@@ -36,6 +36,7 @@ REPRO_DEVICE void store_floats(const float (&sums)[kCount], const Target<float>&
     } else {
 #pragma unroll
       for (int j = 0; j < kCount / 4; ++j, data += 8 * to.col_stride) {
+        keep_in_place(data);
         if (8 * j < to.cols - col) data[0] = sums[4 * j + 2 * half];
         if (8 * j + 1 < to.cols - col) data[to.col_stride] = sums[4 * j + 2 * half + 1];
       }
@@ -149,20 +150,15 @@ struct StagedBias {
 
   REPRO_DEVICE void add_to(float (&sums)[kWidth / 2]) const {
     const int lane = threadIdx.x % 32;
-    if (by_column()) {
+    uint32_t rows[2][1];
+    ptx::load_shared(rows[0], shared + lane / 4 * 4);
+    ptx::load_shared(rows[1], shared + lane / 4 * 4 + 32);
 #pragma unroll
-      for (int j = 0; j < kWidth / 8; ++j) {
-        uint32_t pair[2];
-        ptx::load_shared(pair, shared + 32 * j + lane % 4 * 8);
+    for (int j = 0; j < kWidth / 8; ++j) {
+      uint32_t pair[2];
+      ptx::load_shared(pair, shared + 32 * j + lane % 4 * 8);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[4 * j + i] += __uint_as_float(pair[i % 2]);
-      }
-    } else {
-      uint32_t rows[2][1];
-      ptx::load_shared(rows[0], shared + lane / 4 * 4);
-      ptx::load_shared(rows[1], shared + lane / 4 * 4 + 32);
-#pragma unroll
-      for (int i = 0; i < kWidth / 2; ++i) sums[i] += __uint_as_float(rows[i / 2 % 2][0]);
+      for (int i = 0; i < 4; ++i) sums[4 * j + i] += __uint_as_float(by_column() ? pair[i % 2] : rows[i / 2][0]);
     }
   }
 };

@@ -38,15 +38,16 @@ REPRO_DEVICE void consume(const Gradient& p, Ring<kTier>& ring, int warpgroup) {
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value, ring.advance()) {
       uint32_t y = ring.first_slot() + (p.apart[0] << 16), x = ring.first_slot() + tap + (p.apart[1] << 16);
       ring.wait_full();
-      Engine<kTier>::begin();
 #pragma unroll 1
       for (int row = 0; row < row_steps; ++row, y += p.row_advance[0], x += p.row_advance[1]) {
 #pragma unroll 1
         for (int column = 0; column < 16 * p.column_steps; column += 16) {
+          Engine<kTier>::begin();
           Engine<kTier>::template multiply<T, true>(sums, {y + column, y_step}, {x + column, x_step});
+          Engine<kTier>::end();
         }
       }
-      Engine<kTier>::end();
+      Engine<kTier>::drain();
       ptx::pin_registers(sums);
       ring.release();
     }

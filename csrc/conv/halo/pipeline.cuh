@@ -27,10 +27,8 @@ struct Engine<Tier::kSm90> {
   static REPRO_DEVICE void publish() { ptx::fence_proxy_async(); }
   static REPRO_DEVICE void begin() { ptx::wgmma_fence(); }
 
-  static REPRO_DEVICE void end() {
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-  }
+  static REPRO_DEVICE void end() { ptx::wgmma_commit(); }
+  static REPRO_DEVICE void drain() { ptx::wgmma_wait<0>(); }
 
   // A slot runs along the sum, or with kAcross along the rows of a and the columns of b.
   template <class T, bool kAcross, int kCount>
@@ -54,6 +52,7 @@ struct Engine<Tier::kSm80> {
   static REPRO_DEVICE void publish() {}
   static REPRO_DEVICE void begin() {}
   static REPRO_DEVICE void end() {}
+  static REPRO_DEVICE void drain() {}
 
   template <class T, bool kAcross, int kCount>
   static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {

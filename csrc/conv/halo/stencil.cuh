@@ -55,11 +55,13 @@ REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount]
 #pragma unroll 1
   for (int step = first; step < end; ++step) {
     const Tile b{weights + step * 2 * kWidth + (kWidth << 16), 8};
+    Engine<kTier>::begin();
 #pragma unroll
     for (int j = kFirst; j < kTiles; j += kEvery) {
       const Tile a{window + p.steps[step][j], static_cast<uint32_t>(p.strip_step)};
       Engine<kTier>::template multiply<T, false>(sums[j], a, b);
     }
+    Engine<kTier>::end();
   }
 }
 
@@ -72,14 +74,15 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
         const uint32_t window = ring.first_slot() + half * p.half_step, weights = ring.first_slot() + p.window_slots;
+#pragma unroll
+        for (auto& tile : sums.sum) ptx::pin_registers(tile);
         ring.wait_full();
-        Engine<kTier>::begin();
         multiply_steps<kTier, T, 0, 1>(p, sums.sum, window, weights, 0, p.ends[0]);
         if constexpr (!kRolling) {
           multiply_steps<kTier, T, 0, 2>(p, sums.sum, window, weights, p.ends[0], p.ends[1]);
           multiply_steps<kTier, T, 1, 2>(p, sums.sum, window, weights, p.ends[1], p.ends[2]);
         }
-        Engine<kTier>::end();
+        Engine<kTier>::drain();
 #pragma unroll
         for (auto& tile : sums.sum) ptx::pin_registers(tile);
         ring.release();
@@ -99,10 +102,10 @@ __global__ void __launch_bounds__((kStencilConsumers + stencil_producers(kTier, 
   Ring<kTier> ring(p.stages, p.stage_slots(), kStencilConsumers, kHopper, p.source.window.groups == 1);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kStencilConsumers) {
-    if constexpr (kHopper) ptx::setmaxnreg_dec<kTwo ? 96 : 72>();
+    if constexpr (kHopper) ptx::setmaxnreg_dec<kTwo ? 96 : 56>();
     produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
   } else {
-    if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 216>();
+    if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 224>();
     consume<kTier, T, kChannels, kTiles, kRolling>(p, ring, role);
   }
 }

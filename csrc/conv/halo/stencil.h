@@ -53,6 +53,7 @@ struct Stencil {
   int64_t plane_step, tap_step;          // source planes between output planes, and between depth taps
   int depth_taps, chunks, row_step;      // source rows between output rows
   Store store;
+  uint32_t zero;  // which the compiler cannot know
 
   // A tile, in slots: 8 rows of a product are 8 slots in a row, a strip.
   IndexDivisor pitch;   // between output rows
@@ -136,11 +137,16 @@ template <class T, int kChannels, int kTiles, bool kRolling>
 struct StencilSums {
   static constexpr int kWidth = StencilShape{kChannels, kTiles, kRolling}.width();
   static constexpr int kRun = StencilShape{kChannels, kTiles, kRolling}.run();
-  float sum[kTiles][kWidth / 2];
+  float sum[kTiles][kWidth / 2] = {};
 
   // This thread's channels, counted from its first one, are offset(0), offset(1), ...
   REPRO_HD static constexpr int offset(int i) { return i / kRun * 4 * kRun + i % kRun; }
   REPRO_HD float& at(int tile, int strip, int i) { return sum[tile][i / 2 * 4 + 2 * strip + i % 2]; }
+
+  // ptxas would turn a plain assignment into a renaming of registers, and then run the products one by one.
+  static REPRO_HD void overwrite(const Stencil& p, float& sum, float value) {
+    sum = bit_cast<float>((bit_cast<uint32_t>(sum) & p.zero) | bit_cast<uint32_t>(value));
+  }
 
   // Sets the planes from kFirst on to the bias.
   template <int kFirst>
@@ -151,7 +157,10 @@ struct StencilSums {
       REPRO_UNROLL
       for (int plane = kFirst; plane < kWidth / kChannels; ++plane) {
         REPRO_UNROLL
-        for (int j = 0; j < kTiles; ++j) at(j, 0, plane * kChannels / 4 + i) = at(j, 1, plane * kChannels / 4 + i) = bias;
+        for (int j = 0; j < 2 * kTiles; ++j) {
+          float& to = at(j / 2, j % 2, plane * kChannels / 4 + i);
+          kRolling ? overwrite(p, to, bias) : void(to = bias);
+        }
       }
     }
   }
@@ -163,7 +172,7 @@ struct StencilSums {
       REPRO_UNROLL
       for (int j = 0; j < kTiles; ++j) {
         REPRO_UNROLL
-        for (int k = 0; k < kChannels; ++k) sum[j][k] = sum[j][k + kChannels / 2];
+        for (int k = 0; k < kChannels; ++k) overwrite(p, sum[j][k], sum[j][k + kChannels / 2]);
       }
       start<2>(p, w, thread);
     }

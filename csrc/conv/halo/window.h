@@ -136,8 +136,8 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
   // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
   const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
   for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
-    uint32_t words[kBatch][kItemWords];
-    int targets[kBatch];
+    uint32_t words[kBatch][kItemWords] = {};
+    int targets[kBatch] = {};
     REPRO_UNROLL
     for (int b = 0; b < kBatch; ++b) {
       const int index = first + b * kWarpgroup + thread;
@@ -149,8 +149,6 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
       const int64_t channel_stride = kLoad == Load::kSlots ? 1 : window.channel_stride;
       const uint16_t* from = at.origin + 8 * item.group * channel_stride +
                              (item.row * window.row_stride + item.column * window.column_stride);
-      REPRO_UNROLL
-      for (uint32_t& word : words[b]) word = 0;
       if constexpr (kLoad == Load::kSlots) {
         if (exists) read_slot(words[b], from);
       } else {
@@ -179,6 +177,7 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
 // before it writes a slot.
 template <int kWords, class Ready>
 REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
+  keep_in_place(thread);
   switch (window.load) {
     case Load::kPairs:
       return stage_as<Load::kPairs, kWords>(window, at, thread, slots, ready);
