@@ -12,25 +12,20 @@ from repro.records import ConvArgs
 
 
 class _Thread(threading.local):
-    depth = 0
+    depth = 0  # above 0, the guard's hooks hand this thread's calls straight to torch
 
 
-_thread = _Thread()
-
-
-def bypassed() -> bool:
-    """Whether the guard's hooks must hand this thread's calls straight to torch."""
-    return _thread.depth > 0
+thread = _Thread()
 
 
 class bypass:
     """In this context, the guard leaves this thread's calls alone."""
 
     def __enter__(self) -> None:
-        _thread.depth += 1
+        thread.depth += 1
 
     def __exit__(self, *_: object) -> None:
-        _thread.depth -= 1
+        thread.depth -= 1
 
 
 def aten_arguments(conv: ConvArgs) -> tuple:

@@ -6,6 +6,8 @@
 #include "binding/launch.h"
 #include "conv/general.h"
 #include "conv/halo/emulate.h"
+#include "conv/product.h"
+#include "gemm/plan.h"
 
 namespace repro::binding {
 namespace {
@@ -123,6 +125,7 @@ bool emulate_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::
   TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
   const Tensor bias = contiguous(any_bias);
   const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, false);
+  if (const auto product = choice == 0 ? as_product(params) : std::nullopt) return gemm_cpu(*product), true;
   return halo::emulate(params, model_device(tier), choice);
 }
 

@@ -5,12 +5,16 @@
 
 #include "conv/general.h"
 #include "conv/halo/kernels.h"
+#include "conv/product.h"
 
 namespace repro {
 namespace {
 
 // In order of preference. The general kernel, which always fits, is last.
 const std::initializer_list<const ConvKernel*> kKernels = {
+#ifdef REPRO_SM80
+    &kConvProduct,
+#endif
 #ifdef REPRO_SM90
     &halo::kStencil<Tier::kSm90>, &halo::kGradient<Tier::kSm90>,
 #endif

@@ -13,6 +13,8 @@ struct Matrix {
   int64_t col_stride;
 };
 
+inline Matrix transposed(const Matrix& x) { return {x.data, x.batch_stride, x.col_stride, x.row_stride}; }
+
 // No two elements of `out`, nor one of `out` and one of an input, may share memory. Any size may be 0.
 struct GemmParams {
   DType dtype;

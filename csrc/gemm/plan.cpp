@@ -7,8 +7,6 @@
 namespace repro {
 namespace {
 
-Matrix transposed(const Matrix& x) { return {x.data, x.batch_stride, x.col_stride, x.row_stride}; }
-
 // The stride of an axis of one element means nothing, so it becomes whatever suits the tensor cores.
 void settle_strides(int64_t outer, int64_t k, int64_t& outer_stride, int64_t& k_stride) {
   if (outer == 1) outer_stride = k_stride == 1 || k == 1 ? round_up(k, 8) : 1;

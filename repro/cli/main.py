@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.cli import bisect, check, hunt, versions
+from repro.cli import bench, bisect, check, hunt, versions, watch
 
 app = typer.Typer(
     add_completion=False,
@@ -41,8 +41,11 @@ def options(
 
 # The commands, in the order of the help.
 app.command()(check.check)
+app.command(context_settings=watch.SETTINGS)(watch.guard)
+app.command(context_settings=watch.SETTINGS)(watch.audit)
 app.command()(hunt.hunt)
 app.command()(bisect.bisect)
+app.add_typer(bench.app, name="bench")
 app.add_typer(versions.app, name="versions")
 
 

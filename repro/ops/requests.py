@@ -17,7 +17,7 @@ from repro.ops.settings import flag_values, overrides
 from repro.records import Call, Flags, Op
 from repro.rules import Decision
 
-_MAX_KINDS = 8192
+MAX_KINDS = 8192
 
 
 @dataclass(eq=False)
@@ -73,10 +73,18 @@ def request(op: Op, tensors: Sequence[Tensor | None], detail: Detail = None) -> 
     ]
     key = (op, detail, flags, overrides(), *layouts)
     if (known := _known.get(key)) is None:
-        if len(_known) >= _MAX_KINDS:
+        if len(_known) >= MAX_KINDS:
             _known.clear()
         known = _known[key] = _new(op, tensors, detail, Flags(*flags))
     return known
+
+
+def try_request(op: Op, tensors: Sequence[Tensor | None], detail: Detail = None) -> Request | None:
+    """None for a call that we would refuse, which torch can then refuse in its own words."""
+    try:
+        return request(op, tensors, detail)
+    except (TypeError, ValueError):
+        return None
 
 
 def _new(op: Op, tensors: Sequence[Any], detail: Any, flags: Flags) -> Request:

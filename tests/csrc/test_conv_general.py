@@ -3,71 +3,16 @@
 import itertools
 import math
 import random
-from dataclasses import dataclass
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from repro.system import native
+from tests.csrc.convolutions import FORWARD, GRAD_INPUT, GRAD_WEIGHT, PASSES, Conv, check_all_passes, integers, scattered
 
 pytestmark = pytest.mark.native
 
-FORWARD, GRAD_INPUT, GRAD_WEIGHT = PASSES = range(3)
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-GENERAL = 0
-
-
-@dataclass
-class Conv:
-    x: tuple
-    w: tuple
-    stride: tuple = (1, 1, 1)
-    padding: tuple = (0, 0, 0)
-    dilation: tuple = (1, 1, 1)
-    groups: int = 1
-
-    @property
-    def args(self):
-        rank = len(self.x) - 2
-        return self.stride[:rank], self.padding[:rank], self.dilation[:rank], self.groups
-
-    def run(self, tensors, which, bias=None):
-        torch.ops.repro_native.conv(*tensors, bias, which, *self.args, False, GENERAL)
-
-    def reference(self, x, w, bias=None):
-        return getattr(F, f"conv{len(self.x) - 2}d")(x, w, bias, *self.args)
-
-
-def integers(shape):
-    return torch.randint(-3, 4, shape).double()
-
-
-def scattered(values, rng, dtype, device):
-    """The values in a random order of dimensions, with gaps, an odd offset and NaN all around."""
-    order = rng.sample(range(values.dim()), values.dim())
-    steps = [rng.choice([1, 1, 2]) for _ in order]
-    shape = [values.shape[d] * step + 1 for d, step in zip(order, steps, strict=True)]
-    store = torch.full(shape, math.nan, dtype=dtype, device=device)
-    view = store[tuple(slice(1, None, step) for step in steps)]
-    return view.permute([order.index(d) for d in range(values.dim())]).copy_(values)
-
-
-def check_all_passes(conv, dtype, device, place):
-    x, w = integers(conv.x).requires_grad_(), integers(conv.w).requires_grad_()
-    y = conv.reference(x, w)
-    grad = integers(y.shape)
-    answers = [y.detach(), *torch.autograd.grad(y, (x, w), grad)]
-    for which, slot in zip(PASSES, (2, 0, 1), strict=True):
-        tensors = [place(t.detach()) for t in (x, w, grad)]
-        out, expected, bias = tensors[slot].fill_(math.nan), answers[which], None
-        if which != GRAD_WEIGHT:
-            bias = integers([out.shape[1]])
-            expected, bias = expected + bias.view(-1, *[1] * (x.dim() - 2)), place(bias)
-        conv.run(tensors, which, bias)
-        assert torch.equal(out.cpu(), expected.to(dtype)), (conv, which)
-        if out._base is not None:
-            assert (~out._base.isnan()).sum() == out.numel(), f"wrote outside the output: {conv}"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

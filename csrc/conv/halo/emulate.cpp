@@ -1,6 +1,6 @@
 #include "conv/halo/emulate.h"
 
-#include <cmath>
+#include <algorithm>
 #include <utility>
 
 #include "conv/halo/gradient_plan.h"

@@ -1,0 +1,57 @@
+"""``repro guard`` and ``repro audit``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from repro import launcher
+from repro.cli.common import Exit, errors, refuse
+from repro.records.summary import Summary
+
+# Whatever follows the script is the script's.
+SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+Command = Annotated[list[str], typer.Argument(help="A script, or -m and a module; then its arguments.", metavar="SCRIPT [ARGS]...")]
+
+
+def guard(
+    command: Command,
+    fast: Annotated[bool, typer.Option("--fast", help="Also take the calls where ours are faster.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check each new kind of call; reroute a wrong one.")] = False,
+) -> None:
+    """Run a script under repro.guard(), and list the calls that were rerouted.
+
+    The exit status is the script's.
+    """
+    raise typer.Exit(_run(command, "guard", fast=fast, verify=verify)[0])
+
+
+def audit(
+    command: Command,
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")] = Path("repro-cases"),
+) -> None:
+    """Run a script under repro.audit(), and list its wrong results.
+
+    The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked.
+    """
+    status, summary = _run(command, "audit", out=str(out.absolute()))
+    raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if summary.checked else Exit.INCOMPLETE))
+
+
+def _run(command: list[str], watcher: str, **options: Any) -> tuple[int, Summary]:
+    first = command[0]
+    if first == "-m" and len(command) == 1:
+        refuse("-m needs the name of a module")
+    if first.startswith("-") and first != "-m":
+        refuse(f"no such option: {first}; expected a script, or -m and a module")
+    if first != "-m" and not Path(first).exists():
+        hint = " For torchrun, use -m torch.distributed.run." if first == "torchrun" else ""
+        refuse(f"{first} does not exist; expected a Python script, or -m and a module.{hint}")
+    status, summaries = launcher.run(command, watcher, options)
+    summary = Summary.merged(summaries)
+    text = f"processes: {len(summaries)}, {summary}" if summaries else "no process imported torch"
+    errors.print(f"repro {watcher}: {text}", soft_wrap=True)
+    return status, summary

@@ -1,0 +1,38 @@
+"""The script's side: turns the watcher on, and keeps this process's summary in a file."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.util
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from repro import intercept, records
+from repro.intercept.watching import state
+
+
+def start(watcher: str, options: dict[str, Any], folder: str) -> None:
+    watching = getattr(intercept, watcher)(**options)
+    file = Path(folder, f"{uuid.uuid4().hex}.json")
+
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            if file.parent.is_dir():  # a daemon may outlive the launcher
+                records.save(watching.summary(), file)
+
+    def after_fork() -> None:
+        nonlocal watching, file
+        inherited, watching = watching, getattr(intercept, watcher)(**options)
+        inherited.remove()
+        file = Path(folder, f"{uuid.uuid4().hex}.json")
+
+    # A process that is killed still leaves each kind of call behind, if not its final count.
+    state.on_news = write
+    write()
+    atexit.register(write)
+    os.register_at_fork(after_in_child=after_fork)
+    # multiprocessing's forks end without atexit.
+    multiprocessing.util.register_after_fork(state, lambda _: multiprocessing.util.Finalize(None, write, exitpriority=0))

@@ -1,0 +1,119 @@
+"""The tensor-core convolutions: on a GPU as they are, and on the CPU through their emulation."""
+
+import math
+import random
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from repro.system import native
+from tests.csrc.convolutions import FORWARD, GRAD_WEIGHT, PASSES, Conv, check_all_passes, scattered
+
+pytestmark = pytest.mark.native
+
+
+@dataclass
+class Tiled(Conv):
+    choice: int = 0  # among the tilings, where it is emulated
+    taken: list = field(default_factory=list, repr=False)
+
+    def run(self, tensors, which, bias=None):
+        arguments = (*tensors, bias, which, *self.args)
+        if tensors[0].is_cuda:
+            self.taken.append("general" not in native.load().conv_kernel(*arguments, False, self.tier)[0])
+        else:
+            self.taken.append(native.load().emulate_conv(*arguments, self.tier, self.choice))
+        if tensors[0].is_cuda or not self.taken[-1]:
+            super().run(tensors, which, bias)
+
+
+@pytest.fixture(params=[1, 2], ids=["sm80", "sm90"])
+def tier(request, device):
+    if device == "cuda" and native.load().best_tier(0) < request.param:
+        pytest.skip("this GPU lacks the tier")
+    return request.param
+
+
+def random_conv(rng, tier):
+    groups = rng.choice([1, 1, 1, 2])
+    taps = [rng.choice([1, 2, 3, 3, 3]) for _ in range(3)]
+    stride, dilation = ([rng.choice([1, 1, 1, 2]) for _ in range(3)] for _ in range(2))
+    sizes = [rng.randint(5, 6), rng.randint(5, 20), rng.choice([rng.randint(16, 75), 4 * rng.randint(5, 18)])]
+    inputs, outputs = rng.choice([1, 3, 8, 16, 20, 32]), rng.choice([3, 8, 16, 32, 40])
+    padding = [rng.randint(0, 2) for _ in range(3)]
+    x, w = (rng.randint(1, 2), inputs * groups, *sizes), (outputs * groups, inputs, *taps)
+    return Tiled(x, w, stride, padding, dilation, groups, tier, rng.choice([0, rng.randrange(1000)]))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last", "scattered"])
+def test_random_calls(device, tier, layout):
+    rng = random.Random(f"{tier} {layout}")
+    torch.manual_seed(0)
+    taken = []
+    for _ in range(20):
+        conv, dtype = random_conv(rng, tier), rng.choice([torch.float16, torch.bfloat16])
+
+        def place(values, dtype=dtype):
+            if layout == "scattered":
+                return scattered(values, rng, dtype, device)
+            last = layout == "channels-last" and values.dim() == 5
+            return values.to(device, dtype, memory_format=torch.channels_last_3d if last else torch.contiguous_format)
+
+        check_all_passes(conv, dtype, device, place)
+        taken += conv.taken
+    assert sum(taken) > 0.9 * len(taken)
+
+
+@pytest.mark.parametrize("channels", [(3, 96), (64, 64), (24, 128), (16, 200), (96, 3)], ids=str)
+def test_wide_layers(device, tier, channels):
+    conv = Tiled((1, channels[0], 4, 9, 36), (*channels[::-1], 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    check_all_passes(conv, torch.bfloat16, device, lambda t: t.to(device, torch.bfloat16))
+    assert all(conv.taken)
+
+
+@pytest.mark.parametrize("which", PASSES)
+@pytest.mark.parametrize("corner", [0, -1])
+def test_a_nan_reaches_only_the_results_that_it_is_a_term_of(device, tier, which, corner):
+    conv = Tiled((1, 3, 4, 11, 22), (5, 3, 3, 3, 3), tier=tier)
+    tensors = [torch.ones(shape, dtype=torch.bfloat16) for shape in (conv.x, conv.w, (1, 5, 2, 9, 20))]
+    tensors[0 if which in (FORWARD, GRAD_WEIGHT) else 2][(0, corner, corner, corner, corner)] = math.nan
+    expected, tensors = [t.clone() for t in tensors], [t.to(device) for t in tensors]
+    Conv(conv.x, conv.w).run(expected, which)
+    conv.run(tensors, which)
+    assert conv.taken == [True]
+    torch.testing.assert_close([t.cpu() for t in tensors], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", range(3))
+def test_strides_past_2_to_the_32(device, tier, dim):
+    """On a CPU, only the touched pages of the 8 GB store are ever real."""
+    store = torch.empty(2**32 + 2**20, dtype=torch.bfloat16, device=device)
+    used = 0
+
+    def place(values):
+        nonlocal used
+        used += 2**14
+        far = values.dim() == 5 and values.shape[-1] > 3
+        strides = [2**32 + 8 if far and d == dim else stride for d, stride in enumerate(values.stride())]
+        return store.new_empty(0).set_(store.untyped_storage(), used, values.shape, strides).copy_(values)
+
+    conv = Tiled((2, 2, 2, 8, 32), (2, 2, 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    check_all_passes(conv, torch.bfloat16, device, place)
+    assert all(conv.taken)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [((50, 3, 2, 4, 4), (40, 3, 2, 4, 4)), ((3, 72, 2, 5, 7), (64, 72, 1, 1, 1)), ((1, 64, 4, 4, 16), (96, 64, 1, 1, 1))],
+    ids=["patches", "pointwise", "one-sample"],
+)
+def test_plain_products(device, tier, layout, shapes):
+    def place(values):
+        values = values.to(device, torch.float16)
+        return values.contiguous(memory_format=layout) if values.dim() == 5 else values
+
+    conv = Tiled(*shapes, tier=tier)
+    check_all_passes(conv, torch.float16, device, place)
+    assert conv.taken[FORWARD] and conv.taken[GRAD_WEIGHT]
