@@ -1,0 +1,94 @@
+"""``repro guard`` and ``repro audit`` on real scripts."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PRELUDE = f"""
+import sys
+sys.path.append({str(ROOT)!r})
+import torch
+from repro import ops
+from tests.intercept.conftest import GPU, LIMIT
+pretence = ops.override(limit=LIMIT, stack=GPU)
+pretence.__enter__()
+"""
+
+
+def command(folder, *arguments):
+    launch = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from repro.cli.main import main; main()"
+    return subprocess.run([sys.executable, "-c", launch, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def test_a_script_keeps_its_arguments_and_status_and_its_children_are_guarded(tmp_path):
+    (tmp_path / "train.py").write_text(
+        PRELUDE
+        + """
+import multiprocessing
+def work():
+    torch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 400))
+if __name__ == "__main__":
+    work()
+    for how in ("fork", "spawn"):
+        process = multiprocessing.get_context(how).Process(target=work)
+        process.start()
+        process.join()
+    print(sys.argv[1:])
+    sys.exit(7)
+"""
+    )
+    done = command(tmp_path, "guard", "train.py", "--fast", "a b", "--help")
+    assert (done.returncode, done.stdout) == (7, "['--fast', 'a b', '--help']\n"), done.stderr
+    assert "processes: 3, calls rerouted: 3" in done.stderr
+    assert "by rule conv-size" in done.stderr
+
+
+def test_two_ranks_of_ddp_under_torchrun(tmp_path):
+    (tmp_path / "ddp.py").write_text(
+        PRELUDE
+        + """
+torch.distributed.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv1d(8, 8, 3))
+model(torch.full((1, 8, 400), 1.0 + 2 * torch.distributed.get_rank())).sum().backward()
+assert model.module.weight.grad.eq(2 * 398).all()
+torch.distributed.destroy_process_group()
+"""
+    )
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = command(tmp_path, "guard", *torchrun, "ddp.py")
+    assert done.returncode == 0, done.stderr
+    assert "2 × weight gradient of conv1d" in done.stderr
+
+
+def test_an_audit_of_a_module_that_imports_repro_first(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from repro import conv1d\nimport torch\ntorch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 9))"
+    )
+    (tmp_path / "sitecustomize.py").touch()
+    done = subprocess.run(
+        [sys.executable, "-m", "repro", "audit", "-m", "job"],
+        cwd=tmp_path,
+        env={"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "kinds of call checked: 1, wrong: 0" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["guard", "missing.py"], 2, "missing.py does not exist"),
+        (["guard", "--fats", "x.py"], 2, "no such option: --fats"),
+        (["guard", "-m"], 2, "needs the name of a module"),
+        (["audit", "-m", "this"], 3, "no process imported torch"),
+    ],
+)
+def test_what_cannot_be_watched(tmp_path, arguments, status, text):
+    done = command(tmp_path, *arguments)
+    assert done.returncode == status
+    assert text in done.stderr
