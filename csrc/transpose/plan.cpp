@@ -51,7 +51,7 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
     tile.lane_shift = std::min(log2_ceil(chunks), TUNE(lanes, 3));
     tile.height = static_cast<int>(round_up(chunks, 1 << tile.lane_shift)) * per_chunk;
   }
-  const int line_bytes = std::max(kLine, tile_bytes / tile.height / kLine * kLine);
+  const int line_bytes = std::max(TUNE(minline, kLine), tile_bytes / tile.height / TUNE(minline, kLine) * TUNE(minline, kLine));
   tile.width = TileDivisor(static_cast<int>(std::min<int64_t>(line_bytes / e, tile.x.size)));
 }
 
@@ -73,6 +73,7 @@ int lay_out_lines(const CopyLayout& layout, size_t x_axis, CopyTile& tile) {
 
 void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   CopyTile& tile = plan.tile;
+  tile.streaming = TUNE(cs, 0);
   tile.x = layout.axes[x_axis];
   tile.y = layout.axes[0];
   choose_extents(layout, plan);

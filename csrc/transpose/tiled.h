@@ -126,7 +126,7 @@ class TileCopy {
   }
 
   template <class Next>
-  REPRO_HD static void store_chunk(E* target, const Next& next) {
+  REPRO_HD void store_chunk(E* target, const Next& next) const {
     Chunk chunk{};
     if constexpr (kBytes == kChunk) {
       chunk = next(0);
@@ -138,6 +138,9 @@ class TileCopy {
         if constexpr (kBytes == 8) chunk.words[2 * j + 1] = static_cast<uint32_t>(value >> 32);
       }
     }
+#ifdef __CUDA_ARCH__
+    if (tile_.streaming) return __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<uint4&>(chunk));
+#endif
     *reinterpret_cast<Chunk*>(target) = chunk;
   }
 

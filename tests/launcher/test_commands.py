@@ -13,6 +13,7 @@ sys.path.append({str(ROOT)!r})
 import torch
 from repro import ops
 from tests.intercept.conftest import GPU, LIMIT
+torch.set_num_threads(1)  # OpenMP hangs in a fork
 pretence = ops.override(limit=LIMIT, stack=GPU)
 pretence.__enter__()
 """

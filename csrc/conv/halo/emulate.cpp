@@ -20,7 +20,7 @@ class Stage {
   }
 
   void copy(const Window& window, const Placement& at, int first) {
-    for (int thread = 0; thread < kWarpgroup; ++thread) stage<48>(window, at, thread, &slots_[first], [] {});
+    for (int thread = 0; thread < kWarpgroup; ++thread) stage<6>(window, at, thread, &slots_[first], [] {});
     for (size_t i = size_; i < slots_.size(); ++i) {
       if (slots_[i].word[0] != kPoison.word[0]) throw std::logic_error("a window was staged past its stage");
     }

@@ -58,7 +58,7 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   // The rows and columns of the product that are dropped still read, so the stage has room for them.
   p.y_slots = round_up((rows - p.fold) * y.row_step + 8 * y.group_step, 8);
   p.x_slots = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + p.width / 8 * x.group_step, 8);
-  p.stages = std::min(stages_that_fit(p.stage_slots(), device), 3);
+  p.stages = std::min(stages_that_fit(p.stage_slots(), device), TUNE(stages, 3));
 
   p.row_steps = rows / rows_in_step;
   p.column_steps = ceil_div(columns, 16);

@@ -53,6 +53,7 @@ struct Stencil {
   int64_t plane_step, tap_step;          // source planes between output planes, and between depth taps
   int depth_taps, chunks, row_step;      // source rows between output rows
   Store store;
+  bool some_quads;  // with kPairs: a row that is aligned in one channel is so in all
   uint32_t zero;  // which the compiler cannot know
 
   // A tile, in slots: 8 rows of a product are 8 slots in a row, a strip.
@@ -64,6 +65,7 @@ struct Stencil {
 
   int works, segment;  // output planes in a work
   IndexDivisor group_tiles, channel_tiles, column_tiles, row_tiles, segments;
+  int run_bits;       // a block takes 2^run_bits neighbouring works in a row, so that it completes its own cache lines
   bool planes_first;  // neighbouring planes run together, since they share their source through L2
 
   int stages, window_slots, weight_slots;
@@ -74,6 +76,10 @@ struct Stencil {
   uint32_t steps[kMaxSteps][kMaxTiles];
 
   REPRO_HD int stage_slots() const { return window_slots + weight_slots; }
+
+  REPRO_HD uint32_t next_work(uint32_t index, uint32_t blocks) const {
+    return ++index & ((1 << run_bits) - 1) ? index : index + ((blocks - 1) << run_bits);
+  }
 
   REPRO_HD StencilWork work(uint32_t index) const {
     StencilWork w;
@@ -223,7 +229,7 @@ struct StencilSums {
         store_runs(p, to, strip, channels, columns);
       } else if (p.store == Store::kScalars) {
         store_columns<1>(p, to, strip, channels, columns);
-      } else if (kTiles == 2 || p.store == Store::kPairs) {
+      } else if (kTiles == 2 || (p.store == Store::kPairs && !(p.some_quads && columns == 4 && reinterpret_cast<uintptr_t>(to) % 8 == 0))) {
         store_columns<2>(p, to, strip, channels, columns);
       } else {
         store_columns<kTiles>(p, to, strip, channels, columns);

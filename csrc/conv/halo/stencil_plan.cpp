@@ -109,6 +109,7 @@ void describe_result(const Lowered& l, Stencil& p) {
             : is_vectorised(l.result, 4, 4)                                 ? Store::kQuads
             : is_vectorised(l.result, 4, 2)                                 ? Store::kPairs
                                                                             : Store::kScalars;
+  p.some_quads = TUNE(quads, l.result.stride[1] % 4 == 0);
 }
 
 // Rolling costs two more planes for each segment of the depth, and more segments fill more multiprocessors.
@@ -136,7 +137,8 @@ bool divide_work(const Lowered& l, const Device& device, Stencil& p) {
   p.column_tiles = column_tiles;
   p.row_tiles = row_tiles;
   p.segments = segments;
-  p.planes_first = !p.shape.rolling && p.depth_taps > 1;
+  p.planes_first = TUNE(pf, !p.shape.rolling && p.depth_taps > 1);
+  while (p.run_bits < TUNE(run, 3) && p.works >> p.run_bits >= 64 * device.multiprocessors) ++p.run_bits;
   return true;
 }
 
@@ -191,7 +193,7 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
   describe_result(l, p);
   if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
   // More stages would take from L1, which holds the loads in flight.
-  p.stages = std::min(stages_that_fit(p.stage_slots(), device), 4);
+  p.stages = std::min(stages_that_fit(p.stage_slots(), device), TUNE(stages, 4));
   if (p.stages < 2 || !divide_work(l, device, p) || !describe_packing(l, p, piece.packing)) return {};
   piece.result_offset = l.result_offset;
   piece.cycles = estimate(p, device);

@@ -21,7 +21,7 @@ struct StencilShapes<Tier::kSm90> {
 
 // The registers that the sums leave go to the producers.
 REPRO_HD constexpr Producers stencil_producers(Tier tier, StencilShape shape) {
-  return tier == Tier::kSm80 ? Producers{1, 48} : shape.sums() <= 128 ? Producers{2, 48} : Producers{1, 24};
+  return tier == Tier::kSm80 ? Producers{1, 6} : shape.sums() <= 128 ? Producers{2, 6} : Producers{1, 3};
 }
 
 // One launch. Its addresses are null until bind().
