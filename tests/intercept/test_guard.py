@@ -200,9 +200,10 @@ def test_compiled_code_reaches_the_guard(small_limit, device, tuned):
     model, x = network(device), integers(2, 2, 6, 7, 8, device=device)
     options = {"coordinate_descent_tuning": True} if tuned else {}
     compiled = torch.compile(copy.deepcopy(model), dynamic=tuned, fullgraph=True, options=options)
+    expected = step(model, x)
     with repro.guard() as guard:
         got = step(compiled, x)
-    torch.testing.assert_close(got, step(model, x), rtol=0, atol=0)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
     assert calls(guard) == EVERY_PASS
 
 

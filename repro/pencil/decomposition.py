@@ -1,0 +1,215 @@
+"""``repro.pencil.Decomposition``."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.ops import overlap
+from repro.pencil import halos, transports, transposes
+from repro.pencil.agreement import agreed
+from repro.pencil.geometry import PENCILS, Box, Geometry, check_pencil, grids, shape_of
+from repro.pencil.layout import PerPencil, integers, layouts
+from repro.pencil.workspace import Workspace, move
+
+Device = torch.device | str
+
+
+class _Linear(torch.autograd.Function):
+    """A linear map, given with its adjoint, so that it has gradients of any order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.maps = adjoint, apply
+        return apply(x.detach())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Linear.apply(grad, *ctx.maps), None, None
+
+
+def _records_gradient(*values: object) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
+def _each_axis(value: Any) -> Any:
+    return (value,) * 3 if isinstance(value, int) else value
+
+
+class Decomposition:
+    """A 3-D array over a grid of ranks. All ranks create it, and call its transposes and halos, together.
+
+    ``order`` lists a pencil's axes from the outermost in memory, and ``padding`` the unused elements at the
+    end of each axis. Either is one value, or a mapping such as ``{"x": (2, 1, 0)}``. A rank that gives no
+    answer for ``timeout`` seconds is an error on the others.
+    """
+
+    def __init__(
+        self,
+        global_shape: Sequence[int],
+        process_grid: Sequence[int] | None = None,
+        backend: str = "auto",
+        *,
+        order: PerPencil = None,
+        padding: PerPencil = None,
+        timeout: float = 120.0,
+    ) -> None:
+        if not 0 < timeout < 1e7:
+            raise ValueError(f"timeout is {timeout!r}; expected seconds above 0 and below 1e7")
+        self._world = transports.world(timeout)
+        self.rank, self.ranks = self._world.rank, self._world.size
+
+        def read() -> tuple[str, None]:
+            self.global_shape = integers("global_shape", global_shape, 3, 1)
+            grid = grids(self.ranks)[0] if process_grid is None else process_grid
+            self.process_grid = integers("process_grid", grid, 2, 1)
+            if math.prod(self.process_grid) != self.ranks:
+                needed = math.prod(self.process_grid)
+                raise ValueError(f"process_grid {self.process_grid} needs {needed} ranks, but there are {self.ranks}")
+            self._layouts = layouts(order, padding)
+            transports.check(backend, self._world)
+            orders = [layout.order for layout in self._layouts.values()]
+            return f"shape {self.global_shape}, grid {self.process_grid}, backend {backend!r}, orders {orders}", None
+
+        agreed(self._world, read)
+        self.backend = backend
+        self._geometry = Geometry(self.global_shape, self.process_grid)
+        self._workspace = Workspace()
+        self.timings: dict[tuple[str, tuple[int, int]], float | str] = {}  # filled by autotune()
+
+    def __repr__(self) -> str:
+        return f"Decomposition({self.global_shape}, {self.process_grid}, {self.backend!r})"
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self._workspace.nbytes
+
+    def slices(self, pencil: str, rank: int | None = None) -> Box:
+        """This rank's part of the global array, or another's. The x pencil is whole along axis 0."""
+        check_pencil(pencil)
+        if rank is not None and not 0 <= rank < self.ranks:
+            raise ValueError(f"rank is {rank}; expected 0 to {self.ranks - 1}")
+        return self._geometry.box(pencil, self.rank if rank is None else rank)
+
+    def shape(self, pencil: str) -> tuple[int, ...]:
+        return shape_of(self.slices(pencil))
+
+    def empty(self, pencil: str, dtype: torch.dtype | None = None, device: Device | None = None) -> Tensor:
+        """A pencil in its order and padding, whose storage has room for the others, as ``inplace`` needs."""
+        room = max(self._layouts[each].strides(self.shape(each))[1] for each in PENCILS)
+        return self._view(torch.empty(room, dtype=dtype, device=device), pencil, self.shape(pencil))
+
+    def transpose(
+        self, local: Tensor, source: str, target: str, *, out: Tensor | None = None, inplace: bool = False
+    ) -> Tensor:
+        """This rank's ``target`` pencil, from its ``source`` pencil. Both tensors may have any strides.
+
+        ``inplace`` returns a view of the storage of ``local``, whose values are then gone.
+        """
+        if _records_gradient(local) and out is None and not inplace:
+            there, back = (functools.partial(self._transpose, pencils=p) for p in ((source, target), (target, source)))
+            return _Linear.apply(local, there, back)
+        return self._transpose(local, (source, target), out, inplace)
+
+    def exchange_halos(
+        self, local: Tensor, pencil: str, widths: int | Sequence[int], periodic: bool | Sequence[bool] = False
+    ) -> Tensor:
+        """The pencil with ``widths`` more elements at both ends of each axis, from its neighbours.
+
+        A ``local`` of that larger shape is filled in place, and keeps its halos beyond an edge that is not
+        periodic. Otherwise the result is new, and they are zero.
+        """
+        settings = pencil, _each_axis(widths), _each_axis(periodic)
+        if not _records_gradient(local):
+            return self._halos(local, *settings)
+        return _Linear.apply(
+            local, lambda x: self._halos(x, *settings, recorded=True), lambda grad: self._add_halos_back(grad, *settings)
+        )
+
+    def _view(self, start: Tensor, pencil: str, shape: Sequence[int]) -> Tensor:
+        return start.as_strided(shape, self._layouts[pencil].strides(shape)[0])
+
+    def _new(self, like: Tensor, pencil: str, shape: Sequence[int]) -> Tensor:
+        return self._view(like.new_empty(self._layouts[pencil].strides(shape)[1]), pencil, shape)
+
+    def _transport(self, local: object) -> transports.Transport:
+        if not isinstance(local, Tensor):
+            raise TypeError(f"local is {type(local).__name__}; expected a tensor")
+        return transports.choose(self.backend, self._world, local.device, self._workspace)
+
+    def _check_shape(self, name: str, tensor: Tensor, pencil: str) -> None:
+        if tuple(tensor.shape) != self.shape(pencil):
+            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {self.shape(pencil)}, the {pencil} pencil's")
+
+    def _result(self, local: Tensor, target: str, out: Tensor | None, inplace: bool) -> Tensor:
+        if (inplace or out is not None) and _records_gradient(local, out):
+            raise ValueError("a gradient is required, which out= and inplace= cannot give")
+        if inplace:
+            if out is not None:
+                raise ValueError("both out and inplace are given; expected one")
+            room = local.untyped_storage().nbytes() // local.element_size() - local.storage_offset()
+            if room < (needed := self._layouts[target].strides(self.shape(target))[1]):
+                raise ValueError(f"local has room for {room} elements, and the {target} pencil needs {needed}; make it with empty()")
+            return self._view(local, target, self.shape(target))
+        if out is None:
+            return self._new(local, target, self.shape(target))
+        if not isinstance(out, Tensor) or (out.dtype, out.device) != (local.dtype, local.device):
+            raise TypeError(f"out must be a tensor of {local.dtype} on {local.device}, as local is")
+        self._check_shape("out", out, target)
+        if overlap.overlaps_itself(out):
+            raise ValueError(f"out has strides {out.stride()}; expected no shared elements")
+        return out
+
+    def _transpose(
+        self, local: Tensor, pencils: tuple[str, str], out: Tensor | None = None, inplace: bool = False
+    ) -> Tensor:
+        if pencils in (("x", "z"), ("z", "x")) and not (_records_gradient(local) and (inplace or out is not None)):
+            middle = self._transpose(local, (pencils[0], "y"), None, inplace and out is None)
+            return self._transpose(middle, ("y", pencils[1]), out, inplace)
+        source, target = pencils
+
+        def prepare() -> tuple[str, tuple[Tensor, Callable[[], None]]]:
+            transport = self._transport(local)
+            self._check_shape("local", local, source)
+            check_pencil(target)
+            result, order = self._result(local, target, out, inplace), self._layouts[target].order
+            run = transposes.prepare(self._geometry, transport, local.detach(), result.detach(), source, target, order)
+            return f"a transpose of {local.dtype} on {local.device.type} from {source} to {target} of {self}", (result, run)
+
+        result, run = agreed(self._world, prepare)
+        run()
+        if not result.is_inference():
+            torch.autograd.graph.increment_version(result)
+        return result
+
+    def _halos(self, local: Tensor, pencil: str, widths: Any, periodic: Any, recorded: bool = False) -> Tensor:
+        def prepare() -> tuple[str, tuple[Tensor, Callable[[], None]]]:
+            transport, inner = self._transport(local), self.shape(pencil)
+            sides, wraps = integers("widths", widths, 3, 0), [bool(n) for n in integers("periodic", periodic, 3, 0)]
+            self._geometry.check_halos(pencil, sides, wraps)
+            outer = tuple(size + 2 * width for size, width in zip(inner, sides, strict=True))
+            if tuple(local.shape) == inner:
+                padded = self._new(local, pencil, outer).zero_()
+                move(local, halos.interior(padded, sides))
+            elif tuple(local.shape) != outer:
+                raise ValueError(f"local has shape {tuple(local.shape)}; expected {inner}, or with its halos {outer}")
+            elif recorded:
+                raise ValueError(f"a gradient is required, so halos cannot be filled in place; expected the shape {inner}")
+            else:
+                padded = local
+            run = halos.prepare(transport, halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps))
+            return f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} round {pencil} of {self}", (padded, run)
+
+        padded, run = agreed(self._world, prepare)
+        run()
+        return padded
+
+    def _add_halos_back(self, grad: Tensor, pencil: str, widths: Any, periodic: Any) -> Tensor:
+        padded = grad.clone(memory_format=torch.contiguous_format)
+        halos.add_back(self._transport(grad), halos.shifts(self._geometry, self.rank, padded, pencil, widths, periodic))
+        return halos.interior(padded, widths)

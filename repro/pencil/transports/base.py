@@ -1,0 +1,126 @@
+"""What a transport is, and the part that all those with plain messages share."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.pencil.workspace import Workspace, as_bytes, move, shaped
+
+CPU = torch.device("cpu")
+# On the CPU a block travels in pieces, so that what was packed is still in cache when it is sent.
+PIECE_BYTES = 2**21
+
+Blocks = Mapping[int, Tensor]  # by rank
+
+
+class LostRank(RuntimeError):
+    """Another rank has died, or gave no answer in time."""
+
+
+class World:
+    """The ranks that were started together. By itself, a process that was started alone."""
+
+    rank, size, timeout = 0, 1, math.inf
+
+    def maxima(self, values: Sequence[int]) -> list[int]:
+        """Element by element, over all ranks."""
+        return list(values)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Strided blocks to move. Sender and receiver see a block with the same shape."""
+
+    sends: Blocks
+    receives: Blocks
+    own: tuple[Tensor, Tensor] | None = None  # a block that stays on this rank, and where it goes
+    aliased: bool = False  # what is written may overlap what is read
+    partners: Sequence[int] = ()  # if each of these ranks has a block for each
+    largest_bytes: int = 0  # of those blocks
+
+
+class Transport:
+    """Moves blocks as messages. A subclass posts them; alone, there are none to post."""
+
+    def __init__(self, world: World, device: torch.device, workspace: Workspace) -> None:
+        self.world, self.workspace = world, workspace
+        self.device = device  # where its messages must lie
+
+    def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
+        """Start these runs of bytes, and give the function that waits for them."""
+        return lambda: None
+
+    def prepare(self, exchange: Exchange) -> Callable[[], None]:
+        """Take the memory, and give the function that moves the data."""
+        sends, receives = ({p: b for p, b in blocks.items() if b.numel()} for blocks in (exchange.sends, exchange.receives))
+        own = exchange.own
+        # Aliased blocks are all packed before anything is written. They still travel in the same pieces.
+        early = [*sends.values(), *(own[:1] if own else ())] if exchange.aliased else []
+        sizes = [block.nbytes for block in early]
+        sizes += [0 if exchange.aliased else self._room(block) for block in sends.values()]
+        sizes += [self._room(block) for block in receives.values()]
+        rooms = self.workspace.take(sizes, self.device)
+        copies = [shaped(rooms.pop(0), block) for block in early]
+        if exchange.aliased:
+            sends = dict(zip(sends, copies, strict=False))
+            own = own and (copies[-1], own[1])
+        outgoing = {peer: (self._pieces(block), rooms.pop(0)) for peer, block in sends.items()}
+        incoming = {peer: (self._pieces(block), rooms.pop(0)) for peer, block in receives.items()}
+
+        def run() -> None:
+            for block, copy in zip(early, copies, strict=True):
+                move(block, copy)
+            rounds = max((len(pieces) for pieces, _ in (*outgoing.values(), *incoming.values())), default=1)
+            for index in range(rounds):
+                self._round(index, outgoing, incoming, own if index == rounds - 1 else None)
+
+        return run
+
+    def _travels_as_it_is(self, block: Tensor) -> bool:
+        return block.device == self.device and block.is_contiguous() and not (block.is_conj() or block.is_neg())
+
+    def _pieces(self, block: Tensor) -> Sequence[Tensor]:
+        if self.device != CPU:
+            return [block]
+        return block.split(max(PIECE_BYTES // (block.nbytes // len(block)), 1))
+
+    def _room(self, block: Tensor) -> int:
+        return 0 if self._travels_as_it_is(block) else self._pieces(block)[0].nbytes
+
+    def _round(self, index: int, outgoing: Any, incoming: Any, own: tuple[Tensor, Tensor] | None) -> None:
+        def wires(plan: Any) -> dict[int, tuple[Tensor, Tensor]]:
+            due = {peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)}
+            return {peer: (piece, shaped(room, piece) if room.numel() else piece) for peer, (piece, room) in due.items()}
+
+        sends, receives = wires(outgoing), wires(incoming)
+        for piece, wire in sends.values():
+            if wire is not piece:
+                move(piece, wire)
+        wait = self.post(*({peer: as_bytes(wire) for peer, (_, wire) in side.items()} for side in (sends, receives)))
+        if own:
+            move(*own)
+        wait()
+        for piece, wire in receives.values():
+            if wire is not piece:
+                move(wire, piece)
+
+
+def reporting_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            raise LostRank(f"another rank has died or gives no answer: {error}") from error
+
+    return wrapper

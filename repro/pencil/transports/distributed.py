@@ -1,0 +1,95 @@
+"""torch.distributed: gloo on the CPU, and NCCL on GPUs. Both count in 64 bits."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from repro.pencil.transports.base import Blocks, Transport, World, reporting_lost_ranks
+
+
+def is_started() -> bool:
+    return dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ))
+
+
+@functools.cache
+def _group(backend: str, timeout: float, _default: object) -> Any:
+    """One of our own, so that our messages never mix with the program's."""
+    return dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+
+
+def group(backend: str, timeout: float) -> Any:
+    return _group(backend, timeout, dist.group.WORLD)
+
+
+def join(world: World) -> None:
+    """Start torch.distributed among ranks that MPI has started."""
+    if dist.is_initialized():
+        return
+    limit, hosts = timedelta(seconds=world.timeout), world.gather(socket.gethostname())
+    host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
+    store = dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False) if world.rank == 0 else None
+    port = world.gather(store and store.port)[0]
+    store = store or dist.TCPStore(host, port, world.size, False, limit)
+    dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+
+
+class TorchWorld(World):
+    def __init__(self, timeout: float) -> None:
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
+        self._group = group("gloo", timeout)
+
+    @reporting_lost_ranks
+    def maxima(self, values: Sequence[int]) -> list[int]:
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        return tensor.tolist()
+
+    @reporting_lost_ranks
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self._group)
+        return values
+
+
+@functools.cache
+def _connected(nccl: Any, device: torch.device) -> Any:
+    """NCCL wants every rank in a group's first call, which an exchange need not have."""
+    dist.all_reduce(torch.zeros(1, device=device), group=nccl)
+    return nccl
+
+
+class Distributed(Transport):
+    def prepare(self, exchange: Any) -> Callable[[], None]:
+        run = super().prepare(exchange)
+
+        def connect_and_run() -> None:
+            join(self.world)
+            self._group = group("nccl" if self.device.type == "cuda" else "gloo", self.world.timeout)
+            if self.device.type == "cuda":
+                _connected(self._group, self.device)
+            run()
+
+        return connect_and_run
+
+    @reporting_lost_ranks
+    def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
+        operations = [dist.P2POp(dist.irecv, wire, peer, self._group) for peer, wire in receives.items()]
+        operations += [dist.P2POp(dist.isend, wire, peer, self._group) for peer, wire in sends.items()]
+        pending = dist.batch_isend_irecv(operations) if operations else []
+
+        @reporting_lost_ranks
+        def wait() -> None:
+            for work in pending:
+                work.wait()
+
+        return wait

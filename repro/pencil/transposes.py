@@ -1,0 +1,24 @@
+"""One transpose between neighbouring pencils."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from repro.ops import overlap
+from repro.pencil.geometry import Geometry
+from repro.pencil.transports.base import Exchange, Transport
+
+
+def prepare(
+    geometry: Geometry, transport: Transport, local: Tensor, out: Tensor, source: str, target: str, order: tuple[int, ...]
+) -> Callable[[], None]:
+    """Takes the memory, and gives the function that moves the data. Blocks travel with their axes in ``order``."""
+    rank = transport.world.rank
+    partners = geometry.partners(source, target, rank)
+    sends = {peer: local[geometry.block(source, rank, target, peer)].permute(order) for peer in partners}
+    receives = {peer: out[geometry.block(target, rank, source, peer)].permute(order) for peer in partners}
+    largest = geometry.largest_block(source, target, rank) * local.element_size()
+    own = sends.pop(rank), receives.pop(rank)
+    return transport.prepare(Exchange(sends, receives, own, overlap.overlaps(local, out), partners, largest))

@@ -1,0 +1,103 @@
+"""The GEMM: the CPU kernel, each GPU tier, and on the CPU each tier's slabs, repacking and schedule."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from repro.system import native
+from tests.csrc.convolutions import integers, scattered
+
+pytestmark = pytest.mark.native
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.fixture(params=[0, 1, 2], ids=["general", "sm80", "sm90"])
+def tier(request, device):
+    if device == "cuda" and native.load().best_tier(0) < request.param:
+        pytest.skip("this GPU lacks the tier")
+    return request.param
+
+
+def gemm(a, b, bias, out, tier):
+    if a.is_cuda or tier == 0:
+        torch.ops.repro_native.gemm(a, b, bias, out, True, tier)
+    else:  # with slabs of 256, which only operands of 2^30 would get
+        native.load().emulate_gemm(a, b, bias, out, True, tier, 256, 200_000)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_random_products(device, tier, dtype):
+    rng = random.Random(f"{tier} {dtype}")
+    torch.manual_seed(0)
+
+    def place(values):
+        how = rng.choice(["rows", "columns", "scattered"])
+        if how == "scattered":
+            return scattered(values, rng, dtype, device)
+        values = values.to(device, dtype)
+        return values.mT.contiguous().mT if how == "columns" else values
+
+    for _ in range(25):
+        m, n, k = (rng.choice([1, 3, 8 * rng.randint(1, 40), rng.randint(1, 600)]) for _ in range(3))
+        batch, summed = rng.choice([1, 1, 3]), rng.random() < 0.2
+        a, b = integers((batch, m, k)), integers((rng.choice([1, batch]), k, n))
+        bias = rng.choice([None, integers((1, n)), integers((m, 1)), integers((m, n))])
+        expected = ((a @ b).sum(0) if summed else a @ b) + (0 if bias is None else bias)
+        out = place(expected).fill_(math.nan)
+        gemm(place(a), place(b).expand(batch, k, n), bias if bias is None else place(bias), out, tier)
+        assert torch.equal(out.cpu(), expected.to(dtype)), (batch, m, n, k)
+        if out._base is not None:
+            assert (~out._base.isnan()).sum() == out.numel()
+
+
+@pytest.mark.parametrize("mnk", [(130, 140, 40_000), (1, 1, 300_000), (70_000, 2, 3)], ids=str)
+def test_deep_and_skinny_products_give_the_same_bits_each_time(device, tier, mnk):
+    m, n, k = mnk
+    a, b = (torch.randn(1, *shape, dtype=torch.bfloat16, device=device) for shape in ((m, k), (k, n)))
+    first, second = a.new_empty(2, 1, m, n)
+    gemm(a, b, None, first, tier)
+    gemm(a, b, None, second, tier)
+    assert torch.equal(first, second)
+    torch.testing.assert_close(first.double(), a.double() @ b.double(), rtol=2**-7, atol=2**-14 * math.sqrt(k))
+
+
+@pytest.mark.parametrize("stride", [2**31 + 8, 2**32 + 3])
+@pytest.mark.parametrize("far", range(3), ids=["a", "b", "out"])
+def test_batches_that_lie_past_32_bits(device, tier, stride, far):
+    """On a CPU, only the touched pages of the store are ever real."""
+    values = [integers(shape) for shape in ((2, 40, 48), (2, 48, 56), (2, 40, 56))]
+    tensors = [each.to(device, torch.float16) for each in values]
+    near = tensors[far]
+    tensors[far] = near.new_empty(stride + 2**12).as_strided(near.shape, (stride, *near.stride()[1:])).copy_(near)
+    gemm(*tensors[:2], None, tensors[2], tier)
+    assert torch.equal(tensors[2].cpu().double(), values[0] @ values[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("long", range(4), ids=["batch", "m", "n", "k"])
+def test_one_extent_past_2_to_the_31(long):
+    """Ones, but for the very last element of the long operand, so that a wrapped index shows."""
+    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
+        pytest.skip("needs 30 GiB of GPU memory")
+    batch, m, n, k = (2**31 + 64 if axis == long else 1 + axis % 2 for axis in range(4))
+    a, b = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((batch, m, 1 if long == 0 else k), (batch, 1 if long == 0 else k, n)))
+    if long == 3:
+        a.zero_()[..., :5] = 1
+    (b if long == 2 else a).view(-1)[-1] = 9
+    out = a.new_empty(batch, m, n)
+    torch.ops.repro_native.gemm(a, b, None, out, False, -1)
+    first = {0: 1, 3: 5}.get(long, 2)
+    assert out.view(-1)[-1] == first + (9 if long == 3 else 8)
+    assert out.view(-1)[0] == out.min() == first
+    assert out.ne(first).count_nonzero() == (2 if long == 2 else 1)
+
+
+def test_no_plan_passes_the_workspace_limit():
+    for m, n, k in [(2**31 + 1, 9, 9), (100_001, 100_001, 100_001), (257, 257, 2**33 + 1), (8191, 6911, 8191)]:
+        a, b, out = (torch.empty(1, *s, dtype=torch.float16, device="meta") for s in ((m, k), (k, n), (m, n)))
+        name, workspace = native.load().gemm_kernel(a, b, None, out, False, -1)
+        assert name == "gemm_sm90_repacked"
+        assert 0 < workspace <= 240e6

@@ -1,0 +1,55 @@
+"""Real ranks, over gloo and over a real MPI."""
+
+import os
+
+import psutil
+import pytest
+
+from repro.pencil import launching
+from repro.pencil.geometry import grids
+from tests.pencil import ranks as each_rank
+
+MPI_BACKENDS = ["auto", "mpi-alltoall", "mpi-alltoallv"]
+
+
+@pytest.fixture(params=[False, True], ids=["torchrun", "mpirun"])
+def mpi(request):
+    if request.param and (reason := launching.missing_mpi()):
+        (pytest.fail if os.environ.get("REPRO_REQUIRE_MPI") else pytest.skip)(reason)
+    return request.param
+
+
+def test_one_rank_with_no_launcher(monkeypatch):
+    monkeypatch.setattr(each_rank.base, "PIECE_BYTES", each_rank.base.PIECE_BYTES)
+    assert each_rank.everything(["auto"]) == 3
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_transposes_halos_gradients_and_bad_input(mpi, ranks):
+    backends = [*MPI_BACKENDS, "gloo"] if mpi else ["auto"]
+    checked = launching.launch("tests.pencil.ranks:everything", ranks, backends, mpi=mpi, timeout=300)
+    assert checked == [3 * len(backends) * len(grids(ranks))] * ranks
+
+
+def test_a_count_and_an_offset_past_2_to_the_31(mpi):
+    if psutil.virtual_memory().available < 14 * 2**30:
+        pytest.skip("needs 14 GiB of free memory")
+    backends = ["auto", "mpi-alltoallv"] if mpi else ["auto"]
+    assert min(launching.launch("tests.pencil.ranks:past_2_to_the_31", 2, backends, mpi=mpi)) > 2**31
+
+
+def test_a_rank_that_stops_ends_the_others(mpi):
+    with pytest.raises(ChildProcessError, match=r"noticed after [23] s: another rank"):
+        launching.launch("tests.pencil.ranks:one_rank_stops", 2, "stalls", mpi=mpi, timeout=120)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["everything", "past_2_to_the_31"])
+def test_two_nccl_ranks(job):
+    assert all(launching.launch(f"tests.pencil.ranks:{job}", 2, ["nccl"], True, mpi=False, timeout=120))
+
+
+@pytest.mark.gpu
+def test_cuda_tensors_through_host_memory(mpi):
+    backends = MPI_BACKENDS if mpi else ["gloo"]
+    assert all(launching.launch("tests.pencil.ranks:everything", 2, backends, True, mpi=mpi, timeout=120))
