@@ -34,8 +34,8 @@ bool lines_aligned(const CopyLayout& layout, size_t x_axis) {
 void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
   CopyTile& tile = plan.tile;
   const int e = layout.element_bytes, per_chunk = kChunk / e;
-  const int tile_bytes = TUNE(tile_bytes, e <= 2 ? 32768 : 16384);
-  const int row_bytes = TUNE(row_bytes, e <= 4 ? 256 : 512);
+  const int tile_bytes = TUNE(tile_bytes, 8192);
+  const int row_bytes = TUNE(row_bytes, e <= 4 && rows_aligned(layout, kLine) ? 128 : 256);
   const bool to_narrow = tile.x.dst_stride == tile.y.size * e && tile.y.size * e < 2 * kLine &&
                          tile.y.size * e != kLine && tile.y.size <= kLine;
   plan.kernel = to_narrow ? CopyKernel::kInterleave : CopyKernel::kTiles;
@@ -48,10 +48,10 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
     // A narrow source leaves room for longer rows.
     const int64_t wanted = std::max<int64_t>(row_bytes, tile_bytes / tile.x.size / kLine * kLine);
     const int64_t chunks = std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
-    tile.lane_shift = std::min(log2_ceil(chunks), TUNE(lanes, 3));
+    tile.lane_shift = std::min(log2_ceil(chunks), TUNE(lanes, 4));
     tile.height = static_cast<int>(round_up(chunks, 1 << tile.lane_shift)) * per_chunk;
   }
-  const int line_bytes = std::max(TUNE(minline, kLine), tile_bytes / tile.height / TUNE(minline, kLine) * TUNE(minline, kLine));
+  const int line_bytes = std::max(kLine, tile_bytes / tile.height / kLine * kLine);
   tile.width = TileDivisor(static_cast<int>(std::min<int64_t>(line_bytes / e, tile.x.size)));
 }
 
@@ -73,7 +73,6 @@ int lay_out_lines(const CopyLayout& layout, size_t x_axis, CopyTile& tile) {
 
 void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   CopyTile& tile = plan.tile;
-  tile.streaming = TUNE(cs, 0);
   tile.x = layout.axes[x_axis];
   tile.y = layout.axes[0];
   choose_extents(layout, plan);
@@ -89,19 +88,10 @@ void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   };
   const int64_t across = ceil_div(tile.x.size, tile.width.value);
   const int64_t down = ceil_div(tile.y.size + std::max(tile.halo - 1, 0), tile.height);
-  const int order = TUNE(order, 0);
-  if (order == 0) {
-    // Tiles run in the destination's order: memory takes scattered reads better than scattered writes.
-    add(tile.y, down, 0, tile.height);
-    for (size_t d = 1; d < layout.axes.size(); ++d) {
-      d == x_axis ? add(tile.x, across, tile.width.value, 0) : plan.places.add(layout.axes[d]);
-    }
-  } else {
-    const int64_t groups = ceil_div(down, order), group = ceil_div(down, groups);
-    add(tile.y, group, 0, tile.height);
-    add(tile.x, across, tile.width.value, 0);
-    add(tile.y, groups, 0, tile.height * group);
-    for (size_t d = 1; d < layout.axes.size(); ++d) if (d != x_axis) plan.places.add(layout.axes[d]);
+  // Tiles run in the destination's order: memory takes scattered reads better than scattered writes.
+  add(tile.y, down, 0, tile.height);
+  for (size_t d = 1; d < layout.axes.size(); ++d) {
+    d == x_axis ? add(tile.x, across, tile.width.value, 0) : plan.places.add(layout.axes[d]);
   }
   plan.blocks = plan.places.count();
 }

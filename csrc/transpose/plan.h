@@ -26,7 +26,6 @@ struct CopyTile {
   int skew_shift;      // 16 bytes of padding follow every 2^skew_shift, against bank conflicts
   bool dense;          // the lines follow each other in the source, and are loaded as one
   TileDivisor chunks;  // loaded for each line
-  int streaming;
   int lane_shift;      // 2^lane_shift neighbouring threads write neighbouring chunks of a row
   TileDivisor narrow;  // kInterleave: y.size
 };

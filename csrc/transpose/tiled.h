@@ -126,7 +126,7 @@ class TileCopy {
   }
 
   template <class Next>
-  REPRO_HD void store_chunk(E* target, const Next& next) const {
+  REPRO_HD static void store_chunk(E* target, const Next& next) {
     Chunk chunk{};
     if constexpr (kBytes == kChunk) {
       chunk = next(0);
@@ -139,9 +139,10 @@ class TileCopy {
       }
     }
 #ifdef __CUDA_ARCH__
-    if (tile_.streaming) return __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<uint4&>(chunk));
-#endif
+    __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<uint4&>(chunk));
+#else
     *reinterpret_cast<Chunk*>(target) = chunk;
+#endif
   }
 
   const CopyTile& tile_;

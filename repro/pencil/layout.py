@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import index
 from typing import Any
 
 from repro.pencil.geometry import PENCILS, check_pencil
+from repro.records import TensorSpec
 
 PerPencil = Sequence[int] | Mapping[str, Sequence[int]] | None
 
@@ -27,13 +29,10 @@ class Layout:
     order: tuple[int, ...]  # the axes, from the outermost in memory
     padding: tuple[int, ...]  # unused elements at the end of each axis
 
-    def strides(self, shape: Sequence[int]) -> tuple[list[int], int]:
+    def strides(self, shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
         """Those of a pencil of that shape, and the elements that it takes."""
-        strides, elements = [0] * 3, 1
-        for axis in reversed(self.order):
-            strides[axis] = max(elements, 1)
-            elements *= shape[axis] + self.padding[axis]
-        return strides, elements
+        padded = [size + extra for size, extra in zip(shape, self.padding, strict=True)]
+        return TensorSpec.dense(padded, "", self.order).strides, math.prod(padded)
 
 
 def layouts(order: PerPencil, padding: PerPencil) -> dict[str, Layout]:

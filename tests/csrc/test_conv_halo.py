@@ -100,7 +100,7 @@ def test_strides_past_2_to_the_32(device, tier, dim):
 
     conv = Tiled((2, 2, 2, 8, 32), (2, 2, 3, 3, 3), padding=(1, 1, 1), tier=tier)
     check_all_passes(conv, torch.bfloat16, device, place)
-    assert conv.taken == [dim != 1] * 3  # such channels are left to the general kernel
+    assert all(conv.taken)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)

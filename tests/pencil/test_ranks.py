@@ -45,8 +45,11 @@ def test_a_rank_that_stops_ends_the_others(mpi):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", ["everything", "past_2_to_the_31"])
-def test_two_nccl_ranks(job):
-    assert all(launching.launch(f"tests.pencil.ranks:{job}", 2, ["nccl"], True, mpi=False, timeout=120))
+@pytest.mark.parametrize("backend", ["nccl", "nvshmem"])
+def test_two_ranks_on_gpus(backend, job):
+    if backend == "nvshmem":
+        pytest.importorskip("nvshmem")
+    assert all(launching.launch(f"tests.pencil.ranks:{job}", 2, [backend], True, mpi=False, timeout=120))
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ class Stage {
   }
 
   void copy(const Window& window, const Placement& at, int first) {
-    for (int thread = 0; thread < kWarpgroup; ++thread) stage<6>(window, at, thread, &slots_[first], [] {});
+    for (int thread = 0; thread < kWarpgroup; ++thread) stage<48>(window, at, thread, &slots_[first], [] {});
     for (size_t i = size_; i < slots_.size(); ++i) {
       if (slots_[i].word[0] != kPoison.word[0]) throw std::logic_error("a window was staged past its stage");
     }
@@ -81,7 +81,7 @@ void run_stencil(const Stencil& p) {
   std::vector<StencilSums<T, kChannels, kTiles, kRolling>> threads(kStencilConsumers * kWarpgroup);
   const int count = static_cast<int>(threads.size());
   for (int index = 0; index < p.works; ++index) {
-    const StencilWork work = p.work(index);
+    const StencilWork work = p.work(p.in_order(index));
     for (int t = 0; t < count; ++t) threads[t].template start<0>(p, work, t);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0; chunk < p.chunks_of(work, i); ++chunk) {

@@ -11,7 +11,7 @@
 
 namespace repro::halo {
 
-template <Tier kTier, int kProducers, int kRounds>
+template <Tier kTier, int kProducers, int kWords>
 REPRO_DEVICE void produce(const Gradient& p, Ring<kTier>& ring, int producer) {
   int turn = 0;
   for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
@@ -19,7 +19,7 @@ REPRO_DEVICE void produce(const Gradient& p, Ring<kTier>& ring, int producer) {
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value, ring.advance()) {
       if (kProducers > 1 && (turn ^= 1) == producer) continue;
       p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int slot) {
-        stage<kRounds>(window, at, threadIdx.x % kWarpgroup, ring.slots() + slot, [&] {
+        stage<kWords>(window, at, threadIdx.x % kWarpgroup, ring.slots() + slot, [&] {
           if (slot == 0) ring.wait_empty();
         });
       });
@@ -67,7 +67,7 @@ __global__ void __launch_bounds__((kGradientConsumers + gradient_producers(kTier
   Ring<kTier> ring(p.stages, p.stage_slots(), kGradientConsumers, 0, false);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kGradientConsumers) {
-    produce<kTier, kProducers.warpgroups, kProducers.rounds>(p, ring, role - kGradientConsumers);
+    produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kGradientConsumers);
   } else {
     consume<kTier, T, kWidth>(p, ring, role);
   }

@@ -58,7 +58,7 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   // The rows and columns of the product that are dropped still read, so the stage has room for them.
   p.y_slots = round_up((rows - p.fold) * y.row_step + 8 * y.group_step, 8);
   p.x_slots = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + p.width / 8 * x.group_step, 8);
-  p.stages = std::min(stages_that_fit(p.stage_slots(), device), TUNE(stages, 3));
+  p.stages = std::min(stages_that_fit(p.stage_slots(), device), 3);
 
   p.row_steps = rows / rows_in_step;
   p.column_steps = ceil_div(columns, 16);
@@ -115,8 +115,10 @@ void add_tilings(const ConvParams& params, const Device& device, int kernel, Gra
     for (const int rows : {1, 2, 4, 6, 8, 16}) {
       p.tile_rows = rows;
       if (!lay_out_tile(params, device, p)) continue;
-      const double cycles = split_positions(device, p);
-      all.push_back({{nullptr, p.works * int64_t{sizeof(float)} * p.part_size()}, kernel, p, cycles});
+      for (; p.stages >= 2; --p.stages) {
+        const double cycles = split_positions(device, p);
+        all.push_back({{nullptr, p.works * int64_t{sizeof(float)} * p.part_size()}, kernel, p, cycles});
+      }
     }
   }
 }

@@ -18,7 +18,7 @@ struct GradientWidths<Tier::kSm90> {
 };
 
 REPRO_HD constexpr Producers gradient_producers(Tier tier, int width) {
-  return tier == Tier::kSm90 && width <= 128 ? Producers{2, 6} : Producers{1, 9};
+  return tier == Tier::kSm90 && width <= 128 ? Producers{2, 48} : Producers{1, 72};
 }
 
 // Its addresses are null until bind().

@@ -106,8 +106,6 @@ class Ring {
   REPRO_DEVICE void release() const { arrive(empty()); }
 
   REPRO_DEVICE void filled() const {
-    ptx::cp_async_commit();
-    ptx::cp_async_wait<0>();
     Engine<kTier>::publish();
     arrive(full());
   }

@@ -19,9 +19,6 @@ const char* out_of_range(const ConvParams& params) {
   for (int d = 0; d < 5; ++d) span += (params.w.size[d] - 1) * params.w.stride[d];
   if (span > kMaxIndex) return "the weight spans more than 2^31 elements";
   if (std::max(params.x.size[1], params.y.size[1]) > 1 << 24) return "there are more than 2^24 channels";
-  for (const View* view : {&params.x, &params.y}) {
-    if (view->size[1] > 1 && view->stride[1] >> 32) return "channels lie 2^32 elements or more apart";
-  }
   for (int d = 0; d < 3; ++d) {
     if (std::max({params.stride[d], params.dilation[d], params.w.size[d + 2]}) > 1024) {
       return "a stride, a dilation or an extent of the weight is over 1024";
@@ -39,7 +36,7 @@ bool is_vectorised(const View& view, int axis, int count) {
 Input input_of(const View& view, int64_t groups, bool allow_pairs) {
   Input input{nullptr, {}, {view.size[2], view.size[3], view.size[4]}, view.stride[0], view.stride[2], narrow(view.size[1] / groups, "the channels")};
   const bool whole = input.channels % 8 == 0;
-  input.window.channel_stride = view.size[1] == 1 ? 0 : narrow<uint32_t>(view.stride[1], "a channel's stride");
+  input.window.channel_stride = view.stride[1];
   input.window.load = whole && is_vectorised(view, 1, 8)           ? Load::kSlots
                       : !allow_pairs || !is_vectorised(view, 4, 2) ? Load::kScalars
                       : whole                                      ? Load::kPairs
@@ -81,7 +78,7 @@ void StageCost::add_window(const Window& window, Producers producers) {
   const bool slots = window.load == Load::kSlots;
   shared += window.items * (slots ? 0.125 + 1.0 / std::min(window.groups, 4) : 0.65);
   bytes += window.items * columns_per_item(window.load) * sizeof(Slot);
-  latency += (ceil_div(rounds, slots ? rounds : producers.rounds) * 1000.0 + rounds * (slots ? 60 : 130)) / producers.warpgroups;
+  latency += (ceil_div(rounds, batch_items(window.load, producers.words)) * 1000.0 + rounds * (slots ? 60 : 130)) / producers.warpgroups;
 }
 
 // The largest term, and something for the others, since they never overlap fully.

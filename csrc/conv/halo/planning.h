@@ -15,9 +15,9 @@ namespace repro::halo {
 constexpr int kMaxStages = 8, kControlBytes = 256;
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 
-// How a kernel stages: with one warpgroup or two that take turns, each thread with `rounds` items in flight.
+// How a kernel stages: with one warpgroup or two that take turns, each thread with `words` in flight.
 struct Producers {
-  int warpgroups, rounds;
+  int warpgroups, words;
 };
 
 template <class Params>

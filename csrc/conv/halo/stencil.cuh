@@ -24,22 +24,25 @@ REPRO_DEVICE void fetch_weights(const Stencil& p, const Ring<kTier>& ring, int b
     if (bytes) ptx::bulk_load(ptx::shared_address(to), from, bytes, ring.full());
   } else {
     for (int i = thread; i < p.weight_slots; i += kWarpgroup) ptx::cp_async(ptx::shared_address(to + i), from + i);
+    ptx::cp_async_commit();
   }
 }
 
-template <Tier kTier, int kProducers, int kRounds>
+template <Tier kTier, int kProducers, int kWords>
 REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
   const int thread = threadIdx.x % kWarpgroup;
   int turn = 0;
-  for (uint32_t index = blockIdx.x << p.run_bits; index < p.works; index = p.next_work(index, gridDim.x)) {
-    const StencilWork work = p.work(index);
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    // A lone producer has no registers to spare for runs, so its plan has none.
+    const StencilWork work = p.work(kProducers > 1 ? p.in_order(index) : index);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0, chunks = p.chunks_of(work, i); chunk < chunks; ++chunk, ring.advance()) {
         if (kProducers > 1 && (turn ^= 1) == producer) continue;
-        stage<kRounds>(p.source.window, p.place(work, i, chunk), thread, ring.slots(), [&] {
+        stage<kWords>(p.source.window, p.place(work, i, chunk), thread, ring.slots(), [&] {
           ring.wait_empty();
           fetch_weights(p, ring, p.weight_block(work, i, chunk), thread);
         });
+        if constexpr (kTier == Tier::kSm80) ptx::cp_async_wait<0>();
         ring.filled();
       }
     }
@@ -66,8 +69,8 @@ REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount]
 template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
 REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
   StencilSums<T, kChannels, kTiles, kRolling> sums;
-  for (uint32_t index = blockIdx.x << p.run_bits; index < p.works; index = p.next_work(index, gridDim.x)) {
-    const StencilWork work = p.work(index);
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    const StencilWork work = p.work(p.in_order(index));
     sums.template start<0>(p, work, threadIdx.x);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
@@ -101,7 +104,7 @@ __global__ void __launch_bounds__((kStencilConsumers + stencil_producers(kTier, 
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kStencilConsumers) {
     if constexpr (kHopper) ptx::setmaxnreg_dec<kTwo ? 96 : 56>();
-    produce<kTier, kProducers.warpgroups, kProducers.rounds>(p, ring, role - kStencilConsumers);
+    produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
   } else {
     if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 224>();
     consume<kTier, T, kChannels, kTiles, kRolling>(p, ring, role);

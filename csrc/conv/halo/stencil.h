@@ -65,7 +65,9 @@ struct Stencil {
 
   int works, segment;  // output planes in a work
   IndexDivisor group_tiles, channel_tiles, column_tiles, row_tiles, segments;
-  int run_bits;       // a block takes 2^run_bits neighbouring works in a row, so that it completes its own cache lines
+  // Up to `in_runs`, a block takes 2^run_bits neighbouring works in a row, and so completes its own cache lines.
+  int run_bits, in_runs;
+  IndexDivisor blocks;
   bool planes_first;  // neighbouring planes run together, since they share their source through L2
 
   int stages, window_slots, weight_slots;
@@ -77,8 +79,11 @@ struct Stencil {
 
   REPRO_HD int stage_slots() const { return window_slots + weight_slots; }
 
-  REPRO_HD uint32_t next_work(uint32_t index, uint32_t blocks) const {
-    return ++index & ((1 << run_bits) - 1) ? index : index + ((blocks - 1) << run_bits);
+  // The work that has this place in the order of the blocks.
+  REPRO_HD uint32_t in_order(uint32_t index) const {
+    const uint32_t turn = blocks.quotient(index), within = turn & ((1 << run_bits) - 1);
+    const uint32_t block = index - turn * blocks.value;
+    return index < static_cast<uint32_t>(in_runs) ? (turn - within) * blocks.value + (block << run_bits) + within : index;
   }
 
   REPRO_HD StencilWork work(uint32_t index) const {

@@ -137,8 +137,12 @@ bool divide_work(const Lowered& l, const Device& device, Stencil& p) {
   p.column_tiles = column_tiles;
   p.row_tiles = row_tiles;
   p.segments = segments;
-  p.planes_first = TUNE(pf, !p.shape.rolling && p.depth_taps > 1);
-  while (p.run_bits < TUNE(run, 3) && p.works >> p.run_bits >= 64 * device.multiprocessors) ++p.run_bits;
+  p.planes_first = !p.shape.rolling && p.depth_taps > 1;
+  p.blocks = device.multiprocessors;
+  const bool ragged = p.store == Store::kPairs || p.store == Store::kScalars;
+  p.run_bits = stencil_producers(device.tier, p.shape).warpgroups > 1 ? TUNE(run, ragged ? 5 : 0) : 0;
+  while (p.run_bits > 0 && p.works >> p.run_bits < 2 * device.multiprocessors) --p.run_bits;
+  p.in_runs = p.works - p.works % (device.multiprocessors << p.run_bits);
   return true;
 }
 
@@ -192,11 +196,8 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
   p.row_step = static_cast<int>(l.rows.step);
   describe_result(l, p);
   if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
-  // More stages would take from L1, which holds the loads in flight.
-  p.stages = std::min(stages_that_fit(p.stage_slots(), device), TUNE(stages, 4));
-  if (p.stages < 2 || !divide_work(l, device, p) || !describe_packing(l, p, piece.packing)) return {};
+  if (stages_that_fit(p.stage_slots(), device) < 2 || !divide_work(l, device, p) || !describe_packing(l, p, piece.packing)) return {};
   piece.result_offset = l.result_offset;
-  piece.cycles = estimate(p, device);
   return piece;
 }
 
@@ -233,8 +234,12 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
     for (const int groups : {1, 2, 4, 6, 8}) {
       if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
       for (const Tiling tiling : tilings(l, shapes[kernel].tiles)) {
-        if (auto piece = build(l, device, shapes[kernel], groups, tiling)) {
-          piece->kernel = kernel;
+        auto piece = build(l, device, shapes[kernel], groups, tiling);
+        if (!piece) continue;
+        Stencil& p = piece->stencil;
+        piece->kernel = kernel;
+        for (p.stages = 2; p.stages <= std::min(stages_that_fit(p.stage_slots(), device), 4); ++p.stages) {
+          piece->cycles = estimate(p, device);
           all.push_back(*piece);
         }
       }

@@ -15,13 +15,13 @@ struct StencilShapes {
 
 template <>
 struct StencilShapes<Tier::kSm90> {
-  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false}, {64, 2, false}, {64, 4, false}, {96, 2, false}, {96, 4, false}, {128, 2, false}, {192, 2, false},
-                                          {8, 4, true},   {16, 4, true},  {32, 2, true},  {32, 4, true},  {64, 2, true}};
+  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false}, {64, 2, false}, {64, 4, false}, {96, 2, false}, {128, 2, false}, {192, 2, false},
+                                          {8, 4, true},   {16, 4, true},  {32, 2, true},  {64, 2, true}};
 };
 
 // The registers that the sums leave go to the producers.
 REPRO_HD constexpr Producers stencil_producers(Tier tier, StencilShape shape) {
-  return tier == Tier::kSm80 ? Producers{1, 6} : shape.sums() <= 128 ? Producers{2, 6} : Producers{1, 3};
+  return tier == Tier::kSm80 ? Producers{1, 48} : shape.sums() <= 128 ? Producers{2, 48} : Producers{1, 24};
 }
 
 // One launch. Its addresses are null until bind().

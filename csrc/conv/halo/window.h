@@ -5,10 +5,6 @@
 
 #include "common/divisor.h"
 
-#ifdef __CUDACC__
-#include "common/ptx_sm80.cuh"
-#endif
-
 namespace repro::halo {
 
 constexpr int kWarpgroup = 128;
@@ -27,7 +23,7 @@ REPRO_HD constexpr int columns_per_item(Load load) {
 // An item is one thread's unit of work: 8 channels of one or two columns.
 struct Window {
   Load load;
-  uint32_t channel_stride;
+  int64_t channel_stride;
   int row_stride, column_stride;
   int groups;         // of 8 channels
   int items;          // in all groups
@@ -105,6 +101,17 @@ REPRO_HD T read_only(const void* address) {
 #endif
 }
 
+// The rest of the line holds channels for the next stages, so L2 fetches it too.
+REPRO_HD void read_slot(uint32_t (&to)[4], const uint16_t* address) {
+#ifdef __CUDA_ARCH__
+  asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
+      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+      : "l"(address));
+#else
+  for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->word[i];
+#endif
+}
+
 // The low or the high halves of 8 words.
 REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
   Slot slot;
@@ -119,102 +126,67 @@ REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
   return slot;
 }
 
-// What lies outside a tensor is read from here, which takes fewer instructions than leaving a load out.
-#ifdef __CUDACC__
-static __device__ Slot zeros;
-#else
-inline Slot zeros;
-#endif
+// Items of one thread that are in flight together, given room for `words` registers of data.
+REPRO_HD constexpr int batch_items(Load load, int words) { return load == Load::kSlots ? words / 5 : words / 8; }
 
-// An item's place in the tensor and in the stage.
-struct Located {
-  const uint16_t* from;
-  uint32_t channel_stride;
-  int channels;  // that exist, from its first on
-  int target;    // negative past the window's end
-};
-
-template <Load kLoad>
-REPRO_HD Located locate(const Window& window, const Placement& at, int index) {
-  const Item item = item_at<kLoad>(window, index, at.skip);
-  const int channels = at.channels - 8 * item.group;
-  const bool staged = index < window.items;
-  const bool exists = staged & at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
-  const uint32_t stride = kLoad == Load::kSlots ? 1 : window.channel_stride;
-  const uint16_t* from = at.origin + uint64_t{stride} * static_cast<uint32_t>(8 * item.group) +
-                         static_cast<uint32_t>(item.row * window.row_stride + item.column * window.column_stride);
-  return {exists ? from : reinterpret_cast<const uint16_t*>(&zeros), exists ? stride : 0, exists ? channels : 0,
-          staged ? window.slot(item.group, item.row, item.column) - at.skip : -1};
-}
-
-// Loads the item of this round and of up to kRounds - 1 more, and only then stores them.
-template <Load kLoad, int kRounds, class Ready>
-REPRO_HD void stage_rounds(const Window& window, const Placement& at, int first, int thread, const Located& item,
-                           Slot* slots, Ready& ready) {
-  uint32_t words[8];
-  REPRO_UNROLL
-  for (uint32_t c = 0; c < 8; ++c) {
-    const uint16_t* from = item.from + uint64_t{item.channel_stride} * c;
-    words[c] = kLoad != Load::kPairs && static_cast<int>(c) >= item.channels ? 0
-               : kLoad == Load::kScalars                                     ? read_only<uint16_t>(from)
-                                                                             : read_only<uint32_t>(from);
-  }
-  if constexpr (kRounds > 1) {
-    const Located next = locate<kLoad>(window, at, (first += kWarpgroup) + thread);
-    first < window.items ? stage_rounds<kLoad, kRounds - 1>(window, at, first, thread, next, slots, ready) : ready();
-  } else {
-    ready();
-  }
-  if (item.target < 0) return;
-  // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
-  const bool swapped = kLoad != Load::kScalars && window.phase_bits == 0 && (thread & 4);
-  const int next_column = window.slot(0, 0, 1);
-  slots[item.target + (swapped ? next_column : 0)] = halves(words, swapped);
-  if (kLoad != Load::kScalars) slots[item.target + (swapped ? 0 : next_column)] = halves(words, !swapped);
-}
-
-template <Load kLoad, int kRounds, class Ready>
+template <Load kLoad, int kWords, class Ready>
 REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
-  for (int first = 0; first < window.items; first += kRounds * kWarpgroup) {
-    const auto once = [&] { first == 0 ? ready() : void(); };
-    stage_rounds<kLoad, kRounds>(window, at, first, thread, locate<kLoad>(window, at, first + thread), slots, once);
-  }
-}
-
-// Slots that the tensor already has pass through no register.
-REPRO_HD void copy_slots(const Window& window, const Placement& at, int thread, Slot* slots) {
-  constexpr int kTogether = 4;
-  for (int first = 0; first < window.items; first += kTogether * kWarpgroup) {
-    Located items[kTogether];
+  constexpr int kBatch = batch_items(kLoad, kWords), kItemWords = kLoad == Load::kSlots ? 4 : 8;
+  const int next_column = window.slot(0, 0, 1);
+  // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
+  const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
+  for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
+    uint32_t words[kBatch][kItemWords] = {};
+    int targets[kBatch] = {};
     REPRO_UNROLL
-    for (int i = 0; i < kTogether; ++i) items[i] = locate<Load::kSlots>(window, at, first + i * kWarpgroup + thread);
+    for (int b = 0; b < kBatch; ++b) {
+      const int index = first + b * kWarpgroup + thread;
+      if (index >= window.items) break;
+      const Item item = item_at<kLoad>(window, index, at.skip);
+      targets[b] = window.slot(item.group, item.row, item.column) - at.skip;
+      const int channels = at.channels - 8 * item.group;
+      const bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
+      const int64_t channel_stride = kLoad == Load::kSlots ? 1 : window.channel_stride;
+      const uint16_t* from = at.origin + 8 * item.group * channel_stride +
+                             (item.row * window.row_stride + item.column * window.column_stride);
+      if constexpr (kLoad == Load::kSlots) {
+        if (exists) read_slot(words[b], from);
+      } else {
+        REPRO_UNROLL
+        for (int c = 0; c < 8; ++c, from += channel_stride) {
+          if (!exists || (kLoad != Load::kPairs && c >= channels)) continue;
+          words[b][c] = kLoad == Load::kScalars ? read_only<uint16_t>(from) : read_only<uint32_t>(from);
+        }
+      }
+    }
+    if (first == 0) ready();
     REPRO_UNROLL
-    for (const Located& item : items) {
-      if (item.target < 0) continue;
-#ifdef __CUDA_ARCH__
-      ptx::cp_async(ptx::shared_address(slots + item.target), item.from, item.channels ? 16 : 0);
-#else
-      slots[item.target] = item.channels ? *reinterpret_cast<const Slot*>(item.from) : Slot{};
-#endif
+    for (int b = 0; b < kBatch; ++b) {
+      if (first + b * kWarpgroup + thread >= window.items) break;
+      if constexpr (kLoad == Load::kSlots) {
+        slots[targets[b]] = {{words[b][0], words[b][1], words[b][2], words[b][3]}};
+      } else {
+        slots[targets[b] + (swapped ? next_column : 0)] = halves(words[b], swapped);
+        if (kLoad != Load::kScalars) slots[targets[b] + (swapped ? 0 : next_column)] = halves(words[b], !swapped);
+      }
     }
   }
 }
 
-// One thread's share of a warpgroup's copy, with kRounds items in flight. It calls ready() once, before it
-// writes a slot. On a GPU the caller then waits for the thread's cp_async() copies.
-template <int kRounds, class Ready>
+// One thread's share of a warpgroup's copy. It calls ready() once, when its first loads are in flight and
+// before it writes a slot.
+template <int kWords, class Ready>
 REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
   keep_in_place(thread);
   switch (window.load) {
     case Load::kPairs:
-      return stage_as<Load::kPairs, kRounds>(window, at, thread, slots, ready);
+      return stage_as<Load::kPairs, kWords>(window, at, thread, slots, ready);
     case Load::kSlots:
-      ready();
-      return copy_slots(window, at, thread, slots);
+      return stage_as<Load::kSlots, kWords>(window, at, thread, slots, ready);
     case Load::kRaggedPairs:
-      return stage_as<Load::kRaggedPairs, 3>(window, at, thread, slots, ready);
+      return stage_as<Load::kRaggedPairs, kWords>(window, at, thread, slots, ready);
     default:
-      return stage_as<Load::kScalars, kRounds>(window, at, thread, slots, ready);
+      return stage_as<Load::kScalars, kWords>(window, at, thread, slots, ready);
   }
 }
 

@@ -13,7 +13,7 @@ from repro.pencil.workspace import Workspace
 
 __all__ = ["BACKENDS", "LostRank", "Transport", "check", "choose", "world"]
 
-BACKENDS = ("auto", "gloo", "nccl", "mpi", "mpi-alltoall", "mpi-alltoallv")
+BACKENDS = ("auto", "gloo", "nccl", "nvshmem", "mpi", "mpi-alltoall", "mpi-alltoallv")
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 
@@ -48,12 +48,18 @@ def check(backend: str, ranks: World) -> None:
 def choose(backend: str, ranks: World, device: torch.device, workspace: Workspace) -> Transport:
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"local is on {device}; expected the CPU or a CUDA device")
-    if backend == "nccl" and device.type != "cuda":
-        raise ValueError(f"local is on {device}, and backend 'nccl' moves CUDA tensors only")
+    if backend in ("nccl", "nvshmem") and device.type != "cuda":
+        raise ValueError(f"local is on {device}, and backend {backend!r} moves CUDA tensors only")
     if ranks.size == 1:
         return Transport(ranks, device, workspace)
     if backend == "auto" and isinstance(ranks, distributed.TorchWorld):
         backend = "nccl" if device.type == "cuda" else "gloo"
+    if backend == "nvshmem":
+        try:
+            from repro.pencil.transports.shmem import Shmem
+        except ImportError as error:
+            raise RuntimeError(f"backend 'nvshmem' needs nvshmem4py ({error}); install cuda-repro[nvshmem]") from None
+        return Shmem(ranks, device)
     if backend in ("gloo", "nccl"):
         return distributed.Distributed(ranks, device if backend == "nccl" else CPU, workspace)
     from repro.pencil.transports import mpi, mpi_collective
