@@ -22,7 +22,7 @@ int64_t band_height(const GemmParams& p, const Tiling& tiling) {
   if (tiling.shape.m == 1) return 1;
   const auto square = static_cast<int64_t>(std::sqrt(tiling.workers * tiling.shape.n / tiling.shape.m));
   const int64_t cached = (int64_t{8} << 20) / (tiling.shape.m * std::max<int64_t>(p.k, 1) * size_of(p.dtype));
-  return TUNE(band, std::max<int64_t>({square, std::min(cached, 2 * square), 1}));
+  return std::max<int64_t>({square, std::min(cached, 2 * square), 1});
 }
 
 }  // namespace

@@ -6,7 +6,6 @@
 // Limits: aligned operands and extents up to 2^30, which slabs.cpp sees to.
 #include "common/cuda_check.h"
 #include "common/tensor_map.h"
-#include "common/tune.h"
 #include "gemm/sm90_epilogue.cuh"
 
 namespace repro::sm90 {
@@ -188,7 +187,7 @@ CUtensorMap map_of(const Lines& lines, const GemmParams& p) {
   const TensorMapAxis k{p.k, pitch, 128 / bytes}, outer{lines.outer, pitch, kBoxSide};
   const TensorMapAxis batch{lines.batch_stride ? p.batch : 1, lines.batch_stride ? lines.batch_stride * bytes : pitch, 1};
   return make_tensor_map(lines.data, type, {lines.along_k() ? k : outer, lines.along_k() ? outer : k, batch}, 128,
-                         static_cast<CUtensorMapL2promotion>(TUNE(promotion, CU_TENSOR_MAP_L2_PROMOTION_L2_256B)));
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 template <class T, int kWidth>

@@ -34,9 +34,6 @@ void copy_cuda(const CopyParams& params, Stream stream) {
         copy_kernel<E, CopyKernel::kElements>, copy_kernel<E, CopyKernel::kRows>,
         copy_kernel<E, CopyKernel::kTiles>, copy_kernel<E, CopyKernel::kInterleave>};
     const auto kernel = kKernels[static_cast<int>(plan.kernel)];
-#ifdef REPRO_TUNE
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 200000);
-#endif
     kernel<<<grid_of(plan.blocks), kCopyThreads, plan.shared_bytes, stream>>>(plan);
   });
   check_launch(name_of(plan.kernel));

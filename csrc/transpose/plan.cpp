@@ -2,13 +2,13 @@
 
 #include <algorithm>
 
-#include "common/tune.h"
-
 namespace repro {
 namespace {
 
 constexpr int kChunk = sizeof(Chunk);
 constexpr int kLine = 128;          // bytes of a cache line, and of all banks of shared memory
+constexpr int kAtom = 64;  // bytes that memory writes at once; a part of one costs a read too
+constexpr int kLargeCopy = 16 << 20;  // bytes that give every multiprocessor several large tiles
 constexpr int kSmallestTile = 768;  // bytes; below it a block has too little to do
 constexpr int kShortestRow = 96;    // bytes; below it most chunks of a row are partial
 
@@ -34,8 +34,11 @@ bool lines_aligned(const CopyLayout& layout, size_t x_axis) {
 void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
   CopyTile& tile = plan.tile;
   const int e = layout.element_bytes, per_chunk = kChunk / e;
-  const int tile_bytes = TUNE(tile_bytes, 8192);
-  const int row_bytes = TUNE(row_bytes, e <= 4 && rows_aligned(layout, kLine) ? 128 : 256);
+  int64_t bytes = e;
+  for (const CopyAxis& axis : layout.axes) bytes *= axis.size;
+  // Small tiles keep more blocks in flight, which pays unless both sides of a tile are short runs of memory.
+  const bool small = e > 4 || std::min(tile.x.size, tile.y.size) * e < kLine || bytes < kLargeCopy;
+  const int tile_bytes = small ? 8192 : 32768;
   const bool to_narrow = tile.x.dst_stride == tile.y.size * e && tile.y.size * e < 2 * kLine &&
                          tile.y.size * e != kLine && tile.y.size <= kLine;
   plan.kernel = to_narrow ? CopyKernel::kInterleave : CopyKernel::kTiles;
@@ -43,12 +46,11 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
     tile.height = static_cast<int>(tile.y.size);
     tile.narrow = TileDivisor(tile.height);
   } else {
-    const int sector = TUNE(sector, 32);
-    tile.halo = rows_aligned(layout, TUNE(need, 16)) ? 0 : sector / e;
+    tile.halo = rows_aligned(layout, kAtom) ? 0 : kAtom / e;
     // A narrow source leaves room for longer rows.
-    const int64_t wanted = std::max<int64_t>(row_bytes, tile_bytes / tile.x.size / kLine * kLine);
+    const int64_t wanted = std::max<int64_t>(2 * kLine, tile_bytes / tile.x.size / kLine * kLine);
     const int64_t chunks = std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
-    tile.lane_shift = std::min(log2_ceil(chunks), TUNE(lanes, 4));
+    tile.lane_shift = std::min(log2_ceil(chunks), 4);
     tile.height = static_cast<int>(round_up(chunks, 1 << tile.lane_shift)) * per_chunk;
   }
   const int line_bytes = std::max(kLine, tile_bytes / tile.height / kLine * kLine);
@@ -77,7 +79,7 @@ void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   tile.y = layout.axes[0];
   choose_extents(layout, plan);
   plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
-  while (plan.shared_bytes > TUNE(smem, 48 * 1024)) {
+  while (plan.shared_bytes > 48 * 1024) {
     tile.width = TileDivisor(round_up(tile.width.value / 2, kChunk / layout.element_bytes));
     plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
   }

@@ -39,7 +39,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def move(source: Tensor, out: Tensor) -> None:
     """With our permute kernel, where it is built."""
-    if source.numel() and source.device == out.device and native.available(out.device):
+    if source.device != out.device:  # torch's copy between devices can lose a pending conjugation
+        source = source.resolve_conj().resolve_neg().to(out.device)
+    if source.numel() and native.available(out.device):
         copies.permuted(source, tuple(range(source.dim())), "native", out)
     else:
         out.copy_(source)

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "conv/halo/cost.h"
+
 namespace repro::halo {
 namespace {
 
@@ -76,16 +78,6 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   p.planes = p.y.extent[0];
   p.tiles = static_cast<int>(tiles);
   return true;
-}
-
-double stage_cycles(const Gradient& p, const Device& device) {
-  const Producers producers = gradient_producers(device.tier, p.width);
-  StageCost stage;
-  stage.add_products(std::min(p.taps[2], kGradientConsumers) * p.row_steps * p.column_steps, p.width);
-  stage.add_window(p.y.window, producers);
-  for (int plane = 0; plane < p.tile[2]; ++plane) stage.add_window(p.x.window, producers);
-  if (p.x.window.load != Load::kSlots) stage.bytes *= 1 + 16.0 / p.tile_columns;  // short runs waste sectors
-  return stage.cycles() * (p.stages > 2 ? 1 : 1.05);
 }
 
 // Picks the number of splits, and returns the whole time.

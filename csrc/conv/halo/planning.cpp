@@ -1,7 +1,6 @@
 #include "conv/halo/planning.h"
 
 #include <algorithm>
-#include <cmath>
 
 namespace repro::halo {
 namespace {
@@ -55,6 +54,7 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.column_stride = static_cast<int>(column_stride);
   w.groups = groups;
   w.items = static_cast<int>(groups * places / width);
+  w.prefetched = TUNE(prefetch, w.column_stride == 8 * groups) ? w.items : 0;
   w.inner = w.load == Load::kSlots ? groups : places / width;
   w.row_items = columns / width;
   w.phase_bits = __builtin_ctzll(phases);
@@ -65,26 +65,6 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.phase_step = static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
   w.group_step = static_cast<int>(across == 8 ? phases * w.phase_step : pad_to(phases * w.phase_step, across, 8));
   return true;
-}
-
-// A product of 64 x width x 16 reads both operands from shared memory, at 128 bytes a cycle.
-void StageCost::add_products(int64_t count, int width) {
-  tensor += count * width / 2.0;
-  shared += count * (16 + width / 4.0);
-}
-
-void StageCost::add_window(const Window& window, Producers producers) {
-  const int64_t rounds = ceil_div(window.items, kWarpgroup);
-  const bool slots = window.load == Load::kSlots;
-  shared += window.items * (slots ? 0.125 + 1.0 / std::min(window.groups, 4) : 0.65);
-  bytes += window.items * columns_per_item(window.load) * sizeof(Slot);
-  latency += (ceil_div(rounds, batch_items(window.load, producers.words)) * 1000.0 + rounds * (slots ? 60 : 130)) / producers.warpgroups;
-}
-
-// The largest term, and something for the others, since they never overlap fully.
-double StageCost::cycles() const {
-  const auto power = [](double x) { return std::pow(x, 4); };
-  return 100 + std::pow(power(std::max(tensor, shared)) + power(latency) + power(bytes / 32), 0.25) + 0.1 * shared;
 }
 
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {

@@ -1,4 +1,4 @@
-// What the planners of both tensor-core convolutions share: laying out a window, its cost, and a cache.
+// What the planners of both tensor-core convolutions share: laying out a window, and a cache.
 #pragma once
 
 #include <map>
@@ -41,18 +41,6 @@ Input input_of(const View& view, int64_t groups, bool allow_pairs = true);
 // Sets the items of a window with `places` columns in all, `columns` to a row, and spaces phases of
 // `phase_slots` and then groups so that stores avoid bank conflicts. False if it spans more than 32 bits.
 bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases, int64_t phase_slots);
-
-// Estimates, in cycles of one multiprocessor. They only have to rank tilings.
-struct StageCost {
-  double tensor = 0;   // the tensor cores' time
-  double shared = 0;   // the time of shared memory and L1
-  double latency = 0;  // a producer's time
-  double bytes = 0;    // from L2
-
-  void add_products(int64_t count, int width);
-  void add_window(const Window& window, Producers producers);
-  double cycles() const;
-};
 
 // Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not hold
 // addresses: only their alignment is in the key.

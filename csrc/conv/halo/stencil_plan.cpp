@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "conv/correlation.h"
+#include "conv/halo/cost.h"
 
 namespace repro::halo {
 namespace {
@@ -140,7 +141,8 @@ bool divide_work(const Lowered& l, const Device& device, Stencil& p) {
   p.planes_first = !p.shape.rolling && p.depth_taps > 1;
   p.blocks = device.multiprocessors;
   const bool ragged = p.store == Store::kPairs || p.store == Store::kScalars;
-  p.run_bits = stencil_producers(device.tier, p.shape).warpgroups > 1 ? TUNE(run, ragged ? 5 : 0) : 0;
+  // Runs would take neighbouring planes apart.
+  p.run_bits = ragged && p.depth_taps == 1 && stencil_producers(device.tier, p.shape).warpgroups > 1 ? 7 : 0;
   while (p.run_bits > 0 && p.works >> p.run_bits < 2 * device.multiprocessors) --p.run_bits;
   p.in_runs = p.works - p.works % (device.multiprocessors << p.run_bits);
   return true;
@@ -167,21 +169,6 @@ bool describe_packing(const Lowered& l, const Stencil& p, Packing& packing) {
   packing.depth_blocks = depth_blocks;
   packing.group_tiles = p.group_tiles;
   return true;
-}
-
-double estimate(const Stencil& p, const Device& device) {
-  const int blocks = p.chunks * (p.shape.rolling ? 1 : p.depth_taps);
-  StageCost stage;
-  stage.add_products(kStencilConsumers * (p.ends[0] + p.ends[2]) * p.shape.tiles / 2, p.shape.width());
-  stage.add_window(p.source.window, stencil_producers(device.tier, p.shape));
-  if (p.channel_tiles.value > 1 || (blocks && p.stages % blocks)) {
-    stage.shared += p.weight_slots / 8.0;
-    stage.bytes += p.weight_slots * sizeof(Slot) / 2.0;
-  }
-  const int values = kTileSlots * p.shape.tiles * std::min(p.shape.channels, p.result_channels);
-  const int together = p.store == Store::kRuns ? 4 * p.shape.run() : 8 * std::min(1 << static_cast<int>(p.store), p.shape.tiles);
-  const double work = (p.segment + p.depth_taps - 1.0) * p.chunks * stage.cycles() * (p.stages > 2 ? 1 : 1.1) + p.segment * (100 + 1.5 * values / together) + 200;
-  return ceil_div(p.works, device.multiprocessors) * work;
 }
 
 std::optional<StencilPiece> build(const Lowered& l, const Device& device, StencilShape shape, int groups, Tiling tiling) {

@@ -27,6 +27,7 @@ struct Window {
   int row_stride, column_stride;
   int groups;         // of 8 channels
   int items;          // in all groups
+  int prefetched;
   IndexDivisor inner;      // the faster of an item's two indices: its group for kSlots, else its place in the plane
   IndexDivisor row_items;  // places in a row
   int phase_bits;
@@ -112,6 +113,12 @@ REPRO_HD void read_slot(uint32_t (&to)[4], const uint16_t* address) {
 #endif
 }
 
+REPRO_HD void prefetch([[maybe_unused]] const uint16_t* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
 // The low or the high halves of 8 words.
 REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
   Slot slot;
@@ -135,6 +142,15 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
   const int next_column = window.slot(0, 0, 1);
   // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
   const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
+  if constexpr (kLoad == Load::kSlots) {
+    // Later batches then wait for L2 only. Eight slots in a row are one line.
+    for (int index = kBatch * kWarpgroup + 8 * thread; index < window.prefetched; index += 8 * kWarpgroup) {
+      const Item item = item_at<kLoad>(window, index, at.skip);
+      if (at.rows.holds(item.row) & at.columns.holds(item.column) & (at.channels > 8 * item.group)) {
+        prefetch(at.origin + 8 * item.group + (item.row * window.row_stride + item.column * window.column_stride));
+      }
+    }
+  }
   for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
     uint32_t words[kBatch][kItemWords] = {};
     int targets[kBatch] = {};
