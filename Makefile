@@ -18,7 +18,7 @@ FINDINGS := || { status=$$?; test $$status = 1 || test $$status = 3; }
 
 run: install
 	$(BIN)/repro check $(FINDINGS)
-	$(BIN)/repro run 01_cudnn_conv3d --again --out "$(OUT)"
+	$(BIN)/repro run 01_cudnn_conv3d --again --ignore-verdicts --out "$(OUT)"
 
 test: install
 	$(BIN)/python -m pytest

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.cli import bench, bisect, check, hunt, versions, watch
+from repro.cli import batch, bench, bisect, check, hunt, versions, watch
 
 app = typer.Typer(
     add_completion=False,
@@ -43,6 +43,8 @@ def options(
 app.command()(check.check)
 app.command(context_settings=watch.SETTINGS)(watch.guard)
 app.command(context_settings=watch.SETTINGS)(watch.audit)
+app.command(context_settings=batch.SETTINGS)(batch.run)
+app.command()(batch.report)
 app.command()(hunt.hunt)
 app.command()(bisect.bisect)
 app.add_typer(bench.app, name="bench")

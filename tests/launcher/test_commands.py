@@ -1,15 +1,11 @@
 """``repro guard`` and ``repro audit`` on real scripts."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PRELUDE = f"""
+from tests.commands import command
+
+PRELUDE = """
 import sys
-sys.path.append({str(ROOT)!r})
 import torch
 from repro import ops
 from tests.intercept.conftest import GPU, LIMIT
@@ -17,11 +13,6 @@ torch.set_num_threads(1)  # OpenMP hangs in a fork
 pretence = ops.override(limit=LIMIT, stack=GPU)
 pretence.__enter__()
 """
-
-
-def command(folder, *arguments):
-    launch = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from repro.cli.main import main; main()"
-    return subprocess.run([sys.executable, "-c", launch, *arguments], cwd=folder, capture_output=True, text=True)
 
 
 def test_a_script_keeps_its_arguments_and_status_and_its_children_are_guarded(tmp_path):
@@ -68,14 +59,7 @@ def test_an_audit_of_a_module_that_imports_repro_first(tmp_path):
     (tmp_path / "job.py").write_text(
         "from repro import conv1d\nimport torch\ntorch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 9))"
     )
-    (tmp_path / "sitecustomize.py").touch()
-    done = subprocess.run(
-        [sys.executable, "-m", "repro", "audit", "-m", "job"],
-        cwd=tmp_path,
-        env={"PYTHONPATH": str(ROOT)},
-        capture_output=True,
-        text=True,
-    )
+    done = command(tmp_path, "audit", "-m", "job")
     assert done.returncode == 0, done.stderr
     assert "kinds of call checked: 1, wrong: 0" in done.stderr
 

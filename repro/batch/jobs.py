@@ -1,0 +1,74 @@
+"""From notebooks, parameters and a grid to jobs, and the record that a job leaves."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from repro import records
+from repro.batch import grids, notebooks, parameters
+from repro.records import RecordError, Result
+from repro.records.codec import suggestion
+
+RECORD, NOTEBOOK, PAGE = "job.json", "notebook.ipynb", "notebook.html"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a job's folder holds beside its notebook."""
+
+    notebook: str
+    parameters: str  # as JSON
+    status: Literal["done", "failed", "timed out"]
+    error: str = ""
+    gpu: str = ""  # as in CUDA_VISIBLE_DEVICES
+    seconds: float = 0.0
+    results: tuple[Result, ...] = ()
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job that is yet to run."""
+
+    notebook: Path
+    parameters: dict[str, Any]
+    folder: Path
+
+    def __str__(self) -> str:
+        return " ".join([self.notebook.stem, *(f"{name}={value}" for name, value in self.parameters.items())])
+
+    def finished(self) -> Job | None:
+        with contextlib.suppress(RecordError):
+            job = records.load(Job, self.folder / RECORD)
+            return job if job.status == "done" and (self.folder / PAGE).exists() else None
+        return None
+
+
+def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | None, out: Path) -> list[Order]:
+    """A parameter goes to each notebook that has it. Nothing is written."""
+    chosen = [notebooks.find(name) for name in names or notebooks.ours()]
+    known = {name: kind for notebook in chosen for name, kind in notebook.parameters.items()}
+    rows = grids.read(grid, {name for name, kind in known.items() if kind is list}) if grid else [{}]
+    mentioned = [*(name for name, _ in given), *{name: None for row in rows for name in row}]
+    for name in mentioned:
+        if name not in known:
+            hint = suggestion(name, known) if known else "no cell is tagged 'parameters'"
+            raise ValueError(f"unknown parameter {name!r}; {hint}")
+        if mentioned.count(name) > 1:
+            raise ValueError(f"parameter {name} is given twice; several values go in a grid file")
+    orders = {}
+    for notebook in chosen:
+        for row in rows:
+            texts = {**row, **dict(given)}
+            values = {name: parameters.convert(name, texts[name], kind) for name, kind in notebook.parameters.items() if name in texts}
+            digest = hashlib.sha256(json.dumps([notebook.digest, values]).encode()).hexdigest()[:8]
+            folder = out.absolute() / f"{re.sub(r'[^A-Za-z0-9_-]', '_', notebook.path.stem)[:80]}-{digest}"
+            orders[folder] = Order(notebook.path, values, folder)
+    grids.check_size(len(orders))
+    return list(orders.values())

@@ -1,0 +1,68 @@
+"""Finding a notebook, and reading the names and types of its parameters without running it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import nbformat
+
+from repro.records.codec import suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+_TYPES = {"bool": bool, "int": int, "float": float, "str": str, "tuple": list, "list": list, "dict": dict}
+
+
+@dataclass(frozen=True)
+class Notebook:
+    path: Path
+    digest: str  # of its cells' sources
+    parameters: dict[str, type | None]  # None if its type is not known
+
+
+def ours() -> dict[str, Path]:
+    installed = _PACKAGE / "_notebooks"
+    folder = installed if installed.is_dir() else _PACKAGE.parent / "notebooks"
+    return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}
+
+
+def find(name: str) -> Notebook:
+    """The user's notebook by its path, or ours by its name."""
+    path, known = Path(name).expanduser(), ours()
+    if not path.is_file():
+        if name.removesuffix(".ipynb") not in known:
+            raise ValueError(f"{name!r} is neither a file nor one of our notebooks; {suggestion(name, known)}")
+        path = known[name.removesuffix(".ipynb")]
+    try:
+        cells = nbformat.reads(path.read_bytes().decode("utf-8-sig"), as_version=4).cells
+        sources = [cell.source for cell in cells]
+        tagged = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ())]
+    except (ValueError, AttributeError, TypeError, nbformat.ValidationError) as error:
+        raise ValueError(f"{path} is not a notebook: {str(error).partition(chr(10))[0][:200]}") from None
+    digest = hashlib.sha256(repr(sources).encode()).hexdigest()
+    return Notebook(path.absolute(), digest, _parameters(path, tagged[0]) if tagged else {})
+
+
+def _parameters(path: Path, source: str) -> dict[str, type | None]:
+    lines = [line for line in source.splitlines() if not line.lstrip().startswith(("%", "!"))]
+    try:
+        statements = ast.parse("\n".join(lines)).body
+    except SyntaxError as error:
+        raise ValueError(f"the parameters cell of {path} is not Python: {error}") from None
+    found = {}
+    for statement in statements:
+        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
+            declared = ast.unparse(statement.annotation).strip("'").partition("[")[0].partition(" ")[0].lower()
+            found[statement.target.id] = _TYPES.get(declared) or _type_of(statement.value)
+        elif isinstance(statement, ast.Assign):
+            found.update({name.id: _type_of(statement.value) for name in statement.targets if isinstance(name, ast.Name)})
+    return found
+
+
+def _type_of(default: ast.expr | None) -> type | None:
+    with contextlib.suppress(ValueError, TypeError):
+        return _TYPES.get(type(ast.literal_eval(default)).__name__) if default else None
+    return None

@@ -1,0 +1,63 @@
+import json
+
+import nbformat
+import pytest
+
+from repro.batch import jobs
+
+CELL = 'version: str = ""\nsize = 1\nrate = 0.5\nshape: tuple[int, ...] = (1, 2)\nfast = False\nfree = None'
+ROWS = [{"version": "9.10", "size": 4, "shape": [1, 16]}, {"version": "9.1", "shape": [2, 8]}]
+
+
+@pytest.fixture
+def plan(tmp_path):
+    cell = nbformat.v4.new_code_cell(CELL, metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), tmp_path / "n.ipynb")
+
+    def planned(name=None, content=b"", given=()):
+        if name:
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return [o.parameters for o in jobs.plan([str(tmp_path / "n.ipynb")], given, name and tmp_path / name, tmp_path / "out")]
+
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("g.csv", 'version,size,shape\n9.10,4,"1,16"\n9.1,,"2,8"'),
+        ("g.CSV", "\ufeffsep=;\r\nversion; size ;shape;\r\n9.10;4.0;1,16;\r\n;;;\r\n9.1;;(2, 8);\r\n\r\n"),
+        ("g.tsv", "version\tsize\tshape\r9.10\t4\t1,16\r9.1\t\t[2,8]\r".encode("utf-16")),
+        ("g.yaml", "- {version: 9.10, size: 4, shape: [1, 16]}\n- {version: 9.1, shape: '2,8'}"),
+    ],
+)
+def test_a_grid_reads_the_same_however_it_was_saved(plan, name, content):
+    assert json.dumps(plan(name, content)) == json.dumps(ROWS)
+
+
+def test_lists_of_values_multiply(plan):
+    got = plan("g.yml", "version: [9.10, 9.20]\nshape: [3, 4]\nfast: [yes, FALSE]", [("free", "9.10")])
+    assert got == [{"version": v, "shape": [3, 4], "fast": f, "free": "9.10"} for v in ("9.10", "9.20") for f in (True, False)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("g.csv", "verison\n1", "unknown parameter 'verison'; did you mean 'version'"),
+        ("g.csv", "size\n1.5", "parameter size is '1.5'; expected a whole number"),
+        ("g.csv", "rate;size\n0,5;1", "expected a number such as 0.5"),
+        ("g.csv", "size,shape\n1,2,3", "row 2 has '3' under no name"),
+        ("g.csv", "size,size\n1,2", "'size' is given twice"),
+        ("g.csv", "size\n", "holds no job"),
+        ("g.csv", b"version\n\xe9", "not UTF-8"),
+        ("g.yaml", "size: 1\nsize: 2", "'size' is given twice"),
+        ("g.yaml", "size: &a [1]\nrate: *a", "alias"),
+        ("g.yaml", "fast: maybe", "true or false"),
+        ("g.yaml", "".join(f"{n}: {list(range(999))}\n" for n in ("size", "rate", "free")), "997,002,999 jobs; the limit is 1,000"),
+        ("g.xlsx", "", "expected one of .csv"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_bad_grid_is_refused_with_its_cause(plan, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        plan(name, content)

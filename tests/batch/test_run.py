@@ -1,0 +1,138 @@
+"""``repro run`` and ``repro report``, with real kernels."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import nbformat
+import psutil
+import pytest
+
+from repro import records
+from repro.batch.jobs import Job
+from repro.batch.processes import MARK
+from repro.records import Case, Measurement, Result, Verdict
+from repro.system.loaded import Stack
+from tests.commands import REPRO, command, environment
+
+BODY = """
+import json, os, pathlib, signal, subprocess, sys, time
+start = time.time()
+if act == "hang":
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    pathlib.Path("hanging").write_text(os.environ["REPRO_JOB"])
+    time.sleep(600)
+if act == "killed" and not os.path.exists("mended"):
+    os.kill(os.getpid(), signal.SIGKILL)
+if act == "exit":
+    sys.exit(0)
+time.sleep(0.5)
+with open("log", "a") as log:
+    print(json.dumps([act, os.environ.get("CUDA_VISIBLE_DEVICES"), start, time.time()]), file=log)
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    new = nbformat.v4.new_code_cell
+    cells = [new('act = "work"', metadata={"tags": ["parameters"]}), new("print('begun')"), new(BODY), new("1")]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
+    return tmp_path
+
+
+def log(folder):
+    return [json.loads(line) for line in (folder / "log").read_text().splitlines()]
+
+
+def jobs(folder):
+    found = [records.load(Job, path) for path in folder.glob("out/*/job.json")]
+    return {json.loads(job.parameters)["act"]: job for job in found}
+
+
+def survivors(folder):
+    mark = (folder / "hanging").read_text()
+    return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) == mark]
+
+
+def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
+    (folder / "grid.csv").write_text("act\na\nkilled\nb\n\"'); raise #\"\n")
+    words, gpus = ["run", "mine.ipynb", "--grid", "grid.csv", "--out", "out"], "3,GPU-8932f937,-1,5"
+    first = command(folder, *words, CUDA_VISIBLE_DEVICES=gpus)
+    assert first.returncode == 1, first.stderr
+    assert {act: job.status for act, job in jobs(folder).items()} == {"a": "done", "killed": "failed", "b": "done", "'); raise #": "done"}
+    assert {job.gpu for job in jobs(folder).values()} == {"3", "GPU-8932f937"}
+    for a, b in itertools.combinations(log(folder), 2):
+        assert a[1] != b[1] or a[3] <= b[2]
+    assert all("begun" in path.read_text() for path in folder.glob("out/*/notebook.html"))
+
+    (folder / "mended").touch()
+    assert command(folder, *words, CUDA_VISIBLE_DEVICES=gpus).returncode == 0
+    assert [entry[0] for entry in log(folder)[3:]] == ["killed"]
+
+
+def test_a_time_limit_and_an_early_exit_are_failures(folder):
+    (folder / "grid.yaml").write_text("act: [hang, exit]")
+    done = command(folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--timeout", "12", CUDA_VISIBLE_DEVICES="0,1")
+    assert done.returncode == 1
+    assert {act: job.status for act, job in jobs(folder).items()} == {"hang": "timed out", "exit": "failed"}
+    assert not survivors(folder)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_an_interruption_leaves_no_process_and_no_result(folder, number):
+    words = [*REPRO, "run", "mine.ipynb", "-p", "act", "hang"]
+    process = subprocess.Popen(words, cwd=folder, env=environment(), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    while not ((folder / "hanging").exists() and (folder / "hanging").read_text()):
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.send_signal(number)
+    assert process.wait() == (130 if number == signal.SIGINT else -9)
+    psutil.wait_procs(survivors(folder), timeout=0 if number == signal.SIGINT else 5)
+    assert not survivors(folder) and not jobs(folder)
+    [partial] = folder.glob("out/*/*")
+    assert nbformat.read(partial, 4).cells[2].outputs[0].text == "begun\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "text"),
+    [
+        (["mine.ipynb", "-p", "atc", "1"], "did you mean 'act'"),
+        (["mine.ipynb", "-p", "act"], "needs a name and a value"),
+        (["01_cudnn_conv"], "did you mean '01_cudnn_conv3d'"),
+        (["01_cudnn_conv3d", "-p", "download", "2"], "expected true or false"),
+    ],
+)
+def test_wrong_usage_starts_nothing(folder, words, text):
+    done = command(folder, "run", *words)
+    assert (done.returncode, (folder / "out").exists()) == (2, False)
+    assert text in done.stderr
+
+
+def test_slurm(folder):
+    if not shutil.which("sinfo") or not os.environ.get("REPRO_TEST_SLURM"):
+        pytest.skip("submits real jobs: set REPRO_TEST_SLURM=1 on a machine with a running Slurm")
+    (folder / "grid.yaml").write_text("act: [a, killed]")
+    done = command(folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--slurm", "--gpus", "0", "--sbatch", "mem=1G")
+    assert done.returncode == 1, done.stderr
+    assert {act: job.status for act, job in jobs(folder).items()} == {"a": "done", "killed": "failed"}
+
+
+def test_the_report_merges_machines_and_keeps_text_as_text(tmp_path):
+    case = Case("conv", "<script>alert(1)</script>")
+    for machine, cudnn, verdict, ms in (("a", "9.14.0", Verdict.AFFECTED, 71.0), ("b #2", "9.9.0", Verdict.NOT_AFFECTED, 23.0)):
+        figures = (Measurement("time", "<img src=x>", ms, "ms"),)
+        result = Result(case, verdict, "why", Stack(gpu="H100", cudnn=cudnn), measurements=figures)
+        records.save(Job("n", "{}", "done", results=(result,)), tmp_path / machine / "n-1/job.json")
+        (tmp_path / machine / "n-1/notebook.html").touch()
+    records.write_atomically(tmp_path / "a/torn/job.json", '{"format": "repro.j')
+    assert command(tmp_path, "report", "a", "b #2").returncode == 0
+    page, data = (tmp_path / "a/report.html").read_text(), json.loads((tmp_path / "a/report.json").read_text())
+    assert "<script" not in page and "<img" not in page and "&lt;script&gt;" in page
+    assert 'href="./../b%20%232/n-1/notebook.html">not affected' in page
+    assert data["changes"][0]["stack"] == ["cuDNN: 9.9.0 → 9.14.0"]
+    assert data["changes"][0]["results"] == ["conv: not affected → affected", "conv, time, <img src=x>: 23 → 71 ms"]
+    assert "torn/job.json: is not valid JSON" in data["problems"][0]["text"]
