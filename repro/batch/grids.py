@@ -44,7 +44,9 @@ def read(path: Path, lists: Container[str] = ()) -> list[Row]:
     try:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(
+            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        )
         rows = readers[path.suffix.lower()](text, lists)
         if not rows:
             raise ValueError("it holds no job")
@@ -67,7 +69,12 @@ def _refuse_repeats(names: list[str]) -> None:
 
 
 def _csv(text: str, _: Container[str]) -> list[Row]:
-    lines = [*itertools.dropwhile(lambda line: not line.strip(' \t\r\n,;"') or line.startswith(("#", "sep=")), io.StringIO(text, newline=""))]
+    lines = [
+        *itertools.dropwhile(
+            lambda line: not line.strip(' \t\r\n,;"') or line.startswith(("#", "sep=")),
+            io.StringIO(text, newline=""),
+        )
+    ]
     # Names are identifiers, so the first line shows the delimiter. With one column, a value may hold commas.
     delimiter = next((each for each in "\t;,|" if each in "".join(lines[:1])), "\x1f")
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -78,7 +85,9 @@ def _csv(text: str, _: Container[str]) -> list[Row]:
         row: Row = {}
         for name, cell in itertools.zip_longest(names, map(str.strip, cells), fillvalue=""):
             if cell and not name:
-                raise ValueError(f"row {reader.line_num} has {cell!r} under no name; quote a value that holds {delimiter!r}")
+                raise ValueError(
+                    f"row {reader.line_num} has {cell!r} under no name; quote a value that holds {delimiter!r}"
+                )
             if cell:  # an empty one keeps the notebook's default
                 row[name] = cell
         if row:
@@ -94,7 +103,9 @@ def _yaml(text: str, lists: Container[str]) -> list[Row]:
         raise ValueError("expected a list of values for each parameter, or a list of jobs")
     choices = {}
     for name, values in document.items():
-        is_one = not isinstance(values, list) or (name in lists and all(isinstance(v, str) and "," not in v for v in values))
+        is_one = not isinstance(values, list) or (
+            name in lists and all(isinstance(v, str) and "," not in v for v in values)
+        )
         choices[name] = [values] if is_one else values
     check_size(math.prod(map(len, choices.values())))
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]

@@ -66,7 +66,11 @@ def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | No
     for notebook in chosen:
         for row in rows:
             texts = {**row, **dict(given)}
-            values = {name: parameters.convert(name, texts[name], kind) for name, kind in notebook.parameters.items() if name in texts}
+            values = {
+                name: parameters.convert(name, texts[name], kind)
+                for name, kind in notebook.parameters.items()
+                if name in texts
+            }
             digest = hashlib.sha256(json.dumps([notebook.digest, values]).encode()).hexdigest()[:8]
             folder = out.absolute() / f"{re.sub(r'[^A-Za-z0-9_-]', '_', notebook.path.stem)[:80]}-{digest}"
             orders[folder] = Order(notebook.path, values, folder)

@@ -23,7 +23,9 @@ def gpus() -> list[str]:
         except driver.DriverError:
             return []
     entries = (entry.strip() for entry in inherited.split(","))
-    return list(dict.fromkeys(itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries)))
+    return list(
+        dict.fromkeys(itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries))
+    )
 
 
 def run(orders: Sequence[Order], timeout: float) -> Iterator[tuple[Order, Job]]:

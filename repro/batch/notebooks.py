@@ -34,7 +34,9 @@ def find(name: str) -> Notebook:
     path, known = Path(name).expanduser(), ours()
     if not path.is_file():
         if name.removesuffix(".ipynb") not in known:
-            raise ValueError(f"{name!r} is neither a file nor one of our notebooks; {suggestion(name, known)}")
+            raise ValueError(
+                f"{name!r} is neither a file nor one of our notebooks; {suggestion(name, known)}"
+            )
         path = known[name.removesuffix(".ipynb")]
     try:
         cells = nbformat.reads(path.read_bytes().decode("utf-8-sig"), as_version=4).cells
@@ -55,10 +57,18 @@ def _parameters(path: Path, source: str) -> dict[str, type | None]:
     found = {}
     for statement in statements:
         if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
-            declared = ast.unparse(statement.annotation).strip("'").partition("[")[0].partition(" ")[0].lower()
+            declared = (
+                ast.unparse(statement.annotation).strip("'").partition("[")[0].partition(" ")[0].lower()
+            )
             found[statement.target.id] = _TYPES.get(declared) or _type_of(statement.value)
         elif isinstance(statement, ast.Assign):
-            found.update({name.id: _type_of(statement.value) for name in statement.targets if isinstance(name, ast.Name)})
+            found.update(
+                {
+                    name.id: _type_of(statement.value)
+                    for name in statement.targets
+                    if isinstance(name, ast.Name)
+                }
+            )
     return found
 
 

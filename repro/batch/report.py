@@ -50,7 +50,9 @@ class Column:
         return " / ".join(sorted({entry.result.verdict.value for entry in self.of(fault)}))
 
     def figures(self) -> dict[tuple[str, str, str, str], float]:
-        return {(e.fault, m.group, m.label, m.unit): m.value for e in self.entries for m in e.result.measurements}
+        return {
+            (e.fault, m.group, m.label, m.unit): m.value for e in self.entries for m in e.result.measurements
+        }
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,16 @@ def gather(folders: Sequence[Path], place: Path) -> Report:
             raise ValueError(f"{folder} is not a folder")
     paths = sorted({path.resolve() for folder in folders for path in folder.rglob(RECORD)})
     if not paths:
-        raise ValueError(f"there is no {RECORD} under {', '.join(map(str, folders))}; `repro run --out` writes them")
+        raise ValueError(
+            f"there is no {RECORD} under {', '.join(map(str, folders))}; `repro run --out` writes them"
+        )
     by_stack, problems = defaultdict(list), []
     for path in paths:
-        page = quote(os.path.relpath(path.with_name(PAGE), place.resolve())) if path.with_name(PAGE).exists() else ""
+        page = (
+            quote(os.path.relpath(path.with_name(PAGE), place.resolve()))
+            if path.with_name(PAGE).exists()
+            else ""
+        )
         try:
             job = records.load(Job, path)
         except RecordError as error:
@@ -101,15 +109,25 @@ def gather(folders: Sequence[Path], place: Path) -> Report:
             stack = result.stack or Stack()
             by_stack[tuple(getattr(stack, field) for field in _FIELDS)].append(Entry(result, page))
     columns = []
-    for key in sorted(by_stack, key=lambda key: [release(v) if v and v[0].isdecimal() else (0, *map(ord, v or "")) for v in key]):
+    for key in sorted(
+        by_stack,
+        key=lambda key: [release(v) if v and v[0].isdecimal() else (0, *map(ord, v or "")) for v in key],
+    ):
         described = {name: value for name, value in zip(_FIELDS.values(), key, strict=True) if value}
         columns.append(Column({"GPU": "no GPU", **described}, tuple(by_stack[key])))
-    return Report(tuple(columns), tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems))
+    return Report(
+        tuple(columns), tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems)
+    )
 
 
 def _change(old: Column, new: Column) -> Change:
     pairs = {name: (old.stack.get(name, "none"), new.stack.get(name, "none")) for name in _FIELDS.values()}
-    return Change(str(old), str(new), tuple(f"{name}: {a} → {b}" for name, (a, b) in pairs.items() if a != b), tuple(_differences(old, new)))
+    return Change(
+        str(old),
+        str(new),
+        tuple(f"{name}: {a} → {b}" for name, (a, b) in pairs.items() if a != b),
+        tuple(_differences(old, new)),
+    )
 
 
 def _differences(old: Column, new: Column) -> Iterator[str]:
@@ -129,7 +147,10 @@ def _plots(entry: Entry) -> dict[tuple[str, str], list[tuple[Measurement, float]
     for each in entry.result.measurements:
         if math.isfinite(each.value) and each.value >= 0:
             groups[each.group, each.unit].append(each)
-    return {key: [(m, 100 * m.value / (max(o.value for o in bars) or 1)) for m in bars] for key, bars in groups.items()}
+    return {
+        key: [(m, 100 * m.value / (max(o.value for o in bars) or 1)) for m in bars]
+        for key, bars in groups.items()
+    }
 
 
 def page(report: Report) -> str:

@@ -34,12 +34,18 @@ def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | N
     if stop and stop.is_set() and code != 0:
         return None
     path = order.folder / NOTEBOOK
-    notebook = nbformat.reads(path.read_text("utf-8"), as_version=4) if path.exists() else nbformat.v4.new_notebook()
+    notebook = (
+        nbformat.reads(path.read_text("utf-8"), as_version=4) if path.exists() else nbformat.v4.new_notebook()
+    )
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     outputs = [output for cell in cells for output in cell.outputs]
     error = f"no end within {timeout:g} s" if code is None else _error(cells, outputs, code, printed)
     try:
-        results = tuple(records.from_document(Result, o.data[RESULT_MIME_TYPE]) for o in outputs if RESULT_MIME_TYPE in o.get("data", ()))
+        results = tuple(
+            records.from_document(Result, o.data[RESULT_MIME_TYPE])
+            for o in outputs
+            if RESULT_MIME_TYPE in o.get("data", ())
+        )
     except RecordError as problem:
         results, error = (), error or f"it published a damaged result: {problem}"
     status: Any = "timed out" if code is None else "failed" if error else "done"
@@ -53,11 +59,17 @@ def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | N
 def _execute(order: Order, gpu: str | None, deadline: float, stop: threading.Event) -> tuple[int | None, str]:
     mark = uuid.uuid4().hex
     environment = {**os.environ, MARK: mark, **({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})}
-    arguments = {"notebook": str(order.notebook), "output": str(order.folder / NOTEBOOK), "parameters": order.parameters}
+    arguments = {
+        "notebook": str(order.notebook),
+        "output": str(order.folder / NOTEBOOK),
+        "parameters": order.parameters,
+    }
     command = [sys.executable, "-m", "repro.batch.executing", json.dumps(arguments)]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as process,
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        ) as process,
     ):
         try:
             while (code := process.poll()) is None and time.monotonic() < deadline and not stop.wait(0.1):
@@ -72,7 +84,10 @@ def _execute(order: Order, gpu: str | None, deadline: float, stop: threading.Eve
 def _error(cells: list[Any], outputs: list[Any], code: int, printed: str) -> str:
     """papermill takes sys.exit(0) for success, although the later cells never ran."""
     raised = [f"{output.ename}: {output.evalue}" for output in outputs if output.output_type == "error"]
-    unfinished = any(cell.source.strip() and cell.metadata.get("papermill", {}).get("status") == "pending" for cell in cells)
+    unfinished = any(
+        cell.source.strip() and cell.metadata.get("papermill", {}).get("status") == "pending"
+        for cell in cells
+    )
     if code == 0 and not unfinished:
         return ""
     if raised:
@@ -83,6 +98,8 @@ def _error(cells: list[Any], outputs: list[Any], code: int, printed: str) -> str
 def _page(notebook: Any, title: str) -> str:
     from nbconvert import HTMLExporter
 
-    exporter = HTMLExporter(exclude_input_prompt=True, exclude_output_prompt=True, require_js_url="", mathjax_url="")
+    exporter = HTMLExporter(
+        exclude_input_prompt=True, exclude_output_prompt=True, require_js_url="", mathjax_url=""
+    )
     notebook.metadata["title"] = title
     return str(exporter.from_notebook_node(notebook)[0])

@@ -26,7 +26,9 @@ def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -
     slurm = submitit.SlurmExecutor(out.absolute() / "slurm" / "%j")
     gres = {"gres": f"gpu:{gpus}"} if gpus else {}
     # The job's own limit comes first, so that it still writes its record.
-    slurm.update_parameters(job_name="repro", time=math.ceil(timeout / 60) + 5, additional_parameters={**gres, **options})
+    slurm.update_parameters(
+        job_name="repro", time=math.ceil(timeout / 60) + 5, additional_parameters={**gres, **options}
+    )
     return slurm
 
 

@@ -22,19 +22,14 @@ def moved_bytes(calls: Sequence[Call]) -> int:
 
 
 def operations(calls: Sequence[Call]) -> int:
-    call = calls[0]
-    if call.op is Op.PERMUTE:
-        return 0
-    assert call.weight is not None
-    if call.conv is None:
-        return 2 * math.prod(call.output_shape) * call.input.shape[-1]
-    sums = call.input.shape if call.conv.transposed else call.output_shape
-    return 2 * len(calls) * math.prod(sums) * math.prod(call.weight.shape[1:])
+    return sum(2 * call.work for call in calls if call.op is not Op.PERMUTE)
 
 
 def floor(calls: Sequence[Call], device: torch.device) -> float:
     """In milliseconds."""
-    arithmetic = operations(calls) / _operations_per_ms(device, calls[0].input.dtype) if operations(calls) else 0
+    arithmetic = (
+        operations(calls) / _operations_per_ms(device, calls[0].input.dtype) if operations(calls) else 0
+    )
     return max(moved_bytes(calls) / _bytes_per_ms(device), arithmetic)
 
 

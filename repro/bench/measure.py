@@ -42,7 +42,9 @@ class Options:
             raise ValueError(f"unknown tier {self.tier!r}; expected one of {', '.join(ops.TIERS)}")
 
 
-def benchmark(workloads: Sequence[Workload], options: Options, starting: Callable[[Workload], None]) -> Benchmark:
+def benchmark(
+    workloads: Sequence[Workload], options: Options, starting: Callable[[Workload], None]
+) -> Benchmark:
     """A row that fails says why, and the others still run."""
     rows = []
     tier = {"tier": options.tier} if options.tier else {}
@@ -50,7 +52,9 @@ def benchmark(workloads: Sequence[Workload], options: Options, starting: Callabl
     with ThreadPoolExecutor(1) as tuner, _FLAGS.applied(), ops.override(**tier), torch.no_grad():
         for workload in workloads:
             starting(workload)
-            row = Row(workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of "))
+            row = Row(
+                workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
+            )
             try:
                 row = _measure(row, workload.calls, options, tuner)
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:
@@ -116,7 +120,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
     return replace(
         row,
         floor=floor,
-        torch={name: each for name, each in timings.items() if name not in ours},
+        peers={name: each for name, each in timings.items() if name not in ours},
         ours={name: Outcome(timings[name], not wrong[name], extra[name], wrong[name]) for name in ours},
         kernel=" + ".join(kernels),
         auto=" + ".join(dict.fromkeys(ops.decide(call, device).backend for call in calls)),

@@ -13,7 +13,6 @@ from repro.records.benchmark import Timing
 Sampler = Callable[[int], float]  # makes so many calls, and returns the milliseconds for one
 
 _SAMPLE_MS = 4.0  # short calls are repeated to fill this
-_VARIANT_MS = 300.0  # slow variants get fewer samples, to stay near this
 _MOST_REPEATS = 200
 
 
@@ -37,15 +36,15 @@ def sample(function: Callable[[], object], device: torch.device, repeats: int) -
         return float(start.elapsed_time(end)) / repeats
 
 
-def compare(samplers: Mapping[str, Sampler], rounds: int) -> dict[str, Timing]:
-    """The samplers have been warmed up."""
+def compare(samplers: Mapping[str, Sampler], rounds: int, budget: float = 300.0) -> dict[str, Timing]:
+    """The samplers have been warmed up. Slow ones get fewer samples, to stay near ``budget`` milliseconds."""
     first = {name: sampler(1) for name, sampler in samplers.items()}
     # A call that fills a sample by itself needs no second try to be measured.
     samples = {name: [ms] if ms >= _SAMPLE_MS else [] for name, ms in first.items()}
     names = list(samplers)
     for _ in range(rounds):
         for name in names:
-            enough = 1 if first[name] > 3 * _VARIANT_MS else min(rounds, max(3, int(_VARIANT_MS / first[name])))
+            enough = 1 if first[name] > 3 * budget else min(rounds, max(3, budget / first[name]))
             if len(samples[name]) < enough:
                 samples[name].append(samplers[name](min(int(_SAMPLE_MS / first[name]) + 1, _MOST_REPEATS)))
         names.reverse()

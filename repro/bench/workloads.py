@@ -10,7 +10,11 @@ from repro.records import Call, Op, TensorSpec, conv_call, permute_call
 from repro.records.codec import suggestion
 from repro.records.validation import validate_call
 
-PASSES = {"forward": "forward, NCDHW", "channels-last": "forward, channels-last", "backward": "both gradients, NCDHW"}
+PASSES = {
+    "forward": "forward, NCDHW",
+    "channels-last": "forward, channels-last",
+    "backward": "both gradients, NCDHW",
+}
 FORMS = {"NN": "a @ b", "NT": "a @ b.T", "TN": "a.T @ b", "TT": "a.T @ b.T"}
 # cuDNN is 20 times slower than a GEMM on this row, which lifts any mean, so means are also given without it.
 OUTLIER = "patch"
@@ -76,7 +80,13 @@ _PERMUTE = {
 
 
 def conv(
-    name: str, x: Sequence[int], w: Sequence[int], dtype: str, passes: Sequence[str], prefix: str = "", **args: Any
+    name: str,
+    x: Sequence[int],
+    w: Sequence[int],
+    dtype: str,
+    passes: Sequence[str],
+    prefix: str = "",
+    **args: Any,
 ) -> Iterator[Workload]:
     if not 3 <= len(x) <= 5 or len(w) != len(x):
         raise ValueError(f"input is {x} and weight {w}; expected 3 to 5 dimensions, the same in both")
@@ -85,7 +95,9 @@ def conv(
             raise ValueError(f"unknown pass {which!r}; {suggestion(which, PASSES)}")
         forward = conv_call(x, w, dtype, channels_last=which == "channels-last", **args)
         validate_call(forward)
-        gradients = (conv_call(x, w, dtype, op=op, **args) for op in (Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT))
+        gradients = (
+            conv_call(x, w, dtype, op=op, **args) for op in (Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT)
+        )
         yield Workload(name, prefix + PASSES[which], tuple(gradients) if which == "backward" else (forward,))
 
 
@@ -107,7 +119,9 @@ def permute(name: str, shape: Sequence[int], dims: Sequence[int], dtype: str) ->
 
 
 def conv_rows(passes: Sequence[str] = tuple(PASSES)) -> list[Workload]:
-    rows = [row for name, (x, w, args) in _CONV.items() for row in conv(name, x, w, "bfloat16", passes, **args)]
+    rows = [
+        row for name, (x, w, args) in _CONV.items() for row in conv(name, x, w, "bfloat16", passes, **args)
+    ]
     for name, (x, w, dtype, args) in _OTHER_CONV.items():
         rows += conv(name, x, w, dtype, passes, "other: ", **args)
     return rows

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repro.records import Case, Flags, Op, Setup, conv_call, load, matmul_call, permute_call
+from repro.records import Case, Flags, Op, PencilSetup, Setup, conv_call, load, matmul_call, permute_call
 from repro.records.codec import suggestion
 
 _TORCH = "https://github.com/pytorch/pytorch/issues/"
@@ -34,17 +34,26 @@ def _rounding(setup: Setup, issue: int) -> Case:
     )
 
 
-# What plain `repro check` runs.
-CORE = (
-    Case(
+def cudnn_conv3d(shape: tuple[int, ...] = (1, 16, 124, 1282, 722), dtype: str = "bfloat16") -> Case:
+    """Its control has as many frames as stay under 2^31 bytes."""
+    weight = (shape[1], shape[1], 1, 3, 3)
+    trigger = _conv(shape, weight, dtype)
+    frame = trigger.call.input.numel * trigger.call.input.itemsize // shape[2]
+    depth = max(min((2**31 - 1) // frame, shape[2] - 1), 1)
+    return Case(
         "cudnn-conv3d",
         "cuDNN computes a half-precision conv3d wrongly past 2^31 bytes of input",
-        _conv((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), "bfloat16"),
-        _conv((1, 16, 72, 1282, 722), (16, 16, 1, 3, 3), "bfloat16"),
-        "depth 72",
+        trigger,
+        _conv((*shape[:2], depth, *shape[3:]), weight, dtype),
+        f"depth {depth}",
         source=_TORCH + "163539",
         advice=f"Load cuDNN 9.15 or later. Or: {_GUARD}",
-    ),
+    )
+
+
+# What plain `repro check` runs.
+CORE = (
+    cudnn_conv3d(),
     Case(
         "conv2d-large-input",
         "cuDNN computes a conv2d wrongly past 2^31 elements of input",
@@ -187,10 +196,25 @@ REPORTED = (
 
 ALL = (*CORE, *REPORTED)
 
+# Imitations, which run only by name.
+MODELS = (
+    Case(
+        "pencil-int32-counts",
+        "32-bit counts corrupt a large distributed transpose",
+        PencilSetup((4, 5, 2**28), 3),
+        PencilSetup((4, 5, 2**28 - 1), 3),
+        "one element less along z",
+        device="cpu",
+        model=True,
+        source="https://github.com/NVIDIA/cuDecomp/pull/105",
+        advice="Use repro.pencil.Decomposition, which counts in 64 bits.",
+    ),
+)
+
 
 def find(name: str | Path) -> Case:
     """The catalogue's case of that name, or the one in that file."""
-    known = {case.name: case for case in ALL}
+    known = {case.name: case for case in (*ALL, *MODELS)}
     if isinstance(name, str) and name in known:
         return known[name]
     path = Path(name).expanduser()

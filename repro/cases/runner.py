@@ -7,7 +7,7 @@ from typing import Any
 
 from repro.cases.child import Child, Ending, Environment, Reply
 from repro.cases.target import Target
-from repro.records import Case, Result, Setup, Status, Trial, Verdict
+from repro.records import Case, PencilSetup, Result, Setup, Status, Trial, Verdict
 from repro.system.loaded import Stack
 
 TIMEOUT = 120.0  # seconds for one trial
@@ -36,7 +36,7 @@ def stack_of(child: Child, device: str) -> Stack:
     if reply.ok:
         return Stack(**vars(reply.value))
     python = child.environment.python
-    return Stack(executable=python and str(python) or None, torch_error=reply.detail, gpu_error=reply.detail)
+    return Stack(executable=(python and str(python)) or None, torch_error=reply.detail, gpu_error=reply.detail)
 
 
 def failure(reply: Reply) -> Trial:
@@ -48,16 +48,24 @@ def failure(reply: Reply) -> Trial:
 
 
 def run_trial(
-    child: Child, setup: Setup, device: str, target: Target = TORCH, timeout: float = TIMEOUT, **options: Any
+    child: Child,
+    setup: Setup | PencilSetup,
+    device: str,
+    target: Target = TORCH,
+    timeout: float = TIMEOUT,
+    **options: Any,
 ) -> Trial:
     """The options are those of ``trial.observe``."""
+    if isinstance(setup, PencilSetup):
+        reply = child.call("repro.cases.narrowed:run", setup, timeout, timeout=2 * timeout)
+        return reply.value[0] if reply.ok else failure(reply)
     reply = child.call("repro.cases.trial:run", setup, device, target, timeout=timeout, **options)
     return reply.value if reply.ok else failure(reply)
 
 
 def obstacle(case: Case, stack: Stack, device: str, target: Target = TORCH) -> str | None:
     """Why the case cannot run there, if it cannot."""
-    if not isinstance(case.trigger, Setup):
+    if case.trigger is None:
         return "only its notebook runs it"
     if stack.torch_error:
         return "torch does not import"
@@ -88,7 +96,7 @@ def run_case(
     options = {"repeats": repeats or 3 * (case.symptom == "slow"), "rounding": case.symptom == "rounding"}
     # The control goes first: a faulty kernel may write outside its result.
     control, trigger = (
-        run_trial(child, setup, device, target, timeout, **options) if isinstance(setup, Setup) else None
+        run_trial(child, setup, device, target, timeout, **options) if setup else None
         for setup in (case.control, case.trigger)
     )
     assert trigger is not None
@@ -117,7 +125,8 @@ def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, s
 def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
     if control is not None and control.status in (Status.WRONG, Status.CRASHED):
         return Verdict.AFFECTED, f"the trigger is right, but the control is {control}"
-    assert isinstance(case.trigger, Setup)
+    if not isinstance(case.trigger, Setup):
+        return Verdict.NOT_AFFECTED, trigger.detail
     call = case.trigger.call
     if case.symptom == "memory" and trigger.extra_bytes is not None:
         verdict = Verdict.AFFECTED if trigger.extra_bytes > _GREEDY * call.bytes else Verdict.NOT_AFFECTED

@@ -24,6 +24,12 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILE
 _parent: Connection | None = None
 
 
+def call_pickled(job: bytes) -> Any:
+    """For a function that has no module of its own, such as a notebook's."""
+    function, args = pickle.loads(job)
+    return function(*args)
+
+
 def announce(stage: str) -> None:
     """Tell the parent how far the job has got, in case it dies there."""
     if _parent is not None:

@@ -25,13 +25,20 @@ SETTINGS = {"ignore_unknown_options": True}
 def run(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(help="Yours by path, or ours by name. Default: all of ours.", metavar="[NOTEBOOK]... [-p NAME VALUE]..."),
+        typer.Argument(
+            help="Yours by path, or ours by name. Default: all of ours.",
+            metavar="[NOTEBOOK]... [-p NAME VALUE]...",
+        ),
     ] = None,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to write, or to resume.")] = Path("out"),
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder to write, or to resume.")] = Path(
+        "out"
+    ),
     grid: Annotated[Path | None, typer.Option(help="Parameter values in a YAML or CSV file.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that one job may take.", callback=positive)] = 3600,
     again: Annotated[bool, typer.Option("--again", help="Run finished jobs too.")] = False,
-    ignore_verdicts: Annotated[bool, typer.Option("--ignore-verdicts", help="Only a failed job sets the exit status.")] = False,
+    ignore_verdicts: Annotated[
+        bool, typer.Option("--ignore-verdicts", help="Only a failed job sets the exit status.")
+    ] = False,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the jobs to Slurm.")] = False,
     gpus: Annotated[int, typer.Option(min=0, help="For each Slurm job.")] = 1,
     sbatch: Annotated[list[str] | None, typer.Option(help="Such as partition=gpu. May be repeated.")] = None,
@@ -53,12 +60,25 @@ def run(
     ended = []
     try:
         with FileLock(out / ".lock", timeout=0), reading_arguments():
-            queue: Any = cluster.run(executor, missing, timeout) if executor and missing else local.run(missing, timeout)
+            queue: Any = (
+                cluster.run(executor, missing, timeout)
+                if executor and missing
+                else local.run(missing, timeout)
+            )
             with contextlib.closing(queue), errors.status("running"):
                 for order, job in itertools.chain(done, queue):
                     ended.append(job)
-                    head = f"[{len(ended)}/{len(orders)}] {order}, {job.seconds:.0f} s" + f" on GPU {job.gpu}" * bool(job.gpu)
-                    print_entry(job.status, "bold red" if job.error else "green", head, job.error, str(order.folder / jobs.PAGE))
+                    head = (
+                        f"[{len(ended)}/{len(orders)}] {order}, {job.seconds:.0f} s"
+                        + f" on GPU {job.gpu}" * bool(job.gpu)
+                    )
+                    print_entry(
+                        job.status,
+                        "bold red" if job.error else "green",
+                        head,
+                        job.error,
+                        str(order.folder / jobs.PAGE),
+                    )
                     for result in job.results:
                         print_entry("", "", f"{result.case.name}{_where(result)}: {result.verdict.value}")
     except Timeout:
@@ -66,12 +86,16 @@ def run(
     except KeyboardInterrupt:
         errors.print(f"Stopped after {len(ended)} of {len(orders)}. The same command does the rest.")
         raise typer.Exit(130) from None
-    _finish(any(job.error for job in ended), [] if ignore_verdicts else [r for job in ended for r in job.results])
+    _finish(
+        any(job.error for job in ended), [] if ignore_verdicts else [r for job in ended for r in job.results]
+    )
 
 
 def report(
     folders: Annotated[list[Path], typer.Argument(help="Folders that `repro run` wrote.", metavar="DIR...")],
-    out: Annotated[Path | None, typer.Option(dir_okay=False, help="The page. Default: report.html in the first.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="The page. Default: report.html in the first.")
+    ] = None,
 ) -> None:
     """Write one HTML page, and the same as JSON beside it."""
     from repro.batch import report as reports

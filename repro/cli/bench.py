@@ -14,11 +14,14 @@ from repro import records
 from repro.bench import workloads
 from repro.bench.workloads import Workload
 from repro.cli.common import console, errors, finish, reading_arguments
+from repro.cli.options import Json
 from repro.records.benchmark import Benchmark, Row
 
 app = typer.Typer(rich_markup_mode=None)
 
 Dtype = Annotated[str, typer.Option(help="The dtype of your own shape.")]
+Rounds = Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")]
+Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -33,14 +36,16 @@ def _measure(
     *,
     row: Annotated[list[str] | None, typer.Option(help="Only this row. May be repeated.")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="Not this row. May be repeated.")] = None,
-    backend: Annotated[list[str] | None, typer.Option(help="native (the default), split or auto. May be repeated.")] = None,
+    backend: Annotated[
+        list[str] | None, typer.Option(help="native (the default), split or auto. May be repeated.")
+    ] = None,
     tier: Annotated[str | None, typer.Option(help="Use kernels up to general, sm80 or sm90.")] = None,
     device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
-    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")] = 7,
+    rounds: Rounds = 7,
     autotune: Annotated[bool, typer.Option(help="Time cudnn.benchmark=True too.")] = True,
     compile: Annotated[bool, typer.Option(help="Time torch.compile too, which takes seconds a row.")] = False,
-    json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
-    out: Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")] = None,
+    json: Json = False,
+    out: Out = None,
 ) -> None:
     with reading_arguments():
         rows = workloads.pick(rows, row or (), skip or ())
@@ -52,19 +57,28 @@ def _measure(
         from repro.system.loaded import stack
 
         here = stack(device)
-        options = measure.Options(torch.device(device), tuple(backend or ["native"]), rounds, autotune, compile, tier)
+        options = measure.Options(
+            torch.device(device), tuple(backend or ["native"]), rounds, autotune, compile, tier
+        )
     if options.device.type != "cpu" and not here.has_gpu:
-        errors.print(f"not run: no GPU ({here.gpu_error}). Try --device cpu with a small shape.", soft_wrap=True)
+        errors.print(
+            f"not run: no GPU ({here.gpu_error}). Try --device cpu with a small shape.", soft_wrap=True
+        )
         finish(fault=False, incomplete=True)
 
     def starting(workload: Workload) -> None:
-        errors.print(f"[{rows.index(workload) + 1}/{len(rows)}] {workload.name}: {workload.group}", style="dim")
+        errors.print(
+            f"[{rows.index(workload) + 1}/{len(rows)}] {workload.name}: {workload.group}", style="dim"
+        )
 
-    result = measure.benchmark(rows, options, starting)
+    _report(measure.benchmark(rows, options, starting), options.backends, json, out)
+
+
+def _report(result: Benchmark, backends: Sequence[str], json: bool, out: Path | None) -> None:
     if json:
         print(records.dumps(result), end="")
     else:
-        _show(result, options.backends)
+        _show(result, backends)
     if out:
         with reading_arguments():
             records.save(result, out)
@@ -116,12 +130,16 @@ def conv(
     for name, text in {"stride": stride, "padding": padding, "dilation": dilation}.items():
         values = _sizes(name, text)
         args[name] = values if len(values) > 1 else values[0]
-    return list(workloads.conv("yours", _sizes("input", input), _sizes("weight", weight), dtype, passes, **args))
+    return list(
+        workloads.conv("yours", _sizes("input", input), _sizes("weight", weight), dtype, passes, **args)
+    )
 
 
 @_command
 def gemm(
-    mnk: Annotated[list[str] | None, typer.Option(help="Your own sizes, such as 4096,4096,1024. May be repeated.")] = None,
+    mnk: Annotated[
+        list[str] | None, typer.Option(help="Your own sizes, such as 4096,4096,1024. May be repeated.")
+    ] = None,
     form: Annotated[str, typer.Option(help="NN, NT, TN or TT: which operands are stored transposed.")] = "NT",
     dtype: Dtype = "bfloat16",
 ) -> Sequence[Workload]:
@@ -142,15 +160,50 @@ def permute(
     return [workloads.permute("yours", _sizes("shape", shape), _sizes("dims", dims), dtype)]
 
 
+@app.command()
+def pencil(
+    size: Annotated[
+        list[int] | None, typer.Option(min=2, max=2048, help="The cube's side. Default: 256 and 512.")
+    ] = None,
+    ranks: Annotated[int, typer.Option(min=1, max=64)] = 2,
+    backend: Annotated[str, typer.Option(help="The transport.")] = "auto",
+    device: Annotated[str, typer.Option(help="cpu, or cuda to time one rank's packing.")] = "cpu",
+    rounds: Rounds = 15,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Pencil transposes on real ranks, beside mpi4py-fft."""
+    import torch
+
+    from repro.bench.pencil import benchmark
+    from repro.pencil import BACKENDS
+    from repro.system.loaded import stack
+
+    with reading_arguments():
+        if backend not in BACKENDS:
+            raise ValueError(f"unknown backend {backend!r}; expected one of {', '.join(BACKENDS)}")
+        here = stack(device)
+    try:
+        if device != "cpu" and not here.has_gpu:
+            raise ChildProcessError(f"no GPU ({here.gpu_error})")
+        result = benchmark(size or (256, 512), ranks, backend, torch.device(device), rounds)
+    except (ChildProcessError, torch.OutOfMemoryError) as error:
+        errors.print(f"not run: {error}", soft_wrap=True)
+        finish(fault=False, incomplete=True)
+    _report(result, [backend], json, out)
+
+
 def _show(result: Benchmark, backends: Sequence[str]) -> None:
     here = result.stack
-    console.print(f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}. Median times in ms.")
+    console.print(
+        f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}. Median times in ms."
+    )
     for group in dict.fromkeys(row.group for row in result.rows):
         rows = [row for row in result.rows if row.group == group]
         for backend in backends:
             table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
             table.add_column("row", no_wrap=True)
-            for heading in (backend, "±%", "torch", "gain", "floor", "of floor", "+MB", "check", "auto"):
+            for heading in (backend, "±%", "peer", "gain", "floor", "of floor", "+MB", "check", "auto"):
                 table.add_column(heading, justify="right")
             for row in rows:
                 table.add_row(row.name, *_cells(row, backend))
@@ -162,8 +215,9 @@ def _show(result: Benchmark, backends: Sequence[str]) -> None:
     console.print("\nGeometric means, and the worst row", style="bold")
     for mean in result.means:
         console.print(
-            f"{mean.group}: {mean.backend} is {mean.speedup:.2f}× torch's best ({mean.worst_speedup:.2f}×), "
-            f"at {mean.of_floor:.0%} of the floor ({mean.worst_of_floor:.0%}); rows: {mean.rows}",
+            f"{mean.group}: {mean.backend} is {mean.speedup:.2f}× the peer's best ({mean.worst_speedup:.2f}×)"
+            + (f", at {mean.of_floor:.0%} of the floor ({mean.worst_of_floor:.0%})" if mean.of_floor else "")
+            + f"; rows: {mean.rows}",
             soft_wrap=True,
         )
 
@@ -175,7 +229,7 @@ def _cells(row: Row, backend: str) -> list[str]:
     figures = (
         (time.median, "{:.4g}"),
         (50 * (time.most - time.least) / time.median, "{:.0f}"),
-        (row.torch_best, "{:.4g}"),
+        (row.peer_best, "{:.4g}"),
         (row.speedup(backend), "{:.2f}×"),
         (row.floor, "{:.3g}"),
         (row.of_floor(backend), "{:.0%}"),

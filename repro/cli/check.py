@@ -36,7 +36,7 @@ def check(
 ) -> None:
     """Diagnose this machine's stack, and run the known faults on it."""
     if listing:
-        for case in catalogue.ALL:
+        for case in (*catalogue.ALL, *catalogue.MODELS):
             console.print(f"{case.name:<28}{case.title}", soft_wrap=True)
         return
 

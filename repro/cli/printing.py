@@ -35,7 +35,7 @@ def print_result(result: Result) -> None:
     print_entry(
         result.verdict.value,
         STYLES[result.verdict],
-        f"{case.name}: {case.title}",
+        f"{case.name}: {case.title}" + " (a model, not a fault of this machine)" * case.model,
         f"call: {case.trigger}" if affected else None,
         result.reason if result.backend == "torch" else f"with {result.backend}: {result.reason}",
         f"{control}{result.control}"

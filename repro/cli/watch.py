@@ -14,13 +14,18 @@ from repro.records.summary import Summary
 # Whatever follows the script is the script's.
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
-Command = Annotated[list[str], typer.Argument(help="A script, or -m and a module; then its arguments.", metavar="SCRIPT [ARGS]...")]
+Command = Annotated[
+    list[str],
+    typer.Argument(help="A script, or -m and a module; then its arguments.", metavar="SCRIPT [ARGS]..."),
+]
 
 
 def guard(
     command: Command,
     fast: Annotated[bool, typer.Option("--fast", help="Also take the calls where ours are faster.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Check each new kind of call; reroute a wrong one.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check each new kind of call; reroute a wrong one.")
+    ] = False,
 ) -> None:
     """Run a script under repro.guard(), and list the calls that were rerouted.
 
@@ -31,14 +36,18 @@ def guard(
 
 def audit(
     command: Command,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")] = Path("repro-cases"),
+    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")] = Path(
+        "repro-cases"
+    ),
 ) -> None:
     """Run a script under repro.audit(), and list its wrong results.
 
     The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked.
     """
     status, summary = _run(command, "audit", out=str(out.absolute()))
-    raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if summary.checked else Exit.INCOMPLETE))
+    raise typer.Exit(
+        status or (Exit.FAULT if summary.findings else Exit.OK if summary.checked else Exit.INCOMPLETE)
+    )
 
 
 def _run(command: list[str], watcher: str, **options: Any) -> tuple[int, Summary]:

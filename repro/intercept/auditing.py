@@ -48,7 +48,9 @@ class Audit(Watcher):
         layer = layers.current() or self._layers.get(family(asked.call)) or layers.caller()
         self._layers.setdefault(family(asked.call), layer)
         if not check.ok:
-            self.findings.append(Finding(layer, str(asked.call), check.summary(), self._save(asked, layer, backend)))
+            self.findings.append(
+                Finding(layer, str(asked.call), check.summary(), self._save(asked, layer, backend))
+            )
             warnings.warn(f"repro: {self.findings[-1]}", WrongResultWarning, stacklevel=2)
         announce()
 

@@ -64,10 +64,14 @@ def _operators() -> torch.library.Library:
     """Operators that Inductor cannot see into, and that call aten's."""
     library = torch.library.Library("repro", "FRAGMENT")
     library.define("dispatched(str name, Tensor[] tensors, Scalar beta, Scalar alpha) -> Tensor")
-    library.define("dispatched_convolution" + str(aten.convolution.default._schema).removeprefix("aten::convolution"))
+    library.define(
+        "dispatched_convolution" + str(aten.convolution.default._schema).removeprefix("aten::convolution")
+    )
     for name, function in (("dispatched", _product), ("dispatched_convolution", torch.convolution)):
         library.impl(name, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"repro::{name}", lambda *args, function=function: function(*args), lib=library)
+        torch.library.register_fake(
+            f"repro::{name}", lambda *args, function=function: function(*args), lib=library
+        )
     return library
 
 
@@ -90,7 +94,11 @@ class _Pass(CustomGraphPass):
     def uuid(self) -> Any:
         """Part of the key of Inductor's cache. None turns that off, as a pass without one does."""
         others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self._others()]
-        return all(others) and repr(("repro", repro.__version__, overrides().limit, overrides().stack, others)) or None
+        return (
+            (all(others)
+            and repr(("repro", repro.__version__, overrides().limit, overrides().stack, others)))
+            or None
+        )
 
 
 _graphs_when_removed = 0
@@ -124,4 +132,6 @@ def uninstall() -> None:
 
 def check_in_place() -> None:
     if state.guards and not isinstance(getattr(config, _SETTING), _Pass):
-        cannot_cover(f"Inductor's {_SETTING} was replaced, so its own kernels are not covered; set it before the guard")
+        cannot_cover(
+            f"Inductor's {_SETTING} was replaced, so its own kernels are not covered; set it before the guard"
+        )

@@ -45,7 +45,9 @@ def forward(original: Original, input: Tensor, weight: Tensor, bias: Tensor | No
 def backward(original: Original, grad: Tensor, input: Tensor, weight: Tensor, sizes: Any, *rest: Any) -> Any:
     conv, tensors, mask = conv_args(weight, rest), (input, weight, None, grad), rest[-1]
     ops = Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT
-    requests = [try_request(op, tensors, conv) if wanted else None for op, wanted in zip(ops, mask, strict=False)]
+    requests = [
+        try_request(op, tensors, conv) if wanted else None for op, wanted in zip(ops, mask, strict=False)
+    ]
     ours = {index: asked for index, asked in enumerate(requests) if asked and not is_settled(asked)}
 
     def by_torch(mask: Sequence[bool]) -> Any:
@@ -72,7 +74,9 @@ def fused(original: Original, input: Tensor, weight: Tensor, *rest: Any) -> Tens
     asked = try_request(Op.CONV, (input, weight, bias), conv)
     if asked is None or is_settled(asked):
         return original(input, weight, *rest)
-    result = route(asked, (input, weight, bias), functools.partial(convolutions.convolution, input, weight, bias, conv))
+    result = route(
+        asked, (input, weight, bias), functools.partial(convolutions.convolution, input, weight, bias, conv)
+    )
     if added:
         result.add_(added[0], alpha=1 if added[1] is None else added[1])
     return result.relu_()

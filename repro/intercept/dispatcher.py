@@ -57,7 +57,9 @@ def _kernel(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[
 def install() -> None:
     global _library
     if not hasattr(torch.library, "get_kernel"):
-        cannot_cover(f"on torch {torch.__version__} eager matmuls are not covered, only convolutions; 2.9 covers both")
+        cannot_cover(
+            f"on torch {torch.__version__} eager matmuls are not covered, only convolutions; 2.9 covers both"
+        )
     if _library is not None:
         return
     _library = torch.library.Library("aten", "IMPL")

@@ -16,7 +16,9 @@ class Guard(Watcher):
     def __init__(self, fast: bool = False, verify: bool = False) -> None:
         for name, value in (("fast", fast), ("verify", verify)):
             if not isinstance(value, bool):
-                raise TypeError(f"{name} is {type(value).__name__}; expected True or False. The guard takes no model")
+                raise TypeError(
+                    f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
+                )
         self.fast, self.verify = fast, verify
         self._counts: Counter[tuple[Request, Decision]] = Counter()
         super().__init__("guards")
@@ -32,7 +34,9 @@ class Guard(Watcher):
         merged: Counter[tuple[Call, Decision]] = Counter()
         for (asked, decision), times in list(self._counts.items()):
             merged[asked.call, decision] += times
-        return tuple(Reroute(str(call), d.backend, d.rule, d.reason, times) for (call, d), times in merged.items())
+        return tuple(
+            Reroute(str(call), d.backend, d.rule, d.reason, times) for (call, d), times in merged.items()
+        )
 
     def summary(self) -> Summary:
         return Summary(reroutes=self.reroutes)

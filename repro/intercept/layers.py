@@ -43,4 +43,6 @@ def caller() -> str:
 
 def notice_compiled_code() -> None:
     if config.max_autotune or any("torch/_inductor" in frame.f_code.co_filename for frame in _frames()):
-        cannot_cover("the audit sees the library calls of compiled code, but not the kernels that Inductor generates")
+        cannot_cover(
+            "the audit sees the library calls of compiled code, but not the kernels that Inductor generates"
+        )

@@ -48,7 +48,9 @@ def plain(name: str, original: Original, a: Tensor, b: Tensor, **options: Any) -
     return route(asked, (left, b), compute)
 
 
-def adding(name: str, in_place: bool, original: Original, c: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+def adding(
+    name: str, in_place: bool, original: Original, c: Tensor, a: Tensor, b: Tensor, **options: Any
+) -> Tensor:
     """beta * c + alpha * (a @ b)."""
     alpha, beta, out = options.get("alpha", 1), options.get("beta", 1), c if in_place else options.get("out")
     is_bias = alpha == beta == 1 and name not in ("addbmm", "_addmm_activation")
@@ -79,7 +81,11 @@ def adding(name: str, in_place: bool, original: Original, c: Tensor, a: Tensor, 
         result = result if beta == 0 else result.add_(c, alpha=beta)
     if name == "_addmm_activation":
         approximate = "tanh" if result.is_cuda else "none"
-        result = torch.nn.functional.gelu(result, approximate=approximate) if options.get("use_gelu") else result.relu_()
+        result = (
+            torch.nn.functional.gelu(result, approximate=approximate)
+            if options.get("use_gelu")
+            else result.relu_()
+        )
     return _deliver(result, out)
 
 
@@ -95,7 +101,14 @@ def uncovered(name: str, first: int, original: Original, *args: Any, **options: 
 
 HOOKS: dict[str, Callable[..., Any]] = {
     **{f"{name}{form}": functools.partial(plain, name) for name in _PLAIN for form in ("", ".out")},
-    **{f"{name}{form}": functools.partial(adding, name, form == "_") for name in _ADDING for form in ("", ".out", "_")},
-    **{name: functools.partial(uncovered, name, 0) for name in ("mm.dtype", "bmm.dtype", "_int_mm", "_scaled_mm")},
+    **{
+        f"{name}{form}": functools.partial(adding, name, form == "_")
+        for name in _ADDING
+        for form in ("", ".out", "_")
+    },
+    **{
+        name: functools.partial(uncovered, name, 0)
+        for name in ("mm.dtype", "bmm.dtype", "_int_mm", "_scaled_mm")
+    },
     **{name: functools.partial(uncovered, name, 1) for name in ("addmm.dtype", "baddbmm.dtype")},
 }

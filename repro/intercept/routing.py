@@ -26,7 +26,12 @@ def is_settled(asked: Request) -> bool:
     if asked in state.settled:
         return True
     owed = family(asked.call) in state.owed
-    if state.guards and not owed and asked.call.grad_output is None and (asked.safe.rule or asked.gradients_at_risk):
+    if (
+        state.guards
+        and not owed
+        and asked.call.grad_output is None
+        and (asked.safe.rule or asked.gradients_at_risk)
+    ):
         state.owed[family(asked.call)] = state.guards[-1]
     if _wants_check(asked) or _decide(asked, owed).backend != "torch":
         return False
@@ -79,7 +84,9 @@ def _check(
     def judge(values: Tensor) -> oracle.Check:
         operands = oracle.Operands(*tensors)  # type: ignore[arg-type]
         with torch._C._DisableAutocast():
-            return oracle.check_rounded(asked.call, operands, values, allows_tf32(asked.call.op, asked.device))
+            return oracle.check_rounded(
+                asked.call, operands, values, allows_tf32(asked.call.op, asked.device)
+            )
 
     check = judge(result)
     for audit in state.audits:
@@ -93,7 +100,11 @@ def _check(
                 decision, result = Decision(backend, "verify", reason), other
                 state.owed[family(asked.call)] = state.guards[-1]
                 break
-        outcome = f"{decision.backend} takes it from now on" if decision.rule == "verify" else "no backend did better"
+        outcome = (
+            f"{decision.backend} takes it from now on"
+            if decision.rule == "verify"
+            else "no backend did better"
+        )
         warnings.warn(f"repro: {asked.call}: {reason}; {outcome}", WrongResultWarning, stacklevel=2)
     state.verified[asked] = decision
     return decision, result

@@ -35,4 +35,6 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
     atexit.register(write)
     os.register_at_fork(after_in_child=after_fork)
     # multiprocessing's forks end without atexit.
-    multiprocessing.util.register_after_fork(state, lambda _: multiprocessing.util.Finalize(None, write, exitpriority=0))
+    multiprocessing.util.register_after_fork(
+        state, lambda _: multiprocessing.util.Finalize(None, write, exitpriority=0)
+    )

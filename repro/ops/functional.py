@@ -135,7 +135,11 @@ def _convolve_complex(call: Convolution, backend: str) -> Tensor:
     checks.check_alike(input=call.input, weight=call.weight, bias=call.bias)
     x, w, bias = call.input, call.weight, call.bias
     real_bias, summed_bias = (None, None) if bias is None else (bias.real, bias.real + bias.imag)
-    parts = (x.real, w.real, real_bias), (x.imag, w.imag, None), (x.real + x.imag, w.real + w.imag, summed_bias)
+    parts = (
+        (x.real, w.real, real_bias),
+        (x.imag, w.imag, None),
+        (x.real + x.imag, w.real + w.imag, summed_bias),
+    )
     a, b, c = [_convolve(Convolution(*tensors, *call[3:]), backend) for tensors in parts]
     return torch.complex(a - b, c - a - b)
 

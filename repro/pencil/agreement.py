@@ -32,4 +32,6 @@ def agreed(world: World, prepare: Callable[[], tuple[str, T]]) -> T:
         if kind is not None:
             raise _KINDS[kind](f"on rank {rank}: {text}") from problem
     other = next(rank for rank, report in enumerate(reports) if report != reports[0])
-    raise ValueError(f"the ranks disagree: rank 0 has {reports[0][1]}, and rank {other} has {reports[other][1]}")
+    raise ValueError(
+        f"the ranks disagree: rank 0 has {reports[0][1]}, and rank {other} has {reports[other][1]}"
+    )

@@ -24,7 +24,9 @@ class _Linear(torch.autograd.Function):
     """A linear map, given with its adjoint, so that it has gradients of any order."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         ctx.maps = adjoint, apply
         return apply(x.detach())
 
@@ -70,11 +72,16 @@ class Decomposition:
             self.process_grid = integers("process_grid", grid, 2, 1)
             if math.prod(self.process_grid) != self.ranks:
                 needed = math.prod(self.process_grid)
-                raise ValueError(f"process_grid {self.process_grid} needs {needed} ranks, but there are {self.ranks}")
+                raise ValueError(
+                    f"process_grid {self.process_grid} needs {needed} ranks, but there are {self.ranks}"
+                )
             self._layouts = layouts(order, padding)
             transports.check(backend, self._world)
             orders = [layout.order for layout in self._layouts.values()]
-            return f"shape {self.global_shape}, grid {self.process_grid}, backend {backend!r}, orders {orders}", None
+            return (
+                f"shape {self.global_shape}, grid {self.process_grid}, backend {backend!r}, orders {orders}",
+                None,
+            )
 
         agreed(self._world, read)
         self.backend = backend
@@ -112,7 +119,9 @@ class Decomposition:
         ``inplace`` returns a view of the storage of ``local``, whose values are then gone.
         """
         if _records_gradient(local) and out is None and not inplace:
-            there, back = (functools.partial(self._transpose, pencils=p) for p in ((source, target), (target, source)))
+            there, back = (
+                functools.partial(self._transpose, pencils=p) for p in ((source, target), (target, source))
+            )
             return _Linear.apply(local, there, back)
         return self._transpose(local, (source, target), out, inplace)
 
@@ -128,7 +137,9 @@ class Decomposition:
         if not _records_gradient(local):
             return self._halos(local, *settings)
         return _Linear.apply(
-            local, lambda x: self._halos(x, *settings, recorded=True), lambda grad: self._add_halos_back(grad, *settings)
+            local,
+            lambda x: self._halos(x, *settings, recorded=True),
+            lambda grad: self._add_halos_back(grad, *settings),
         )
 
     def _view(self, start: Tensor, pencil: str, shape: Sequence[int]) -> Tensor:
@@ -144,7 +155,9 @@ class Decomposition:
 
     def _check_shape(self, name: str, tensor: Tensor, pencil: str) -> None:
         if tuple(tensor.shape) != self.shape(pencil):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}; expected {self.shape(pencil)}, the {pencil} pencil's")
+            raise ValueError(
+                f"{name} has shape {tuple(tensor.shape)}; expected {self.shape(pencil)}, the {pencil} pencil's"
+            )
 
     def _result(self, local: Tensor, target: str, out: Tensor | None, inplace: bool) -> Tensor:
         if (inplace or out is not None) and _records_gradient(local, out):
@@ -154,7 +167,9 @@ class Decomposition:
                 raise ValueError("both out and inplace are given; expected one")
             room = local.untyped_storage().nbytes() // local.element_size() - local.storage_offset()
             if room < (needed := self._layouts[target].strides(self.shape(target))[1]):
-                raise ValueError(f"local has room for {room} elements, and the {target} pencil needs {needed}; make it with empty()")
+                raise ValueError(
+                    f"local has room for {room} elements, and the {target} pencil needs {needed}; make it with empty()"
+                )
             return self._view(local, target, self.shape(target))
         if out is None:
             return self._new(local, target, self.shape(target))
@@ -168,7 +183,9 @@ class Decomposition:
     def _transpose(
         self, local: Tensor, pencils: tuple[str, str], out: Tensor | None = None, inplace: bool = False
     ) -> Tensor:
-        if pencils in (("x", "z"), ("z", "x")) and not (_records_gradient(local) and (inplace or out is not None)):
+        if pencils in (("x", "z"), ("z", "x")) and not (
+            _records_gradient(local) and (inplace or out is not None)
+        ):
             middle = self._transpose(local, (pencils[0], "y"), None, inplace and out is None)
             return self._transpose(middle, ("y", pencils[1]), out, inplace)
         source, target = pencils
@@ -178,8 +195,13 @@ class Decomposition:
             self._check_shape("local", local, source)
             check_pencil(target)
             result, order = self._result(local, target, out, inplace), self._layouts[target].order
-            run = transposes.prepare(self._geometry, transport, local.detach(), result.detach(), source, target, order)
-            return f"a transpose of {local.dtype} on {local.device.type} from {source} to {target} of {self}", (result, run)
+            run = transposes.prepare(
+                self._geometry, transport, local.detach(), result.detach(), source, target, order
+            )
+            return (
+                f"a transpose of {local.dtype} on {local.device.type} from {source} to {target} of {self}",
+                (result, run),
+            )
 
         result, run = agreed(self._world, prepare)
         run()
@@ -187,23 +209,37 @@ class Decomposition:
             torch.autograd.graph.increment_version(result)
         return result
 
-    def _halos(self, local: Tensor, pencil: str, widths: Any, periodic: Any, recorded: bool = False) -> Tensor:
+    def _halos(
+        self, local: Tensor, pencil: str, widths: Any, periodic: Any, recorded: bool = False
+    ) -> Tensor:
         def prepare() -> tuple[str, tuple[Tensor, Callable[[], None]]]:
             transport, inner = self._transport(local), self.shape(pencil)
-            sides, wraps = integers("widths", widths, 3, 0), [bool(n) for n in integers("periodic", periodic, 3, 0)]
+            sides, wraps = (
+                integers("widths", widths, 3, 0),
+                [bool(n) for n in integers("periodic", periodic, 3, 0)],
+            )
             self._geometry.check_halos(pencil, sides, wraps)
             outer = tuple(size + 2 * width for size, width in zip(inner, sides, strict=True))
             if tuple(local.shape) == inner:
                 padded = self._new(local, pencil, outer).zero_()
                 move(local, halos.interior(padded, sides))
             elif tuple(local.shape) != outer:
-                raise ValueError(f"local has shape {tuple(local.shape)}; expected {inner}, or with its halos {outer}")
+                raise ValueError(
+                    f"local has shape {tuple(local.shape)}; expected {inner}, or with its halos {outer}"
+                )
             elif recorded:
-                raise ValueError(f"a gradient is required, so halos cannot be filled in place; expected the shape {inner}")
+                raise ValueError(
+                    f"a gradient is required, so halos cannot be filled in place; expected the shape {inner}"
+                )
             else:
                 padded = local
-            run = halos.prepare(transport, halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps))
-            return f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} round {pencil} of {self}", (padded, run)
+            run = halos.prepare(
+                transport, halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps)
+            )
+            return (
+                f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} round {pencil} of {self}",
+                (padded, run),
+            )
 
         padded, run = agreed(self._world, prepare)
         run()
@@ -211,5 +247,7 @@ class Decomposition:
 
     def _add_halos_back(self, grad: Tensor, pencil: str, widths: Any, periodic: Any) -> Tensor:
         padded = grad.clone(memory_format=torch.contiguous_format)
-        halos.add_back(self._transport(grad), halos.shifts(self._geometry, self.rank, padded, pencil, widths, periodic))
+        halos.add_back(
+            self._transport(grad), halos.shifts(self._geometry, self.rank, padded, pencil, widths, periodic)
+        )
         return halos.interior(padded, widths)

@@ -46,12 +46,17 @@ class Geometry:
     def box(self, pencil: str, rank: int) -> Box:
         at = self.coordinates(rank)
         axes = zip(self.shape, _SPLIT_BY[pencil], strict=True)
-        return tuple(slice(0, size) if by is None else share(size, self.grid[by], at[by]) for size, by in axes)
+        return tuple(
+            slice(0, size) if by is None else share(size, self.grid[by], at[by]) for size, by in axes
+        )
 
     def line(self, rank: int, along: int) -> list[int]:
         """The ranks that differ from this one in that coordinate alone."""
         row, column = self.coordinates(rank)
-        return [i * self.grid[1] + column if along == 0 else row * self.grid[1] + i for i in range(self.grid[along])]
+        return [
+            i * self.grid[1] + column if along == 0 else row * self.grid[1] + i
+            for i in range(self.grid[along])
+        ]
 
     def partners(self, source: str, target: str, rank: int) -> list[int]:
         """Those who exchange blocks between two neighbouring pencils."""

@@ -27,7 +27,12 @@ def interior(padded: Tensor, widths: Sequence[int]) -> Tensor:
 
 
 def shifts(
-    geometry: Geometry, rank: int, padded: Tensor, pencil: str, widths: Sequence[int], periodic: Sequence[bool]
+    geometry: Geometry,
+    rank: int,
+    padded: Tensor,
+    pencil: str,
+    widths: Sequence[int],
+    periodic: Sequence[bool],
 ) -> Iterator[Shift]:
     for axis, width in enumerate(widths):
         below, above = geometry.neighbours(pencil, rank, axis, periodic[axis])

@@ -28,7 +28,9 @@ _OPEN_MPI = {
 
 
 def _mpirun() -> str | None:
-    return shutil.which("mpirun", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")]))
+    return shutil.which(
+        "mpirun", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    )
 
 
 def missing_mpi() -> str | None:
@@ -44,8 +46,18 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
         raise ValueError(f"ranks is {ranks!r}; expected 1 to {MAX_RANKS}")
     if mpi and (reason := missing_mpi()):
         raise ChildProcessError(reason)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    starter = [str(_mpirun()), "-n", str(ranks), sys.executable, "-m", "mpi4py"] if mpi else [sys.executable, *torchrun]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    starter = (
+        [str(_mpirun()), "-n", str(ranks), sys.executable, "-m", "mpi4py"]
+        if mpi
+        else [sys.executable, *torchrun]
+    )
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     environment = {**_OPEN_MPI, "OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
@@ -60,7 +72,9 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
         if process.returncode:
             log.seek(0)
             errors = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]
-            raise ChildProcessError(f"the ranks failed ({status}): {errors[0] if errors else ''}\n{log.read()[-4000:]}")
+            raise ChildProcessError(
+                f"the ranks failed ({status}): {errors[0] if errors else ''}\n{log.read()[-4000:]}"
+            )
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
@@ -74,7 +88,11 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 
 def own_rank() -> int:
-    names = ("RANK",) if "TORCHELASTIC_RUN_ID" in os.environ else ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+    names = (
+        ("RANK",)
+        if "TORCHELASTIC_RUN_ID" in os.environ
+        else ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+    )
     return next(int(os.environ[name]) for name in names if name in os.environ)
 
 
@@ -82,7 +100,10 @@ def take_gpu() -> str:
     """This rank's device. NCCL lets ranks share one only if each seems to be on a host of its own."""
     import torch
 
-    count, ranks = torch.cuda.device_count(), os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE")
+    count, ranks = (
+        torch.cuda.device_count(),
+        os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE"),
+    )
     if count == 0:
         raise RuntimeError("needs a GPU")
     if int(ranks or MAX_RANKS) > count:

@@ -45,7 +45,9 @@ def layouts(order: PerPencil, padding: PerPencil) -> dict[str, Layout]:
             given = given.get(pencil)
         return default if given is None else integers(name, given, 3, 0)
 
-    found = {p: Layout(read("order", order, p, (0, 1, 2)), read("padding", padding, p, (0, 0, 0))) for p in PENCILS}
+    found = {
+        p: Layout(read("order", order, p, (0, 1, 2)), read("padding", padding, p, (0, 0, 0))) for p in PENCILS
+    }
     for layout in found.values():
         if sorted(layout.order) != [0, 1, 2]:
             raise ValueError(f"order is {layout.order}; expected the axes 0, 1 and 2, each once")

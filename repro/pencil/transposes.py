@@ -12,7 +12,13 @@ from repro.pencil.transports.base import Exchange, Transport
 
 
 def prepare(
-    geometry: Geometry, transport: Transport, local: Tensor, out: Tensor, source: str, target: str, order: tuple[int, ...]
+    geometry: Geometry,
+    transport: Transport,
+    local: Tensor,
+    out: Tensor,
+    source: str,
+    target: str,
+    order: tuple[int, ...],
 ) -> Callable[[], None]:
     """Takes the memory, and gives the function that moves the data. Blocks travel with their axes in ``order``."""
     rank = transport.world.rank

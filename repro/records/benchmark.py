@@ -35,19 +35,19 @@ class Row:
     group: str  # the rows of one mean, such as "forward, NCDHW"
     call: str
     floor: float | None = None  # milliseconds that memory and arithmetic allow
-    torch: dict[str, Timing] = field(default_factory=dict)  # "eager", "cudnn.benchmark", "compiled"
+    peers: dict[str, Timing] = field(default_factory=dict)  # such as torch's "eager" and "compiled"
     ours: dict[str, Outcome] = field(default_factory=dict)  # by backend
     kernel: str = ""  # the native one
     auto: str = ""  # the backend that "auto" takes
     problem: str = ""  # why the row, or part of it, did not run
 
     @property
-    def torch_best(self) -> float | None:
-        return min((timing.median for timing in self.torch.values()), default=None)
+    def peer_best(self) -> float | None:
+        return min((timing.median for timing in self.peers.values()), default=None)
 
     def speedup(self, backend: str) -> float | None:
         ours = self.ours.get(backend)
-        return self.torch_best / ours.timing.median if ours and ours.exact and self.torch_best else None
+        return self.peer_best / ours.timing.median if ours and ours.exact and self.peer_best else None
 
     def of_floor(self, backend: str) -> float | None:
         """The share of the hardware's limit that a backend reaches."""
@@ -64,17 +64,26 @@ class Mean:
     rows: int
     speedup: float
     worst_speedup: float
-    of_floor: float
-    worst_of_floor: float
+    of_floor: float | None = None
+    worst_of_floor: float | None = None
 
     @classmethod
     def of(cls, group: str, backend: str, rows: Iterable[Row]) -> Mean | None:
-        pairs = [(a, b) for row in rows if (a := row.speedup(backend)) and (b := row.of_floor(backend))]
-        if not pairs:
+        timed = [row for row in rows if row.speedup(backend)]
+        if not timed:
             return None
-        speedups, shares = zip(*pairs, strict=True)
+        speedups = [speedup for row in timed if (speedup := row.speedup(backend))]
+        shares = [share for row in timed if (share := row.of_floor(backend))]
         mean = statistics.geometric_mean
-        return cls(group, backend, len(pairs), mean(speedups), min(speedups), mean(shares), min(shares))
+        return cls(
+            group,
+            backend,
+            len(timed),
+            mean(speedups),
+            min(speedups),
+            mean(shares) if shares else None,
+            min(shares, default=None),
+        )
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,11 @@ class Summary:
             times.update({replace(each, times=0): each.times for each in summary.reroutes})
             checked = checked if summary.checked is None else (checked or 0) + summary.checked
             findings += summary.findings
-        return cls(tuple(replace(each, times=n) for each, n in times.items()), checked, tuple(dict.fromkeys(findings)))
+        return cls(
+            tuple(replace(each, times=n) for each, n in times.items()),
+            checked,
+            tuple(dict.fromkeys(findings)),
+        )
 
     def __str__(self) -> str:
         if self.checked is None:

@@ -17,7 +17,10 @@ def plan(tmp_path):
     def planned(name=None, content=b"", given=()):
         if name:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return [o.parameters for o in jobs.plan([str(tmp_path / "n.ipynb")], given, name and tmp_path / name, tmp_path / "out")]
+        return [
+            o.parameters
+            for o in jobs.plan([str(tmp_path / "n.ipynb")], given, name and tmp_path / name, tmp_path / "out")
+        ]
 
     return planned
 
@@ -37,7 +40,11 @@ def test_a_grid_reads_the_same_however_it_was_saved(plan, name, content):
 
 def test_lists_of_values_multiply(plan):
     got = plan("g.yml", "version: [9.10, 9.20]\nshape: [3, 4]\nfast: [yes, FALSE]", [("free", "9.10")])
-    assert got == [{"version": v, "shape": [3, 4], "fast": f, "free": "9.10"} for v in ("9.10", "9.20") for f in (True, False)]
+    assert got == [
+        {"version": v, "shape": [3, 4], "fast": f, "free": "9.10"}
+        for v in ("9.10", "9.20")
+        for f in (True, False)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +60,11 @@ def test_lists_of_values_multiply(plan):
         ("g.yaml", "size: 1\nsize: 2", "'size' is given twice"),
         ("g.yaml", "size: &a [1]\nrate: *a", "alias"),
         ("g.yaml", "fast: maybe", "true or false"),
-        ("g.yaml", "".join(f"{n}: {list(range(999))}\n" for n in ("size", "rate", "free")), "997,002,999 jobs; the limit is 1,000"),
+        (
+            "g.yaml",
+            "".join(f"{n}: {list(range(999))}\n" for n in ("size", "rate", "free")),
+            "997,002,999 jobs; the limit is 1,000",
+        ),
         ("g.xlsx", "", "expected one of .csv"),
     ],
     ids=lambda value: str(value)[:24],

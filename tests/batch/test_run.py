@@ -39,7 +39,12 @@ with open("log", "a") as log:
 @pytest.fixture
 def folder(tmp_path):
     new = nbformat.v4.new_code_cell
-    cells = [new('act = "work"', metadata={"tags": ["parameters"]}), new("print('begun')"), new(BODY), new("1")]
+    cells = [
+        new('act = "work"', metadata={"tags": ["parameters"]}),
+        new("print('begun')"),
+        new(BODY),
+        new("1"),
+    ]
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "mine.ipynb")
     return tmp_path
 
@@ -59,11 +64,16 @@ def survivors(folder):
 
 
 def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
-    (folder / "grid.csv").write_text("act\na\nkilled\nb\n\"'); raise #\"\n")
+    (folder / "grid.csv").write_text('act\na\nkilled\nb\n"\'); raise #"\n')
     words, gpus = ["run", "mine.ipynb", "--grid", "grid.csv", "--out", "out"], "3,GPU-8932f937,-1,5"
     first = command(folder, *words, CUDA_VISIBLE_DEVICES=gpus)
     assert first.returncode == 1, first.stderr
-    assert {act: job.status for act, job in jobs(folder).items()} == {"a": "done", "killed": "failed", "b": "done", "'); raise #": "done"}
+    assert {act: job.status for act, job in jobs(folder).items()} == {
+        "a": "done",
+        "killed": "failed",
+        "b": "done",
+        "'); raise #": "done",
+    }
     assert {job.gpu for job in jobs(folder).values()} == {"3", "GPU-8932f937"}
     for a, b in itertools.combinations(log(folder), 2):
         assert a[1] != b[1] or a[3] <= b[2]
@@ -76,7 +86,9 @@ def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
 
 def test_a_time_limit_and_an_early_exit_are_failures(folder):
     (folder / "grid.yaml").write_text("act: [hang, exit]")
-    done = command(folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--timeout", "12", CUDA_VISIBLE_DEVICES="0,1")
+    done = command(
+        folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--timeout", "12", CUDA_VISIBLE_DEVICES="0,1"
+    )
     assert done.returncode == 1
     assert {act: job.status for act, job in jobs(folder).items()} == {"hang": "timed out", "exit": "failed"}
     assert not survivors(folder)
@@ -85,7 +97,9 @@ def test_a_time_limit_and_an_early_exit_are_failures(folder):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_an_interruption_leaves_no_process_and_no_result(folder, number):
     words = [*REPRO, "run", "mine.ipynb", "-p", "act", "hang"]
-    process = subprocess.Popen(words, cwd=folder, env=environment(), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = subprocess.Popen(
+        words, cwd=folder, env=environment(), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
     while not ((folder / "hanging").exists() and (folder / "hanging").read_text()):
         assert process.poll() is None
         time.sleep(0.1)
@@ -116,23 +130,34 @@ def test_slurm(folder):
     if not shutil.which("sinfo") or not os.environ.get("REPRO_TEST_SLURM"):
         pytest.skip("submits real jobs: set REPRO_TEST_SLURM=1 on a machine with a running Slurm")
     (folder / "grid.yaml").write_text("act: [a, killed]")
-    done = command(folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--slurm", "--gpus", "0", "--sbatch", "mem=1G")
+    done = command(
+        folder, "run", "mine.ipynb", "--grid", "grid.yaml", "--slurm", "--gpus", "0", "--sbatch", "mem=1G"
+    )
     assert done.returncode == 1, done.stderr
     assert {act: job.status for act, job in jobs(folder).items()} == {"a": "done", "killed": "failed"}
 
 
 def test_the_report_merges_machines_and_keeps_text_as_text(tmp_path):
     case = Case("conv", "<script>alert(1)</script>")
-    for machine, cudnn, verdict, ms in (("a", "9.14.0", Verdict.AFFECTED, 71.0), ("b #2", "9.9.0", Verdict.NOT_AFFECTED, 23.0)):
+    for machine, cudnn, verdict, ms in (
+        ("a", "9.14.0", Verdict.AFFECTED, 71.0),
+        ("b #2", "9.9.0", Verdict.NOT_AFFECTED, 23.0),
+    ):
         figures = (Measurement("time", "<img src=x>", ms, "ms"),)
         result = Result(case, verdict, "why", Stack(gpu="H100", cudnn=cudnn), measurements=figures)
         records.save(Job("n", "{}", "done", results=(result,)), tmp_path / machine / "n-1/job.json")
         (tmp_path / machine / "n-1/notebook.html").touch()
     records.write_atomically(tmp_path / "a/torn/job.json", '{"format": "repro.j')
     assert command(tmp_path, "report", "a", "b #2").returncode == 0
-    page, data = (tmp_path / "a/report.html").read_text(), json.loads((tmp_path / "a/report.json").read_text())
+    page, data = (
+        (tmp_path / "a/report.html").read_text(),
+        json.loads((tmp_path / "a/report.json").read_text()),
+    )
     assert "<script" not in page and "<img" not in page and "&lt;script&gt;" in page
     assert 'href="./../b%20%232/n-1/notebook.html">not affected' in page
     assert data["changes"][0]["stack"] == ["cuDNN: 9.9.0 → 9.14.0"]
-    assert data["changes"][0]["results"] == ["conv: not affected → affected", "conv, time, <img src=x>: 23 → 71 ms"]
+    assert data["changes"][0]["results"] == [
+        "conv: not affected → affected",
+        "conv, time, <img src=x>: 23 → 71 ms",
+    ]
     assert "torn/job.json: is not valid JSON" in data["problems"][0]["text"]

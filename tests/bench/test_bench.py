@@ -12,7 +12,9 @@ CONV = ["conv", "--input", "1,4,6,6,6", "--weight", "4,4,3,3,3", "--padding", "1
 
 
 def bench(*args, device="cpu"):
-    return CliRunner().invoke(app, ["bench", *args, "--device", device, "--rounds", "2", "--backend", "split"])
+    return CliRunner().invoke(
+        app, ["bench", *args, "--device", device, "--rounds", "2", "--backend", "split"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,7 +68,9 @@ def test_floors_count_bytes_and_operations():
 
 def test_variants_take_turns_and_slow_ones_get_fewer_samples():
     order = []
-    samplers = {name: lambda n, ms=ms: order.append(ms) or ms for name, ms in dict(a=1, b=2, slow=5000).items()}
+    samplers = {
+        name: lambda n, ms=ms: order.append(ms) or ms for name, ms in dict(a=1, b=2, slow=5000).items()
+    }
     timings = timing.compare(samplers, rounds=4)
     assert order[3:7] == [1, 2, 2, 1]
     assert [(each.median, each.samples) for each in timings.values()] == [(1, 4), (2, 4), (5000, 1)]

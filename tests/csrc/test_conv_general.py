@@ -8,7 +8,16 @@ import pytest
 import torch
 
 from repro.system import native
-from tests.csrc.convolutions import FORWARD, GRAD_INPUT, GRAD_WEIGHT, PASSES, Conv, check_all_passes, integers, scattered
+from tests.csrc.convolutions import (
+    FORWARD,
+    GRAD_INPUT,
+    GRAD_WEIGHT,
+    PASSES,
+    Conv,
+    check_all_passes,
+    integers,
+    scattered,
+)
 
 pytestmark = pytest.mark.native
 

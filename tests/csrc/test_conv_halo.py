@@ -58,7 +58,9 @@ def test_random_calls(device, tier, layout):
             if layout == "scattered":
                 return scattered(values, rng, dtype, device)
             last = layout == "channels-last" and values.dim() == 5
-            return values.to(device, dtype, memory_format=torch.channels_last_3d if last else torch.contiguous_format)
+            return values.to(
+                device, dtype, memory_format=torch.channels_last_3d if last else torch.contiguous_format
+            )
 
         check_all_passes(conv, dtype, device, place)
         taken += conv.taken
@@ -106,7 +108,11 @@ def test_strides_past_2_to_the_32(device, tier, dim):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d], ids=str)
 @pytest.mark.parametrize(
     "shapes",
-    [((50, 3, 2, 4, 4), (40, 3, 2, 4, 4)), ((3, 72, 2, 5, 7), (64, 72, 1, 1, 1)), ((1, 64, 4, 4, 16), (96, 64, 1, 1, 1))],
+    [
+        ((50, 3, 2, 4, 4), (40, 3, 2, 4, 4)),
+        ((3, 72, 2, 5, 7), (64, 72, 1, 1, 1)),
+        ((1, 64, 4, 4, 16), (96, 64, 1, 1, 1)),
+    ],
     ids=["patches", "pointwise", "one-sample"],
 )
 def test_plain_products(device, tier, layout, shapes):

@@ -59,7 +59,9 @@ def test_offsets_past_32_bits(kernel, stride, far, dims):
     """On a CPU, only the touched pages of the store are ever real."""
     device, copy = kernel
     values = torch.randint(GAP, (2, 130, 150), dtype=torch.uint8, device=device)
-    view = torch.empty(stride + 2**15, dtype=torch.uint8, device=device).as_strided(values.shape, (stride, 150, 1))
+    view = torch.empty(stride + 2**15, dtype=torch.uint8, device=device).as_strided(
+        values.shape, (stride, 150, 1)
+    )
     near = torch.empty_like(values.permute(dims), memory_format=torch.contiguous_format)
     if far == "source":
         copy(view.copy_(values).permute(dims), near)

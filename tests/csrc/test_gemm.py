@@ -61,7 +61,9 @@ def test_deep_and_skinny_products_give_the_same_bits_each_time(device, tier, mnk
     gemm(a, b, None, first, tier)
     gemm(a, b, None, second, tier)
     assert torch.equal(first, second)
-    torch.testing.assert_close(first.double(), a.double() @ b.double(), rtol=2**-7, atol=2**-14 * math.sqrt(k))
+    torch.testing.assert_close(
+        first.double(), a.double() @ b.double(), rtol=2**-7, atol=2**-14 * math.sqrt(k)
+    )
 
 
 @pytest.mark.parametrize("stride", [2**31 + 8, 2**32 + 3])
@@ -71,7 +73,9 @@ def test_batches_that_lie_past_32_bits(device, tier, stride, far):
     values = [integers(shape) for shape in ((2, 40, 48), (2, 48, 56), (2, 40, 56))]
     tensors = [each.to(device, torch.float16) for each in values]
     near = tensors[far]
-    tensors[far] = near.new_empty(stride + 2**12).as_strided(near.shape, (stride, *near.stride()[1:])).copy_(near)
+    tensors[far] = (
+        near.new_empty(stride + 2**12).as_strided(near.shape, (stride, *near.stride()[1:])).copy_(near)
+    )
     gemm(*tensors[:2], None, tensors[2], tier)
     assert torch.equal(tensors[2].cpu().double(), values[0] @ values[1])
 
@@ -83,7 +87,10 @@ def test_one_extent_past_2_to_the_31(long):
     if torch.cuda.mem_get_info()[0] < 30 * 2**30:
         pytest.skip("needs 30 GiB of GPU memory")
     batch, m, n, k = (2**31 + 64 if axis == long else 1 + axis % 2 for axis in range(4))
-    a, b = (torch.ones(shape, dtype=torch.bfloat16, device="cuda") for shape in ((batch, m, 1 if long == 0 else k), (batch, 1 if long == 0 else k, n)))
+    a, b = (
+        torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+        for shape in ((batch, m, 1 if long == 0 else k), (batch, 1 if long == 0 else k, n))
+    )
     if long == 3:
         a.zero_()[..., :5] = 1
     (b if long == 2 else a).view(-1)[-1] = 9
@@ -96,7 +103,12 @@ def test_one_extent_past_2_to_the_31(long):
 
 
 def test_no_plan_passes_the_workspace_limit():
-    for m, n, k in [(2**31 + 1, 9, 9), (100_001, 100_001, 100_001), (257, 257, 2**33 + 1), (8191, 6911, 8191)]:
+    for m, n, k in [
+        (2**31 + 1, 9, 9),
+        (100_001, 100_001, 100_001),
+        (257, 257, 2**33 + 1),
+        (8191, 6911, 8191),
+    ]:
         a, b, out = (torch.empty(1, *s, dtype=torch.float16, device="meta") for s in ((m, k), (k, n), (m, n)))
         name, workspace = native.load().gemm_kernel(a, b, None, out, False, -1)
         assert name == "gemm_sm90_repacked"

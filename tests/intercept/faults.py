@@ -14,7 +14,9 @@ def faulty(name, spoil):
     """``spoil(result, *args)`` changes the result of that aten operator on the CPU."""
     if not hasattr(torch.library, "get_kernel"):
         pytest.skip("planting a fault needs torch.library.get_kernel, from torch 2.9")
-    if dispatcher._library is not None:  # idle hooks, kept for another thread's sake, would lie under the fault
+    if (
+        dispatcher._library is not None
+    ):  # idle hooks, kept for another thread's sake, would lie under the fault
         dispatcher._library._destroy()
         dispatcher._library = None
     original = torch.library.get_kernel(f"aten::{name}", "CPU")

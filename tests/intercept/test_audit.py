@@ -39,7 +39,11 @@ def test_a_right_model_has_no_findings_even_with_nan_in_its_input(tmp_path, devi
 def test_a_wrong_layer_is_named_saved_and_left_wrong(tmp_path):
     model, x = Net(), torch.randn(2, 3, 12, 12)
     right = model(x)
-    with faulty("_convolution", wrong_past(1000)), repro.audit(tmp_path) as audit, pytest.warns(WrongResultWarning):
+    with (
+        faulty("_convolution", wrong_past(1000)),
+        repro.audit(tmp_path) as audit,
+        pytest.warns(WrongResultWarning),
+    ):
         assert not torch.equal(model(x), right)
     [finding] = audit.findings
     assert finding.layer == "Net.body.1 (Conv2d)"
@@ -52,9 +56,15 @@ def test_a_wrong_gradient_names_its_layer(tmp_path):
         if gradients[1] is not None and weight.shape[0] == 16:
             gradients[1].zero_()
 
-    with faulty("convolution_backward", spoil), repro.audit(tmp_path) as audit, pytest.warns(WrongResultWarning):
+    with (
+        faulty("convolution_backward", spoil),
+        repro.audit(tmp_path) as audit,
+        pytest.warns(WrongResultWarning),
+    ):
         Net()(torch.randn(2, 3, 12, 12)).sum().backward()
-    assert [(each.layer, each.call[:15]) for each in audit.findings] == [("Net.body.0 (Conv2d)", "weight gradient")]
+    assert [(each.layer, each.call[:15]) for each in audit.findings] == [
+        ("Net.body.0 (Conv2d)", "weight gradient")
+    ]
 
 
 def test_a_file_is_refused_as_the_folder(tmp_path):

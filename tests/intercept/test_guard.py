@@ -15,7 +15,9 @@ from repro.intercept import CoverageWarning, WrongResultWarning
 from tests.intercept.faults import faulty, wrong_past
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager matmuls are not covered")
-needs_get_kernel = pytest.mark.skipif(not hasattr(torch.library, "get_kernel"), reason="matmuls need torch 2.9")
+needs_get_kernel = pytest.mark.skipif(
+    not hasattr(torch.library, "get_kernel"), reason="matmuls need torch 2.9"
+)
 
 
 def integers(*shape, device="cpu"):
@@ -23,7 +25,9 @@ def integers(*shape, device="cpu"):
 
 
 def network(device="cpu"):
-    model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.ConvTranspose3d(4, 2, 2, stride=2)).to(device)
+    model = nn.Sequential(nn.Conv3d(2, 4, 3, padding=1), nn.ReLU(), nn.ConvTranspose3d(4, 2, 2, stride=2)).to(
+        device
+    )
     for parameter in model.parameters():
         parameter.data = integers(*parameter.shape, device=device)
     return model
@@ -40,7 +44,9 @@ def calls(guard):
 
 
 EVERY_PASS = sorted(
-    f"{part}{name}" for part in ("", "input gradient of ", "weight gradient of ") for name in ("conv3d", "conv_transpose3d")
+    f"{part}{name}"
+    for part in ("", "input gradient of ", "weight gradient of ")
+    for name in ("conv3d", "conv_transpose3d")
 )
 
 
@@ -245,7 +251,10 @@ def test_cuda_graphs(small_limit):
 def test_fast_takes_a_narrow_layer():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("the native kernels are preferred on Hopper only")
-    x, w = integers(1, 16, 32, 128, 128, device="cuda").bfloat16(), integers(16, 16, 1, 3, 3, device="cuda").bfloat16()
+    x, w = (
+        integers(1, 16, 32, 128, 128, device="cuda").bfloat16(),
+        integers(16, 16, 1, 3, 3, device="cuda").bfloat16(),
+    )
     with repro.guard(fast=True) as guard:
         got = F.conv3d(x, w)
     assert torch.equal(got, F.conv3d(x, w))

@@ -37,7 +37,11 @@ def halo_box(d, pencil, widths, rank=None):
 
 
 def transposes(rng, d, order, array):
-    largest = math.prod(d.global_shape) if d.ranks == 1 else max(math.prod(s.stop - s.start for s in d.slices(p, 0)) for p in "xyz")
+    largest = (
+        math.prod(d.global_shape)
+        if d.ranks == 1
+        else max(math.prod(s.stop - s.start for s in d.slices(p, 0)) for p in "xyz")
+    )
     for source, target in itertools.product("xyz", repeat=2):
         local, expected = array[d.slices(source)], array[d.slices(target)]
         how = rng.choice(["new", "out", "inplace"])
@@ -60,7 +64,10 @@ def transposes(rng, d, order, array):
 def halos(rng, d, array):
     for pencil in "xyz":
         thinnest = [s.stop - s.start for s in d.slices(pencil, d.ranks - 1)]
-        widths, periodic = [rng.randint(0, min(n, 2)) for n in thinnest], [rng.random() < 0.5 for _ in range(3)]
+        widths, periodic = (
+            [rng.randint(0, min(n, 2)) for n in thinnest],
+            [rng.random() < 0.5 for _ in range(3)],
+        )
         expected = with_halos(array, widths, periodic)[halo_box(d, pencil, widths)]
         assert torch.equal(d.exchange_halos(array[d.slices(pencil)], pencil, widths, periodic), expected)
         padded = with_halos(array[d.slices(pencil)], widths, [False] * 3).clone()
@@ -99,7 +106,10 @@ def bad_input(backend, device):
 def everything(backends, gpu=False):
     device = launching.take_gpu() if gpu else "cpu"
     rng, ranks, checked = random.Random(0), transports.world(120).size, 0
-    base.PIECE_BYTES, counts.MAX_COUNT = 64, 256  # so that small blocks go in pieces, and in derived datatypes
+    base.PIECE_BYTES, counts.MAX_COUNT = (
+        64,
+        256,
+    )  # so that small blocks go in pieces, and in derived datatypes
     for backend, grid in itertools.product(backends, grids(ranks)):
         for shape in ((7, 5, 9), (1, 2, 3), (4, 8, 4)):
             order = {pencil: rng.sample(range(3), 3) for pencil in "xyz"}

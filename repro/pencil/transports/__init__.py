@@ -32,7 +32,9 @@ def world(timeout: float) -> World:
             from repro.pencil.transports.mpi import MpiWorld
         except ImportError as error:
             if not distributed.is_started():
-                raise RuntimeError(f"MPI started this process, but mpi4py is missing ({error}); install cuda-repro[mpi]") from None
+                raise RuntimeError(
+                    f"MPI started this process, but mpi4py is missing ({error}); install cuda-repro[mpi]"
+                ) from None
         else:
             return MpiWorld(timeout)
     return distributed.TorchWorld(timeout) if distributed.is_started() else World()
@@ -42,7 +44,9 @@ def check(backend: str, ranks: World) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; expected one of {', '.join(BACKENDS)}")
     if backend.startswith("mpi") and ranks.size > 1 and isinstance(ranks, distributed.TorchWorld):
-        raise ValueError(f"backend {backend!r} needs ranks that mpirun has started, and these are torch.distributed's")
+        raise ValueError(
+            f"backend {backend!r} needs ranks that mpirun has started, and these are torch.distributed's"
+        )
 
 
 def choose(backend: str, ranks: World, device: torch.device, workspace: Workspace) -> Transport:
@@ -58,7 +62,9 @@ def choose(backend: str, ranks: World, device: torch.device, workspace: Workspac
         try:
             from repro.pencil.transports.shmem import Shmem
         except ImportError as error:
-            raise RuntimeError(f"backend 'nvshmem' needs nvshmem4py ({error}); install cuda-repro[nvshmem]") from None
+            raise RuntimeError(
+                f"backend 'nvshmem' needs nvshmem4py ({error}); install cuda-repro[nvshmem]"
+            ) from None
         return Shmem(ranks, device)
     if backend in ("gloo", "nccl"):
         return distributed.Distributed(ranks, device if backend == "nccl" else CPU, workspace)

@@ -62,7 +62,9 @@ class Transport:
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
         """Take the memory, and give the function that moves the data."""
-        sends, receives = ({p: b for p, b in blocks.items() if b.numel()} for blocks in (exchange.sends, exchange.receives))
+        sends, receives = (
+            {p: b for p, b in blocks.items() if b.numel()} for blocks in (exchange.sends, exchange.receives)
+        )
         own = exchange.own
         # Aliased blocks are all packed before anything is written. They still travel in the same pieces.
         early = [*sends.values(), *(own[:1] if own else ())] if exchange.aliased else []
@@ -87,7 +89,9 @@ class Transport:
         return run
 
     def _travels_as_it_is(self, block: Tensor) -> bool:
-        return block.device == self.device and block.is_contiguous() and not (block.is_conj() or block.is_neg())
+        return (
+            block.device == self.device and block.is_contiguous() and not (block.is_conj() or block.is_neg())
+        )
 
     def _pieces(self, block: Tensor) -> Sequence[Tensor]:
         if self.device != CPU:
@@ -99,14 +103,21 @@ class Transport:
 
     def _round(self, index: int, outgoing: Any, incoming: Any, own: tuple[Tensor, Tensor] | None) -> None:
         def wires(plan: Any) -> dict[int, tuple[Tensor, Tensor]]:
-            due = {peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)}
-            return {peer: (piece, shaped(room, piece) if room.numel() else piece) for peer, (piece, room) in due.items()}
+            due = {
+                peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)
+            }
+            return {
+                peer: (piece, shaped(room, piece) if room.numel() else piece)
+                for peer, (piece, room) in due.items()
+            }
 
         sends, receives = wires(outgoing), wires(incoming)
         for piece, wire in sends.values():
             if wire is not piece:
                 move(piece, wire)
-        wait = self.post(*({peer: as_bytes(wire) for peer, (_, wire) in side.items()} for side in (sends, receives)))
+        wait = self.post(
+            *({peer: as_bytes(wire) for peer, (_, wire) in side.items()} for side in (sends, receives))
+        )
         if own:
             move(*own)
         wait()

@@ -16,7 +16,9 @@ from repro.pencil.transports.base import Blocks, Transport, World, reporting_los
 
 
 def is_started() -> bool:
-    return dist.is_available() and (dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ))
+    return dist.is_available() and (
+        dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    )
 
 
 @functools.cache
@@ -35,7 +37,9 @@ def join(world: World) -> None:
         return
     limit, hosts = timedelta(seconds=world.timeout), world.gather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
-    store = dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False) if world.rank == 0 else None
+    store = (
+        dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False) if world.rank == 0 else None
+    )
     port = world.gather(store and store.port)[0]
     store = store or dist.TCPStore(host, port, world.size, False, limit)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)

@@ -54,5 +54,7 @@ class PointToPoint(Transport):
         for start, blocks in ((communicator.Irecv, receives), (communicator.Isend, sends)):
             for peer, wire in blocks.items():
                 for chunk in wire.split(CHUNK_BYTES):
-                    requests.append(start([chunk.numpy(), narrow(len(chunk), "a message's size"), MPI.BYTE], peer))
+                    requests.append(
+                        start([chunk.numpy(), narrow(len(chunk), "a message's size"), MPI.BYTE], peer)
+                    )
         return functools.partial(self.world.wait, requests)

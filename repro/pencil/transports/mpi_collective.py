@@ -34,7 +34,9 @@ class Collective(PointToPoint):
         """The units of each partner's slot, in the buffer that is sent and in the one that is received."""
         raise NotImplementedError
 
-    def start(self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int) -> MPI.Request:
+    def start(
+        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
+    ) -> MPI.Request:
         raise NotImplementedError
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
@@ -49,7 +51,8 @@ class Collective(PointToPoint):
         sizes = [unit * sum(side) for side in slots]
         *buffers, room = self.workspace.take([*sizes, source.nbytes * exchange.aliased], self.device)
         outgoing, incoming = (
-            dict(zip(partners, buffers[side].split([unit * n for n in slots[side]]), strict=True)) for side in (0, -1)
+            dict(zip(partners, buffers[side].split([unit * n for n in slots[side]]), strict=True))
+            for side in (0, -1)
         )
         kept = shaped(room, source) if exchange.aliased else source
 
@@ -58,7 +61,9 @@ class Collective(PointToPoint):
                 move(block, shaped(outgoing[peer], block))
             if exchange.aliased:
                 move(source, kept)
-            request = self.start(_among(self.world.communicator.py2f(), tuple(partners)), buffers, slots, unit)
+            request = self.start(
+                _among(self.world.communicator.py2f(), tuple(partners)), buffers, slots, unit
+            )
             move(kept, target)
             self.world.wait([request])
             for peer, block in exchange.receives.items():
@@ -73,7 +78,9 @@ class Alltoall(Collective):
     def slots(self, exchange: Exchange, units: Callable[[int], int]) -> list[list[int]]:
         return [[units(exchange.largest_bytes)] * len(exchange.partners)]
 
-    def start(self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int) -> MPI.Request:
+    def start(
+        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
+    ) -> MPI.Request:
         count = counts.narrow(slots[0][0], "a count")
         return communicator.Ialltoall(MPI.IN_PLACE, [buffers[0].numpy(), count, _datatype(unit)])
 
@@ -81,11 +88,17 @@ class Alltoall(Collective):
 class Alltoallv(Collective):
     def slots(self, exchange: Exchange, units: Callable[[int], int]) -> list[list[int]]:
         sides = exchange.sends, exchange.receives
-        return [[units(side[peer].nbytes) if peer in side else 0 for peer in exchange.partners] for side in sides]
+        return [
+            [units(side[peer].nbytes) if peer in side else 0 for peer in exchange.partners] for side in sides
+        ]
 
-    def start(self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int) -> MPI.Request:
+    def start(
+        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
+    ) -> MPI.Request:
         messages = []
         for buffer, side in zip(buffers, slots, strict=True):
             offsets = [counts.narrow(n, "an offset") for n in itertools.accumulate(side[:-1], initial=0)]
-            messages.append([buffer.numpy(), ([counts.narrow(n, "a count") for n in side], offsets), _datatype(unit)])
+            messages.append(
+                [buffer.numpy(), ([counts.narrow(n, "a count") for n in side], offsets), _datatype(unit)]
+            )
         return communicator.Ialltoallv(*messages)

@@ -31,7 +31,12 @@ class _Symmetric(Workspace):
             torch.cuda.synchronize(device)
             if self._memory is not None:
                 nvshmem.bindings.free(self._memory.data_ptr())
-            array = {"shape": (most,), "typestr": "|u1", "data": (nvshmem.bindings.malloc(most), False), "version": 2}
+            array = {
+                "shape": (most,),
+                "typestr": "|u1",
+                "data": (nvshmem.bindings.malloc(most), False),
+                "version": 2,
+            }
             with torch.inference_mode(False):
                 self._memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
         assert self._memory is not None

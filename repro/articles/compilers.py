@@ -1,0 +1,134 @@
+"""The same kernels from several compilers: their machine code, and their speed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from repro.articles import page, tiles
+from repro.articles.lab import Lab
+from repro.records import Case, Measurement, Result, Verdict
+from repro.system.loaded import release
+from repro.versions import disassembly
+from repro.versions.compiling import Compiled, Compilers, Source
+
+CASE = Case("slow-compiler", "This machine's CUDA compiler makes slower tensor-core kernels than another one")
+_SLOWER = 0.95  # of the best compiler's speed
+
+Builds = dict[str, dict[str, Compiled]]  # by kernel, then by compiler
+
+
+def build(compilers: Compilers) -> Builds:
+    sources = {name: Source.of_file("tiles.cu", "sm_80", tile.macro) for name, tile in tiles.TILES.items()}
+    sources["FP16 GEMM, bias and ReLU fused"] = Source.of_file("tiles.cu", "sm_80", "FUSED")
+    sources["FP16 GEMM for sm_75"] = Source.of_file("turing.cu", "sm_75")
+    builds: Builds = {name: {} for name in sources}
+    for version in compilers.versions:
+        for name, compiled in zip(sources, compilers.compile(version, list(sources.values())), strict=True):
+            if compiled.error:
+                page.say(f"{compilers.label(version)} refuses {name}: {compiled.error[:300]}", "muted")
+            else:
+                builds[name][compilers.label(version)] = compiled
+    return builds
+
+
+def machine_code(builds: Builds, *names: str) -> tuple[Measurement, ...]:
+    if (nvdisasm := disassembly.find_nvdisasm()) is None:
+        page.say(
+            "Not run: this needs nvdisasm, from a CUDA toolkit or `pip install 'cuda-repro[sass]'`.", "muted"
+        )
+        return ()
+    listings = {
+        (name, label): disassembly.disassemble(each.binary, nvdisasm)
+        for name in names
+        for label, each in builds[name].items()
+    }
+    columns = (
+        "kernel",
+        "compiler",
+        "main-loop instructions",
+        "HMMA",
+        "with operand reuse",
+        "registers",
+        "spills",
+    )
+    page.table(
+        columns,
+        [
+            (*key, len(each.loop), each.products, each.reusing, each.registers, each.spills)
+            for key, each in listings.items()
+        ],
+    )
+    return tuple(
+        Measurement(f"{name}: main loop", label, len(each.loop), "instructions")
+        for (name, label), each in listings.items()
+    )
+
+
+def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
+    """TFLOP/s by kernel, then by compiler."""
+    if lab.lacks_gpu("timing"):
+        return {}
+    assert lab.stack.capability is not None
+    as_built = lab.stack.capability[0] == 8
+    if not as_built:
+        page.say(
+            "These compilers' sm_80 machine code does not run on this GPU. Their PTX goes through the driver's own, newer "
+            "assembler, so the times show only what changed before the assembler. They cannot confirm or refute an A100 result.",
+            "muted",
+        )
+    rates = {}
+    for name, tile in tiles.TILES.items():
+        images = {
+            label: each.binary if as_built else each.ptx.encode() for label, each in builds[name].items()
+        }
+        reply = lab.call(tiles.measure, name, images, lab.device)
+        if not reply.ok:
+            page.say(f"{name}: {reply.detail}", "bad")
+            continue
+        rates[name] = reply.value
+        page.bars(
+            f"{name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s", dict.fromkeys(images, "good")
+        )
+    page.table(
+        ("kernel", "11.3 against 11.2, here", "published, on an A100"),
+        [(n, _gain(r), tiles.TILES[n].published) for n, r in rates.items()],
+    )
+    return rates
+
+
+def _gain(rates: Mapping[str, float]) -> str:
+    old, new = (
+        next((rate for label, rate in rates.items() if label.startswith(f"NVRTC {v}")), None)
+        for v in ("11.2", "11.3")
+    )
+    return f"{new:.0f} TFLOP/s, {new / old - 1:+.1%}" if old and new else "needs both compilers"
+
+
+def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Measurement, ...]) -> Result:
+    """On the compiler of torch's own toolkit, or else the newest."""
+    figures = code + tuple(
+        Measurement(f"{name}: speed", label, rate, "TFLOP/s")
+        for name, row in rates.items()
+        for label, rate in row.items()
+    )
+    compiled = {
+        name: {label: rate for label, rate in row.items() if label.startswith("NVRTC")}
+        for name, row in rates.items()
+    }
+    labels = list(next(iter(compiled.values()), ()))
+    if len(labels) < 2:
+        reason = "needs two compilers that were timed" if lab.has_gpu else "needs a GPU"
+        return Result(CASE, Verdict.NOT_RUN, reason, lab.stack, measurements=figures)
+    own = next(
+        (label for label in labels if release(label.split()[1]) == release(lab.stack.cuda or "0")), labels[-1]
+    )
+    share, name = min((row[own] / max(row.values()), name) for name, row in compiled.items() if own in row)
+    reason = f"{own} reaches {share:.0%} of the best compiler's speed on its worst kernel, the {name}"
+    return Result(
+        CASE,
+        Verdict.AFFECTED if share < _SLOWER else Verdict.NOT_AFFECTED,
+        reason,
+        lab.stack,
+        lab.device,
+        measurements=figures,
+    )

@@ -1,0 +1,74 @@
+"""A notebook's child process. The notebook's own functions run in it, so a crash is only a result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import cloudpickle
+
+from repro.articles import page
+from repro.cases import runner
+from repro.cases.checkup import device_name
+from repro.cases.child import Environment, Reply
+from repro.records import Case, Result
+from repro.system import native
+from repro.system.diagnosis import diagnose
+from repro.versions.environments import with_cudnn
+
+TIMEOUT = 900.0
+
+
+class Lab:
+    """``device`` "auto" is the GPU if there is one. ``cudnn`` is a version or a folder to load."""
+
+    def __init__(
+        self,
+        device: str | int = "auto",
+        cudnn: str = "",
+        download: bool = False,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        environment = Environment(variables=variables or {})
+        self.child = runner.torch_child(with_cudnn(environment, cudnn, download) if cudnn else environment)
+        self._asked = device
+        self.device = "cuda" if device == "auto" else device_name(str(device))
+        self.stack = runner.stack_of(self.child, self.device)
+        self.has_gpu = self.device != "cpu" and self.stack.has_gpu
+        if device == "auto" and not self.has_gpu:
+            self.device = "cpu"
+
+    def __enter__(self) -> Lab:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.close()
+
+    def show(self) -> None:
+        page.table((), self.stack.rows())
+        for finding in diagnose(self.stack, native.architectures()):
+            fix = f"\nFix: {finding.fix}" if finding.fix else ""
+            page.say(finding.message + fix, "bad" if finding.severity == "fault" else "muted")
+
+    def call(self, function: Callable[..., Any], *args: Any, fresh: bool = False) -> Reply:
+        """``fresh`` gives it a new CUDA context, with none of cuDNN's earlier choices."""
+        if fresh:
+            self.child.renew()
+        return self.child.call(
+            "repro.cases.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
+        )
+
+    def device_for(self, case: Case) -> str:
+        """With no GPU, a GPU's case still asks for one, so that its verdict says why there is none."""
+        return self.device if case.device == "cuda" and self._asked != "auto" else case.device
+
+    def run(self, case: Case, repeats: int = 0) -> Result:
+        return runner.run_case(self.child, case, self.device_for(case), repeats=repeats)
+
+    def lacks_gpu(self, what: str) -> bool:
+        """Says so, if it does."""
+        if not self.has_gpu:
+            page.say(
+                f"Not run: {what} needs a GPU ({self.stack.gpu_error or 'the device is the CPU'}).", "muted"
+            )
+        return not self.has_gpu

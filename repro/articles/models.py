@@ -1,0 +1,158 @@
+"""Two models that others wrote, with random weights, under plain torch and under the guard."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import repro
+from repro.articles import page
+from repro.articles.lab import Lab
+from repro.cases import measuring
+from repro.records import Case, Measurement, Result, Verdict
+
+Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]  # from a device, the model and one step
+
+_WAYS = {"torch": None, "repro.guard()": False, "repro.guard(fast=True)": True}
+_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Run:
+    milliseconds: float
+    peak_bytes: int | None
+    difference: float  # from torch's result: the largest, over the largest value
+    rerouted: int
+    layers: dict[str, float]  # milliseconds in each layer's convolutions
+
+
+class _Timer(TorchDispatchMode):
+    """Times each convolution. A gradient is known by its weight, which is the forward call's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._spans: list[tuple[str, Callable[[], float]]] = []
+        self._layer, self._by_weight = "", dict[int, str]()
+        layers = [
+            (name, each) for name, each in model.named_modules() if isinstance(each, nn.modules.conv._ConvNd)
+        ]
+        self.hooks = [each.register_forward_pre_hook(self._entering(name, each)) for name, each in layers]
+
+    def _entering(self, name: str, layer: Any) -> Callable[..., None]:
+        return lambda *_: setattr(self, "_layer", f"{name} ({layer.in_channels}→{layer.out_channels})")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.convolution.default:
+            layer = self._by_weight[args[1].data_ptr()] = self._layer
+        elif func is torch.ops.aten.convolution_backward.default:
+            layer = self._by_weight[args[2].data_ptr()]
+        else:
+            return func(*args, **(kwargs or {}))
+        with _stopwatch(args[0].is_cuda) as milliseconds:
+            result = func(*args, **(kwargs or {}))
+        self._spans.append((layer, milliseconds))
+        return result
+
+    def totals(self) -> dict[str, float]:
+        totals: dict[str, float] = {}
+        for layer, milliseconds in self._spans:
+            totals[layer] = totals.get(layer, 0) + milliseconds()
+        return totals
+
+
+@contextlib.contextmanager
+def _stopwatch(gpu: bool) -> Iterator[Callable[[], float]]:
+    if gpu:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(1_000_000)  # cycles, behind which the host queues the call
+        start.record()
+        yield lambda: start.elapsed_time(end)
+        end.record()
+    else:
+        times = [time.perf_counter()]
+        yield lambda: 1e3 * (times[1] - times[0])
+        times.append(time.perf_counter())
+
+
+def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
+    place = torch.device(device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+    torch.manual_seed(0)
+    model, step = build(device)
+    runs, reference = {}, step().float()
+    for name, fast in _WAYS.items():
+        with contextlib.nullcontext() if fast is None else repro.guard(fast) as guard:
+            difference = float((step().float() - reference).abs().max() / reference.abs().max())
+            rerouted = sum(each.times for each in guard.reroutes) if guard else 0
+            with measuring.peak_memory(place) as peak:
+                milliseconds, _ = measuring.timed(step, place, 5 if place.type == "cuda" else 1)
+                held = peak()
+            with _Timer(model) as timer:
+                step()
+        measuring.synchronize(place)
+        for hook in timer.hooks:
+            hook.remove()
+        runs[name] = Run(milliseconds, held, difference, rerouted, timer.totals())
+    with repro.audit() as audit:
+        step()
+    return runs, str(audit.summary()), audit.ok
+
+
+def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
+    """The verdict is an audit's, of torch's own results in this model."""
+    case = Case(f"model-{name}", f"torch computes a call of {name} wrongly")
+    result = Result(
+        case, Verdict.NOT_RUN, f"needs {package}: pip install 'cuda-repro[models]'", lab.stack, lab.device
+    )
+    reply = lab.call(_measure, build, lab.device, fresh=True) if importlib.util.find_spec(package) else None
+    if reply is None or not reply.ok:
+        result = replace(result, reason=f"{reply.ending.value}: {reply.detail}") if reply else result
+        page.say(f"Not run: {result.reason}", "muted")
+        return result
+    runs, audited, right = reply.value
+    in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
+    page.table(
+        ("way", "step, ms", "convolutions, ms", "peak GB", "calls rerouted", "largest difference from torch"),
+        [
+            (
+                way,
+                page.number(r.milliseconds),
+                page.number(in_convolutions[way]),
+                r.peak_bytes and f"{r.peak_bytes / 1e9:.2f}",
+                r.rerouted,
+                f"{r.difference:.2g} of the largest value",
+            )
+            for way, r in runs.items()
+        ],
+    )
+    slowest = Counter(runs["torch"].layers).most_common(_ROWS)
+    page.table(
+        ("slowest layers, ms", *runs),
+        [(layer, *(page.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest],
+    )
+    page.bars(
+        f"Time in the convolutions of {name}",
+        in_convolutions,
+        "ms",
+        {way: "good" for way in runs if way != "torch"},
+    )
+    figures = [Measurement(f"{name}: one step", way, run.milliseconds, "ms") for way, run in runs.items()]
+    figures += [
+        Measurement(f"{name}: its convolutions", way, ms, "ms") for way, ms in in_convolutions.items()
+    ]
+    return replace(
+        result,
+        verdict=Verdict.NOT_AFFECTED if right else Verdict.AFFECTED,
+        reason=audited,
+        measurements=tuple(figures),
+    )

@@ -1,0 +1,181 @@
+"""The pencil notebook's pictures, and what its ranks do."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from matplotlib import pyplot
+from matplotlib.patches import Rectangle
+
+from repro.articles import page
+from repro.cases import measuring, narrowed, runner
+from repro.pencil import Decomposition, counts, launching
+from repro.pencil.geometry import Geometry
+from repro.records import Case, Measurement, PencilSetup, Result
+from repro.system.loaded import stack
+
+_PASTELS = ("#cfe3f2", "#c6e9dd", "#f7ecb5", "#e6d5e8", "#e0e0e0")
+
+
+def corrupt(case: Case) -> Result:
+    assert isinstance(case.trigger, PencilSetup)
+    trigger, wrong = narrowed.run(case.trigger, 600)
+    control = narrowed.run(case.control, 600)[0] if isinstance(case.control, PencilSetup) else None
+    page.table(
+        ("call", "result"),
+        [(case.trigger, trigger), *[(f"control: {case.control}", control)] * bool(control)],
+    )
+    if trigger.wrong_fraction is not None:
+        _draw(case.trigger, wrong)
+    return Result(case, *runner.judge(case, trigger, control), stack(), "cpu", "torch", trigger, control)
+
+
+def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
+    geometry = Geometry(setup.shape, (setup.ranks, 1))
+    _, plots = pyplot.subplots(1, 2, figsize=(8.5, 3.4), dpi=110, layout="constrained")
+    for plot, pencil, title in zip(
+        plots, "xy", ("Before: x pencils", "After: y pencils, wrong rows hatched"), strict=True
+    ):
+        for rank in range(setup.ranks):
+            xs, ys, _ = geometry.box(pencil, rank)
+            size = ys.stop - ys.start, xs.stop - xs.start
+            plot.add_patch(
+                Rectangle((ys.start, xs.start), *size, facecolor=_PASTELS[rank % 5], edgecolor="black")
+            )
+            plot.text(
+                ys.start + size[0] / 2,
+                xs.start + size[1] / 2,
+                f"rank {rank}" * all(size),
+                ha="center",
+                va="center",
+            )
+        plot.set(xlim=(0, setup.shape[1]), ylim=(setup.shape[0], 0), xlabel="y", ylabel="x")
+        plot.locator_params(integer=True)
+        plot.set_title(title, loc="left", fontsize=11)
+    for x, y in wrong:
+        plots[1].add_patch(
+            Rectangle((y, x), 1, 1, facecolor=page.COLOURS["bad"], hatch="//", edgecolor="white")
+        )
+
+
+def _launch(function: str, ranks: int, *args: Any, transport: str) -> list[Any] | None:
+    mpi = transport.startswith("mpi") or (transport == "auto" and not launching.missing_mpi())
+    if mpi and (reason := launching.missing_mpi()):
+        page.say(f"Not run: this {reason}.", "muted")
+        return None
+    return launching.launch(function, ranks, *args, mpi=mpi)
+
+
+def refuse(shape: Sequence[int], ranks: int) -> None:
+    halo = counts.MAX_COUNT // (shape[0] * shape[2]) + 1
+    if outcomes := _launch("repro.cases.narrowed:refusals", ranks, shape, halo, transport="mpi"):
+        page.table(("operation", "on every rank"), outcomes[0].items())
+    sizes = {"float32": 4, "float64 or complex64": 8, "complex128": 16}
+    rows = [
+        (
+            name,
+            f"{counts.MAX_COUNT * size / 2**30:.0f} GiB",
+            f"{ranks * counts.MAX_COUNT * size / 2**30:.0f} GiB",
+        )
+        for name, size in sizes.items()
+    ]
+    page.table(("dtype", "largest pencil, Alltoallv", f"Alltoall on {ranks} ranks"), rows)
+
+
+def _start(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Decomposition, torch.device]:
+    device = launching.take_gpu() if transport in ("nccl", "nvshmem") else "cpu"
+    return Decomposition(shape, grid, transport), torch.device(device)
+
+
+def transpose_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> dict[str, float]:
+    d, device = _start(shape, grid, transport)
+
+    def marks(pencil: str) -> tuple[slice, torch.Tensor]:
+        """Every 2^20th position along z, and the values there."""
+        x, y, z = (
+            torch.arange(s.start, s.stop, step)
+            for s, step in zip(d.slices(pencil), (1, 1, 2**20), strict=True)
+        )
+        return slice(None, None, 2**20), (1 + (x[:, None, None] * shape[1] + y[:, None] + z) % 255).to(
+            device, torch.uint8
+        )
+
+    local = torch.empty(d.shape("x"), dtype=torch.uint8, device=device)
+    where, values = marks("x")
+    local[..., where] = values
+    out = d.transpose(local, "x", "y")
+    where, values = marks("y")
+    wrong = int(out[..., where].ne(values).sum())
+    milliseconds, _ = measuring.timed(lambda: d.transpose(local, "x", "y", out=out), device, 1)
+    return {
+        "wrong": wrong,
+        "checked": values.numel(),
+        "milliseconds": milliseconds,
+        "workspace": d.workspace_bytes,
+    }
+
+
+def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Measurement, ...]:
+    size, ranks = math.prod(shape), math.prod(grid)
+    if size * (3 if "alltoall" in transport else 1) + ranks * 2**29 > psutil.virtual_memory().available:
+        page.say(f"Not run: the array's {size / 2**30:.3g} GiB do not fit the free memory.", "muted")
+        return ()
+    if not (
+        each := _launch(f"{__name__}:transpose_on_rank", ranks, shape, grid, transport, transport=transport)
+    ):
+        return ()
+    wrong, checked, ms = (
+        sum(r["wrong"] for r in each),
+        sum(r["checked"] for r in each),
+        max(r["milliseconds"] for r in each),
+    )
+    if wrong:
+        raise ArithmeticError(f"{wrong} of {checked} marked bytes are wrong")
+    workspace = max(r["workspace"] for r in each) / 2**20
+    page.say(
+        f"All {checked:,} marked bytes are right. {size / 2**30:.3g} GiB took {ms:,.0f} ms, with {workspace:,.0f} MiB of workspace a rank.",
+        "good",
+    )
+    return (Measurement(f"X to Y transpose of {size / 2**30:.3g} GiB on {ranks} ranks", transport, ms, "ms"),)
+
+
+def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:
+    """From x pencils to z pencils of the transform."""
+    local = d.transpose(torch.fft.fft(local, dim=0), "x", "y")
+    local = d.transpose(torch.fft.fft(local, dim=1), "y", "z")
+    return torch.fft.fft(local, dim=2)
+
+
+def fft_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> dict[str, float]:
+    d, device = _start(shape, grid, transport)
+    array = torch.randn(tuple(shape), dtype=torch.complex128, generator=torch.Generator().manual_seed(0)).to(
+        device
+    )
+    began = time.perf_counter()
+    got = fft(d, array[d.slices("x")])
+    measuring.synchronize(device)
+    seconds, expected = time.perf_counter() - began, torch.fft.fftn(array)
+    return {
+        "error": float((got - expected[d.slices("z")]).abs().max() / expected.abs().max()),
+        "seconds": seconds,
+    }
+
+
+def check_fft(grid: Sequence[int], transport: str) -> None:
+    shape = (97, 80, 66)
+    if each := _launch(
+        f"{__name__}:fft_on_rank", math.prod(grid), shape, grid, transport, transport=transport
+    ):
+        error = float(np.max([r["error"] for r in each]))
+        if not error < 1e-12:
+            raise ArithmeticError(f"the distributed FFT is off by {error:.2g} of the largest value")
+        page.say(
+            f"The FFT of {shape} in complex128 is within {error:.1g} of torch.fft.fftn, relative to the largest value.",
+            "good",
+        )

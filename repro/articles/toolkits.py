@@ -1,0 +1,103 @@
+"""Which compiler knows which GPU, and what happens when code for this GPU is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from matplotlib.colors import ListedColormap
+
+from repro.articles import page, tiles
+from repro.articles.lab import Lab
+from repro.records import Case, Measurement, Result, Verdict
+from repro.system.compatibility import GENERATIONS
+from repro.versions.compiling import Compilers, Source
+
+CASE = Case(
+    "gpu-too-new",
+    "torch has no code that runs on this GPU",
+    source="https://github.com/pytorch/pytorch/issues/21468",
+)
+CAPABILITIES = ((6, 0), (7, 0), (7, 5), (8, 0), (8, 6), (9, 0), (10, 0), (12, 0))
+
+
+def show_missing(compilers: Compilers, download: bool) -> None:
+    if download:
+        for reason in compilers.missing.values():
+            page.say(reason, "muted")
+    elif compilers.missing:
+        page.say(
+            f"Not at hand: NVRTC {', '.join(compilers.missing)}. download=True fetches them, up to 1.5 GB each.",
+            "muted",
+        )
+
+
+def matrix(compilers: Compilers, kernel: str, capabilities: Sequence[tuple[int, int]] = CAPABILITIES) -> None:
+    sources = [
+        Source(kernel, (f"--gpu-architecture=compute_{major}{minor}",)) for major, minor in capabilities
+    ]
+    errors = {
+        version: [each.error for each in compilers.compile(version, sources)]
+        for version in compilers.versions
+    }
+    if not errors:
+        page.say("Not run: no NVRTC is at hand.", "muted")
+        return
+    plot = page.axes("Real compiles", height=1.3 + 0.4 * len(errors))
+    cells = [[error is None for error in row] for row in errors.values()]
+    plot.imshow(cells, cmap=ListedColormap(["#f6d9c4", "#c6e9dd"]), vmin=0, vmax=1, aspect="auto")
+    for row, accepted in enumerate(cells):
+        for column, ok in enumerate(accepted):
+            plot.text(column, row, "compiles" if ok else "refuses", ha="center", va="center", fontsize=9)
+    plot.set_xticks(
+        range(len(capabilities)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in capabilities], fontsize=9
+    )
+    plot.set_yticks(range(len(errors)), [compilers.label(version) for version in errors], fontsize=9)
+    page.table(
+        ("compiler", "how it refuses"),
+        [(compilers.label(v), next(filter(None, row))) for v, row in errors.items() if any(row)],
+    )
+
+
+def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
+    """Machine code for another generation, PTX, and machine code for this one."""
+    if lab.lacks_gpu("loading code"):
+        return ()
+    assert lab.stack.capability is not None
+    own = "sm_{}{}".format(*lab.stack.capability)
+    if lab.stack.capability < (8, 0) or not compilers.versions:
+        page.say("Not run: this needs an NVRTC, and a GPU of compute capability 8.0 or later.", "muted")
+        return ()
+    other = "sm_90" if lab.stack.capability[0] == 8 else "sm_80"
+    sources = [Source.of_file("tiles.cu", target, "FP16") for target in (other, "compute_80", own)]
+    foreign, portable, native = compilers.compile(compilers.versions[-1], sources)
+    images = {
+        f"machine code for {other}": foreign.error or foreign.binary,
+        "PTX for compute_80": portable.error or portable.ptx.encode(),
+        f"machine code for {own}": native.error or native.binary,
+    }
+    rows, times = [], {}
+    for name, image in images.items():
+        reply = None if isinstance(image, str) else lab.call(tiles.start_up, image, lab.device, fresh=True)
+        rows.append((name, image if reply is None else "runs, and is exact" if reply.ok else reply.detail))
+        if reply and reply.ok:
+            times[name] = reply.value
+    page.table(("a GEMM kernel, as", "result"), rows)
+    page.bars("Time to load one kernel, with the driver's cache off", times, "ms")
+    return tuple(Measurement("time to load one kernel", name, value, "ms") for name, value in times.items())
+
+
+def verdict(lab: Lab, reply_of_torch: str | None, figures: tuple[Measurement, ...]) -> Result:
+    """``reply_of_torch`` is the error of a first kernel launch, or empty. None if it was not tried."""
+    if reply_of_torch is None:
+        return Result(
+            CASE, Verdict.NOT_RUN, f"needs a GPU: {lab.stack.gpu_error or 'the device is the CPU'}", lab.stack
+        )
+    outcome = Verdict.AFFECTED if reply_of_torch else Verdict.NOT_AFFECTED
+    return Result(
+        CASE,
+        outcome,
+        reply_of_torch or "torch's own kernels and cuBLAS run here",
+        lab.stack,
+        lab.device,
+        measurements=figures,
+    )

@@ -1,0 +1,1 @@
+"""CUDA sources that NVRTC compiles at run time."""
