@@ -2,6 +2,8 @@
 // Tiling: a transposition goes through a buffer that stays in the first-level cache, so that both sides move
 //   whole cache lines whatever their strides. Other copies go row by row.
 // Bound: memory, and page faults if the destination is new. Limits: none.
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -17,6 +19,22 @@ namespace {
 
 constexpr int64_t kTaskBytes = 1 << 17;
 constexpr int kTileBytes = 1 << 14;
+constexpr int64_t kUncachedBytes = 1 << 24;  // a copy this large would only push other things out of the caches
+
+// Whole cache lines are written past the caches, which saves reading them first.
+void copy_uncached(char* dst, const char* src, int64_t bytes) {
+#ifdef __SSE2__
+  const int64_t head = std::min<int64_t>(-reinterpret_cast<uintptr_t>(dst) % 64, bytes);
+  const int64_t end = head + (bytes - head) / 64 * 64;
+  memcpy(dst, src, head);
+  for (int64_t i = head; i < end; i += 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(dst + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i)));
+  }
+  memcpy(dst + end, src + end, bytes - end);
+#else
+  memcpy(dst, src, bytes);
+#endif
+}
 
 // Transposes a square of 16 bytes a side.
 template <class E>
@@ -53,9 +71,10 @@ void transpose_square(const char* src, int64_t src_step, char* dst, int64_t dst_
 }
 
 template <class E>
-void copy_line(const char* src, char* dst, const CopyAxis axis) {
+void copy_line(const char* src, char* dst, const CopyAxis axis, bool uncached) {
   if (axis.src_stride == sizeof(E) && axis.dst_stride == sizeof(E)) {
-    memcpy(dst, src, axis.size * sizeof(E));
+    const int64_t bytes = axis.size * sizeof(E);
+    uncached && bytes >= 128 ? copy_uncached(dst, src, bytes) : void(memcpy(dst, src, bytes));
     return;
   }
   for (int64_t i = 0; i < axis.size; ++i) memcpy(dst + i * axis.dst_stride, src + i * axis.src_stride, sizeof(E));
@@ -63,13 +82,13 @@ void copy_line(const char* src, char* dst, const CopyAxis axis) {
 
 // Line by line, along the longer axis.
 template <class E>
-void copy_plane(const char* src, char* dst, CopyAxis outer, CopyAxis inner) {
+void copy_plane(const char* src, char* dst, CopyAxis outer, CopyAxis inner, bool uncached) {
   if (outer.size > inner.size && inner.size * sizeof(E) < 64) std::swap(outer, inner);
-  for (int64_t i = 0; i < outer.size; ++i) copy_line<E>(src + i * outer.src_stride, dst + i * outer.dst_stride, inner);
+  for (int64_t i = 0; i < outer.size; ++i) copy_line<E>(src + i * outer.src_stride, dst + i * outer.dst_stride, inner, uncached);
 }
 
 template <class E>
-void transpose_tile(const char* src, char* dst, const CopyAxis x, const CopyAxis y) {
+void transpose_tile(const char* src, char* dst, const CopyAxis x, const CopyAxis y, bool uncached) {
   constexpr int64_t kBytes = sizeof(E), kSide = sizeof(Chunk) / kBytes;
   const int64_t width = x.size / kSide * kSide, height = y.size / kSide * kSide, pitch = height * kBytes;
   alignas(64) char buffer[kTileBytes];
@@ -78,10 +97,10 @@ void transpose_tile(const char* src, char* dst, const CopyAxis x, const CopyAxis
       transpose_square<E>(src + j * y.src_stride + i * kBytes, y.src_stride, buffer + i * pitch + j * kBytes, pitch);
     }
   }
-  if (height) copy_plane<E>(buffer, dst, {width, pitch, x.dst_stride}, {height, kBytes, y.dst_stride});
+  if (height) copy_plane<E>(buffer, dst, {width, pitch, x.dst_stride}, {height, kBytes, y.dst_stride}, uncached);
   copy_plane<E>(src + height * y.src_stride, dst + height * y.dst_stride, {width, kBytes, x.dst_stride},
-                {y.size - height, y.src_stride, y.dst_stride});
-  copy_plane<E>(src + width * kBytes, dst + width * x.dst_stride, {x.size - width, kBytes, x.dst_stride}, y);
+                {y.size - height, y.src_stride, y.dst_stride}, false);
+  copy_plane<E>(src + width * kBytes, dst + width * x.dst_stride, {x.size - width, kBytes, x.dst_stride}, y, false);
 }
 
 template <class E>
@@ -101,14 +120,30 @@ void copy_layout(const CopyLayout& layout) {
     d == x_axis ? tiles.add({ceil_div(x.size, width), x.src_stride * width, x.dst_stride * width}, width, 0)
                 : tiles.add(layout.axes[d]);
   }
+  const bool uncached = tiles.count() * width * height * kBytes >= kUncachedBytes;
   parallel_for(tiles.count(), ceil_div(kTaskBytes, width * height * kBytes), [&](int64_t begin, int64_t end) {
     for (int64_t index = begin; index < end; ++index) {
       const Place place = tiles[index];
       const CopyAxis across{std::min<int64_t>(width, x.size - place.x), x.src_stride, x.dst_stride};
       const CopyAxis down{std::min<int64_t>(height, y.size - place.y), y.src_stride, y.dst_stride};
-      (transposes ? transpose_tile<E> : copy_plane<E>)(layout.src + place.src, layout.dst + place.dst, across, down);
+      (transposes ? transpose_tile<E> : copy_plane<E>)(layout.src + place.src, layout.dst + place.dst, across, down, uncached);
     }
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
   });
+}
+
+// Page faults take longer than the copy if a large destination is new, so ask for fewer, as NumPy does.
+void prefer_huge_pages(const CopyLayout& layout) {
+  int64_t bytes = layout.element_bytes;
+  for (const CopyAxis& axis : layout.axes) {
+    if (axis.dst_stride != bytes) return;
+    bytes *= axis.size;
+  }
+  constexpr int64_t kPage = 2 << 20;
+  const int64_t head = -reinterpret_cast<uintptr_t>(layout.dst) % kPage;
+  if (bytes >= 4 * kUncachedBytes) madvise(layout.dst + head, (bytes - head) / kPage * kPage, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -116,6 +151,7 @@ void copy_layout(const CopyLayout& layout) {
 void copy_cpu(const CopyParams& params) {
   const CopyLayout layout = simplify(params);
   if (layout.axes.empty()) return;
+  prefer_huge_pages(layout);
   dispatch_width(layout.element_bytes, [&](auto zero) { copy_layout<decltype(zero)>(layout); });
 }
 

@@ -68,7 +68,5 @@ class Lab:
     def lacks_gpu(self, what: str) -> bool:
         """Says so, if it does."""
         if not self.has_gpu:
-            page.say(
-                f"Not run: {what} needs a GPU ({self.stack.gpu_error or 'the device is the CPU'}).", "muted"
-            )
+            page.say(f"Not run: {what} needs a GPU.", "muted")
         return not self.has_gpu

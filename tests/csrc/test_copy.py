@@ -69,3 +69,12 @@ def test_offsets_past_32_bits(kernel, stride, far, dims):
     else:
         copy(near.copy_(values.permute(dims)), view.permute(dims))
         assert torch.equal(view, values)
+
+
+@pytest.mark.parametrize("dims", [(0, 1), (1, 0)], ids=str)
+def test_a_copy_large_enough_to_pass_the_caches(device, dims):
+    source = torch.randint(GAP, (4099, 4501), dtype=torch.uint8, device=device)[:, 3:].permute(dims)
+    out, store = padded(source.shape, source.dtype, device, random.Random(1))
+    torch.ops.repro_native.copy(source, out)
+    assert torch.equal(out, source)
+    assert store.ne(GAP).sum() == out.numel()

@@ -106,16 +106,13 @@ def bad_input(backend, device):
 def everything(backends, gpu=False):
     device = launching.take_gpu() if gpu else "cpu"
     rng, ranks, checked = random.Random(0), transports.world(120).size, 0
-    base.PIECE_BYTES, counts.MAX_COUNT = (
-        64,
-        256,
-    )  # so that small blocks go in pieces, and in derived datatypes
+    # Lower limits send small blocks in pieces, and in derived datatypes.
     for backend, grid in itertools.product(backends, grids(ranks)):
-        for shape in ((7, 5, 9), (1, 2, 3), (4, 8, 4)):
-            order = {pencil: rng.sample(range(3), 3) for pencil in "xyz"}
+        for shape in ((7, 5, 9), (1, 2, 3), (4, 8, 4), (3, 5, 2100)):
+            order = {pencil: rng.sample(range(3), 3) if shape[2] < 99 else [0, 1, 2] for pencil in "xyz"}
             d = Decomposition(shape, grid, backend, order=order, padding={"y": (1, 0, 3)})
             array = whole(shape, rng.choice(DTYPES), device)
-            base.PIECE_BYTES = rng.choice([64, 2**21])
+            base.PIECE_BYTES = rng.choice([64 if shape[2] < 99 else 9000, 2**21])
             counts.MAX_COUNT = 256 if "alltoall" in backend else 2**31 - 1
             transposes(rng, d, order, array)
             counts.MAX_COUNT = 2**31 - 1

@@ -21,14 +21,14 @@ def mpi(request):
 
 def test_one_rank_with_no_launcher(monkeypatch):
     monkeypatch.setattr(each_rank.base, "PIECE_BYTES", each_rank.base.PIECE_BYTES)
-    assert each_rank.everything(["auto"]) == 3
+    assert each_rank.everything(["auto"]) == 4
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_transposes_halos_gradients_and_bad_input(mpi, ranks):
     backends = [*MPI_BACKENDS, "gloo"] if mpi else ["auto"]
     checked = launching.launch("tests.pencil.ranks:everything", ranks, backends, mpi=mpi, timeout=300)
-    assert checked == [3 * len(backends) * len(grids(ranks))] * ranks
+    assert checked == [4 * len(backends) * len(grids(ranks))] * ranks
 
 
 def test_a_count_and_an_offset_past_2_to_the_31(mpi):

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.pencil.workspace import Workspace, as_bytes, move, shaped
+from repro.pencil.workspace import Workspace, move, shaped
 
 CPU = torch.device("cpu")
 # On the CPU a block travels in pieces, so that what was packed is still in cache when it is sent.
-PIECE_BYTES = 2**21
+PIECE_BYTES = 2**22
 
 Blocks = Mapping[int, Tensor]  # by rank
 
@@ -57,7 +57,7 @@ class Transport:
         self.device = device  # where its messages must lie
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        """Start these runs of bytes, and give the function that waits for them."""
+        """Start these messages, and give the function that waits for them."""
         return lambda: None
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
@@ -88,15 +88,19 @@ class Transport:
 
         return run
 
+    def can_send(self, block: Tensor) -> bool:
+        """Whether ``post`` takes a block with these strides."""
+        return block.is_contiguous()
+
     def _travels_as_it_is(self, block: Tensor) -> bool:
-        return (
-            block.device == self.device and block.is_contiguous() and not (block.is_conj() or block.is_neg())
-        )
+        return block.device == self.device and not (block.is_conj() or block.is_neg()) and self.can_send(block)
 
     def _pieces(self, block: Tensor) -> Sequence[Tensor]:
-        if self.device != CPU:
+        if self.device != CPU or block.nbytes <= PIECE_BYTES:
             return [block]
-        return block.split(max(PIECE_BYTES // (block.nbytes // len(block)), 1))
+        if (each := block.nbytes // len(block)) <= PIECE_BYTES:
+            return block.split(PIECE_BYTES // each)
+        return [piece for part in block for piece in self._pieces(part)]
 
     def _room(self, block: Tensor) -> int:
         return 0 if self._travels_as_it_is(block) else self._pieces(block)[0].nbytes
@@ -116,7 +120,7 @@ class Transport:
             if wire is not piece:
                 move(piece, wire)
         wait = self.post(
-            *({peer: as_bytes(wire) for peer, (_, wire) in side.items()} for side in (sends, receives))
+            *({peer: wire for peer, (_, wire) in side.items()} for side in (sends, receives))
         )
         if own:
             move(*own)

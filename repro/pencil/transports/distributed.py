@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from repro.pencil.transports.base import Blocks, Transport, World, reporting_lost_ranks
+from repro.pencil.workspace import as_bytes
 
 
 def is_started() -> bool:
@@ -87,8 +88,8 @@ class Distributed(Transport):
 
     @reporting_lost_ranks
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        operations = [dist.P2POp(dist.irecv, wire, peer, self._group) for peer, wire in receives.items()]
-        operations += [dist.P2POp(dist.isend, wire, peer, self._group) for peer, wire in sends.items()]
+        operations = [dist.P2POp(dist.irecv, as_bytes(wire), peer, self._group) for peer, wire in receives.items()]
+        operations += [dist.P2POp(dist.isend, as_bytes(wire), peer, self._group) for peer, wire in sends.items()]
         pending = dist.batch_isend_irecv(operations) if operations else []
 
         @reporting_lost_ranks

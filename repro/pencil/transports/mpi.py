@@ -1,4 +1,4 @@
-"""MPI through mpi4py, with point-to-point messages. A long one goes in chunks. Messages lie in host memory."""
+"""MPI through mpi4py, with point-to-point messages. They lie in host memory, so a long block goes in pieces."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from torch import Tensor
 
 from repro.pencil.counts import narrow
 from repro.pencil.transports.base import Blocks, LostRank, Transport, World
 
-CHUNK_BYTES = 2**30
+_LARGE_PLANE = 2**17  # bytes
+_LONG_ROW = 512  # bytes from which MPI reads rows where they lie faster than we could pack them
 
 
 @functools.cache
@@ -46,15 +48,36 @@ class MpiWorld(World):
         return self.communicator.allgather(value)
 
 
+@functools.cache
+def _datatype(shape: Sequence[int], strides: Sequence[int], element: int) -> MPI.Datatype:
+    """Of a piece whose rows are contiguous. MPI keeps strides as wide as addresses."""
+    datatype = MPI.BYTE.Create_contiguous(narrow(shape[-1] * element, "a row's size"))
+    for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
+        inner, datatype = datatype, datatype.Create_hvector(narrow(size, "a count"), 1, stride * element)
+        inner.Free()
+    return datatype.Commit()
+
+
+def _parts(wire: Tensor) -> Sequence[Tensor]:
+    """Large planes go one by one. Contiguous on both sides, as they often are, they are copied only once."""
+    return wire.unbind() if wire.dim() == 3 and wire.nbytes >= _LARGE_PLANE * len(wire) else [wire]
+
+
+def _message(wire: Tensor) -> list[Any]:
+    start = MPI.buffer.fromaddress(wire.data_ptr(), wire.nbytes)
+    if wire.is_contiguous():
+        return [start, narrow(wire.nbytes, "a message's size"), MPI.BYTE]
+    return [start, 1, _datatype(wire.shape, wire.stride(), wire.element_size())]
+
+
 class PointToPoint(Transport):
     world: MpiWorld
 
+    def can_send(self, block: Tensor) -> bool:
+        return block.is_contiguous() or (block.stride(-1) == 1 and block.shape[-1] * block.element_size() >= _LONG_ROW)
+
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        communicator, requests = self.world.communicator, []
-        for start, blocks in ((communicator.Irecv, receives), (communicator.Isend, sends)):
-            for peer, wire in blocks.items():
-                for chunk in wire.split(CHUNK_BYTES):
-                    requests.append(
-                        start([chunk.numpy(), narrow(len(chunk), "a message's size"), MPI.BYTE], peer)
-                    )
+        communicator = self.world.communicator
+        requests = [communicator.Irecv(_message(part), peer) for peer, wire in receives.items() for part in _parts(wire)]
+        requests += [communicator.Isend(_message(part), peer) for peer, wire in sends.items() for part in _parts(wire)]
         return functools.partial(self.world.wait, requests)

@@ -74,7 +74,7 @@ class Shmem(Transport):
         """The memory is taken only after the ranks have agreed, since that is collective."""
         return lambda: Transport.prepare(self, exchange)()
 
-    def _travels_as_it_is(self, block: Tensor) -> bool:
+    def can_send(self, block: Tensor) -> bool:
         return False
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
