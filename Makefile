@@ -8,7 +8,7 @@ OUT ?= out
 
 BIN := $(VENV)/bin
 CSRC := $(shell find csrc -type f)
-CXX_FILES := $(shell find csrc tests -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc repro/versions -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 HAS_TORCH := -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
 # A fault that is found (1) and a check that cannot run here (3) are findings, not failures.
 FINDINGS := || { status=$$?; test $$status = 1 || test $$status = 3; }

@@ -130,9 +130,10 @@ bool emulate_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::
 }
 
 const Exports exports([](py::module_& m) {
-  m.def("emulate_conv", &emulate_conv,
-        "Follows an H100's tensor-core kernel on CPU tensors, thread by thread; false if none takes the call. "
-        "The last argument picks among the tilings, and 0 is the planned one.");
+  m.def(
+      "emulate_conv", &emulate_conv,
+      "Follows an H100's tensor-core kernel on CPU tensors, thread by thread; false if none takes the call. "
+      "The last argument picks among the tilings, and 0 is the planned one.");
   m.def("conv_kernel", &conv_kernel,
         "The CUDA kernel that `conv` would run with these arguments, and its workspace in bytes. "
         "For tensors that are not on a GPU, it is the one for an H100.");

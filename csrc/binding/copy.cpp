@@ -13,11 +13,13 @@ using at::Tensor;
 
 CopyParams describe(const Tensor& source, const Tensor& out) {
   check_alike(out, "out", source, "the source");
-  TORCH_CHECK_VALUE(out.sizes() == source.sizes(), "out has shape ", out.sizes(), "; expected ", source.sizes());
+  TORCH_CHECK_VALUE(out.sizes() == source.sizes(), "out has shape ", out.sizes(), "; expected ",
+                    source.sizes());
   TORCH_CHECK_TYPE(source.element_size() <= 16 && !source.is_quantized(), "the native copy does not take ",
                    source.scalar_type());
   CopyParams params{address_of(source), address_of(out), static_cast<int>(source.element_size()), {}};
-  for (int64_t d = 0; d < out.dim(); ++d) params.axes.push_back({out.size(d), source.stride(d), out.stride(d)});
+  for (int64_t d = 0; d < out.dim(); ++d)
+    params.axes.push_back({out.size(d), source.stride(d), out.stride(d)});
   return params;
 }
 

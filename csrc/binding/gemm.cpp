@@ -12,21 +12,24 @@ namespace {
 using at::Tensor;
 using Bias = std::optional<Tensor>;
 
-Matrix matrix_of(const Tensor& x) { return {address_of(x), x.dim() == 3 ? x.stride(0) : 0, x.stride(-2), x.stride(-1)}; }
+Matrix matrix_of(const Tensor& x) {
+  return {address_of(x), x.dim() == 3 ? x.stride(0) : 0, x.stride(-2), x.stride(-1)};
+}
 
 // `a` and `b` are batches. So is `out`, or it is one matrix, which gets the sum over the batch.
 // The bias is anything that broadcasts to `out`.
 GemmParams describe(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32) {
   TORCH_CHECK_VALUE(a.dim() == 3 && b.dim() == 3 && a.size(0) == b.size(0) && a.size(2) == b.size(1),
-                    "a and b have shapes ", a.sizes(), " and ", b.sizes(), "; expected [batch, m, k] and [batch, k, n]");
+                    "a and b have shapes ", a.sizes(), " and ", b.sizes(),
+                    "; expected [batch, m, k] and [batch, k, n]");
   const int64_t shape[] = {a.size(0), a.size(1), b.size(2)};
   const bool sum_batch = out.dim() == 2;
   TORCH_CHECK_VALUE(out.sizes() == at::IntArrayRef(shape).slice(sum_batch), "out has shape ", out.sizes(),
                     "; expected ", at::IntArrayRef(shape), ", or its last two for the sum over the batch");
   check_alike(b, "b", a, "a");
   check_alike(out, "out", a, "a");
-  GemmParams params{dtype_of(a, "matmul"), tf32, shape[0], shape[1], shape[2], a.size(2), matrix_of(a),
-                    matrix_of(b), {}, matrix_of(out), sum_batch};
+  GemmParams params{dtype_of(a, "matmul"), tf32,         shape[0], shape[1],       shape[2], a.size(2),
+                    matrix_of(a),          matrix_of(b), {},       matrix_of(out), sum_batch};
   if (bias && bias->defined()) {
     check_alike(*bias, "bias", a, "a");
     params.bias = matrix_of(bias->expand(out.sizes()));
@@ -49,16 +52,18 @@ void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out,
 #endif
 }
 
-std::pair<std::string, int64_t> gemm_kernel(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out,
-                                            bool tf32, int64_t tier) {
-  const GemmPlan plan = plan_gemm(describe(a, b, bias, out, tf32), a.is_cuda() ? Launch(a, tier).device() : model_device(tier));
+std::pair<std::string, int64_t> gemm_kernel(const Tensor& a, const Tensor& b, const Bias& bias,
+                                            const Tensor& out, bool tf32, int64_t tier) {
+  const GemmPlan plan =
+      plan_gemm(describe(a, b, bias, out, tf32), a.is_cuda() ? Launch(a, tier).device() : model_device(tier));
   return {plan.kernel, plan.workspace};
 }
 
-void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32, int64_t tier,
-                  int64_t extent, int64_t packed_bytes) {
+void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
+                  int64_t tier, int64_t extent, int64_t packed_bytes) {
   TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
-  TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent, "; expected a positive multiple of 256");
+  TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent,
+                    "; expected a positive multiple of 256");
   run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device(tier), {extent, packed_bytes}));
 }
 

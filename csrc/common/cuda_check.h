@@ -34,16 +34,19 @@ struct LaunchShape {
 // For sm_90: the kernel may start while the one before it on the stream is ending. It must call
 // ptx::wait_for_previous_kernel() before it touches global memory.
 template <class Arguments>
-void launch_overlapped(void (*kernel)(Arguments), const char* name, const LaunchShape& shape, cudaStream_t stream,
-                       const Arguments& arguments) {
+void launch_overlapped(void (*kernel)(Arguments), const char* name, const LaunchShape& shape,
+                       cudaStream_t stream, const Arguments& arguments) {
   if (shape.shared_bytes > 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes), name);
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+               name);
   }
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization}, {cudaLaunchAttributeClusterDimension}};
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                       {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
-                                  stream, attributes, shape.cluster > 0 ? 2u : 1u};
+  const cudaLaunchConfig_t config{
+      dim3(shape.blocks), dim3(shape.threads),        static_cast<size_t>(shape.shared_bytes), stream,
+      attributes,         shape.cluster > 0 ? 2u : 1u};
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments), name);
 }
 

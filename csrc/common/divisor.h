@@ -35,7 +35,8 @@ struct Divisor {
   }
 };
 
-// For numbers of tiles: exact for every dividend below 2^31. It takes 0 as 1, so that an empty count is harmless.
+// For numbers of tiles: exact for every dividend below 2^31. It takes 0 as 1, so that an empty count is
+// harmless.
 struct IndexDivisor {
   uint32_t value = 1, magic = 1, shift = 0;
 

@@ -16,10 +16,12 @@ const std::initializer_list<const ConvKernel*> kKernels = {
     &kConvProduct,
 #endif
 #ifdef REPRO_SM90
-    &halo::kStencil<Tier::kSm90>, &halo::kGradient<Tier::kSm90>,
+    &halo::kStencil<Tier::kSm90>,
+    &halo::kGradient<Tier::kSm90>,
 #endif
 #ifdef REPRO_SM80
-    &halo::kStencil<Tier::kSm80>, &halo::kGradient<Tier::kSm80>,
+    &halo::kStencil<Tier::kSm80>,
+    &halo::kGradient<Tier::kSm80>,
 #endif
 #ifdef REPRO_CUDA
     &kConvGeneral,

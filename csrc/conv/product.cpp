@@ -27,7 +27,8 @@ std::optional<Merged> merge(const View& a, const View& b, std::vector<int> dims)
 }
 
 // y (rows x filters) = x (rows x terms) * w (terms x filters), for each of a batch.
-GemmParams arrange(const ConvParams& c, int64_t batch, int64_t rows, int64_t terms, const Matrix& x, const Matrix& w, const Matrix& y) {
+GemmParams arrange(const ConvParams& c, int64_t batch, int64_t rows, int64_t terms, const Matrix& x,
+                   const Matrix& w, const Matrix& y) {
   const int64_t filters = c.w.size[0];
   const Matrix bias{const_cast<void*>(c.bias), 0, 0, 1};
   switch (c.pass) {
@@ -47,8 +48,10 @@ std::optional<GemmParams> as_product(const ConvParams& c) {
   bool pointwise = c.groups == 1, whole = pointwise && !(c.bias && c.pass == ConvPass::kGradInput);
   for (int d = 2; d < 5; ++d) {
     const bool unpadded = c.padding[d - 2] == 0;
-    pointwise &= unpadded && w.size[d] == 1 && x.size[d] == y.size[d] && (c.stride[d - 2] == 1 || x.size[d] == 1);
-    whole &= unpadded && y.size[d] == 1 && x.size[d] == w.size[d] && (c.dilation[d - 2] == 1 || w.size[d] == 1);
+    pointwise &=
+        unpadded && w.size[d] == 1 && x.size[d] == y.size[d] && (c.stride[d - 2] == 1 || x.size[d] == 1);
+    whole &=
+        unpadded && y.size[d] == 1 && x.size[d] == w.size[d] && (c.dilation[d - 2] == 1 || w.size[d] == 1);
   }
   if (const auto terms = whole ? merge(x, w, {1, 2, 3, 4}) : std::nullopt) {
     return arrange(c, 1, x.size[0], terms->size, {x.data, 0, x.stride[0], terms->stride[0]},
@@ -71,7 +74,8 @@ const ConvKernel kConvProduct{
       const bool narrow = std::min(params.w.size[0], params.w.size[1]) < 64 && params.y.size[4] >= 16;
       if (narrow && size_of(params.dtype) == 2) return {"most of a GEMM's tile would be empty"};
       const GemmPlan plan = plan_gemm(*product, device);
-      if (std::string_view(plan.kernel).find("general") != std::string_view::npos) return {"no tensor-core GEMM takes it"};
+      if (std::string_view(plan.kernel).find("general") != std::string_view::npos)
+        return {"no tensor-core GEMM takes it"};
       return {nullptr, plan.workspace};
     },
     [](const ConvParams& params, const Device& device, void* workspace, Stream stream) {

@@ -15,13 +15,14 @@ namespace {
 template <class T>
 void load_panel(const Lines& lines, int64_t batch, int64_t first, int64_t first_k, int outer, int depth,
                 Accumulator<T>* panel, int outer_step, int k_step) {
-  const T* data = static_cast<const T*>(lines.data) + batch * lines.batch_stride + first * lines.outer_stride +
-                  first_k * lines.k_stride;
+  const T* data = static_cast<const T*>(lines.data) + batch * lines.batch_stride +
+                  first * lines.outer_stride + first_k * lines.k_stride;
   CopyAxis slow{outer, lines.outer_stride, outer_step}, fast{depth, lines.k_stride, k_step};
   if (depth == 1 || (outer > 1 && slow.src_stride < fast.src_stride)) std::swap(slow, fast);
   for (int64_t i = 0; i < slow.size; ++i) {
     for (int64_t j = 0; j < fast.size; ++j) {
-      panel[i * slow.dst_stride + j * fast.dst_stride] = widen(data[i * slow.src_stride + j * fast.src_stride]);
+      panel[i * slow.dst_stride + j * fast.dst_stride] =
+          widen(data[i * slow.src_stride + j * fast.src_stride]);
     }
   }
 }
@@ -74,14 +75,16 @@ template <class T>
 void multiply(const GemmJob& job) {
   const Schedule& s = job.schedule;
   const auto in_parallel = [&](int64_t first, int64_t count, int64_t steps) {
-    const int64_t products = std::max<int64_t>(steps, 1) * s.area() * std::clamp<int64_t>(job.params.k, 1, s.shape.k);
+    const int64_t products =
+        std::max<int64_t>(steps, 1) * s.area() * std::clamp<int64_t>(job.params.k, 1, s.shape.k);
     parallel_for(count, ceil_div(1 << 16, products),
                  [&](int64_t begin, int64_t end) { multiply_items<T>(job, first + begin, first + end); });
   };
   in_parallel(0, s.whole, s.steps);
   in_parallel(s.whole, s.parts(), s.split_steps);
   parallel_for(s.split_tiles * s.area(), 1 << 14, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) finish<T>(job, i, __builtin_ctz(s.area()), __builtin_ctz(s.shape.n));
+    for (int64_t i = begin; i < end; ++i)
+      finish<T>(job, i, __builtin_ctz(s.area()), __builtin_ctz(s.shape.n));
   });
 }
 
@@ -89,8 +92,9 @@ void multiply(const GemmJob& job) {
 
 void run_on_cpu(const GemmStrategy& strategy) {
   const std::unique_ptr<char[]> workspace(new char[strategy.workspace()]);
-  run_slabs(strategy, workspace.get(), copy_cpu,
-            [](const GemmJob& job) { dispatch(job.params.dtype, [&](auto zero) { multiply<decltype(zero)>(job); }); });
+  run_slabs(strategy, workspace.get(), copy_cpu, [](const GemmJob& job) {
+    dispatch(job.params.dtype, [&](auto zero) { multiply<decltype(zero)>(job); });
+  });
 }
 
 void gemm_cpu(const GemmParams& params) { run_on_cpu(choose_cpu_strategy(params)); }

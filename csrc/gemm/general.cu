@@ -38,7 +38,8 @@ class PanelLoader {
     const T* data = data_ + step.batch * lines_.batch_stride + step.k * lines_.k_stride;
     const int left = step.k + k_ < depth ? left_ : 0;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) values_[i] = i * kApart < left ? data[i * kApart * lines_.outer_stride] : T{};
+    for (int i = 0; i < kCount; ++i)
+      values_[i] = i * kApart < left ? data[i * kApart * lines_.outer_stride] : T{};
   }
 
   __device__ void put(typename Shape<T>::Panel& panel) const {
@@ -81,12 +82,15 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_general(const __grid_constan
     if (left > 1) fetch();
 #pragma unroll
     for (int k = 0; k < kDepth; ++k) {
-      const Run x[2] = {reinterpret_cast<Run&>(a_panel[k][row]), reinterpret_cast<Run&>(a_panel[k][row + kHalf])};
-      const Run y[2] = {reinterpret_cast<Run&>(b_panel[k][col]), reinterpret_cast<Run&>(b_panel[k][col + kHalf])};
+      const Run x[2] = {reinterpret_cast<Run&>(a_panel[k][row]),
+                        reinterpret_cast<Run&>(a_panel[k][row + kHalf])};
+      const Run y[2] = {reinterpret_cast<Run&>(b_panel[k][col]),
+                        reinterpret_cast<Run&>(b_panel[k][col + kHalf])};
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i) {
 #pragma unroll
-        for (int j = 0; j < 2 * kRun; ++j) sums[i][j] += x[i / kRun].values[i % kRun] * y[j / kRun].values[j % kRun];
+        for (int j = 0; j < 2 * kRun; ++j)
+          sums[i][j] += x[i / kRun].values[i % kRun] * y[j / kRun].values[j % kRun];
       }
     }
   }
@@ -111,7 +115,8 @@ __global__ void __launch_bounds__(kThreads, 2) gemm_general(const __grid_constan
 
 void launch_general(const GemmJob& job, Stream stream) {
   const dim3 grid = grid_of(job.schedule.items());
-  dispatch(job.params.dtype, [&](auto zero) { gemm_general<decltype(zero)><<<grid, kThreads, 0, stream>>>(job); });
+  dispatch(job.params.dtype,
+           [&](auto zero) { gemm_general<decltype(zero)><<<grid, kThreads, 0, stream>>>(job); });
   check_launch("gemm_general");
 }
 

@@ -35,9 +35,11 @@ void multiply(GemmKernel kernel, const GemmJob& job, [[maybe_unused]] const Devi
     default:
       throw std::logic_error("the planned GEMM kernel is not in this build");
   }
-  const int blocks = narrow(ceil_div(job.schedule.split_tiles * job.schedule.area(), kThreads), "split elements");
+  const int blocks =
+      narrow(ceil_div(job.schedule.split_tiles * job.schedule.area(), kThreads), "split elements");
   if (blocks == 0) return;
-  dispatch(job.params.dtype, [&](auto zero) { gemm_finish<decltype(zero)><<<blocks, kThreads, 0, stream>>>(job); });
+  dispatch(job.params.dtype,
+           [&](auto zero) { gemm_finish<decltype(zero)><<<blocks, kThreads, 0, stream>>>(job); });
   check_launch("gemm_finish");
 }
 

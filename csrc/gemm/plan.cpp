@@ -1,7 +1,6 @@
 // Chooses the kernel and the tile for a product.
 #include <algorithm>
 
-#include "common/tune.h"
 #include "gemm/strategy.h"
 
 namespace repro {
@@ -16,8 +15,17 @@ void settle_strides(int64_t outer, int64_t k, int64_t& outer_stride, int64_t& k_
 // Kernels write along rows, so a column-major result is computed as its transpose.
 GemmParams normalised(GemmParams p) {
   if (p.m > 1 && p.n > 1 && p.out.row_stride < p.out.col_stride) {
-    p = {p.dtype,         p.tf32,          p.batch,           p.n, p.m, p.k, transposed(p.b),
-         transposed(p.a), transposed(p.bias), transposed(p.out), p.sum_batch};
+    p = {p.dtype,
+         p.tf32,
+         p.batch,
+         p.n,
+         p.m,
+         p.k,
+         transposed(p.b),
+         transposed(p.a),
+         transposed(p.bias),
+         transposed(p.out),
+         p.sum_batch};
   }
   if (p.batch == 1) p.a.batch_stride = p.b.batch_stride = 0, p.sum_batch = false;
   if (p.sum_batch) p.out.batch_stride = p.bias.batch_stride = 0;
@@ -27,7 +35,8 @@ GemmParams normalised(GemmParams p) {
 }
 
 bool suits_tensor_cores(const GemmParams& p, const Device& device) {
-  if (device.tier == Tier::kGeneral || p.dtype == DType::kF64 || (p.dtype == DType::kF32 && !p.tf32)) return false;
+  if (device.tier == Tier::kGeneral || p.dtype == DType::kF64 || (p.dtype == DType::kF32 && !p.tf32))
+    return false;
   if (p.bias.data && p.bias.row_stride != 0 && p.bias.col_stride != 0) return false;
   if (p.k < 8 || p.batch == 0 || p.m * p.n < 256) return false;
   // Repacking triples the traffic of a product that only streams its larger operand.
@@ -51,9 +60,11 @@ Tiling sm90_tiling(const GemmParams& p, const Device& device) {
   double least = 0;
   for (const int width : {256, 128}) {
     for (const int cluster : {2, 1}) {
-      if (width != TUNE(width, width) || cluster != TUNE(cluster, cluster)) continue;
       if (cluster == 2 && (p.m <= 128 || device.multiprocessors < 2)) continue;
-      const Tiling tiling{{128 * cluster, width, 128 / size_of(p.dtype)}, device.multiprocessors / cluster, 5 * 256 / width, 14};
+      const Tiling tiling{{128 * cluster, width, 128 / size_of(p.dtype)},
+                          device.multiprocessors / cluster,
+                          5 * 256 / width,
+                          14};
       // Narrow tiles and lone blocks load more for each product.
       const double step = (width == 256 ? 1 : 0.57) * (cluster == 2 ? 1 : 1.05);
       const double time = (duration(make_schedule(p, tiling, false), tiling) + 3) * step;
@@ -81,7 +92,8 @@ GemmStrategy choose_strategy(const GemmParams& params, const Device& device, con
   if (suits_tensor_cores(p, device)) {
     s.kernel = device.tier == Tier::kSm90 ? GemmKernel::kSm90 : GemmKernel::kSm80;
     const TileShape sm80 = p.dtype == DType::kF32 ? TileShape{256, 128, 16} : TileShape{128, 256, 32};
-    s.tiling = s.kernel == GemmKernel::kSm90 ? sm90_tiling(p, device) : Tiling{sm80, device.multiprocessors, 8, 20};
+    s.tiling =
+        s.kernel == GemmKernel::kSm90 ? sm90_tiling(p, device) : Tiling{sm80, device.multiprocessors, 8, 20};
   } else if (std::min(p.m, p.n) <= 4 || p.m * p.n <= 1024) {
     s.tiling = thin_tiling(p, device);
   } else {

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "common/tune.h"
-
 namespace repro {
 namespace {
 
@@ -49,7 +47,7 @@ Schedule make_schedule(const GemmParams& p, const Tiling& tiling, bool all_split
 
   const int64_t tail = all_split ? tiles : tiles % tiling.workers;
   set_splits(s, all_split ? tiles : 0, 1);
-  if (tail > 0 && TUNE(split, 1)) {
+  if (tail > 0) {
     const int64_t room = kMaxPartBytes / (tail * s.area() * std::max(size_of(p.dtype), 4));
     // The best counts are those that just fill a number of rounds.
     for (int64_t rounds = 1; rounds <= 4; ++rounds) {

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kPitch = 64;          // elements; packed lines start on cache lines
 constexpr int64_t kCarriedSide = 2048;  // the widest slab whose sums are carried
-constexpr int64_t kGrain = 256;         // slabs start at multiples of this, which keeps alignment and whole tiles
+constexpr int64_t kGrain = 256;  // slabs start at multiples of this, which keeps alignment and whole tiles
 
 int64_t padded(int64_t extent) { return round_up(extent, extent < 4 * kPitch ? 8 : kPitch); }
 
@@ -16,7 +16,8 @@ int64_t padded(int64_t extent) { return round_up(extent, extent < 4 * kPitch ? 8
 Lines packed_layout(const Lines& from, int64_t outer, int64_t k, DType dtype) {
   const bool along_k = dtype == DType::kF32 || from.k_stride <= from.outer_stride || outer < 8;
   const int64_t matrix = along_k ? outer * padded(k) : k * padded(outer);
-  return {nullptr, outer, from.batch_stride ? matrix : 0, along_k ? padded(k) : 1, along_k ? 1 : padded(outer)};
+  return {nullptr, outer, from.batch_stride ? matrix : 0, along_k ? padded(k) : 1,
+          along_k ? 1 : padded(outer)};
 }
 
 // Enough for this slab and for any smaller one, in either order.
@@ -163,7 +164,8 @@ void run_slabs(const GemmStrategy& s, void* workspace, const std::function<void(
       for (int64_t n = 0; n < p.n; n += s.slab.n) {
         for (int64_t term = 0; term < summed; term += s.slab.batch) {
           for (int64_t k = 0; k < depth; k += s.slab.k) {
-            run({batch + term, m, n, k}, term == 0 && k == 0, term + s.slab.batch >= summed && k + s.slab.k >= depth);
+            run({batch + term, m, n, k}, term == 0 && k == 0,
+                term + s.slab.batch >= summed && k + s.slab.k >= depth);
           }
         }
       }

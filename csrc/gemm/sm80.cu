@@ -44,7 +44,8 @@ REPRO_DEVICE void store_tile(const GemmJob& job, const Work& work, const Mma& ti
     T low, high;
   };
   T* out = address<T>(p.out, work.tile.batch, work.tile.row, work.tile.col + col);
-  const bool in_pairs = work.part < 0 && !p.bias.data && p.out.col_stride == 1 && work.tile.col + col + 1 < p.n &&
+  const bool in_pairs = work.part < 0 && !p.bias.data && p.out.col_stride == 1 &&
+                        work.tile.col + col + 1 < p.n &&
                         (reinterpret_cast<uintptr_t>(out) | p.out.row_stride * sizeof(T)) % sizeof(Pair) == 0;
 #pragma unroll 1
   for (int part = 0; part < 4; ++part) {
@@ -55,7 +56,8 @@ REPRO_DEVICE void store_tile(const GemmJob& job, const Work& work, const Mma& ti
 #pragma unroll
       for (int j = 0; j < 16; ++j) {
         const float* pair = tile.sums[i][j / 2] + j % 2 * 2;
-        reinterpret_cast<float2*>(staged + (lane / 4 + j % 2 * 8) * kPitch + j / 2 * 8)[lane % 4] = {pair[0], pair[1]};
+        reinterpret_cast<float2*>(staged + (lane / 4 + j % 2 * 8) * kPitch + j / 2 * 8)[lane % 4] = {pair[0],
+                                                                                                     pair[1]};
       }
     }
     __syncwarp();
@@ -65,7 +67,8 @@ REPRO_DEVICE void store_tile(const GemmJob& job, const Work& work, const Mma& ti
     for (int i = 0; i < rows; ++i) {
       const float2 pair = reinterpret_cast<const float2*>(staged + i * kPitch)[lane];
       if (in_pairs) {
-        *reinterpret_cast<Pair*>(out + (first + i) * p.out.row_stride) = {round_to<T>(pair.x), round_to<T>(pair.y)};
+        *reinterpret_cast<Pair*>(out + (first + i) * p.out.row_stride) = {round_to<T>(pair.x),
+                                                                          round_to<T>(pair.y)};
       } else {
         store_sum<T>(job, work, first + i, col, pair.x);
         store_sum<T>(job, work, first + i, col + 1, pair.y);

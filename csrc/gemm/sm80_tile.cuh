@@ -25,7 +25,8 @@ struct Panel {
   }
 
   // Copies the panel whose first element is at `source`, with zeros past `outer` and `depth` elements.
-  static REPRO_DEVICE void load(unsigned panel, const char* source, long long pitch_bytes, int outer, int depth) {
+  static REPRO_DEVICE void load(unsigned panel, const char* source, long long pitch_bytes, int outer,
+                                int depth) {
     const int line = threadIdx.x / kLineChunks, chunk = threadIdx.x % kLineChunks;
     const int bytes = min(max((kAlongK ? depth : outer) * kElement - 16 * chunk, 0), 16);
     source += line * pitch_bytes + 16 * chunk;
@@ -42,7 +43,8 @@ struct Panel {
   static REPRO_DEVICE void read(unsigned (&r)[4], unsigned panel, unsigned first, unsigned half) {
     const unsigned lane = threadIdx.x % 32, low = lane / 8 % 2, high = lane / 16;
     const unsigned outer = first + 8 * (kIsA ? low : high), k = 2 * half + (kIsA ? high : low);
-    ptx::ldmatrix<!kAlongK>(r, panel + (kAlongK ? offset(outer + lane % 8, k) : offset(8 * k + lane % 8, outer / 8)));
+    ptx::ldmatrix<!kAlongK>(
+        r, panel + (kAlongK ? offset(outer + lane % 8, k) : offset(8 * k + lane % 8, outer / 8)));
     if constexpr (kElement == 4) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) r[i] = ptx::round_tf32(r[i]);
@@ -99,7 +101,8 @@ struct MmaTile {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
 #pragma unroll
-      for (int j = 0; j < 8; ++j) visit(row + 8 * i, col + 8 * j, sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]);
+      for (int j = 0; j < 8; ++j)
+        visit(row + 8 * i, col + 8 * j, sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]);
     }
   }
 

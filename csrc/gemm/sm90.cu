@@ -17,8 +17,8 @@ constexpr int kRows = 128;
 constexpr int kBoxSide = 64, kBoxBytes = kBoxSide * 128;
 
 template <class T>
-using MmaType =
-    std::conditional_t<std::is_same_v<T, Half>, ptx::F16, std::conditional_t<std::is_same_v<T, float>, ptx::TF32, ptx::BF16>>;
+using MmaType = std::conditional_t<std::is_same_v<T, Half>, ptx::F16,
+                                   std::conditional_t<std::is_same_v<T, float>, ptx::TF32, ptx::BF16>>;
 
 // The block's shared memory.
 template <class T, int kWidth>
@@ -42,10 +42,11 @@ struct Arguments {
 };
 
 template <bool kAlongK>
-REPRO_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int outer, int k, int batch, uint32_t barrier,
-                           bool for_both) {
+REPRO_DEVICE void load_box(uint32_t target, const CUtensorMap& map, int outer, int k, int batch,
+                           uint32_t barrier, bool for_both) {
   const int at[] = {kAlongK ? k : outer, kAlongK ? outer : k, batch};
-  for_both ? ptx::tensor_load_multicast(target, map, at, barrier, 0b11) : ptx::tensor_load(target, map, at, barrier);
+  for_both ? ptx::tensor_load_multicast(target, map, at, barrier, 0b11)
+           : ptx::tensor_load(target, map, at, barrier);
 }
 
 template <class L, bool kAlongKA, bool kAlongKB>
@@ -83,7 +84,8 @@ REPRO_DEVICE void produce(const Arguments& args, uint32_t shared, typename L::Ri
 }
 
 template <class T, int kWidth, bool kAlongKA, bool kAlongKB>
-REPRO_DEVICE void multiply_stage(float (&sums)[kWidth / 2], uint32_t a_boxes, uint32_t b_boxes, bool accumulate) {
+REPRO_DEVICE void multiply_stage(float (&sums)[kWidth / 2], uint32_t a_boxes, uint32_t b_boxes,
+                                 bool accumulate) {
   const uint64_t a = ptx::swizzled_descriptor(a_boxes, kAlongKA ? 16 : kBoxBytes);
   const uint64_t b = ptx::swizzled_descriptor(b_boxes, kAlongKB ? 16 : kBoxBytes);
   constexpr int kAlong = 32 / 16, kAcross = 16 * 128 / 16;  // from one instruction's k to the next
@@ -91,7 +93,8 @@ REPRO_DEVICE void multiply_stage(float (&sums)[kWidth / 2], uint32_t a_boxes, ui
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     ptx::wgmma<MmaType<T>, kWidth, !kAlongKA, !kAlongKB>(sums, a + i * (kAlongKA ? kAlong : kAcross),
-                                                         b + i * (kAlongKB ? kAlong : kAcross), accumulate || i > 0);
+                                                         b + i * (kAlongKB ? kAlong : kAcross),
+                                                         accumulate || i > 0);
   }
   ptx::wgmma_commit();
 }
@@ -111,7 +114,8 @@ REPRO_DEVICE void consume(const Arguments& args, uint32_t shared, typename L::Ri
   const auto start_step = [&](bool accumulate) {
     const uint32_t stage = shared + ring.stage * L::kStageBytes, barrier = ring.empty();
     ring.wait_full();
-    multiply_stage<T, kWidth, kAlongKA, kAlongKB>(sums, stage + warp / 4 * kBoxBytes, stage + L::kBoxesA * kBoxBytes, accumulate);
+    multiply_stage<T, kWidth, kAlongKA, kAlongKB>(sums, stage + warp / 4 * kBoxBytes,
+                                                  stage + L::kBoxesA * kBoxBytes, accumulate);
     ring.advance();
     return barrier;
   };
@@ -185,9 +189,10 @@ CUtensorMap map_of(const Lines& lines, const GemmParams& p) {
   const auto type = bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   const int64_t pitch = lines.pitch() * bytes;
   const TensorMapAxis k{p.k, pitch, 128 / bytes}, outer{lines.outer, pitch, kBoxSide};
-  const TensorMapAxis batch{lines.batch_stride ? p.batch : 1, lines.batch_stride ? lines.batch_stride * bytes : pitch, 1};
-  return make_tensor_map(lines.data, type, {lines.along_k() ? k : outer, lines.along_k() ? outer : k, batch}, 128,
-                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+  const TensorMapAxis batch{lines.batch_stride ? p.batch : 1,
+                            lines.batch_stride ? lines.batch_stride * bytes : pitch, 1};
+  return make_tensor_map(lines.data, type, {lines.along_k() ? k : outer, lines.along_k() ? outer : k, batch},
+                         128, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 template <class T, int kWidth>
@@ -195,17 +200,20 @@ void launch_width(const GemmJob& job, const Device& device, Stream stream) {
   const Lines a = lines_of_a(job.params), b = lines_of_b(job.params);
   auto kernel = gemm_sm90<T, kWidth, true, true>;
   if constexpr (sizeof(T) == 2) {
-    if (!a.along_k()) kernel = b.along_k() ? gemm_sm90<T, kWidth, false, true> : gemm_sm90<T, kWidth, false, false>;
+    if (!a.along_k())
+      kernel = b.along_k() ? gemm_sm90<T, kWidth, false, true> : gemm_sm90<T, kWidth, false, false>;
     if (a.along_k() && !b.along_k()) kernel = gemm_sm90<T, kWidth, true, false>;
   }
   const Arguments args{map_of(a, job.params), map_of(b, job.params), job, job.schedule.shape.m / kRows};
   const auto clusters = std::min<int64_t>(job.schedule.items(), device.multiprocessors / args.cluster);
-  launch_overlapped(kernel, "gemm_sm90", {static_cast<unsigned>(clusters * args.cluster), kThreads, Layout<T, kWidth>::kBytes, args.cluster}, stream, args);
+  launch_overlapped(
+      kernel, "gemm_sm90",
+      {static_cast<unsigned>(clusters * args.cluster), kThreads, Layout<T, kWidth>::kBytes, args.cluster},
+      stream, args);
 }
 
 template <class T>
 void launch_type(const GemmJob& job, const Device& device, Stream stream) {
-  
   (job.schedule.shape.n == 256 ? launch_width<T, 256> : launch_width<T, 128>)(job, device, stream);
 }
 

@@ -48,7 +48,7 @@ REPRO_DEVICE void store_floats(const float (&sums)[kCount], const Target<float>&
 // steps. So the tensor cores wait only for the rounding, and even an unaligned result costs little.
 template <class Mma, int kWidth>
 class HeldTile {
-  public:
+ public:
   static constexpr int kSharedBytes = 16 * 128;
 
   REPRO_DEVICE HeldTile(const Matrix& out, uint32_t shared) : out_(out), shared_(shared) {}
@@ -66,7 +66,8 @@ class HeldTile {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t* p = pairs_ + 4 * i;
-      ptx::stmatrix(shared_ + ptx::swizzle(lane % 16 * 128 + lane / 16 * 16 + i * 32), {p[0], p[1], p[2], p[3]});
+      ptx::stmatrix(shared_ + ptx::swizzle(lane % 16 * 128 + lane / 16 * 16 + i * 32),
+                    {p[0], p[1], p[2], p[3]});
     }
     // The rest moves up, as registers cannot be indexed at run time.
 #pragma unroll
@@ -133,7 +134,8 @@ struct StagedBias {
   REPRO_DEVICE void fetch(const Tile& corner) const {
     const T* data = address<T>(p.bias, corner.batch, corner.row, corner.col);
     const int64_t stride = p.bias.row_stride + p.bias.col_stride;
-    const int count = static_cast<int>(by_column() ? p.n - corner.col : lesser<int64_t>(p.m - corner.row, 16));
+    const int count =
+        static_cast<int>(by_column() ? p.n - corner.col : lesser<int64_t>(p.m - corner.row, 16));
     const int lane = threadIdx.x % 32;
     T values[kWidth / 32] = {};
 #pragma unroll
@@ -158,7 +160,8 @@ struct StagedBias {
       uint32_t pair[2];
       ptx::load_shared(pair, shared + 32 * j + lane % 4 * 8);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[4 * j + i] += __uint_as_float(by_column() ? pair[i % 2] : rows[i / 2][0]);
+      for (int i = 0; i < 4; ++i)
+        sums[4 * j + i] += __uint_as_float(by_column() ? pair[i % 2] : rows[i / 2][0]);
     }
   }
 };

@@ -66,7 +66,8 @@ bool is_aligned(const Lines& lines, const GemmParams& params);
 void cut_into_slabs(GemmStrategy& strategy, const SlabLimits& limits);
 
 // Repacks and multiplies slab after slab.
-void run_slabs(const GemmStrategy& strategy, void* workspace, const std::function<void(const CopyParams&)>& copy,
+void run_slabs(const GemmStrategy& strategy, void* workspace,
+               const std::function<void(const CopyParams&)>& copy,
                const std::function<void(const GemmJob&)>& multiply);
 
 // Follows any strategy, a GPU's too, on the CPU.

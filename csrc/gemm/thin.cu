@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kThreads) gemm_thin(const __grid_constant__ Ge
     for (int i = 0; i < kThinItems; ++i) partial += widen(from_a[i]) * widen(from_b[i]);
     sum += partial;
   }
-  for (int distance = lanes / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(0xffffffff, sum, distance);
+  for (int distance = lanes / 2; distance > 0; distance /= 2)
+    sum += __shfl_xor_sync(0xffffffff, sum, distance);
   if (lane == 0 && item < s.items()) store_sum<T>(job, work, 0, 0, sum);
 }
 
@@ -44,7 +45,8 @@ __global__ void __launch_bounds__(kThreads) gemm_thin(const __grid_constant__ Ge
 
 void launch_thin(const GemmJob& job, Stream stream) {
   const dim3 grid = grid_of(ceil_div(job.schedule.items() * (job.schedule.shape.k / kThinItems), kThreads));
-  dispatch(job.params.dtype, [&](auto zero) { gemm_thin<decltype(zero)><<<grid, kThreads, 0, stream>>>(job); });
+  dispatch(job.params.dtype,
+           [&](auto zero) { gemm_thin<decltype(zero)><<<grid, kThreads, 0, stream>>>(job); });
   check_launch("gemm_thin");
 }
 

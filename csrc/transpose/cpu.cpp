@@ -19,7 +19,8 @@ namespace {
 
 constexpr int64_t kTaskBytes = 1 << 17;
 constexpr int kTileBytes = 1 << 14;
-constexpr int64_t kUncachedBytes = 1 << 24;  // a copy this large would only push other things out of the caches
+constexpr int64_t kUncachedBytes =
+    1 << 24;  // a copy this large would only push other things out of the caches
 
 // Whole cache lines are written past the caches, which saves reading them first.
 void copy_uncached(char* dst, const char* src, int64_t bytes) {
@@ -28,7 +29,8 @@ void copy_uncached(char* dst, const char* src, int64_t bytes) {
   const int64_t end = head + (bytes - head) / 64 * 64;
   memcpy(dst, src, head);
   for (int64_t i = head; i < end; i += 16) {
-    _mm_stream_si128(reinterpret_cast<__m128i*>(dst + i), _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i)));
+    _mm_stream_si128(reinterpret_cast<__m128i*>(dst + i),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i)));
   }
   memcpy(dst + end, src + end, bytes - end);
 #else
@@ -43,7 +45,8 @@ void transpose_square(const char* src, int64_t src_step, char* dst, int64_t dst_
 #ifdef __SSE2__
   __m128i rows[kSide], next[kSide];
 #pragma GCC unroll 16
-  for (int i = 0; i < kSide; ++i) rows[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i * src_step));
+  for (int i = 0; i < kSide; ++i)
+    rows[i] = _mm_loadu_si128(reinterpret_cast<const __m128i*>(src + i * src_step));
   // Each perfect shuffle rotates the bits of an element's position by one.
 #pragma GCC unroll 4
   for (int round = 1; round < kSide; round *= 2) {
@@ -74,17 +77,19 @@ template <class E>
 void copy_line(const char* src, char* dst, const CopyAxis axis, bool uncached) {
   if (axis.src_stride == sizeof(E) && axis.dst_stride == sizeof(E)) {
     const int64_t bytes = axis.size * sizeof(E);
-    uncached && bytes >= 128 ? copy_uncached(dst, src, bytes) : void(memcpy(dst, src, bytes));
+    uncached&& bytes >= 128 ? copy_uncached(dst, src, bytes) : void(memcpy(dst, src, bytes));
     return;
   }
-  for (int64_t i = 0; i < axis.size; ++i) memcpy(dst + i * axis.dst_stride, src + i * axis.src_stride, sizeof(E));
+  for (int64_t i = 0; i < axis.size; ++i)
+    memcpy(dst + i * axis.dst_stride, src + i * axis.src_stride, sizeof(E));
 }
 
 // Line by line, along the longer axis.
 template <class E>
 void copy_plane(const char* src, char* dst, CopyAxis outer, CopyAxis inner, bool uncached) {
   if (outer.size > inner.size && inner.size * sizeof(E) < 64) std::swap(outer, inner);
-  for (int64_t i = 0; i < outer.size; ++i) copy_line<E>(src + i * outer.src_stride, dst + i * outer.dst_stride, inner, uncached);
+  for (int64_t i = 0; i < outer.size; ++i)
+    copy_line<E>(src + i * outer.src_stride, dst + i * outer.dst_stride, inner, uncached);
 }
 
 template <class E>
@@ -94,20 +99,24 @@ void transpose_tile(const char* src, char* dst, const CopyAxis x, const CopyAxis
   alignas(64) char buffer[kTileBytes];
   for (int64_t j = 0; j < height; j += kSide) {
     for (int64_t i = 0; i < width; i += kSide) {
-      transpose_square<E>(src + j * y.src_stride + i * kBytes, y.src_stride, buffer + i * pitch + j * kBytes, pitch);
+      transpose_square<E>(src + j * y.src_stride + i * kBytes, y.src_stride, buffer + i * pitch + j * kBytes,
+                          pitch);
     }
   }
-  if (height) copy_plane<E>(buffer, dst, {width, pitch, x.dst_stride}, {height, kBytes, y.dst_stride}, uncached);
+  if (height)
+    copy_plane<E>(buffer, dst, {width, pitch, x.dst_stride}, {height, kBytes, y.dst_stride}, uncached);
   copy_plane<E>(src + height * y.src_stride, dst + height * y.dst_stride, {width, kBytes, x.dst_stride},
                 {y.size - height, y.src_stride, y.dst_stride}, false);
-  copy_plane<E>(src + width * kBytes, dst + width * x.dst_stride, {x.size - width, kBytes, x.dst_stride}, y, false);
+  copy_plane<E>(src + width * kBytes, dst + width * x.dst_stride, {x.size - width, kBytes, x.dst_stride}, y,
+                false);
 }
 
 template <class E>
 void copy_layout(const CopyLayout& layout) {
   constexpr int64_t kBytes = sizeof(E), kArea = kTileBytes / kBytes;
   const size_t source_axis = layout.source_axis(), x_axis = std::max<size_t>(source_axis, 1);
-  const CopyAxis y = layout.axes[0], x = x_axis < layout.axes.size() ? layout.axes[x_axis] : CopyAxis{1, 0, 0};
+  const CopyAxis y = layout.axes[0],
+                 x = x_axis < layout.axes.size() ? layout.axes[x_axis] : CopyAxis{1, 0, 0};
   const bool transposes = source_axis && x.src_stride == kBytes;
   constexpr int64_t kHeight = kBytes <= 2 ? 128 : kBytes <= 8 ? 64 : 32;
   const int64_t tallest = source_axis ? std::max(kHeight, kArea / x.size / 16 * 16) : kTaskBytes / kBytes;
@@ -126,7 +135,8 @@ void copy_layout(const CopyLayout& layout) {
       const Place place = tiles[index];
       const CopyAxis across{std::min<int64_t>(width, x.size - place.x), x.src_stride, x.dst_stride};
       const CopyAxis down{std::min<int64_t>(height, y.size - place.y), y.src_stride, y.dst_stride};
-      (transposes ? transpose_tile<E> : copy_plane<E>)(layout.src + place.src, layout.dst + place.dst, across, down, uncached);
+      (transposes ? transpose_tile<E> : copy_plane<E>)(layout.src + place.src, layout.dst + place.dst, across,
+                                                       down, uncached);
     }
 #ifdef __SSE2__
     _mm_sfence();

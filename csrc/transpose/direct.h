@@ -20,7 +20,8 @@ REPRO_HD void copy_elements(const CopyPlan& plan, int64_t block, int thread) {
   }
   REPRO_UNROLL
   for (int i = 0; i < kCopyItems; ++i) {
-    if (first + i * kCopyThreads < plan.places.count()) *reinterpret_cast<E*>(plan.dst + targets[i]) = values[i];
+    if (first + i * kCopyThreads < plan.places.count())
+      *reinterpret_cast<E*>(plan.dst + targets[i]) = values[i];
   }
 }
 
@@ -68,7 +69,9 @@ REPRO_HD void copy_rows(const CopyPlan& plan, int64_t block, int thread) {
       continue;
     }
     constexpr int kCount = kChunk / sizeof(E);
-    const auto inside = [&](int j) { return static_cast<uint64_t>(at + j * int{sizeof(E)}) < uint64_t(plan.row_bytes); };
+    const auto inside = [&](int j) {
+      return static_cast<uint64_t>(at + j * int{sizeof(E)}) < uint64_t(plan.row_bytes);
+    };
     E edge[kCount] = {};
     REPRO_UNROLL
     for (int j = 0; j < kCount; ++j) {

@@ -10,11 +10,13 @@ void emulate_block(const CopyPlan& plan, int64_t block, char* shared) {
   const auto all_threads = [](const auto& body) {
     for (int thread = 0; thread < kCopyThreads; ++thread) body(thread);
   };
-  if (plan.kernel == CopyKernel::kElements) return all_threads([&](int t) { copy_elements<E>(plan, block, t); });
+  if (plan.kernel == CopyKernel::kElements)
+    return all_threads([&](int t) { copy_elements<E>(plan, block, t); });
   if (plan.kernel == CopyKernel::kRows) return all_threads([&](int t) { copy_rows<E>(plan, block, t); });
   const TileCopy<E> tile(plan, block, shared);
   all_threads([&](int t) { tile.load(t); });
-  all_threads([&](int t) { plan.kernel == CopyKernel::kTiles ? tile.store_rows(t) : tile.store_interleaved(t); });
+  all_threads(
+      [&](int t) { plan.kernel == CopyKernel::kTiles ? tile.store_rows(t) : tile.store_interleaved(t); });
 }
 
 }  // namespace
@@ -29,7 +31,8 @@ void emulate_copy_cuda(const CopyParams& params) {
   char* shared = reinterpret_cast<char*>(memory.data());
   for (int64_t block = 0; block < plan.blocks; ++block) {
     std::fill_n(shared, plan.shared_bytes + kMargin, kPoison);
-    dispatch_width(plan.element_bytes, [&](auto zero) { emulate_block<decltype(zero)>(plan, block, shared); });
+    dispatch_width(plan.element_bytes,
+                   [&](auto zero) { emulate_block<decltype(zero)>(plan, block, shared); });
     if (std::count(shared + plan.shared_bytes, shared + plan.shared_bytes + kMargin, kPoison) != kMargin) {
       throw std::logic_error("a tile was written past the end of its shared memory");
     }

@@ -22,11 +22,13 @@ CopyLayout simplify(const CopyParams& params) {
   }
   std::sort(sorted.begin(), sorted.end(), [](auto& a, auto& b) { return a.dst_stride < b.dst_stride; });
 
-  // An element's own bytes are the first axis, so that one rule both widens it and allows for a bad alignment.
+  // An element's own bytes are the first axis, so that one rule both widens it and allows for a bad
+  // alignment.
   auto& axes = layout.axes = {{width, 1, 1}};
   for (const CopyAxis& axis : sorted) {
     CopyAxis& inner = axes.back();
-    if (axis.src_stride == inner.size * inner.src_stride && axis.dst_stride == inner.size * inner.dst_stride) {
+    if (axis.src_stride == inner.size * inner.src_stride &&
+        axis.dst_stride == inner.size * inner.dst_stride) {
       inner.size *= axis.size;
     } else {
       axes.push_back(axis);

@@ -35,7 +35,9 @@ struct CopyLayout {
   // Strides count bytes. At least one axis, in rising order of dst_stride; none if there is nothing to copy.
   std::vector<CopyAxis> axes;
 
-  bool keeps_rows() const { return axes[0].src_stride == element_bytes && axes[0].dst_stride == element_bytes; }
+  bool keeps_rows() const {
+    return axes[0].src_stride == element_bytes && axes[0].dst_stride == element_bytes;
+  }
 
   // The axis along which the source is densest, if it is not the destination's; else 0.
   size_t source_axis() const;

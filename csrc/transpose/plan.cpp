@@ -6,11 +6,11 @@ namespace repro {
 namespace {
 
 constexpr int kChunk = sizeof(Chunk);
-constexpr int kLine = 128;          // bytes of a cache line, and of all banks of shared memory
-constexpr int kAtom = 64;  // bytes that memory writes at once; a part of one costs a read too
+constexpr int kLine = 128;            // bytes of a cache line, and of all banks of shared memory
+constexpr int kAtom = 64;             // bytes that memory writes at once; a part of one costs a read too
 constexpr int kLargeCopy = 16 << 20;  // bytes that give every multiprocessor several large tiles
-constexpr int kSmallestTile = 768;  // bytes; below it a block has too little to do
-constexpr int kShortestRow = 96;    // bytes; below it most chunks of a row are partial
+constexpr int kSmallestTile = 768;    // bytes; below it a block has too little to do
+constexpr int kShortestRow = 96;      // bytes; below it most chunks of a row are partial
 
 int log2_ceil(int64_t value) {
   int bits = 0;
@@ -49,7 +49,8 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
     tile.halo = rows_aligned(layout, kAtom) ? 0 : kAtom / e;
     // A narrow source leaves room for longer rows.
     const int64_t wanted = std::max<int64_t>(2 * kLine, tile_bytes / tile.x.size / kLine * kLine);
-    const int64_t chunks = std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
+    const int64_t chunks =
+        std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
     tile.lane_shift = std::min(log2_ceil(chunks), 4);
     tile.height = static_cast<int>(round_up(chunks, 1 << tile.lane_shift)) * per_chunk;
   }
@@ -112,7 +113,8 @@ CopyPlan plan_copy(const CopyLayout& layout) {
   if (layout.keeps_rows() && e < kChunk && inner.size * e >= kShortestRow) {
     plan.kernel = CopyKernel::kRows;
     plan.row_bytes = inner.size * e;
-    plan.row_chunks = Divisor(ceil_div(plan.row_bytes + (rows_aligned(layout, kChunk) ? 0 : kChunk - e), kChunk));
+    plan.row_chunks =
+        Divisor(ceil_div(plan.row_bytes + (rows_aligned(layout, kChunk) ? 0 : kChunk - e), kChunk));
   } else {
     plan.places.add(inner);
   }

@@ -42,16 +42,13 @@ class Options:
             raise ValueError(f"unknown tier {self.tier!r}; expected one of {', '.join(ops.TIERS)}")
 
 
-def benchmark(
-    workloads: Sequence[Workload], options: Options, starting: Callable[[Workload], None]
-) -> Benchmark:
-    """A row that fails says why, and the others still run."""
+def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Benchmark]:
+    """Gives all that is measured so far after each row. One that fails says why, and the others still run."""
     rows = []
     tier = {"tier": options.tier} if options.tier else {}
     # torch keeps cuDNN's plans for each thread, whatever cudnn.benchmark was when it made them.
     with ThreadPoolExecutor(1) as tuner, _FLAGS.applied(), ops.override(**tier), torch.no_grad():
         for workload in workloads:
-            starting(workload)
             row = Row(
                 workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
             )
@@ -60,7 +57,7 @@ def benchmark(
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:
                 row = replace(row, problem=_first_line(error))
             rows.append(row)
-    return Benchmark(stack(options.device), tuple(rows), tuple(_means(rows, options.backends)), options.tier)
+            yield Benchmark(stack(options.device), tuple(rows), tuple(_means(rows, options.backends)), options.tier)
 
 
 def _first_line(error: BaseException) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,15 +67,17 @@ def _measure(
         )
         finish(fault=False, incomplete=True)
 
-    def starting(workload: Workload) -> None:
-        errors.print(
-            f"[{rows.index(workload) + 1}/{len(rows)}] {workload.name}: {workload.group}", style="dim"
-        )
+    result = Benchmark(here, ())
+    with contextlib.suppress(KeyboardInterrupt):  # the rows so far are still shown
+        for result in measure.benchmark(rows, options):
+            errors.print(f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}", style="dim")
+            if out:
+                with reading_arguments():
+                    records.save(result, out)
+    _report(result, options.backends, json, out, stopped=len(result.rows) < len(rows))
 
-    _report(measure.benchmark(rows, options, starting), options.backends, json, out)
 
-
-def _report(result: Benchmark, backends: Sequence[str], json: bool, out: Path | None) -> None:
+def _report(result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool = False) -> None:
     if json:
         print(records.dumps(result), end="")
     else:
@@ -83,7 +86,7 @@ def _report(result: Benchmark, backends: Sequence[str], json: bool, out: Path | 
         with reading_arguments():
             records.save(result, out)
     wrong = any(not outcome.exact for each in result.rows for outcome in each.ours.values())
-    finish(fault=wrong, incomplete=any(each.problem for each in result.rows))
+    finish(fault=wrong, incomplete=stopped or any(each.problem for each in result.rows))
 
 
 def _command(choose_rows: Callable[..., Sequence[Workload]]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from repro.intercept.routing import is_settled, route
-from repro.ops import convolutions
+from repro.intercept.watching import state
+from repro.ops import convolutions, overrides
 from repro.ops.requests import try_request
 from repro.records import ConvArgs, Op
 
@@ -28,10 +29,20 @@ def conv_args(weight: Tensor, rest: Sequence[Any]) -> ConvArgs:
     return _cached(weight.dim() - 2, rest[3], rest[5], *lists)
 
 
+def _glance(x: Tensor, w: Tensor, rest: Sequence[Any]) -> tuple[Any, ...]:
+    """All that the rules read of a call, in a third of the time that a request takes."""
+    lists = tuple(rest[0]), tuple(rest[1]), tuple(rest[2]), tuple(rest[4])
+    return overrides(), x.shape, x.stride(), x.dtype, x.is_cuda, w.shape, w.stride(), rest[3], rest[5], lists
+
+
 def forward(original: Original, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+    if (glance := _glance(input, weight, rest)) in state.settled:
+        return original(input, weight, bias, *rest)
     conv, tensors = conv_args(weight, rest), (input, weight, bias)
     asked = try_request(Op.CONV, tensors, conv)
     if asked is None or is_settled(asked):
+        if asked and state.only_rules:
+            state.settled.add(glance)
         return original(input, weight, bias, *rest)
 
     def compute(backend: str) -> Tensor:
@@ -43,6 +54,8 @@ def forward(original: Original, input: Tensor, weight: Tensor, bias: Tensor | No
 
 
 def backward(original: Original, grad: Tensor, input: Tensor, weight: Tensor, sizes: Any, *rest: Any) -> Any:
+    if (glance := (_glance(input, weight, rest), grad.stride(), *rest[-1])) in state.settled:
+        return original(grad, input, weight, sizes, *rest)
     conv, tensors, mask = conv_args(weight, rest), (input, weight, None, grad), rest[-1]
     ops = Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT
     requests = [
@@ -59,6 +72,8 @@ def backward(original: Original, grad: Tensor, input: Tensor, weight: Tensor, si
         return convolutions.gradient(ops[index], grad, input, weight, conv, backend)
 
     if not ours:
+        if any(requests) and state.only_rules:
+            state.settled.add(glance)
         return by_torch(mask)
     left = [wanted and index not in ours for index, wanted in enumerate(mask)]
     gradients = list(by_torch(left)) if any(left) else [None] * 3

@@ -29,7 +29,7 @@ class State:
     guards: tuple[Guard, ...] = ()
     audits: tuple[Audit, ...] = ()
     # Kinds of call that go to torch with nothing more to do. Any change of watchers empties it.
-    settled: set[Request] = field(default_factory=set)
+    settled: set[Hashable] = field(default_factory=set)
     # What verify=True decided for each kind that it has checked.
     verified: dict[Request, Decision] = field(default_factory=dict)
     # The layers whose forward pass was guarded and whose backward pass needs to be, by ``family``.
@@ -40,6 +40,11 @@ class State:
     @property
     def watched(self) -> bool:
         return bool(self.guards or self.audits)
+
+    @property
+    def only_rules(self) -> bool:
+        """Whether nothing but a call's sizes decide what happens to it."""
+        return not self.audits and not any(guard.fast or guard.verify for guard in self.guards)
 
 
 state = State()

@@ -40,7 +40,7 @@ class Request:
     def fallback(self) -> str:
         """The faster of "native" and "split"."""
         return rules.fallback(
-            choice.kernel_for(self.call, choice.stack_of(self.device), self.flags, self.device)
+            self.call, choice.kernel_for(self.call, choice.stack_of(self.device), self.flags, self.device)
         )
 
     @cached_property

@@ -20,9 +20,9 @@ class Decision:
         return f"{self.backend}: {self.reason}" + (f" (rule {self.rule})" if self.rule else "")
 
 
-def fallback(kernel: str | None) -> str:
+def fallback(call: Call, kernel: str | None) -> str:
     """The faster backend for a call that must not go to torch whole."""
-    return "native" if speed.is_tuned(kernel) else "split"
+    return "native" if speed.is_tuned(kernel) and not speed.split_is_faster(call) else "split"
 
 
 def select(
@@ -38,7 +38,7 @@ def select(
     ``kernel`` names the native kernel that would run the call, and is None if there is none.
     """
     if rule := forbidding(call, stack, flags, limit):
-        return Decision(fallback(kernel), rule.name, rule.reason)
+        return Decision(fallback(call, kernel), rule.name, rule.reason)
     if fast and (kind := speed.faster_kind(call, stack, flags)):
         if speed.is_tuned(kernel):
             return Decision("native", None, f"the native kernel is faster on {kind.description}")

@@ -37,20 +37,21 @@ struct StageCost {
 
   void add_window(const Window& w, Producers producers) {
     const int64_t rounds = ceil_div(w.items, kWarpgroup);
-    const int64_t batches = ceil_div(rounds, batch_items(w.load, producers.words));
+    const int64_t batches = ceil_div(rounds, batch_items(producers.words));
     const bool slots = w.load == Load::kSlots;
-    const double per_round = slots ? 110 : 290;
+    const double per_round = slots ? 170 : 290;
     const double time = batches * (slots ? 720.0 : 1500.0) + rounds * per_round;
     filling += filling > 0 ? time : time * (batches - 1) / batches + rounds * 29;
     producer += time / producers.warpgroups;
     // A run is what lies side by side in memory: some channels of a position, or a row of one channel.
-    const double item_bytes = columns_per_item(w.load) * sizeof(Slot), all = w.items * item_bytes;
+    const double item_bytes = (w.load == Load::kScalars ? 1 : 2) * sizeof(Slot), all = w.items * item_bytes;
     const bool whole = w.column_stride <= 8 * w.groups && (slots || w.column_stride > 1);
-    const double run = slots && !whole ? 16.0 * w.groups : w.row_items.value * (whole ? 16.0 * w.groups : item_bytes / 8);
+    const double run =
+        slots && !whole ? 16.0 * w.groups : w.row_items.value * (whole ? 16.0 * w.groups : item_bytes / 8);
     const double touched = all / run * (run / 128 + (slots && !whole ? 1 - run / 128 : 1.6));
     lines += touched;
     bytes += all + all / run * 34;
-    shared += w.items * (slots ? 0.7 : 0.66) + touched * 0.61;
+    shared += w.items * (slots ? 1.1 : 0.66) + touched * 0.61;
   }
 
   double cycles(int stages, int shared_bytes) const {
@@ -69,7 +70,8 @@ double staged_share(const Stencil& p) {
   const int64_t planes = std::min<int64_t>(p.result_extent[0], 64);
   int staged = 0;
   for (int64_t i = 0; i < planes * p.depth_taps; ++i) {
-    staged += p.source.has_plane(p.origin[0] + i / p.depth_taps * p.plane_step + i % p.depth_taps * p.tap_step);
+    staged +=
+        p.source.has_plane(p.origin[0] + i / p.depth_taps * p.plane_step + i % p.depth_taps * p.tap_step);
   }
   return static_cast<double>(staged) / (planes * p.depth_taps);
 }
@@ -77,7 +79,8 @@ double staged_share(const Stencil& p) {
 // One tile of one plane.
 double store_cycles(const Stencil& p) {
   const int channels = std::min(p.shape.channels, p.result_channels), values = 128 * p.shape.tiles * channels;
-  const int together = p.store == Store::kRuns ? p.shape.run() : std::min(1 << static_cast<int>(p.store), p.shape.tiles);
+  const int together =
+      p.store == Store::kRuns ? p.shape.run() : std::min(1 << static_cast<int>(p.store), p.shape.tiles);
   // Lanes with no channel to store take as long as the others.
   const int lanes = std::min(ceil_div(channels, p.shape.run()), 4);
   double cycles = 92 + values / (8.0 * lanes * together) * (p.store == Store::kRuns ? 8.1 : 4.7);

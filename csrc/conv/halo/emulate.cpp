@@ -54,7 +54,8 @@ class Stage {
 
 // Where a thread's sum i lies in its warpgroup's product.
 int product_index(int thread, int i, int width) {
-  return (thread / 32 % 4 * 16 + thread % 32 / 4 + i / 2 % 2 * 8) * width + i / 4 * 8 + thread % 4 * 2 + i % 2;
+  return (thread / 32 % 4 * 16 + thread % 32 / 4 + i / 2 % 2 * 8) * width + i / 4 * 8 + thread % 4 * 2 +
+         i % 2;
 }
 
 template <class T, class Sums>
@@ -69,7 +70,8 @@ void multiply_stage(const Stencil& p, const Stage& stage, std::vector<Sums>& thr
                           p.window_slots + step * 2 * kWidth + (kWidth << 16), 8);
       }
       for (int thread = half * kWarpgroup; thread < (half + 1) * kWarpgroup; ++thread) {
-        for (int i = 0; i < kWidth / 2; ++i) threads[thread].sum[j][i] += product[product_index(thread, i, kWidth)];
+        for (int i = 0; i < kWidth / 2; ++i)
+          threads[thread].sum[j][i] += product[product_index(thread, i, kWidth)];
       }
     }
   }
@@ -102,9 +104,12 @@ void run_piece(const StencilPiece& piece, std::index_sequence<kIndex...>) {
   constexpr auto& kShapes = StencilShapes<Tier::kSm90>::kAll;  // which include the other tier's
   const StencilShape shape = piece.stencil.shape;
   const auto run_if = [&](StencilShape other, void (*run)(const Stencil&)) {
-    if (shape.channels == other.channels && shape.tiles == other.tiles && shape.rolling == other.rolling) run(piece.stencil);
+    if (shape.channels == other.channels && shape.tiles == other.tiles && shape.rolling == other.rolling)
+      run(piece.stencil);
   };
-  (run_if(kShapes[kIndex], run_stencil<T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>), ...);
+  (run_if(kShapes[kIndex],
+          run_stencil<T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>),
+   ...);
 }
 
 template <class T>
@@ -115,14 +120,17 @@ void run_gradient(const Gradient& p, const View& w) {
     float* sums = p.part(index, 0);
     std::fill_n(sums, p.part_size(), 0.f);
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value) {
-      p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int slot) { stage.copy(window, at, slot); });
+      p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int slot) {
+        stage.copy(window, at, slot);
+      });
       for (int warpgroup = 0; warpgroup < kGradientConsumers; ++warpgroup) {
         const int tap = p.tap_slot(work, warpgroup);
         for (int row = 0; row < p.row_steps && tap >= 0; ++row) {
           for (int column = 0; column < 16 * p.column_steps; column += 16) {
             stage.multiply<T>(sums + warpgroup * 64 * p.width, p.width, true,
                               (p.apart[0] << 16) + row * p.row_advance[0] + column, p.y.window.group_step,
-                              (p.apart[1] << 16) + tap + row * p.row_advance[1] + column, p.x.window.group_step);
+                              (p.apart[1] << 16) + tap + row * p.row_advance[1] + column,
+                              p.x.window.group_step);
           }
         }
       }

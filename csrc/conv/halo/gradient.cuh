@@ -61,8 +61,9 @@ REPRO_DEVICE void consume(const Gradient& p, Ring<kTier>& ring, int warpgroup) {
 }
 
 template <Tier kTier, class T, int kWidth>
-__global__ void __launch_bounds__((kGradientConsumers + gradient_producers(kTier, kWidth).warpgroups) * kWarpgroup, 1)
-    gradient_kernel(const __grid_constant__ Gradient p) {
+__global__ void __launch_bounds__((kGradientConsumers + gradient_producers(kTier, kWidth).warpgroups) *
+                                      kWarpgroup,
+                                  1) gradient_kernel(const __grid_constant__ Gradient p) {
   constexpr Producers kProducers = gradient_producers(kTier, kWidth);
   Ring<kTier> ring(p.stages, p.stage_slots(), kGradientConsumers, 0, false);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
@@ -77,11 +78,14 @@ constexpr int kReduceThreads = 256;
 
 // A block is blockDim.x elements by blockDim.y shares of the splits.
 template <Tier kTier, class T>
-__global__ void reduce_kernel(const __grid_constant__ Gradient p, const __grid_constant__ View w, uint32_t elements) {
+__global__ void reduce_kernel(const __grid_constant__ Gradient p, const __grid_constant__ View w,
+                              uint32_t elements) {
   __shared__ float shares[kReduceThreads];
   const uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
   int64_t offset;
-  if (index < elements) shares[threadIdx.y * blockDim.x + threadIdx.x] = p.reduce(index, threadIdx.y, blockDim.y, w.stride, offset);
+  if (index < elements)
+    shares[threadIdx.y * blockDim.x + threadIdx.x] =
+        p.reduce(index, threadIdx.y, blockDim.y, w.stride, offset);
   __syncthreads();
   if (index >= elements || threadIdx.y != 0) return;
   float sum = 0;
@@ -90,7 +94,8 @@ __global__ void reduce_kernel(const __grid_constant__ Gradient p, const __grid_c
 }
 
 template <Tier kTier, class T, size_t... kIndex>
-void launch_gradient_as(const GradientPlan& plan, const Device& device, Stream stream, std::index_sequence<kIndex...>) {
+void launch_gradient_as(const GradientPlan& plan, const Device& device, Stream stream,
+                        std::index_sequence<kIndex...>) {
   void (*const kernels[])(Gradient) = {gradient_kernel<kTier, T, GradientWidths<kTier>::kAll[kIndex]>...};
   const int producers = gradient_producers(kTier, plan.gradient.width).warpgroups;
   launch_persistent(kernels[plan.kernel], plan.gradient, kGradientConsumers + producers, device, stream);
@@ -98,7 +103,8 @@ void launch_gradient_as(const GradientPlan& plan, const Device& device, Stream s
 
 template <Tier kTier, class T>
 void launch_gradient(const GradientPlan& plan, const View& w, const Device& device, Stream stream) {
-  launch_gradient_as<kTier, T>(plan, device, stream, std::make_index_sequence<std::size(GradientWidths<kTier>::kAll)>());
+  launch_gradient_as<kTier, T>(plan, device, stream,
+                               std::make_index_sequence<std::size(GradientWidths<kTier>::kAll)>());
   const int elements = narrow(w.size[0] * w.size[1] * w.size[2] * w.size[3] * w.size[4], "the weight's size");
   const int shares = plan.gradient.splits < 16 ? 1 : elements < 1 << 14 ? 32 : 8;
   const dim3 block(kReduceThreads / shares, shares);

@@ -1,10 +1,10 @@
 // A weight gradient on tensor cores: its parameters, and all of its index arithmetic.
 //
 // Positions are the terms of the matrix product. Both windows are staged as [row][group][column], so a walk
-// over groups of channels runs on into the next rows: the product's 64 rows are rows and channels of y, and its
-// columns are rows, planes and channels of x. Each block of it belongs to one tap, or to none and is dropped.
-// Each of three warpgroups takes one tap along the width. A job is one such product; it is split over the
-// positions, and the parts are added in a fixed order.
+// over groups of channels runs on into the next rows: the product's 64 rows are rows and channels of y, and
+// its columns are rows, planes and channels of x. Each block of it belongs to one tap, or to none and is
+// dropped. Each of three warpgroups takes one tap along the width. A job is one such product; it is split
+// over the positions, and the parts are added in a fixed order.
 #pragma once
 
 #include "common/element.h"
@@ -89,14 +89,16 @@ struct Gradient {
         at.rows = clip(row, first_row, y.extent[1]);
         at.columns = clip(column, first_column, y.extent[2]);
       } else {
-        at = x.place(index, w.group, w.x_channel, plane * stride[0] + (w.tap[0] + t) * dilation[0] - padding[0],
-                     row * stride[1] + w.tap[1] * dilation[1] - padding[1], column * stride[2] - padding[2] - shift);
+        at = x.place(
+            index, w.group, w.x_channel, plane * stride[0] + (w.tap[0] + t) * dilation[0] - padding[0],
+            row * stride[1] + w.tap[1] * dilation[1] - padding[1], column * stride[2] - padding[2] - shift);
       }
       stage((t < 0 ? y : x).window, at, t < 0 ? 0 : y_slots + t * plane_slots());
     }
   }
 
-  // Where a consumer thread's sums 4n and 4n + 1 go for n = 0. The next two lie 8 rows on; then come 8 columns on.
+  // Where a consumer thread's sums 4n and 4n + 1 go for n = 0. The next two lie 8 rows on; then come 8
+  // columns on.
   REPRO_HD float* part(int64_t index, int thread) const {
     return parts + index * part_size() + (thread / 32 * 16 + thread % 32 / 4) * width + thread % 4 * 2;
   }
@@ -111,7 +113,8 @@ struct Gradient {
     const int x_row = tile[2] * tile[1];
     const float* from = parts + int64_t{job} * part_size() + (within[4] * 64 + within[0]) * width +
                         within[3] * dilation[1] * x_row + within[2] * tile[1] + within[1];
-    const int64_t fold_step = tile[0] * width + stride[1] * x_row, split_step = int64_t{jobs.value} * part_size();
+    const int64_t fold_step = tile[0] * width + stride[1] * x_row,
+                  split_step = int64_t{jobs.value} * part_size();
     float sum = 0;
     for (int f = 0; f < fold; ++f) {
       for (int split = first; split < splits; split += every) sum += from[split * split_step + f * fold_step];
@@ -120,7 +123,8 @@ struct Gradient {
   }
 
   // Adds up the element at a flat index that runs through the channels of x fastest, and says where it goes.
-  REPRO_HD float reduce(uint32_t index, int first, int every, const int64_t (&strides)[5], int64_t& offset) const {
+  REPRO_HD float reduce(uint32_t index, int first, int every, const int64_t (&strides)[5],
+                        int64_t& offset) const {
     int element[5];
     element[1] = index % x.channels;
     index /= x.channels;

@@ -48,10 +48,13 @@ bool divide_weight(const ConvParams& params, Gradient& p) {
 bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   const int rows = p.tile_rows, columns = p.tile_columns, rows_in_step = columns == 8 ? 2 * p.fold : p.fold;
   if (rows > p.y.extent[1] || columns > p.y.extent[2] || rows % rows_in_step) return false;
-  const int64_t x_columns = round_up(p.shift + (columns - 1) * p.stride[2] + (p.taps[2] - 1) * p.dilation[2] + 1, columns_per_item(p.x.window.load));
+  const int64_t x_columns =
+      round_up(p.shift + (columns - 1) * p.stride[2] + (p.taps[2] - 1) * p.dilation[2] + 1,
+               columns_per_item(p.x.window.load));
   if (x_columns * x_rows(p, rows) > 1 << 14 ||
       !shape_window(p.y, params.y, p.tile[0] / 8, columns, rows * columns, 1, columns) ||
-      !shape_window(p.x, params.x, p.tile[1] / 8, x_columns, x_rows(p, rows) * x_columns, p.stride[2], ceil_div(x_columns, p.stride[2]))) {
+      !shape_window(p.x, params.x, p.tile[1] / 8, x_columns, x_rows(p, rows) * x_columns, p.stride[2],
+                    ceil_div(x_columns, p.stride[2]))) {
     return false;
   }
   Window &y = p.y.window, &x = p.x.window;
@@ -90,7 +93,8 @@ double split_positions(const Device& device, Gradient& p) {
     for (int64_t splits = lanes; splits <= std::min(most, 16 * lanes); splits += lanes) {
       const int64_t length = ceil_div(p.tiles, splits);
       const double excess = static_cast<double>(length) * p.row_steps * p.column_steps / kAccurateSteps;
-      const double cycles = ceil_div(jobs * splits, device.multiprocessors) * (length * stage + 1000 + part_bytes / 8) * std::clamp(excess, 1.0, 1.2);
+      const double cycles = ceil_div(jobs * splits, device.multiprocessors) *
+                            (length * stage + 1000 + part_bytes / 8) * std::clamp(excess, 1.0, 1.2);
       if (cycles >= best) continue;
       best = cycles;
       p.lanes = lanes;
@@ -102,7 +106,8 @@ double split_positions(const Device& device, Gradient& p) {
   return best;
 }
 
-void add_tilings(const ConvParams& params, const Device& device, int kernel, Gradient p, std::vector<GradientPlan>& all) {
+void add_tilings(const ConvParams& params, const Device& device, int kernel, Gradient p,
+                 std::vector<GradientPlan>& all) {
   for (p.tile_columns = 8; p.tile_columns <= 256; p.tile_columns *= 2) {
     for (const int rows : {1, 2, 4, 6, 8, 16}) {
       p.tile_rows = rows;
@@ -157,16 +162,19 @@ std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const De
     }
   }
   if (!all.empty()) {
-    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(), [](auto& a, auto& b) { return a.cycles < b.cycles; }));
+    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(),
+                                                 [](auto& a, auto& b) { return a.cycles < b.cycles; }));
   }
   return all;
 }
 
 GradientPlan plan_gradient(const ConvParams& params, const Device& device) {
-  const char* refusal = params.pass == ConvPass::kGradWeight ? out_of_range(params) : "it is not a weight gradient";
+  const char* refusal =
+      params.pass == ConvPass::kGradWeight ? out_of_range(params) : "it is not a weight gradient";
   if (refusal) return {{refusal}, 0, {}, 0};
   const auto candidates = gradient_candidates(params, device);
-  return candidates.empty() ? GradientPlan{{"no tile holds these taps and strides"}, 0, {}, 0} : candidates.front();
+  return candidates.empty() ? GradientPlan{{"no tile holds these taps and strides"}, 0, {}, 0}
+                            : candidates.front();
 }
 
 }  // namespace repro::halo

@@ -31,9 +31,17 @@ std::vector<Lowered> lower(const ConvParams& params) {
   std::vector<Lowered> all;
   for (int64_t index = 0; index < correlation_count(params); index += fused) {
     const Correlation c = correlation(params, index);
-    Lowered l{forward ? params.x : params.y, written, distance(written.data, c.result.data), params.groups,
-              c.weight.group_stride, c.weight.channel_stride, c.weight.axis.stride[0], params.bias != nullptr,
-              taps_along(c, 0), taps_along(c, 1), {}};
+    Lowered l{forward ? params.x : params.y,
+              written,
+              distance(written.data, c.result.data),
+              params.groups,
+              c.weight.group_stride,
+              c.weight.channel_stride,
+              c.weight.axis.stride[0],
+              params.bias != nullptr,
+              taps_along(c, 0),
+              taps_along(c, 1),
+              {}};
     l.result.data = c.result.data;
     for (int d = 1; d < (fused == 2 ? 3 : 4); ++d) {
       l.result.size[d + 1] = c.result.axis.size[d];

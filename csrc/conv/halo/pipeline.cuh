@@ -33,7 +33,8 @@ struct Engine<Tier::kSm90> {
   // A slot runs along the sum, or with kAcross along the rows of a and the columns of b.
   template <class T, bool kAcross, int kCount>
   static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {
-    ptx::wgmma<Operands<T>, 2 * kCount, kAcross, kAcross>(sums, uint64_t{a.step} << 32 | a.start, uint64_t{b.step} << 32 | b.start);
+    ptx::wgmma<Operands<T>, 2 * kCount, kAcross, kAcross>(sums, uint64_t{a.step} << 32 | a.start,
+                                                          uint64_t{b.step} << 32 | b.start);
   }
 };
 
@@ -66,7 +67,8 @@ struct Engine<Tier::kSm80> {
 #pragma unroll
     for (int n = 0; n < kCount / 4; ++n) {
       if (n % 2 == 0) ptx::ldmatrix<kAcross>(right, row(b, n + late, odd));
-      ptx::mma<Operands<T>>(reinterpret_cast<float(&)[4]>(sums[4 * n]), left, right[n % 2 * 2], right[n % 2 * 2 + 1]);
+      ptx::mma<Operands<T>>(reinterpret_cast<float (&)[4]>(sums[4 * n]), left, right[n % 2 * 2],
+                            right[n % 2 * 2 + 1]);
     }
   }
 };
@@ -83,7 +85,8 @@ template <Tier kTier>
 class Ring {
  public:
   // All threads of the block call this. `extra` counts a stage's arrivals besides those of its four warps.
-  REPRO_DEVICE Ring(int stages, int stage_slots, int consumers, int extra, bool zeroed) : stages_(stages), stage_slots_(stage_slots) {
+  REPRO_DEVICE Ring(int stages, int stage_slots, int consumers, int extra, bool zeroed)
+      : stages_(stages), stage_slots_(stage_slots) {
     if (threadIdx.x < stages) {
       ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), 4 + extra);
       ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), 4 * consumers);
@@ -137,8 +140,10 @@ class Ring {
 
 // Launches one block for each multiprocessor, or for each unit of work if those are fewer.
 template <class Params>
-void launch_persistent(void (*kernel)(Params), const Params& p, int warpgroups, const Device& device, Stream stream) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes), "a convolution's set-up");
+void launch_persistent(void (*kernel)(Params), const Params& p, int warpgroups, const Device& device,
+                       Stream stream) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
+             "a convolution's set-up");
   const int blocks = p.works < device.multiprocessors ? p.works : device.multiprocessors;
   kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p);
   check_launch("a tensor-core convolution");

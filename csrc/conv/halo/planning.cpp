@@ -27,13 +27,19 @@ const char* out_of_range(const ConvParams& params) {
 }
 
 bool is_vectorised(const View& view, int axis, int count) {
-  bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 && reinterpret_cast<uintptr_t>(view.data) % (2 * count) == 0;
+  bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 &&
+                 reinterpret_cast<uintptr_t>(view.data) % (2 * count) == 0;
   for (int d = 0; d < 5; ++d) aligned &= d == axis || view.size[d] == 1 || view.stride[d] % count == 0;
   return aligned;
 }
 
 Input input_of(const View& view, int64_t groups, bool allow_pairs) {
-  Input input{nullptr, {}, {view.size[2], view.size[3], view.size[4]}, view.stride[0], view.stride[2], narrow(view.size[1] / groups, "the channels")};
+  Input input{nullptr,
+              {},
+              {view.size[2], view.size[3], view.size[4]},
+              view.stride[0],
+              view.stride[2],
+              narrow(view.size[1] / groups, "the channels")};
   const bool whole = input.channels % 8 == 0;
   input.window.channel_stride = view.stride[1];
   input.window.load = whole && is_vectorised(view, 1, 8)           ? Load::kSlots
@@ -43,8 +49,10 @@ Input input_of(const View& view, int64_t groups, bool allow_pairs) {
   return input;
 }
 
-bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases, int64_t phase_slots) {
-  const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3], column_stride = view.size[4] == 1 ? 0 : view.stride[4];
+bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
+                  int64_t phase_slots) {
+  const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3],
+                column_stride = view.size[4] == 1 ? 0 : view.stride[4];
   if ((places / columns + 2) * row_stride + columns * column_stride > kMaxIndex) return false;
   if (phases > 16 || (phases & (phases - 1)) || groups * phases * phase_slots > 1 << 14) return false;
 
@@ -53,29 +61,34 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.row_stride = static_cast<int>(row_stride);
   w.column_stride = static_cast<int>(column_stride);
   w.groups = groups;
-  w.items = static_cast<int>(groups * places / width);
-  w.prefetched = TUNE(prefetch, w.column_stride == 8 * groups) ? w.items : 0;
-  w.inner = w.load == Load::kSlots ? groups : places / width;
+  const int side_by_side = w.load == Load::kSlots ? ceil_div(groups, 2) : 1;  // items at one place
+  w.items = static_cast<int>(w.load == Load::kSlots ? side_by_side * places : groups * places / width);
+  w.inner = w.load == Load::kSlots ? side_by_side : places / width;
   w.row_items = columns / width;
   w.phase_bits = __builtin_ctzll(phases);
 
   // Eight lanes store together. They hold `across` places, which fall into `hit` phases.
-  const int across = w.load == Load::kSlots ? std::max(8 / groups, 1) : 8;
+  const int across = std::max(8 / side_by_side, 1);
   const int hit = std::clamp<int>(static_cast<int>(phases) / width, 1, across);
-  w.phase_step = static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
-  w.group_step = static_cast<int>(across == 8 ? phases * w.phase_step : pad_to(phases * w.phase_step, across, 8));
+  w.phase_step =
+      static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
+  w.group_step =
+      static_cast<int>(across == 8 ? phases * w.phase_step : pad_to(phases * w.phase_step, across / 2, 4));
   return true;
 }
 
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {
-  std::vector<int64_t> key{static_cast<int>(params.pass), size_of(params.dtype), params.bias != nullptr, params.groups, static_cast<int>(device.tier), device.multiprocessors, device.shared_bytes};
+  std::vector<int64_t> key{
+      static_cast<int>(params.pass), size_of(params.dtype),  params.bias != nullptr, params.groups,
+      static_cast<int>(device.tier), device.multiprocessors, device.shared_bytes};
   key.reserve(64);
   for (const View* view : {&params.x, &params.w, &params.y}) {
     key.push_back(reinterpret_cast<uintptr_t>(view->data) % sizeof(Slot));
     key.insert(key.end(), view->size, view->size + 5);
     key.insert(key.end(), view->stride, view->stride + 5);
   }
-  for (const int64_t* values : {params.stride, params.padding, params.dilation}) key.insert(key.end(), values, values + 3);
+  for (const int64_t* values : {params.stride, params.padding, params.dilation})
+    key.insert(key.end(), values, values + 3);
   return key;
 }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "common/device.h"
-#include "common/tune.h"
 #include "conv/halo/window.h"
 #include "conv/params.h"
 
@@ -40,14 +39,16 @@ Input input_of(const View& view, int64_t groups, bool allow_pairs = true);
 
 // Sets the items of a window with `places` columns in all, `columns` to a row, and spaces phases of
 // `phase_slots` and then groups so that stores avoid bank conflicts. False if it spans more than 32 bits.
-bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases, int64_t phase_slots);
+bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
+                  int64_t phase_slots);
 
 // Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not hold
 // addresses: only their alignment is in the key.
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device);
 
 template <class Plan>
-const Plan& cached(Plan (*planner)(const ConvParams&, const Device&), const ConvParams& params, const Device& device) {
+const Plan& cached(Plan (*planner)(const ConvParams&, const Device&), const ConvParams& params,
+                   const Device& device) {
   constexpr size_t kMaxPlans = 1024;
   thread_local std::map<std::vector<int64_t>, Plan> plans;
   const std::vector<int64_t> key = plan_key(params, device);

@@ -23,7 +23,8 @@ REPRO_DEVICE void fetch_weights(const Stencil& p, const Ring<kTier>& ring, int b
     ptx::mbarrier_arrive_expect(ring.full(), bytes);
     if (bytes) ptx::bulk_load(ptx::shared_address(to), from, bytes, ring.full());
   } else {
-    for (int i = thread; i < p.weight_slots; i += kWarpgroup) ptx::cp_async(ptx::shared_address(to + i), from + i);
+    for (int i = thread; i < p.weight_slots; i += kWarpgroup)
+      ptx::cp_async(ptx::shared_address(to + i), from + i);
     ptx::cp_async_commit();
   }
 }
@@ -51,7 +52,8 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
 
 // Steps `first` to `end`, for the products kFirst, kFirst + kEvery, ...
 template <Tier kTier, class T, int kFirst, int kEvery, int kTiles, int kCount>
-REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount], uint32_t window, uint32_t weights, int first, int end) {
+REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount], uint32_t window,
+                                 uint32_t weights, int first, int end) {
   constexpr uint32_t kWidth = 2 * kCount;
 #pragma unroll 1
   for (int step = first; step < end; ++step) {
@@ -74,7 +76,8 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
     sums.template start<0>(p, work, threadIdx.x);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
-        const uint32_t window = ring.first_slot() + half * p.half_step, weights = ring.first_slot() + p.window_slots;
+        const uint32_t window = ring.first_slot() + half * p.half_step,
+                       weights = ring.first_slot() + p.window_slots;
 #pragma unroll
         for (auto& tile : sums.sum) ptx::pin_registers(tile);
         ring.wait_full();
@@ -95,7 +98,8 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
 }
 
 template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
-__global__ void __launch_bounds__((kStencilConsumers + stencil_producers(kTier, {kChannels, kTiles, kRolling}).warpgroups) * kWarpgroup, 1)
+__global__ void __launch_bounds__(
+    (kStencilConsumers + stencil_producers(kTier, {kChannels, kTiles, kRolling}).warpgroups) * kWarpgroup, 1)
     stencil_kernel(const __grid_constant__ Stencil p) {
   constexpr Producers kProducers = stencil_producers(kTier, {kChannels, kTiles, kRolling});
   constexpr bool kHopper = kTier == Tier::kSm90, kTwo = kProducers.warpgroups == 2;
@@ -117,9 +121,11 @@ __global__ void pack_kernel(const __grid_constant__ Packing packing) {
 }
 
 template <Tier kTier, class T, size_t... kIndex>
-void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream stream, std::index_sequence<kIndex...>) {
+void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream stream,
+                       std::index_sequence<kIndex...>) {
   constexpr auto& kShapes = StencilShapes<kTier>::kAll;
-  void (*const kernels[])(Stencil) = {stencil_kernel<kTier, T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
+  void (*const kernels[])(Stencil) = {
+      stencil_kernel<kTier, T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
   if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
     pack_kernel<kTier, T><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
   }
@@ -129,7 +135,8 @@ void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream s
 
 template <Tier kTier, class T>
 void launch_stencil(const StencilPiece& piece, const Device& device, Stream stream) {
-  launch_stencil_as<kTier, T>(piece, device, stream, std::make_index_sequence<std::size(StencilShapes<kTier>::kAll)>());
+  launch_stencil_as<kTier, T>(piece, device, stream,
+                              std::make_index_sequence<std::size(StencilShapes<kTier>::kAll)>());
 }
 
 }  // namespace repro::halo

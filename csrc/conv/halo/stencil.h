@@ -1,9 +1,9 @@
 // A forward pass or an input gradient on tensor cores: its parameters, and all of its index arithmetic.
 //
 // Positions are the rows of the matrix product, and output channels its columns. Each of two warpgroups keeps
-// `tiles` products of 64 rows, and product j holds the output columns that leave j modulo `tiles`. A thread so
-// ends with a run of neighbouring columns, and of neighbouring channels, and stores either layout directly.
-// A stage holds one plane's window for a chunk of channels, and the weights that meet it.
+// `tiles` products of 64 rows, and product j holds the output columns that leave j modulo `tiles`. A thread
+// so ends with a run of neighbouring columns, and of neighbouring channels, and stores either layout
+// directly. A stage holds one plane's window for a chunk of channels, and the weights that meet it.
 #pragma once
 
 #include "common/element.h"
@@ -20,7 +20,7 @@ struct StencilShape {
   bool rolling;
 
   REPRO_HD constexpr int width() const { return rolling ? 3 * channels : channels; }
-  REPRO_HD constexpr int sums() const { return tiles * width() / 2; }  // in a thread
+  REPRO_HD constexpr int sums() const { return tiles * width() / 2; }              // in a thread
   REPRO_HD constexpr int run() const { return channels < 32 ? channels / 4 : 8; }  // channels side by side
 
   // The channel of a column of the product. A thread has columns 2 * (lane % 4) and the next, of each 8.
@@ -48,24 +48,25 @@ struct Stencil {
   const float* bias;    // [channel tile][channels], or null
 
   int64_t result_extent[3], result_stride[5];
-  int result_channels;  // in a group
-  int64_t origin[3];                     // the source coordinates of the first tile's corner
-  int64_t plane_step, tap_step;          // source planes between output planes, and between depth taps
-  int depth_taps, chunks, row_step;      // source rows between output rows
+  int result_channels;               // in a group
+  int64_t origin[3];                 // the source coordinates of the first tile's corner
+  int64_t plane_step, tap_step;      // source planes between output planes, and between depth taps
+  int depth_taps, chunks, row_step;  // source rows between output rows
   Store store;
   bool some_quads;  // with kPairs: a row that is aligned in one channel is so in all
-  uint32_t zero;  // which the compiler cannot know
+  uint32_t zero;    // which the compiler cannot know
 
   // A tile, in slots: 8 rows of a product are 8 slots in a row, a strip.
-  IndexDivisor pitch;   // between output rows
-  int strip_step;  // between strips
-  int half_step;   // between the two warpgroups
-  int advance;     // between row tiles
-  int tile_slots;  // along a row, that hold results
+  IndexDivisor pitch;  // between output rows
+  int strip_step;      // between strips
+  int half_step;       // between the two warpgroups
+  int advance;         // between row tiles
+  int tile_slots;      // along a row, that hold results
 
   int works, segment;  // output planes in a work
   IndexDivisor group_tiles, channel_tiles, column_tiles, row_tiles, segments;
-  // Up to `in_runs`, a block takes 2^run_bits neighbouring works in a row, and so completes its own cache lines.
+  // Up to `in_runs`, a block takes 2^run_bits neighbouring works in a row, and so completes its own cache
+  // lines.
   int run_bits, in_runs;
   IndexDivisor blocks;
   bool planes_first;  // neighbouring planes run together, since they share their source through L2
@@ -83,7 +84,9 @@ struct Stencil {
   REPRO_HD uint32_t in_order(uint32_t index) const {
     const uint32_t turn = blocks.quotient(index), within = turn & ((1 << run_bits) - 1);
     const uint32_t block = index - turn * blocks.value;
-    return index < static_cast<uint32_t>(in_runs) ? (turn - within) * blocks.value + (block << run_bits) + within : index;
+    return index < static_cast<uint32_t>(in_runs)
+               ? (turn - within) * blocks.value + (block << run_bits) + within
+               : index;
   }
 
   REPRO_HD StencilWork work(uint32_t index) const {
@@ -115,7 +118,8 @@ struct Stencil {
 
   REPRO_HD Placement place(const StencilWork& w, int i, int chunk) const {
     const int64_t column = origin[2] + int64_t{w.column_tile} * (tile_slots << source.window.phase_bits);
-    Placement at = source.place(w.sample, w.group, 8 * source.window.groups * chunk, source_plane(w, i), origin[1] + w.row * row_step, column);
+    Placement at = source.place(w.sample, w.group, 8 * source.window.groups * chunk, source_plane(w, i),
+                                origin[1] + w.row * row_step, column);
     at.skip = w.skip;
     return at;
   }
@@ -164,7 +168,8 @@ struct StencilSums {
   REPRO_HD void start(const Stencil& p, const StencilWork& w, int thread) {
     REPRO_UNROLL
     for (int i = 0; i < kChannels / 4; ++i) {
-      const float bias = p.bias ? read_only<float>(p.bias + w.channel_tile * kChannels + thread % 4 * kRun + offset(i)) : 0;
+      const float bias =
+          p.bias ? read_only<float>(p.bias + w.channel_tile * kChannels + thread % 4 * kRun + offset(i)) : 0;
       REPRO_UNROLL
       for (int plane = kFirst; plane < kWidth / kChannels; ++plane) {
         REPRO_UNROLL
@@ -221,20 +226,22 @@ struct StencilSums {
     const int channels = p.result_channels - channel;
     REPRO_UNROLL
     for (int strip = 0; strip < 2; ++strip) {
-      uint32_t rows = w.skip + thread / kWarpgroup * p.half_step + (thread / 32 % 4 * 2 + strip) * p.strip_step + thread % 32 / 4;
+      uint32_t rows = w.skip + thread / kWarpgroup * p.half_step +
+                      (thread / 32 % 4 * 2 + strip) * p.strip_step + thread % 32 / 4;
       const int slot = p.pitch.peel(rows);
       const int64_t row = w.row + rows, column = (int64_t{w.column_tile} * p.tile_slots + slot) * kTiles;
       const int64_t left = p.result_extent[2] - column;
       if (slot >= p.tile_slots || row >= p.result_extent[1] || left <= 0) continue;
       const int columns = left < kTiles ? static_cast<int>(left) : kTiles;
       uint16_t* to = p.result + w.sample * p.result_stride[0] +
-                     (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] + plane * p.result_stride[2] +
-                     row * p.result_stride[3] + column * p.result_stride[4];
+                     (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] +
+                     plane * p.result_stride[2] + row * p.result_stride[3] + column * p.result_stride[4];
       if (p.store == Store::kRuns) {
         store_runs(p, to, strip, channels, columns);
       } else if (p.store == Store::kScalars) {
         store_columns<1>(p, to, strip, channels, columns);
-      } else if (kTiles == 2 || (p.store == Store::kPairs && !(p.some_quads && columns == 4 && reinterpret_cast<uintptr_t>(to) % 8 == 0))) {
+      } else if (kTiles == 2 || (p.store == Store::kPairs && !(p.some_quads && columns == 4 &&
+                                                               reinterpret_cast<uintptr_t>(to) % 8 == 0))) {
         store_columns<2>(p, to, strip, channels, columns);
       } else {
         store_columns<kTiles>(p, to, strip, channels, columns);
@@ -265,7 +272,8 @@ struct Packing {
     if (index < static_cast<uint32_t>(biases)) {
       uint32_t group = index / shape.channels;
       const int channel = group_tiles.peel(group) * shape.channels + index % shape.channels;
-      wide_bias[index] = channel < result_channels ? widen(T{bias[int64_t{group} * result_channels + channel]}) : 0;
+      wide_bias[index] =
+          channel < result_channels ? widen(T{bias[int64_t{group} * result_channels + channel]}) : 0;
     }
     if (index >= static_cast<uint32_t>(slots)) return;
     const int half = halves.peel(index), column = columns.peel(index);
@@ -274,7 +282,8 @@ struct Packing {
     const int result = group_tiles.peel(index) * shape.channels + shape.channel(column % shape.channels);
     const int depth_tap = shape.rolling ? 2 - column / shape.channels : block;
     const int first = chunk * chunk_channels + table[half].channel;
-    const uint16_t* from = weight + index * group_stride + result * result_stride + depth_tap * depth_stride + table[half].offset;
+    const uint16_t* from = weight + index * group_stride + result * result_stride + depth_tap * depth_stride +
+                           table[half].offset;
     uint32_t values[8];
     for (int c = 0; c < 8; ++c) {
       const bool exists = table[half].channel >= 0 && result < result_channels && first + c < source_channels;

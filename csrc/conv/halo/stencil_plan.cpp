@@ -59,7 +59,8 @@ bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
     phase_slots = kTileSlots + l.rows.reach() * row_slots + reach / phases;
     places = phase_slots * phases;
   }
-  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots)) return false;
+  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots))
+    return false;
   p.source.window.row_step = static_cast<int>(row_slots);
   p.window_slots = round_up(std::max(groups, 2) * p.source.window.group_step, 8);
 
@@ -82,14 +83,19 @@ bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
       const bool two_rows = window.groups == 1 && row + 1 < l.rows.count;
       const int apart = two_rows ? static_cast<int>(l.rows.tap_step) * window.row_step : window.group_step;
       for (int64_t tap = 0; tap < columns.count; ++tap) {
-        const int offset = static_cast<int>(l.depth.weight_offset + l.rows.weight_offset + columns.weight_offset + row * l.rows.weight_stride + tap * columns.weight_stride);
+        const int offset =
+            static_cast<int>(l.depth.weight_offset + l.rows.weight_offset + columns.weight_offset +
+                             row * l.rows.weight_stride + tap * columns.weight_stride);
         for (int group = 0; group < window.groups; group += 2, ++count) {
           if (count == kMaxSteps) return false;
           packing.table[2 * count] = {offset, 8 * group};
-          packing.table[2 * count + 1] = two_rows ? Packing::Half{offset + static_cast<int>(l.rows.weight_stride), 0}
-                                                  : Packing::Half{offset, window.groups == 1 ? -1 : 8 * group + 8};
+          packing.table[2 * count + 1] =
+              two_rows ? Packing::Half{offset + static_cast<int>(l.rows.weight_stride), 0}
+                       : Packing::Half{offset, window.groups == 1 ? -1 : 8 * group + 8};
           for (int j = phase; j < p.shape.tiles; j += phases) {
-            p.steps[count][j] = apart << 16 | window.slot(group, static_cast<int>(row * l.rows.tap_step), static_cast<int>(source_column(l, j, tap) - p.origin[2]));
+            p.steps[count][j] =
+                apart << 16 | window.slot(group, static_cast<int>(row * l.rows.tap_step),
+                                          static_cast<int>(source_column(l, j, tap) - p.origin[2]));
           }
         }
       }
@@ -115,7 +121,9 @@ void describe_result(const Lowered& l, Stencil& p) {
 
 // Rolling costs two more planes for each segment of the depth, and more segments fill more multiprocessors.
 int64_t best_segment(int64_t depth, int64_t works, const Device& device) {
-  const auto planes = [&](int64_t segment) { return ceil_div(works * ceil_div(depth, segment), device.multiprocessors) * (segment + 2); };
+  const auto planes = [&](int64_t segment) {
+    return ceil_div(works * ceil_div(depth, segment), device.multiprocessors) * (segment + 2);
+  };
   int64_t best = 1;
   for (int64_t parts = 1; parts <= std::min<int64_t>(depth, 256); ++parts) {
     const int64_t segment = std::min<int64_t>(ceil_div(depth, parts), 1 << 20);
@@ -171,7 +179,8 @@ bool describe_packing(const Lowered& l, const Stencil& p, Packing& packing) {
   return true;
 }
 
-std::optional<StencilPiece> build(const Lowered& l, const Device& device, StencilShape shape, int groups, Tiling tiling) {
+std::optional<StencilPiece> build(const Lowered& l, const Device& device, StencilShape shape, int groups,
+                                  Tiling tiling) {
   StencilPiece piece{};
   Stencil& p = piece.stencil;
   p.shape = shape;
@@ -183,7 +192,9 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
   p.row_step = static_cast<int>(l.rows.step);
   describe_result(l, p);
   if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
-  if (stages_that_fit(p.stage_slots(), device) < 2 || !divide_work(l, device, p) || !describe_packing(l, p, piece.packing)) return {};
+  if (stages_that_fit(p.stage_slots(), device) < 2 || !divide_work(l, device, p) ||
+      !describe_packing(l, p, piece.packing))
+    return {};
   piece.result_offset = l.result_offset;
   return piece;
 }
@@ -197,7 +208,9 @@ int64_t bias_bytes(const Packing& packing) { return round_up(packing.biases * in
 
 }  // namespace
 
-int64_t StencilPiece::workspace() const { return bias_bytes(packing) + round_up(packing.slots * int64_t{sizeof(Slot)}, 256); }
+int64_t StencilPiece::workspace() const {
+  return bias_bytes(packing) + round_up(packing.slots * int64_t{sizeof(Slot)}, 256);
+}
 
 StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const {
   const bool forward = params.pass == ConvPass::kForward;
@@ -205,7 +218,8 @@ StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const
   bound.stencil.source.data = static_cast<const uint16_t*>((forward ? params.x : params.y).data);
   bound.stencil.result = static_cast<uint16_t*>((forward ? params.y : params.x).data) + result_offset;
   bound.stencil.bias = bound.packing.wide_bias = params.bias ? static_cast<float*>(workspace) : nullptr;
-  bound.stencil.weights = bound.packing.packed = static_cast<Slot*>(workspace) + bias_bytes(packing) / sizeof(Slot);
+  bound.stencil.weights = bound.packing.packed =
+      static_cast<Slot*>(workspace) + bias_bytes(packing) / sizeof(Slot);
   bound.packing.weight = static_cast<const uint16_t*>(params.w.data);
   bound.packing.bias = static_cast<const uint16_t*>(params.bias);
   return bound;
@@ -213,7 +227,8 @@ StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const
 
 std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
   const auto shapes = device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>() : shapes_of<Tier::kSm80>();
-  const bool can_roll = l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
+  const bool can_roll =
+      l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
   const int64_t needed = ceil_div(l.source.size[1] / l.groups, 8);
   std::vector<StencilPiece> all;
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
@@ -233,7 +248,8 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
     }
   }
   if (!all.empty()) {
-    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(), [](auto& a, auto& b) { return a.cycles < b.cycles; }));
+    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(),
+                                                 [](auto& a, auto& b) { return a.cycles < b.cycles; }));
   }
   return all;
 }

@@ -15,8 +15,9 @@ struct StencilShapes {
 
 template <>
 struct StencilShapes<Tier::kSm90> {
-  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false}, {64, 2, false}, {64, 4, false}, {96, 2, false}, {128, 2, false}, {192, 2, false},
-                                          {8, 4, true},   {16, 4, true},  {32, 2, true},  {64, 2, true}};
+  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false},  {64, 2, false},  {64, 4, false},
+                                          {96, 2, false}, {128, 2, false}, {192, 2, false}, {8, 4, true},
+                                          {16, 4, true},  {32, 2, true},   {64, 2, true}};
 };
 
 // The registers that the sums leave go to the producers.

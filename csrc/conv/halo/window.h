@@ -20,15 +20,15 @@ REPRO_HD constexpr int columns_per_item(Load load) {
   return load == Load::kPairs || load == Load::kRaggedPairs ? 2 : 1;
 }
 
-// An item is one thread's unit of work: 8 channels of one or two columns.
+// An item is one thread's unit of work: 8 channels of one or two columns, or for kSlots 16 channels of one.
 struct Window {
   Load load;
   int64_t channel_stride;
   int row_stride, column_stride;
-  int groups;         // of 8 channels
-  int items;          // in all groups
-  int prefetched;
-  IndexDivisor inner;      // the faster of an item's two indices: its group for kSlots, else its place in the plane
+  int groups;  // of 8 channels
+  int items;   // in all groups
+  IndexDivisor
+      inner;  // the faster of an item's two indices: its channels for kSlots, else its place in the plane
   IndexDivisor row_items;  // places in a row
   int phase_bits;
   int group_step, row_step, phase_step;  // in slots
@@ -43,7 +43,9 @@ struct Window {
 struct Range {
   int first, count;
 
-  REPRO_HD bool holds(int index) const { return static_cast<unsigned>(index - first) < static_cast<unsigned>(count); }
+  REPRO_HD bool holds(int index) const {
+    return static_cast<unsigned>(index - first) < static_cast<unsigned>(count);
+  }
 };
 
 // The part of [first, end) that a window at `origin` can meet.
@@ -71,12 +73,16 @@ struct Input {
   int64_t sample_stride, plane_stride;
   int channels;  // in a group of the convolution
 
-  REPRO_HD bool has_plane(int64_t plane) const { return static_cast<uint64_t>(plane) < static_cast<uint64_t>(extent[0]); }
+  REPRO_HD bool has_plane(int64_t plane) const {
+    return static_cast<uint64_t>(plane) < static_cast<uint64_t>(extent[0]);
+  }
 
-  REPRO_HD Placement place(int64_t sample, int group, int channel, int64_t plane, int64_t row, int64_t column) const {
+  REPRO_HD Placement place(int64_t sample, int group, int channel, int64_t plane, int64_t row,
+                           int64_t column) const {
     return {data + sample * sample_stride + (int64_t{group} * channels + channel) * window.channel_stride +
                 plane * plane_stride + row * window.row_stride + column * window.column_stride,
-            clip(row, 0, extent[1]), clip(column, 0, extent[2]), has_plane(plane) ? channels - channel : 0, 0};
+            clip(row, 0, extent[1]), clip(column, 0, extent[2]), has_plane(plane) ? channels - channel : 0,
+            0};
   }
 };
 
@@ -90,7 +96,8 @@ REPRO_HD Item item_at(const Window& window, int index, int skip) {
   const int slow = window.inner.quotient(index), fast = index - slow * window.inner.value;
   const int place = (kLoad == Load::kSlots ? slow : fast) + (skip << window.phase_bits) / kColumns;
   const int row = window.row_items.quotient(place);
-  return {kLoad == Load::kSlots ? fast : slow, row, (place - row * static_cast<int>(window.row_items.value)) * kColumns};
+  return {kLoad == Load::kSlots ? 2 * fast : slow, row,
+          (place - row * static_cast<int>(window.row_items.value)) * kColumns};
 }
 
 template <class T>
@@ -103,19 +110,13 @@ REPRO_HD T read_only(const void* address) {
 }
 
 // The rest of the line holds channels for the next stages, so L2 fetches it too.
-REPRO_HD void read_slot(uint32_t (&to)[4], const uint16_t* address) {
+REPRO_HD void read_slot(uint32_t* to, const uint16_t* address) {
 #ifdef __CUDA_ARCH__
   asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
       : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
       : "l"(address));
 #else
   for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->word[i];
-#endif
-}
-
-REPRO_HD void prefetch([[maybe_unused]] const uint16_t* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 #endif
 }
 
@@ -134,25 +135,16 @@ REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
 }
 
 // Items of one thread that are in flight together, given room for `words` registers of data.
-REPRO_HD constexpr int batch_items(Load load, int words) { return load == Load::kSlots ? words / 5 : words / 8; }
+REPRO_HD constexpr int batch_items(int words) { return words / 8; }
 
 template <Load kLoad, int kWords, class Ready>
 REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
-  constexpr int kBatch = batch_items(kLoad, kWords), kItemWords = kLoad == Load::kSlots ? 4 : 8;
+  constexpr int kBatch = batch_items(kWords);
   const int next_column = window.slot(0, 0, 1);
   // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
   const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
-  if constexpr (kLoad == Load::kSlots) {
-    // Later batches then wait for L2 only. Eight slots in a row are one line.
-    for (int index = kBatch * kWarpgroup + 8 * thread; index < window.prefetched; index += 8 * kWarpgroup) {
-      const Item item = item_at<kLoad>(window, index, at.skip);
-      if (at.rows.holds(item.row) & at.columns.holds(item.column) & (at.channels > 8 * item.group)) {
-        prefetch(at.origin + 8 * item.group + (item.row * window.row_stride + item.column * window.column_stride));
-      }
-    }
-  }
   for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
-    uint32_t words[kBatch][kItemWords] = {};
+    uint32_t words[kBatch][8] = {};
     int targets[kBatch] = {};
     REPRO_UNROLL
     for (int b = 0; b < kBatch; ++b) {
@@ -167,6 +159,9 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
                              (item.row * window.row_stride + item.column * window.column_stride);
       if constexpr (kLoad == Load::kSlots) {
         if (exists) read_slot(words[b], from);
+        if (exists & (channels > 8) & (item.group + 1 < window.groups)) read_slot(words[b] + 4, from + 8);
+        // With an odd number of groups the last item is one slot, which its sign tells.
+        if (item.group + 1 == window.groups) targets[b] = ~targets[b];
       } else {
         REPRO_UNROLL
         for (int c = 0; c < 8; ++c, from += channel_stride) {
@@ -180,10 +175,14 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
     for (int b = 0; b < kBatch; ++b) {
       if (first + b * kWarpgroup + thread >= window.items) break;
       if constexpr (kLoad == Load::kSlots) {
-        slots[targets[b]] = {{words[b][0], words[b][1], words[b][2], words[b][3]}};
+        slots[targets[b] < 0 ? ~targets[b] : targets[b]] = {
+            {words[b][0], words[b][1], words[b][2], words[b][3]}};
+        if (targets[b] >= 0)
+          slots[targets[b] + window.group_step] = {{words[b][4], words[b][5], words[b][6], words[b][7]}};
       } else {
         slots[targets[b] + (swapped ? next_column : 0)] = halves(words[b], swapped);
-        if (kLoad != Load::kScalars) slots[targets[b] + (swapped ? 0 : next_column)] = halves(words[b], !swapped);
+        if (kLoad != Load::kScalars)
+          slots[targets[b] + (swapped ? 0 : next_column)] = halves(words[b], !swapped);
       }
     }
   }

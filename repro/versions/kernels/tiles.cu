@@ -9,12 +9,14 @@ __device__ void store(const Tile& tile, unsigned short* out, long long n, Value 
   out += blockIdx.x * Tile::kRows * n + blockIdx.y * Tile::kCols;
   tile.for_each_pair([&](int row, int col, float low, float high) {
     const int column = blockIdx.y * Tile::kCols + col;
-    *reinterpret_cast<unsigned*>(out + row * n + col) = ptx::pack<ptx::F16>(value(low, column), value(high, column + 1));
+    *reinterpret_cast<unsigned*>(out + row * n + col) =
+        ptx::pack<ptx::F16>(value(low, column), value(high, column + 1));
   });
 }
 
 extern "C" __global__ void __launch_bounds__(sm80::kThreads, 1)
-    kernel(const char* a, const char* b, void* out, const float* bias, long long m, long long n, long long k, long long width) {
+    kernel(const char* a, const char* b, void* out, const float* bias, long long m, long long n, long long k,
+           long long width) {
   extern __shared__ __align__(128) char shared[];
 #if defined(FP16) || defined(FUSED)
   // out = a.T @ b, for a of k x m and b of k x n.
@@ -64,7 +66,8 @@ extern "C" __global__ void __launch_bounds__(sm80::kThreads, 1)
     *reinterpret_cast<float2*>(corner + row * n + col) = make_float2(low, high);
   });
 #elif defined(FUSED)
-  store(tile, static_cast<unsigned short*>(out), n, [&](float sum, int column) { return fmaxf(sum + bias[column], 0); });
+  store(tile, static_cast<unsigned short*>(out), n,
+        [&](float sum, int column) { return fmaxf(sum + bias[column], 0); });
 #else
   store(tile, static_cast<unsigned short*>(out), n, [](float sum, int) { return sum; });
 #endif

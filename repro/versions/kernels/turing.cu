@@ -29,7 +29,8 @@ extern "C" __global__ void __launch_bounds__(sm80::kThreads, 1)
   for (int step = 0; step < steps; ++step) {
     char* stage = shared + step % 2 * (A::kBytes + B::kBytes);
 #pragma unroll
-    for (int i = 0; i < 6; ++i) *reinterpret_cast<uint4*>(stage + A::offset(line, chunk) + i * 4096) = next[i];
+    for (int i = 0; i < 6; ++i)
+      *reinterpret_cast<uint4*>(stage + A::offset(line, chunk) + i * 4096) = next[i];
     __syncthreads();
     fetch(min(step + 1, steps - 1));
 #pragma unroll
