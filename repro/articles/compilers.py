@@ -72,8 +72,9 @@ def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
     as_built = lab.stack.capability[0] == 8
     if not as_built:
         page.say(
-            "These compilers' sm_80 machine code does not run on this GPU. Their PTX goes through the driver's own, newer "
-            "assembler, so the times show only what changed before the assembler. They cannot confirm or refute an A100 result.",
+            "These compilers' sm_80 machine code does not run on this GPU. Their PTX goes through the "
+            "driver's own, newer assembler, so the times show only what changed before the assembler. "
+            "They cannot confirm or refute an A100 result.",
             "muted",
         )
     rates = {}
@@ -86,9 +87,7 @@ def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
             page.say(f"{name}: {reply.detail}", "bad")
             continue
         rates[name] = reply.value
-        page.bars(
-            f"{name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s", dict.fromkeys(images, "good")
-        )
+        page.bars(f"{name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s", dict.fromkeys(images, "good"))
     page.table(
         ("kernel", "11.3 against 11.2, here", "published, on an A100"),
         [(n, _gain(r), tiles.TILES[n].published) for n, r in rates.items()],

@@ -22,6 +22,7 @@ from repro.cases import computing, runner, trial
 from repro.cases.target import Target, signature_of, trailing_arguments
 from repro.oracle import Check
 from repro.records import Call, Case, Measurement, Op, Result, Setup, Status, Trial, conv_call
+from repro.records.case import Backend
 from repro.rules import LIMIT, shapes
 from repro.system import native
 
@@ -33,7 +34,7 @@ class Way:
     """One way to make a call."""
 
     function: Callable[..., Any] | None = None  # of the input and the weight; or else the backend
-    backend: str = "torch"
+    backend: Backend = "torch"
     flags: Mapping[str, bool] = dataclasses.field(default_factory=dict)
     channels_last: bool = False  # the operands are in that layout already
     errata: Mapping[str, Any] | None = None  # for CUDNN_ERRATA_JSON_FILE
@@ -247,7 +248,7 @@ def _narrowed(call: Call) -> Callable[..., Any]:
 
 
 def model(lab: Lab, dtype: str) -> None:
-    """Our portable kernel with 32-bit and with 64-bit offsets, on a CPU. It says nothing about this machine."""
+    """Our portable kernel with 32-bit and with 64-bit offsets, on a CPU."""
     if not native.available():
         page.say("Not run: the model needs the native kernels, and so a C++ compiler.", "muted")
         return

@@ -139,7 +139,8 @@ def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Mea
         raise ArithmeticError(f"{wrong} of {checked} marked bytes are wrong")
     workspace = max(r["workspace"] for r in each) / 2**20
     page.say(
-        f"All {checked:,} marked bytes are right. {size / 2**30:.3g} GiB took {ms:,.0f} ms, with {workspace:,.0f} MiB of workspace a rank.",
+        f"All {checked:,} marked bytes are right. "
+        f"{size / 2**30:.3g} GiB took {ms:,.0f} ms, with {workspace:,.0f} MiB of workspace a rank.",
         "good",
     )
     return (Measurement(f"X to Y transpose of {size / 2**30:.3g} GiB on {ranks} ranks", transport, ms, "ms"),)
@@ -176,6 +177,7 @@ def check_fft(grid: Sequence[int], transport: str) -> None:
         if not error < 1e-12:
             raise ArithmeticError(f"the distributed FFT is off by {error:.2g} of the largest value")
         page.say(
-            f"The FFT of {shape} in complex128 is within {error:.1g} of torch.fft.fftn, relative to the largest value.",
+            f"The FFT of {shape} in complex128 is within {error:.1g} of torch.fft.fftn, "
+            "relative to the largest value.",
             "good",
         )

@@ -26,7 +26,8 @@ def show_missing(compilers: Compilers, download: bool) -> None:
             page.say(reason, "muted")
     elif compilers.missing:
         page.say(
-            f"Not at hand: NVRTC {', '.join(compilers.missing)}. download=True fetches them, up to 1.5 GB each.",
+            f"Not at hand: NVRTC {', '.join(compilers.missing)}. "
+            "download=True fetches them, up to 1.5 GB each.",
             "muted",
         )
 

@@ -40,7 +40,7 @@ def _step_milliseconds(device: str, cudnn: bool, fast: bool | None) -> float:
 
 
 def compare_steps(lab: Lab) -> tuple[Measurement, ...]:
-    times = {}
+    times: dict[str, float] = {}
     for name, way in _WAYS.items():
         reply = lab.call(_step_milliseconds, lab.device, *way, fresh=not times)
         if reply.ok:

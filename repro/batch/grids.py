@@ -22,7 +22,7 @@ Row = dict[str, Text]
 
 
 class _Loader(yaml.BaseLoader):
-    """All scalars stay text. A repeated key is refused, and so is an alias, which could expand without end."""
+    """All scalars stay text. A repeated key is refused, and an alias, which could expand without end."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):
@@ -86,7 +86,8 @@ def _csv(text: str, _: Container[str]) -> list[Row]:
         for name, cell in itertools.zip_longest(names, map(str.strip, cells), fillvalue=""):
             if cell and not name:
                 raise ValueError(
-                    f"row {reader.line_num} has {cell!r} under no name; quote a value that holds {delimiter!r}"
+                    f"row {reader.line_num} has {cell!r} under no name; "
+                    f"quote a value that holds {delimiter!r}"
                 )
             if cell:  # an empty one keeps the notebook's default
                 row[name] = cell

@@ -57,7 +57,9 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:
                 row = replace(row, problem=_first_line(error))
             rows.append(row)
-            yield Benchmark(stack(options.device), tuple(rows), tuple(_means(rows, options.backends)), options.tier)
+            yield Benchmark(
+                stack(options.device), tuple(rows), tuple(_means(rows, options.backends)), options.tier
+            )
 
 
 def _first_line(error: BaseException) -> str:

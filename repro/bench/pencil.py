@@ -103,6 +103,11 @@ def _transposes(size: int, ranks: int, backend: str, rounds: int) -> list[Row]:
     return rows
 
 
+def _pack(copy: Callable[..., object], blocks: Sequence[torch.Tensor], wires: Sequence[torch.Tensor]) -> None:
+    for block, wire in zip(blocks, wires, strict=True):
+        copy(block, wire)
+
+
 def _packing(size: int, ranks: int, device: torch.device, backend: str, rounds: int) -> list[Row]:
     """All of rank 0's blocks, into their wire order."""
     rows = []
@@ -115,13 +120,9 @@ def _packing(size: int, ranks: int, device: torch.device, backend: str, rounds: 
         ]
         wires, plain = [block.new_empty(block.shape) for block in blocks], torch.empty_like(local)
 
-        def pack(copy: Callable[..., Any], pairs: Any = tuple(zip(blocks, wires, strict=True))) -> None:
-            for block, wire in pairs:
-                copy(block, wire)
-
-        ways = {
-            backend: functools.partial(pack, move),
-            "eager": functools.partial(pack, lambda block, wire: wire.copy_(block)),
+        ways: dict[str, Callable[[], object]] = {
+            backend: functools.partial(_pack, move, blocks, wires),
+            "eager": functools.partial(_pack, lambda block, wire: wire.copy_(block), blocks, wires),
             "copy": functools.partial(plain.copy_, local),
         }
         ways[backend]()

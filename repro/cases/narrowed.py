@@ -1,4 +1,4 @@
-"""A model of cuDecomp's fault: an X to Y transpose of bytes on a real MPI, with counts that we narrow to int32.
+"""A model of cuDecomp's fault: an X to Y transpose of bytes on a real MPI, with counts narrowed to int32.
 
 Only one byte in a mebibyte is set and checked, so that most pages of the buffers are never real.
 """
@@ -61,7 +61,7 @@ def wrapped_transpose(shape: list[int]) -> Rows:
 
 
 def refusals(shape: list[int], halo: int) -> dict[str, str]:
-    """One rank's part of upstream's workaround, which checks each count. Here every rank hears of a refusal."""
+    """One rank's part of upstream's workaround, which checks each count. Every rank hears of a refusal."""
     world = transports.world(60)
     face = shape_of(Geometry(tuple(shape), (world.size, 1)).box("x", world.rank))[0] * shape[2]
     needs = {

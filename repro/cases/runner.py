@@ -36,7 +36,9 @@ def stack_of(child: Child, device: str) -> Stack:
     if reply.ok:
         return Stack(**vars(reply.value))
     python = child.environment.python
-    return Stack(executable=(python and str(python)) or None, torch_error=reply.detail, gpu_error=reply.detail)
+    return Stack(
+        executable=(python and str(python)) or None, torch_error=reply.detail, gpu_error=reply.detail
+    )
 
 
 def failure(reply: Reply) -> Trial:

@@ -64,7 +64,7 @@ def observe(
             torch.compiler.reset()
             compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
             compute(operands)
-        watching = measuring.kernel_names(place) if kernels else contextlib.nullcontext([])
+        watching: Any = measuring.kernel_names(place) if kernels else contextlib.nullcontext([])
         with measuring.peak_memory(place) as peak, watching as names:
             announce("call")
             result = compute(operands)

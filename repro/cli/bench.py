@@ -70,14 +70,19 @@ def _measure(
     result = Benchmark(here, ())
     with contextlib.suppress(KeyboardInterrupt):  # the rows so far are still shown
         for result in measure.benchmark(rows, options):
-            errors.print(f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}", style="dim")
+            errors.print(
+                f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}",
+                style="dim",
+            )
             if out:
                 with reading_arguments():
                     records.save(result, out)
     _report(result, options.backends, json, out, stopped=len(result.rows) < len(rows))
 
 
-def _report(result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool = False) -> None:
+def _report(
+    result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool = False
+) -> None:
     if json:
         print(records.dumps(result), end="")
     else:

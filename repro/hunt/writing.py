@@ -71,7 +71,7 @@ def case_of(finding: Finding, hunt: Hunt) -> Case:
         finding.name,
         f"{what} by {target} {_SYMPTOMS[finding.trial.status]}",
         trigger,
-        finding.neighbour and finding.neighbour.setup(memory),
+        finding.neighbour.setup(memory) if finding.neighbour else None,
         finding.difference,
         device="cuda" if hunt.plan.device.startswith("cuda") else "cpu",
         backend=target.backend,

@@ -87,7 +87,8 @@ class _Pass(CustomGraphPass):
             other(graph)
         for node in graph.nodes:
             if found := _replacement(node):
-                node.target, node.args, node.kwargs = *found, {}
+                node.target, node.args = found
+                node.kwargs = {}
                 # Inductor then hands over the operands in the layouts that they were traced with.
                 node.meta["eager_input_vals"] = fx.node.map_arg(node.args, _value), {}
 
@@ -95,10 +96,8 @@ class _Pass(CustomGraphPass):
         """Part of the key of Inductor's cache. None turns that off, as a pass without one does."""
         others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self._others()]
         return (
-            (all(others)
-            and repr(("repro", repro.__version__, overrides().limit, overrides().stack, others)))
-            or None
-        )
+            all(others) and repr(("repro", repro.__version__, overrides().limit, overrides().stack, others))
+        ) or None
 
 
 _graphs_when_removed = 0

@@ -97,7 +97,7 @@ def fused(original: Original, input: Tensor, weight: Tensor, *rest: Any) -> Tens
     return result.relu_()
 
 
-HOOKS = {
+HOOKS: dict[str, Callable[..., Any]] = {
     "_convolution": forward,  # `convolution` calls it, and so do traced models
     "convolution_backward": backward,
     "cudnn_convolution_relu": fused,

@@ -16,6 +16,7 @@ from repro.intercept import convolutions, products
 from repro.intercept.watching import cannot_cover
 
 _KEYS = ("CPU", "CUDA")
+_HOOKS = {**convolutions.HOOKS, **products.HOOKS}
 _library: torch.library.Library | None = None
 
 
@@ -65,14 +66,14 @@ def install() -> None:
     _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, hook in {**convolutions.HOOKS, **products.HOOKS}.items():
+        for name, hook in _HOOKS.items():
             for key in _KEYS:
                 if original := _original(name, key):
                     _library.impl(name, _kernel(hook, original), key, with_keyset=True, allow_override=True)
 
 
 def uninstall() -> None:
-    """Another thread may be entering a hook, which must then outlive the call. Idle hooks only pass calls on."""
+    """Another thread may be entering a hook, which must then stay. Idle hooks only pass calls on."""
     global _library
     if _library is not None and threading.active_count() == 1:
         _library._destroy()

@@ -1,4 +1,4 @@
-"""Runs an unchanged script under a guard or an audit, with every process that it starts. It needs no torch."""
+"""Runs an unchanged script under a guard or an audit, with every process that it starts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ VARIABLE = "REPRO_WATCH"  # read by sitecustomize.py, in a folder of its own bes
 
 
 def run(arguments: Sequence[str], watcher: str, options: Mapping[str, Any]) -> tuple[int, list[Summary]]:
-    """``python ARGUMENTS`` under "guard" or "audit". Gives its exit status, and a summary for each process."""
+    """``python ARGUMENTS`` under "guard" or "audit". Gives its status, and each process's summary."""
     with tempfile.TemporaryDirectory(prefix="repro-") as folder:
         path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
         order = json.dumps({"watcher": watcher, "options": options, "folder": folder})

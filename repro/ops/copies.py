@@ -14,7 +14,7 @@ from repro.records import Op
 
 def permuted(x: Tensor, dims: Sequence[int], backend: str, out: Tensor | None = None) -> Tensor:
     """``x.permute(dims)``, copied into ``out`` or a new contiguous tensor."""
-    source = x.permute(dims)
+    source = x.permute(tuple(dims))
     if out is None:
         out = x.new_empty(source.shape)
     elif overlap.overlaps_itself(out):

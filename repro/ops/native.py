@@ -123,7 +123,7 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
         for index in itertools.product(*(range(axis.size) for axis in outer)):
             left, right, result = (_moved(view, which, index, outer) for which, view in enumerate(views))
             gemm(left, right, fused, result, *settings)
-    if bias is not fused:
+    if bias is not None and fused is None:
         out += bias
 
 

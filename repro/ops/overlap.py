@@ -25,7 +25,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
 
 
 def overlaps(a: Tensor, b: Tensor) -> bool:
-    """Exact, so that interleaved slices of one buffer pass. Views too tangled to decide count as overlapping."""
+    """Exact, so that interleaved slices of one buffer pass. Views too tangled to decide overlap."""
     first, second = a.untyped_storage(), b.untyped_storage()
     apart = second.data_ptr() - first.data_ptr()
     if apart >= first.nbytes() or -apart >= second.nbytes() or a.numel() == 0 or b.numel() == 0:

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -15,6 +17,11 @@ from repro.oracle.boxes import Box, Sizes, sizes_of
 from repro.oracle.contraction import Contraction, Factor, Load, long_product
 from repro.oracle.operands import Operands
 from repro.records.calls import Call, ConvArgs, Op
+
+
+def _trailing(slices: Iterable[slice]) -> Any:
+    """An index into the last dimensions."""
+    return (..., *slices)
 
 
 class _Convolution(Contraction):
@@ -66,7 +73,7 @@ class _Convolution(Contraction):
         held = tuple(slice(0, n) for n in x.shape[3:])
         footprint = self._footprint(positions, taps)
         source, target = _overlap(held, footprint)
-        return _placed(load(x[(..., *source)]), target, sizes_of(footprint))
+        return _placed(load(x[_trailing(source)]), target, sizes_of(footprint))
 
     def _by_tap(self, window: torch.Tensor, positions: Sizes, taps: Sizes) -> torch.Tensor:
         """From [n, g, c, *taps, *footprint] the view [n, g, c, *taps, *positions] that y meets."""
@@ -177,9 +184,9 @@ class Scatter(_Convolution):
         for number, tap in enumerate(itertools.product(*map(range, sizes_of(taps)))):
             axes = zip(tap, positions, self._conv.stride, self._conv.dilation, strict=True)
             hit = (slice(t * d, t * d + (m - 1) * s + 1, s) for t, m, s, d in axes)
-            window[(..., *hit)].add_(products[:, :, :, number])
+            window[_trailing(hit)].add_(products[:, :, :, number])
         source, target = _overlap(footprint, places)
-        return _placed(window[(..., *source)], target, sizes_of(places))
+        return _placed(window[_trailing(source)], target, sizes_of(places))
 
 
 class Correlate(_Convolution):
@@ -238,7 +245,7 @@ def _placed(values: torch.Tensor, target: Box, sizes: Sizes) -> torch.Tensor:
     if sizes_of(target) == sizes:
         return values
     padded = values.new_zeros((*values.shape[:3], *sizes))
-    padded[(..., *target)] = values
+    padded[_trailing(target)] = values
     return padded
 
 

@@ -31,7 +31,7 @@ _CHEAP_TO_FILL = 2**24
 def exact_inputs(call: Call, device: torch.device | str, seed: int = 0) -> Operands:
     """Every tensor of ``call``, with its strides and offset. One that is not read holds zeros."""
     specs = (call.input, call.weight, call.bias, call.grad_output)
-    x, *others = (spec and _allocate(spec, torch.device(device)) for spec in specs)
+    x, *others = (_allocate(spec, torch.device(device)) if spec else None for spec in specs)
     assert x is not None
     operands, seed = Operands(x, *others), 8 * seed
     if call.op is Op.PERMUTE:

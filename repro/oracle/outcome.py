@@ -65,6 +65,6 @@ class Check:
         widths = [np.diff([*range(0, n, c), n]) for n, c in zip(self.shape, self.cell, strict=True)]
         grid = [len(width) for width in widths]
         counts = np.reshape(self.counts, grid) if self.counts else np.zeros(grid)
-        wrong = np.einsum(counts, list(dims), [rows, columns])
+        wrong = np.moveaxis(counts, (rows, columns), (0, 1)).reshape(grid[rows], grid[columns], -1).sum(2)
         depth = math.prod(self.shape[d] for d in dims if d not in (rows, columns))
         return np.asarray(wrong / (np.outer(widths[rows], widths[columns]) * max(depth, 1)))

@@ -156,7 +156,8 @@ class Decomposition:
     def _check_shape(self, name: str, tensor: Tensor, pencil: str) -> None:
         if tuple(tensor.shape) != self.shape(pencil):
             raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}; expected {self.shape(pencil)}, the {pencil} pencil's"
+                f"{name} has shape {tuple(tensor.shape)}; "
+                f"expected {self.shape(pencil)}, the {pencil} pencil's"
             )
 
     def _result(self, local: Tensor, target: str, out: Tensor | None, inplace: bool) -> Tensor:
@@ -168,7 +169,8 @@ class Decomposition:
             room = local.untyped_storage().nbytes() // local.element_size() - local.storage_offset()
             if room < (needed := self._layouts[target].strides(self.shape(target))[1]):
                 raise ValueError(
-                    f"local has room for {room} elements, and the {target} pencil needs {needed}; make it with empty()"
+                    f"local has room for {room} elements, and the {target} pencil needs {needed}; "
+                    "make it with empty()"
                 )
             return self._view(local, target, self.shape(target))
         if out is None:
@@ -237,7 +239,8 @@ class Decomposition:
                 transport, halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps)
             )
             return (
-                f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} round {pencil} of {self}",
+                f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} "
+                f"round {pencil} of {self}",
                 (padded, run),
             )
 

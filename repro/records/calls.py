@@ -173,7 +173,7 @@ class Call:
             parts = [f"{head} {self.input} @ {self.weight}"]
         else:
             parts = [head, f"input {self.input}", f"weight {self.weight}"]
-            for name, default in dict(stride=1, padding=0, dilation=1, output_padding=0).items():
+            for name, default in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
                 if set(values := getattr(self.conv, name)) != {default}:
                     parts.append(f"{name} {_compact(values)}")
             if self.conv.groups != 1:

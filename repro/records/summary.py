@@ -16,7 +16,8 @@ class Reroute:
     times: int
 
     def __str__(self) -> str:
-        return f"{self.times} × {self.call}\n    to {self.backend}, by {f'rule {self.rule}' if self.rule else 'fast=True'}: {self.reason}"
+        cause = f"rule {self.rule}" if self.rule else "fast=True"
+        return f"{self.times} × {self.call}\n    to {self.backend}, by {cause}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Summary:
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
         times: Counter[Reroute] = Counter()
-        checked, findings = None, []
+        checked, findings = None, list[Finding]()
         for summary in summaries:
             times.update({replace(each, times=0): each.times for each in summary.reroutes})
             checked = checked if summary.checked is None else (checked or 0) + summary.checked

@@ -68,7 +68,7 @@ def _validate_conv(call: Call, args: ConvArgs) -> None:
     x, w = call.input.shape, call.weight.shape
     require(3 <= len(x) <= 5, "input.shape", f"expected 3 to 5 dimensions, got {x}")
     _require_each(w, len(x), 1, "weight.shape")
-    for name, least in dict(stride=1, padding=0, dilation=1, output_padding=0).items():
+    for name, least in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
         _require_each(getattr(args, name), len(x) - 2, least, f"conv.{name}")
     problem = f"expected a divisor of the weight's {w[0]} channels, got {args.groups}"
     require(args.groups > 0 and w[0] % args.groups == 0, "conv.groups", problem)

@@ -69,7 +69,13 @@ def _ordinary(call: Call, stack: Stack) -> bool:
     assert call.conv is not None
     plain = call.conv.groups == 1 and max(call.conv.dilation) == 1 and max(call.conv.stride) <= 2
     large = shapes.largest_conv_bytes(call) >= 4 * SMALL_BYTES
-    return _on_hopper(stack) and call.input.dtype in shapes.HALF and plain and large and len(call.conv.stride) > 1
+    return (
+        _on_hopper(stack)
+        and call.input.dtype in shapes.HALF
+        and plain
+        and large
+        and len(call.conv.stride) > 1
+    )
 
 
 def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
@@ -79,7 +85,9 @@ def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
     if layer.taps < 9:
         return layer.weight_gradient and layer.narrow <= 24 and not layer.channels_last
     if layer.strided:
-        return layer.narrow <= (8 if layer.channels_last or layer.odd else 32) and layer.wide <= 4 * max(layer.narrow, 16)
+        return layer.narrow <= (8 if layer.channels_last or layer.odd else 32) and layer.wide <= 4 * max(
+            layer.narrow, 16
+        )
     if layer.channels_last:
         return layer.narrow <= (32 if layer.taps >= 27 else 24) and layer.wide <= 128
     return layer.narrow <= (32 if layer.odd else 48) and layer.wide <= 256
@@ -99,7 +107,11 @@ def _large_contiguous_layer(call: Call, stack: Stack, _: Flags) -> bool:
 
 def _patch_embedding(call: Call, stack: Stack, _: Flags) -> bool:
     assert call.weight is not None and call.conv is not None
-    whole = not call.conv.transposed and call.input.shape[1:] == call.weight.shape[1:] and not any(call.conv.padding)
+    whole = (
+        not call.conv.transposed
+        and call.input.shape[1:] == call.weight.shape[1:]
+        and not any(call.conv.padding)
+    )
     few = call.input.shape[1] < 8 < call.weight.shape[-1]
     return _on_hopper(stack) and call.input.dtype in shapes.HALF and whole and few and call.work >= 2**32
 
@@ -110,7 +122,9 @@ def split_is_faster(call: Call) -> bool:
         return False
     layer = _layer(call)
     depthwise = call.conv.groups > 1 and layer.wide == 1
-    return depthwise or (layer.channels_last and layer.narrow >= 48 and (layer.strided or layer.weight_gradient))
+    return depthwise or (
+        layer.channels_last and layer.narrow >= 48 and (layer.strided or layer.weight_gradient)
+    )
 
 
 def _unaligned_gemm(call: Call, stack: Stack, _: Flags) -> bool:

@@ -64,7 +64,10 @@ class Stack:
     def from_dict(cls, data: Mapping[str, Any]) -> Stack:
         """The inverse of ``to_dict``, also after a trip through JSON. Unknown keys are dropped."""
         known = {field.name for field in dataclasses.fields(cls)} & data.keys()
-        return cls(**{key: tuple(data[key]) if isinstance(data[key], list) else data[key] for key in known})
+        fields: dict[str, Any] = {
+            key: tuple(data[key]) if isinstance(data[key], list) else data[key] for key in known
+        }
+        return cls(**fields)
 
     def rows(self) -> list[tuple[str, str]]:
         """Labels and plain text, for a table."""

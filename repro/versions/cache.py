@@ -51,7 +51,8 @@ def resolve(
         )
     if cuda is None:
         raise VersionError(
-            f"this torch has no CUDA, so say which one the cuDNN is for: repro versions fetch cudnn {version} --cuda 13"
+            "this torch has no CUDA, so say which one the cuDNN is for: "
+            f"repro versions fetch cudnn {version} --cuda 13"
         )
     return fetch(kind, packages.find(kind, version, cuda), cuda)
 

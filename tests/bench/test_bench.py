@@ -69,7 +69,7 @@ def test_floors_count_bytes_and_operations():
 def test_variants_take_turns_and_slow_ones_get_fewer_samples():
     order = []
     samplers = {
-        name: lambda n, ms=ms: order.append(ms) or ms for name, ms in dict(a=1, b=2, slow=5000).items()
+        name: lambda n, ms=ms: order.append(ms) or ms for name, ms in {"a": 1, "b": 2, "slow": 5000}.items()
     }
     timings = timing.compare(samplers, rounds=4)
     assert order[3:7] == [1, 2, 2, 1]

@@ -98,8 +98,9 @@ def test_output_strides_are_torchs(backend, device):
 def test_split_keeps_torch_under_the_limit_when_one_row_or_filter_is_over_it(shapes, monkeypatch):
     sizes, limit = [], 2**14
     for name in ("convolution", "convolution_backward"):
+        original = getattr(vendor, name)
 
-        def spy(*args, original=getattr(vendor, name)):
+        def spy(*args, original=original):
             result = original(*args)
             seen = [x for x in (*args, result) if isinstance(x, torch.Tensor)]
             sizes.extend(max(padded_elements(x.shape), TensorSpec.of(x).span) * x.itemsize for x in seen)

@@ -116,7 +116,7 @@ void describe_result(const Lowered& l, Stencil& p) {
             : is_vectorised(l.result, 4, 4)                                 ? Store::kQuads
             : is_vectorised(l.result, 4, 2)                                 ? Store::kPairs
                                                                             : Store::kScalars;
-  p.some_quads = TUNE(quads, l.result.stride[1] % 4 == 0);
+  p.some_quads = l.result.stride[1] % 4 == 0;
 }
 
 // Rolling costs two more planes for each segment of the depth, and more segments fill more multiprocessors.

@@ -93,7 +93,9 @@ class Transport:
         return block.is_contiguous()
 
     def _travels_as_it_is(self, block: Tensor) -> bool:
-        return block.device == self.device and not (block.is_conj() or block.is_neg()) and self.can_send(block)
+        return (
+            block.device == self.device and not (block.is_conj() or block.is_neg()) and self.can_send(block)
+        )
 
     def _pieces(self, block: Tensor) -> Sequence[Tensor]:
         if self.device != CPU or block.nbytes <= PIECE_BYTES:
@@ -119,9 +121,7 @@ class Transport:
         for piece, wire in sends.values():
             if wire is not piece:
                 move(piece, wire)
-        wait = self.post(
-            *({peer: wire for peer, (_, wire) in side.items()} for side in (sends, receives))
-        )
+        wait = self.post(*({peer: wire for peer, (_, wire) in side.items()} for side in (sends, receives)))
         if own:
             move(*own)
         wait()

@@ -88,8 +88,12 @@ class Distributed(Transport):
 
     @reporting_lost_ranks
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        operations = [dist.P2POp(dist.irecv, as_bytes(wire), peer, self._group) for peer, wire in receives.items()]
-        operations += [dist.P2POp(dist.isend, as_bytes(wire), peer, self._group) for peer, wire in sends.items()]
+        operations = [
+            dist.P2POp(dist.irecv, as_bytes(wire), peer, self._group) for peer, wire in receives.items()
+        ]
+        operations += [
+            dist.P2POp(dist.isend, as_bytes(wire), peer, self._group) for peer, wire in sends.items()
+        ]
         pending = dist.batch_isend_irecv(operations) if operations else []
 
         @reporting_lost_ranks

@@ -1,4 +1,4 @@
-"""MPI through mpi4py, with point-to-point messages. They lie in host memory, so a long block goes in pieces."""
+"""MPI through mpi4py, with point-to-point messages. They lie in host memory, and long ones go in pieces."""
 
 from __future__ import annotations
 
@@ -58,26 +58,32 @@ def _datatype(shape: Sequence[int], strides: Sequence[int], element: int) -> MPI
     return datatype.Commit()
 
 
-def _parts(wire: Tensor) -> Sequence[Tensor]:
+def _messages(wire: Tensor) -> list[list[Any]]:
     """Large planes go one by one. Contiguous on both sides, as they often are, they are copied only once."""
-    return wire.unbind() if wire.dim() == 3 and wire.nbytes >= _LARGE_PLANE * len(wire) else [wire]
-
-
-def _message(wire: Tensor) -> list[Any]:
-    start = MPI.buffer.fromaddress(wire.data_ptr(), wire.nbytes)
-    if wire.is_contiguous():
-        return [start, narrow(wire.nbytes, "a message's size"), MPI.BYTE]
-    return [start, 1, _datatype(wire.shape, wire.stride(), wire.element_size())]
+    apart = wire.dim() == 3 and wire.nbytes >= _LARGE_PLANE * len(wire)
+    part, first, step = wire[0] if apart else wire, wire.data_ptr(), wire.stride(0) * wire.element_size()
+    if part.is_contiguous():
+        form = narrow(part.nbytes, "a message's size"), MPI.BYTE
+    else:
+        form = 1, _datatype(part.shape, part.stride(), part.element_size())
+    size = part.nbytes
+    return [[MPI.buffer.fromaddress(first + i * step, size), *form] for i in range(len(wire) if apart else 1)]
 
 
 class PointToPoint(Transport):
     world: MpiWorld
 
     def can_send(self, block: Tensor) -> bool:
-        return block.is_contiguous() or (block.stride(-1) == 1 and block.shape[-1] * block.element_size() >= _LONG_ROW)
+        return block.is_contiguous() or (
+            block.stride(-1) == 1 and block.shape[-1] * block.element_size() >= _LONG_ROW
+        )
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
         communicator = self.world.communicator
-        requests = [communicator.Irecv(_message(part), peer) for peer, wire in receives.items() for part in _parts(wire)]
-        requests += [communicator.Isend(_message(part), peer) for peer, wire in sends.items() for part in _parts(wire)]
+        requests = [
+            communicator.Irecv(part, peer) for peer, wire in receives.items() for part in _messages(wire)
+        ]
+        requests += [
+            communicator.Isend(part, peer) for peer, wire in sends.items() for part in _messages(wire)
+        ]
         return functools.partial(self.world.wait, requests)

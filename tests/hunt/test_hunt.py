@@ -1,0 +1,67 @@
+"""``repro hunt`` on the CPU, against planted faults."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import command, environment
+
+
+def hunt(folder, name, calls=80):
+    options = "--like conv2d --device cpu --minutes 0.7 --out found --json"
+    done = command(
+        folder,
+        "hunt",
+        "--op",
+        f"tests.hunt.planted:{name}",
+        *options.split(),
+        "--calls",
+        calls,
+        OMP_NUM_THREADS="1",
+    )
+    return done, json.loads(done.stdout or "null")
+
+
+@pytest.mark.parametrize(
+    ("name", "group"),
+    [
+        ("wrapped_offset", "wrong conv"),
+        ("dropped_tile", "wrong conv"),
+        ("wrong_gradient", "wrong conv_grad_weight"),
+        ("crash", "crashed in conv: killed by signal 11 (Segmentation fault)"),
+    ],
+)
+def test_a_planted_fault_is_found_confirmed_and_shrunk(tmp_path, name, group):
+    done, report = hunt(tmp_path, name)
+    assert done.returncode == 1, done.stderr
+    [finding] = [each for each in report["findings"] if each["group"] == group]
+    assert finding["confirmed"] and finding["neighbour"]
+    if name == "crash":
+        assert finding["sketch"]["sizes"][-1] == 41
+    if name == "dropped_tile":
+        stem = tmp_path / "found" / finding["name"]
+        assert subprocess.run([sys.executable, stem.with_suffix(".py")], env=environment()).returncode == 1
+        assert "## Stack" in stem.with_suffix(".md").read_text()
+        for function, status in ((name, 1), ("right", 0)):
+            replay = command(
+                tmp_path, "check", stem.with_suffix(".json"), "--op", f"tests.hunt.planted:{function}"
+            )
+            assert replay.returncode == status, replay.stdout
+        assert "never runs code" in command(tmp_path, "check", stem.with_suffix(".json")).stdout
+
+
+def test_a_right_function_has_no_finding_and_the_hunt_resumes(tmp_path):
+    for calls in (60, 120):
+        done, report = hunt(tmp_path, "right", 60)
+        assert (done.returncode, report["statuses"], report["findings"]) == (0, {"right": calls}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "text"), [("absent", 2, "cannot import"), ("refuses", 3, "refused")]
+)
+def test_a_function_that_cannot_be_tested_never_passes(tmp_path, name, status, text):
+    done, _ = hunt(tmp_path, name, 10)
+    assert done.returncode == status
+    assert text in done.stdout + done.stderr
