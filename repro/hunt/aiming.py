@@ -126,6 +126,6 @@ def _at_grid_limit(sketch: Sketch, draw: Draw, gpu: bool) -> Sketch:
     size = _GRID_LIMIT * block + draw.rng.choice((0, 1, 1, 2, block + 1))
     if not gpu:
         sketch = replace(sketch, sizes=tuple(min(n, 5) for n in sketch.sizes))
-    if sketch.groups > 1 and block == 1:
+    if gpu and sketch.groups > 1 and block == 1:  # a CPU takes groups one by one, which looks like a hang
         return replace(sketch, groups=size)
     return sketch.resized(draw.rng.randrange(len(sketch.sizes)), size)

@@ -37,10 +37,11 @@ def test_a_planted_fault_is_found_confirmed_and_shrunk(tmp_path, name, group):
     done, report = hunt(tmp_path, name)
     assert done.returncode == 1, done.stderr
     [finding] = [each for each in report["findings"] if each["group"] == group]
-    assert finding["confirmed"] and finding["neighbour"]
+    assert finding["confirmed"] and finding["shrunk"]
     if name == "crash":
         assert finding["sketch"]["sizes"][-1] == 41
     if name == "dropped_tile":
+        assert finding["neighbour"]
         stem = tmp_path / "found" / finding["name"]
         assert subprocess.run([sys.executable, stem.with_suffix(".py")], env=environment()).returncode == 1
         assert "## Stack" in stem.with_suffix(".md").read_text()

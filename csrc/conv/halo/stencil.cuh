@@ -39,9 +39,14 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0, chunks = p.chunks_of(work, i); chunk < chunks; ++chunk, ring.advance()) {
         if (kProducers > 1 && (turn ^= 1) == producer) continue;
-        stage<kWords>(p.source.window, p.place(work, i, chunk), thread, ring.slots(), [&] {
+        // Nor has it any for the work itself, which it works out again for each stage.
+        uint32_t again = index;
+        keep_in_place(again);
+        const StencilWork same = kProducers > 1 ? work : p.work(again);
+        const int block = p.weight_block(same, i, chunk);
+        stage<kWords>(p.source.window, p.place(same, i, chunk), thread, ring.slots(), [&] {
           ring.wait_empty();
-          fetch_weights(p, ring, p.weight_block(work, i, chunk), thread);
+          fetch_weights(p, ring, block, thread);
         });
         if constexpr (kTier == Tier::kSm80) ptx::cp_async_wait<0>();
         ring.filled();
