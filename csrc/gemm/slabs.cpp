@@ -94,7 +94,12 @@ int64_t most_part_bytes(const GemmStrategy& s) {
 void fit_tensor_cores(GemmStrategy& s, const SlabLimits& limits) {
   const GemmParams& p = s.params;
   const Lines a = lines_of_a(p), b = lines_of_b(p);
-  const bool packs_a = !is_aligned(a, p), packs_b = !is_aligned(b, p);
+  // cp.async touches all of a line's last 16 bytes, which an allocation need not have.
+  const auto packs = [&](const Lines& lines) {
+    const bool ragged = (lines.along_k() ? p.k : lines.outer) * size_of(p.dtype) % 16 != 0;
+    return !is_aligned(lines, p) || (ragged && s.kernel == GemmKernel::kSm80);
+  };
+  const bool packs_a = packs(a), packs_b = packs(b);
   Extents& slab = s.slab;
   for (int64_t* extent : {&slab.batch, &slab.m, &slab.n, &slab.k}) *extent = std::min(*extent, limits.extent);
   // A kernel counts its steps in 32 bits.

@@ -76,6 +76,8 @@ int lay_out_lines(const CopyLayout& layout, size_t x_axis, CopyTile& tile) {
 
 void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   CopyTile& tile = plan.tile;
+  plan.src_end = layout.src + layout.element_bytes;
+  for (const CopyAxis& axis : layout.axes) plan.src_end += (axis.size - 1) * axis.src_stride;
   tile.x = layout.axes[x_axis];
   tile.y = layout.axes[0];
   choose_extents(layout, plan);

@@ -39,6 +39,7 @@ struct CopyPlan {
   int64_t blocks;
   int64_t row_bytes;   // kRows
   Divisor row_chunks;  // kRows: the most aligned chunks of the destination that a row touches
+  const char* src_end;  // of the tiled kernels
   CopyTile tile;
   Odometer places;  // of elements, rows or tiles
 };

@@ -5,8 +5,6 @@
 // Limits: the destination is contiguous along y.
 #pragma once
 
-#include <cstring>
-
 #include "transpose/direct.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -21,7 +19,7 @@ class TileCopy {
   static constexpr int kChunk = sizeof(Chunk), kBytes = sizeof(E), kCount = kChunk / kBytes;
 
  public:
-  REPRO_HD TileCopy(const CopyPlan& plan, int64_t block, char* shared) : tile_(plan.tile), shared_(shared) {
+  REPRO_HD TileCopy(const CopyPlan& plan, int64_t block, char* shared) : tile_(plan.tile), end_(plan.src_end), shared_(shared) {
     const Place place = plan.places[block];
     src_ = plan.src + place.src - tile_.halo * tile_.y.src_stride;
     dst_ = plan.dst + place.dst;
@@ -38,15 +36,14 @@ class TileCopy {
       const int end = origin_ + end_line_ * tile_.pitch;
       const int begin = (origin_ + first_line_ * tile_.pitch) & -kChunk;
       for (int at = begin + thread * kChunk; at < end; at += kCopyThreads * kChunk) {
-        load_chunk(at, src_ + (at - origin_), end - at);
+        load_chunk(at, src_ + (at - origin_));
       }
     } else {
       const int end = end_line_ * tile_.chunks.value;
       for (int i = first_line_ * tile_.chunks.value + thread; i < end; i += kCopyThreads) {
         const auto [line, chunk] = tile_.chunks.divide(i);
         const int start = origin_ + line * tile_.pitch, at = chunk * kChunk - (start & (kChunk - 1));
-        const int left = width_ * kBytes - at;
-        if (left > 0) load_chunk(start + at, src_ + line * tile_.y.src_stride + at, left);
+        if (at < width_ * kBytes) load_chunk(start + at, src_ + line * tile_.y.src_stride + at);
       }
     }
 #ifdef REPRO_COPY_ASYNC
@@ -102,16 +99,16 @@ class TileCopy {
   REPRO_HD char* skewed(int at) const { return shared_ + (at + (at >> tile_.skew_shift) * kChunk); }
   REPRO_HD E element(int at) const { return *reinterpret_cast<const E*>(skewed(at)); }
 
-  // Reads no further than `left` bytes, as the source's allocation may end there.
-  REPRO_HD void load_chunk(int at, const char* source, int left) const {
-#ifdef REPRO_COPY_ASYNC
-    ptx::cp_async(ptx::shared_address(skewed(at)), source, lesser(left, +kChunk));
-#else
-    if (left >= kChunk) {
-      *reinterpret_cast<Chunk*>(skewed(at)) = *reinterpret_cast<const Chunk*>(source);
-    } else {
-      memcpy(skewed(at), source, left);
+  // Reads nothing past the source's last element, as its allocation may end there.
+  REPRO_HD void load_chunk(int at, const char* source) const {
+    if (source + kChunk > end_) {
+      for (int i = 0; source + i < end_; ++i) skewed(at)[i] = source[i];
+      return;
     }
+#ifdef REPRO_COPY_ASYNC
+    ptx::cp_async(ptx::shared_address(skewed(at)), source);
+#else
+    *reinterpret_cast<Chunk*>(skewed(at)) = *reinterpret_cast<const Chunk*>(source);
 #endif
   }
 
@@ -146,6 +143,7 @@ class TileCopy {
   }
 
   const CopyTile& tile_;
+  const char* const& end_;
   char* shared_;
   const char* src_;  // of line 0, the halo's first, which need not exist
   char* dst_;

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repro.records import Case, Flags, Op, PencilSetup, Setup, conv_call, load, matmul_call, permute_call
+from repro.records import Case, Flags, Op, PencilSetup, Setup, TensorSpec, conv_call, load, matmul_call, permute_call
 from repro.records.codec import suggestion
 
 _TORCH = "https://github.com/pytorch/pytorch/issues/"
@@ -19,6 +19,10 @@ def _conv(input: tuple[int, ...], weight: tuple[int, ...], dtype: str, **options
 
 def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) -> Setup:
     return Setup(matmul_call(a, b, dtype), **options)
+
+
+def _linear(a: tuple[int, ...], b: tuple[int, ...]) -> Setup:
+    return Setup(replace(matmul_call(a, b, "float32"), bias=TensorSpec.dense(b[-1:], "float32")))
 
 
 def _rounding(setup: Setup, issue: int) -> Case:
@@ -194,7 +198,27 @@ REPORTED = (
     _rounding(_conv((8, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1), 107514),
 )
 
-ALL = (*CORE, *REPORTED)
+# Confirmed by `repro hunt`.
+FOUND = (
+    Case(
+        "conv3d-weight-gradient",
+        "cuDNN computes the weight gradient of a very tall conv3d wrongly",
+        _conv((1, 64, 11, 524281, 9), (24, 64, 2, 5, 2), "float16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        _conv((1, 64, 11, 524280, 9), (24, 64, 2, 5, 2), "float16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        "height 524,280",
+        advice=_GUARD,
+    ),
+    Case(
+        "matmul-thin",
+        "cuBLAS multiplies two rows wrongly by a float32 matrix of 2^32 bytes",
+        _linear((2, 47863), (47863, 22434)),
+        _linear((2, 47862), (47862, 22434)),
+        "k = 47,862",
+        advice=_GUARD,
+    ),
+)
+
+ALL = (*CORE, *REPORTED, *FOUND)
 
 # Imitations, which run only by name.
 MODELS = (

@@ -64,7 +64,15 @@ def is_large(call: Call) -> bool:
 
 def _fits(call: Call, scope: Scope, scale: str) -> bool:
     work = _GPU_WORK[call.input.itemsize] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
-    return call.bytes <= _TENSOR_SHARE * scope.memory and call.work <= work
+    return call.bytes <= _TENSOR_SHARE * scope.memory and (_tiled_work(call) if scope.gpu else call.work) <= work
+
+
+def _tiled_work(call: Call) -> float:
+    """A GPU's tiles are no narrower than this. Without it, a layer of one channel runs so long that it seems hung."""
+    if call.conv is None or call.conv.groups > 1:
+        return call.work
+    c, k = call.input.shape[1], call.output_shape[1]
+    return call.work * max(8 / c, 1) * max(16 / k, 1)
 
 
 def _padded(shape: tuple[int, ...]) -> int:

@@ -24,6 +24,7 @@ from repro.records import Status, Trial
 _SHRINK_SECONDS = 12  # kept back for each finding,
 _SHRINK_SHARE = 0.35  # up to this share of the time
 _CONFIRMATIONS = 3  # calls of one group to try before it is left unconfirmed
+_PATIENCE = 3  # a script waits so many times longer, to tell a hang from a slow call
 _CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
 _LARGE_CPU_SECONDS = 45
 
@@ -150,7 +151,7 @@ class _Search:
     def _script(self, sketch: Sketch, trial: Trial) -> str:
         plan = self._plan
         return writing.script(
-            sketch.setup(plan.memory), trial, plan.target, plan.device, self._timeout(sketch)
+            sketch.setup(plan.memory), trial, plan.target, plan.device, _PATIENCE * self._timeout(sketch)
         )
 
     def _second_opinion(self, sketch: Sketch, trial: Trial) -> tuple[bool, str]:

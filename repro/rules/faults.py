@@ -84,6 +84,12 @@ def _large_outer_products(call: Call, flags: Flags, limit: int) -> bool:
     return gemm.batched and gemm.k == 1 and real and _offsets_wrap(call, flags, limit)
 
 
+def _large_times_thin(call: Call, _: Flags, limit: int) -> bool:
+    gemm = shapes.as_gemm(call)
+    largest = shapes.largest_matmul_elements(call) * call.input.itemsize
+    return call.input.dtype == "float32" and 2 <= min(gemm.m, gemm.n) <= 16 and largest >= 2 * limit
+
+
 # The narrower rule comes first, so that a decision names the most exact cause.
 RULES = (
     Rule(
@@ -105,6 +111,12 @@ RULES = (
         "cuBLAS takes no dimension, batch count or row stride of 2^31 - 1 or more",
         (Op.MATMUL,),
         _long_dimension,
+    ),
+    Rule(
+        "matmul-thin",
+        "cuBLAS multiplies a float32 matrix of 2^32 bytes or more wrongly by a thin one",
+        (Op.MATMUL,),
+        _large_times_thin,
     ),
     Rule(
         "bmm-outer-product",

@@ -113,6 +113,7 @@ void add_tilings(const ConvParams& params, const Device& device, int kernel, Gra
       p.tile_rows = rows;
       if (!lay_out_tile(params, device, p)) continue;
       for (; p.stages >= 2; --p.stages) {
+        if (!gradient_producers(device.tier, p.width).can_fill(p.stages)) continue;
         const double cycles = split_positions(device, p);
         all.push_back({{nullptr, p.works * int64_t{sizeof(float)} * p.part_size()}, kernel, p, cycles});
       }

@@ -17,6 +17,9 @@ constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 // How a kernel stages: with one warpgroup or two that take turns, each thread with `words` in flight.
 struct Producers {
   int warpgroups, words;
+
+  // Each stage of the ring belongs to one of them.
+  bool can_fill(int stages) const { return stages % warpgroups == 0; }
 };
 
 template <class Params>

@@ -241,6 +241,7 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
         Stencil& p = piece->stencil;
         piece->kernel = kernel;
         for (p.stages = 2; p.stages <= std::min(stages_that_fit(p.stage_slots(), device), 4); ++p.stages) {
+          if (!stencil_producers(device.tier, p.shape).can_fill(p.stages)) continue;
           piece->cycles = estimate(p, device);
           all.push_back(*piece);
         }
