@@ -209,6 +209,22 @@ FOUND = (
         advice=_GUARD,
     ),
     Case(
+        "conv2d-strided",
+        "cuDNN computes a large strided conv2d wrongly",
+        _conv((1, 8, 12100, 22185), (23, 8, 2, 2), "float16", stride=2, bias=True),
+        _conv((1, 8, 6000, 22185), (23, 8, 2, 2), "float16", stride=2, bias=True),
+        "height 6000",
+        advice=_GUARD,
+    ),
+    Case(
+        "conv2d-weight-gradient-hang",
+        "The weight gradient of a large conv2d with one channel hangs",
+        _conv((2, 1, 282273, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), op=Op.CONV_GRAD_WEIGHT),
+        _conv((2, 1, 282272, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), op=Op.CONV_GRAD_WEIGHT),
+        "height 282,272",
+        advice=_GUARD,
+    ),
+    Case(
         "matmul-thin",
         "cuBLAS multiplies two rows wrongly by a float32 matrix of 2^32 bytes",
         _linear((2, 47863), (47863, 22434)),

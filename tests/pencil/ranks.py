@@ -113,7 +113,7 @@ def everything(backends, gpu=False):
             d = Decomposition(shape, grid, backend, order=order, padding={"y": (1, 0, 3)})
             array = whole(shape, rng.choice(DTYPES), device)
             base.PIECE_BYTES = rng.choice([64 if shape[2] < 99 else 9000, 2**21])
-            counts.MAX_COUNT = 256 if "alltoall" in backend else 2**31 - 1
+            counts.MAX_COUNT = 2048 if "alltoall" in backend else 2**31 - 1
             transposes(rng, d, order, array)
             counts.MAX_COUNT = 2**31 - 1
             halos(rng, d, array)

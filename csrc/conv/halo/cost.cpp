@@ -39,7 +39,7 @@ struct StageCost {
     const int64_t rounds = ceil_div(w.items, kWarpgroup);
     const int64_t batches = ceil_div(rounds, batch_items(producers.words));
     const bool slots = w.load == Load::kSlots;
-    const double per_round = slots ? 170 : 290;
+    const double per_round = slots ? 310 : 290;
     const double time = batches * (slots ? 720.0 : 1500.0) + rounds * per_round;
     filling += filling > 0 ? time : time * (batches - 1) / batches + rounds * 29;
     producer += time / producers.warpgroups;
@@ -51,7 +51,7 @@ struct StageCost {
     const double touched = all / run * (run / 128 + (slots && !whole ? 1 - run / 128 : 1.6));
     lines += touched;
     bytes += all + all / run * 34;
-    shared += w.items * (slots ? 1.1 : 0.66) + touched * 0.61;
+    shared += w.items * (slots ? 0.85 : 0.66) + touched * 0.61;
   }
 
   double cycles(int stages, int shared_bytes) const {
@@ -83,7 +83,7 @@ double store_cycles(const Stencil& p) {
       p.store == Store::kRuns ? p.shape.run() : std::min(1 << static_cast<int>(p.store), p.shape.tiles);
   // Lanes with no channel to store take as long as the others.
   const int lanes = std::min(ceil_div(channels, p.shape.run()), 4);
-  double cycles = 92 + values / (8.0 * lanes * together) * (p.store == Store::kRuns ? 8.1 : 4.7);
+  double cycles = 92 + values / (8.0 * lanes * together) * (p.store == Store::kRuns ? 4.4 : 4.7);
   if (p.store == Store::kPairs || p.store == Store::kScalars) {  // each row ends in parts of sectors
     cycles += channels * (128.0 / p.tile_slots) * 6.4;
   }
