@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from repro import ops, records
@@ -74,3 +75,12 @@ def test_variants_take_turns_and_slow_ones_get_fewer_samples():
     timings = timing.compare(samplers, rounds=4)
     assert order[3:7] == [1, 2, 2, 1]
     assert [(each.median, each.samples) for each in timings.values()] == [(1, 4), (2, 4), (5000, 1)]
+
+
+@pytest.mark.gpu
+def test_a_row_on_the_default_gpu_names_its_kernel():
+    from repro.bench import measure, workloads
+
+    rows = [workloads.gemm("small", (256, 256, 256), "float16", "NT")]
+    *_, result = measure.benchmark(rows, measure.Options(torch.device("cuda"), rounds=1))
+    assert (result.rows[0].problem, result.rows[0].kernel[:4]) == ("", "gemm")
