@@ -21,7 +21,7 @@ run: install
 	$(BIN)/repro run 01_cudnn_conv3d --again --ignore-verdicts --out "$(OUT)"
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: install
 	$(BIN)/ruff check

@@ -12,4 +12,5 @@ dependencies:
   - cuda-nvcc=12.9
   - cuda-cudart-static
   - cuda-cccl
+  - openmpi
   - jupyterlab

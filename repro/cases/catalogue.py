@@ -6,7 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repro.records import Case, Flags, Op, PencilSetup, Setup, TensorSpec, conv_call, load, matmul_call, permute_call
+from repro.records import (
+    Case,
+    Flags,
+    Op,
+    PencilSetup,
+    Setup,
+    TensorSpec,
+    conv_call,
+    load,
+    matmul_call,
+    permute_call,
+)
 from repro.records.codec import suggestion
 
 _TORCH = "https://github.com/pytorch/pytorch/issues/"

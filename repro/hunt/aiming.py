@@ -64,7 +64,9 @@ def is_large(call: Call) -> bool:
 
 def _fits(call: Call, scope: Scope, scale: str) -> bool:
     work = _GPU_WORK[call.input.itemsize] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
-    return call.bytes <= _TENSOR_SHARE * scope.memory and (_tiled_work(call) if scope.gpu else call.work) <= work
+    return (
+        call.bytes <= _TENSOR_SHARE * scope.memory and (_tiled_work(call) if scope.gpu else call.work) <= work
+    )
 
 
 def _tiled_work(call: Call) -> float:

@@ -63,7 +63,9 @@ def _tier(capability: tuple[int, int], device: torch.device) -> int:
     if overrides().tier != BEST_TIER:
         return overrides().tier
     if device.type == "cuda":
-        return int(binding.load().best_tier(torch.cuda.current_device() if device.index is None else device.index))
+        return int(
+            binding.load().best_tier(torch.cuda.current_device() if device.index is None else device.index)
+        )
     return TIERS["sm90" if capability == (9, 0) else "sm80" if capability >= (8, 0) else "general"]
 
 
