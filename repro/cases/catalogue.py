@@ -237,7 +237,7 @@ FOUND = (
     ),
     Case(
         "matmul-thin",
-        "cuBLAS multiplies two rows wrongly by a float32 matrix of 2^32 bytes",
+        "cuBLAS adds the bias wrongly to two rows times a matrix of 2^30 elements",
         _linear((2, 47863), (47863, 22434)),
         _linear((2, 47862), (47862, 22434)),
         "k = 47,862",

@@ -70,7 +70,7 @@ def _fits(call: Call, scope: Scope, scale: str) -> bool:
 
 
 def _tiled_work(call: Call) -> float:
-    """A GPU's tiles are no narrower than this. Without it, a layer of one channel runs so long that it seems hung."""
+    """As a GPU's tiles pad it. Else a layer of one channel is drawn so large that it seems to hang."""
     if call.conv is None or call.conv.groups > 1:
         return call.work
     c, k = call.input.shape[1], call.output_shape[1]

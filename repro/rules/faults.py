@@ -84,10 +84,11 @@ def _large_outer_products(call: Call, flags: Flags, limit: int) -> bool:
     return gemm.batched and gemm.k == 1 and real and _offsets_wrap(call, flags, limit)
 
 
-def _large_times_thin(call: Call, _: Flags, limit: int) -> bool:
-    gemm = shapes.as_gemm(call)
-    largest = shapes.largest_matmul_elements(call) * call.input.itemsize
-    return call.input.dtype == "float32" and 2 <= min(gemm.m, gemm.n) <= 16 and largest >= 2 * limit
+def _few_rows_with_bias(call: Call, _: Flags, limit: int) -> bool:
+    assert call.weight is not None
+    large = call.weight.span >= limit // 2 and call.weight.strides[-1] == 1
+    wide_type = call.input.dtype in ("float32", "float64")
+    return call.bias is not None and wide_type and large and 2 <= shapes.as_gemm(call).m < 16
 
 
 # The narrower rule comes first, so that a decision names the most exact cause.
@@ -114,9 +115,9 @@ RULES = (
     ),
     Rule(
         "matmul-thin",
-        "cuBLAS multiplies a float32 matrix of 2^32 bytes or more wrongly by a thin one",
+        "cuBLAS adds the bias wrongly to a few rows times a matrix of 2^30 elements or more",
         (Op.MATMUL,),
-        _large_times_thin,
+        _few_rows_with_bias,
     ),
     Rule(
         "bmm-outer-product",

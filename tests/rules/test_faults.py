@@ -7,7 +7,9 @@ import torch
 
 import repro
 from repro import rules
-from repro.records import Flags, Op, TensorSpec, conv_call, matmul_call
+from repro.cases import catalogue
+from repro.records import Call, Flags, Op, TensorSpec, conv_call, matmul_call
+from repro.rules import select
 from repro.system.loaded import Stack
 
 H100 = Stack(torch="2.11.0+cu130", cudnn="9.14.0", gpu="H100", capability=(9, 0))
@@ -161,3 +163,42 @@ def test_explain_takes_meta_tensors_and_another_stack():
     assert repro.explain(repro.transpose, torch.zeros(2, 3), 0, 1).backend == "torch"
     with pytest.raises(ValueError, match="cannot explain relu"):
         repro.explain(torch.relu, x)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "dtype", "bias", "order", "fires"),
+    [
+        (2, 47863, "float32", True, (0, 1), True),
+        (9, 96000, "float64", True, (0, 1), True),
+        (2, 47862, "float32", True, (0, 1), False),
+        (2, 47863, "float32", False, (0, 1), False),
+        (2, 47863, "float32", True, (1, 0), False),
+        (2, 95730, "bfloat16", True, (0, 1), False),
+        (1, 47863, "float32", True, (0, 1), False),
+        (16, 47863, "float32", True, (0, 1), False),
+    ],
+)
+def test_the_bias_of_a_thin_product(m, k, dtype, bias, order, fires):
+    a, b = TensorSpec.dense((m, k), dtype), TensorSpec.dense((k, 22434), dtype, order)
+    call = Call(Op.MATMUL, a, b, TensorSpec.dense((22434,), dtype) if bias else None)
+    assert RULE["matmul-thin"].applies(call, H100) == fires
+
+
+@pytest.mark.parametrize("case", [*catalogue.CORE, *catalogue.FOUND], ids=lambda case: case.name)
+def test_every_live_fault_is_forbidden(case):
+    assert any(rule.applies(case.trigger.call, H100) for rule in RULE.values())
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options", "backend"),
+    [
+        ((2, 32, 96, 96, 96), (32, 32, 3, 3, 3), {}, "native"),
+        ((1, 192, 6, 300, 600), (192, 192, 3, 3, 3), {}, "native"),
+        ((1, 192, 6, 300, 600), (192, 192, 3, 3, 3), {"channels_last": True}, "torch"),
+        ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
+        ((1, 16, 8, 16, 16), (16, 16, 3, 3, 3), {}, "torch"),
+        ((1, 256, 20, 700, 1200), (256, 256, 3, 3, 3), {"channels_last": True, "stride": 2}, "split"),
+    ],
+)
+def test_auto_takes_ours_only_where_it_is_faster(x, w, options, backend):
+    assert select(conv_call(x, w, "bfloat16", **options), H100, kernel="stencil_sm90").backend == backend

@@ -23,8 +23,6 @@ struct Engine;
 
 template <>
 struct Engine<Tier::kSm90> {
-  static constexpr int kArrivals = 1;  // of a warp at a barrier
-
   static REPRO_DEVICE void wait(uint32_t barrier, uint32_t parity) { ptx::mbarrier_wait(barrier, parity); }
   static REPRO_DEVICE void publish() { ptx::fence_proxy_async(); }
   static REPRO_DEVICE void begin() { ptx::wgmma_fence(); }
@@ -42,8 +40,6 @@ struct Engine<Tier::kSm90> {
 
 template <>
 struct Engine<Tier::kSm80> {
-  static constexpr int kArrivals = 32;  // each lane answers for its own reads
-
   static REPRO_DEVICE void wait(uint32_t barrier, uint32_t parity) {
     asm volatile(
         "{.reg .pred p;\n"
@@ -92,8 +88,8 @@ class Ring {
   REPRO_DEVICE Ring(int stages, int stage_slots, int consumers, int extra, bool zeroed)
       : stages_(stages), stage_slots_(stage_slots) {
     if (threadIdx.x < stages) {
-      ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), 4 * kArrivals + extra);
-      ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), 4 * kArrivals * consumers);
+      ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), 4 + extra);
+      ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), 4 * consumers);
       control().held[threadIdx.x] = -1;
     }
     if (zeroed) {
@@ -125,8 +121,6 @@ class Ring {
   }
 
  private:
-  static constexpr int kArrivals = Engine<kTier>::kArrivals;
-
   static REPRO_DEVICE Control& control() {
     extern __shared__ Control shared[];
     return *shared;
@@ -134,7 +128,7 @@ class Ring {
 
   static REPRO_DEVICE void arrive(uint32_t barrier) {
     __syncwarp();
-    if (threadIdx.x % 32 < kArrivals) ptx::mbarrier_arrive(barrier);
+    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
   }
 
   REPRO_DEVICE uint32_t empty() const { return ptx::shared_address(&control().empty[stage_]); }
