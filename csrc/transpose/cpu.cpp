@@ -153,7 +153,7 @@ void prefer_huge_pages(const CopyLayout& layout) {
   }
   constexpr int64_t kPage = 2 << 20;
   const int64_t head = -reinterpret_cast<uintptr_t>(layout.dst) % kPage;
-  if (bytes >= 4 * kUncachedBytes) madvise(layout.dst + head, (bytes - head) / kPage * kPage, MADV_HUGEPAGE);
+  if (bytes >= 32 * kPage) madvise(layout.dst + head, (bytes - head) / kPage * kPage, MADV_HUGEPAGE);
 }
 
 }  // namespace

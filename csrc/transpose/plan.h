@@ -37,8 +37,8 @@ struct CopyPlan {
   int element_bytes;
   int shared_bytes;
   int64_t blocks;
-  int64_t row_bytes;   // kRows
-  Divisor row_chunks;  // kRows: the most aligned chunks of the destination that a row touches
+  int64_t row_bytes;    // kRows
+  Divisor row_chunks;   // kRows: the most aligned chunks of the destination that a row touches
   const char* src_end;  // of the tiled kernels
   CopyTile tile;
   Odometer places;  // of elements, rows or tiles

@@ -19,7 +19,8 @@ class TileCopy {
   static constexpr int kChunk = sizeof(Chunk), kBytes = sizeof(E), kCount = kChunk / kBytes;
 
  public:
-  REPRO_HD TileCopy(const CopyPlan& plan, int64_t block, char* shared) : tile_(plan.tile), end_(plan.src_end), shared_(shared) {
+  REPRO_HD TileCopy(const CopyPlan& plan, int64_t block, char* shared)
+      : tile_(plan.tile), end_(plan.src_end), shared_(shared) {
     const Place place = plan.places[block];
     src_ = plan.src + place.src - tile_.halo * tile_.y.src_stride;
     dst_ = plan.dst + place.dst;

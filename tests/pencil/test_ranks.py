@@ -9,7 +9,7 @@ from repro.pencil import launching
 from repro.pencil.geometry import grids
 from tests.pencil import ranks as each_rank
 
-MPI_BACKENDS = ["auto", "mpi-alltoall", "mpi-alltoallv"]
+MPI_BACKENDS = ["auto", "mpi", "mpi-alltoall", "mpi-alltoallv"]
 
 
 @pytest.fixture(params=[False, True], ids=["torchrun", "mpirun"])
@@ -34,7 +34,7 @@ def test_transposes_halos_gradients_and_bad_input(mpi, ranks):
 def test_a_count_and_an_offset_past_2_to_the_31(mpi):
     if psutil.virtual_memory().available < 14 * 2**30:
         pytest.skip("needs 14 GiB of free memory")
-    backends = ["auto", "mpi-alltoallv"] if mpi else ["auto"]
+    backends = ["auto", "mpi", "mpi-alltoallv"] if mpi else ["auto"]
     assert min(launching.launch("tests.pencil.ranks:past_2_to_the_31", 2, backends, mpi=mpi)) > 2**31
 
 

@@ -13,7 +13,7 @@ from repro.pencil.workspace import Workspace
 
 __all__ = ["BACKENDS", "LostRank", "Transport", "check", "choose", "world"]
 
-BACKENDS = ("auto", "gloo", "nccl", "nvshmem", "mpi", "mpi-alltoall", "mpi-alltoallv")
+BACKENDS = ("auto", "gloo", "nccl", "nvshmem", "mpi", "mpi-alltoall", "mpi-alltoallv", "mpi-shared")
 _MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 
@@ -47,6 +47,8 @@ def check(backend: str, ranks: World) -> None:
         raise ValueError(
             f"backend {backend!r} needs ranks that mpirun has started, and these are torch.distributed's"
         )
+    if backend == "mpi-shared" and ranks.size > 1 and not ranks.shares_memory:
+        raise ValueError("backend 'mpi-shared' needs all ranks on one node, and 8 MiB of /dev/shm for each")
 
 
 def choose(backend: str, ranks: World, device: torch.device, workspace: Workspace) -> Transport:
@@ -68,7 +70,12 @@ def choose(backend: str, ranks: World, device: torch.device, workspace: Workspac
         return Shmem(ranks, device)
     if backend in ("gloo", "nccl"):
         return distributed.Distributed(ranks, device if backend == "nccl" else CPU, workspace)
-    from repro.pencil.transports import mpi, mpi_collective
+    from repro.pencil.transports import mpi, mpi_collective, mpi_shared
 
-    kinds = {"mpi-alltoall": mpi_collective.Alltoall, "mpi-alltoallv": mpi_collective.Alltoallv}
+    kinds: dict[str, type[Transport]] = {
+        "auto": mpi_shared.SharedWindow if ranks.shares_memory and device == CPU else mpi.PointToPoint,
+        "mpi-shared": mpi_shared.SharedWindow,
+        "mpi-alltoall": mpi_collective.Alltoall,
+        "mpi-alltoallv": mpi_collective.Alltoallv,
+    }
     return kinds.get(backend, mpi.PointToPoint)(ranks, CPU, workspace)

@@ -28,6 +28,7 @@ class World:
     """The ranks that were started together. By itself, a process that was started alone."""
 
     rank, size, timeout = 0, 1, math.inf
+    shares_memory = False
 
     def maxima(self, values: Sequence[int]) -> list[int]:
         """Element by element, over all ranks."""

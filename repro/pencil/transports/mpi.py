@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,22 +15,36 @@ from mpi4py import MPI
 from torch import Tensor
 
 from repro.pencil.counts import narrow
-from repro.pencil.transports.base import Blocks, LostRank, Transport, World
+from repro.pencil.transports.base import PIECE_BYTES, Blocks, LostRank, Transport, World
 
+SLOT_BYTES = PIECE_BYTES
 _LARGE_PLANE = 2**17  # bytes
 _LONG_ROW = 512  # bytes from which MPI reads rows where they lie faster than we could pack them
 
 
 @functools.cache
-def _communicator() -> MPI.Comm:
+def communicator() -> MPI.Comm:
     """One of our own, so that our messages never mix with the program's."""
     return MPI.COMM_WORLD.Dup()
 
 
+@functools.cache
+def _shares_memory() -> bool:
+    """Whether all ranks are on one node, with room for a slot each."""
+    ranks = communicator().size
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2 * ranks * SLOT_BYTES
+    return bool(
+        communicator().allreduce(
+            communicator().Split_type(MPI.COMM_TYPE_SHARED).size == ranks and roomy, MPI.LAND
+        )
+    )
+
+
 class MpiWorld(World):
     def __init__(self, timeout: float) -> None:
-        self.communicator = _communicator()
+        self.communicator = communicator()
         self.rank, self.size, self.timeout = self.communicator.rank, self.communicator.size, timeout
+        self.shares_memory = _shares_memory()
 
     def wait(self, requests: Sequence[MPI.Request]) -> None:
         deadline = time.monotonic() + self.timeout
@@ -79,11 +94,7 @@ class PointToPoint(Transport):
         )
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        communicator = self.world.communicator
-        requests = [
-            communicator.Irecv(part, peer) for peer, wire in receives.items() for part in _messages(wire)
-        ]
-        requests += [
-            communicator.Isend(part, peer) for peer, wire in sends.items() for part in _messages(wire)
-        ]
+        comm = self.world.communicator
+        requests = [comm.Irecv(part, peer) for peer, wire in receives.items() for part in _messages(wire)]
+        requests += [comm.Isend(part, peer) for peer, wire in sends.items() for part in _messages(wire)]
         return functools.partial(self.world.wait, requests)

@@ -1,0 +1,84 @@
+"""Ranks on one node, through an MPI shared-memory window.
+
+A rank packs a piece into its slot, and its peer unpacks straight from there while it is in cache. That is
+one copy less than a message takes. Empty messages say when a slot is full, and when it is free again.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from repro.pencil.transports.base import Exchange
+from repro.pencil.transports.mpi import SLOT_BYTES, PointToPoint, communicator
+from repro.pencil.workspace import move, shaped
+
+_FULL, _FREE = 1, 2  # tags
+_NOTHING = [None, 0, MPI.BYTE]
+
+
+@functools.cache
+def _window() -> tuple[MPI.Win, list[Tensor]]:
+    """And each rank's slot. The first call is collective."""
+    window = MPI.Win.Allocate_shared(SLOT_BYTES, comm=communicator())
+    window.Lock_all(MPI.MODE_NOCHECK)
+    with torch.inference_mode(False):
+        slots = [
+            torch.frombuffer(window.Shared_query(rank)[0], dtype=torch.uint8)
+            for rank in range(communicator().size)
+        ]
+    return window, slots
+
+
+class SharedWindow(PointToPoint):
+    def prepare(self, exchange: Exchange) -> Callable[[], None]:
+        run = super().prepare(exchange)
+
+        def open_and_run() -> None:
+            _window()
+            run()
+
+        return open_and_run
+
+    def _room(self, block: Tensor) -> int:
+        return 0
+
+    def _round(self, index: int, outgoing: Any, incoming: Any, own: tuple[Tensor, Tensor] | None) -> None:
+        (window, slots), world = _window(), self.world
+        # By how far apart two ranks are. All take those distances in rising order, so none waits in a circle.
+        sends = {
+            (peer - world.rank) % world.size: pieces[index]
+            for peer, (pieces, _) in outgoing.items()
+            if index < len(pieces)
+        }
+        receives = {
+            (world.rank - peer) % world.size: pieces[index]
+            for peer, (pieces, _) in incoming.items()
+            if index < len(pieces)
+        }
+        for distance in sorted({*sends, *receives}):
+            ahead, behind, pending = (
+                (world.rank + distance) % world.size,
+                (world.rank - distance) % world.size,
+                [],
+            )
+            if (piece := sends.get(distance)) is not None:
+                move(piece, shaped(slots[world.rank], piece))
+                window.Sync()
+                pending += [
+                    world.communicator.Isend(_NOTHING, ahead, _FULL),
+                    world.communicator.Irecv(_NOTHING, ahead, _FREE),
+                ]
+            if (piece := receives.get(distance)) is not None:
+                world.wait([world.communicator.Irecv(_NOTHING, behind, _FULL)])
+                window.Sync()
+                move(shaped(slots[behind], piece), piece)
+                pending.append(world.communicator.Isend(_NOTHING, behind, _FREE))
+            world.wait(pending)
+        if own:
+            move(*own)
