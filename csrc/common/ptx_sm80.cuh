@@ -112,27 +112,6 @@ REPRO_DEVICE unsigned pack<BF16>(float low, float high) {
   return pair;
 }
 
-// The value of one stored element.
-template <class T>
-REPRO_DEVICE float unpack(typename T::Bits bits);
-
-template <>
-REPRO_DEVICE float unpack<F16>(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-template <>
-REPRO_DEVICE float unpack<BF16>(unsigned short bits) {
-  return __uint_as_float(static_cast<unsigned>(bits) << 16);
-}
-
-template <>
-REPRO_DEVICE float unpack<TF32>(unsigned bits) {
-  return __uint_as_float(bits);
-}
-
 // Rounds a float's bits to the nearest TF32. The tensor cores would truncate, which biases long sums toward
 // zero.
 REPRO_DEVICE unsigned round_tf32(unsigned bits) {

@@ -23,15 +23,6 @@ REPRO_DEVICE bool elect_one() {
 // This thread's warp in a 1-D block, as a value that the compiler knows to be uniform.
 REPRO_DEVICE int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
-// Barriers 1 to 15 among `threads` threads (whole warps); 0 is __syncthreads().
-REPRO_DEVICE void named_barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-REPRO_DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
 // A whole warpgroup sets its registers per thread: a multiple of 8 from 24 to 256.
 template <int kRegisters>
 REPRO_DEVICE void setmaxnreg_inc() {
@@ -90,11 +81,6 @@ REPRO_DEVICE void mbarrier_arrive_cluster(uint32_t barrier, uint32_t rank) {
 REPRO_DEVICE void mbarrier_arrive_expect(uint32_t barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
-}
-
-// Arrives once this thread's earlier cp_async() copies have landed. It is one of the counted arrivals.
-REPRO_DEVICE void mbarrier_arrive_after_cp_async(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 // Waits until the phase of this parity is complete. On a fresh barrier, parity 1 passes at once.
@@ -157,64 +143,28 @@ REPRO_DEVICE void bulk_load(uint32_t target, const void* source, uint32_t bytes,
       : "memory");
 }
 
-// Writes `target` and signals `barrier` in each block whose rank's bit is set in `blocks`.
-REPRO_DEVICE void bulk_load_multicast(uint32_t target, const void* source, uint32_t bytes, uint32_t barrier,
-                                      uint16_t blocks) {
+// One box of a tensor map of rank 3, at coordinates given innermost first. Outside the tensor it gives zeros,
+// which count as bytes.
+REPRO_DEVICE void tensor_load(uint32_t target, const CUtensorMap& map, const int (&c)[3], uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, "
-      "[%3], %4;" ::"r"(target),
-      "l"(source), "r"(bytes), "r"(barrier), "h"(blocks)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5}], "
+      "[%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(c[0]), "r"(c[1]), "r"(c[2])
       : "memory");
 }
 
-REPRO_DEVICE void bulk_store(void* target, uint32_t source, uint32_t bytes) {
-  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target), "r"(source),
-               "r"(bytes)
-               : "memory");
+// Writes `target` and signals `barrier` in each block whose rank's bit is set in `blocks`.
+REPRO_DEVICE void tensor_load_multicast(uint32_t target, const CUtensorMap& map, const int (&c)[3],
+                                        uint32_t barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%4,%5,%6}], [%2], %3;" ::"r"(target),
+      "l"(&map), "r"(barrier), "h"(blocks), "r"(c[0]), "r"(c[1]), "r"(c[2])
+      : "memory");
 }
-
-// tensor_load, tensor_load_multicast and tensor_store move one box of a tensor map of rank 2 to 5, at
-// coordinates given innermost first. Outside the tensor, a load gives zeros (which count as bytes) and a
-// store writes nothing.
-#define REPRO_TENSOR_COPIES(rank, at, ...)                                                                 \
-  REPRO_DEVICE void tensor_load(uint32_t target, const CUtensorMap& map, const int (&c)[rank],             \
-                                uint32_t barrier) {                                                        \
-    asm volatile("cp.async.bulk.tensor." #rank                                                             \
-                 "d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " at                    \
-                 "], [%2];" ::"r"(target),                                                                 \
-                 "l"(&map), "r"(barrier), "n"(0), __VA_ARGS__                                              \
-                 : "memory");                                                                              \
-  }                                                                                                        \
-  REPRO_DEVICE void tensor_load_multicast(uint32_t target, const CUtensorMap& map, const int (&c)[rank],   \
-                                          uint32_t barrier, uint16_t blocks) {                             \
-    asm volatile("cp.async.bulk.tensor." #rank                                                             \
-                 "d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1, " at \
-                 "], [%2], %3;" ::"r"(target),                                                             \
-                 "l"(&map), "r"(barrier), "h"(blocks), __VA_ARGS__                                         \
-                 : "memory");                                                                              \
-  }                                                                                                        \
-  REPRO_DEVICE void tensor_store(const CUtensorMap& map, const int (&c)[rank], uint32_t source) {          \
-    asm volatile("cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group [%1, " at                  \
-                 "], [%0];" ::"r"(source),                                                                 \
-                 "l"(&map), "n"(0), "n"(0), __VA_ARGS__                                                    \
-                 : "memory");                                                                              \
-  }
-REPRO_TENSOR_COPIES(2, "{%4,%5}", "r"(c[0]), "r"(c[1]))
-REPRO_TENSOR_COPIES(3, "{%4,%5,%6}", "r"(c[0]), "r"(c[1]), "r"(c[2]))
-REPRO_TENSOR_COPIES(4, "{%4,%5,%6,%7}", "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]))
-REPRO_TENSOR_COPIES(5, "{%4,%5,%6,%7,%8}", "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]))
-#undef REPRO_TENSOR_COPIES
 
 REPRO_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
-REPRO_DEVICE void bulk_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until at most kPending of this thread's committed stores still read shared memory.
-template <int kPending>
-REPRO_DEVICE void bulk_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 // The inverse of ldmatrix(), for 2 or 4 matrices.

@@ -15,13 +15,6 @@ REPRO_DEVICE uint64_t descriptor(uint32_t address, uint32_t leading_bytes, uint3
   return uint64_t{high} << 32 | low;
 }
 
-// No swizzle. The operand is made of core matrices of 128 contiguous bytes: 8 rows of 16 bytes along K, or,
-// when transposed, 8 values of k with 16 bytes along M or N. Their neighbours along K lie `k_step` bytes
-// away, and along M or N `mn_step` bytes. All three arguments are multiples of 16.
-REPRO_DEVICE uint64_t plain_descriptor(uint32_t address, uint32_t k_step, uint32_t mn_step) {
-  return descriptor(address, k_step, mn_step, 0);
-}
-
 // Rows of kRowBytes (32, 64 or 128), swizzled as TMA does it, in a tile aligned to 8 rows. A row runs along
 // K. In a transposed operand it runs along M or N instead, and the next kRowBytes of M or N lie `mn_step`
 // bytes away. Groups of 8 rows lie `group_step` bytes apart.

@@ -12,7 +12,7 @@ namespace repro::halo {
 template <class T>
 using Operands = std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>;
 
-// A matrix in shared memory, in slots.
+// A matrix in shared memory, in slots. Its two words are those of a wgmma descriptor with no swizzle.
 struct Tile {
   uint32_t start;  // its first slot; in the high half, how far on the second half of the sum's 16 terms lies
   uint32_t step;   // between groups of 8 rows or columns
