@@ -23,7 +23,7 @@ _LONG_ROW = 512  # bytes from which MPI reads rows where they lie faster than we
 
 
 @functools.cache
-def communicator() -> MPI.Comm:
+def communicator() -> MPI.Intracomm:
     """One of our own, so that our messages never mix with the program's."""
     return MPI.COMM_WORLD.Dup()
 
