@@ -21,7 +21,7 @@ run: install
 	$(BIN)/repro run 01_cudnn_conv3d --again --ignore-verdicts --out "$(OUT)"
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check

@@ -62,6 +62,7 @@ def test_with_nothing_downloaded_they_name_the_parameter(tmp_path, monkeypatch, 
         assert text.count(" | 64 | ") == 5  # HMMA in each sm_80 main loop
 
 
+@pytest.mark.slow
 def test_int32_counts(tmp_path):
     if reason := launching.missing_mpi():
         pytest.skip(reason)

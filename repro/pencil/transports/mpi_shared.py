@@ -19,20 +19,22 @@ from repro.pencil.transports.mpi import SLOT_BYTES, PointToPoint, communicator
 from repro.pencil.workspace import move, shaped
 
 _FULL, _FREE = 1, 2  # tags
+_LINE = 64  # bytes
 _NOTHING = [None, 0, MPI.BYTE]
 
 
 @functools.cache
 def _window() -> tuple[MPI.Win, list[Tensor]]:
     """And each rank's slot. The first call is collective."""
-    window = MPI.Win.Allocate_shared(SLOT_BYTES, comm=communicator())
+    window = MPI.Win.Allocate_shared(SLOT_BYTES + _LINE, comm=communicator())
     window.Lock_all(MPI.MODE_NOCHECK)
     with torch.inference_mode(False):
         slots = [
             torch.frombuffer(window.Shared_query(rank)[0], dtype=torch.uint8)
             for rank in range(communicator().size)
         ]
-    return window, slots
+    # MPI aligns a window to less than complex128 needs. Every rank maps it at the same place in a page.
+    return window, [slot[-slot.data_ptr() % _LINE :] for slot in slots]
 
 
 class SharedWindow(PointToPoint):
