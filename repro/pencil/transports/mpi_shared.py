@@ -28,13 +28,10 @@ def _window() -> tuple[MPI.Win, list[Tensor]]:
     """And each rank's slot. The first call is collective."""
     window = MPI.Win.Allocate_shared(SLOT_BYTES + _LINE, comm=communicator())
     window.Lock_all(MPI.MODE_NOCHECK)
-    with torch.inference_mode(False):
-        slots = [
-            torch.frombuffer(window.Shared_query(rank)[0], dtype=torch.uint8)
-            for rank in range(communicator().size)
-        ]
+    memories = [window.Shared_query(rank)[0] for rank in range(communicator().size)]
     # MPI aligns a window to less than complex128 needs. Every rank maps it at the same place in a page.
-    return window, [slot[-slot.data_ptr() % _LINE :] for slot in slots]
+    with torch.inference_mode(False):
+        return window, [torch.frombuffer(m, dtype=torch.uint8, offset=-m.address % _LINE) for m in memories]
 
 
 class SharedWindow(PointToPoint):
