@@ -143,13 +143,21 @@ REPRO_DEVICE void bulk_load(uint32_t target, const void* source, uint32_t bytes,
       : "memory");
 }
 
-// One box of a tensor map of rank 3, at coordinates given innermost first. Outside the tensor it gives zeros,
-// which count as bytes.
+// One box of a tensor map of rank 3 or 5, at coordinates given innermost first. Outside the tensor it gives
+// zeros, which count as bytes.
 REPRO_DEVICE void tensor_load(uint32_t target, const CUtensorMap& map, const int (&c)[3], uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3,%4,%5}], "
       "[%2];" ::"r"(target),
       "l"(&map), "r"(barrier), "r"(c[0]), "r"(c[1]), "r"(c[2])
+      : "memory");
+}
+
+REPRO_DEVICE void tensor_load(uint32_t target, const CUtensorMap& map, const int (&c)[5], uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], "
+      "[%1, {%3,%4,%5,%6,%7}], [%2];" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4])
       : "memory");
 }
 

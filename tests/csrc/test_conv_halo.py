@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from repro.system import native
-from tests.csrc.convolutions import FORWARD, GRAD_WEIGHT, PASSES, Conv, check_all_passes, scattered
+from tests.csrc.convolutions import FORWARD, GRAD_WEIGHT, PASSES, Conv, check_all_passes, integers, scattered
 
 pytestmark = pytest.mark.native
 
@@ -72,6 +72,40 @@ def test_wide_layers(device, tier, channels):
     conv = Tiled((1, channels[0], 4, 9, 36), (*channels[::-1], 3, 3, 3), padding=(1, 1, 1), tier=tier)
     check_all_passes(conv, torch.bfloat16, device, lambda t: t.to(device, torch.bfloat16))
     assert all(conv.taken)
+
+
+def channels_last(values, device):
+    values = values.to(device, torch.bfloat16)
+    return values.contiguous(memory_format=torch.channels_last_3d) if values.dim() == 5 else values
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("inputs", "groups"), [(16, 1), (24, 1), (72, 1), (24, 2), (32, 2)])
+def test_channels_last_layers_in_many_tilings(device, tier, stride, inputs, groups):
+    rng = random.Random(inputs)
+    shapes = (2, inputs * groups, 3, 11, 21), (16 * groups, inputs, 3, 3, 3)
+    for choice in (0, *rng.sample(range(1000), 3 if device == "cpu" else 0)):
+        conv = Tiled(*shapes, (stride,) * 3, (1, 1, 1), (1, 1, 1), groups, tier, choice)
+        check_all_passes(conv, torch.bfloat16, device, lambda values: channels_last(values, device))
+        assert all(conv.taken)
+
+
+def test_a_nan_in_one_group_stays_out_of_the_next(device, tier):
+    conv = Tiled((1, 48, 3, 9, 20), (32, 24, 3, 3, 3), groups=2, tier=tier)
+    x, w, y = (channels_last(torch.ones(shape), device) for shape in (conv.x, conv.w, (1, 32, 1, 7, 18)))
+    x[:, 24:] = math.nan
+    conv.run([x, w, y], FORWARD)
+    assert (y[:, :16] == 24 * 27).all() and y[:, 16:].isnan().all()
+
+
+@pytest.mark.parametrize("dim", [0, 2])
+def test_channels_last_strides_past_2_to_the_32(device, tier, dim):
+    conv = Tiled((2 if dim == 0 else 1, 16, 2, 8, 32), (16, 16, 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    x, w = (channels_last(integers(shape), device) for shape in (conv.x, conv.w))
+    strides = [2**32 + 8 if d == dim else stride for d, stride in enumerate(x.stride())]
+    far, y = x.new_empty(2**32 + 2**20).as_strided(x.shape, strides).copy_(x), torch.empty_like(x)
+    conv.run([far, w, y], FORWARD)
+    assert torch.equal(y, torch.conv3d(x.double(), w.double(), padding=1).bfloat16())
 
 
 @pytest.mark.parametrize("which", PASSES)

@@ -22,12 +22,13 @@ int l1_kilobytes(int shared_bytes) {
 }
 
 struct StageCost {
-  double tensor = 0;    // the tensor cores' time
-  double shared = 0;    // the time of shared memory and L1
-  double producer = 0;  // a producer's instructions and waits
-  double filling = 0;   // the part of those that needs the stage to be empty
-  double lines = 0;     // of L1, which loads hold while they are in flight
-  double bytes = 0;     // from L2
+  double tensor = 0;      // the tensor cores' time
+  double shared = 0;      // the time of shared memory and L1
+  double producer = 0;    // a producer's instructions and waits
+  double filling = 0;     // the part of those that needs the stage to be empty
+  double lines = 0;       // of L1, which loads hold while they are in flight
+  double bytes = 0;       // from L2
+  double handover = 150;  // which nothing hides
 
   // A product of 64 x width x 16 reads both operands from shared memory, at 128 bytes a cycle.
   void add_products(int64_t count, int width) {
@@ -54,10 +55,21 @@ struct StageCost {
     shared += w.items * (slots ? 0.85 : 0.66) + touched * 0.61;
   }
 
+  // After the products. Those that start inside a wide swizzle's pattern take a little longer.
+  void add_boxes(const Stencil& p) {
+    const double places = p.box_slots() / p.source.window.groups;
+    producer += places * 1.3;
+    filling += 6900 + places * 5.3;
+    bytes += p.box_slots() * 24.5 + places * 2.2;
+    handover = 14;
+    if (p.source.window.groups > 2) tensor *= 1.07, shared *= 1.07;
+  }
+
   double cycles(int stages, int shared_bytes) const {
     const double l1 = lines * 13 / l1_kilobytes(shared_bytes);
     const double turn = (filling + std::max(tensor, shared)) * 0.23 / stages;
-    return 150 + overlapped({std::max(tensor, shared), producer + l1, bytes / 40, turn}) + 0.064 * shared;
+    return handover + overlapped({std::max(tensor, shared), producer + l1, bytes / 40, turn}) +
+           0.064 * shared;
   }
 };
 
@@ -83,7 +95,9 @@ double store_cycles(const Stencil& p) {
       p.store == Store::kRuns ? p.shape.run() : std::min(1 << static_cast<int>(p.store), p.shape.tiles);
   // Lanes with no channel to store take as long as the others.
   const int lanes = std::min(ceil_div(channels, p.shape.run()), 4);
-  double cycles = 92 + values / (8.0 * lanes * together) * (p.store == Store::kRuns ? 4.4 : 4.7);
+  const double each_run = p.shape.run() < 8 ? 4.8 : p.shape.tiles == 4 ? 64 : 18;
+  const double each = p.store == Store::kRuns ? each_run : 4.7;
+  double cycles = 92 + values / (8.0 * lanes * together) * each;
   if (p.store == Store::kPairs || p.store == Store::kScalars) {  // each row ends in parts of sectors
     cycles += channels * (128.0 / p.tile_slots) * 6.4;
   }
@@ -97,7 +111,8 @@ double estimate(const Stencil& p, const Device& device) {
   const int blocks = p.chunks * (p.shape.rolling ? 1 : p.depth_taps);
   StageCost stage;
   stage.add_products(kStencilConsumers * (p.ends[0] + p.ends[2]) * p.shape.tiles / 2, p.shape.width());
-  stage.add_window(p.source.window, stencil_producers(device.tier, p.shape));
+  p.boxes.phases ? stage.add_boxes(p)
+                 : stage.add_window(p.source.window, stencil_producers(device.tier, p.shape));
   if (p.channel_tiles.value > 1 || (blocks && p.stages % blocks)) {
     stage.shared += p.weight_slots * 0.066;
     stage.bytes += p.weight_slots * 4.8;

@@ -26,13 +26,36 @@ class Stage {
     }
   }
 
+  // What TMA does, without the swizzle that wgmma undoes.
+  void copy_box(const Stencil& p, int first, const int (&corner)[kBoxRank]) {
+    const Boxes& b = p.boxes;
+    const int groups = p.source.window.groups;
+    if (first % 8 || first + p.box_slots() / b.phases > p.window_slots)
+      throw std::logic_error("a box is misaligned, or ends past its window");
+    for (int i = 0; i < b.rows * b.row_slots * groups; ++i) {
+      const int within[kBoxRank] = {i % groups * 8, i / groups % b.row_slots * b.phases,
+                                    i / groups / b.row_slots};
+      int64_t offset = 0;
+      bool inside = true;
+      for (int d = 0; d < kBoxRank; ++d) {
+        const int64_t index = int64_t{corner[d]} + within[d];
+        inside &= index >= 0 && index < b.size[d];
+        offset += inside ? index * b.stride[d] : 0;
+      }
+      slots_[first + i] = inside ? *reinterpret_cast<const Slot*>(p.source.data + offset) : Slot{};
+    }
+  }
+
   Slot* at(int slot) { return &slots_[slot]; }
 
   // Adds a product of 64 x width x 16 to sums[row][column]. See Tile and Engine in pipeline.cuh.
   template <class T>
-  void multiply(float* sums, int width, bool across, uint32_t a, int a_step, uint32_t b, int b_step) const {
-    const auto read = [&](uint32_t start, int step, int outer, int k) {
-      const int slot = (start & 0xffff) + outer / 8 * step + k / 8 * (start >> 16) + (across ? k : outer) % 8;
+  void multiply(float* sums, int width, bool across, uint32_t a, uint32_t a_step, uint32_t b,
+                uint32_t b_step) const {
+    const auto read = [&](uint32_t start, uint32_t step, int outer, int k) {
+      const int row_slots = step >> 30 ? 16 >> (step >> 30) : 1;
+      const int slot = (start & 0xffff) + outer / 8 * (step & 0x3fff) + k / 8 * (start >> 16) +
+                       (across ? k : outer) % 8 * row_slots;
       if (slot >= size_) throw std::logic_error("a product reads past its stage");
       const int element = (across ? outer : k) % 8;
       return widen(T{static_cast<uint16_t>(slots_[slot].word[element / 2] >> element % 2 * 16)});
@@ -59,15 +82,16 @@ int product_index(int thread, int i, int width) {
 }
 
 template <class T, class Sums>
-void multiply_stage(const Stencil& p, const Stage& stage, std::vector<Sums>& threads) {
+void multiply_stage(const Stencil& p, const StencilWork& work, const Stage& stage,
+                    std::vector<Sums>& threads) {
   constexpr int kWidth = Sums::kWidth;
   for (int half = 0; half < kStencilConsumers; ++half) {
     for (int j = 0; j < p.shape.tiles; ++j) {
       std::vector<float> product(64 * kWidth);
       for (int step = 0; step < p.ends[2]; ++step) {
         if (step >= p.ends[0] && (step >= p.ends[1]) != j % 2) continue;
-        stage.multiply<T>(product.data(), kWidth, false, half * p.half_step + p.steps[step][j], p.strip_step,
-                          p.window_slots + step * 2 * kWidth + (kWidth << 16), 8);
+        stage.multiply<T>(product.data(), kWidth, false, p.corner_slot(work, half) + p.steps[step][j],
+                          p.strips, p.window_slots + step * 2 * kWidth + (kWidth << 16), 8);
       }
       for (int thread = half * kWarpgroup; thread < (half + 1) * kWarpgroup; ++thread) {
         for (int i = 0; i < kWidth / 2; ++i)
@@ -87,10 +111,12 @@ void run_stencil(const Stencil& p) {
     for (int t = 0; t < count; ++t) threads[t].template start<0>(p, work, t);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0; chunk < p.chunks_of(work, i); ++chunk) {
-        stage.copy(p.source.window, p.place(work, i, chunk), 0);
+        if (!p.boxes.phases) stage.copy(p.source.window, p.place(work, i, chunk), 0);
+        p.for_each_box(work, i, chunk,
+                       [&](int slot, const auto& corner) { stage.copy_box(p, slot, corner); });
         std::copy_n(p.weights + int64_t{p.weight_block(work, i, chunk)} * p.weight_slots, p.weight_slots,
                     stage.at(p.window_slots));
-        multiply_stage<T>(p, stage, threads);
+        multiply_stage<T>(p, work, stage, threads);
       }
       for (int t = 0; t < count && kRolling; ++t) threads[t].finish_plane(p, work, i, t);
     }

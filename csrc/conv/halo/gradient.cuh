@@ -65,7 +65,7 @@ __global__ void __launch_bounds__((kGradientConsumers + gradient_producers(kTier
                                       kWarpgroup,
                                   1) gradient_kernel(const __grid_constant__ Gradient p) {
   constexpr Producers kProducers = gradient_producers(kTier, kWidth);
-  Ring<kTier> ring(p.stages, p.stage_slots(), kGradientConsumers, 0, false);
+  Ring<kTier> ring(p.stages, p.stage_slots(), Ring<kTier>::kArrivals, kGradientConsumers, false);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kGradientConsumers) {
     produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kGradientConsumers);
@@ -98,7 +98,7 @@ void launch_gradient_as(const GradientPlan& plan, const Device& device, Stream s
                         std::index_sequence<kIndex...>) {
   void (*const kernels[])(Gradient) = {gradient_kernel<kTier, T, GradientWidths<kTier>::kAll[kIndex]>...};
   const int producers = gradient_producers(kTier, plan.gradient.width).warpgroups;
-  launch_persistent(kernels[plan.kernel], plan.gradient, kGradientConsumers + producers, device, stream);
+  launch_persistent(kernels[plan.kernel], kGradientConsumers + producers, device, stream, plan.gradient);
 }
 
 template <Tier kTier, class T>

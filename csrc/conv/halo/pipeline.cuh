@@ -12,10 +12,10 @@ namespace repro::halo {
 template <class T>
 using Operands = std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>;
 
-// A matrix in shared memory, in slots. Its two words are those of a wgmma descriptor with no swizzle.
+// A matrix in shared memory, in slots. Its two words are those of a wgmma descriptor.
 struct Tile {
   uint32_t start;  // its first slot; in the high half, how far on the second half of the sum's 16 terms lies
-  uint32_t step;   // between groups of 8 rows or columns
+  uint32_t step;   // between groups of 8 rows or columns; for boxes, with their swizzle_bits()
 };
 
 template <Tier kTier>
@@ -84,12 +84,15 @@ static_assert(sizeof(Control) == kControlBytes);
 template <Tier kTier>
 class Ring {
  public:
-  // All threads of the block call this. `extra` counts a stage's arrivals besides those of its four warps.
-  REPRO_DEVICE Ring(int stages, int stage_slots, int consumers, int extra, bool zeroed)
+  // Of a warpgroup at a barrier. On Hopper one lane arrives for its warp.
+  static constexpr int kArrivals = kTier == Tier::kSm90 ? 4 : kWarpgroup;
+
+  // All threads of the block call this. It takes `fillers` arrivals to fill a stage.
+  REPRO_DEVICE Ring(int stages, int stage_slots, int fillers, int consumers, bool zeroed)
       : stages_(stages), stage_slots_(stage_slots) {
     if (threadIdx.x < stages) {
-      ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), 4 + extra);
-      ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), 4 * consumers);
+      ptx::mbarrier_init(ptx::shared_address(&control().full[threadIdx.x]), fillers);
+      ptx::mbarrier_init(ptx::shared_address(&control().empty[threadIdx.x]), kArrivals * consumers);
       control().held[threadIdx.x] = -1;
     }
     if (zeroed) {
@@ -128,7 +131,7 @@ class Ring {
 
   static REPRO_DEVICE void arrive(uint32_t barrier) {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
+    if (kArrivals == kWarpgroup || threadIdx.x % 32 == 0) ptx::mbarrier_arrive(barrier);
   }
 
   REPRO_DEVICE uint32_t empty() const { return ptx::shared_address(&control().empty[stage_]); }
@@ -139,13 +142,13 @@ class Ring {
 };
 
 // Launches one block for each multiprocessor, or for each unit of work if those are fewer.
-template <class Params>
-void launch_persistent(void (*kernel)(Params), const Params& p, int warpgroups, const Device& device,
-                       Stream stream) {
+template <class Params, class... More>
+void launch_persistent(void (*kernel)(Params, More...), int warpgroups, const Device& device, Stream stream,
+                       const Params& p, const More&... more) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
              "a convolution's set-up");
   const int blocks = p.works < device.multiprocessors ? p.works : device.multiprocessors;
-  kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p);
+  kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p, more...);
   check_launch("a tensor-core convolution");
 }
 

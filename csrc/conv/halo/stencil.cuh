@@ -1,31 +1,57 @@
 // The forward pass and the input gradient on tensor cores.
-// Tiling: see stencil.h. Producer warpgroups take turns to stage windows, two consumers multiply and store.
+// Tiling: see stencil.h. Producer warpgroups take turns to stage windows, or one thread has TMA do it
+// (boxes.h).
+//   Two consumers multiply and store.
 // Bound: memory on narrow layers; shared-memory reads up to 96 channels; the tensor cores beyond.
 // Limits: see plan_stencil().
 #pragma once
 
 #include <utility>
 
+#include "common/tensor_map.h"
 #include "conv/halo/pipeline.cuh"
 #include "conv/halo/stencil_plan.h"
 
 namespace repro::halo {
 
-// A stage that still holds the right weights keeps them, which is the rule for narrow layers.
+// One thread's arrival at a stage, which then waits for its weights and for `other_slots`. A stage that still
+// holds the right weights keeps them, which is the rule for narrow layers.
+REPRO_DEVICE void request_weights(const Stencil& p, const Ring<Tier::kSm90>& ring, int block,
+                                  int other_slots) {
+  const uint32_t bytes = ring.held() == block ? 0 : p.weight_slots * sizeof(Slot);
+  ring.held() = block;
+  ptx::mbarrier_arrive_expect(ring.full(), bytes + other_slots * sizeof(Slot));
+  if (bytes) {
+    ptx::bulk_load(ptx::shared_address(ring.slots() + p.window_slots),
+                   p.weights + int64_t{block} * p.weight_slots, bytes, ring.full());
+  }
+}
+
 template <Tier kTier>
 REPRO_DEVICE void fetch_weights(const Stencil& p, const Ring<kTier>& ring, int block, int thread) {
-  const Slot* from = p.weights + int64_t{block} * p.weight_slots;
-  Slot* to = ring.slots() + p.window_slots;
   if constexpr (kTier == Tier::kSm90) {
-    if (thread != 0) return;
-    const uint32_t bytes = ring.held() == block ? 0 : p.weight_slots * sizeof(Slot);
-    ring.held() = block;
-    ptx::mbarrier_arrive_expect(ring.full(), bytes);
-    if (bytes) ptx::bulk_load(ptx::shared_address(to), from, bytes, ring.full());
+    if (thread == 0) request_weights(p, ring, block, 0);
   } else {
+    const Slot* from = p.weights + int64_t{block} * p.weight_slots;
     for (int i = thread; i < p.weight_slots; i += kWarpgroup)
-      ptx::cp_async(ptx::shared_address(to + i), from + i);
+      ptx::cp_async(ptx::shared_address(ring.slots() + p.window_slots + i), from + i);
     ptx::cp_async_commit();
+  }
+}
+
+template <class HopperRing>
+REPRO_DEVICE void produce_boxes(const Stencil& p, const CUtensorMap& source, HopperRing& ring) {
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    const StencilWork work = p.work(p.in_order(index));
+    for (int i = 0; i < work.planes; ++i) {
+      for (int chunk = 0, chunks = p.chunks_of(work, i); chunk < chunks; ++chunk, ring.advance()) {
+        ring.wait_empty();
+        request_weights(p, ring, p.weight_block(work, i, chunk), p.box_slots());
+        p.for_each_box(work, i, chunk, [&](int slot, const int (&corner)[kBoxRank]) {
+          ptx::tensor_load(ptx::shared_address(ring.slots() + slot), source, corner, ring.full());
+        });
+      }
+    }
   }
 }
 
@@ -60,15 +86,28 @@ template <Tier kTier, class T, int kFirst, int kEvery, int kTiles, int kCount>
 REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount], uint32_t window,
                                  uint32_t weights, int first, int end) {
   constexpr uint32_t kWidth = 2 * kCount;
-#pragma unroll 1
-  for (int step = first; step < end; ++step) {
+  const auto multiply = [&](int step) {
     const Tile b{weights + step * 2 * kWidth + (kWidth << 16), 8};
-    Engine<kTier>::begin();
 #pragma unroll
     for (int j = kFirst; j < kTiles; j += kEvery) {
-      const Tile a{window + p.steps[step][j], static_cast<uint32_t>(p.strip_step)};
+      const Tile a{window + p.steps[step][j], p.strips};
       Engine<kTier>::template multiply<T, false>(sums[j], a, b);
     }
+  };
+  int step = first;
+  // While one warpgroup stores, the other must keep the tensor cores busy alone, so its loop has to be lean.
+  constexpr int kRun = kWidth > 16 ? 9 : 3;
+#pragma unroll 1
+  for (; kTier == Tier::kSm90 && kEvery == 1 && step + kRun <= end; step += kRun) {
+    Engine<kTier>::begin();
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) multiply(step + i);
+    Engine<kTier>::end();
+  }
+#pragma unroll 1
+  for (; step < end; ++step) {
+    Engine<kTier>::begin();
+    multiply(step);
     Engine<kTier>::end();
   }
 }
@@ -81,7 +120,7 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
     sums.template start<0>(p, work, threadIdx.x);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
-        const uint32_t window = ring.first_slot() + half * p.half_step,
+        const uint32_t window = ring.first_slot() + p.corner_slot(work, half),
                        weights = ring.first_slot() + p.window_slots;
 #pragma unroll
         for (auto& tile : sums.sum) ptx::pin_registers(tile);
@@ -105,14 +144,21 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
 template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
 __global__ void __launch_bounds__(
     (kStencilConsumers + stencil_producers(kTier, {kChannels, kTiles, kRolling}).warpgroups) * kWarpgroup, 1)
-    stencil_kernel(const __grid_constant__ Stencil p) {
+    stencil_kernel(const __grid_constant__ Stencil p, const __grid_constant__ CUtensorMap source) {
   constexpr Producers kProducers = stencil_producers(kTier, {kChannels, kTiles, kRolling});
   constexpr bool kHopper = kTier == Tier::kSm90, kTwo = kProducers.warpgroups == 2;
   // With one group of channels, a step that has no second tap reads zeros.
-  Ring<kTier> ring(p.stages, p.stage_slots(), kStencilConsumers, kHopper, p.source.window.groups == 1);
+  Ring<kTier> ring(p.stages, p.stage_slots(), p.boxes.phases ? 1 : Ring<kTier>::kArrivals + kHopper,
+                   kStencilConsumers, p.source.window.groups == 1);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kStencilConsumers) {
-    if constexpr (kHopper) ptx::setmaxnreg_dec<kTwo ? 96 : 56>();
+    if constexpr (kHopper) {
+      ptx::setmaxnreg_dec<kTwo ? 96 : 56>();
+      if (p.boxes.phases) {
+        if (ptx::warp_index() == 4 * kStencilConsumers && ptx::elect_one()) produce_boxes(p, source, ring);
+        return;
+      }
+    }
     produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
   } else {
     if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 224>();
@@ -125,17 +171,31 @@ __global__ void pack_kernel(const __grid_constant__ Packing packing) {
   packing.pack<T>(blockIdx.x * blockDim.x + threadIdx.x);
 }
 
+inline CUtensorMap map_of_source(const Stencil& p) {
+  const Boxes& b = p.boxes;
+  if (!b.phases) return {};
+  const auto axis = [&](int i, int box, int step = 1) {
+    return TensorMapAxis{b.size[i], 2 * b.stride[i], box, step};
+  };
+  const int channels = 8 * p.source.window.groups;
+  return make_tensor_map(
+      p.source.data, CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      {axis(0, channels), axis(1, b.row_slots * b.phases, b.phases), axis(2, b.rows), axis(3, 1), axis(4, 1)},
+      2 * channels);
+}
+
 template <Tier kTier, class T, size_t... kIndex>
 void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream stream,
                        std::index_sequence<kIndex...>) {
   constexpr auto& kShapes = StencilShapes<kTier>::kAll;
-  void (*const kernels[])(Stencil) = {
+  void (*const kernels[])(Stencil, CUtensorMap) = {
       stencil_kernel<kTier, T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
   if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
     pack_kernel<kTier, T><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
   }
   const int producers = stencil_producers(kTier, piece.stencil.shape).warpgroups;
-  launch_persistent(kernels[piece.kernel], piece.stencil, kStencilConsumers + producers, device, stream);
+  launch_persistent(kernels[piece.kernel], kStencilConsumers + producers, device, stream, piece.stencil,
+                    map_of_source(piece.stencil));
 }
 
 template <Tier kTier, class T>

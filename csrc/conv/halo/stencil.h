@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/element.h"
-#include "conv/halo/window.h"
+#include "conv/halo/boxes.h"
 
 namespace repro::halo {
 
@@ -43,6 +43,7 @@ struct StencilWork {
 struct Stencil {
   StencilShape shape;
   Input source;
+  Boxes boxes;
   uint16_t* result;
   const Slot* weights;  // [channel tile][depth tap][chunk][step][2][width]
   const float* bias;    // [channel tile][channels], or null
@@ -62,6 +63,9 @@ struct Stencil {
   int half_step;       // between the two warpgroups
   int advance;         // between row tiles
   int tile_slots;      // along a row, that hold results
+  // Those count places, of one slot each. In boxes a place has all its groups, and whole rows are staged.
+  int half_slots, skip_slots;
+  uint32_t strips;  // Tile::step
 
   int works, segment;  // output planes in a work
   IndexDivisor group_tiles, channel_tiles, column_tiles, row_tiles, segments;
@@ -76,7 +80,8 @@ struct Stencil {
   // even ones, and the rest the odd ones.
   int ends[3];
   // For each product, the first slot of a step's first 8 channels; in the high half, how far on the rest lie.
-  uint32_t steps[kMaxSteps][kMaxTiles];
+  // Aligned, so that one load fetches a step.
+  alignas(16) uint32_t steps[kMaxSteps][kMaxTiles];
 
   REPRO_HD int stage_slots() const { return window_slots + weight_slots; }
 
@@ -116,12 +121,36 @@ struct Stencil {
     return source.has_plane(source_plane(w, i)) ? chunks : 0;
   }
 
+  REPRO_HD int64_t source_row(const StencilWork& w) const { return origin[1] + w.row * row_step; }
+
+  REPRO_HD int64_t source_column(const StencilWork& w) const {
+    return origin[2] + int64_t{w.column_tile} * (tile_slots << source.window.phase_bits);
+  }
+
   REPRO_HD Placement place(const StencilWork& w, int i, int chunk) const {
-    const int64_t column = origin[2] + int64_t{w.column_tile} * (tile_slots << source.window.phase_bits);
     Placement at = source.place(w.sample, w.group, 8 * source.window.groups * chunk, source_plane(w, i),
-                                origin[1] + w.row * row_step, column);
+                                source_row(w), source_column(w));
     at.skip = w.skip;
     return at;
+  }
+
+  // Calls copy(first slot, corner) for each box of a window. The plan has checked that they fit 32 bits.
+  template <class Copy>
+  REPRO_HD void for_each_box(const StencilWork& w, int i, int chunk, Copy copy) const {
+    int corner[kBoxRank] = {w.group * source.channels + 8 * source.window.groups * chunk,
+                            static_cast<int>(source_column(w)), static_cast<int>(source_row(w)),
+                            static_cast<int>(source_plane(w, i)), static_cast<int>(w.sample)};
+    for (int phase = 0; phase < boxes.phases; ++phase, ++corner[1])
+      copy(phase * source.window.phase_step * source.window.groups, corner);
+  }
+
+  REPRO_HD int box_slots() const {
+    return boxes.phases * boxes.rows * boxes.row_slots * source.window.groups;
+  }
+
+  // Where in a window a consumer's tile starts.
+  REPRO_HD int corner_slot(const StencilWork& w, int half) const {
+    return half * half_slots + w.skip * skip_slots;
   }
 
   REPRO_HD int weight_block(const StencilWork& w, int i, int chunk) const {

@@ -14,15 +14,35 @@ constexpr int kTileSlots = 128;  // rows of the two warpgroups' products
 // latter wastes the halo's columns, but nothing at the edges of a small plane.
 struct Tiling {
   int rows, slots;
+  bool boxed = false;
 };
 
-std::vector<Tiling> tilings(const Lowered& l, int tiles) {
+// TMA takes nested strides below 2^40 bytes, and 32-bit coordinates.
+bool suits_boxes(const Lowered& l, const Device& device) {
+  constexpr int64_t kFar = 1 << 29;
+  if (device.tier != Tier::kSm90 || input_of(l.source, l.groups).window.load != Load::kSlots) return false;
+  int64_t inner = l.source.size[1];
+  for (const int d : {4, 3, 2, 0}) {
+    if (l.source.size[d] == 1) continue;
+    if (l.source.size[d] > kFar || l.source.stride[d] < inner || l.source.stride[d] >> 39) return false;
+    inner = l.source.size[d] * l.source.stride[d];
+  }
+  const auto is_near = [&](const Taps& taps, int d) {
+    return std::abs(taps.origin) < kFar && l.result.size[d] < kFar / taps.step;
+  };
+  return is_near(l.depth, 2) && is_near(l.rows, 3) && is_near(l.columns.front(), 4) &&
+         is_near(l.columns.back(), 4);
+}
+
+std::vector<Tiling> tilings(const Lowered& l, int tiles, bool boxes) {
   std::vector<Tiling> all{{8, 16}, {16, 8}, {1, kTileSlots}};
   const int64_t slots = ceil_div(l.result.size[4], tiles);
   for (const int widest : {20, 32, 48, 96}) {
     const int band = static_cast<int>(ceil_div(slots, ceil_div(slots, widest)));
     if (l.rows.step == 1 && (all.back().rows || all.back().slots != band)) all.push_back({0, band});
   }
+  for (size_t i = 0, count = boxes ? all.size() : 0; i < count; ++i)
+    all.push_back({all[i].rows, all[i].slots, true});
   return all;
 }
 
@@ -30,6 +50,29 @@ std::vector<Tiling> tilings(const Lowered& l, int tiles) {
 int64_t source_column(const Lowered& l, int j, int64_t tap) {
   const Taps& taps = l.columns[j % l.columns.size()];
   return taps.origin + j / static_cast<int>(l.columns.size()) * taps.step + tap * taps.tap_step;
+}
+
+// Turns a window that threads would stage into boxes of `rows` whole rows.
+bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
+  Window& window = p.source.window;
+  const int groups = window.groups, phases = 1 << window.phase_bits;
+  // Past the last channel of all, TMA gives zeros. Past a group's, it would give the next group's.
+  if (l.groups > 1 && p.source.channels % (8 * groups)) return false;
+  if ((groups != 2 && groups != 4 && groups != 8) || phases > 8 ||
+      std::max(window.row_step * phases, rows) > 256)
+    return false;
+  p.boxes = {phases, rows, window.row_step};
+  const int axes[] = {1, 4, 3, 2, 0};
+  for (int i = 0; i < kBoxRank; ++i) {
+    p.boxes.size[i] = l.source.size[axes[i]];
+    p.boxes.stride[i] = p.boxes.size[i] == 1 ? 8 : l.source.stride[axes[i]];
+  }
+  window.phase_step = round_up(rows * window.row_step, 4);  // a box starts at a multiple of 128 bytes
+  p.window_slots = phases * window.phase_step * groups;
+  p.half_slots = p.half_step * groups;
+  p.skip_slots = groups;
+  p.strips = p.strip_step * groups | swizzle_bits(groups);
+  return true;
 }
 
 bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
@@ -69,7 +112,11 @@ bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
   p.strip_step = tiling.rows > 1 ? p.pitch.value : 8;
   p.half_step = tiling.rows == 8 ? 8 : 8 * p.strip_step;
   p.advance = tiling.rows ? tiling.rows * p.pitch.value : kTileSlots;
-  return true;
+  p.half_slots = p.half_step;
+  p.strips = p.strip_step;
+  const int64_t most_skipped = tiling.rows ? 0 : row_slots - 1;
+  return !tiling.boxed ||
+         lay_out_boxes(l, static_cast<int>(ceil_div(most_skipped + phase_slots, row_slots)), p);
 }
 
 // A step is 16 terms: two groups of channels at one tap, or with one group the same column of two rows.
@@ -93,9 +140,10 @@ bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
               two_rows ? Packing::Half{offset + static_cast<int>(l.rows.weight_stride), 0}
                        : Packing::Half{offset, window.groups == 1 ? -1 : 8 * group + 8};
           for (int j = phase; j < p.shape.tiles; j += phases) {
-            p.steps[count][j] =
-                apart << 16 | window.slot(group, static_cast<int>(row * l.rows.tap_step),
+            const int place = window.slot(0, static_cast<int>(row * l.rows.tap_step),
                                           static_cast<int>(source_column(l, j, tap) - p.origin[2]));
+            p.steps[count][j] = p.boxes.phases ? 1 << 16 | (place * window.groups + group)
+                                               : apart << 16 | (place + group * window.group_step);
           }
         }
       }
@@ -230,18 +278,20 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
   const bool can_roll =
       l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
   const int64_t needed = ceil_div(l.source.size[1] / l.groups, 8);
+  const bool boxes = suits_boxes(l, device);
   std::vector<StencilPiece> all;
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
     if (shapes[kernel].rolling && !can_roll) continue;
     for (const int groups : {1, 2, 4, 6, 8}) {
       if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
-      for (const Tiling tiling : tilings(l, shapes[kernel].tiles)) {
+      for (const Tiling tiling : tilings(l, shapes[kernel].tiles, boxes)) {
         auto piece = build(l, device, shapes[kernel], groups, tiling);
         if (!piece) continue;
         Stencil& p = piece->stencil;
         piece->kernel = kernel;
-        for (p.stages = 2; p.stages <= std::min(stages_that_fit(p.stage_slots(), device), 4); ++p.stages) {
-          if (!stencil_producers(device.tier, p.shape).can_fill(p.stages)) continue;
+        const int most = std::min(stages_that_fit(p.stage_slots(), device), tiling.boxed ? 6 : 4);
+        for (p.stages = 2; p.stages <= most; ++p.stages) {
+          if (!tiling.boxed && !stencil_producers(device.tier, p.shape).can_fill(p.stages)) continue;
           piece->cycles = estimate(p, device);
           all.push_back(*piece);
         }
