@@ -46,7 +46,10 @@ void multiply(GemmKernel kernel, const GemmJob& job, [[maybe_unused]] const Devi
 }  // namespace
 
 void launch_gemm(const GemmParams& params, const Device& device, void* workspace, Stream stream) {
-  const GemmStrategy strategy = choose_strategy(params, device);
+  launch_gemm(choose_strategy(params, device), device, workspace, stream);
+}
+
+void launch_gemm(const GemmStrategy& strategy, const Device& device, void* workspace, Stream stream) {
   run_slabs(
       strategy, workspace, [&](const CopyParams& copy) { copy_cuda(copy, stream); },
       [&](const GemmJob& job) { multiply(strategy.kernel, job, device, stream); });

@@ -70,6 +70,9 @@ void run_slabs(const GemmStrategy& strategy, void* workspace,
                const std::function<void(const CopyParams&)>& copy,
                const std::function<void(const GemmJob&)>& multiply);
 
+// As in plan.h, for a caller that has chosen the strategy to learn its workspace.
+void launch_gemm(const GemmStrategy& strategy, const Device& device, void* workspace, Stream stream);
+
 // Follows any strategy, a GPU's too, on the CPU.
 void run_on_cpu(const GemmStrategy& strategy);
 

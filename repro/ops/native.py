@@ -1,4 +1,4 @@
-"""Calls into the kernels of csrc/. Each writes a tensor that the caller has made."""
+"""Calls into the kernels of csrc/. Most write a tensor that the caller has made."""
 
 from __future__ import annotations
 
@@ -23,9 +23,12 @@ _MAX_LAUNCHES = 8
 _MAX_COPIED_BYTES = 8 * 2**20
 
 
+_load = functools.cache(binding.load)
+
+
 @functools.cache
 def _operator(name: str, device: torch.device) -> Callable[..., None]:
-    binding.load(device)
+    _load(device)
     return getattr(torch.ops.repro_native, name).default
 
 
@@ -36,7 +39,7 @@ def require(like: Tensor, operation: str | None = None) -> None:
             f"the native {operation} takes float16, bfloat16, float32 or float64, got {like.dtype}; "
             "backend='auto' sends other dtypes to torch"
         )
-    _operator("conv", like.device)
+    _load(like.device)
 
 
 def _allows_tf32(like: Tensor, operation: str) -> bool:
@@ -110,12 +113,19 @@ def gemm_operands(a: Tensor, b: Tensor, out: Tensor) -> tuple[list[Tensor], list
     return views, axes
 
 
+def simple_product(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor | None:
+    """``a @ b + bias`` with the least host time, if it is a valid call of one launch. Else None."""
+    if a.dtype not in DTYPES:
+        return None
+    return _load(a.device).simple_product(a, b, bias, _allows_tf32(a, "matmul"), overrides().tier)
+
+
 def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> None:
     """Write ``a @ b + bias``. All have two dimensions or more."""
     fused = bias if bias is not None and bias.shape == out.shape[-1:] else None
     gemm, settings = _operator("gemm", a.device), (_allows_tf32(a, "matmul"), overrides().tier)
     if out.dim() == 2:
-        gemm(a.unsqueeze(0), b.unsqueeze(0), fused, out.unsqueeze(0), *settings)
+        gemm(a, b, fused, out, *settings)
     else:
         views, outer = gemm_operands(a, b, out)
         if math.prod(axis.size for axis in outer) > _MAX_LAUNCHES:

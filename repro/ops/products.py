@@ -14,6 +14,8 @@ def product(
     a: Tensor, b: Tensor, bias: Tensor | None = None, backend: str = "auto", out: Tensor | None = None
 ) -> Tensor:
     """``torch.matmul(a, b) + bias``, for a bias that broadcasts. ``out`` may be one of the operands."""
+    if backend == "native" and out is None and (result := native.simple_product(a, b, bias)) is not None:
+        return result
     asked = request(Op.MATMUL, (a, b, bias))
     backend = asked.resolve(backend)
     if backend == "torch":

@@ -88,3 +88,16 @@ def test_other_dtypes_go_to_torch_or_are_refused():
 def test_mismatched_shapes(function, shapes, words):
     with pytest.raises(ValueError, match=words):
         function(*map(torch.zeros, shapes))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("shape", [(5, 7), (2, 3, 5, 7)])
+def test_the_shortcut_for_one_matrix_keeps_lazy_signs_and_refusals(device, shape):
+    a, w, bias = (torch.randint(-3, 4, each, device=device).float() for each in (shape, (4, 7), (4,)))
+    assert torch.equal(repro.linear(a, w, bias, backend="native"), a @ w.T + bias)
+    negated = [torch._neg_view(each) for each in (a, w, bias)]
+    assert torch.equal(repro.linear(*negated, backend="native"), a @ w.T - bias)
+    with pytest.raises(TypeError, match="float64"):
+        repro.matmul(a, w.T.double(), backend="native")
+    with pytest.raises(ValueError):
+        repro.matmul(a, w, backend="native")
