@@ -29,32 +29,34 @@ def conv_args(weight: Tensor, rest: Sequence[Any]) -> ConvArgs:
     return _cached(weight.dim() - 2, rest[3], rest[5], *lists)
 
 
-def _glance(x: Tensor, w: Tensor, rest: Sequence[Any]) -> tuple[Any, ...]:
-    """All that the rules read of a call, in a third of the time that a request takes."""
-    lists = tuple(rest[0]), tuple(rest[1]), tuple(rest[2]), tuple(rest[4])
-    return overrides(), x.shape, x.stride(), x.dtype, x.is_cuda, w.shape, w.stride(), rest[3], rest[5], lists
+def _glance(x: Tensor, w: Tensor) -> tuple[Any, ...]:
+    """With a call's other arguments, all that the rules read of it, in a quarter of a request's time."""
+    return overrides(), x.shape, x.stride(), x.dtype, x.is_cuda, w.shape, w.stride()
 
 
-def forward(original: Original, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-    if (glance := _glance(input, weight, rest)) in state.settled:
-        return original(input, weight, bias, *rest)
+def forward(original: Original, *args: Any) -> Tensor:
+    glance, rest = _glance(args[0], args[1]), args[3:]
+    if rest in state.glanced.get(glance, ()):
+        return original(*args)
+    input, weight, bias = args[:3]
     conv, tensors = conv_args(weight, rest), (input, weight, bias)
     asked = try_request(Op.CONV, tensors, conv)
     if asked is None or is_settled(asked):
-        if asked and state.only_rules:
-            state.settled.add(glance)
-        return original(input, weight, bias, *rest)
+        if asked:
+            state.let_pass(glance, rest)
+        return original(*args)
 
     def compute(backend: str) -> Tensor:
         if backend == "torch":
-            return original(input, weight, bias, *rest)
+            return original(*args)
         return convolutions.convolution(input, weight, bias, conv, backend)
 
     return route(asked, tensors, compute)
 
 
 def backward(original: Original, grad: Tensor, input: Tensor, weight: Tensor, sizes: Any, *rest: Any) -> Any:
-    if (glance := (_glance(input, weight, rest), grad.stride(), *rest[-1])) in state.settled:
+    glance = _glance(input, weight), grad.stride()
+    if rest in state.glanced.get(glance, ()):
         return original(grad, input, weight, sizes, *rest)
     conv, tensors, mask = conv_args(weight, rest), (input, weight, None, grad), rest[-1]
     ops = Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT
@@ -72,8 +74,8 @@ def backward(original: Original, grad: Tensor, input: Tensor, weight: Tensor, si
         return convolutions.gradient(ops[index], grad, input, weight, conv, backend)
 
     if not ours:
-        if any(requests) and state.only_rules:
-            state.settled.add(glance)
+        if any(requests):
+            state.let_pass(glance, rest)
         return by_torch(mask)
     left = [wanted and index not in ours for index, wanted in enumerate(mask)]
     gradients = list(by_torch(left)) if any(left) else [None] * 3

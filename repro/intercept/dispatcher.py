@@ -26,29 +26,31 @@ def _operator(name: str) -> Any:
 
 
 def _original(name: str, key: str) -> Callable[..., Any] | None:
-    """torch's kernel, as a function of the key set and the arguments. None if it cannot be had."""
+    """torch's kernel, or None if it cannot be had."""
     operator = _operator(name)
     if operator is None:
         return None
     if hasattr(torch.library, "get_kernel"):
         try:
-            return torch.library.get_kernel(operator, key).call_boxed
+            # No other key is left by the time a backend's kernel runs.
+            keys = torch._C.DispatchKeySet(getattr(DispatchKey, key))
+            return functools.partial(torch.library.get_kernel(operator, key).call_boxed, keys)
         except RuntimeError:  # such as a cuDNN operator on the CPU
             return None
     if name not in ("_convolution", "convolution_backward"):
         return None
-    return lambda _, *args: operator._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
+    return functools.partial(operator._op_dk, DispatchKey.CompositeExplicitAutograd)
 
 
 def _kernel(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     thread = vendor.thread
 
-    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
+    def kernel(*args: Any, **options: Any) -> Any:
         if thread.depth or oracle.is_working():
-            return original(keys, *args, **options)
+            return original(*args, **options)
         thread.depth = 1  # the calls that torch's kernels and ours make are not the model's
         try:
-            return hook(functools.partial(original, keys), *args, **options)
+            return hook(original, *args, **options)
         finally:
             thread.depth = 0
 
@@ -69,7 +71,7 @@ def install() -> None:
         for name, hook in _HOOKS.items():
             for key in _KEYS:
                 if original := _original(name, key):
-                    _library.impl(name, _kernel(hook, original), key, with_keyset=True, allow_override=True)
+                    _library.impl(name, _kernel(hook, original), key, allow_override=True)
 
 
 def uninstall() -> None:

@@ -36,7 +36,7 @@ def is_settled(asked: Request) -> bool:
     if _wants_check(asked) or _decide(asked, owed).backend != "torch":
         return False
     if len(state.settled) >= MAX_KINDS:
-        state.settled.clear()
+        state.unsettle()
     state.settled.add(asked)
     return True
 

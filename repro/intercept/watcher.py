@@ -48,7 +48,7 @@ class Watcher:
                 compiling.check_in_place()
             others = [other for other in getattr(state, self._group) if other is not self]
             setattr(state, self._group, (*others, self) if on else tuple(others))
-            state.settled.clear()
+            state.unsettle()
             # A backward pass that is still owed may yet be run, and compiled.
             if not (state.guards or state.owed):
                 compiling.uninstall()

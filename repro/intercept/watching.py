@@ -28,8 +28,10 @@ class WrongResultWarning(UserWarning):
 class State:
     guards: tuple[Guard, ...] = ()
     audits: tuple[Audit, ...] = ()
-    # Kinds of call that go to torch with nothing more to do. Any change of watchers empties it.
-    settled: set[Hashable] = field(default_factory=set)
+    # Kinds of call that go to torch with nothing more to do. Any change of watchers unsettles them.
+    settled: set[Request] = field(default_factory=set)
+    # The same for convolutions, by a cheaper key. Their other arguments hold lists, so those are compared.
+    glanced: dict[Hashable, list[tuple]] = field(default_factory=dict)
     # What verify=True decided for each kind that it has checked.
     verified: dict[Request, Decision] = field(default_factory=dict)
     # The layers whose forward pass was guarded and whose backward pass needs to be, by ``family``.
@@ -41,10 +43,14 @@ class State:
     def watched(self) -> bool:
         return bool(self.guards or self.audits)
 
-    @property
-    def only_rules(self) -> bool:
-        """Whether nothing but a call's sizes decide what happens to it."""
-        return not self.audits and not any(guard.fast or guard.verify for guard in self.guards)
+    def let_pass(self, glance: Hashable, arguments: tuple) -> None:
+        """Remember a settled convolution, unless more than the rules decides what happens to it."""
+        if not self.audits and not any(guard.fast or guard.verify for guard in self.guards):
+            self.glanced.setdefault(glance, []).append(arguments)
+
+    def unsettle(self) -> None:
+        self.settled.clear()
+        self.glanced.clear()
 
 
 state = State()

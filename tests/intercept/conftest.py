@@ -15,7 +15,7 @@ def _nothing_left_on():
     torch.manual_seed(0)
     yield
     assert not state.watched
-    for each in (state.owed, state.verified, state.warned, state.settled):
+    for each in (state.owed, state.verified, state.warned, state.settled, state.glanced):
         each.clear()
     compiling.uninstall()
     dispatcher.uninstall()
