@@ -22,7 +22,7 @@ from repro.hunt.sketch import Sketch
 from repro.records import Status, Trial
 
 _SHRINK_SECONDS = 12  # kept back for each finding,
-_SHRINK_SHARE = 0.35  # up to this share of the time
+_FINDINGS_SHARE = 0.4  # while confirming and shrinking take no more than this share of the time
 _CONFIRMATIONS = 3  # calls of one group to try before it is left unconfirmed
 _PATIENCE = 3  # a script waits so many times longer, to tell a hang from a slow call
 _CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
@@ -91,6 +91,7 @@ class _Search:
         self._last_call = limits.calls and len(journal.attempts) + limits.calls
         self._suspects = [line for line, attempt in enumerate(journal.attempts) if attempt.group]
         self._shrunk_now: set[str] = set()
+        self._confirming = 0.0  # seconds so far; a hang takes most of a minute
 
     def _left(self) -> float:
         return self._deadline - time.monotonic()
@@ -98,11 +99,15 @@ class _Search:
     def step(self) -> bool:
         """Do the most urgent thing; False when time or work has run out."""
         if self._suspects:  # also past the deadline, since a suspect alone says nothing
+            began = time.monotonic()
             self._confirm(self._suspects.pop(0))
+            self._confirming += time.monotonic() - began
             return True
         findings = self._journal.hunt.findings
         waiting = [f for f in findings if f.confirmed and not f.shrunk and f.name not in self._shrunk_now]
-        reserve = min(_SHRINK_SECONDS * len(waiting), _SHRINK_SHARE * self._limits.seconds)
+        waiting.sort(key=lambda finding: finding.trial.status is Status.TIMED_OUT)  # the slowest to shrink
+        share = max(_FINDINGS_SHARE * self._limits.seconds - self._confirming, 0)
+        reserve = min(_SHRINK_SECONDS * len(waiting), share)
         searching = len(self._journal.attempts) != self._last_call
         if searching and self._left() > reserve:
             self._search()
