@@ -7,29 +7,17 @@
 
 namespace repro::ptx {
 
-// A descriptor's low bits count 16 bytes, so `descriptor + bytes / 16` describes the same layout further on.
-REPRO_DEVICE uint64_t descriptor(uint32_t address, uint32_t leading_bytes, uint32_t stride_bytes,
-                                 uint32_t mode) {
-  const uint32_t low = (address & 0x3ffff) >> 4 | leading_bytes >> 4 << 16;
-  const uint32_t high = stride_bytes >> 4 | mode << 30;
+// Rows of 128 bytes, swizzled as TMA does it, in a tile aligned to 8 rows. A row runs along K. In a
+// transposed operand it runs along M or N instead, and the next 128 bytes of M or N lie `mn_step` bytes away.
+// The low bits count 16 bytes, so `descriptor + bytes / 16` describes the same layout further on.
+REPRO_DEVICE uint64_t swizzled_descriptor(uint32_t address, uint32_t mn_step) {
+  const uint32_t low = (address & 0x3ffff) >> 4 | mn_step >> 4 << 16;
+  const uint32_t high = 8 * 128 >> 4 | 1 << 30;  // between groups of 8 rows, and the swizzle
   return uint64_t{high} << 32 | low;
 }
 
-// Rows of kRowBytes (32, 64 or 128), swizzled as TMA does it, in a tile aligned to 8 rows. A row runs along
-// K. In a transposed operand it runs along M or N instead, and the next kRowBytes of M or N lie `mn_step`
-// bytes away. Groups of 8 rows lie `group_step` bytes apart.
-template <int kRowBytes = 128>
-REPRO_DEVICE uint64_t swizzled_descriptor(uint32_t address, uint32_t mn_step = 16,
-                                          uint32_t group_step = 8 * kRowBytes) {
-  static_assert(kRowBytes == 32 || kRowBytes == 64 || kRowBytes == 128);
-  return descriptor(address, mn_step, group_step, kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3);
-}
-
 // Where that swizzle puts the byte at `offset` in such a tile.
-template <int kRowBytes = 128>
-REPRO_DEVICE uint32_t swizzle(uint32_t offset) {
-  return offset ^ (offset >> 3 & (kRowBytes - 16));
-}
+REPRO_DEVICE uint32_t swizzle(uint32_t offset) { return offset ^ (offset >> 3 & (128 - 16)); }
 
 // Before the first wgmma, and whenever other instructions have touched its registers.
 REPRO_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -51,7 +39,7 @@ REPRO_DEVICE void pin_registers(float (&d)[kCount]) {
 
 namespace detail {
 
-// Inline PTX numbers its operands, so each N lists its accumulators and the seven numbers that follow them.
+// Inline PTX numbers its operands, so each N lists its accumulators and the five numbers that follow them.
 // clang-format off
 #define REPRO_NAMES_8 "%0,%1,%2,%3"
 #define REPRO_NAMES_16 REPRO_NAMES_8 ",%4,%5,%6,%7"
@@ -95,41 +83,33 @@ namespace detail {
     REPRO_WGMMA_ASM(N, "k8.f32.tf32.tf32", accumulate, operands, "", __VA_ARGS__);  \
   }
 
-#define REPRO_WGMMA(N, i0, i1, i2, i3, i4, i5, i6)                                                          \
+#define REPRO_WGMMA(N, i0, i1, i2, i3, i4)                                                                  \
   template <class T, int kTransA, int kTransB>                                                              \
   REPRO_DEVICE void issue(float (&d)[N / 2], uint64_t a, uint64_t b, int accumulate) {                      \
     REPRO_WGMMA_TYPES(N, i0, "%" #i1 ", %" #i2, ", %" #i3 ", %" #i4,                                        \
                       "r"(accumulate), "l"(a), "l"(b), "n"(kTransA), "n"(kTransB))                          \
-  }                                                                                                         \
-  template <class T, int kTransA, int kTransB>                                                              \
-  REPRO_DEVICE void issue(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, int accumulate) {          \
-    static_assert(!kTransA, "A in registers cannot be transposed");                                         \
-    REPRO_WGMMA_TYPES(N, i0, "{%" #i1 ",%" #i2 ",%" #i3 ",%" #i4 "}, %" #i5, ", %" #i6,                     \
-                      "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kTransB))    \
   }
 
-REPRO_WGMMA(8, 4, 5, 6, 7, 8, 9, 10)
-REPRO_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
-REPRO_WGMMA(24, 12, 13, 14, 15, 16, 17, 18)
-REPRO_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
-REPRO_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
-REPRO_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
-REPRO_WGMMA(72, 36, 37, 38, 39, 40, 41, 42)
-REPRO_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
-REPRO_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
-REPRO_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
-REPRO_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
-REPRO_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+REPRO_WGMMA(16, 8, 9, 10, 11, 12)
+REPRO_WGMMA(24, 12, 13, 14, 15, 16)
+REPRO_WGMMA(32, 16, 17, 18, 19, 20)
+REPRO_WGMMA(48, 24, 25, 26, 27, 28)
+REPRO_WGMMA(64, 32, 33, 34, 35, 36)
+REPRO_WGMMA(96, 48, 49, 50, 51, 52)
+REPRO_WGMMA(128, 64, 65, 66, 67, 68)
+REPRO_WGMMA(144, 72, 73, 74, 75, 76)
+REPRO_WGMMA(192, 96, 97, 98, 99, 100)
+REPRO_WGMMA(256, 128, 129, 130, 131, 132)
 // clang-format on
 
 }  // namespace detail
 
-// d (64 x N) = a (64 x k) * b (k x N), plus d if `accumulate`; k spans 32 bytes. `b` is a descriptor, and `a`
-// is one too, or the four registers of mma(). A transposed operand is contiguous along M or N instead of K.
+// d (64 x N) = a (64 x k) * b (k x N), plus d if `accumulate`; k spans 32 bytes. `a` and `b` are descriptors.
+// A transposed operand is contiguous along M or N instead of K.
 // Warp w of the warpgroup holds rows 16w to 16w + 15, and d[4j] to d[4j + 3] are mma()'s d for columns 8j to
 // 8j + 7.
-template <class T, int N, bool kTransA = false, bool kTransB = false, class A>
-REPRO_DEVICE void wgmma(float (&d)[N / 2], const A& a, uint64_t b, bool accumulate = true) {
+template <class T, int N, bool kTransA = false, bool kTransB = false>
+REPRO_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate = true) {
   static_assert(!std::is_same_v<T, TF32> || !(kTransA || kTransB), "TF32 operands cannot be transposed");
   detail::issue<T, kTransA, kTransB>(d, a, b, accumulate);
 }

@@ -19,7 +19,7 @@ import repro
 from repro.articles import page
 from repro.articles.lab import Lab
 from repro.cases import computing, runner, trial
-from repro.cases.target import Target, signature_of, trailing_arguments
+from repro.cases.target import Target, signature_of, spelled_arguments, torch_module
 from repro.oracle import Check
 from repro.records import Call, Case, Measurement, Op, Result, Setup, Status, Trial, conv_call
 from repro.records.case import Backend
@@ -105,19 +105,12 @@ def show_as_torch(case: Case) -> None:
         for name, s in tensors.items()
         if s
     ]
-    operands = (
-        "x"
-        if call.weight is None
-        else "x, w.t(), bias"
-        if like == "linear"
-        else f"x, w, {call.bias and 'bias'}"
-        if call.conv
-        else "x, w"
-    )
-    module = "torch.nn.functional" if call.conv or call.bias else "torch"
-    lines.append(f"y = {module}.{like}({', '.join([operands, *map(repr, trailing_arguments(call, like))])})")
+    lines += ["bias = None"] * bool(call.conv and not call.bias)
+    lines.append(f"y = {torch_module(call)}.{like}({spelled_arguments(call, like)})")
     if call.grad_output:
-        lines.append(f"torch.autograd.grad(y, {'x' if call.op is Op.CONV_GRAD_INPUT else 'w'}, gradient)")
+        wanted = "x" if call.op is Op.CONV_GRAD_INPUT else "w"
+        lines.insert(-1, f"{wanted}.requires_grad_()")
+        lines.append(f"torch.autograd.grad(y, {wanted}, gradient)")
     print("\n".join(lines))
 
 

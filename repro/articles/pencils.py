@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -153,19 +152,14 @@ def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:
     return torch.fft.fft(local, dim=2)
 
 
-def fft_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> dict[str, float]:
+def fft_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> float:
+    """The error, over the largest value."""
     d, device = _start(shape, grid, transport)
     array = torch.randn(tuple(shape), dtype=torch.complex128, generator=torch.Generator().manual_seed(0)).to(
         device
     )
-    began = time.perf_counter()
-    got = fft(d, array[d.slices("x")])
-    measuring.synchronize(device)
-    seconds, expected = time.perf_counter() - began, torch.fft.fftn(array)
-    return {
-        "error": float((got - expected[d.slices("z")]).abs().max() / expected.abs().max()),
-        "seconds": seconds,
-    }
+    got, expected = fft(d, array[d.slices("x")]), torch.fft.fftn(array)
+    return float((got - expected[d.slices("z")]).abs().max() / expected.abs().max())
 
 
 def check_fft(grid: Sequence[int], transport: str) -> None:
@@ -173,7 +167,7 @@ def check_fft(grid: Sequence[int], transport: str) -> None:
     if each := _launch(
         f"{__name__}:fft_on_rank", math.prod(grid), shape, grid, transport, transport=transport
     ):
-        error = float(np.max([r["error"] for r in each]))
+        error = float(np.max(each))
         if not error < 1e-12:
             raise ArithmeticError(f"the distributed FFT is off by {error:.2g} of the largest value")
         page.say(

@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import math
+from collections import Counter
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def check_size(jobs: int) -> None:
 
 
 def _refuse_repeats(names: list[str]) -> None:
-    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+    if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
         raise ValueError(f"{repeated!r} is given twice")
 
 

@@ -51,12 +51,6 @@ class Reply:
     def ok(self) -> bool:
         return self.ending is Ending.RETURNED
 
-    def unwrap(self) -> Any:
-        """The value, for callers to whom any other ending is an error."""
-        if not self.ok:
-            raise ChildProcessError(f"{self.ending.value}: {self.detail}\n{self.output}".strip())
-        return self.value
-
 
 @dataclass(frozen=True)
 class Environment:

@@ -60,3 +60,16 @@ def trailing_arguments(call: Call, like: str) -> tuple[object, ...]:
     if conv.transposed:
         return conv.stride, conv.padding, conv.output_padding, conv.groups, conv.dilation
     return conv.stride, conv.padding, conv.dilation, conv.groups
+
+
+def torch_module(call: Call) -> str:
+    """Where torch has the operation of ``signature_of``."""
+    return "torch.nn.functional" if call.conv or call.bias else "torch"
+
+
+def spelled_arguments(call: Call, like: str) -> str:
+    """As source text, for tensors named x, w and bias."""
+    tensors = "x" if call.weight is None else "x, w, bias" if call.conv else "x, w"
+    return ", ".join(
+        ["x, w.t(), bias" if like == "linear" else tensors, *map(repr, trailing_arguments(call, like))]
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from repro.cases.target import Target, signature_of, trailing_arguments
+from repro.cases.target import Target, signature_of, spelled_arguments, torch_module
 from repro.hunt.journal import Attempt, Finding, Hunt
 from repro.records import Case, Op, Setup, Status, Trial, save, write_atomically
 
@@ -43,19 +43,15 @@ def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: flo
     module, _, name = target.function.partition(":")
     ours = target.backend in ("split", "native", "auto")
     if not target.function:
-        module, name = "repro" if ours else "torch.nn.functional" if call.conv or call.bias else "torch", like
-    tensors = "x" if call.weight is None else "x, w, bias" if call.conv else "x, w"
-    arguments = [
-        "x, w.t(), bias" if like == "linear" else tensors,
-        *map(repr, trailing_arguments(call, like)),
-    ]
+        module, name = "repro" if ours else torch_module(call), like
+    arguments = spelled_arguments(call, like) + f", backend={target.backend!r}" * ours
     return _templates.get_template("reproducer.py.jinja").render(
         setup=setup,
         call=call,
         Op=Op,
         target=target,
         module=module,
-        expression=f"{module}.{name}({', '.join(arguments + [f'backend={target.backend!r}'] * ours)})",
+        expression=f"{module}.{name}({arguments})",
         device=device,
         suspects=[index for index in (trial.first_wrong, trial.last_wrong) if index is not None],
         errors_count=trial.status in (Status.CRASHED, Status.REFUSED),

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repro.ops.settings import overrides, tf32
+from repro.ops.settings import overrides
 from repro.records import ConvArgs, Op
+from repro.records.flags import tf32
 from repro.system import native as binding
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

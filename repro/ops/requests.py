@@ -13,8 +13,9 @@ from torch import Tensor
 from repro import rules
 from repro.ops import checks, choice, describe
 from repro.ops.describe import ALIGNMENT, Detail
-from repro.ops.settings import flag_values, overrides
+from repro.ops.settings import overrides
 from repro.records import Call, Flags, Op
+from repro.records.flags import flag_values
 from repro.rules import Decision
 
 MAX_KINDS = 8192

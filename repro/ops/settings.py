@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from repro.rules import LIMIT
 from repro.system.loaded import Stack
 
@@ -50,24 +48,3 @@ def override(**changes: Any) -> Iterator[None]:
 def check_backend(backend: str) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"unknown backend {backend!r}; expected 'auto', 'native', 'split' or 'torch'")
-
-
-_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # from torch 2.9
-
-
-def tf32(operation: str) -> bool:
-    """torch's own setting for "conv" or "matmul"."""
-    if _precision:  # where it exists, the older flags may raise
-        return bool(_precision("cuda", operation) == "tf32")
-    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
-
-
-def flag_values() -> tuple[bool, ...]:
-    """The fields of ``Flags.current()``, in a tenth of its time."""
-    return (
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_benchmark(),
-        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
-        tf32("conv"),
-        tf32("matmul"),
-    )

@@ -14,6 +14,7 @@ from repro.oracle.checks import check_rounded
 from repro.oracle.operands import Operands
 from repro.oracle.outcome import Check
 from repro.records.calls import Call, ConvArgs, Op, TensorSpec
+from repro.records.flags import tf32
 
 Ints = int | Sequence[int]
 
@@ -48,13 +49,7 @@ def verify(op: Callable[..., Any], result: torch.Tensor, /, *args: Any, **kwargs
 
 def allows_tf32(op: Op, device: torch.device) -> bool:
     """Whether torch's settings let this call round float32 operands."""
-    if device.type != "cuda":
-        return False
-    settings = torch.backends.cuda.matmul if op is Op.MATMUL else torch.backends.cudnn
-    try:
-        return bool(settings.allow_tf32)
-    except RuntimeError:  # set through `fp32_precision`, after which the older flag is refused
-        return bool(getattr(settings, "conv", settings).fp32_precision == "tf32")
+    return device.type == "cuda" and tf32("matmul" if op is Op.MATMUL else "conv")
 
 
 def _check(op: Op, result: torch.Tensor, operands: Operands, **fields: Any) -> Check:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
@@ -179,63 +178,6 @@ class Call:
             if self.conv.groups != 1:
                 parts.append(f"groups {self.conv.groups}")
         return ", ".join(parts if self.bias is None else [*parts, "bias"])
-
-
-@dataclass(frozen=True)
-class Flags:
-    """torch's global settings that steer which kernel it picks. The defaults are torch's."""
-
-    cudnn: bool = True
-    benchmark: bool = False
-    deterministic: bool = False
-    conv_tf32: bool = True
-    matmul_tf32: bool = False
-
-    @classmethod
-    def current(cls) -> Flags:
-        import torch
-
-        cudnn = torch.backends.cudnn
-        return cls(
-            cudnn=cudnn.enabled,
-            benchmark=cudnn.benchmark,
-            deterministic=cudnn.deterministic or torch.are_deterministic_algorithms_enabled(),
-            conv_tf32=_allows_tf32(cudnn, getattr(cudnn, "conv", None)),
-            matmul_tf32=_allows_tf32(torch.backends.cuda.matmul, torch.backends.cuda.matmul),
-        )
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        """Set these flags for the whole process, and put the old ones back afterwards."""
-        before = self.current()
-        self._set(before)
-        try:
-            yield
-        finally:
-            before._set(self)
-
-    def _set(self, now: Flags) -> None:
-        import torch
-
-        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        for field, owner, name in (
-            ("cudnn", cudnn, "enabled"),
-            ("benchmark", cudnn, "benchmark"),
-            ("deterministic", cudnn, "deterministic"),
-            ("conv_tf32", cudnn, "allow_tf32"),
-            ("matmul_tf32", matmul, "allow_tf32"),
-        ):
-            # torch objects to a mix of its two TF32 interfaces, so touch only what changes.
-            if getattr(self, field) != getattr(now, field):
-                setattr(owner, name, getattr(self, field))
-
-
-def _allows_tf32(old_interface: Any, new_interface: Any) -> bool:
-    """Reading ``allow_tf32`` raises once a program has set ``fp32_precision`` (torch 2.9)."""
-    try:
-        return bool(old_interface.allow_tf32)
-    except RuntimeError:
-        return bool(new_interface.fp32_precision == "tf32")
 
 
 def _compact(values: Sequence[int]) -> str:

@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from repro.records.calls import Call, Flags
+from repro.records.calls import Call
 from repro.records.codec import RecordError
+from repro.records.flags import Flags
 from repro.records.validation import require, validate_call
 
 Backend = Literal["torch", "split", "native", "auto", "guard"]  # the last is torch under repro.guard()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -19,9 +18,6 @@ class Finding:
     severity: Literal["fault", "warning", "unknown"]  # a fault is something that fails on this stack
     message: str
     fix: str | None = None  # a shell command
-
-    def to_dict(self) -> dict[str, str | None]:
-        return dataclasses.asdict(self)
 
 
 def diagnose(stack: Stack, native: Sequence[str] | None = None) -> list[Finding]:

@@ -3,7 +3,7 @@ import json
 import nbformat
 import pytest
 
-from repro.batch import jobs
+from repro.batch import grids, jobs
 
 CELL = 'version: str = ""\nsize = 1\nrate = 0.5\nshape: tuple[int, ...] = (1, 2)\nfast = False\nfree = None'
 ROWS = [{"version": "9.10", "size": 4, "shape": [1, 16]}, {"version": "9.1", "shape": [2, 8]}]
@@ -72,3 +72,10 @@ def test_lists_of_values_multiply(plan):
 def test_a_bad_grid_is_refused_with_its_cause(plan, name, content, message):
     with pytest.raises(ValueError, match=message):
         plan(name, content)
+
+
+def test_a_header_of_very_many_names_is_read_in_one_pass(tmp_path):
+    path = tmp_path / "wide.csv"
+    path.write_text(",".join(f"p{n}" for n in range(120_000)) + ",p119999\n")
+    with pytest.raises(ValueError, match="'p119999' is given twice"):
+        grids.read(path)

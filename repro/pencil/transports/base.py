@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 PIECE_BYTES = 2**22
 
 Blocks = Mapping[int, Tensor]  # by rank
+Due = Mapping[int, tuple[Tensor, Tensor]]  # by rank, one round's piece and the room to pack it in
 
 
 class LostRank(RuntimeError):
@@ -57,6 +58,9 @@ class Transport:
         self.world, self.workspace = world, workspace
         self.device = device  # where its messages must lie
 
+    def connect(self) -> None:
+        """All ranks call this before each exchange, once they have agreed on it."""
+
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
         """Start these messages, and give the function that waits for them."""
         return lambda: None
@@ -81,11 +85,14 @@ class Transport:
         incoming = {peer: (self._pieces(block), rooms.pop(0)) for peer, block in receives.items()}
 
         def run() -> None:
+            self.connect()
             for block, copy in zip(early, copies, strict=True):
                 move(block, copy)
             rounds = max((len(pieces) for pieces, _ in (*outgoing.values(), *incoming.values())), default=1)
             for index in range(rounds):
-                self._round(index, outgoing, incoming, own if index == rounds - 1 else None)
+                self._round(
+                    _due(outgoing, index), _due(incoming, index), own if index == rounds - 1 else None
+                )
 
         return run
 
@@ -108,11 +115,8 @@ class Transport:
     def _room(self, block: Tensor) -> int:
         return 0 if self._travels_as_it_is(block) else self._pieces(block)[0].nbytes
 
-    def _round(self, index: int, outgoing: Any, incoming: Any, own: tuple[Tensor, Tensor] | None) -> None:
-        def wires(plan: Any) -> dict[int, tuple[Tensor, Tensor]]:
-            due = {
-                peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)
-            }
+    def _round(self, outgoing: Due, incoming: Due, own: tuple[Tensor, Tensor] | None) -> None:
+        def wires(due: Due) -> Due:
             return {
                 peer: (piece, shaped(room, piece) if room.numel() else piece)
                 for peer, (piece, room) in due.items()
@@ -129,6 +133,10 @@ class Transport:
         for piece, wire in receives.values():
             if wire is not piece:
                 move(wire, piece)
+
+
+def _due(plan: Mapping[int, tuple[Sequence[Tensor], Tensor]], index: int) -> Due:
+    return {peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)}
 
 
 def reporting_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -74,17 +74,11 @@ def _connected(nccl: Any, device: torch.device) -> Any:
 
 
 class Distributed(Transport):
-    def prepare(self, exchange: Any) -> Callable[[], None]:
-        run = super().prepare(exchange)
-
-        def connect_and_run() -> None:
-            join(self.world)
-            self._group = group("nccl" if self.device.type == "cuda" else "gloo", self.world.timeout)
-            if self.device.type == "cuda":
-                _connected(self._group, self.device)
-            run()
-
-        return connect_and_run
+    def connect(self) -> None:
+        join(self.world)
+        self._group = group("nccl" if self.device.type == "cuda" else "gloo", self.world.timeout)
+        if self.device.type == "cuda":
+            _connected(self._group, self.device)
 
     @reporting_lost_ranks
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:

@@ -7,14 +7,12 @@ one copy less than a message takes. Empty messages say when a slot is full, and 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from repro.pencil.transports.base import Exchange
+from repro.pencil.transports.base import Due
 from repro.pencil.transports.mpi import SLOT_BYTES, PointToPoint, communicator
 from repro.pencil.workspace import move, shaped
 
@@ -35,31 +33,17 @@ def _window() -> tuple[MPI.Win, list[Tensor]]:
 
 
 class SharedWindow(PointToPoint):
-    def prepare(self, exchange: Exchange) -> Callable[[], None]:
-        run = super().prepare(exchange)
-
-        def open_and_run() -> None:
-            _window()
-            run()
-
-        return open_and_run
+    def connect(self) -> None:
+        _window()
 
     def _room(self, block: Tensor) -> int:
         return 0
 
-    def _round(self, index: int, outgoing: Any, incoming: Any, own: tuple[Tensor, Tensor] | None) -> None:
+    def _round(self, outgoing: Due, incoming: Due, own: tuple[Tensor, Tensor] | None) -> None:
         (window, slots), world = _window(), self.world
         # By how far apart two ranks are. All take those distances in rising order, so none waits in a circle.
-        sends = {
-            (peer - world.rank) % world.size: pieces[index]
-            for peer, (pieces, _) in outgoing.items()
-            if index < len(pieces)
-        }
-        receives = {
-            (world.rank - peer) % world.size: pieces[index]
-            for peer, (pieces, _) in incoming.items()
-            if index < len(pieces)
-        }
+        sends = {(peer - world.rank) % world.size: piece for peer, (piece, _) in outgoing.items()}
+        receives = {(world.rank - peer) % world.size: piece for peer, (piece, _) in incoming.items()}
         for distance in sorted({*sends, *receives}):
             ahead, behind, pending = (
                 (world.rank + distance) % world.size,

@@ -1,0 +1,70 @@
+"""torch's global settings, as a record and as they are now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Flags:
+    """torch's global settings that steer which kernel it picks. The defaults are torch's."""
+
+    cudnn: bool = True
+    benchmark: bool = False
+    deterministic: bool = False
+    conv_tf32: bool = True
+    matmul_tf32: bool = False
+
+    @classmethod
+    def current(cls) -> Flags:
+        return cls(*flag_values())
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Set these flags for the whole process, and put the old ones back afterwards."""
+        before = self.current()
+        self._set(before)
+        try:
+            yield
+        finally:
+            before._set(self)
+
+    def _set(self, now: Flags) -> None:
+        import torch
+
+        cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+        for field, owner, name in (
+            ("cudnn", cudnn, "enabled"),
+            ("benchmark", cudnn, "benchmark"),
+            ("deterministic", cudnn, "deterministic"),
+            ("conv_tf32", cudnn, "allow_tf32"),
+            ("matmul_tf32", matmul, "allow_tf32"),
+        ):
+            # torch objects to a mix of its two TF32 interfaces, so touch only what changes.
+            if getattr(self, field) != getattr(now, field):
+                setattr(owner, name, getattr(self, field))
+
+
+def tf32(operation: str) -> bool:
+    """torch's own setting for "conv" or "matmul"."""
+    import torch
+
+    # From torch 2.9. Where it exists, the older flags may raise.
+    if precision := getattr(torch._C, "_get_fp32_precision_getter", None):
+        return bool(precision("cuda", operation) == "tf32")
+    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
+
+
+def flag_values() -> tuple[bool, ...]:
+    """The fields of ``Flags.current()``, for the keys of caches."""
+    import torch
+
+    return (
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+        tf32("conv"),
+        tf32("matmul"),
+    )
