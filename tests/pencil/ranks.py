@@ -8,7 +8,6 @@ import time
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from repro.pencil import Decomposition, autotune, counts, launching, transports
 from repro.pencil.geometry import grids
@@ -28,7 +27,8 @@ def with_halos(array, widths, periodic):
         if wraps:
             array = array.index_select(axis, torch.arange(-width, size + width, device=array.device) % size)
         else:
-            array = F.pad(array, [0, 0] * (2 - axis) + [width, width])
+            zeros = array.new_zeros(*array.shape[:axis], width, *array.shape[axis + 1 :])
+            array = torch.cat([zeros, array, zeros], axis)  # torch 2.8 cannot pad an empty tensor
     return array
 
 
