@@ -60,6 +60,8 @@ class Stage {
       const int element = (across ? outer : k) % 8;
       return widen(T{static_cast<uint16_t>(slots_[slot].word[element / 2] >> element % 2 * 16)});
     };
+    if (std::max<int>((a & 0xffff) + dense_slots(64), (b & 0xffff) + dense_slots(width)) > size_)
+      throw std::logic_error("an operand starts too near the end of its stage");
     std::vector<float> right(width);
     for (int k = 0; k < 16; ++k) {
       for (int n = 0; n < width; ++n) right[n] = read(b, b_step, n, k);

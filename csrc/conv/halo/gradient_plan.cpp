@@ -62,7 +62,8 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   x.row_step = p.tile[2] * p.plane_slots();
   // The rows and columns of the product that are dropped still read, so the stage has room for them.
   p.y_slots = round_up((rows - p.fold) * y.row_step + 8 * y.group_step, 8);
-  p.x_slots = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + p.width / 8 * x.group_step, 8);
+  const int x_reach = std::max(p.width / 8 * x.group_step, x.group_step + dense_slots(p.width));
+  p.x_slots = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + x_reach, 8);
   p.stages = std::min(stages_that_fit(p.stage_slots(), device), 3);
 
   p.row_steps = rows / rows_in_step;

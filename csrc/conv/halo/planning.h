@@ -22,6 +22,10 @@ struct Producers {
   bool can_fill(int stages) const { return stages % warpgroups == 0; }
 };
 
+// An operand of so many rows, were it dense. Ours may overlap itself and so end sooner, but compute-sanitizer
+// takes wgmma to read this much from its start, so a stage has the room.
+constexpr int dense_slots(int rows) { return 2 * rows; }
+
 template <class Params>
 int shared_bytes(const Params& p) {
   return kControlBytes + p.stages * p.stage_slots() * static_cast<int>(sizeof(Slot));
