@@ -3,7 +3,7 @@
 Every public name is imported on first use, so that `repro check` can diagnose a torch that will not import.
 """
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -56,10 +56,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"repro.{name}"):
+        return importlib.import_module(f"repro.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'repro' has no attribute {name!r}")
-    if name == "pencil":
-        return importlib.import_module("repro.pencil")
     value = globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "repro.ops")), name)
     return value
 
