@@ -1,12 +1,15 @@
 """Real ranks, over gloo and over a real MPI."""
 
 import os
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from repro.pencil import launching
 from repro.pencil.geometry import grids
+from tests.commands import environment
 from tests.pencil import ranks as each_rank
 
 MPI_BACKENDS = ["auto", "mpi", "mpi-alltoall", "mpi-alltoallv"]
@@ -41,6 +44,20 @@ def test_a_count_and_an_offset_past_2_to_the_31(mpi):
 def test_a_rank_that_stops_ends_the_others(mpi):
     with pytest.raises(ChildProcessError, match=r"noticed after [23] s: another rank"):
         launching.launch("tests.pencil.ranks:one_rank_stops", 2, "stalls", mpi=mpi, timeout=120)
+
+
+def test_no_gloo_thread_outlives_the_program():
+    code = """
+import atexit, pathlib, torch, repro
+names = lambda: "".join(task.read_text() for task in pathlib.Path("/proc/self/task").glob("*/comm"))
+atexit.register(lambda: print("gloo" in names()))
+torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+d = repro.pencil.Decomposition((4, 4, 4))
+print("gloo" in names())
+torch.distributed.destroy_process_group()
+"""
+    done = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
+    assert done.stdout.split() == ["True", "False"], done.stderr
 
 
 @pytest.mark.gpu

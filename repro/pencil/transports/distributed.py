@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 import socket
@@ -22,14 +23,25 @@ def is_started() -> bool:
     )
 
 
-@functools.cache
-def _group(backend: str, timeout: float, _default: object) -> Any:
-    """One of our own, so that our messages never mix with the program's."""
-    return dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+# Only this holds our groups, so that they can end before the interpreter does.
+_groups: dict[tuple[str, float, object], Any] = {}
 
 
 def group(backend: str, timeout: float) -> Any:
-    return _group(backend, timeout, dist.group.WORLD)
+    """One of our own, so that our messages never mix with the program's."""
+    key = backend, timeout, dist.group.WORLD
+    if key not in _groups:
+        _groups[key] = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
+    return _groups[key]
+
+
+@atexit.register
+def _end_gloo_threads() -> None:
+    """One that frees its last tensor while Python shuts down aborts the process."""
+    for key in [key for key in _groups if key[0] == "gloo"]:
+        ours = _groups.pop(key)
+        if key[2] is dist.group.WORLD:
+            dist.destroy_process_group(ours)
 
 
 def join(world: World) -> None:
@@ -51,18 +63,18 @@ class TorchWorld(World):
         if not dist.is_initialized():
             dist.init_process_group("gloo")
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
-        self._group = group("gloo", timeout)
+        group("gloo", timeout)
 
     @reporting_lost_ranks
     def maxima(self, values: Sequence[int]) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._group)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group("gloo", self.timeout))
         return tensor.tolist()
 
     @reporting_lost_ranks
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
+        dist.all_gather_object(values, value, group("gloo", self.timeout))
         return values
 
 
@@ -74,11 +86,15 @@ def _connected(nccl: Any, device: torch.device) -> Any:
 
 
 class Distributed(Transport):
+    @property
+    def _group(self) -> Any:
+        return group("nccl" if self.device.type == "cuda" else "gloo", self.world.timeout)
+
     def connect(self) -> None:
         join(self.world)
-        self._group = group("nccl" if self.device.type == "cuda" else "gloo", self.world.timeout)
+        ours = self._group
         if self.device.type == "cuda":
-            _connected(self._group, self.device)
+            _connected(ours, self.device)
 
     @reporting_lost_ranks
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
