@@ -122,6 +122,8 @@ def test_autocast_and_other_threads(small_limit, device):
 @pytest.mark.parametrize("how", ["trace", "script", "export", "freeze"])
 def test_models_that_were_captured_before(small_limit, device, how):
     model, x = network(device).eval(), integers(2, 2, 6, 7, 8, device=device)
+    if how != "export" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     if how == "freeze" and device == "cpu":
         pytest.skip("freezing fuses a convolution and its ReLU for cuDNN only")
     captured = {
