@@ -140,9 +140,17 @@ class SplitConv:
         return ConvArgs(self.conv.stride, zeros, self.conv.dilation, transposed, zeros, _length(box.group))
 
     def _x_slab(self, box: Loops) -> Tensor:
-        window = self._read_by(box)
-        inside, margins = _clip(self.x[box.batch, box.group, box.c], window)
-        return self._dense(_pad(inside.flatten(1, 2), margins))
+        inside, margins = _clip(self.x[box.batch, box.group, box.c], self._read_by(box))
+        if not any(margins):
+            return self._dense(inside.flatten(1, 2))
+        # torch's own padding would take a slice of a channels-last tensor for a contiguous one.
+        sizes = [_length(piece) for piece in self._read_by(box)]
+        shape = (len(inside), inside.shape[1] * inside.shape[2], *sizes)
+        slab = torch.empty(shape, dtype=self.dtype, device=inside.device, memory_format=self.memory_format)
+        fronts = zip(margins[-2::-2], inside.shape[3:], strict=True)
+        interior = [slice(front, front + size) for front, size in fronts]
+        slab.zero_().unflatten(1, inside.shape[1:3])[(..., *interior)].copy_(inside)
+        return slab
 
     def _y_slab(self, box: Loops) -> Tensor:
         return self._dense(self.y[(box.batch, box.group, box.k, *box.positions)].flatten(1, 2))
@@ -171,10 +179,7 @@ def _clip(tensor: Tensor, window: Sequence[slice]) -> tuple[Tensor, list[int]]:
     return tensor, margins
 
 
-def _pad(tensor: Tensor, margins: Sequence[int]) -> Tensor:
-    return torch.constant_pad_nd(tensor, margins) if any(margins) else tensor
-
-
 def _window(tensor: Tensor, window: Sequence[slice]) -> Tensor:
     """A slice of the last dimensions, with zeros where it leaves the tensor."""
-    return _pad(*_clip(tensor, window))
+    inside, margins = _clip(tensor, window)
+    return torch.constant_pad_nd(inside, margins) if any(margins) else inside
