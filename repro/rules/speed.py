@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import IntEnum
+from typing import Literal, NamedTuple
 
 from repro.records import Call, Flags, Op
 from repro.rules import shapes
@@ -33,34 +34,46 @@ def _on_hopper(stack: Stack) -> bool:
     return stack.has_gpu and stack.capability == (9, 0)
 
 
+class _Role(IntEnum):
+    """What a kernel does. A transposed layer's forward pass and input gradient trade places."""
+
+    GATHER = 0  # a forward pass
+    SCATTER = 1  # an input gradient, which takes one launch for each phase of the stride
+    WEIGHT = 2
+
+
+# In an "odd" layout a contiguous tensor has rows of odd length, which are read a value at a time.
+_Layout = Literal["contiguous", "odd", "channels-last"]
+
+
 class _Layer(NamedTuple):
+    role: _Role
+    layout: _Layout
     narrow: int  # the fewer of the input and output channels
     wide: int
     taps: int
     strided: bool
-    channels_last: bool
-    weight_gradient: bool
     positions: int  # on the side that the stride thins out
     plane: int
     row: int
-    odd: bool  # a contiguous tensor has rows of odd length, which are read a value at a time
 
 
 def _layer(call: Call) -> _Layer:
     assert call.weight is not None and call.conv is not None
     narrow, wide = sorted(shape[1] // call.conv.groups for shape in (call.input.shape, call.output_shape))
     batch, _, *extents = call.input.shape if call.conv.transposed else call.output_shape
+    role = _Role.GATHER if (call.op is Op.CONV) != call.conv.transposed else _Role.SCATTER
+    layout: _Layout = "odd" if (call.input.shape[-1] | call.output_shape[-1]) % 2 else "contiguous"
     return _Layer(
+        _Role.WEIGHT if call.op is Op.CONV_GRAD_WEIGHT else role,
+        "channels-last" if shapes.runs_channels_last(call) else layout,
         narrow,
         wide,
         math.prod(call.weight.shape[2:]),
         max(call.conv.stride) > 1,
-        shapes.runs_channels_last(call),
-        call.op is Op.CONV_GRAD_WEIGHT,
         batch * math.prod(extents),
         math.prod(extents[-2:]),
         extents[-1],
-        not shapes.runs_channels_last(call) and (call.input.shape[-1] | call.output_shape[-1]) % 2 == 1,
     )
 
 
@@ -68,7 +81,8 @@ def _ordinary(call: Call, stack: Stack) -> bool:
     """Of the kinds that were surveyed, and long enough to hide the host's time."""
     assert call.conv is not None
     plain = call.conv.groups == 1 and max(call.conv.dilation) == 1 and max(call.conv.stride) <= 2
-    large = shapes.largest_conv_bytes(call) >= 4 * SMALL_BYTES
+    brief = shapes.runs_channels_last(call) or max(call.conv.stride) > 1
+    large = shapes.largest_conv_bytes(call) >= (10 if brief else 4) * SMALL_BYTES
     return (
         _on_hopper(stack)
         and call.input.dtype in shapes.HALF
@@ -78,29 +92,78 @@ def _ordinary(call: Call, stack: Stack) -> bool:
     )
 
 
+# The most channels that a layer's narrow side may have, for each role, by layout, stride and taps (9 or 27).
+_NARROW = {
+    ("contiguous", False, 9): (48, 48, 48),
+    ("contiguous", False, 27): (48, 48, 48),
+    ("contiguous", True, 9): (96, 24, 32),
+    ("contiguous", True, 27): (96, 24, 32),
+    ("odd", False, 9): (24, 24, 24),
+    ("odd", False, 27): (48, 48, 48),
+    ("odd", True, 9): (24, 8, 24),
+    ("odd", True, 27): (24, 8, 32),
+    ("channels-last", False, 9): (24, 24, 24),
+    ("channels-last", False, 27): (48, 48, 32),
+    ("channels-last", True, 9): (8, 8, 8),
+    ("channels-last", True, 27): (8, 8, 8),
+}
+
+
 def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
     layer = _layer(call)
-    if not _ordinary(call, stack) or layer.wide < 4 or layer.positions < 2**14 or layer.row < 16:
+    if not _ordinary(call, stack) or layer.wide < 4 or layer.positions < 2**14:
         return False
     if layer.taps < 9:
-        return layer.weight_gradient and layer.narrow <= 24 and not layer.channels_last
-    if layer.strided:
-        return layer.narrow <= (8 if layer.channels_last or layer.odd else 32) and layer.wide <= 4 * max(
-            layer.narrow, 16
-        )
-    if layer.channels_last:
-        return layer.narrow <= (32 if layer.taps >= 27 else 24) and layer.wide <= 128
-    return layer.narrow <= (32 if layer.odd else 48) and layer.wide <= 256
+        plain = layer.role is _Role.WEIGHT and layer.layout != "channels-last"
+        return plain and layer.narrow <= 24 and layer.row >= 16
+    most = _NARROW[layer.layout, layer.strided, 27 if layer.taps >= 27 else 9][layer.role]
+    return layer.narrow <= most and layer.wide <= _widest(layer) and layer.row >= _shortest_row(layer)
+
+
+def _widest(layer: _Layer) -> int:
+    if not layer.strided:
+        return 256 if layer.layout != "channels-last" and (layer.taps >= 27 or layer.narrow <= 16) else 128
+    if layer.role is _Role.SCATTER and layer.layout != "contiguous":
+        return 16
+    return 4 * max(layer.narrow, 16)
+
+
+def _shortest_row(layer: _Layer) -> float:
+    """Short rows fill the tiles poorly, above all those of a weight gradient."""
+    if layer.role is _Role.SCATTER and layer.strided:
+        return 32
+    last = layer.layout == "channels-last"
+    if layer.role is not _Role.WEIGHT or layer.narrow <= (8 if last else 16):
+        return 16
+    return math.inf if layer.taps > 27 else 64 if last and layer.narrow > 24 else 32
+
+
+def _medium_volume_layer(call: Call, stack: Stack, _: Flags) -> bool:
+    """In channels-last, where cuDNN copies nothing."""
+    layer = _layer(call)
+    if not _ordinary(call, stack) or layer.layout != "channels-last" or layer.role is _Role.WEIGHT:
+        return False
+    return (
+        layer.taps == 27 and not layer.strided and 48 < layer.narrow <= layer.wide <= 96 and layer.row >= 32
+    )
+
+
+def _resampling_layer(call: Call, stack: Stack, _: Flags) -> bool:
+    """The 2×2×2 layer of stride 2 with which a U-Net changes its resolution."""
+    layer = _layer(call)
+    if not _ordinary(call, stack) or layer.layout != "contiguous" or not layer.strided:
+        return False
+    return layer.taps == 8 and layer.narrow >= 4 and layer.wide <= 128 and layer.row >= 32
 
 
 def _large_contiguous_layer(call: Call, stack: Stack, _: Flags) -> bool:
     """cuDNN copies these to channels-last and back."""
     layer = _layer(call)
-    if not _ordinary(call, stack) or layer.channels_last or layer.strided or layer.odd:
+    if not _ordinary(call, stack) or layer.layout != "contiguous" or layer.strided:
         return False
-    if layer.taps < 9 or layer.narrow <= 48:
+    if layer.taps < 9 or not 48 < layer.narrow <= 384:
         return False
-    if layer.weight_gradient:
+    if layer.role is _Role.WEIGHT:
         return layer.wide <= 64 and layer.row >= 64 and layer.positions >= 2**17
     return layer.positions >= 2**15 and layer.row >= 32 and (layer.narrow <= 128 or layer.plane >= 6000)
 
@@ -117,14 +180,11 @@ def _patch_embedding(call: Call, stack: Stack, _: Flags) -> bool:
 
 
 def split_is_faster(call: Call) -> bool:
-    """Than a tuned native kernel, on a call that must not go to torch whole."""
+    """Than a tuned native kernel. Copying the slabs costs torch every lead but on a 2-D depthwise layer."""
     if call.conv is None:
         return False
     layer = _layer(call)
-    depthwise = call.conv.groups > 1 and layer.wide == 1
-    return depthwise or (
-        layer.channels_last and layer.narrow >= 48 and (layer.strided or layer.weight_gradient)
-    )
+    return call.conv.groups > 1 and layer.wide == 1 and layer.taps < 27
 
 
 def _unaligned_gemm(call: Call, stack: Stack, _: Flags) -> bool:
@@ -145,6 +205,8 @@ def _reordering_copy(call: Call, _stack: Stack, _flags: Flags) -> bool:
 KINDS = (
     Kind("a narrow layer", CONVOLUTIONS, _narrow_layer),
     Kind("a large contiguous layer", CONVOLUTIONS, _large_contiguous_layer),
+    Kind("a 3×3×3 layer of up to 96 channels", CONVOLUTIONS, _medium_volume_layer),
+    Kind("a 2×2×2 layer of stride 2", CONVOLUTIONS, _resampling_layer),
     Kind("a patch embedding", CONVOLUTIONS, _patch_embedding),
     Kind("a large matmul whose rows are not 16-byte aligned", (Op.MATMUL,), _unaligned_gemm),
     Kind("a large copy that reorders memory", (Op.PERMUTE,), _reordering_copy),

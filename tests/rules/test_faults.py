@@ -197,7 +197,21 @@ def test_every_live_fault_is_forbidden(case):
         ((1, 192, 6, 300, 600), (192, 192, 3, 3, 3), {"channels_last": True}, "torch"),
         ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
         ((1, 16, 8, 16, 16), (16, 16, 3, 3, 3), {}, "torch"),
-        ((1, 256, 20, 700, 1200), (256, 256, 3, 3, 3), {"channels_last": True, "stride": 2}, "split"),
+        ((400, 64, 40, 40), (32, 64, 3, 3), {"padding": 1, "stride": 2}, "native"),
+        ((400, 64, 40, 40), (32, 64, 3, 3), {"padding": 1, "stride": 2, "op": Op.CONV_GRAD_INPUT}, "torch"),
+        ((400, 32, 20, 20), (32, 64, 4, 4), {"stride": 2, "transposed": True}, "torch"),
+        ((100, 32, 71, 127), (64, 32, 3, 3), {}, "torch"),
+        (
+            (200, 16, 128, 13, 24),
+            (16, 16, 3, 3, 3),
+            {"channels_last": True, "op": Op.CONV_GRAD_WEIGHT},
+            "torch",
+        ),
+        ((1, 256, 20, 700, 1200), (256, 256, 3, 3, 3), {"channels_last": True, "stride": 2}, "native"),
+        ((1, 64, 5000, 5000), (64, 1, 3, 3), {"groups": 64}, "split"),
+        ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {}, "torch"),
+        ((1, 96, 6, 300, 600), (96, 96, 3, 3, 3), {"channels_last": True}, "native"),
+        ((2, 64, 48, 48, 48), (64, 32, 2, 2, 2), {"stride": 2, "transposed": True}, "native"),
     ],
 )
 def test_auto_takes_ours_only_where_it_is_faster(x, w, options, backend):
