@@ -99,7 +99,7 @@ _NARROW = {
     ("contiguous", True, 9): (96, 24, 32),
     ("contiguous", True, 27): (96, 24, 32),
     ("odd", False, 9): (24, 24, 24),
-    ("odd", False, 27): (48, 48, 48),
+    ("odd", False, 27): (48, 48, 32),
     ("odd", True, 9): (24, 8, 24),
     ("odd", True, 27): (24, 8, 32),
     ("channels-last", False, 9): (24, 24, 24),
@@ -115,14 +115,16 @@ def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
         return False
     if layer.taps < 9:
         plain = layer.role is _Role.WEIGHT and layer.layout != "channels-last"
-        return plain and layer.narrow <= 24 and layer.row >= 16
+        return plain and layer.narrow <= (24 if len(call.input.shape) == 5 else 8) and layer.row >= 16
     most = _NARROW[layer.layout, layer.strided, 27 if layer.taps >= 27 else 9][layer.role]
     return layer.narrow <= most and layer.wide <= _widest(layer) and layer.row >= _shortest_row(layer)
 
 
 def _widest(layer: _Layer) -> int:
+    if not layer.strided and layer.layout == "channels-last":
+        return 128 if layer.narrow <= 24 else 96
     if not layer.strided:
-        return 256 if layer.layout != "channels-last" and (layer.taps >= 27 or layer.narrow <= 16) else 128
+        return 256 if layer.taps >= 27 or layer.narrow <= 16 else 128
     if layer.role is _Role.SCATTER and layer.layout != "contiguous":
         return 16
     return 4 * max(layer.narrow, 16)
@@ -165,7 +167,8 @@ def _large_contiguous_layer(call: Call, stack: Stack, _: Flags) -> bool:
         return False
     if layer.role is _Role.WEIGHT:
         return layer.wide <= 64 and layer.row >= 64 and layer.positions >= 2**17
-    return layer.positions >= 2**15 and layer.row >= 32 and (layer.narrow <= 128 or layer.plane >= 6000)
+    roomy = layer.row >= (32 if layer.wide <= 96 else 64) and (layer.narrow <= 128 or layer.plane >= 6000)
+    return roomy and layer.positions >= 2**15
 
 
 def _patch_embedding(call: Call, stack: Stack, _: Flags) -> bool:
@@ -180,11 +183,13 @@ def _patch_embedding(call: Call, stack: Stack, _: Flags) -> bool:
 
 
 def split_is_faster(call: Call) -> bool:
-    """Than a tuned native kernel. Copying the slabs costs torch every lead but on a 2-D depthwise layer."""
+    """Than a tuned native kernel. Copying the slabs costs torch every lead but on tiny 2-D groups."""
     if call.conv is None:
         return False
     layer = _layer(call)
-    return call.conv.groups > 1 and layer.wide == 1 and layer.taps < 27
+    if call.conv.groups == 1 or layer.wide > 4 or layer.taps >= 27:
+        return False
+    return layer.role is not _Role.WEIGHT or (layer.wide == 1 and layer.layout == "channels-last")
 
 
 def _unaligned_gemm(call: Call, stack: Stack, _: Flags) -> bool:
