@@ -72,7 +72,7 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
         if process.returncode:
             log.seek(0)
             errors = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]
-                errors.sort(key=lambda text: text.startswith("LostRank"))  # the cause before its echoes
+            errors.sort(key=lambda text: text.startswith("LostRank"))  # the cause before its echoes
             raise ChildProcessError(
                 f"the ranks failed ({status}): {errors[0] if errors else ''}\n{log.read()[-4000:]}"
             )

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import random
+import signal
 import time
 
 import pytest
@@ -151,3 +152,9 @@ def one_rank_stops(how):
         d.transpose(d.empty("x"), "x", "y")
     except transports.LostRank as error:
         raise RuntimeError(f"noticed after {int(time.monotonic() - start)} s: {error}") from None
+
+
+def the_last_rank_fails():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun could end a rank before it has said why
+    Decomposition((4, 4, 4))  # both are here
+    raise ValueError("the cause") if launching.own_rank() else transports.LostRank("its echo")

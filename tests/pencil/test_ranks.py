@@ -46,6 +46,11 @@ def test_a_rank_that_stops_ends_the_others(mpi):
         launching.launch("tests.pencil.ranks:one_rank_stops", 2, "stalls", mpi=mpi, timeout=120)
 
 
+def test_the_rank_that_failed_is_named_before_one_that_missed_it():
+    with pytest.raises(ChildProcessError, match=r"the ranks failed \(.*\): ValueError: the cause"):
+        launching.launch("tests.pencil.ranks:the_last_rank_fails", 2, mpi=False, timeout=120)
+
+
 def test_no_gloo_thread_outlives_the_program():
     code = """
 import atexit, pathlib, torch, repro
