@@ -51,6 +51,7 @@ class _Layer(NamedTuple):
     layout: _Layout
     narrow: int  # the fewer of the input and output channels
     wide: int
+    written: int  # the channels of the result, unless that is a weight gradient
     taps: int
     strided: bool
     positions: int  # on the side that the stride thins out
@@ -69,6 +70,7 @@ def _layer(call: Call) -> _Layer:
         "channels-last" if shapes.runs_channels_last(call) else layout,
         narrow,
         wide,
+        (call.output_shape if call.op is Op.CONV else call.input.shape)[1],
         math.prod(call.weight.shape[2:]),
         max(call.conv.stride) > 1,
         batch * math.prod(extents),
@@ -104,8 +106,8 @@ _NARROW = {
     ("odd", True, 27): (24, 8, 32),
     ("channels-last", False, 9): (24, 24, 24),
     ("channels-last", False, 27): (48, 48, 32),
-    ("channels-last", True, 9): (8, 8, 8),
-    ("channels-last", True, 27): (8, 8, 8),
+    ("channels-last", True, 9): (7, 8, 8),
+    ("channels-last", True, 27): (7, 8, 8),
 }
 
 
@@ -115,7 +117,10 @@ def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
         return False
     if layer.taps < 9:
         plain = layer.role is _Role.WEIGHT and layer.layout != "channels-last"
-        return plain and layer.narrow <= (24 if len(call.input.shape) == 5 else 8) and layer.row >= 16
+        few = 24 if len(call.input.shape) == 5 else 8 if layer.strided or layer.taps > 1 else 0
+        return plain and layer.narrow <= few and layer.row >= 16
+    if layer.layout == "odd" and layer.role is not _Role.WEIGHT and layer.narrow >= 8 and layer.written > 96:
+        return False  # storing a value at a time then takes longer than all that cuDNN does
     most = _NARROW[layer.layout, layer.strided, 27 if layer.taps >= 27 else 9][layer.role]
     return layer.narrow <= most and layer.wide <= _widest(layer) and layer.row >= _shortest_row(layer)
 

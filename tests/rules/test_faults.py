@@ -212,6 +212,11 @@ def test_every_live_fault_is_forbidden(case):
         ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {}, "torch"),
         ((1, 96, 6, 300, 600), (96, 96, 3, 3, 3), {"channels_last": True}, "native"),
         ((2, 64, 48, 48, 48), (64, 32, 2, 2, 2), {"stride": 2, "transposed": True}, "native"),
+        ((16, 8, 48, 500), (256, 8, 1, 1), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
+        ((50, 16, 128, 45), (192, 16, 3, 3), {"padding": 1}, "torch"),
+        ((50, 16, 128, 46), (192, 16, 3, 3), {"padding": 1}, "native"),
+        ((8, 8, 32, 160, 500), (8, 8, 3, 3, 3), {"channels_last": True, "stride": 2}, "torch"),
+        ((8, 8, 32, 160, 500), (4, 8, 3, 3, 3), {"channels_last": True, "stride": 2}, "native"),
     ],
 )
 def test_auto_takes_ours_only_where_it_is_faster(x, w, options, backend):
