@@ -188,7 +188,7 @@ def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -
             / call.conv.stride[0]
         )
         if line < check.shape[across]:
-            plot.axvline(line, color="black", linestyle="--", label="the input offset passes 2³¹ bytes")
+            plot.axvline(line, color="black", linestyle="--", label="2³¹ bytes into a channels-last input")
             plot.legend(loc="lower left")
 
 

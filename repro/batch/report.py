@@ -26,6 +26,7 @@ _NOTABLE = 1.2  # a figure that changes by this factor is listed
 class Entry:
     result: Result
     page: str  # its notebook, from the report's folder; empty if that is missing
+    notebook: str = ""
 
     @property
     def fault(self) -> str:
@@ -104,10 +105,13 @@ def gather(folders: Sequence[Path], place: Path) -> Report:
             problems.append(Problem(f"damaged: {error}", page))
             continue
         if job.status != "done":
-            problems.append(Problem(f"{job.notebook} {job.parameters} {job.status}: {job.error}", page))
+            given = "" if job.parameters == "{}" else f" {job.parameters}"
+            problems.append(Problem(f"{job.notebook}{given} {job.status}: {job.error}", page))
         for result in job.results:
             stack = result.stack or Stack()
-            by_stack[tuple(getattr(stack, field) for field in _FIELDS)].append(Entry(result, page))
+            by_stack[tuple(getattr(stack, field) for field in _FIELDS)].append(
+                Entry(result, page, job.notebook)
+            )
     columns = []
     for key in sorted(
         by_stack,

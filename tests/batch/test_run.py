@@ -154,7 +154,7 @@ def test_the_report_merges_machines_and_keeps_text_as_text(tmp_path):
         json.loads((tmp_path / "a/report.json").read_text()),
     )
     assert "<script" not in page and "<img" not in page and "&lt;script&gt;" in page
-    assert 'href="./../b%20%232/n-1/notebook.html">not affected' in page
+    assert 'href="./../b%20%232/n-1/notebook.html">not affected</a></b> in n<' in page
     assert data["changes"][0]["stack"] == ["cuDNN: 9.9.0 → 9.14.0"]
     assert data["changes"][0]["results"] == [
         "conv: not affected → affected",
