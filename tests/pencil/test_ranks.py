@@ -62,7 +62,7 @@ print("gloo" in names())
 torch.distributed.destroy_process_group()
 """
     done = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
-    assert done.stdout.split() == ["True", "False"], done.stderr
+    assert done.stdout.split()[-2:] == ["True", "False"], done.stderr  # older gloo prints a greeting first
 
 
 @pytest.mark.gpu
