@@ -114,7 +114,7 @@ def _binding() -> ModuleType | str:
 def _cache_folder() -> Path:
     """A folder for this build of the kernels alone: a binding must match their headers."""
     digest = hashlib.sha256((INSTALLED / KERNELS).read_bytes())
-    for source in sorted(INSTALLED.glob("csrc/*/*")):
+    for source in sorted(filter(Path.is_file, (INSTALLED / "csrc").rglob("*"))):
         digest.update(source.read_bytes())
     return cache_dir() / "binding" / digest.hexdigest()[:16]
 
