@@ -8,7 +8,7 @@ dependencies:
   - pip
   - make
   - cxx-compiler
-  - gxx=13
+  - gxx=12  # torch can load the system's libstdc++, which on Debian 12 is too old for what GCC 13 builds
   - cuda-nvcc=12.9
   - cuda-cudart-static
   - cuda-cccl
