@@ -53,16 +53,21 @@ def test_the_rank_that_failed_is_named_before_one_that_missed_it():
 
 def test_no_gloo_thread_outlives_the_program():
     code = """
-import atexit, pathlib, torch, repro
-names = lambda: "".join(task.read_text() for task in pathlib.Path("/proc/self/task").glob("*/comm"))
-atexit.register(lambda: print("gloo" in names()))
+import atexit, os, torch, repro
+torch.set_num_threads(1)
+threads = lambda: set(os.listdir("/proc/self/task"))  # by id: torch 2.8 and 2.9 do not name them
+atexit.register(lambda: print(len(ours), len(ours & threads())))
 torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+before = threads()
 d = repro.pencil.Decomposition((4, 4, 4))
-print("gloo" in names())
+ours = threads() - before
 torch.distributed.destroy_process_group()
 """
     done = subprocess.run([sys.executable, "-c", code], env=environment(), capture_output=True, text=True)
-    assert done.stdout.split()[-2:] == ["True", "False"], done.stderr  # older gloo prints a greeting first
+    assert done.returncode == 0, done.stderr
+    started, left = map(int, done.stdout.split()[-2:])  # older gloo prints a greeting first
+    assert started > 0
+    assert left == 0
 
 
 @pytest.mark.gpu
