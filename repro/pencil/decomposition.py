@@ -87,6 +87,7 @@ class Decomposition:
         self.backend = backend
         self._geometry = Geometry(self.global_shape, self.process_grid)
         self._workspace = Workspace()
+        self._last_transport: transports.Transport | None = None
         self.timings: dict[tuple[str, tuple[int, int]], float | str] = {}  # filled by autotune()
 
     def __repr__(self) -> str:
@@ -94,7 +95,8 @@ class Decomposition:
 
     @property
     def workspace_bytes(self) -> int:
-        return self._workspace.nbytes
+        """This rank's scratch memory, with what its latest transport keeps for the whole process."""
+        return self._workspace.nbytes + (self._last_transport.shared_bytes if self._last_transport else 0)
 
     def slices(self, pencil: str, rank: int | None = None) -> Box:
         """This rank's part of the global array, or another's. The x pencil is whole along axis 0."""
@@ -151,7 +153,8 @@ class Decomposition:
     def _transport(self, local: object) -> transports.Transport:
         if not isinstance(local, Tensor):
             raise TypeError(f"local is {type(local).__name__}; expected a tensor")
-        return transports.choose(self.backend, self._world, local.device, self._workspace)
+        self._last_transport = transports.choose(self.backend, self._world, local.device, self._workspace)
+        return self._last_transport
 
     def _check_shape(self, name: str, tensor: Tensor, pencil: str) -> None:
         if tuple(tensor.shape) != self.shape(pencil):

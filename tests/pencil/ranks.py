@@ -58,8 +58,12 @@ def transposes(rng, d, order, array):
             got = d.transpose(local.conj(), source, target).conj()
             assert [got.stride(axis) for axis in order[target]] == sorted(got.stride(), reverse=True)
         assert torch.equal(got, expected), (d, source, target, how)
-    if d.backend != "mpi-alltoall":  # whose slots are all as large as the largest
-        assert d.workspace_bytes <= 2 * largest * array.element_size()
+    windowed = d.backend == "auto" and d.ranks > 1 and array.is_cpu and transports.world(120).shares_memory
+    most, slot = 2 * largest * array.element_size(), 2**22 * windowed
+    if d.backend == "nvshmem":  # whose workspace earlier decompositions have grown
+        assert d.workspace_bytes > 0
+    elif d.backend != "mpi-alltoall":  # whose slots are all as large as the largest
+        assert slot <= d.workspace_bytes <= slot + most
 
 
 def halos(rng, d, array):

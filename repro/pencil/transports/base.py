@@ -58,6 +58,11 @@ class Transport:
         self.world, self.workspace = world, workspace
         self.device = device  # where its messages must lie
 
+    @property
+    def shared_bytes(self) -> int:
+        """Scratch memory of its own, which all decompositions of this process share."""
+        return 0
+
     def connect(self) -> None:
         """All ranks call this before each exchange, once they have agreed on it."""
 

@@ -33,6 +33,10 @@ def _window() -> tuple[MPI.Win, list[Tensor]]:
 
 
 class SharedWindow(PointToPoint):
+    @property
+    def shared_bytes(self) -> int:
+        return SLOT_BYTES
+
     def connect(self) -> None:
         _window()
 

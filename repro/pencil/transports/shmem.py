@@ -70,6 +70,10 @@ class Shmem(Transport):
         super().__init__(world, device, _workspace())
         self.workspace.world = world
 
+    @property
+    def shared_bytes(self) -> int:
+        return self.workspace.nbytes
+
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
         """The memory is taken only after the ranks have agreed, since that is collective."""
         return lambda: Transport.prepare(self, exchange)()
