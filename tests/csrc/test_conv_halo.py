@@ -90,6 +90,18 @@ def test_channels_last_layers_in_many_tilings(device, tier, stride, inputs, grou
         assert all(conv.taken)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "groups"), [(6, 1), (13, 1), (20, 1), (22, 1), (100, 1), (10, 2), (20, 2)]
+)
+def test_channels_last_results_with_ragged_runs_of_channels(device, tier, outputs, groups):
+    rng = random.Random(outputs)
+    shapes = (1, 12 * groups, 3, 5, 19), (outputs * groups, 12, 3, 3, 3)
+    for choice in (0, *rng.sample(range(1000), 3 if device == "cpu" else 0)):
+        conv = Tiled(*shapes, (1, 1, 1), (1, 1, 1), (1, 1, 1), groups, tier, choice)
+        check_all_passes(conv, torch.bfloat16, device, lambda values: channels_last(values, device))
+        assert all(conv.taken)
+
+
 def test_a_nan_in_one_group_stays_out_of_the_next(device, tier):
     conv = Tiled((1, 48, 3, 9, 20), (32, 24, 3, 3, 3), groups=2, tier=tier)
     x, w, y = (channels_last(torch.ones(shape), device) for shape in (conv.x, conv.w, (1, 32, 1, 7, 18)))

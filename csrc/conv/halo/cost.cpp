@@ -91,15 +91,19 @@ double staged_share(const Stencil& p) {
 // One tile of one plane.
 double store_cycles(const Stencil& p) {
   const int channels = std::min(p.shape.channels, p.result_channels), values = 128 * p.shape.tiles * channels;
-  const int together =
-      p.store == Store::kRuns ? p.shape.run() : std::min(1 << static_cast<int>(p.store), p.shape.tiles);
+  const int columns = std::min(1 << static_cast<int>(p.store), p.shape.tiles), run = p.shape.run();
+  const int together = p.store == Store::kRuns ? run : p.store == Store::kHalfRuns ? run / 2 : columns;
   // Lanes with no channel to store take as long as the others.
-  const int lanes = std::min(ceil_div(channels, p.shape.run()), 4);
-  const double each_run = p.shape.run() < 8 ? 4.8 : p.shape.tiles == 4 ? 64 : 18;
+  const int lanes = std::min(ceil_div(channels, run), 4);
+  const double each_run = run < 8 ? 4.8 : p.shape.tiles == 4 ? 64 : 18;
   const double each = p.store == Store::kRuns ? each_run : 4.7;
   double cycles = 92 + values / (8.0 * lanes * together) * each;
   if (p.store == Store::kPairs || p.store == Store::kScalars) {  // each row ends in parts of sectors
     cycles += channels * (128.0 / p.tile_slots) * 6.4;
+  }
+  // In channels-last each value touches a sector. With an odd number of channels, that holds for every shape.
+  if (p.store == Store::kScalars && p.result_stride[1] == 1 && p.result_channels % 2 == 0) {
+    cycles += 1.25 * 128 * p.shape.tiles * p.result_channels / p.group_tiles.value;
   }
   // The widest rolling kernel spills registers here.
   return cycles + p.shape.sums() * (!p.shape.rolling ? 6.2 : p.shape.sums() > 128 ? 13 : 2.4);

@@ -22,6 +22,8 @@ struct StencilShape {
   REPRO_HD constexpr int width() const { return rolling ? 3 * channels : channels; }
   REPRO_HD constexpr int sums() const { return tiles * width() / 2; }              // in a thread
   REPRO_HD constexpr int run() const { return channels < 32 ? channels / 4 : 8; }  // channels side by side
+  // The widest kernels have no registers to spare for another way to store.
+  REPRO_HD constexpr bool has_half_runs() const { return run() > 2 && sums() <= 128; }
 
   // The channel of a column of the product. A thread has columns 2 * (lane % 4) and the next, of each 8.
   REPRO_HD constexpr int channel(int column) const {
@@ -30,8 +32,8 @@ struct StencilShape {
   }
 };
 
-// What one access writes: a value, 2 or 4 neighbouring columns, or a run of channels.
-enum class Store { kScalars, kPairs, kQuads, kRuns };
+// What one access writes: a value, 2 or 4 neighbouring columns, or a run of channels or half of one.
+enum class Store { kScalars, kPairs, kQuads, kHalfRuns, kRuns };
 
 // One block's unit of work: a tile of one output plane, or of several if it rolls.
 struct StencilWork {
@@ -181,6 +183,7 @@ template <class T, int kChannels, int kTiles, bool kRolling>
 struct StencilSums {
   static constexpr int kWidth = StencilShape{kChannels, kTiles, kRolling}.width();
   static constexpr int kRun = StencilShape{kChannels, kTiles, kRolling}.run();
+  static constexpr bool kHalves = StencilShape{kChannels, kTiles, kRolling}.has_half_runs();
   float sum[kTiles][kWidth / 2] = {};
 
   // This thread's channels, counted from its first one, are offset(0), offset(1), ...
@@ -238,13 +241,14 @@ struct StencilSums {
     }
   }
 
+  template <int kCount>
   REPRO_HD void store_runs(const Stencil& p, uint16_t* to, int strip, int channels, int columns) {
     REPRO_UNROLL
     for (int j = 0; j < kTiles; ++j, to += p.result_stride[4]) {
       REPRO_UNROLL
-      for (int i = 0; i < kChannels / 4; i += kRun) {
+      for (int i = 0; i < kChannels / 4; i += kCount) {
         if (offset(i) < channels && j < columns) {
-          write_run<T, kRun>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
+          write_run<T, kCount>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
         }
       }
     }
@@ -266,7 +270,9 @@ struct StencilSums {
                      (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] +
                      plane * p.result_stride[2] + row * p.result_stride[3] + column * p.result_stride[4];
       if (p.store == Store::kRuns) {
-        store_runs(p, to, strip, channels, columns);
+        store_runs<kRun>(p, to, strip, channels, columns);
+      } else if (kHalves && p.store == Store::kHalfRuns) {
+        store_runs<kRun / 2>(p, to, strip, channels, columns);
       } else if (p.store == Store::kScalars) {
         store_columns<1>(p, to, strip, channels, columns);
       } else if (kTiles == 2 || (p.store == Store::kPairs && !(p.some_quads && columns == 4 &&

@@ -160,10 +160,14 @@ void describe_result(const Lowered& l, Stencil& p) {
   std::copy_n(l.result.stride, 5, p.result_stride);
   p.result_channels = narrow(l.result.size[1] / l.groups, "the channels");
   const int run = p.shape.run();
-  p.store = p.result_channels % run == 0 && is_vectorised(l.result, 1, run) ? Store::kRuns
-            : is_vectorised(l.result, 4, 4)                                 ? Store::kQuads
-            : is_vectorised(l.result, 4, 2)                                 ? Store::kPairs
-                                                                            : Store::kScalars;
+  const auto in_runs_of = [&](int count) {
+    return p.result_channels % count == 0 && is_vectorised(l.result, 1, count);
+  };
+  p.store = in_runs_of(run)                                  ? Store::kRuns
+            : p.shape.has_half_runs() && in_runs_of(run / 2) ? Store::kHalfRuns
+            : is_vectorised(l.result, 4, 4)                  ? Store::kQuads
+            : is_vectorised(l.result, 4, 2)                  ? Store::kPairs
+                                                             : Store::kScalars;
   p.some_quads = l.result.stride[1] % 4 == 0;
 }
 
