@@ -58,6 +58,10 @@ class _Layer(NamedTuple):
     plane: int
     row: int
 
+    @property
+    def read(self) -> int:
+        return self.narrow + self.wide - self.written
+
 
 def _layer(call: Call) -> _Layer:
     assert call.weight is not None and call.conv is not None
@@ -118,20 +122,42 @@ def _narrow_layer(call: Call, stack: Stack, _: Flags) -> bool:
     if layer.taps < 9:
         plain = layer.role is _Role.WEIGHT and layer.layout != "channels-last"
         few = 24 if len(call.input.shape) == 5 else 8 if layer.strided or layer.taps > 1 else 0
-        return plain and layer.narrow <= few and layer.row >= 16
-    if layer.layout == "odd" and layer.role is not _Role.WEIGHT and layer.narrow >= 8 and layer.written > 96:
-        return False  # storing a value at a time then takes longer than all that cuDNN does
+        return plain and layer.narrow <= few and (layer.strided or layer.wide <= 64) and layer.row >= 16
+    if layer.role is not _Role.WEIGHT and (_bound_by_stores(layer) or _first_layer(layer)):
+        return False
     most = _NARROW[layer.layout, layer.strided, 27 if layer.taps >= 27 else 9][layer.role]
     return layer.narrow <= most and layer.wide <= _widest(layer) and layer.row >= _shortest_row(layer)
 
 
+def _bound_by_stores(layer: _Layer) -> bool:
+    """Storing odd rows a value at a time then takes longer than all that cuDNN does."""
+    if layer.layout != "odd":
+        return False
+    if layer.taps == 27:
+        return layer.narrow >= 8 and layer.written > 96
+    return layer.written >= (32 if layer.read <= 2 else 64)
+
+
+def _first_layer(layer: _Layer) -> bool:
+    """cuDNN is fast on some of these, but for a plain 3×3×3 layer."""
+    few = layer.role is _Role.GATHER and layer.layout == "channels-last" and layer.read in (1, 2, 4)
+    return few and (layer.taps != 27 or layer.strided)
+
+
 def _widest(layer: _Layer) -> int:
+    if layer.role is _Role.WEIGHT and layer.layout != "contiguous":
+        if not layer.strided and layer.taps >= 27:
+            return 96
+        if layer.strided and layer.layout == "channels-last" and layer.taps not in (9, 27):
+            return 48
     if not layer.strided and layer.layout == "channels-last":
         return 128 if layer.narrow <= 24 else 96
     if not layer.strided:
         return 256 if layer.taps >= 27 or layer.narrow <= 16 else 128
     if layer.role is _Role.SCATTER and layer.layout != "contiguous":
         return 16
+    if layer.role is _Role.GATHER and layer.layout == "channels-last" and layer.read > layer.written:
+        return 24
     return 4 * max(layer.narrow, 16)
 
 
@@ -160,6 +186,8 @@ def _resampling_layer(call: Call, stack: Stack, _: Flags) -> bool:
     layer = _layer(call)
     if not _ordinary(call, stack) or layer.layout != "contiguous" or not layer.strided:
         return False
+    if layer.role is _Role.SCATTER and layer.narrow > 32 and layer.row < 64:
+        return False
     return layer.taps == 8 and layer.narrow >= 4 and layer.wide <= 128 and layer.row >= 32
 
 
@@ -168,7 +196,7 @@ def _large_contiguous_layer(call: Call, stack: Stack, _: Flags) -> bool:
     layer = _layer(call)
     if not _ordinary(call, stack) or layer.layout != "contiguous" or layer.strided:
         return False
-    if layer.taps < 9 or not 48 < layer.narrow <= 384:
+    if layer.taps < 9 or not 48 < layer.narrow <= (384 if layer.taps in (9, 27) else 96):
         return False
     if layer.role is _Role.WEIGHT:
         return layer.wide <= 64 and layer.row >= 64 and layer.positions >= 2**17

@@ -217,6 +217,22 @@ def test_every_live_fault_is_forbidden(case):
         ((50, 16, 128, 46), (192, 16, 3, 3), {"padding": 1}, "native"),
         ((8, 8, 32, 160, 500), (8, 8, 3, 3, 3), {"channels_last": True, "stride": 2}, "torch"),
         ((8, 8, 32, 160, 500), (4, 8, 3, 3, 3), {"channels_last": True, "stride": 2}, "native"),
+        ((8, 40, 32, 60, 200), (4, 40, 3, 3, 3), {"channels_last": True, "stride": 2}, "torch"),
+        ((16, 4, 600, 600), (32, 4, 3, 3), {"channels_last": True}, "torch"),
+        ((2, 4, 96, 96, 96), (32, 4, 3, 3, 3), {"channels_last": True}, "native"),
+        ((64, 3, 600, 81), (64, 3, 3, 3), {}, "torch"),
+        ((64, 3, 600, 81), (32, 3, 3, 3), {}, "native"),
+        ((64, 1, 600, 81), (32, 1, 3, 3), {}, "torch"),
+        ((1, 256, 10, 50, 200), (4, 256, 1, 1, 1), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
+        ((2, 32, 96, 96, 96), (3, 32, 1, 1, 1), {"op": Op.CONV_GRAD_WEIGHT}, "native"),
+        (
+            (2, 128, 99, 50, 42),
+            (16, 128, 3, 3, 3),
+            {"channels_last": True, "op": Op.CONV_GRAD_WEIGHT},
+            "torch",
+        ),
+        ((8, 96, 8, 64, 40), (96, 96, 2, 2, 2), {"stride": 2, "transposed": True}, "torch"),
+        ((8, 256, 40, 280), (256, 256, 5, 5), {}, "torch"),
     ],
 )
 def test_auto_takes_ours_only_where_it_is_faster(x, w, options, backend):
