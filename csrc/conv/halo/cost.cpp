@@ -95,8 +95,9 @@ double store_cycles(const Stencil& p) {
   const int together = p.store == Store::kRuns ? run : p.store == Store::kHalfRuns ? run / 2 : columns;
   // Lanes with no channel to store take as long as the others.
   const int lanes = std::min(ceil_div(channels, run), 4);
-  const double each_run = run < 8 ? 4.8 : p.shape.tiles == 4 ? 64 : 18;
-  const double each = p.store == Store::kRuns ? each_run : 4.7;
+  const double each = run < 8 || p.store < Store::kHalfRuns ? 4.7
+                      : p.store == Store::kRuns             ? 8
+                                                            : 4 * p.shape.tiles;
   double cycles = 92 + values / (8.0 * lanes * together) * each;
   if (p.store == Store::kPairs || p.store == Store::kScalars) {  // each row ends in parts of sectors
     cycles += channels * (128.0 / p.tile_slots) * 6.4;

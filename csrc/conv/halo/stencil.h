@@ -163,6 +163,21 @@ struct Stencil {
 template <int kCount>
 struct alignas(4 * kCount) Words {
   uint32_t word[kCount];
+
+  // nvcc splits a plain assignment into single words, and channels-last results then take far longer.
+  REPRO_HD void write(uint16_t* to) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (kCount == 4) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
+                   "r"(word[2]), "r"(word[3]));
+      return;
+    } else if constexpr (kCount == 2) {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]));
+      return;
+    }
+#endif
+    *reinterpret_cast<Words*>(to) = *this;
+  }
 };
 
 // Rounds value(0), ..., value(kCount - 1) and writes them with one access.
@@ -174,7 +189,7 @@ REPRO_HD void write_run(uint16_t* to, Value value) {
     Words<kCount / 2> words;
     REPRO_UNROLL
     for (int i = 0; i < kCount / 2; ++i) words.word[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
-    *reinterpret_cast<Words<kCount / 2>*>(to) = words;
+    words.write(to);
   }
 }
 
