@@ -23,6 +23,8 @@ RECORD, NOTEBOOK, PAGE = "job.json", "notebook.ipynb", "notebook.html"
 class Job:
     """What a job's folder holds beside its notebook."""
 
+    FORMAT = "repro.job"
+
     notebook: str
     parameters: str  # as JSON
     status: Literal["done", "failed", "timed out"]

@@ -74,6 +74,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Report:
+    FORMAT = "repro.report"
+
     columns: tuple[Column, ...]
     changes: tuple[Change, ...]
     problems: tuple[Problem, ...]  # failed jobs and damaged records

@@ -27,6 +27,8 @@ class Report:
 
 @dataclass(frozen=True)
 class Checkup:
+    FORMAT = "repro.checkup"
+
     reports: tuple[Report, ...]
 
     @property

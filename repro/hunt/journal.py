@@ -27,6 +27,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Attempt:
+    FORMAT = "repro.attempt"
+
     sketch: Sketch
     traits: dict[str, str]
     trial: Trial
@@ -50,6 +52,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Hunt:
+    FORMAT = "repro.hunt"
+
     plan: Plan
     stack: Stack
     calls: int = 0

@@ -88,6 +88,8 @@ class Mean:
 
 @dataclass(frozen=True)
 class Benchmark:
+    FORMAT = "repro.benchmark"
+
     stack: Stack
     rows: tuple[Row, ...]
     means: tuple[Mean, ...] = ()

@@ -62,6 +62,8 @@ class PencilSetup:
 class Case:
     """One fault. With no trigger, it is a subject that only its notebook can run."""
 
+    FORMAT = "repro.case"
+
     name: str
     title: str
     trigger: Setup | PencilSetup | None = None

@@ -75,7 +75,8 @@ def write_atomically(path: str | Path, content: str | bytes) -> Path:
 
 
 def _format_of(kind: type) -> str:
-    return f"repro.{kind.__name__.lower()}"
+    """A record that is stored in files states its ``FORMAT``, so that renaming the class breaks no file."""
+    return getattr(kind, "FORMAT", f"repro.{kind.__name__.lower()}")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -64,6 +64,8 @@ def _now() -> str:
 
 @dataclass(frozen=True)
 class Result:
+    FORMAT = "repro.result"
+
     case: Case
     verdict: Verdict
     reason: str  # the evidence for the verdict, or why the case did not run

@@ -36,6 +36,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Summary:
+    FORMAT = "repro.summary"
+
     reroutes: tuple[Reroute, ...] = ()
     checked: int | None = None  # kinds of call; None for a guard
     findings: tuple[Finding, ...] = ()

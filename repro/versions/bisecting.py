@@ -56,6 +56,8 @@ class Window:
 
 @dataclass(frozen=True)
 class Bisection:
+    FORMAT = "repro.bisection"
+
     steps: tuple[Step, ...]  # oldest first
     windows: tuple[Window, ...]
 

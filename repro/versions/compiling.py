@@ -37,6 +37,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Compiled:
+    FORMAT = "repro.compiled"
+
     compiler: str  # NVRTC's version
     error: str | None
     ptx: str
