@@ -1,4 +1,8 @@
-"""Dataclasses to JSON values and back. Decoding is strict, and its errors name the field."""
+"""Dataclasses to JSON values and back. Decoding is strict, and its errors name the field.
+
+pydantic does the decoding, and is imported only then. Encoding needs no library, so a guard, an audit and a
+child process in another environment can all write records.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +10,17 @@ import dataclasses
 import difflib
 import math
 import reprlib
-import types
-import typing
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from functools import cache
-from typing import Any, Literal, TypeVar
+from functools import cache, partial, reduce
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+# For `dataclasses.field(metadata=...)`: the field is written only where it differs from its default.
+OMIT_DEFAULT = {"omit_default": True}
+# JSON has no such numbers, so they are written as text. The same words as real text become {"text": "nan"}.
+_NON_FINITE = ("nan", "inf", "-inf")
 
 
 class RecordError(ValueError):
@@ -38,11 +43,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"expected one of {', '.join(names)}"
 
 
+class _UnknownFields(RecordError):
+    def __init__(self, unknown: list[str], known: list[str]) -> None:
+        super().__init__(f"unknown field; {suggestion(unknown[0], known)}", unknown[0])
+        self.count = len(unknown)
+
+
 def encode(value: Any) -> Any:
-    """``value`` in JSON's types. JSON has no NaN or infinity, so those become text."""
+    """``value`` in JSON's types."""
     if dataclasses.is_dataclass(value):
         fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
-        return {f.name: encode(v) for f, v in fields if v is not None or f.default is not None}
+        return {f.name: encode(item) for f, item in fields if not _is_omitted(f, item)}
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Mapping):
@@ -51,84 +62,78 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)
-    return value
+    return {"text": value} if value in _NON_FINITE else value
+
+
+def _is_omitted(field: dataclasses.Field[Any], value: Any) -> bool:
+    return (field.default is None or "omit_default" in field.metadata) and value == field.default
 
 
 def decode(kind: type[T], data: Any) -> T:
     """The ``kind`` that ``data`` encodes. Only ``kind`` decides what is built, never the data."""
-    return typing.cast(T, _decode(kind, data, ""))
+    from pydantic import ValidationError
 
-
-def _decode(kind: Any, data: Any, field: str) -> Any:
-    origin, args = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return _decode_union(args, data, field)
-    if origin in (tuple, list):
-        return origin(_decode_items(origin, args, data, field))
-    if origin in (dict, Mapping):
-        _expect(isinstance(data, dict), "an object", data, field)
-        return {key: _decode(args[1], item, _join(field, key)) for key, item in data.items()}
-    if origin is Literal:
-        return _choose({choice: choice for choice in args}, data, field)
-    if dataclasses.is_dataclass(kind):
-        return _decode_record(kind, data, field)
-    if issubclass(kind, Enum):
-        return _choose({member.value: member for member in kind}, data, field)
-    if kind is float and (type(data) is int or data in ("nan", "inf", "-inf")):
-        return float(str(data))
-    _expect(type(data) is kind, _SCALARS[kind], data, field)
-    return data
-
-
-def _decode_union(options: tuple[Any, ...], data: Any, field: str) -> Any:
-    if data is None and type(None) in options:
-        return None
-    kinds = [option for option in options if option is not type(None)]
-    if len(kinds) > 1:  # records in a union say which they are in a field called "kind"
-        _expect(isinstance(data, dict), "an object", data, field)
-        tag = data.get("kind", kinds[0].kind)
-        kinds = [_choose({kind.kind: kind for kind in kinds}, tag, _join(field, "kind"))]
-    return _decode(kinds[0], data, field)
-
-
-def _decode_items(origin: type, args: tuple[Any, ...], data: Any, field: str) -> list[Any]:
-    _expect(isinstance(data, list), "a list", data, field)
-    if origin is list or args[-1] is Ellipsis:
-        args = args[:1] * len(data)
-    _expect(len(data) == len(args), f"a list of {len(args)}", data, field)
-    return [_decode(args[i], item, f"{field}[{i}]") for i, item in enumerate(data)]
-
-
-def _decode_record(kind: Any, data: Any, field: str) -> Any:
-    _expect(isinstance(data, dict), "an object", data, field)
-    hints = _hints(kind)
-    for name in data:
-        if name not in hints:
-            raise RecordError(f"unknown field; {suggestion(name, hints)}", _join(field, name))
-    for f in dataclasses.fields(kind):
-        if f.name not in data and f.default is f.default_factory is dataclasses.MISSING:
-            raise RecordError("is missing", _join(field, f.name))
-    values = {name: _decode(hints[name], item, _join(field, name)) for name, item in data.items()}
     try:
-        return kind(**values)
-    except RecordError as error:
-        raise error.within(field) from None
+        return _validator(kind).validate_python(data)  # type: ignore[arg-type]
+    except ValidationError as failure:
+        # Each member of a union reports an error. The one that was meant is the one that got furthest.
+        error = min(failure.errors(), key=lambda e: (-len(e["loc"]), getattr(_cause(e), "count", 0)))
+    path = reduce(lambda p, key: f"{p}[{key}]" if isinstance(key, int) else _join(p, key), error["loc"], "")
+    if isinstance(cause := _cause(error), RecordError):
+        raise cause.within(path)
+    if error["type"] == "missing":
+        raise RecordError("is missing", path)
+    expected = {"tuple_type": "a list", "dataclass_type": "an object"}.get(error["type"])
+    problem = f"expected {expected}" if expected else error["msg"].replace("Input should be", "expected")
+    raise RecordError(f"{problem}, got {reprlib.repr(error['input'])}", path)
+
+
+def _cause(error: Any) -> Exception | None:
+    return error.get("ctx", {}).get("error")
 
 
 @cache
-def _hints(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {f.name: hints[f.name] for f in dataclasses.fields(kind)}
+def _validator(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+    from pydantic_core import SchemaValidator
+
+    return SchemaValidator(_strict(TypeAdapter(kind).core_schema))
 
 
-def _choose(choices: Mapping[Any, T], data: Any, field: str) -> T:
-    _expect(data in list(choices), f"one of {', '.join(map(repr, choices))}", data, field)
-    return choices[data]
+def _strict(schema: Any) -> Any:
+    """pydantic's schema with no conversion between scalars. Its own strict mode would refuse lists too."""
+    from pydantic_core.core_schema import no_info_before_validator_function as before
+
+    if isinstance(schema, list):
+        return [_strict(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("type") == "union":  # str and float go last, since they would take an enum and an int
+        choices = sorted(schema["choices"], key=lambda each: {"float": 1, "str": 2}.get(each["type"], 0))
+        return {**schema, "mode": "left_to_right", "choices": [(_strict(each), "") for each in choices]}
+    schema = {key: _strict(value) for key, value in schema.items()}
+    match schema.get("type"):
+        case "bool" | "int":
+            return {**schema, "strict": True}
+        case "float":
+            return before(lambda x: float(x) if x in _NON_FINITE else x, {**schema, "strict": True})
+        case "str":
+            return before(_unescaped, {**schema, "strict": True})
+        case "tuple" | "list":
+            return {**schema, "fail_fast": True}
+        case "dataclass-args":
+            return before(partial(_refuse_unknown, [field["name"] for field in schema["fields"]]), schema)
+    return schema
 
 
-def _expect(holds: bool, expected: str, data: Any, field: str) -> None:
-    if not holds:
-        raise RecordError(f"expected {expected}, got {reprlib.repr(data)}", field)
+def _unescaped(data: Any) -> Any:
+    return data["text"] if isinstance(data, dict) and list(data) == ["text"] else data
+
+
+def _refuse_unknown(known: list[str], data: Any) -> Any:
+    if isinstance(data, dict) and (unknown := [name for name in data if name not in known]):
+        raise _UnknownFields(unknown, known)
+    return data
 
 
 def _join(parent: str, child: str) -> str:
