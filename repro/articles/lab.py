@@ -10,7 +10,7 @@ import cloudpickle
 from repro.articles import page
 from repro.cases import runner
 from repro.cases.checkup import device_name
-from repro.cases.child import Environment, Reply
+from repro.process.child import Environment, Reply
 from repro.records import Case, Result
 from repro.system import native
 from repro.system.diagnosis import diagnose
@@ -55,7 +55,7 @@ class Lab:
         if fresh:
             self.child.renew()
         return self.child.call(
-            "repro.cases.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
+            "repro.process.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
         )
 
     def device_for(self, case: Case) -> str:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import repro
 from repro.articles import page
 from repro.articles.lab import Lab
-from repro.cases import measuring
+from repro.cases import instruments
 from repro.records import Case, Measurement, Result, Verdict
+from repro.system import timing
 
 Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]  # from a device, the model and one step
 
@@ -57,7 +57,7 @@ class _Timer(TorchDispatchMode):
             layer = self._by_weight[args[2].data_ptr()]
         else:
             return func(*args, **(kwargs or {}))
-        with _stopwatch(args[0].is_cuda) as milliseconds:
+        with timing.stopwatch(args[0].device, lead_cycles=1_000_000) as milliseconds:
             result = func(*args, **(kwargs or {}))
         self._spans.append((layer, milliseconds))
         return result
@@ -67,20 +67,6 @@ class _Timer(TorchDispatchMode):
         for layer, milliseconds in self._spans:
             totals[layer] = totals.get(layer, 0) + milliseconds()
         return totals
-
-
-@contextlib.contextmanager
-def _stopwatch(gpu: bool) -> Iterator[Callable[[], float]]:
-    if gpu:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(1_000_000)  # cycles, behind which the host queues the call
-        start.record()
-        yield lambda: start.elapsed_time(end)
-        end.record()
-    else:
-        times = [time.perf_counter()]
-        yield lambda: 1e3 * (times[1] - times[0])
-        times.append(time.perf_counter())
 
 
 def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
@@ -94,12 +80,12 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
         with contextlib.nullcontext() if fast is None else repro.guard(fast) as guard:
             difference = float((step().float() - reference).abs().max() / reference.abs().max())
             rerouted = sum(each.times for each in guard.reroutes) if guard else 0
-            with measuring.peak_memory(place) as peak:
-                milliseconds, _ = measuring.timed(step, place, 5 if place.type == "cuda" else 1)
+            with instruments.peak_memory(place) as peak:
+                milliseconds, _ = timing.timed(step, place, 5 if place.type == "cuda" else 1)
                 held = peak()
             with _Timer(model) as timer:
                 step()
-        measuring.synchronize(place)
+        instruments.synchronize(place)
         for hook in timer.hooks:
             hook.remove()
         runs[name] = Run(milliseconds, held, difference, rerouted, timer.totals())

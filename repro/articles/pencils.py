@@ -13,10 +13,11 @@ from matplotlib import pyplot
 from matplotlib.patches import Rectangle
 
 from repro.articles import page
-from repro.cases import measuring, narrowed, runner
-from repro.pencil import Decomposition, counts, launching
+from repro.cases import narrowed, runner
+from repro.pencil import Decomposition, counts, launcher
 from repro.pencil.geometry import Geometry
 from repro.records import Case, Measurement, PencilSetup, Result
+from repro.system import timing
 from repro.system.loaded import stack
 
 _PASTELS = ("#cfe3f2", "#c6e9dd", "#f7ecb5", "#e6d5e8", "#e0e0e0")
@@ -64,11 +65,11 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
 
 
 def _launch(function: str, ranks: int, *args: Any, transport: str) -> list[Any] | None:
-    mpi = transport.startswith("mpi") or (transport == "auto" and not launching.missing_mpi())
-    if mpi and (reason := launching.missing_mpi()):
+    mpi = transport.startswith("mpi") or (transport == "auto" and not launcher.missing_mpi())
+    if mpi and (reason := launcher.missing_mpi()):
         page.say(f"Not run: this {reason}.", "muted")
         return None
-    return launching.launch(function, ranks, *args, mpi=mpi)
+    return launcher.launch(function, ranks, *args, mpi=mpi)
 
 
 def refuse(shape: Sequence[int], ranks: int) -> None:
@@ -88,7 +89,7 @@ def refuse(shape: Sequence[int], ranks: int) -> None:
 
 
 def _start(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Decomposition, torch.device]:
-    device = launching.take_gpu() if transport in ("nccl", "nvshmem") else "cpu"
+    device = launcher.take_gpu() if transport in ("nccl", "nvshmem") else "cpu"
     return Decomposition(shape, grid, transport), torch.device(device)
 
 
@@ -111,7 +112,7 @@ def transpose_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str)
     out = d.transpose(local, "x", "y")
     where, values = marks("y")
     wrong = int(out[..., where].ne(values).sum())
-    milliseconds, _ = measuring.timed(lambda: d.transpose(local, "x", "y", out=out), device, 1)
+    milliseconds, _ = timing.timed(lambda: d.transpose(local, "x", "y", out=out), device, 1)
     return {
         "wrong": wrong,
         "checked": values.numel(),

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 
-from repro.bench import timing
 from repro.records import Flags
-from repro.system import driver
+from repro.system import driver, timing
 
 _SHARED_BYTES = 3 * (128 + 256) * 64
 _MAX_DYNAMIC_SHARED = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -112,10 +110,10 @@ def measure(name: str, images: Mapping[str, bytes], device: str) -> dict[str, fl
 def start_up(image: bytes, device: str) -> float:
     """The milliseconds that loading takes. The kernel is then run, and must be exact."""
     torch.zeros(1, device=device)
-    began = time.perf_counter()
-    kernel = load(image, device)
-    milliseconds, tile = 1e3 * (time.perf_counter() - began), Tile("FP16", (256, 256, 256))
+    with timing.stopwatch() as milliseconds:
+        kernel = load(image, device)
+    tile = Tile("FP16", (256, 256, 256))
     a, b, library = _operands(tile, device)
     if not torch.equal(_launch(kernel, tile, a.random_(-1, 2), b.random_(-1, 2)), library()):
         raise ArithmeticError("the kernel gives wrong values")
-    return milliseconds
+    return milliseconds()

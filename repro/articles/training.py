@@ -9,8 +9,8 @@ import torch
 import repro
 from repro.articles import faults, page
 from repro.articles.lab import Lab
-from repro.cases import measuring
 from repro.records import Flags, Measurement, Setup, conv_call
+from repro.system import timing
 
 _WAYS = {
     "cuDNN on": (True, None),
@@ -36,7 +36,7 @@ def _step_milliseconds(device: str, cudnn: bool, fast: bool | None) -> float:
 
     with Flags(cudnn=cudnn).applied(), contextlib.nullcontext() if fast is None else repro.guard(fast):
         step()
-        return measuring.timed(step, x.device, 9)[0]
+        return timing.timed(step, x.device, 9)[0]
 
 
 def compare_steps(lab: Lab) -> tuple[Measurement, ...]:

@@ -14,7 +14,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from papermill.iorw import LocalHandler, papermill_io
 
-from repro.batch.processes import MARK, kill_marked
+from repro.process.command import MARK, kill_marked
 from repro.records import write_atomically
 
 

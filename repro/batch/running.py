@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-import uuid
 from typing import Any
 
 import nbformat
 
 from repro import records
 from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, Job, Order
-from repro.batch.processes import MARK, kill_marked
+from repro.process.command import run_command
 from repro.records import RecordError, Result
 from repro.records.files import RESULT_MIME_TYPE
 
@@ -27,7 +24,7 @@ def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | N
     for name in (RECORD, PAGE, NOTEBOOK):
         (order.folder / name).unlink(missing_ok=True)
     start = time.monotonic()
-    code, printed = _execute(order, gpu, start + timeout, stop or threading.Event())
+    code, printed = _execute(order, gpu, timeout, stop or threading.Event())
     seconds = round(time.monotonic() - start, 1)
     for draft in order.folder.glob(".*.tmp"):
         draft.unlink()
@@ -56,29 +53,16 @@ def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | N
     return job
 
 
-def _execute(order: Order, gpu: str | None, deadline: float, stop: threading.Event) -> tuple[int | None, str]:
-    mark = uuid.uuid4().hex
-    environment = {**os.environ, MARK: mark, **({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu})}
+def _execute(order: Order, gpu: str | None, timeout: float, stop: threading.Event) -> tuple[int | None, str]:
     arguments = {
         "notebook": str(order.notebook),
         "output": str(order.folder / NOTEBOOK),
         "parameters": order.parameters,
     }
     command = [sys.executable, "-m", "repro.batch.executing", json.dumps(arguments)]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as process,
-    ):
-        try:
-            while (code := process.poll()) is None and time.monotonic() < deadline and not stop.wait(0.1):
-                pass
-        finally:
-            process.kill()
-            kill_marked(mark)
-        log.seek(0)
-        return code, log.read().strip().rpartition("\n")[2]
+    variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+    done = run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
+    return done.status, done.last_lines()
 
 
 def _error(cells: list[Any], outputs: list[Any], code: int, printed: str) -> str:

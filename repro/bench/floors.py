@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from repro import vendor
-from repro.bench.timing import sample
 from repro.records import Call, Op
+from repro.system.timing import sample
 
 
 def moved_bytes(calls: Sequence[Call]) -> int:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from repro import ops, oracle, vendor
-from repro.bench import floors, timing
+from repro.bench import floors
 from repro.bench.workloads import OUTLIER, Workload
 from repro.ops import choice
 from repro.records import Call, Flags
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row
-from repro.system import native
+from repro.system import native, timing
 from repro.system.loaded import stack
 
 MAX_CPU_OPERATIONS = 10**11

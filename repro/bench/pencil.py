@@ -5,18 +5,17 @@ from __future__ import annotations
 import functools
 import importlib.util
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from repro.bench import timing
-from repro.pencil import Decomposition, launching, transports
+from repro.pencil import Decomposition, launcher, transports
 from repro.pencil.geometry import Geometry, grids
 from repro.pencil.workspace import move
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row, Timing
+from repro.system import timing
 from repro.system.loaded import stack
 
 PEER = "mpi4py-fft"
@@ -50,7 +49,7 @@ def on_rank(
     d, world = Decomposition((size,) * 3, grid, backend), transports.world(120)
     local, out = _values(size, d.slices(source)), torch.empty(d.shape(target), dtype=torch.float64)
     ways: dict[str, Callable[[], object]] = {backend: lambda: d.transpose(local, source, target, out=out)}
-    if not launching.missing_mpi() and importlib.util.find_spec("mpi4py_fft") and size >= max(grid):
+    if not launcher.missing_mpi() and importlib.util.find_spec("mpi4py_fft") and size >= max(grid):
         ways[PEER] = _peer(size, grid, source, target, local, out)
     wrong = {}
     for name, way in ways.items():
@@ -61,10 +60,7 @@ def on_rank(
     def sample(way: Callable[[], object], repeats: int) -> float:
         """The slowest rank's time, so that all ranks take the same number of samples."""
         world.maxima([0])
-        began = time.perf_counter_ns()
-        for _ in range(repeats):
-            way()
-        return world.maxima([time.perf_counter_ns() - began])[0] / 1e6 / repeats
+        return world.maxima([round(1e6 * timing.sample(way, "cpu", repeats))])[0] / 1e6
 
     times = timing.compare(
         {name: functools.partial(sample, way) for name, way in ways.items()}, rounds, budget=math.inf
@@ -81,8 +77,8 @@ def _grid(ranks: int, source: str) -> tuple[int, int]:
 def _transposes(size: int, ranks: int, backend: str, rounds: int) -> list[Row]:
     rows = []
     for source, target in _STEPS:
-        grid, mpi = _grid(ranks, source), backend.startswith("mpi") or not launching.missing_mpi()
-        found = launching.launch(
+        grid, mpi = _grid(ranks, source), backend.startswith("mpi") or not launcher.missing_mpi()
+        found = launcher.launch(
             f"{__name__}:on_rank", ranks, size, source, target, grid, backend, rounds, mpi=mpi
         )[0]
         ours, peer = found[backend], found.get(PEER)

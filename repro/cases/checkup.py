@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from repro.cases.child import Child, Environment
 from repro.cases.runner import TIMEOUT, run_case, stack_of, torch_child
 from repro.cases.target import Target
+from repro.process.child import Child, Environment
 from repro.records import Case, Result, Verdict
 from repro.system import native
 from repro.system.diagnosis import Finding, diagnose

@@ -12,7 +12,7 @@ import math
 import numpy as np
 import psutil
 
-from repro.pencil import counts, launching, transports
+from repro.pencil import counts, launcher, transports
 from repro.pencil.agreement import agreed
 from repro.pencil.geometry import Geometry, shape_of
 from repro.records import PencilSetup, Status, Trial
@@ -82,7 +82,7 @@ def refusals(shape: list[int], halo: int) -> dict[str, str]:
 
 def run(setup: PencilSetup, timeout: float) -> tuple[Trial, Rows]:
     rows, needed = setup.shape[0] * setup.shape[1], math.prod(setup.shape)
-    if reason := launching.missing_mpi():
+    if reason := launcher.missing_mpi():
         return Trial(Status.NOT_RUN, reason), []
     if rows > MAX_ROWS:
         return Trial(
@@ -94,7 +94,7 @@ def run(setup: PencilSetup, timeout: float) -> tuple[Trial, Rows]:
             f"the array takes {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free",
         ), []
     try:
-        by_rank = launching.launch(
+        by_rank = launcher.launch(
             f"{__name__}:wrapped_transpose", setup.ranks, setup.shape, mpi=True, timeout=timeout
         )
     except ChildProcessError as error:

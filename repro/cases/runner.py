@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from repro.cases.child import Child, Ending, Environment, Reply
 from repro.cases.target import Target
+from repro.process.child import Child, Ending, Environment, Reply
 from repro.records import Case, PencilSetup, Result, Setup, Status, Trial, Verdict
 from repro.system.loaded import Stack
 

@@ -14,13 +14,14 @@ import torch
 
 import repro
 from repro import oracle
-from repro.cases import measuring
+from repro.cases import instruments
 from repro.cases.computing import Compute, computation
 from repro.cases.target import Target
-from repro.cases.worker import announce
 from repro.oracle import Check, Operands
 from repro.oracle.public import allows_tf32
+from repro.process.worker import announce
 from repro.records import Call, Setup, Status, Trial
+from repro.system import timing
 
 _ORACLE_BYTES = 2**27
 
@@ -49,26 +50,26 @@ def observe(
     announce("inputs")
     if place.type == "cuda":
         torch.cuda.set_device(place.index or 0)
-    measuring.cap_memory(place, setup.memory)
-    needed, free = call.bytes + _ORACLE_BYTES, measuring.free_bytes(place)
+    instruments.cap_memory(place, setup.memory)
+    needed, free = call.bytes + _ORACLE_BYTES, instruments.free_bytes(place)
     if needed > free:
         detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
         return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
     operands = oracle.exact_inputs(call, place, setup.seed)
     if rounding:
         _randomize(operands, setup.seed)
-    free = measuring.free_bytes(place)
+    free = instruments.free_bytes(place)
     with setup.flags.applied():
         if setup.compile_mode:
             announce("compile")
             torch.compiler.reset()
             compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
             compute(operands)
-        watching: Any = measuring.kernel_names(place) if kernels else contextlib.nullcontext([])
-        with measuring.peak_memory(place) as peak, watching as names:
+        watching: Any = instruments.kernel_names(place) if kernels else contextlib.nullcontext([])
+        with instruments.peak_memory(place) as peak, watching as names:
             announce("call")
             result = compute(operands)
-            measuring.synchronize(place)
+            instruments.synchronize(place)
             held = peak()
         announce("check")
         trial, check = _judge(call, operands, result, quick, rounding)
@@ -78,7 +79,7 @@ def observe(
         if repeats:
             announce("call")
             _randomize(operands, setup.seed)
-            milliseconds, spread = measuring.timed(lambda: compute(operands), place, repeats)
+            milliseconds, spread = timing.timed(lambda: compute(operands), place, repeats)
             trial = replace(trial, milliseconds=milliseconds, spread=spread)
     return trial, check
 

@@ -8,13 +8,13 @@ import typer
 
 from repro.cases import catalogue
 from repro.cases.checkup import device_name
-from repro.cases.child import Environment
 from repro.cases.runner import TIMEOUT
 from repro.cli.common import console, finish, reading_arguments
 from repro.cli.options import Download, Json, Pythons, Timeout
 from repro.cli.printing import STYLES, print_entry
+from repro.process.child import Environment
 from repro.records import Verdict, dumps
-from repro.versions import bisecting
+from repro.versions import bisection
 
 
 def bisect(
@@ -40,14 +40,14 @@ def bisect(
                 raise ValueError(
                     "several --python are compared as they are; expected no --cudnn or --download"
                 )
-            candidates = bisecting.python_candidates(pythons)
+            candidates = bisection.python_candidates(pythons)
         else:
             base = Environment(pythons[0] if pythons else None)
-            candidates = bisecting.cudnn_candidates(base, cudnn or (), download)
+            candidates = bisection.cudnn_candidates(base, cudnn or (), download)
     if not as_json:
         console.print(f"{case.name}: {case.title}", style="bold", soft_wrap=True)
         console.print(f"Testing {', '.join(each.label for each in candidates)}\n", soft_wrap=True)
-    outcome = bisecting.bisect(
+    outcome = bisection.bisect(
         case, candidates, device, timeout, (lambda _: None) if as_json else _show, restart
     )
     missing = [step.label for step in outcome.steps if step.result.verdict is Verdict.NOT_RUN]
@@ -61,7 +61,7 @@ def bisect(
     finish(fault=bool(outcome.windows), incomplete=bool(missing))
 
 
-def _show(step: bisecting.Step) -> None:
+def _show(step: bisection.Step) -> None:
     result = step.result
     stack = f" (torch {result.stack.torch})" if result.stack and result.stack.torch else ""
     head = step.label + stack + (f", as run on {result.created}" if step.resumed else "")

@@ -9,12 +9,12 @@ import typer
 
 from repro.cases import catalogue, checkup
 from repro.cases.checkup import Report
-from repro.cases.child import Environment
 from repro.cases.runner import TIMEOUT
 from repro.cases.target import BACKENDS, Target
 from repro.cli.common import console, finish, reading_arguments
 from repro.cli.options import Download, Json, Pythons, Timeout
 from repro.cli.printing import print_result, print_stack
+from repro.process.child import Environment
 from repro.records import Case, Result, Verdict, dumps
 from repro.versions.environments import with_cudnn
 

@@ -6,9 +6,9 @@ from __future__ import annotations
 def free_bytes(device: str) -> int:
     import torch
 
-    from repro.cases import measuring
+    from repro.cases import instruments
 
-    return measuring.free_bytes(torch.device(device))
+    return instruments.free_bytes(torch.device(device))
 
 
 def load_function(name: str) -> None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from repro.cases.child import Child
 from repro.cases.runner import TIMEOUT, run_trial, stack_of, torch_child
 from repro.hunt import jobs, writing
 from repro.hunt.aiming import Scope, aim
@@ -19,6 +18,7 @@ from repro.hunt.guide import Guide
 from repro.hunt.journal import Attempt, Finding, Journal, Plan
 from repro.hunt.shrinking import Outcome, OutOfTime, shrink
 from repro.hunt.sketch import Sketch
+from repro.process.child import Child
 from repro.records import Status, Trial
 
 _SHRINK_SECONDS = 12  # kept back for each finding,

@@ -7,16 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from repro.system.loaded import Stack
-
-
-@dataclass(frozen=True)
-class Timing:
-    """Milliseconds for one call, over the samples."""
-
-    median: float
-    least: float
-    most: float
-    samples: int
+from repro.system.timing import Timing
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +20,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from repro.process.command import run_command
 from repro.system.folders import cache_dir
 from repro.system.loaded import release
 from repro.versions import packages
@@ -182,6 +182,6 @@ def _usual_folders() -> list[Path]:
     folders += [Path(home, "lib64") for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]
     folders += sorted(Path("/usr/local").glob("cuda*/lib64"))
     with contextlib.suppress(OSError):
-        listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
+        listing = run_command(["/sbin/ldconfig", "-p"]).stdout
         folders += [Path(path).parent for path in re.findall(r"lib(?:cudnn|nvrtc)\.so.* => (.*)", listing)]
     return folders

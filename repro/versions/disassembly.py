@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+
+from repro.process.command import run_command
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ def disassemble(cubin: bytes, nvdisasm: str) -> Listing:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(cubin)
         file.flush()
-        done = subprocess.run([nvdisasm, file.name], capture_output=True, text=True, timeout=120)
-    if done.returncode:
-        raise RuntimeError(f"nvdisasm failed: {done.stderr.strip()}")
+        done = run_command([nvdisasm, file.name], timeout=120)
+    if not done.ok:
+        raise RuntimeError(f"nvdisasm failed: {done.stderr.strip() or done.ending}")
     return read(done.stdout)
 
 

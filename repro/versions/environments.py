@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import subprocess
 import sys
 from dataclasses import replace
 
-from repro.cases.child import Environment
+from repro.process.child import Environment
+from repro.process.command import run_command
 from repro.versions import cache
 from repro.versions.library import Library, is_version
 
@@ -23,7 +23,7 @@ _ASK_CUDA = (
 def torch_cuda(python: str | os.PathLike[str] | None = None) -> int | None:
     """The major version of the CUDA that an interpreter's torch was built with, if it has one."""
     command = [os.path.expanduser(python or sys.executable), "-c", _ASK_CUDA]
-    major = subprocess.run(command, capture_output=True, text=True).stdout.strip().partition(".")[0]
+    major = run_command(command).stdout.strip().partition(".")[0]
     return int(major) if major.isdecimal() else None
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from repro.process.command import run_command
 from repro.system.loaded import release
 
 NAMES = {"cudnn": "cuDNN", "nvrtc": "NVRTC"}
@@ -90,18 +90,11 @@ def main_file(kind: str, folder: Path) -> Path:
 def ask(kind: str, folder: Path, jobs: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
     """Load the library in a child process, which reports its version and compiles ``jobs``."""
     path = main_file(kind, folder)
-    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("child.py"))]
+    command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
     request = json.dumps({"kind": kind, "path": str(path), "jobs": jobs})
-    env = {**os.environ, **_environment(kind, folder)}
-    try:
-        done = subprocess.run(
-            command, input=request, env=env, capture_output=True, text=True, timeout=_CHILD_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise VersionError(f"{path} gave no answer in {_CHILD_SECONDS} s") from None
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise VersionError(f"{path} does not run: {reason}")
+    done = run_command(command, _environment(kind, folder), stdin=request, timeout=_CHILD_SECONDS)
+    if not done.ok:
+        raise VersionError(f"{path} does not run: {done.last_lines() or done.ending}")
     return dict(json.loads(done.stdout.splitlines()[-1]))
 
 

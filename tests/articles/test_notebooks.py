@@ -11,7 +11,7 @@ import torch
 from repro import records
 from repro.articles import parameters, publishing
 from repro.batch import notebooks
-from repro.pencil import launching
+from repro.pencil import launcher
 from repro.records import Case, Op, Result, Setup, Verdict, conv_call
 from repro.records.files import RESULT_MIME_TYPE
 from repro.system import native
@@ -65,7 +65,7 @@ def test_with_nothing_downloaded_they_name_the_parameter(tmp_path, monkeypatch, 
 
 @pytest.mark.slow
 def test_int32_counts(tmp_path):
-    if reason := launching.missing_mpi():
+    if reason := launcher.missing_mpi():
         pytest.skip(reason)
     verdicts, text = run(tmp_path, "05_int32_counts", ranks=2, shape="3,2,1000", grid="1,2")
     assert verdicts == ["not affected"]

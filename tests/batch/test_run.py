@@ -14,7 +14,7 @@ import pytest
 
 from repro import records
 from repro.batch.jobs import Job
-from repro.batch.processes import MARK
+from repro.process.command import MARK
 from repro.records import Case, Measurement, Result, Verdict
 from repro.system.loaded import Stack
 from tests.commands import REPRO, command, environment

@@ -5,9 +5,10 @@ import torch
 from typer.testing import CliRunner
 
 from repro import ops, records
-from repro.bench import floors, timing, workloads
+from repro.bench import floors, workloads
 from repro.cli.main import app
 from repro.records.benchmark import Benchmark
+from repro.system import timing
 
 CONV = ["conv", "--input", "1,4,6,6,6", "--weight", "4,4,3,3,3", "--padding", "1"]
 

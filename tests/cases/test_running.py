@@ -10,7 +10,7 @@ import torch
 
 from repro import records
 from repro.cases import catalogue, runner
-from repro.cases.child import Child, Ending
+from repro.process.child import Child, Ending
 from repro.records import Case, Setup, Status, Trial, Verdict, conv_call
 from tests.commands import command
 

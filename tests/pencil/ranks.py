@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from repro.pencil import Decomposition, autotune, counts, launching, transports
+from repro.pencil import Decomposition, autotune, counts, launcher, transports
 from repro.pencil.geometry import grids
 from repro.pencil.transports import base
 
@@ -109,7 +109,7 @@ def bad_input(backend, device):
 
 
 def everything(backends, gpu=False):
-    device = launching.take_gpu() if gpu else "cpu"
+    device = launcher.take_gpu() if gpu else "cpu"
     rng, ranks, checked = random.Random(0), transports.world(120).size, 0
     # Lower limits send small blocks in pieces, and in derived datatypes.
     for backend, grid in itertools.product(backends, grids(ranks)):
@@ -133,7 +133,7 @@ def everything(backends, gpu=False):
 
 def past_2_to_the_31(backends, gpu=False):
     """Rank 1 sends one block of more than 2^31 bytes, which rank 0 places past 2^31."""
-    device, length = launching.take_gpu() if gpu else "cpu", 2**31 + 4099
+    device, length = launcher.take_gpu() if gpu else "cpu", 2**31 + 4099
     for backend in backends:
         d = Decomposition((1, 2, length), (2, 1), backend)
         marks = torch.cat([torch.arange(0, length, 2**20 - 3), torch.tensor([length - 1])]).to(device)
@@ -161,4 +161,4 @@ def one_rank_stops(how):
 def the_last_rank_fails():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun could end a rank before it has said why
     Decomposition((4, 4, 4))  # both are here
-    raise ValueError("the cause") if launching.own_rank() else transports.LostRank("its echo")
+    raise ValueError("the cause") if launcher.own_rank() else transports.LostRank("its echo")

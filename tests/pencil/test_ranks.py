@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from repro.pencil import launching
+from repro.pencil import launcher
 from repro.pencil.geometry import grids
 from tests.commands import environment
 from tests.pencil import ranks as each_rank
@@ -17,7 +17,7 @@ MPI_BACKENDS = ["auto", "mpi", "mpi-alltoall", "mpi-alltoallv"]
 
 @pytest.fixture(params=[False, True], ids=["torchrun", "mpirun"])
 def mpi(request):
-    if request.param and (reason := launching.missing_mpi()):
+    if request.param and (reason := launcher.missing_mpi()):
         (pytest.fail if os.environ.get("REPRO_REQUIRE_MPI") else pytest.skip)(reason)
     return request.param
 
@@ -30,7 +30,7 @@ def test_one_rank_with_no_launcher(monkeypatch):
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
 def test_transposes_halos_gradients_and_bad_input(mpi, ranks):
     backends = [*MPI_BACKENDS, "gloo"] if mpi else ["auto"]
-    checked = launching.launch("tests.pencil.ranks:everything", ranks, backends, mpi=mpi, timeout=300)
+    checked = launcher.launch("tests.pencil.ranks:everything", ranks, backends, mpi=mpi, timeout=300)
     assert checked == [4 * len(backends) * len(grids(ranks))] * ranks
 
 
@@ -38,17 +38,17 @@ def test_a_count_and_an_offset_past_2_to_the_31(mpi):
     if psutil.virtual_memory().available < 14 * 2**30:
         pytest.skip("needs 14 GiB of free memory")
     backends = ["auto", "mpi", "mpi-alltoallv"] if mpi else ["auto"]
-    assert min(launching.launch("tests.pencil.ranks:past_2_to_the_31", 2, backends, mpi=mpi)) > 2**31
+    assert min(launcher.launch("tests.pencil.ranks:past_2_to_the_31", 2, backends, mpi=mpi)) > 2**31
 
 
 def test_a_rank_that_stops_ends_the_others(mpi):
     with pytest.raises(ChildProcessError, match=r"noticed after [23] s: another rank"):
-        launching.launch("tests.pencil.ranks:one_rank_stops", 2, "stalls", mpi=mpi, timeout=120)
+        launcher.launch("tests.pencil.ranks:one_rank_stops", 2, "stalls", mpi=mpi, timeout=120)
 
 
 def test_the_rank_that_failed_is_named_before_one_that_missed_it():
     with pytest.raises(ChildProcessError, match=r"the ranks failed \(.*\): ValueError: the cause"):
-        launching.launch("tests.pencil.ranks:the_last_rank_fails", 2, mpi=False, timeout=120)
+        launcher.launch("tests.pencil.ranks:the_last_rank_fails", 2, mpi=False, timeout=120)
 
 
 def test_no_gloo_thread_outlives_the_program():
@@ -76,10 +76,10 @@ torch.distributed.destroy_process_group()
 def test_two_ranks_on_gpus(backend, job):
     if backend == "nvshmem":
         pytest.importorskip("nvshmem")
-    assert all(launching.launch(f"tests.pencil.ranks:{job}", 2, [backend], True, mpi=False, timeout=120))
+    assert all(launcher.launch(f"tests.pencil.ranks:{job}", 2, [backend], True, mpi=False, timeout=120))
 
 
 @pytest.mark.gpu
 def test_cuda_tensors_through_host_memory(mpi):
     backends = MPI_BACKENDS if mpi else ["gloo"]
-    assert all(launching.launch("tests.pencil.ranks:everything", 2, backends, True, mpi=mpi, timeout=120))
+    assert all(launcher.launch("tests.pencil.ranks:everything", 2, backends, True, mpi=mpi, timeout=120))

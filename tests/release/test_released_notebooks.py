@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from repro.batch import notebooks
-from repro.pencil import launching
+from repro.pencil import launcher
 from repro.records.files import RESULT_MIME_TYPE
 from tests.commands import environment
 
@@ -84,7 +84,7 @@ def test_what_it_imports_exists_and_takes_its_arguments(name):
 def test_it_runs(tmp_path, monkeypatch, name):
     if name in QUICK and code(RELEASED[name]) == code(notebooks.ours()[name]):
         pytest.skip("its code is that of today's notebook, which tests/articles runs")
-    if name == "05_int32_counts" and (reason := launching.missing_mpi()):
+    if name == "05_int32_counts" and (reason := launcher.missing_mpi()):
         pytest.skip(reason)
     monkeypatch.setenv("REPRO_CACHE", str(tmp_path / "cache"))
     parameters, expected = RUNS[name]

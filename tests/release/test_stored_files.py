@@ -13,7 +13,7 @@ from repro.cases.checkup import Checkup
 from repro.hunt.journal import Attempt, Hunt
 from repro.records import Case, Result
 from repro.records.benchmark import Benchmark
-from repro.versions.bisecting import Bisection
+from repro.versions.bisection import Bisection
 from repro.versions.compiling import Compiled
 
 RELEASE = Path(__file__).with_name("c7bc735")

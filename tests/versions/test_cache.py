@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import pytest
 
-from repro.cases.child import Environment
+from repro.process.child import Environment
 from repro.records import Case, Result, Verdict
 from repro.system.loaded import Stack
-from repro.versions import bisecting, cache, packages
+from repro.versions import bisection, cache, packages
 from repro.versions.library import VersionError
 
 VERSIONS = {"9.1.0.70": 90100, "9.10.2.21": 91002, "9.11.0.98": 99900}  # the last one lies about itself
@@ -94,7 +94,7 @@ def test_the_search_finds_every_window_and_resumes(tmp_path, monkeypatch):
     """The verdicts are simulated. Each child still names the version that it was started for."""
     bad, ran, case = {"9.1", "9.3", "9.4", "9.10"}, [], Case("c", "t")
     labels = ["9.1", "9.2", "9.3", "9.4", "9.5", "9.10"]
-    candidates = [bisecting.Candidate(v, lambda v=v: Environment(variables={"V": v}), v) for v in labels]
+    candidates = [bisection.Candidate(v, lambda v=v: Environment(variables={"V": v}), v) for v in labels]
 
     def stack_of(child, _):
         return Stack(cudnn=child.environment.variables["V"])
@@ -106,18 +106,18 @@ def test_the_search_finds_every_window_and_resumes(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return Result(case, Verdict.AFFECTED if stack.cudnn in bad else Verdict.NOT_AFFECTED, "", stack)
 
-    monkeypatch.setattr(bisecting, "stack_of", stack_of)
-    monkeypatch.setattr(bisecting, "run_case", run_case)
+    monkeypatch.setattr(bisection, "stack_of", stack_of)
+    monkeypatch.setattr(bisection, "run_case", run_case)
     with pytest.raises(KeyboardInterrupt):
-        bisecting.bisect(case, candidates, None, 60)
-    outcome = bisecting.bisect(case, candidates, None, 60)
+        bisection.bisect(case, candidates, None, 60)
+    outcome = bisection.bisect(case, candidates, None, 60)
     assert (len(ran), sum(step.resumed for step in outcome.steps)) == (7, 3)
     assert list(map(str, outcome.windows)) == [
         "First bad: 9.1, at or before the oldest tested. First fixed: 9.2, after 9.1.",
         "First bad: 9.3, after 9.2. First fixed: 9.5, after 9.4.",
         "First bad: 9.10, after 9.5. Not fixed in 9.10, the newest tested.",
     ]
-    [step] = bisecting.bisect(case, [replace(candidates[0], cudnn="9.7")], None, 60).steps
+    [step] = bisection.bisect(case, [replace(candidates[0], cudnn="9.7")], None, 60).steps
     assert (step.result.verdict, step.result.reason) == (
         Verdict.NOT_RUN,
         "9.1 was asked for, but torch ran cuDNN 9.1",

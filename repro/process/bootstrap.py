@@ -26,6 +26,6 @@ if __name__ == "__main__":
         # A half-imported torch fails differently the second time, and a job must see the true error.
         os.execv(sys.executable, [sys.executable, "-u", __file__, control, path])
 
-    from repro.cases.worker import supervise
+    from repro.process.worker import supervise
 
     supervise(int(control))

@@ -28,7 +28,7 @@ from typing import Any
 PICKLE_PROTOCOL = 5  # every supported Python reads it, and the child may be another one
 _OUTPUT_TAIL_BYTES = 8000
 _START_SECONDS = 300  # torch can take minutes to import from a network file system
-_DEATH_SECONDS = 30  # a process that is stuck in a driver cannot die
+_KILL_SECONDS = 30  # a process that is stuck in a driver cannot die
 
 
 class Ending(str, Enum):
@@ -135,7 +135,7 @@ class Child:
         """End the worker and all that it started. The next job gets a fresh CUDA context."""
         if self._worker is not None:
             self._kill_worker()
-            if self._hear(_DEATH_SECONDS) is None:
+            if self._read_supervisor(_KILL_SECONDS) is None:
                 self.close()
 
     def close(self) -> None:
@@ -147,7 +147,7 @@ class Child:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(supervisor.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            supervisor.communicate(timeout=_DEATH_SECONDS)
+            supervisor.communicate(timeout=_KILL_SECONDS)
         self._control.close()
         self._log.close()
 
@@ -158,7 +158,7 @@ class Child:
             os.killpg(pid, signal.SIGKILL)
         connection.close()
 
-    def _hear(self, timeout: float) -> int | None:
+    def _read_supervisor(self, timeout: float) -> int | None:
         """The supervisor's next number: a new worker's pid, or the exit code of the last."""
         with contextlib.suppress(OSError, ValueError):
             if wait([self._control], timeout):
@@ -173,7 +173,7 @@ class Child:
             ours, theirs = Pipe()
             with theirs, contextlib.suppress(OSError):
                 socket.send_fds(self._control, [b"w"], [theirs.fileno()])
-            if (pid := self._hear(_START_SECONDS)) is None:
+            if (pid := self._read_supervisor(_START_SECONDS)) is None:
                 ours.close()
                 raise OSError(self._why_no_worker())
             self._worker = pid, ours
@@ -182,7 +182,7 @@ class Child:
     def _why_no_worker(self) -> str:
         assert self._supervisor is not None
         try:
-            cause = _death(self._supervisor.wait(1))
+            cause = describe_exit(self._supervisor.wait(1))
         except subprocess.TimeoutExpired:
             cause = f"no answer within {_START_SECONDS} s"
         return "; ".join([cause, *self._output_since(0).strip().splitlines()[-1:]])
@@ -191,24 +191,25 @@ class Child:
         deadline, stage = time.monotonic() + timeout, ""
         with contextlib.suppress(EOFError, OSError):
             connection.send_bytes(job)
-            # A grandchild may hold the pipe open, so a death is heard from the supervisor.
+            # A grandchild may hold the pipe open, so only the supervisor can tell that the worker has died.
             while connection in wait([connection, self._control], max(deadline - time.monotonic(), 0)):
                 kind, payload = pickle.loads(connection.recv_bytes())
                 if kind != "stage":
                     return Ending(kind), payload, stage
                 stage = payload
-        code = self._hear(max(deadline - time.monotonic(), 0))
+        code = self._read_supervisor(max(deadline - time.monotonic(), 0))
         if code is None:
             return Ending.TIMED_OUT, f"no answer within {timeout:.3g} s", stage
         self._kill_worker()
-        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, _death(code), stage
+        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, describe_exit(code), stage
 
     def _output_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _OUTPUT_TAIL_BYTES)
         return os.pread(self._log.fileno(), _OUTPUT_TAIL_BYTES, start).decode(errors="replace")
 
 
-def _death(code: int) -> str:
+def describe_exit(code: int) -> str:
+    """A process's exit code in words. A negative one is a signal."""
     if code == -signal.SIGKILL:
         return "killed by SIGKILL, as when the host runs out of memory"
     if code < 0:

@@ -1,10 +1,8 @@
-"""Memory, time and kernel names of one call, in the process that makes it."""
+"""The memory that a call takes and the kernels that it runs, measured in its own process."""
 
 from __future__ import annotations
 
 import contextlib
-import statistics
-import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -68,16 +66,3 @@ def kernel_names(device: torch.device) -> Iterator[list[str]]:
         if event.device_type().name == device.type.upper():
             spent[event.name()] += event.duration_ns()
     names.extend(name for name, _ in spent.most_common())
-
-
-def timed(run: Callable[[], object], device: torch.device, repeats: int) -> tuple[float, float]:
-    """The median in milliseconds and the spread around it, of a function that is already warm."""
-    times = []
-    for _ in range(repeats):
-        synchronize(device)
-        start = time.perf_counter()
-        run()
-        synchronize(device)
-        times.append(1e3 * (time.perf_counter() - start))
-    median = statistics.median(times)
-    return median, (max(times) - min(times)) / median

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.cases.child import Environment
 from repro.cases.runner import run_case, stack_of, torch_child
+from repro.process.child import Environment
 from repro.records import Case, RecordError, Result, Verdict, dumps, load, save
 from repro.system.folders import cache_dir
 from repro.system.loaded import Stack, release

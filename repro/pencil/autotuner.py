@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from repro.pencil import transports
 from repro.pencil.agreement import agreed
 from repro.pencil.decomposition import Decomposition, Device
 from repro.pencil.geometry import grids
+from repro.system import timing
 
 _CYCLE = (("x", "y"), ("y", "z"), ("z", "y"), ("y", "x"))
 
@@ -55,13 +55,11 @@ def autotune(
 
 
 def _time(decomposition: Decomposition, dtype: torch.dtype, device: Device, repeats: int) -> float:
-    world, times = decomposition._world, []
+    world, nanoseconds = decomposition._world, []
     local = agreed(world, lambda: (str(dtype), decomposition.empty("x", dtype, device).zero_()))
     for _ in range(repeats + 1):
-        start = time.perf_counter_ns()
-        for source, target in _CYCLE:
-            local = decomposition.transpose(local, source, target)
-        if local.is_cuda:
-            torch.cuda.synchronize(local.device)
-        times.append(time.perf_counter_ns() - start)
-    return min(world.maxima(times[1:])) / 1e9
+        with timing.stopwatch(local.device) as milliseconds:
+            for source, target in _CYCLE:
+                local = decomposition.transpose(local, source, target)
+        nanoseconds.append(round(1e6 * milliseconds()))
+    return min(world.maxima(nanoseconds[1:])) / 1e9

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
 import json
 import os
 import pkgutil
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import psutil
+from repro.process.command import run_command
 
 MAX_RANKS = 64
 # Open MPI refuses root and more ranks than cores, unless told. Other MPIs ignore these.
@@ -59,33 +56,17 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
         else [sys.executable, *torchrun]
     )
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = {**_OPEN_MPI, "OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": path}
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+    defaults = {**_OPEN_MPI, "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
         command = [*starter, "-m", __name__, function, json.dumps(args), folder]
-        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        try:
-            status = f"exit status {process.wait(timeout)}"
-        except subprocess.TimeoutExpired:
-            status = f"no end within {timeout:g} s"
-        finally:
-            _stop(process)
-        if process.returncode:
-            log.seek(0)
+        done = run_command(command, {**defaults, **os.environ, "PYTHONPATH": path}, timeout=timeout)
+        if not done.ok:
             errors = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]
-            errors.sort(key=lambda text: text.startswith("LostRank"))  # the cause before its echoes
-            raise ChildProcessError(
-                f"the ranks failed ({status}): {errors[0] if errors else ''}\n{log.read()[-4000:]}"
-            )
+            # The rank that failed comes before those that only lost contact with it.
+            cause = min(errors, key=lambda text: text.startswith("LostRank"), default="")
+            output = (done.stdout + done.stderr)[-4000:]
+            raise ChildProcessError(f"the ranks failed ({done.ending}): {cause}\n{output}")
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(psutil.Error):
-        for each in psutil.Process(process.pid).children(recursive=True) if process.poll() is None else ():
-            with contextlib.suppress(psutil.Error):
-                each.send_signal(signal.SIGKILL)
-    process.kill()
-    process.wait()
 
 
 def own_rank() -> int:

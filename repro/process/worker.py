@@ -17,7 +17,7 @@ import warnings
 from multiprocessing.connection import Connection
 from typing import Any
 
-from repro.cases.child import PICKLE_PROTOCOL, Ending
+from repro.process.child import PICKLE_PROTOCOL, Ending
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
 

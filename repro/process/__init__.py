@@ -1,0 +1,1 @@
+"""Child processes: ``command`` runs a program, and ``child`` runs Python functions that may crash."""
