@@ -7,39 +7,38 @@ import csv
 import io
 import itertools
 import math
-from collections import Counter
-from collections.abc import Container
+import re
+import reprlib
+import warnings
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from repro.batch import parameters, yaml_text
 from repro.batch.parameters import Text
 
 MAX_JOBS = 1000
 MAX_BYTES = 2**20
 
 Row = dict[str, Text]
+Known = Mapping[str, type | None] | None
+
+_SUFFIXES = (".csv", ".tsv", ".yaml", ".yml")
+_LINES_BEFORE_HEADER = 50  # not counting blank ones
+_TOTAL = re.compile(r"(grand |sub-?)?totals?(\s*[:(].*)?", re.IGNORECASE | re.DOTALL)
 
 
-class _Loader(yaml.BaseLoader):
-    """All scalars stay text. A repeated key is refused, and an alias, which could expand without end."""
+def read(path: Path, lists: Container[str] = (), known: Known = None) -> list[Row]:
+    """One row for each job. A parameter that keeps its default is left out.
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise ValueError("it has an alias (*name); write the values out")
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        _refuse_repeats([str(key.value) for key, _ in node.value])
-        return super().construct_mapping(node, deep)
-
-
-def read(path: Path, lists: Container[str] = ()) -> list[Row]:
-    """``lists`` names the parameters for which one value is itself a list."""
-    readers = {".csv": _csv, ".tsv": _csv, ".yaml": _yaml, ".yml": _yaml}
-    if path.suffix.lower() not in readers:
-        raise ValueError(f"{path} has the ending {path.suffix!r}; expected one of {', '.join(readers)}")
+    ``lists`` names the parameters for which one value is itself a list. ``known`` gives each
+    parameter's type: with it, names may be in any letter case, and an unknown one is refused.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise ValueError(f"{path} has the ending {path.suffix!r}; expected one of {', '.join(_SUFFIXES)}")
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     try:
@@ -48,66 +47,138 @@ def read(path: Path, lists: Container[str] = ()) -> list[Row]:
         text = data.decode(
             "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         )
-        rows = readers[path.suffix.lower()](text, lists)
+        rows = _csv(text, known) if suffix.endswith("sv") else _yaml(text, lists, known)
         if not rows:
             raise ValueError("it holds no job")
-        check_size(len(rows))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
-    except (ValueError, csv.Error, yaml.YAMLError, RecursionError) as error:
+    except (ValueError, csv.Error, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {error}") from None
     return rows
 
 
 def check_size(jobs: int) -> None:
     if jobs > MAX_JOBS:
-        raise ValueError(f"that is {jobs:,} jobs; the limit is {MAX_JOBS:,}")
+        count = f"{jobs:,}" if jobs < 10**15 else "far too many"
+        raise ValueError(f"that is {count} jobs; the limit is {MAX_JOBS:,}")
 
 
-def _refuse_repeats(names: list[str]) -> None:
-    if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
-        raise ValueError(f"{repeated!r} is given twice")
+def _parameter_names(names: Iterable[str], known: Known, what: str) -> list[str]:
+    """Each name as the notebook spells it. An empty one, or one that starts with #, is left as it is."""
+    spelled, seen = [], set()
+    for typed in names:
+        name = typed
+        if typed and not typed.startswith("#"):
+            if known is not None and not (name := parameters.match(typed, known) or ""):
+                raise ValueError(
+                    f"{parameters.unknown(typed, known)}\nTo keep this {what} out, start its name with #."
+                )
+            if name in seen:
+                raise ValueError(f"{name!r} is given twice")
+            seen.add(name)
+        spelled.append(name)
+    return spelled
 
 
-def _csv(text: str, _: Container[str]) -> list[Row]:
-    lines = [
-        *itertools.dropwhile(
-            lambda line: not line.strip(' \t\r\n,;"') or line.startswith(("#", "sep=")),
-            io.StringIO(text, newline=""),
-        )
-    ]
-    # Names are identifiers, so the first line shows the delimiter. With one column, a value may hold commas.
-    delimiter = next((each for each in "\t;,|" if each in "".join(lines[:1])), "\x1f")
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    names = [name.strip() for name in next(reader, [])]
-    _refuse_repeats(names)
+def _csv(text: str, known: Known) -> list[Row]:
+    lines = list(io.StringIO(text, newline=""))
+    start, delimiter, header = _find_header(lines, known or ())
+    names = _parameter_names(header, known, "column")
     rows: list[Row] = []
-    for cells in reader:
+    starts_with_text = bool(names) and (known or {}).get(names[0], str) is str
+    for number, cells in _records(lines, start + 1, delimiter, starts_with_text):
+        if cells == header and len(header) > 1:  # repeated, as when two files are joined
+            continue
+        if _TOTAL.fullmatch(first := next(filter(None, cells))):
+            raise ValueError(
+                f"row {number} starts with {reprlib.repr(first)}, so it does not look like a job. "
+                "To keep it out, delete it or start it with #"
+            )
         row: Row = {}
-        for name, cell in itertools.zip_longest(names, map(str.strip, cells), fillvalue=""):
+        for name, cell in zip(itertools.chain(names, itertools.repeat("")), cells, strict=False):
             if cell and not name:
                 raise ValueError(
-                    f"row {reader.line_num} has {cell!r} under no name; "
-                    f"quote a value that holds {delimiter!r}"
+                    f"row {number} has {reprlib.repr(cell)} under no name; quote a value that holds "
+                    f"{delimiter!r}, or name the column #notes to keep it out"
                 )
-            if cell:  # an empty one keeps the notebook's default
+            if cell and not name.startswith("#"):
                 row[name] = cell
         if row:
             rows.append(row)
+        if len(rows) > MAX_JOBS:
+            raise ValueError(f"it holds more than {MAX_JOBS:,} jobs, which is the limit")
     return rows
 
 
-def _yaml(text: str, lists: Container[str]) -> list[Row]:
-    document = yaml.load(text, _Loader) or []
-    if isinstance(document, list) and all(isinstance(row, dict) for row in document):
-        return document
-    if not isinstance(document, dict):
-        raise ValueError("expected a list of values for each parameter, or a list of jobs")
-    choices = {}
-    for name, values in document.items():
-        is_one = not isinstance(values, list) or (
-            name in lists and all(isinstance(v, str) and "," not in v for v in values)
-        )
-        choices[name] = [values] if is_one else values
-    check_size(math.prod(map(len, choices.values())))
-    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+def _is_blank(line: str) -> bool:
+    return not line.strip().strip(' \t,;|"`')
+
+
+def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
+    """The index, delimiter and cells of the line that names most parameters. Above it is a title."""
+
+    def split(index: int) -> tuple[int, str, list[str]]:
+        # Names hold no delimiter, so the header shows it. With one column, a value may hold commas.
+        delimiter = next((each for each in "\t;,|" if each in lines[index]), "\x1f")
+        cells = [cell.strip().strip('"').strip() for cell in lines[index].split(delimiter)]
+        if parameters.match(uncommented := cells[0].lstrip("# "), known):  # as numpy.savetxt writes it
+            cells[0] = uncommented
+        return index, delimiter, cells
+
+    def rank(candidate: tuple[int, str, list[str]]) -> tuple[bool, int, bool]:
+        index, _, cells = candidate
+        named = len({parameters.match(cell, known) for cell in cells[:100]} - {None})
+        plain = not lines[index].startswith("#")
+        return plain and named > 0, named, plain and all(c.isidentifier() or c[:1] in "#" for c in cells)
+
+    filled = (index for index, line in enumerate(lines) if not _is_blank(line))
+    return max(map(split, itertools.islice(filled, _LINES_BEFORE_HEADER + 1)), key=rank, default=(0, ",", []))
+
+
+def _records(lines: list[str], start: int, delimiter: str, starts_with_text: bool) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is neither blank nor a comment, with its line number."""
+    numbered = enumerate(lines[start:], start + 1)
+    for number, line in numbered:
+        if _is_blank(line):
+            continue
+        # A comment is not parsed, as it may hold a stray quote. A label such as "#1" is not a comment.
+        is_label = starts_with_text and delimiter in line and re.match(r"#[0-9]+\b(?!\.)", line)
+        if line.lstrip().startswith("#") and not is_label:
+            if not _is_blank(line.partition(delimiter)[2]):
+                warnings.warn("grid rows that start with # are left out; quote a value that starts with it", stacklevel=1)
+            continue
+        source = itertools.chain([line], (later for _, later in numbered))  # a quoted cell may span lines
+        try:
+            cells = next(csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True))
+        except csv.Error as error:
+            raise ValueError(f"row {number}: {error}") from None
+        cells = [cell.strip() for cell in cells]
+        # A spreadsheet quotes a comment that holds the delimiter. Beside other cells, it is a value.
+        if any(cells[1:]) or (cells[0] and not cells[0].startswith("#")):
+            yield number, cells
+
+
+def _yaml(text: str, lists: Container[str], known: Known) -> list[Row]:
+    def renamed(mapping: dict[str, Any]) -> dict[str, Any]:
+        pairs = zip(_parameter_names(mapping, known, "key"), mapping.values(), strict=True)
+        return {name: value for name, value in pairs if name and not name.startswith("#")}
+
+    document = yaml_text.load(text) or []
+    if isinstance(document, dict):
+        choices = {name: _choices(value, name in lists) for name, value in renamed(document).items()}
+        check_size(math.prod(map(len, choices.values())))
+        rows = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+    else:
+        check_size(len(document) if isinstance(document, list) else 0)
+        if not isinstance(document, list) or not all(isinstance(row, dict | None) for row in document):
+            raise ValueError("expected a list of values for each parameter, or a list of jobs")
+        rows = [renamed(row or {}) for row in document]
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def _choices(value: Any, takes_list: bool) -> list[Any]:
+    """``shape: [1, 16]`` is one value, and ``shape: [[1, 16], 2x8]`` two."""
+    if not isinstance(value, list):
+        return [value]
+    is_one = takes_list and all(isinstance(item, str) and not parameters.is_list(item) for item in value)
+    return [value] if is_one else value

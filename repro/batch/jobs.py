@@ -14,7 +14,6 @@ from typing import Any, Literal
 from repro import records
 from repro.batch import grids, notebooks, parameters
 from repro.records import RecordError, Result
-from repro.records.codec import suggestion
 
 RECORD, NOTEBOOK, PAGE = "job.json", "notebook.ipynb", "notebook.html"
 
@@ -56,18 +55,19 @@ def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | No
     """A parameter goes to each notebook that has it. Nothing is written."""
     chosen = [notebooks.find(name) for name in names or notebooks.ours()]
     known = {name: kind for notebook in chosen for name, kind in notebook.parameters.items()}
-    rows = grids.read(grid, {name for name, kind in known.items() if kind is list}) if grid else [{}]
-    mentioned = [*(name for name, _ in given), *{name: None for row in rows for name in row}]
-    for name in mentioned:
-        if name not in known:
-            hint = suggestion(name, known) if known else "no cell is tagged 'parameters'"
-            raise ValueError(f"unknown parameter {name!r}; {hint}")
-        if mentioned.count(name) > 1:
+    lists = {name for name, kind in known.items() if kind is list}
+    rows = grids.read(grid, lists, known) if grid else [{}]
+    fixed: dict[str, str] = {}
+    for typed, value in given:
+        if (name := parameters.match(typed, known)) is None:
+            raise ValueError(parameters.unknown(typed, known))
+        if name in fixed or any(name in row for row in rows):
             raise ValueError(f"parameter {name} is given twice; several values go in a grid file")
+        fixed[name] = value
     orders = {}
     for notebook in chosen:
         for row in rows:
-            texts = {**row, **dict(given)}
+            texts = {**row, **fixed}
             values = {
                 name: parameters.convert(name, texts[name], kind)
                 for name, kind in notebook.parameters.items()

@@ -4,52 +4,90 @@ from __future__ import annotations
 
 import math
 import re
+import reprlib
+from collections.abc import Collection
 from typing import Any
 
 import yaml
 
-Text = str | list[Any] | dict[str, Any]  # as YAML gives it when it guesses no type
+from repro.batch import yaml_text
+from repro.records.codec import suggestion
 
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+Text = str | list[Any] | dict[str, Any]  # as yaml_text gives it
+
+MAX_LIST_VALUES = 10_000
+
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _EXPECTED = {
     bool: "true or false",
-    int: "a whole number",
+    int: "a whole number, with no thousands separator",
     float: "a number such as 0.5",
     str: "text",
     list: "a list such as 1,16,64",
     dict: "a mapping such as {a: 1}",
 }
+_SHAPE = re.compile(r"(?!0[xX])[0-9]+(?:(?:\s*[xX×*;]\s*|\s+)[0-9]+)+")  # 1x16x64, but not 0x10
+
+
+def match(name: str, known: Collection[str]) -> str | None:
+    """The parameter that a name means. Letter case is free, and a space or a hyphen stands for _."""
+    if name in known:
+        return name
+    plain = re.sub(r"[\s-]+", "_", name.strip()).casefold()
+    matches = [each for each in known if each.casefold() == plain]
+    return matches[0] if len(matches) == 1 else None
+
+
+def unknown(name: str, known: Collection[str]) -> str:
+    """The message for a name that matches no parameter."""
+    hint = suggestion(name[:100].lower(), known) if known else "no cell is tagged 'parameters'"
+    return f"unknown parameter {reprlib.repr(name)}; {hint}"
+
+
+def is_list(text: str) -> bool:
+    """Whether text spells several values, such as 1,16,64 or 1x16x64."""
+    return "," in text or bool(_SHAPE.fullmatch(text.strip("()[] ")))
 
 
 def convert(name: str, text: Text, kind: type | None) -> Any:
+    """``kind`` is None for a parameter whose type is not known."""
+    problem = f"parameter {name} is {reprlib.repr(text)}"
     try:
+        if isinstance(text, str) and kind in (list, dict):
+            text = _parse_collection(text, kind)
         return _guess(text) if kind is None else _convert(text, kind)
+    except yaml_text.Refused as error:
+        raise ValueError(f"{problem}: {error}") from None
     except (ValueError, KeyError, yaml.YAMLError):
-        raise ValueError(f"parameter {name} is {text!r}; expected {_EXPECTED[kind or str]}") from None
+        raise ValueError(f"{problem}; expected {_EXPECTED[kind or str]}") from None
+
+
+def _parse_collection(text: str, kind: type | None) -> Any:
+    inner = text.strip()
+    inner = inner[1:-1].strip() if inner[:1] + inner[-1:] in ("()", "[]") else inner
+    if _SHAPE.fullmatch(inner):
+        inner = ",".join(re.findall("[0-9]+", inner))
+    return yaml_text.load(inner if kind is dict else f"[{inner}]", MAX_LIST_VALUES)
 
 
 def _convert(text: Text, kind: type) -> Any:
-    if kind in (list, dict):
-        if isinstance(text, str):
-            inner = text.strip()
-            inner = inner[1:-1] if inner[:1] + inner[-1:] in ("()", "[]") else inner
-            text = yaml.load(inner if kind is dict else f"[{inner}]", yaml.BaseLoader)
-        if not isinstance(text, kind):
-            raise ValueError
-        return _guess(text)
-    if not isinstance(text, str):
+    if not isinstance(text, kind if kind in (list, dict) else str):
         raise ValueError
+    if not isinstance(text, str):
+        return _guess(text)
     if kind is bool:
-        return _TRUTHS[text.strip().lower()]
-    if kind is int:  # a spreadsheet may write 4 as 4.0
-        return int(re.sub(r"\.0*$", "", text.strip()))
+        return _BOOLEANS[text.strip().lower()]
+    if kind is int:  # a spreadsheet may write 4 as 4.0, but 4.000 may be four thousand
+        return int(re.sub(r"\.(?!000$)0*$", "", text.strip()))
     if kind is float and not math.isfinite(float(text)):
         raise ValueError
     return kind(text)
 
 
-def _guess(text: Text) -> Any:
-    """A number or a truth value only where that reads back as the same text."""
+def _guess(text: Text | None) -> Any:
+    """A number or a boolean only where that reads back as the same text."""
+    if text is None:
+        return None
     if isinstance(text, list):
         return [_guess(each) for each in text]
     if isinstance(text, dict):
@@ -58,4 +96,4 @@ def _guess(text: Text) -> Any:
         return int(text)
     if re.fullmatch(r"-?[0-9]+\.[0-9]+", text) and str(float(text)) == text:
         return float(text)
-    return {"True": True, "true": True, "False": False, "false": False, "None": None}.get(text, text)
+    return None if text == "None" else {"true": True, "false": False}.get(text.lower(), text)
