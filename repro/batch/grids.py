@@ -135,7 +135,9 @@ def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, li
     return max(map(split, itertools.islice(filled, _LINES_BEFORE_HEADER + 1)), key=rank, default=(0, ",", []))
 
 
-def _records(lines: list[str], start: int, delimiter: str, starts_with_text: bool) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    lines: list[str], start: int, delimiter: str, starts_with_text: bool
+) -> Iterator[tuple[int, list[str]]]:
     """Each row that is neither blank nor a comment, with its line number."""
     numbered = enumerate(lines[start:], start + 1)
     for number, line in numbered:
@@ -145,7 +147,10 @@ def _records(lines: list[str], start: int, delimiter: str, starts_with_text: boo
         is_label = starts_with_text and delimiter in line and re.match(r"#[0-9]+\b(?!\.)", line)
         if line.lstrip().startswith("#") and not is_label:
             if not _is_blank(line.partition(delimiter)[2]):
-                warnings.warn("grid rows that start with # are left out; quote a value that starts with it", stacklevel=1)
+                warnings.warn(
+                    "grid rows that start with # are left out; quote a value that starts with it",
+                    stacklevel=1,
+                )
             continue
         source = itertools.chain([line], (later for _, later in numbered))  # a quoted cell may span lines
         try:

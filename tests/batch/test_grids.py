@@ -73,7 +73,9 @@ def test_a_row_that_starts_with_a_hash_is_a_comment_unless_it_is_quoted_or_a_num
     assert got == [{"version": "#red", "size": 1}, {"version": "#2 run", "size": 2}]
 
 
-LAUGHS = "&a [x,x,x]," + ",".join(f"&{b} [{f'*{a},' * 9}]" for a, b in zip("abcdefgh", "bcdefghi", strict=True))
+LAUGHS = "&a [x,x,x]," + ",".join(
+    f"&{b} [{f'*{a},' * 9}]" for a, b in zip("abcdefgh", "bcdefghi", strict=True)
+)
 
 
 @pytest.mark.parametrize(
