@@ -16,6 +16,7 @@ from papermill.iorw import LocalHandler, papermill_io
 
 from repro.process.command import MARK, kill_marked
 from repro.records import write_atomically
+from repro.records.files import NO_ROOM
 
 
 class _Atomic(LocalHandler):
@@ -60,4 +61,9 @@ def main(notebook: str, output: str, parameters: dict[str, Any]) -> None:
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    try:
+        main(**json.loads(sys.argv[1]))
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        sys.exit(error.errno)  # which tells the parent that the disk failed, and not the notebook

@@ -32,6 +32,24 @@ class Job:
     seconds: float = 0.0
     results: tuple[Result, ...] = ()
 
+    @property
+    def parameters_in_words(self) -> str:
+        try:
+            return _in_words(dict(json.loads(self.parameters)))
+        except (ValueError, TypeError, RecursionError):  # the file was edited
+            return self.parameters
+
+    @property
+    def title(self) -> str:
+        return _title(self.notebook, self.parameters_in_words)
+
+    @property
+    def ending(self) -> str:
+        """How a job went wrong, to follow its title in a sentence."""
+        if self.status == "timed out":
+            return f"timed out: {self.error}. Give it longer with --timeout."
+        return f"failed{f' after {self.seconds:.0f} s' if self.seconds else ''}: {self.error.rstrip('.')}."
+
 
 @dataclass(frozen=True)
 class Order:
@@ -42,13 +60,21 @@ class Order:
     folder: Path
 
     def __str__(self) -> str:
-        return " ".join([self.notebook.stem, *(f"{name}={value}" for name, value in self.parameters.items())])
+        return _title(self.notebook.stem, _in_words(self.parameters))
 
     def finished(self) -> Job | None:
         with contextlib.suppress(RecordError):
             job = records.load(Job, self.folder / RECORD)
             return job if job.status == "done" and (self.folder / PAGE).exists() else None
         return None
+
+
+def _in_words(values: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in values.items())
+
+
+def _title(notebook: str, parameters_in_words: str) -> str:
+    return f"{notebook} with {parameters_in_words}" if parameters_in_words else notebook
 
 
 def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | None, out: Path) -> list[Order]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,22 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-import jinja2
-
 from repro import records
+from repro.batch import charts
 from repro.batch.jobs import PAGE, RECORD, Job
-from repro.records import Measurement, RecordError, Result
+from repro.records import RecordError, Result
 from repro.system.loaded import Stack, release
 
 _FIELDS = {"gpu": "GPU", "torch": "torch", "cuda": "CUDA", "cudnn": "cuDNN", "driver": "driver"}
-_NOTABLE = 1.2  # a figure that changes by this factor is listed
+_NOTABLE = 1.2  # a measurement that changes by this factor is listed
 
 
 @dataclass(frozen=True)
 class Entry:
+    """One result, and the job that it came from."""
+
     result: Result
     page: str  # its notebook, from the report's folder; empty if that is missing
     notebook: str = ""
+    parameters: str = ""  # in words, such as "cudnn=9.14, dtype=float16"
 
     @property
     def fault(self) -> str:
@@ -44,16 +45,11 @@ class Column:
     def __str__(self) -> str:
         return ", ".join(text if name == "GPU" else f"{name} {text}" for name, text in self.stack.items())
 
-    def of(self, fault: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry.fault == fault]
-
-    def verdicts(self, fault: str) -> str:
-        return " / ".join(sorted({entry.result.verdict.value for entry in self.of(fault)}))
-
-    def figures(self) -> dict[tuple[str, str, str, str], float]:
-        return {
-            (e.fault, m.group, m.label, m.unit): m.value for e in self.entries for m in e.result.measurements
-        }
+    def by_fault(self) -> dict[str, list[Entry]]:
+        grouped = defaultdict(list)
+        for entry in self.entries:
+            grouped[entry.fault].append(entry)
+        return grouped
 
 
 @dataclass(frozen=True)
@@ -80,12 +76,9 @@ class Report:
     changes: tuple[Change, ...]
     problems: tuple[Problem, ...]  # failed jobs and damaged records
 
-    def faults(self) -> dict[str, records.Case]:
-        return {entry.fault: entry.result.case for column in self.columns for entry in column.entries}
 
-
-def gather(folders: Sequence[Path], place: Path) -> Report:
-    """``place`` is the folder that the page will lie in."""
+def gather(folders: Sequence[Path], place: Path | None) -> Report:
+    """``place`` is the folder that the page will lie in. With None, it will not link to the jobs' pages."""
     for folder in folders:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
@@ -96,23 +89,19 @@ def gather(folders: Sequence[Path], place: Path) -> Report:
         )
     by_stack, problems = defaultdict(list), []
     for path in paths:
-        page = (
-            quote(os.path.relpath(path.with_name(PAGE), place.resolve()))
-            if path.with_name(PAGE).exists()
-            else ""
-        )
+        notebook = path.with_name(PAGE)
+        page = quote(os.path.relpath(notebook, place.resolve())) if place and notebook.exists() else ""
         try:
             job = records.load(Job, path)
         except RecordError as error:
-            problems.append(Problem(f"damaged: {error}", page))
+            problems.append(Problem(f"A result is damaged: {error}", page))
             continue
         if job.status != "done":
-            given = "" if job.parameters == "{}" else f" {job.parameters}"
-            problems.append(Problem(f"{job.notebook}{given} {job.status}: {job.error}", page))
+            problems.append(Problem(f"{job.title} {job.ending}", page))
         for result in job.results:
             stack = result.stack or Stack()
             by_stack[tuple(getattr(stack, field) for field in _FIELDS)].append(
-                Entry(result, page, job.notebook)
+                Entry(result, page, job.notebook, job.parameters_in_words)
             )
     columns = []
     for key in sorted(
@@ -137,29 +126,28 @@ def _change(old: Column, new: Column) -> Change:
 
 
 def _differences(old: Column, new: Column) -> Iterator[str]:
-    for fault in dict.fromkeys(entry.fault for entry in old.entries):
-        if new.of(fault) and old.verdicts(fault) != new.verdicts(fault):
-            yield f"{fault.partition(':')[0]}: {old.verdicts(fault)} → {new.verdicts(fault)}"
-    later = new.figures()
-    for key, before in old.figures().items():
-        after = later.get(key, before)
-        if max(before, after) > _NOTABLE * min(before, after):
-            yield f"{key[0].partition(':')[0]}, {key[1]}, {key[2]}: {before:.3g} → {after:.3g} {key[3]}"
+    later = new.by_fault()
+    for fault, entries in old.by_fault().items():
+        if fault not in later:
+            continue
+        name = entries[0].result.case.name
+        if _verdicts(entries) != _verdicts(later[fault]):
+            yield f"{name}: {_verdicts(entries)} → {_verdicts(later[fault])}"
+        measured = _measurements(later[fault])
+        for (group, label, unit), before in _measurements(entries).items():
+            after = measured.get((group, label, unit), before)
+            if max(before, after) > _NOTABLE * min(before, after):
+                change = f"{charts.quantity(before, unit)} → {charts.quantity(after, unit)}"
+                yield f"{name}, {group}, {label}: {change}"
 
 
-def _plots(entry: Entry) -> dict[tuple[str, str], list[tuple[Measurement, float]]]:
-    """Each bar with its length in percent."""
-    groups = defaultdict(list)
-    for each in entry.result.measurements:
-        if math.isfinite(each.value) and each.value >= 0:
-            groups[each.group, each.unit].append(each)
+def _verdicts(entries: Sequence[Entry]) -> str:
+    return " / ".join(sorted({entry.result.verdict.value for entry in entries}))
+
+
+def _measurements(entries: Sequence[Entry]) -> dict[tuple[str, str, str], float]:
     return {
-        key: [(m, 100 * m.value / (max(o.value for o in bars) or 1)) for m in bars]
-        for key, bars in groups.items()
+        (each.group, each.label.removesuffix(charts.WRONG), each.unit): each.value
+        for entry in entries
+        for each in entry.result.measurements
     }
-
-
-def page(report: Report) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return templates.get_template("report.html.jinja").render(report=report, plots=_plots)

@@ -7,83 +7,81 @@ import os
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import nbformat
 
 from repro import records
+from repro.batch import job_page
 from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, Job, Order
-from repro.process.command import run_command
+from repro.process.command import Finished, run_command
 from repro.records import RecordError, Result
-from repro.records.files import RESULT_MIME_TYPE
+from repro.records.files import NO_ROOM, RESULT_MIME_TYPE
+
+# A running job writes files with this prefix. They replace an earlier run's only once all are whole.
+_UNFINISHED = "unfinished-"
 
 
 def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | None = None) -> Job | None:
     """``gpu`` None keeps the inherited ones. A job that is stopped leaves no record, and gives None."""
     order.folder.mkdir(parents=True, exist_ok=True)
-    for name in (RECORD, PAGE, NOTEBOOK):
-        (order.folder / name).unlink(missing_ok=True)
+    drafts = {name: order.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
+    drafts[NOTEBOOK].unlink(missing_ok=True)
     start = time.monotonic()
-    code, printed = _execute(order, gpu, timeout, stop or threading.Event())
+    process = _execute(order, drafts[NOTEBOOK], gpu, timeout, stop or threading.Event())
     seconds = round(time.monotonic() - start, 1)
-    for draft in order.folder.glob(".*.tmp"):
-        draft.unlink()
-    if stop and stop.is_set() and code != 0:
+    for torn in order.folder.glob(".*.tmp"):
+        torn.unlink()
+    if stop and stop.is_set() and not process.ok:
         return None
-    path = order.folder / NOTEBOOK
-    notebook = (
-        nbformat.reads(path.read_text("utf-8"), as_version=4) if path.exists() else nbformat.v4.new_notebook()
-    )
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    outputs = [output for cell in cells for output in cell.outputs]
-    error = f"no end within {timeout:g} s" if code is None else _error(cells, outputs, code, printed)
-    try:
-        results = tuple(
-            records.from_document(Result, o.data[RESULT_MIME_TYPE])
-            for o in outputs
-            if RESULT_MIME_TYPE in o.get("data", ())
-        )
-    except RecordError as problem:
-        results, error = (), error or f"it published a damaged result: {problem}"
-    status: Any = "timed out" if code is None else "failed" if error else "done"
+    if process.status in NO_ROOM:
+        raise OSError(process.status, os.strerror(process.status), str(drafts[NOTEBOOK]))
+    if not drafts[NOTEBOOK].exists():
+        records.write_atomically(drafts[NOTEBOOK], nbformat.writes(nbformat.v4.new_notebook()))
+    notebook = nbformat.reads(drafts[NOTEBOOK].read_text("utf-8"), as_version=4)
     used = os.environ.get("CUDA_VISIBLE_DEVICES", "") if gpu is None else gpu
+    results, error = _outcome(notebook, process)
+    status: Any = "timed out" if process.status is None else "failed" if error else "done"
     job = Job(order.notebook.stem, json.dumps(order.parameters), status, error, used, seconds, results)
-    records.write_atomically(order.folder / PAGE, _page(notebook, str(order)))
-    records.save(job, order.folder / RECORD)
+    records.write_atomically(drafts[PAGE], job_page.render(notebook, job))
+    records.save(job, drafts[RECORD])
+    for name, draft in drafts.items():
+        draft.replace(order.folder / name)
     return job
 
 
-def _execute(order: Order, gpu: str | None, timeout: float, stop: threading.Event) -> tuple[int | None, str]:
-    arguments = {
-        "notebook": str(order.notebook),
-        "output": str(order.folder / NOTEBOOK),
-        "parameters": order.parameters,
-    }
+def _execute(order: Order, output: Path, gpu: str | None, timeout: float, stop: threading.Event) -> Finished:
+    arguments = {"notebook": str(order.notebook), "output": str(output), "parameters": order.parameters}
     command = [sys.executable, "-m", "repro.batch.executing", json.dumps(arguments)]
     variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-    done = run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
-    return done.status, done.last_lines()
+    return run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
 
 
-def _error(cells: list[Any], outputs: list[Any], code: int, printed: str) -> str:
-    """papermill takes sys.exit(0) for success, although the later cells never ran."""
-    raised = [f"{output.ename}: {output.evalue}" for output in outputs if output.output_type == "error"]
+def _outcome(notebook: Any, process: Finished) -> tuple[tuple[Result, ...], str]:
+    """The results that the notebook published, and why the job failed, if it did."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    outputs = [output for cell in cells for output in cell.outputs]
+    error = _error(cells, outputs, process)
+    published = [o.data[RESULT_MIME_TYPE] for o in outputs if RESULT_MIME_TYPE in o.get("data", ())]
+    try:
+        return tuple(records.from_document(Result, each) for each in published), error
+    except RecordError as problem:
+        return (), error or f"it published a damaged result: {problem}"
+
+
+def _error(cells: list[Any], outputs: list[Any], process: Finished) -> str:
+    # papermill takes sys.exit(0) for success, although the later cells never ran.
     unfinished = any(
         cell.source.strip() and cell.metadata.get("papermill", {}).get("status") == "pending"
         for cell in cells
     )
-    if code == 0 and not unfinished:
+    if process.ok and not unfinished:
         return ""
-    if raised:
-        return raised[-1]
-    return f"killed by signal {-code}" if code < 0 else printed or f"exit status {code}"
-
-
-def _page(notebook: Any, title: str) -> str:
-    from nbconvert import HTMLExporter
-
-    exporter = HTMLExporter(
-        exclude_input_prompt=True, exclude_output_prompt=True, require_js_url="", mathjax_url=""
-    )
-    notebook.metadata["title"] = title
-    return str(exporter.from_notebook_node(notebook)[0])
+    if process.status is None or process.status < 0:
+        return process.ending
+    if raised := [output for output in outputs if output.output_type == "error"]:
+        return f"{raised[-1].ename}: {raised[-1].evalue}"
+    if "DeadKernelError" in process.last_lines():
+        return "its Python process died, as after a crash or when the machine runs out of memory"
+    return process.last_lines() or process.ending

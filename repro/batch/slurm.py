@@ -50,7 +50,8 @@ def run(slurm: Any, orders: Sequence[Order], timeout: float) -> Iterator[tuple[O
                     job = task.result()
                 except UncompletedJobError as error:
                     job = Job(order.notebook.stem, json.dumps(order.parameters), "failed", str(error).strip())
-                    records.save(job, order.folder / RECORD)
+                    if not order.finished():  # an earlier run's result stays
+                        records.save(job, order.folder / RECORD)
                 yield order, job
     finally:
         for _, task in waiting:

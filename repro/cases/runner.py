@@ -121,7 +121,8 @@ def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, s
         shown = case.symptom == "memory" and in_call and control_is_right
     else:
         shown = in_call and control_is_right
-    return Verdict.AFFECTED if shown else Verdict.NOT_RUN, str(trigger)
+    reason = trigger.detail if status is Status.NOT_RUN else str(trigger)
+    return Verdict.AFFECTED if shown else Verdict.NOT_RUN, reason
 
 
 def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:

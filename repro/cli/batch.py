@@ -5,18 +5,23 @@ from __future__ import annotations
 import contextlib
 import itertools
 import signal
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 from filelock import FileLock, Timeout
 
 from repro import records
+from repro.batch import advice
 from repro.cli.common import console, errors, finish, reading_arguments, refuse
 from repro.cli.options import positive
 from repro.cli.printing import STYLES, print_entry
 from repro.records import Result, Verdict
+
+if TYPE_CHECKING:
+    from repro.batch.jobs import Job
 
 # `-p NAME VALUE` takes two words, which typer cannot repeat, so it is picked out of the arguments.
 SETTINGS = {"ignore_unknown_options": True}
@@ -49,17 +54,21 @@ def run(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reading_arguments():
-        orders = jobs.plan(*_split(arguments or ()), grid, out)
+        with warnings.catch_warnings(record=True) as notes:
+            orders = jobs.plan(*_split(arguments or ()), grid, out)
+        for note in notes:
+            errors.print(f"note: {note.message}", style="yellow", soft_wrap=True)
         if sbatch and not slurm:
             raise ValueError("--sbatch needs --slurm")
         executor = cluster.executor(out, timeout, gpus, _sbatch_options(sbatch or ())) if slurm else None
         out.mkdir(parents=True, exist_ok=True)
     done = [(order, job) for order in orders if not again and (job := order.finished())]
-    missing = [order for order in orders if all(order is not other for other, _ in done)]
+    finished = {order.folder for order, _ in done}
+    missing = [order for order in orders if order.folder not in finished]
     errors.print(f"{len(missing)} to run, {len(done)} done before", style="dim")
     ended = []
     try:
-        with FileLock(out / ".lock", timeout=0), reading_arguments():
+        with reading_arguments(), _lock(out):
             queue: Any = (
                 cluster.run(executor, missing, timeout)
                 if executor and missing
@@ -68,21 +77,7 @@ def run(
             with contextlib.closing(queue), errors.status("running"):
                 for order, job in itertools.chain(done, queue):
                     ended.append(job)
-                    head = (
-                        f"[{len(ended)}/{len(orders)}] {order}, {job.seconds:.0f} s"
-                        + f" on GPU {job.gpu}" * bool(job.gpu)
-                    )
-                    print_entry(
-                        job.status,
-                        "bold red" if job.error else "green",
-                        head,
-                        job.error,
-                        str(order.folder / jobs.PAGE),
-                    )
-                    for result in job.results:
-                        print_entry("", "", f"{result.case.name}{_where(result)}: {result.verdict.value}")
-    except Timeout:
-        refuse(f"another batch is running in {out}; expected another --out")
+                    _print_job(f"[{len(ended)}/{len(orders)}]", job, order.folder / jobs.PAGE)
     except KeyboardInterrupt:
         errors.print(f"Stopped after {len(ended)} of {len(orders)}. The same command does the rest.")
         raise typer.Exit(130) from None
@@ -99,17 +94,40 @@ def report(
 ) -> None:
     """Write one HTML page, and the same as JSON beside it."""
     from repro.batch import report as reports
+    from repro.batch import report_page
 
     page = out or folders[0] / "report.html"
     with reading_arguments():
         if page.suffix != ".html" or page.stem == "job":
             raise ValueError(f"--out is {page}; expected a name such as report.html")
         merged = reports.gather(folders, page.parent)
-        records.write_atomically(page, reports.page(merged))
+        records.write_atomically(page, report_page.render(merged))
         records.save(merged, page.with_suffix(".json"))
     for problem in merged.problems:
         errors.print(problem.text, style=STYLES[Verdict.NOT_RUN], soft_wrap=True)
     console.print(f"{page}\n{page.with_suffix('.json')}", soft_wrap=True)
+
+
+@contextlib.contextmanager
+def _lock(out: Path) -> Iterator[None]:
+    try:
+        with FileLock(out / ".lock", timeout=0):
+            yield
+    except Timeout:
+        refuse(f"another batch is running in {out}; expected another --out")
+
+
+def _print_job(position: str, job: Job, page: Path) -> None:
+    head = f"{position} {job.title}, {job.seconds:.0f} s" + (f" on GPU {job.gpu}" if job.gpu else "")
+    print_entry(job.status, "bold red" if job.error else "green", head, job.error, str(page))
+    for result in job.results:
+        note = f" ({advice.MODEL_NOTE})" if result.case.model else ""
+        verdict = f"{result.case.name}{_where(result)}: {result.verdict.value}{note}"
+        if result.verdict is Verdict.AFFECTED:
+            source = result.case.source and f"report: {result.case.source}"
+            print_entry("", "", verdict, f"fix: {advice.fix(result.case)}", source)
+        else:
+            print_entry("", "", verdict + f" ({advice.reason(result)})" * (result.verdict is Verdict.NOT_RUN))
 
 
 def _where(result: Result) -> str:
@@ -117,8 +135,9 @@ def _where(result: Result) -> str:
 
 
 def _finish(failed: bool, results: Sequence[Result]) -> NoReturn:
-    verdicts = {result.verdict for result in results if not result.case.model}
-    finish(fault=failed or Verdict.AFFECTED in verdicts, incomplete=Verdict.NOT_RUN in verdicts)
+    """An affected model is no fault of this machine. One that could not run still counts as not run."""
+    affected = any(result.verdict is Verdict.AFFECTED and not result.case.model for result in results)
+    finish(fault=failed or affected, incomplete=any(result.verdict is Verdict.NOT_RUN for result in results))
 
 
 def _split(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:

@@ -10,6 +10,8 @@ from typing import NoReturn
 import typer
 from rich.console import Console
 
+from repro.records.files import NO_ROOM
+
 # Markup is off, so that text from users, files and libraries is printed as it is.
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -33,8 +35,15 @@ def refuse(problem: object) -> NoReturn:
 
 @contextmanager
 def reading_arguments() -> Iterator[None]:
-    """In here, a ``ValueError`` or an ``OSError`` is the user's mistake and gets no traceback."""
+    """In here, a ``ValueError`` or an ``OSError`` is the user's mistake and gets no traceback.
+
+    A full disk gets none either, but is a failure and not wrong usage.
+    """
     try:
         yield
     except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            place = error.filename or "a temporary file"
+            errors.print(f"error: cannot write {place}: {error.strerror}", style="red", soft_wrap=True)
+            finish(fault=True)
         refuse(error)

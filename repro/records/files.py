@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import uuid
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 16 * 2**20
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, a limit on a file's size
 RESULT_MIME_TYPE = "application/vnd.repro.result+json"  # of a result among a notebook's outputs
 
 
@@ -69,6 +71,8 @@ def write_atomically(path: str | Path, content: str | bytes) -> Path:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:  # it names the draft, or no file at all
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
     return path

@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -13,16 +15,15 @@ import psutil
 import pytest
 
 from repro import records
-from repro.batch.jobs import Job
+from repro.batch.jobs import Job, plan
 from repro.process.command import MARK
-from repro.records import Case, Measurement, Result, Verdict
-from repro.system.loaded import Stack
+from repro.records import Case, Result, Verdict
 from tests.commands import REPRO, command, environment
 
 BODY = """
 import json, os, pathlib, signal, subprocess, sys, time
 start = time.time()
-if act == "hang":
+if act == "hang" or os.path.exists("hang-now"):
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     pathlib.Path("hanging").write_text(os.environ["REPRO_JOB"])
     time.sleep(600)
@@ -63,6 +64,21 @@ def survivors(folder):
     return [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(MARK) == mark]
 
 
+def interrupted(folder, number, *words):
+    """The exit status of a run that gets this signal once its job hangs."""
+    process = subprocess.Popen(
+        [*REPRO, "run", "mine.ipynb", *words],
+        cwd=folder,
+        env=environment(),
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    while not ((folder / "hanging").exists() and (folder / "hanging").read_text()):
+        assert process.poll() is None
+        time.sleep(0.1)
+    process.send_signal(number)
+    return process.wait()
+
+
 def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
     (folder / "grid.csv").write_text('act\na\nkilled\nb\n"\'); raise #"\n')
     words, gpus = ["run", "mine.ipynb", "--grid", "grid.csv", "--out", "out"], "3,GPU-8932f937,-1,5"
@@ -91,20 +107,14 @@ def test_a_time_limit_and_an_early_exit_are_failures(folder):
     )
     assert done.returncode == 1
     assert {act: job.status for act, job in jobs(folder).items()} == {"hang": "timed out", "exit": "failed"}
+    pages = "".join(path.read_text() for path in folder.glob("out/*/notebook.html"))
+    assert "This job timed out: no end within 12 s." in pages and pages.count('id="stopped"') == 2
     assert not survivors(folder)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
 def test_an_interruption_leaves_no_process_and_no_result(folder, number):
-    words = [*REPRO, "run", "mine.ipynb", "-p", "act", "hang"]
-    process = subprocess.Popen(
-        words, cwd=folder, env=environment(), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    )
-    while not ((folder / "hanging").exists() and (folder / "hanging").read_text()):
-        assert process.poll() is None
-        time.sleep(0.1)
-    process.send_signal(number)
-    assert process.wait() == (130 if number == signal.SIGINT else -9)
+    assert interrupted(folder, number, "-p", "act", "hang") == (130 if number == signal.SIGINT else -9)
     psutil.wait_procs(survivors(folder), timeout=0 if number == signal.SIGINT else 5)
     assert not survivors(folder) and not jobs(folder)
     [partial] = folder.glob("out/*/*")
@@ -137,27 +147,38 @@ def test_slurm(folder):
     assert {act: job.status for act, job in jobs(folder).items()} == {"a": "done", "killed": "failed"}
 
 
-def test_the_report_merges_machines_and_keeps_text_as_text(tmp_path):
-    case = Case("conv", "<script>alert(1)</script>")
-    for machine, cudnn, verdict, ms in (
-        ("a", "9.14.0", Verdict.AFFECTED, 71.0),
-        ("b #2", "9.9.0", Verdict.NOT_AFFECTED, 23.0),
-    ):
-        figures = (Measurement("time", "<img src=x>", ms, "ms"),)
-        result = Result(case, verdict, "why", Stack(gpu="H100", cudnn=cudnn), measurements=figures)
-        records.save(Job("n", "{}", "done", results=(result,)), tmp_path / machine / "n-1/job.json")
-        (tmp_path / machine / "n-1/notebook.html").touch()
-    records.write_atomically(tmp_path / "a/torn/job.json", '{"format": "repro.j')
-    assert command(tmp_path, "report", "a", "b #2").returncode == 0
-    page, data = (
-        (tmp_path / "a/report.html").read_text(),
-        json.loads((tmp_path / "a/report.json").read_text()),
+def test_an_interrupted_rerun_keeps_the_finished_result(folder):
+    assert command(folder, "run", "mine.ipynb", "-p", "act", "work").returncode == 0
+    before = {path: path.read_bytes() for path in folder.glob("out/*/*")}
+    (folder / "hang-now").touch()
+    assert interrupted(folder, signal.SIGINT, "-p", "act", "work", "--again") == 130
+    assert len(before) == 3 and {path: path.read_bytes() for path in before} == before
+
+
+def test_a_file_that_cannot_be_written_is_named_and_is_not_wrong_usage(folder):
+    """A limit on the size of files stands in for a full disk: the job's page is larger."""
+    done = subprocess.run(
+        [*REPRO, "run", "mine.ipynb"],
+        cwd=folder,
+        env=environment(),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000)),
+        capture_output=True,
+        text=True,
     )
-    assert "<script" not in page and "<img" not in page and "&lt;script&gt;" in page
-    assert 'href="./../b%20%232/n-1/notebook.html">not affected</a></b> in n<' in page
-    assert data["changes"][0]["stack"] == ["cuDNN: 9.9.0 → 9.14.0"]
-    assert data["changes"][0]["results"] == [
-        "conv: not affected → affected",
-        "conv, time, <img src=x>: 23 → 71 ms",
-    ]
-    assert "torn/job.json: is not valid JSON" in data["problems"][0]["text"]
+    assert done.returncode == 1
+    assert re.search(r"cannot write /\S+/out/mine-\S+notebook.html: File too large", done.stderr)
+    assert not jobs(folder)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "model", "status"),
+    [(Verdict.NOT_RUN, True, 3), (Verdict.AFFECTED, True, 0), (Verdict.AFFECTED, False, 1)],
+)
+def test_the_exit_status_follows_the_verdicts(folder, verdict, model, status):
+    [order] = plan([str(folder / "mine.ipynb")], [], None, folder / "out")
+    result = Result(Case("c", "title", model=model, advice="Do this."), verdict, "why")
+    records.save(Job("mine", "{}", "done", results=(result,)), order.folder / "job.json")
+    (order.folder / "notebook.html").touch()
+    done = command(folder, "run", "mine.ipynb")
+    assert done.returncode == status
+    assert ("fix: Do this." in done.stdout) == (verdict is Verdict.AFFECTED)

@@ -1,0 +1,51 @@
+"""What to do about a verdict, in the same words in a notebook and in a report."""
+
+from __future__ import annotations
+
+from markupsafe import Markup
+
+from repro.records import Case, Result
+
+MODEL_NOTE = "a model, not a fault of this machine"
+
+
+def reason(result: Result) -> str:
+    """The evidence for a verdict. Older results repeat "not run" at its start."""
+    return result.reason.removeprefix("not run: ")
+
+
+def fix(case: Case) -> str:
+    if case.advice:
+        return case.advice
+    if case.function:
+        return f"Correct {case.function}, and test it again with `repro check FILE --op {case.function}`."
+    return (
+        "None is recorded for this case. repro.guard(verify=True) checks each new kind of call, and "
+        "reroutes one that is wrong. `repro bisect` looks for a cuDNN version without the fault."
+    )
+
+
+def upstream(case: Case) -> Markup:
+    """A link to the upstream report. A case file may hold anything, so only a web address becomes one."""
+    link = Markup('<a href="{0}">{0}</a>')
+    if case.source.startswith(("https://", "http://")):
+        return Markup("Upstream report: ") + link.format(case.source)
+    if case.source:
+        return Markup("Upstream report: {}").format(case.source)
+    if case.function:
+        return Markup("No upstream report is known. Tell the authors of {}.").format(case.function)
+    tracker = link.format("https://github.com/pytorch/pytorch/issues")
+    return Markup("No upstream report is known. Search for one, or file it, at ") + tracker
+
+
+def html(case: Case) -> Markup:
+    """The fix and the upstream report, on a line each."""
+    return Markup("<b>Fix:</b> {}<br>{}").format(with_code(fix(case)), upstream(case))
+
+
+def with_code(text: str) -> Markup:
+    """Escaped text, with what stands between backticks set as code."""
+    parts = text.split("`") if text.count("`") % 2 == 0 else [text]
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in enumerate(parts)
+    )

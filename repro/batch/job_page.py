@@ -1,0 +1,63 @@
+"""A job's executed notebook as an HTML page, which opens with how the job ended."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from markupsafe import Markup
+from nbconvert import HTMLExporter
+from papermill.execute import remove_error_markers
+
+from repro.batch import advice
+from repro.batch.jobs import Job
+from repro.records import Verdict
+
+_STOPPED = Markup('<p id="stopped" class="banner bad">The job stopped in the next cell.</p>')
+
+
+def render(notebook: Any, job: Job) -> str:
+    """This changes ``notebook``: our banners take the place of papermill's."""
+    cells = remove_error_markers(notebook).cells
+    stopped = _stopped_cell(cells) if job.error else None
+    if stopped is not None:
+        cells.insert(stopped, _html_cell(_STOPPED))
+    cells.insert(0, _html_cell(_banner(job, stopped is not None)))
+    notebook.metadata["title"] = job.title
+    exporter = HTMLExporter(
+        raw_template=Path(__file__).with_name("job_page.html.jinja").read_text(),
+        exclude_input_prompt=not job.error,  # a traceback cites the cells' numbers
+        exclude_output_prompt=True,
+        require_js_url="",
+        mathjax_url="",
+    )
+    return str(exporter.from_notebook_node(notebook)[0])
+
+
+def _html_cell(html: str) -> Any:
+    return nbformat.v4.new_raw_cell(str(html), metadata={"raw_mimetype": "text/html"})
+
+
+def _stopped_cell(cells: list[Any]) -> int | None:
+    for index, cell in enumerate(cells):
+        raised = any(output.output_type == "error" for output in cell.get("outputs", ()))
+        if raised or cell.metadata.get("papermill", {}).get("status") in ("running", "failed"):
+            return index
+    return None
+
+
+def _banner(job: Job, has_stopped_cell: bool) -> Markup:
+    lines = [Markup("<b>{}</b>").format(job.title)]
+    if job.error:
+        link = Markup(' <a href="#stopped">Go to the cell where it stopped.</a>') if has_stopped_cell else ""
+        lines.append(Markup("This job {}{}").format(job.ending, link))
+    for result in job.results:
+        case, verdict = result.case, result.verdict.value.capitalize()
+        cudnn = f" with cuDNN {result.stack.cudnn}" if result.stack and result.stack.cudnn else ""
+        note = f" ({advice.MODEL_NOTE})" if case.model else ""
+        lines.append(Markup("<b>{}</b>{}: {}{}").format(verdict, cudnn, case.name, note))
+        if result.verdict is Verdict.AFFECTED:
+            lines.append(advice.html(case))
+    bad = job.error or any(result.verdict is Verdict.AFFECTED for result in job.results)
+    return Markup('<p class="banner {}">{}</p>').format("bad" if bad else "", Markup("<br>").join(lines))
