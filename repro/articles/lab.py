@@ -46,7 +46,7 @@ class Lab:
 
     def show(self) -> None:
         page.table((), self.stack.rows())
-        for finding in diagnose(self.stack, native.architectures()):
+        for finding in diagnose(self.stack, native.architectures(), native.nvcc_version()):
             fix = f"\nFix: {finding.fix}" if finding.fix else ""
             page.say(finding.message + fix, "bad" if finding.severity == "fault" else "muted")
 

@@ -67,7 +67,7 @@ def check(
             for place in _every_gpu(child) if device == "all" else [device]:
                 name = place or ("cuda" if any(case.device == "cuda" for case in cases) else "cpu")
                 stack = stack_of(child, name)
-                findings = tuple(diagnose(stack, native.architectures()))
+                findings = tuple(diagnose(stack, native.architectures(), native.nvcc_version()))
                 show(Report(name, stack, findings, ()))
                 results = []
                 for case in cases:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.cli import batch, bench, bisect, check, hunt, versions, watch
+from repro.cli import batch, bench, bisect, build, check, hunt, versions, watch
 
 app = typer.Typer(
     add_completion=False,
@@ -47,6 +47,7 @@ app.command(context_settings=batch.SETTINGS)(batch.run)
 app.command()(batch.report)
 app.command()(hunt.hunt)
 app.command()(bisect.bisect)
+app.command()(build.build)
 app.add_typer(bench.app, name="bench")
 app.add_typer(versions.app, name="versions")
 

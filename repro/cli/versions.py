@@ -12,10 +12,10 @@ from repro.versions.environments import torch_cuda
 from repro.versions.library import NAMES, Library
 
 app = typer.Typer(
-    no_args_is_help=True, help="Keep other versions of cuDNN and NVRTC, apart from your environment."
+    no_args_is_help=True, help="Keep other versions of cuDNN, NVRTC and nvcc, apart from your environment."
 )
 
-Kind = Annotated[str, typer.Argument(help="cudnn or nvrtc.", metavar="LIBRARY")]
+Kind = Annotated[str, typer.Argument(help="cudnn, nvrtc or nvcc.", metavar="LIBRARY")]
 Version = Annotated[str, typer.Argument(help="Such as 9.14, which means its newest release.")]
 
 
@@ -32,7 +32,7 @@ def list_() -> None:
     for library in libraries:
         _print(library)
     if not libraries:
-        console.print("No cuDNN or NVRTC is at hand.")
+        console.print("No cuDNN or NVRTC is installed, and the cache is empty.")
 
 
 @app.command()

@@ -44,6 +44,7 @@ DRIVERS: dict[tuple[int, ...], int] = {
     (11, 0): 450, (11, 1): 455, (11, 2): 460, (11, 3): 465, (11, 4): 470, (11, 5): 495, (11, 6): 510,
     (11, 7): 515, (11, 8): 520, (12, 0): 525, (12, 1): 530, (12, 2): 535, (12, 3): 545, (12, 4): 550,
     (12, 5): 555, (12, 6): 560, (12, 8): 570, (12, 9): 575, (13, 0): 580, (13, 1): 590,
+    (13, 2): 595, (13, 3): 610, (13, 4): 615, (13, 5): 620,
 }  # fmt: skip
 
 # The first cuDNN without code for GPUs before Turing.
@@ -62,6 +63,11 @@ TORCH_BUILDS = (
     TorchBuild((13, 0), ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"), "torch>=2.11", True),
     TorchBuild((12, 8), ("sm_70", "sm_75", "sm_80", "sm_90", "sm_100", "sm_120"), "torch>=2.8,<2.11", True),
     TorchBuild((12, 6), ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_90"), "torch>=2.8,<2.15", False),
+)
+# On aarch64 they start at Ampere, and before 2.11 plain pip gives a torch without CUDA.
+AARCH64_TORCH_BUILDS = (
+    TorchBuild((13, 0), ("sm_80", "sm_90", "sm_100", "sm_110", "sm_120"), "torch>=2.11", True),
+    TorchBuild((12, 8), ("sm_80", "sm_90", "sm_100", "sm_120"), "torch>=2.9,<2.11", False),
 )
 
 

@@ -10,6 +10,8 @@ from typing import Literal
 
 from repro.system import compatibility as tables
 from repro.system.loaded import Stack, release
+from repro.system.native import BUILD_COMMAND
+from repro.system.native_build import OLDEST_ARCH
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,16 @@ class Finding:
     fix: str | None = None  # a shell command
 
 
-def diagnose(stack: Stack, native: Sequence[str] | None = None) -> list[Finding]:
-    """The findings, faults first. ``native`` is the GPU code in repro's extension, if it has any."""
+def diagnose(stack: Stack, native: Sequence[str] | None = None, nvcc: str | None = None) -> list[Finding]:
+    """The findings, faults first. ``native`` is the GPU code of repro's kernels, and ``nvcc`` compiled it."""
     findings = [*_torch(stack), *_cudnn(stack), *_driver(stack)]
     if stack.capability:
         findings += _toolkit(stack, stack.capability)
         if stack.cuda:
             fix = _install_torch(stack)
-            findings += _code(stack, stack.capability, "torch", stack.architectures, fix)
-        if native:
-            fix = f"TORCH_CUDA_ARCH_LIST={_dotted(stack.capability)} " + _pip(
-                stack, "--no-build-isolation", "."
-            )
-            fix += "  # in repro's source folder"
-            findings += _code(stack, stack.capability, "extension", tuple(native), fix)
+            findings += _code(stack, stack.capability, "torch", stack.architectures, stack.cuda, fix)
+    if native is not None:
+        findings += _extension(stack, tuple(native), nvcc)
     return sorted(findings, key=lambda finding: finding.severity != "fault")
 
 
@@ -79,7 +77,7 @@ def _install_torch(stack: Stack) -> str | None:
     """Install a torch with cubins for the GPU: one that the driver runs, or else a driver as well."""
     builds = [
         build
-        for build in tables.TORCH_BUILDS
+        for build in (tables.AARCH64_TORCH_BUILDS if stack.processor == "aarch64" else tables.TORCH_BUILDS)
         if stack.capability is None
         or (
             tables.code_for(build.architectures, stack.capability) == "cubin"
@@ -97,13 +95,15 @@ def _install_torch(stack: Stack) -> str | None:
         command = _pip(stack, "--force-reinstall", build.requirement)
     else:
         command = _uv(stack, build.requirement, "cu{}{}".format(*build.cuda))
-    return command if runnable else f"{command} && {_install_driver(build.cuda)}"
+    return command if runnable else f"{command} && {_install_driver(stack, build.cuda)}"
 
 
-def _install_driver(cuda: tuple[int, ...]) -> str | None:
+def _install_driver(stack: Stack, cuda: tuple[int, ...]) -> str | None:
     # Every series up to 580 is superseded by it, and it still supports Maxwell.
     series = tables.DRIVERS.get(cuda[:2])
-    return f"sudo apt-get install nvidia-driver-{max(series, 580)}  # on Ubuntu" if series else None
+    # Grace and Blackwell run only with the open kernel modules.
+    flavour = "-open" if stack.processor == "aarch64" or (stack.capability or (0, 0)) >= (10, 0) else ""
+    return f"sudo apt-get install nvidia-driver-{max(series, 580)}{flavour}  # on Ubuntu" if series else None
 
 
 def _reinstall_cudnn(stack: Stack) -> str | None:
@@ -157,10 +157,10 @@ def _driver_cuda(stack: Stack) -> tuple[int, ...] | None:
     return tables.driver_cuda(release(stack.driver)[0]) if stack.driver else None
 
 
-def _reads_ptx(stack: Stack) -> bool:
+def _reads_ptx(stack: Stack, cuda: str | None) -> bool:
     """False only if the driver is known to be older than the toolkit."""
     supported = _driver_cuda(stack)
-    return not (supported and stack.cuda) or supported >= release(stack.cuda)[:2]
+    return not (supported and cuda) or supported >= release(cuda)[:2]
 
 
 def _driver(stack: Stack) -> Iterator[Finding]:
@@ -170,15 +170,15 @@ def _driver(stack: Stack) -> Iterator[Finding]:
     driver = f"Driver {stack.driver}" if stack.driver else "The driver"
     if supported is None:
         yield Finding("driver-unknown", "unknown", f"{driver} is unknown to repro.")
-    elif stack.cuda and not _reads_ptx(stack):
+    elif stack.cuda and not _reads_ptx(stack, stack.cuda):
         cuda = release(stack.cuda)
         gap = f"{driver} supports CUDA up to {_dotted(supported)}, and torch was built with {stack.cuda}"
         if supported < tables.least_driver_cuda(cuda):
-            fix = _install_torch(stack) if supported >= (12, 0) else _install_driver(cuda)
+            fix = _install_torch(stack) if supported >= (12, 0) else _install_driver(stack, cuda)
             yield Finding("driver-too-old", "fault", f"{gap}, which needs a newer driver.", fix)
             return
         effect = 'Cubins run, but anything that this toolkit left as PTX fails with "unsupported toolchain"'
-        yield Finding("driver-too-old-for-ptx", "warning", f"{gap}. {effect}.", _install_driver(cuda))
+        yield Finding("driver-too-old-for-ptx", "warning", f"{gap}. {effect}.", _install_driver(stack, cuda))
     if stack.gpu_error and (stack.capability is None or stack.cuda):
         message = f"An NVIDIA driver is installed, but there is no GPU to use: {stack.gpu_error}"
         yield Finding("gpu-unavailable", "warning", message, 'nvidia-smi; echo "$CUDA_VISIBLE_DEVICES"')
@@ -214,9 +214,34 @@ def _toolkit(stack: Stack, capability: tables.Capability) -> Iterator[Finding]:
         )
 
 
+def _extension(stack: Stack, architectures: tuple[str, ...], nvcc: str | None) -> Iterator[Finding]:
+    capability, supported = stack.capability, _driver_cuda(stack)
+    if capability and 10 * capability[0] + capability[1] < OLDEST_ARCH:
+        yield Finding("extension-gpu-too-old", "warning", f"repro's kernels do not support the {stack.gpu}.")
+    elif not architectures:
+        if (stack.gpu or stack.gpu_error) and not stack.torch_error:  # a GPU was asked about
+            message = "repro has no GPU kernels. The guard works without them, but fast=True gains nothing."
+            yield Finding("extension-missing", "warning", message, BUILD_COMMAND)
+    elif capability:
+        fix = f"TORCH_CUDA_ARCH_LIST={_dotted(capability)} {BUILD_COMMAND}"
+        if nvcc and supported and supported < tables.least_driver_cuda(release(nvcc)):
+            message = (
+                f"repro's kernels were built with CUDA {nvcc}; the driver supports {_dotted(supported)}."
+            )
+            yield Finding("extension-driver-too-old", "fault", message, fix)
+        else:
+            yield from _code(stack, capability, "extension", architectures, nvcc, fix)
+
+
 def _code(
-    stack: Stack, capability: tables.Capability, owner: str, architectures: tuple[str, ...], fix: str | None
+    stack: Stack,
+    capability: tables.Capability,
+    owner: str,
+    architectures: tuple[str, ...],
+    cuda: str | None,
+    fix: str | None,
 ) -> Iterator[Finding]:
+    """Whether GPU code that this version of CUDA compiled runs here."""
     who = "torch" if owner == "torch" else "repro's extension"
     gpu = f"the {stack.gpu or 'GPU'} ({_dotted(capability)})"
     has = f"it has {', '.join(architectures) or 'no list of its code'}"
@@ -226,9 +251,10 @@ def _code(
     elif code == "none":
         message = f'{who} has no code for {gpu}: {has}. Its kernels fail with "no kernel image is available".'
         yield Finding(f"{owner}-no-code", "fault", message, fix)
-    elif code == "ptx" and not _reads_ptx(stack):
+    elif code == "ptx" and not _reads_ptx(stack, cuda):
         message = f'{who} has only PTX for {gpu}, which this driver refuses with "unsupported toolchain".'
-        yield Finding(f"{owner}-ptx-too-new", "fault", message, _install_driver(release(stack.cuda or "0")))
+        fix = _install_driver(stack, release(cuda or "0")) if owner == "torch" else fix
+        yield Finding(f"{owner}-ptx-too-new", "fault", message, fix)
     elif code == "ptx":
         message = f"{who} has only PTX for {gpu}: {has}. The driver compiles each kernel on first use."
         yield Finding(f"{owner}-ptx-only", "warning", message, fix)

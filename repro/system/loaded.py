@@ -51,6 +51,8 @@ class Stack:
     gpu_memory: int | None = None  # bytes in all
     multiprocessors: int | None = None
     gpu_error: str | None = None  # why torch has no GPU to use
+    # "x86_64" or "aarch64". It is not compared, so that a hunt whose folder does not name it still resumes.
+    processor: str | None = dataclasses.field(default=None, compare=False)
 
     @property
     def has_gpu(self) -> bool:
@@ -123,7 +125,12 @@ def _describe(error: BaseException) -> str:
 @functools.cache
 def _software() -> Stack:
     """Everything that can be learned without starting CUDA."""
-    base = Stack(python=platform.python_version(), executable=sys.executable, cudnn_pinned=_pinned_cudnn())
+    base = Stack(
+        python=platform.python_version(),
+        executable=sys.executable,
+        cudnn_pinned=_pinned_cudnn(),
+        processor=platform.machine(),
+    )
     try:
         import torch
 

@@ -7,11 +7,13 @@ import functools
 import hashlib
 import importlib.util
 import json
+import platform
 import sys
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from repro.system import native_build
 from repro.system.folders import cache_dir
@@ -22,10 +24,9 @@ if TYPE_CHECKING:
 
 INSTALLED = Path(__file__).resolve().parent.parent / "_native"
 
-_HOW = (
-    "Install a C++ compiler, and nvcc for a GPU (environment.yml has both), then install repro again. "
-    "The 'split' and 'torch' backends need neither."
-)
+BUILD_COMMAND = "repro build --download"
+
+_HOW = f"With a C++ compiler installed, run `{BUILD_COMMAND}`. Other backends than 'native' need none."
 _lock = threading.Lock()
 
 
@@ -48,14 +49,49 @@ def available(device: str | torch.device = "cpu") -> bool:
     return _refusal(str(device)) is None
 
 
+def gpu_advice(device: str | torch.device = "cuda") -> str | None:
+    """Why our kernels cannot run on this GPU, with the command that mends it. None if the build is fine."""
+    if not architectures():
+        return f"repro has no GPU kernels, so fast=True has none to use. {_HOW}"
+    import torch
+
+    return _refusal(str(device)) if torch.cuda.is_available() else None
+
+
 def architectures() -> tuple[str, ...]:
     """The GPU targets of the build, such as "sm_90a" and "compute_80". It loads nothing."""
-    manifest = INSTALLED / MANIFEST
-    return tuple(json.loads(manifest.read_text())["architectures"]) if manifest.exists() else ()
+    return tuple(_manifest(folder()).get("architectures", ()))
+
+
+def nvcc_version() -> str | None:
+    """The version of CUDA that compiled the GPU kernels, such as "13.0"."""
+    return _manifest(folder()).get("nvcc")
+
+
+@functools.cache
+def folder() -> Path:
+    """The build in use: the installed one, or that of `repro build` if it is newer or alone has GPU code."""
+    builds = [INSTALLED, _built_folder()] if (cache_dir() / "kernels").is_dir() else []
+    with_gpu = [each for each in builds if _manifest(each).get("architectures")]
+    return max(with_gpu, key=lambda each: (each / MANIFEST).stat().st_mtime, default=INSTALLED)
+
+
+def build(nvcc: str) -> Path:
+    """Compile the kernels into the cache, where later processes find them."""
+    from filelock import FileLock
+
+    cuda, target = native_build.configure_cuda(nvcc), _built_folder()
+    if cuda is None:
+        raise native_build.BuildError(f"{nvcc} cannot build the kernels for these GPUs; the reason is above")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_suffix(".lock")):
+        native_build.build(sources(), target.with_suffix(".work"), target, cuda=cuda)
+    folder.cache_clear()
+    return target
 
 
 def sources() -> Path:
-    """The folder that holds the headers of csrc/: a checkout's own, or the installed copy."""
+    """The folder csrc/: a checkout's own, or the installed copy."""
     checkout = INSTALLED.parent.parent / "csrc"
     return checkout if (checkout / "conv" / "params.h").exists() else INSTALLED / "csrc"
 
@@ -80,8 +116,7 @@ def _refusal(device: str) -> str | None:
         except RuntimeError as error:
             return (
                 f"the native kernels cannot run on {device}: {str(error).splitlines()[0]}. "
-                "Install repro again with an nvcc that this driver supports, "
-                "and with this GPU in TORCH_CUDA_ARCH_LIST if that is set."
+                f"Run `{BUILD_COMMAND}` here, with this GPU in TORCH_CUDA_ARCH_LIST if that is set."
             )
     return None
 
@@ -89,14 +124,16 @@ def _refusal(device: str) -> str | None:
 @functools.cache
 def _binding() -> ModuleType | str:
     """The binding, or why there is none. A failure is kept, as a build is too slow to try again."""
-    if not (INSTALLED / KERNELS).exists():
+    if not (folder() / KERNELS).exists():
         return f"repro was installed without its native kernels. {_HOW}"
     try:
         tag = native_build.binding_tag()
-        installed = INSTALLED / tag / f"{BINDING}.so"
+        installed = folder() / tag / f"{BINDING}.so"
         if installed.exists():
             return _import(installed)
-        cached = _cache_folder() / tag / f"{BINDING}.so"
+        # A binding must match the kernels and their headers.
+        digest = _digest([folder() / KERNELS, *(folder() / "csrc").rglob("*")])
+        cached = cache_dir() / "binding" / digest / tag / f"{BINDING}.so"
         if cached.exists():
             return _import(cached)
         if native_build.find_cxx() is None:
@@ -104,23 +141,31 @@ def _binding() -> ModuleType | str:
                 f"the native kernels need a binding for {tag}, and there is no compiler to build it. {_HOW}"
             )
         print(f"repro: building the binding for {tag}, once; it takes about a minute", file=sys.stderr)
-        binding = native_build.build_binding(INSTALLED / "csrc", INSTALLED, cached.parent / "build")
+        binding = native_build.build_binding(folder() / "csrc", folder(), cached.parent / "build")
         native_build.install_file(cached.parent / "build" / cached.name, cached)
         return binding
     except (ImportError, OSError, RuntimeError) as error:
         return f"the native kernels did not load: {error}\n{_HOW}"
 
 
-def _cache_folder() -> Path:
-    """A folder for this build of the kernels alone: a binding must match their headers."""
-    digest = hashlib.sha256((INSTALLED / KERNELS).read_bytes())
-    for source in sorted(filter(Path.is_file, (INSTALLED / "csrc").rglob("*"))):
-        digest.update(source.read_bytes())
-    return cache_dir() / "binding" / digest.hexdigest()[:16]
+def _manifest(build: Path) -> dict[str, Any]:
+    return json.loads((build / MANIFEST).read_text()) if (build / MANIFEST).exists() else {}
+
+
+def _built_folder() -> Path:
+    """Where `repro build` puts the kernels for these sources and this kind of processor."""
+    return cache_dir() / "kernels" / f"{platform.machine()}-{_digest(sources().rglob('*'))}"
+
+
+def _digest(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, paths)):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
 
 
 def _import(path: Path) -> ModuleType:
-    ctypes.CDLL(str(INSTALLED / KERNELS))
+    ctypes.CDLL(str(folder() / KERNELS))
     spec = importlib.util.spec_from_file_location(BINDING, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)

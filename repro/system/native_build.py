@@ -28,6 +28,13 @@ BINDING = "repro_binding"
 DEFAULT_ARCHS = "7.5;8.0+PTX;9.0"
 # The names that torch accepts in TORCH_CUDA_ARCH_LIST.
 NAMED_ARCHS = {
+    "Kepler+Tesla": "3.7",
+    "Kepler": "3.5+PTX",
+    "Maxwell+Tegra": "5.3",
+    "Maxwell": "5.0;5.2+PTX",
+    "Volta+Tegra": "7.2",
+    "Ampere+Tegra": "8.7",
+    "Blackwell+Tegra": "11.0",
     "Pascal": "6.0;6.1+PTX",
     "Volta": "7.0+PTX",
     "Turing": "7.5+PTX",
@@ -36,6 +43,7 @@ NAMED_ARCHS = {
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0;12.0+PTX",
 }
+OLDEST_ARCH = 70  # the kernels take __grid_constant__ parameters, which came with Volta
 OLDEST_NVCC = (12, 0)
 OLDEST_HOPPER_NVCC = (12, 8)
 
@@ -98,37 +106,47 @@ def find_cxx() -> list[str] | None:
     return command if shutil.which(command[0]) else None
 
 
-def find_cuda() -> Cuda | None:
-    """The CUDA compiler, whether or not there is a GPU."""
+def find_nvcc() -> str | None:
+    """The system's CUDA compiler, whether or not there is a GPU."""
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")]
     candidates = [*(f"{home}/bin/nvcc" for home in homes if home), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    nvcc = next(filter(None, map(shutil.which, candidates)), None)
-    if nvcc is None:
-        return None
-    release = re.search(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
-    version = tuple(map(int, release.groups())) if release else ()
-    if version < OLDEST_NVCC:
-        print(
-            f"repro: building without CUDA, as {nvcc} is not nvcc {OLDEST_NVCC[0]} or later", file=sys.stderr
-        )
-        return None
+    return next(filter(None, map(shutil.which, candidates)), None)
 
-    known = {int(number) for number in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
-    archs = parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    for arch in archs:
-        if arch.capability not in known:
-            raise BuildError(
-                f"TORCH_CUDA_ARCH_LIST asks for {arch.capability / 10}, but {nvcc} knows only "
-                + ", ".join(str(capability / 10) for capability in sorted(known))
-            )
-    if not archs:
+
+def nvcc_version(nvcc: str) -> tuple[int, ...]:
+    """Such as (13, 0, 88); empty if it does not run."""
+    found = re.search(r"V(\d+)\.(\d+)\.(\d+)", _output(nvcc, "--version"))
+    return tuple(map(int, found.groups())) if found else ()
+
+
+def configure_cuda(nvcc: str) -> Cuda | None:
+    """The GPUs that this nvcc will compile for. It says which it skips, and gives None if none is left."""
+    version = nvcc_version(nvcc)
+    if version < OLDEST_NVCC:
+        _say(f"leaving out CUDA, as {nvcc} is not nvcc {OLDEST_NVCC[0]} or later")
+        return None
+    wanted = parse_archs(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    if not wanted:
         listing = _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         present = re.findall(r"^\d+\.\d$", listing, re.MULTILINE)
         uncovered = [gpu for gpu in present if not 7.5 <= float(gpu) <= 9.0]
-        archs = [
-            arch for arch in parse_archs(";".join([DEFAULT_ARCHS, *uncovered])) if arch.capability in known
-        ]
-    return Cuda(nvcc, version, archs)
+        wanted = parse_archs(";".join([DEFAULT_ARCHS, *uncovered]))
+    known = {int(number) for number in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
+    archs = []
+    for arch in wanted:
+        if arch.capability < OLDEST_ARCH:
+            _say(f"skipping sm_{arch.capability}: the kernels need sm_{OLDEST_ARCH} or later")
+        elif arch.capability not in known:
+            _say(f"skipping sm_{arch.capability}: nvcc {version[0]}.{version[1]} does not compile for it")
+        else:
+            archs.append(arch)
+    if not archs:
+        _say("leaving out CUDA, as no GPU is left to compile for")
+    return Cuda(nvcc, version, archs) if archs else None
+
+
+def _say(text: str) -> None:
+    print(f"repro: {text}", file=sys.stderr)
 
 
 def _output(*command: str) -> str:
@@ -187,6 +205,8 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
 
     # nvcc links the CUDA runtime statically, so the library does not care which one torch has loaded.
     linker = [*(nvcc or cxx), *(["-Wno-deprecated-gpu-targets"] if cuda else [])]
+    if cuda and (runtime := Path(cuda.nvcc).parents[1] / "lib/libcudart_static.a").exists():
+        linker.append(f"-L{runtime.parent}")  # NVIDIA's wheels keep it here, and their nvcc looks in lib64
     for option in ("--no-undefined", "-Bsymbolic", "--strip-debug", f"-soname={KERNELS}"):
         linker += ["-Xlinker", option]
 
@@ -198,11 +218,12 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     if subprocess.run(["ninja", "-j", jobs], cwd=folder, check=False).returncode:
         raise BuildError(
-            "the kernels did not compile; the compiler's words are above. "
+            "the kernels did not compile; the compiler's output is above. "
             "Set REPRO_BUILD=cpu to leave out CUDA, or REPRO_BUILD=none to leave out all native code"
         )
     targets = [flag.rpartition("code=")[2] for flag in cuda.gencode("")] if cuda else []
-    (folder / MANIFEST).write_text(json.dumps({"macros": macros, "architectures": targets}))
+    version = "{}.{}".format(*cuda.version) if cuda else None
+    (folder / MANIFEST).write_text(json.dumps({"macros": macros, "architectures": targets, "nvcc": version}))
 
 
 def binding_tag() -> str:
@@ -248,27 +269,32 @@ def install_file(source: Path, target: Path) -> None:
     draft.replace(target)
 
 
-def build(csrc: Path, work: Path, target: Path, verbose: bool = False) -> None:
-    """Build what this machine's compilers allow in `work`, and install it in `target`."""
-    wanted = os.environ.get("REPRO_BUILD") or "all"
+def build(csrc: Path, work: Path, target: Path, verbose: bool = False, cuda: Cuda | None = None) -> None:
+    """Build in `work` and install in `target`: with `cuda`, or as REPRO_BUILD and the compilers allow."""
+    wanted = "all" if cuda else os.environ.get("REPRO_BUILD") or "all"
     if wanted not in ("all", "cpu", "none"):
         raise BuildError(f"REPRO_BUILD is {wanted!r}; expected all, cpu or none")
     cxx = find_cxx()
     files = {}
     if wanted == "none" or cxx is None or sys.platform != "linux":
-        print("repro: building without native code; the other backends need none", file=sys.stderr)
+        _say("building without native code; the other backends need none")
     else:
+        if cuda is None and wanted == "all" and (nvcc := find_nvcc()):
+            cuda = configure_cuda(nvcc)
+        if cuda is None:
+            _say("building no GPU kernels; `repro build --download` adds them later")
         kernels = work / "kernels"
-        build_kernels(csrc, kernels, cxx, find_cuda() if wanted == "all" else None)
+        build_kernels(csrc, kernels, cxx, cuda)
         files = {target / name: kernels / name for name in (KERNELS, MANIFEST)}
         if importlib.util.find_spec("torch"):
             build_binding(csrc, kernels, work / binding_tag(), verbose)
             files[target / binding_tag() / f"{BINDING}.so"] = work / binding_tag() / f"{BINDING}.so"
-    # What it takes to build the binding again for another torch, and a kernel at run time.
-    for source in [*csrc.rglob("*.h"), *csrc.rglob("*.cuh"), *csrc.glob("binding/*.cpp")]:
+    # The sources, for `repro build` and for a binding to another torch.
+    for source in filter(Path.is_file, csrc.rglob("*")):
         files[target / "csrc" / source.relative_to(csrc)] = source
 
-    for destination, source in files.items():
+    # The manifest goes last, as it tells other processes that the build is there.
+    for destination, source in sorted(files.items(), key=lambda item: item[0].name == MANIFEST):
         install_file(source, destination)
     for stale in [path for path in target.rglob("*") if path.is_file() and path not in files]:
         stale.unlink()

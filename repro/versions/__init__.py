@@ -1,1 +1,1 @@
-"""Other versions of cuDNN and NVRTC, run side by side in child processes."""
+"""Other versions of cuDNN, NVRTC and nvcc, run side by side in child processes."""

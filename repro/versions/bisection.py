@@ -74,7 +74,7 @@ def cudnn_candidates(base: Environment, versions: Sequence[str], download: bool)
     }
     wanted = [version for version in versions if version not in named]
     if download and not versions and cuda is not None:
-        wanted = list({release(p.version)[:2]: p.version for p in packages.published("cudnn", cuda)}.values())
+        wanted = list({release(v)[:2]: v for v in packages.published("cudnn", cuda)}.values())
     for version in wanted:
         if not any(agree(version, known) for known in found):
             found[version] = Candidate(

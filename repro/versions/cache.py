@@ -41,9 +41,11 @@ def resolve(
     if not is_version(version):
         return inspect(kind, version)
     version = str(version)
-    cuda = release(version)[0] if kind == "nvrtc" else cuda
-    if found := [library for library in available(kind, cuda) if library.matches(version)]:
-        return found[-1]
+    if kind == "nvcc":  # nvcc numbers its patches differently from its toolkit
+        version = ".".join(version.split(".")[:2])
+    cuda = cuda if kind == "cudnn" else release(version)[0]
+    if found := _newest(kind, version, cuda):
+        return found
     if not download:
         raise VersionError(
             f"{NAMES[kind]} {version} is not on this machine: download it with `repro versions fetch "
@@ -54,7 +56,7 @@ def resolve(
             "this torch has no CUDA, so say which one the cuDNN is for: "
             f"repro versions fetch cudnn {version} --cuda 13"
         )
-    return fetch(kind, packages.find(kind, version, cuda), cuda)
+    return _fetch(kind, version, cuda)
 
 
 def available(kind: str, cuda: int | None = None) -> list[Library]:
@@ -70,21 +72,21 @@ def available(kind: str, cuda: int | None = None) -> list[Library]:
     )
 
 
-def fetch(kind: str, package: packages.Package, cuda: int) -> Library:
-    """Download a package into the cache, unless it is there or another process is just adding it."""
-    with _changing(kind, package.version, cuda) as (entry, scratch):
-        if (present := _read(kind, entry)) and present.folder.is_dir():
-            return present
-        draft, work = scratch / "entry", scratch / "work"
-        (draft / "lib").mkdir(parents=True)
-        work.mkdir()
-        packages.download(package, kind, work, draft / "lib")
-        found = inspect(kind, draft / "lib", "downloaded")
-        if not found.matches(package.version):
-            raise VersionError(f"{package.name} {package.version} holds {found}, so it was not kept")
-        library = replace(found, version=package.version, folder=entry / "lib")
-        _commit(library, "lib", draft, entry)
-        return library
+def _newest(kind: str, version: str, cuda: int | None) -> Library | None:
+    return next((each for each in reversed(available(kind, cuda)) if each.matches(version)), None)
+
+
+def _fetch(kind: str, version: str, cuda: int) -> Library:
+    with _locked(kind) as scratch:
+        if found := _newest(kind, version, cuda):  # another process fetched it while we waited
+            return found
+        (scratch / "entry").mkdir()
+        packaged = packages.download(kind, version, cuda, scratch, scratch / "entry/lib")
+        found = inspect(kind, scratch / "entry/lib", "downloaded")
+        if not found.matches(packaged):
+            raise VersionError(f"the package of {NAMES[kind]} {packaged} holds {found}, so it was not kept")
+        library = replace(found, version=packaged)
+        return replace(library, folder=_commit(library, "lib", scratch / "entry") / "lib")
 
 
 def register(kind: str, folder: str | os.PathLike[str]) -> Library:
@@ -92,9 +94,9 @@ def register(kind: str, folder: str | os.PathLike[str]) -> Library:
     library = inspect(kind, folder, "registered")
     if _root(kind).resolve() in library.folder.resolve().parents:
         raise VersionError(f"{library.folder} is in the cache already")
-    with _changing(kind, library.version, library.cuda) as (entry, scratch):
+    with _locked(kind) as scratch:
         (scratch / "entry").mkdir()
-        _commit(library, str(library.folder), scratch / "entry", entry)
+        _commit(library, str(library.folder), scratch / "entry")
     return library
 
 
@@ -103,13 +105,13 @@ def remove(kind: str, version: str) -> list[Library]:
     check_kind(kind)
     if not is_version(version):
         raise VersionError(f"{version!r} is not a version such as '9.10'")
-    doomed = {entry: library for entry, library in stored(kind).items() if library.matches(version)}
-    if not doomed:
+    matching = {entry: library for entry, library in stored(kind).items() if library.matches(version)}
+    if not matching:
         raise VersionError(f"the cache holds no {NAMES[kind]} {version}")
-    for entry, library in doomed.items():
-        with _changing(kind, library.version, library.cuda) as (_, scratch):
+    for entry in matching:
+        with _locked(kind) as scratch:
             entry.rename(scratch / "old")
-    return list(doomed.values())
+    return list(matching.values())
 
 
 def stored(kind: str) -> dict[Path, Library]:
@@ -123,28 +125,29 @@ def _root(kind: str) -> Path:
 
 
 @contextlib.contextmanager
-def _changing(kind: str, version: str, cuda: int) -> Iterator[tuple[Path, Path]]:
-    """Lock one entry. Gives its place, and a scratch folder on the same file system."""
-    root, name = _root(kind), f"{version}-cu{cuda}"
+def _locked(kind: str) -> Iterator[Path]:
+    """Lock this library's entries, and yield a scratch folder on the same file system."""
+    root = _root(kind)
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f".{name}.lock"):
-            for abandoned in root.glob(f".{name}.partial-*"):
+        with FileLock(root / ".lock"):
+            for abandoned in root.glob(".*partial-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
-            with tempfile.TemporaryDirectory(None, f".{name}.partial-", root, True) as scratch:
-                yield root / name, Path(scratch)
+            with tempfile.TemporaryDirectory(None, ".partial-", root, True) as scratch:
+                yield Path(scratch)
     except OSError as error:
         raise VersionError(
             f"cannot write to the cache: {error}. Set REPRO_CACHE to use another folder"
         ) from None
 
 
-def _commit(library: Library, folder: str, draft: Path, entry: Path) -> None:
+def _commit(library: Library, folder: str, draft: Path) -> Path:
+    entry = _root(library.kind) / f"{library.version}-cu{library.cuda}"
     fields = {"version": library.version, "cuda": library.cuda, "folder": folder, "origin": library.origin}
     (draft / "library.json").write_text(json.dumps({"format": FORMAT, **fields}))
     if entry.exists():
         entry.rename(draft.with_name("old"))
-    draft.rename(entry)
+    return draft.rename(entry)
 
 
 def _read(kind: str, entry: Path) -> Library | None:
@@ -159,8 +162,9 @@ def _read(kind: str, entry: Path) -> Library | None:
 
 
 def _installed(kind: str) -> list[Library]:
+    """The system's nvcc is left out: `repro build` looks for it first, and `--download` must not find it."""
     files: dict[Path, Path] = {}
-    for folder in _usual_folders():
+    for folder in _usual_folders() if kind != "nvcc" else ():
         with contextlib.suppress(VersionError, OSError):
             files.setdefault(main_file(kind, folder).resolve(), folder)
     return [library for folder in files.values() if (library := _inspect_installed(kind, folder))]

@@ -12,7 +12,7 @@ from repro import records
 from repro.system import native
 from repro.system.loaded import release
 from repro.versions import cache
-from repro.versions.library import Library, VersionError, agree, ask
+from repro.versions.library import Library, VersionError, agree, probe
 
 _HEADERS = ("gemm/sm80_tile.cuh", "common/ptx_sm80.cuh")
 
@@ -87,7 +87,7 @@ class Compilers:
         if library is None:
             assert self._stored is not None
             return [_read(self._stored / version / f"{source.digest}.json") for source in sources]
-        answer = ask("nvrtc", library.folder, [asdict(source) for source in sources])
+        answer = probe("nvrtc", library.folder, [asdict(source) for source in sources])
         if not library.matches(answer["version"]):
             raise VersionError(f"{library} was asked for, but NVRTC {answer['version']} ran")
         results = [Compiled(answer["version"], **each) for each in answer["compiled"]]

@@ -1,4 +1,4 @@
-"""One copy of cuDNN or NVRTC on disk, and how a child process comes to run it."""
+"""One copy of cuDNN, NVRTC or nvcc on disk, and how to make a child process load it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from repro.process.command import run_command
+from repro.system import native_build
 from repro.system.loaded import release
 
-NAMES = {"cudnn": "cuDNN", "nvrtc": "NVRTC"}
+NAMES = {"cudnn": "cuDNN", "nvrtc": "NVRTC", "nvcc": "nvcc"}
 SKIP_CHECK = "PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK"
 _CHILD_SECONDS = 600
 
@@ -45,7 +46,7 @@ class Library:
     kind: str  # a key of NAMES
     version: str  # the package's for a download ("9.14.0.64"), else what the library reports
     cuda: int  # the major version of CUDA that it was built for
-    folder: Path
+    folder: Path  # of the shared libraries; for nvcc, the toolkit's root
     origin: str  # "downloaded", "registered", "installed" or "folder"
 
     def __str__(self) -> str:
@@ -87,7 +88,7 @@ def main_file(kind: str, folder: Path) -> Path:
     return min(files, key=lambda path: (-release(path.name.partition(".so.")[2])[0], len(path.name)))
 
 
-def ask(kind: str, folder: Path, jobs: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
+def probe(kind: str, folder: Path, jobs: Sequence[Mapping[str, Any]] = ()) -> dict[str, Any]:
     """Load the library in a child process, which reports its version and compiles ``jobs``."""
     path = main_file(kind, folder)
     command = [sys.executable, "-I", "-S", str(Path(__file__).with_name("probe.py"))]
@@ -104,7 +105,11 @@ def inspect(kind: str, folder: str | os.PathLike[str], origin: str = "folder") -
     root = Path(folder).expanduser().absolute()
     if not root.is_dir():
         raise VersionError(f"{str(folder)!r} is neither a folder nor a version such as '9.10'")
+    if kind == "nvcc":
+        if not (version := native_build.nvcc_version(str(root / "bin/nvcc"))):
+            raise VersionError(f"{root} holds no bin/nvcc that runs")
+        return Library(kind, ".".join(map(str, version)), version[0], root, origin)
     places = [root, root / "lib", root / "lib64", *sorted(root.glob("nvidia/*/lib"))]
     place = next((place for place in places if any(place.glob(f"lib{kind}.so.[0-9]*"))), root)
-    answer = ask(kind, place)
+    answer = probe(kind, place)
     return Library(kind, answer["version"], answer["cuda"], place, origin)

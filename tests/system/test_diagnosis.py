@@ -29,8 +29,8 @@ def machine(gpu, capability, cuda, architectures, driver):
     return Stack(torch="2.8.0", gpu=gpu, capability=capability, cuda=cuda, architectures=names, driver=driver)
 
 
-def found(stack, native=None):
-    return {finding.code: finding.severity for finding in diagnose(stack, native)}
+def found(stack, native=None, nvcc=None):
+    return {finding.code: finding.severity for finding in diagnose(stack, native, nvcc)}
 
 
 def test_a_healthy_stack_and_a_machine_with_no_gpu_have_no_findings():
@@ -78,7 +78,7 @@ def test_an_older_driver_of_the_same_major_breaks_only_ptx():
     stack = machine("H100", (9, 0), "12.8", CU128, "550.54")
     assert found(stack) == {"driver-too-old-for-ptx": "warning"}
     assert "unsupported toolchain" in diagnose(stack)[0].message
-    assert found(stack, ("compute_80",))["extension-ptx-too-new"] == "fault"
+    assert found(stack, ("compute_80",), "12.8")["extension-ptx-too-new"] == "fault"
 
 
 def test_ada_runs_ampere_cubins():
@@ -110,6 +110,40 @@ def test_where_code_runs(name, capability, code):
 def test_the_extension_is_judged_apart_from_torch():
     assert found(HEALTHY, ("sm_80",)) == {"extension-no-code": "fault"}
     assert found(HEALTHY, ("sm_80", "compute_80")) == {"extension-ptx-only": "warning"}
+
+
+def test_the_extension_is_judged_by_the_nvcc_that_built_it():
+    older = machine("H100", (9, 0), "12.8", CU128, "570.86")
+    assert found(older, ("sm_90a",), "13.0") == {"extension-driver-too-old": "fault"}
+    assert found(older, ("sm_90a",), "12.9") == {}
+    assert found(HEALTHY, ("compute_80",), "13.3") == {"extension-ptx-too-new": "fault"}
+    assert found(replace(older, driver="550.54"), ("compute_80",), "12.4")["extension-ptx-only"] == "warning"
+
+
+def test_missing_gpu_kernels_come_with_the_command_that_builds_them():
+    (finding,) = diagnose(HEALTHY, ())
+    assert (finding.severity, finding.fix) == ("warning", "repro build --download")
+    assert diagnose(Stack(torch="2.13.0+cpu"), ()) == []
+    pascal = machine("P100", (6, 0), "12.6", "sm_60", "570.86")
+    assert found(pascal, ()) == found(pascal, ("sm_80",)) == {"extension-gpu-too-old": "warning"}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "capability", "driver", "fix"),
+    [
+        ("GH200", (9, 0), "570.86", "--torch-backend cu128 'torch>=2.9,<2.11'"),
+        ("GH200", (9, 0), "470.57", "nvidia-driver-580-open"),
+        ("Thor", (11, 0), "580.00", "--force-reinstall 'torch>=2.11'"),
+    ],
+)
+def test_advice_on_aarch64(gpu, capability, driver, fix):
+    (finding,) = diagnose(replace(machine(gpu, capability, None, (), driver), processor="aarch64"))
+    assert fix in finding.fix
+
+
+def test_recent_drivers():
+    newest = [tables.driver_cuda(series) for series in (590, 595, 610, 615, 620)]
+    assert newest == [(13, minor) for minor in range(1, 6)]
 
 
 @pytest.mark.parametrize(

@@ -44,9 +44,11 @@ def index(tmp_path, monkeypatch):
                 f"Metadata-Version: 2.1\nName: nvidia-cudnn-cu77\nVersion: {version}\n",
             )
             wheel.writestr(f"{name}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+            wheel.writestr(f"{name}.dist-info/RECORD", "")
     for variable, value in (
         ("REPRO_CACHE", tmp_path / "cache"),
         ("PIP_NO_INDEX", 1),
+        ("PIP_QUIET", 2),
         ("PIP_FIND_LINKS", tmp_path),
     ):
         monkeypatch.setenv(variable, str(value))
@@ -67,11 +69,18 @@ def test_downloads_happen_on_request_and_9_10_is_not_9_1():
         cache.resolve("cudnn", 9.10)
 
 
+def test_published_versions_are_listed_also_when_one_is_missing():
+    assert packages.published("cudnn", 77) == list(VERSIONS)
+    with pytest.raises(VersionError, match=r"(?s)cuDNN 9\.5 could not be fetched.*9\.10\.2\.21"):
+        fetch("9.5")
+
+
 def test_an_interrupted_or_false_download_leaves_nothing(tmp_path, monkeypatch):
     with pytest.raises(VersionError, match=r"holds cuDNN 9\.99"):
         fetch("9.11")
 
-    def interrupted(package, kind, scratch, folder):
+    def interrupted(kind, version, cuda, scratch, folder):
+        folder.mkdir()
         (folder / "libcudnn.so.9").write_text("half")
         raise KeyboardInterrupt
 
