@@ -30,7 +30,8 @@ lint: install
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports
 
-install: $(VENV)/repro.stamp
+# mpi4py without an MPI library raises on import, which breaks other packages that look for it.
+install: $(VENV)/repro.stamp $(if $(shell command -v mpirun),$(VENV)/mpi.stamp)
 
 clean:
 	rm -rf build repro/_native $(VENV)/repro.stamp
@@ -55,4 +56,8 @@ $(VENV)/repro.stamp: $(VENV)/torch.stamp pyproject.toml setup.py $(CSRC)
 	$(BIN)/python -m pip install --quiet 'setuptools>=64' wheel ninja 'pybind11>=2.13' numpy
 	@echo "Building the kernels; the first time takes a few minutes."
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/mpi.stamp: | $(VENV)/repro.stamp
+	$(BIN)/python -m pip install --quiet 'mpi4py>=4'
 	touch $@

@@ -63,7 +63,7 @@ class Decomposition:
     ) -> None:
         if not 0 < timeout < 1e7:
             raise ValueError(f"timeout is {timeout!r}; expected seconds above 0 and below 1e7")
-        self._world = transports.world(timeout)
+        self._world = transports.world(timeout, backend)
         self.rank, self.ranks = self._world.rank, self._world.size
 
         def read() -> tuple[str, None]:

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from repro.pencil import Decomposition, autotune, counts, launcher, transports
+from repro.pencil import Decomposition, autotune, counts, environment, launcher, transports
 from repro.pencil.geometry import grids
 from repro.pencil.transports import base
 
@@ -161,4 +161,18 @@ def one_rank_stops(how):
 def the_last_rank_fails():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # or torchrun could end a rank before it has said why
     Decomposition((4, 4, 4))  # both are here
-    raise ValueError("the cause") if launcher.own_rank() else transports.LostRank("its echo")
+    raise ValueError("the cause") if environment.own_rank() else transports.LostRank("its echo")
+
+
+def in_the_programs_group(variables, backend):
+    """Opens a gloo group, adds another launcher's variables, and gives the kind and size of the world."""
+    rank, size = environment.own_rank(), environment.launched_ranks()
+    torch.distributed.init_process_group(
+        "gloo", f"file://{variables.pop('store')}", rank=rank, world_size=size
+    )
+    for name in ("TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE"):
+        os.environ.pop(name, None)
+    os.environ.update(variables)
+    d, whole = Decomposition((4, 4, 4), backend=backend), torch.arange(64).view(4, 4, 4)
+    assert torch.equal(d.transpose(whole[d.slices("x")], "x", "z"), whole[d.slices("z")])
+    return type(d._world).__name__, d.ranks

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 import torch
 
+from repro.pencil import environment
 from repro.pencil.transports import distributed
 from repro.pencil.transports.base import CPU, LostRank, Transport, World
 from repro.pencil.workspace import Workspace
@@ -14,30 +14,41 @@ from repro.pencil.workspace import Workspace
 __all__ = ["BACKENDS", "LostRank", "Transport", "check", "choose", "world"]
 
 BACKENDS = ("auto", "gloo", "nccl", "nvshmem", "mpi", "mpi-alltoall", "mpi-alltoallv", "mpi-shared")
-_MPI_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK")
 
 
-def _under_mpi() -> bool:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return False
-    loaded = sys.modules.get("mpi4py.MPI")
-    if loaded and loaded.Is_initialized() and loaded.COMM_WORLD.size > 1:
-        return True
-    return any(name in os.environ for name in _MPI_VARIABLES)
+def world(timeout: float, backend: str = "auto") -> World:
+    """The ranks to work with: the program's open process group, or else MPI's, or else torchrun's.
 
-
-def world(timeout: float) -> World:
-    if _under_mpi():
+    An MPI backend takes MPI's ranks even where a group is open.
+    """
+    if distributed.program_ranks() > 1 and not str(backend).startswith("mpi"):
+        return distributed.TorchWorld(timeout)
+    launched, problem = environment.launched_ranks(), "no process group is open"
+    # PMIx alone gives a rank but no count, so it may have started more.
+    expects_more = environment.under_mpi() if launched is None else launched > 1
+    if environment.under_mpi() or _mpi_is_running():
         try:
             from repro.pencil.transports.mpi import MpiWorld
-        except ImportError as error:
-            if not distributed.is_started():
-                raise RuntimeError(
-                    f"MPI started this process, but mpi4py is missing ({error}); install cuda-repro[mpi]"
-                ) from None
-        else:
-            return MpiWorld(timeout)
-    return distributed.TorchWorld(timeout) if distributed.is_started() else World()
+
+            found = MpiWorld(timeout)
+            alone = launched is None and environment.own_rank() == 0 and not distributed.is_started()
+            if found.size > 1 or alone:
+                return found
+            problem = "MPI sees only one, as when it was built without support for this launcher"
+        except (ImportError, RuntimeError) as error:  # mpi4py raises the latter if it finds no libmpi
+            problem = f"mpi4py does not load ({str(error).partition(chr(10))[0]}); see cuda-repro[mpi]"
+    ranks = distributed.TorchWorld(timeout) if distributed.is_started() else World()
+    if ranks.size == 1 and expects_more:
+        raise RuntimeError(
+            f"this process is one of {launched or 'several'} ranks, but cannot reach the others: {problem}. "
+            "Call torch.distributed.init_process_group() on all ranks first, or start them with torchrun"
+        )
+    return ranks
+
+
+def _mpi_is_running() -> bool:
+    loaded = None if environment.under_torchrun() else sys.modules.get("mpi4py.MPI")
+    return bool(loaded and loaded.Is_initialized() and loaded.COMM_WORLD.size > 1)
 
 
 def check(backend: str, ranks: World) -> None:
@@ -64,8 +75,9 @@ def choose(backend: str, ranks: World, device: torch.device, workspace: Workspac
         try:
             from repro.pencil.transports.shmem import Shmem
         except ImportError as error:
+            extra = f"nvshmem-cu{str(torch.version.cuda).partition('.')[0]}"
             raise RuntimeError(
-                f"backend 'nvshmem' needs nvshmem4py ({error}); install cuda-repro[nvshmem]"
+                f"backend 'nvshmem' needs nvshmem4py ({error}); install cuda-repro[{extra}]"
             ) from None
         return Shmem(ranks, device)
     if backend in ("gloo", "nccl"):

@@ -6,6 +6,7 @@ import atexit
 import functools
 import os
 import socket
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -23,12 +24,19 @@ def is_started() -> bool:
     )
 
 
+def program_ranks() -> int:
+    """The size of the process group that the program opened; 0 if there is none, or ``join`` opened it."""
+    is_open = dist.is_available() and dist.is_initialized() and dist.group.WORLD not in _joined
+    return dist.get_world_size() if is_open else 0
+
+
+_joined: weakref.WeakSet[Any] = weakref.WeakSet()
 # Only this holds our groups, so that they can end before the interpreter does.
 _groups: dict[tuple[str, float, object], Any] = {}
 
 
 def group(backend: str, timeout: float) -> Any:
-    """One of our own, so that our messages never mix with the program's."""
+    """A process group of our own, so that our messages never mix with the program's."""
     key = backend, timeout, dist.group.WORLD
     if key not in _groups:
         _groups[key] = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
@@ -37,7 +45,7 @@ def group(backend: str, timeout: float) -> Any:
 
 @atexit.register
 def _end_gloo_threads() -> None:
-    """One that frees its last tensor while Python shuts down aborts the process."""
+    """A gloo thread that frees its last tensor while Python shuts down aborts the process."""
     for key in [key for key in _groups if key[0] == "gloo"]:
         ours = _groups.pop(key)
         if key[2] is dist.group.WORLD:
@@ -56,6 +64,7 @@ def join(world: World) -> None:
     port = world.gather(store and store.port)[0]
     store = store or dist.TCPStore(host, port, world.size, False, limit)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
+    _joined.add(dist.group.WORLD)
 
 
 class TorchWorld(World):

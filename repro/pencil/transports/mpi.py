@@ -24,7 +24,7 @@ _LONG_ROW = 512  # bytes from which MPI reads rows where they lie faster than we
 
 @functools.cache
 def communicator() -> MPI.Intracomm:
-    """One of our own, so that our messages never mix with the program's."""
+    """A communicator of our own, so that our messages never mix with the program's."""
     return MPI.COMM_WORLD.Dup()
 
 
@@ -65,7 +65,7 @@ class MpiWorld(World):
 
 @functools.cache
 def _datatype(shape: Sequence[int], strides: Sequence[int], element: int) -> MPI.Datatype:
-    """Of a piece whose rows are contiguous. MPI keeps strides as wide as addresses."""
+    """The MPI datatype of a piece whose rows are contiguous. MPI keeps strides as wide as addresses."""
     datatype = MPI.BYTE.Create_contiguous(narrow(shape[-1] * element, "a row's size"))
     for size, stride in zip(shape[-2::-1], strides[-2::-1], strict=True):
         inner, datatype = datatype, datatype.Create_hvector(narrow(size, "a count"), 1, stride * element)
