@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,17 @@ class Checkup:
     FORMAT = "repro.checkup"
 
     reports: tuple[Report, ...]
+    host: str = ""
+    verdict: Verdict | None = None  # over all reports; worked out here, and stored for readers of the JSON
+
+    def __post_init__(self) -> None:
+        clear = Verdict.NOT_RUN if self.incomplete or not self.reports else Verdict.NOT_AFFECTED
+        object.__setattr__(self, "verdict", Verdict.AFFECTED if self.fault else clear)
+
+    def place(self, report: Report) -> str:
+        """A report's device, with its interpreter if several were compared."""
+        several = len({each.stack.executable for each in self.reports}) > 1
+        return f"{report.stack.executable} on {report.device}" if several else report.device
 
     @property
     def fault(self) -> bool:
@@ -45,7 +57,7 @@ class Checkup:
 
 
 def device_name(text: str) -> str:
-    """ "cpu", "cuda" or "cuda:N", also for a bare number."""
+    """The name "cpu", "cuda" or "cuda:N". A bare number is a GPU."""
     name = f"cuda:{text}" if text.isdecimal() else text
     if not re.fullmatch(r"cpu|cuda(:[0-9]{1,4})?", name):
         raise ValueError(f"unknown device {text!r}; expected cpu, cuda or cuda:N")
@@ -75,10 +87,10 @@ def check(
                     show(results[-1])
                 reports.append(Report(name, stack, findings, tuple(results)))
                 child.renew()  # which frees this GPU
-    return Checkup(tuple(reports))
+    return Checkup(tuple(reports), socket.gethostname())
 
 
 def _every_gpu(child: Child) -> Sequence[str | None]:
-    """With none, the first is still asked for, so that its absence is reported."""
+    """With no GPU this still names the first, so that its absence is reported."""
     reply = child.call("repro.system.driver:count", timeout=TIMEOUT)
     return [f"cuda:{index}" for index in range(max(reply.value or 0, 1))]

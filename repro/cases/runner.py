@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from repro.cases import script
 from repro.cases.target import Target
 from repro.process.child import Child, Ending, Environment, Reply
 from repro.records import Case, PencilSetup, Result, Setup, Status, Trial, Verdict
@@ -13,8 +14,8 @@ from repro.system.loaded import Stack
 TIMEOUT = 120.0  # seconds for one trial
 TORCH = Target()
 
-_SLOW = 5  # times the control's time for the same work
-_GREEDY = 4  # times the call's own tensors, in extra memory
+_SLOWDOWN_LIMIT = 5  # times the control's time for the same work
+_EXTRA_MEMORY_LIMIT = 4  # times the call's own tensors, in extra memory
 _STATUS = {
     Ending.RAISED: Status.REFUSED,
     Ending.CRASHED: Status.CRASHED,
@@ -72,7 +73,9 @@ def obstacle(case: Case, stack: Stack, device: str, target: Target = TORCH) -> s
     if stack.torch_error:
         return "torch does not import"
     if case.function and not target.function:
-        return f"a case file never runs code; name the function yourself, with --op {case.function}"
+        return (
+            f"a case file never runs code; name the function yourself: repro check FILE --op {case.function}"
+        )
     if device.startswith("cuda") and not stack.has_gpu:
         return f"needs a GPU: {stack.gpu_error}"
     if not device.startswith(case.device) and target == TORCH:
@@ -89,6 +92,8 @@ def run_case(
     repeats: int = 0,
 ) -> Result:
     """Run the trigger and the control, by default on the case's own kind of device and backend."""
+    if isinstance(case, script.Script):
+        return script.run(case, child.environment, stack_of(child, device or "cuda"), device, timeout)
     device, target = device or case.device, target or Target(case.backend)
     if target.function and not target.like:
         target = replace(target, like=case.like)
@@ -108,7 +113,7 @@ def run_case(
 
 
 def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
-    """An error or a hang shows the fault only if the control gets through."""
+    """The verdict and its reason. An error or a hang counts as the fault only if the control is right."""
     status, in_call = trigger.status, trigger.stage == "call"
     control_is_right = control is not None and control.status is Status.RIGHT
     if status is Status.WRONG:
@@ -132,7 +137,11 @@ def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Ver
         return Verdict.NOT_AFFECTED, trigger.detail
     call = case.trigger.call
     if case.symptom == "memory" and trigger.extra_bytes is not None:
-        verdict = Verdict.AFFECTED if trigger.extra_bytes > _GREEDY * call.bytes else Verdict.NOT_AFFECTED
+        verdict = (
+            Verdict.AFFECTED
+            if trigger.extra_bytes > _EXTRA_MEMORY_LIMIT * call.bytes
+            else Verdict.NOT_AFFECTED
+        )
         return verdict, f"{trigger.detail}, with {trigger.extra_bytes / 2**30:.3g} GiB of extra memory"
     if case.symptom == "slow":
         if not (
@@ -141,5 +150,5 @@ def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Ver
             return Verdict.NOT_RUN, f"the control gave no time to compare with: {control}"
         ratio = trigger.milliseconds / control.milliseconds * case.control.call.work / max(call.work, 1)
         reason = f"{trigger.milliseconds:.3g} ms, {ratio:.2g} times the control's time for the same work"
-        return Verdict.AFFECTED if ratio > _SLOW else Verdict.NOT_AFFECTED, reason
+        return Verdict.AFFECTED if ratio > _SLOWDOWN_LIMIT else Verdict.NOT_AFFECTED, reason
     return Verdict.NOT_AFFECTED, trigger.detail

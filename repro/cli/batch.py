@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from repro import records
 from repro.batch import advice
+from repro.cli.cluster import report_nodes
 from repro.cli.common import console, errors, finish, reading_arguments, refuse
 from repro.cli.options import positive
 from repro.cli.printing import STYLES, print_entry
@@ -87,7 +88,12 @@ def run(
 
 
 def report(
-    folders: Annotated[list[Path], typer.Argument(help="Folders that `repro run` wrote.", metavar="DIR...")],
+    folders: Annotated[
+        list[Path],
+        typer.Argument(
+            help="Folders with the jobs of `repro run`, or the JSON of `repro check`.", metavar="DIR..."
+        ),
+    ],
     out: Annotated[
         Path | None, typer.Option(dir_okay=False, help="The page. Default: report.html in the first.")
     ] = None,
@@ -100,6 +106,8 @@ def report(
     with reading_arguments():
         if page.suffix != ".html" or page.stem == "job":
             raise ValueError(f"--out is {page}; expected a name such as report.html")
+        if report_nodes(folders, page):
+            return
         merged = reports.gather(folders, page.parent)
         records.write_atomically(page, report_page.render(merged))
         records.save(merged, page.with_suffix(".json"))

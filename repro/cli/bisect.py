@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from repro.cases import catalogue
 from repro.cases.checkup import device_name
 from repro.cases.runner import TIMEOUT
+from repro.cases.target import Target
 from repro.cli.common import console, finish, reading_arguments
-from repro.cli.options import Download, Json, Pythons, Timeout
+from repro.cli.options import Download, Function, Json, Pythons, Timeout, find_case
 from repro.cli.printing import STYLES, print_entry
 from repro.process.child import Environment
 from repro.records import Verdict, dumps
@@ -18,7 +18,13 @@ from repro.versions import bisection
 
 
 def bisect(
-    name: Annotated[str, typer.Argument(help="A name from the catalogue, or a case file.", metavar="CASE")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="A name from the catalogue, a case file, or a script that exits non-zero on the fault.",
+            metavar="CASE",
+        ),
+    ],
     cudnn: Annotated[
         list[str] | None, typer.Option(help="A version or a folder to test; repeat it. Default: all at hand.")
     ] = None,
@@ -28,13 +34,15 @@ def bisect(
     restart: Annotated[bool, typer.Option("--restart", help="Ignore an interrupted run's verdicts.")] = False,
     timeout: Timeout = TIMEOUT,
     as_json: Json = False,
+    op: Function = "",
 ) -> None:
     """Find the first bad and the first fixed cuDNN for a case.
 
     With two or more --python, oldest first, it compares those environments instead.
     """
     with reading_arguments():
-        case, device = catalogue.find(name), device and device_name(device)
+        case, device = find_case(name, has_target=bool(op)), device and device_name(device)
+        target = Target(function=op) if op else None
         if pythons and len(pythons) > 1:
             if cudnn or download:
                 raise ValueError(
@@ -48,7 +56,7 @@ def bisect(
         console.print(f"{case.name}: {case.title}", style="bold", soft_wrap=True)
         console.print(f"Testing {', '.join(each.label for each in candidates)}\n", soft_wrap=True)
     outcome = bisection.bisect(
-        case, candidates, device, timeout, (lambda _: None) if as_json else _show, restart
+        case, candidates, device, timeout, (lambda _: None) if as_json else _show, restart, target
     )
     missing = [step.label for step in outcome.steps if step.result.verdict is Verdict.NOT_RUN]
     if as_json:

@@ -20,16 +20,22 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)  # a full disk, a quota, a l
 RESULT_MIME_TYPE = "application/vnd.repro.result+json"  # of a result among a notebook's outputs
 
 
+class OtherFormat(RecordError):
+    """Valid JSON, but not the kind of record that was asked for."""
+
+
 def to_document(record: Any) -> dict[str, Any]:
     """A dataclass as a JSON object that names its format: a ``Case`` is "repro.case"."""
     return {"format": _format_of(type(record)), "version": FORMAT_VERSION, **encode(record)}
 
 
 def from_document(kind: type[T], document: Any) -> T:
-    require(isinstance(document, dict), "", "expected a JSON object")
+    if not isinstance(document, dict):
+        raise OtherFormat("expected a JSON object")
     fields = dict(document)
     name, version = fields.pop("format", None), fields.pop("version", None)
-    require(name == _format_of(kind), "format", f"expected {_format_of(kind)!r}, got {name!r}")
+    if name != _format_of(kind):
+        raise OtherFormat(f"expected {_format_of(kind)!r}, got {name!r}", "format")
     problem = f"expected {FORMAT_VERSION}, got {version!r}"
     require(type(version) is int and version > 0, "version", problem)
     problem = f"{version} is newer than this release reads ({FORMAT_VERSION}); upgrade cuda-repro"
@@ -55,7 +61,7 @@ def load(kind: type[T], path: str | Path) -> T:
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError as error:
-        raise RecordError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise RecordError(f"{path}: is not valid JSON: {error}") from None
 

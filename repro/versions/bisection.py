@@ -1,4 +1,4 @@
-"""``repro bisect``: one case under each of a row of versions, and where its verdict changes.
+"""``repro bisect``: run one case under several versions, and find where its verdict changes.
 
 Faults come and go, so equal verdicts at two versions say nothing of those between. Every version
 runs, in the order of a bisection, so that the first few already outline the answer.
@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.cases.runner import run_case, stack_of, torch_child
+from repro.cases.target import Target
 from repro.process.child import Environment
 from repro.records import Case, RecordError, Result, Verdict, dumps, load, save
 from repro.system.folders import cache_dir
@@ -39,7 +40,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Window:
-    """A run of bad versions."""
+    """Consecutive versions that have the fault."""
 
     last_good: str | None  # None: the fault began at or before the oldest tested
     first_bad: str
@@ -63,11 +64,11 @@ class Bisection:
 
 
 def cudnn_candidates(base: Environment, versions: Sequence[str], download: bool) -> list[Candidate]:
-    """Those versions or folders. With none: all at hand, and with ``download`` each published minor."""
+    """The given versions or folders. By default all available, and with ``download`` each minor."""
     cuda = torch_cuda(base.python)
-    at_hand = cache.available("cudnn", cuda)
+    available = cache.available("cudnn", cuda)
     named = [v for v in versions if not (download and is_version(v))]
-    libraries = [cache.resolve("cudnn", version, cuda=cuda) for version in named] if versions else at_hand
+    libraries = [cache.resolve("cudnn", version, cuda=cuda) for version in named] if versions else available
     found = {
         library.version: Candidate(str(library), lambda each=library: loading(base, each), library.version)  # type: ignore[misc]
         for library in libraries
@@ -128,6 +129,7 @@ def bisect(
     timeout: float,
     show: Callable[[Step], None] = lambda _: None,
     restart: bool = False,
+    target: Target | None = None,
 ) -> Bisection:
     """Each verdict is kept on disk until all have one, so that the same command resumes."""
     steps: dict[int, Step] = {}
@@ -137,9 +139,9 @@ def bisect(
         try:
             with torch_child(candidate.prepare()) as child:
                 stack = stack_of(child, device or case.device)
-                kept.append(path := _place(case, stack, device))
-                earlier = None if restart else _recall(path)
-                result = earlier or _confirmed(run_case(child, case, device, timeout=timeout), candidate)
+                kept.append(path := _verdict_file(case, stack, candidate.label, device, target))
+                earlier = None if restart else _earlier_result(path)
+                result = earlier or _confirmed(run_case(child, case, device, target, timeout), candidate)
         except VersionError as error:
             earlier, result = None, Result(case, Verdict.NOT_RUN, str(error))
         if result.verdict is not Verdict.NOT_RUN:
@@ -166,13 +168,13 @@ def _confirmed(result: Result, candidate: Candidate) -> Result:
     return result
 
 
-def _place(case: Case, stack: Stack, device: str | None) -> Path:
-    """A stored verdict serves only the same case on the same stack, GPU and driver."""
-    digest = hashlib.sha256(f"{dumps(case)}{dumps(stack)}{device}".encode()).hexdigest()
+def _verdict_file(case: Case, stack: Stack, *options: object) -> Path:
+    """A stored verdict serves only the same case and options on the same stack, GPU and driver."""
+    digest = hashlib.sha256(f"{dumps(case)}{dumps(stack)}{options}".encode()).hexdigest()
     return cache_dir() / "bisect" / f"{case.name}-{digest[:16]}.json"
 
 
-def _recall(path: Path) -> Result | None:
+def _earlier_result(path: Path) -> Result | None:
     with contextlib.suppress(RecordError):
         return load(Result, path)
     return None

@@ -108,7 +108,7 @@ def test_the_search_finds_every_window_and_resumes(tmp_path, monkeypatch):
     def stack_of(child, _):
         return Stack(cudnn=child.environment.variables["V"])
 
-    def run_case(child, case, device, timeout):
+    def run_case(child, case, device, target, timeout):
         stack = stack_of(child, device)
         ran.append(stack.cudnn)
         if len(ran) == 4:
