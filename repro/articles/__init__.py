@@ -1,1 +1,1 @@
-"""The notebooks' logic and pictures, one module for each notebook."""
+"""What the notebooks call. Users keep copies of the notebooks, so the names that those use must stay."""

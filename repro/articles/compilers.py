@@ -11,8 +11,13 @@ from repro.system.loaded import release
 from repro.versions import disassembly
 from repro.versions.compiling import Compiled, Compilers, Source
 
-CASE = Case("slow-compiler", "This machine's CUDA compiler makes slower tensor-core kernels than another one")
-_SLOWER = 0.95  # of the best compiler's speed
+CASE = Case(
+    "slow-compiler",
+    "This machine's CUDA compiler makes slower tensor-core kernels than another one",
+    source="https://github.com/NVIDIA/cutlass",
+    advice="Build your kernels with the CUDA version that was fastest in this run, and time them again.",
+)
+_SLOWER = 0.95  # a compiler is affected below this share of the best one's speed
 
 Builds = dict[str, dict[str, Compiled]]  # by kernel, then by compiler
 
@@ -33,9 +38,10 @@ def build(compilers: Compilers) -> Builds:
 
 def machine_code(builds: Builds, *names: str) -> tuple[Measurement, ...]:
     if (nvdisasm := disassembly.find_nvdisasm()) is None:
-        page.say(
-            "Not run: this needs nvdisasm, from a CUDA toolkit or `pip install 'cuda-repro[sass]'`.", "muted"
-        )
+        page.not_run("this needs nvdisasm, from a CUDA toolkit or the `sass` extra")
+        return ()
+    if not any(builds[name] for name in names):
+        page.not_run("no compiler built these kernels")
         return ()
     listings = {
         (name, label): disassembly.disassemble(each.binary, nvdisasm)
@@ -69,8 +75,8 @@ def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
     if lab.lacks_gpu("timing"):
         return {}
     assert lab.stack.capability is not None
-    as_built = lab.stack.capability[0] == 8
-    if not as_built:
+    runs_sm80_code = lab.stack.capability[0] == 8
+    if not runs_sm80_code:
         page.say(
             "These compilers' sm_80 machine code does not run on this GPU. Their PTX goes through the "
             "driver's own, newer assembler, so the times show only what changed before the assembler. "
@@ -80,14 +86,15 @@ def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
     rates = {}
     for name, tile in tiles.TILES.items():
         images = {
-            label: each.binary if as_built else each.ptx.encode() for label, each in builds[name].items()
+            label: each.binary if runs_sm80_code else each.ptx.encode()
+            for label, each in builds[name].items()
         }
         reply = lab.call(tiles.measure, name, images, lab.device)
         if not reply.ok:
             page.say(f"{name}: {reply.detail}", "bad")
             continue
         rates[name] = reply.value
-        page.bars(f"{name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s", dict.fromkeys(images, "good"))
+        page.bars(f"Speed of the {name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s")
     page.table(
         ("kernel", "11.3 against 11.2, here", "published, on an A100"),
         [(n, _gain(r), tiles.TILES[n].published) for n, r in rates.items()],
@@ -104,8 +111,8 @@ def _gain(rates: Mapping[str, float]) -> str:
 
 
 def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Measurement, ...]) -> Result:
-    """On the compiler of torch's own toolkit, or else the newest."""
-    figures = code + tuple(
+    """Judge the compiler of torch's own CUDA version, or else the newest, against the best one."""
+    measurements = code + tuple(
         Measurement(f"{name}: speed", label, rate, "TFLOP/s")
         for name, row in rates.items()
         for label, rate in row.items()
@@ -117,7 +124,7 @@ def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Meas
     labels = list(next(iter(compiled.values()), ()))
     if len(labels) < 2:
         reason = "needs two compilers that were timed" if lab.has_gpu else "needs a GPU"
-        return Result(CASE, Verdict.NOT_RUN, reason, lab.stack, measurements=figures)
+        return Result(CASE, Verdict.NOT_RUN, reason, lab.stack, measurements=measurements)
     own = next(
         (label for label in labels if release(label.split()[1]) == release(lab.stack.cuda or "0")), labels[-1]
     )
@@ -129,5 +136,5 @@ def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Meas
         reason,
         lab.stack,
         lab.device,
-        measurements=figures,
+        measurements=measurements,
     )

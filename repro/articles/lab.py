@@ -31,7 +31,7 @@ class Lab:
     ) -> None:
         environment = Environment(variables=variables or {})
         self.child = runner.torch_child(with_cudnn(environment, cudnn, download) if cudnn else environment)
-        self._asked = device
+        self._device_is_chosen = device != "auto"
         self.device = "cuda" if device == "auto" else device_name(str(device))
         self.stack = runner.stack_of(self.child, self.device)
         self.has_gpu = self.device != "cpu" and self.stack.has_gpu
@@ -45,13 +45,14 @@ class Lab:
         self.child.close()
 
     def show(self) -> None:
+        """Show the stack, and anything that is wrong with it."""
         page.table((), self.stack.rows())
         for finding in diagnose(self.stack, native.architectures(), native.nvcc_version()):
             fix = f"\nFix: {finding.fix}" if finding.fix else ""
             page.say(finding.message + fix, "bad" if finding.severity == "fault" else "muted")
 
     def call(self, function: Callable[..., Any], *args: Any, fresh: bool = False) -> Reply:
-        """``fresh`` gives it a new CUDA context, with none of cuDNN's earlier choices."""
+        """Run a function in the child. ``fresh`` gives it a new CUDA context, so cuDNN chooses anew."""
         if fresh:
             self.child.renew()
         return self.child.call(
@@ -59,14 +60,14 @@ class Lab:
         )
 
     def device_for(self, case: Case) -> str:
-        """With no GPU, a GPU's case still asks for one, so that its verdict says why there is none."""
-        return self.device if case.device == "cuda" and self._asked != "auto" else case.device
+        """A GPU case keeps "cuda" on a machine with none, so that its verdict says why it did not run."""
+        return self.device if case.device == "cuda" and self._device_is_chosen else case.device
 
     def run(self, case: Case, repeats: int = 0) -> Result:
         return runner.run_case(self.child, case, self.device_for(case), repeats=repeats)
 
     def lacks_gpu(self, what: str) -> bool:
-        """Says so, if it does."""
+        """Whether there is no GPU to use. If so, it tells the reader that ``what`` did not run."""
         if not self.has_gpu:
-            page.say(f"Not run: {what} needs a GPU.", "muted")
+            page.not_run(f"{what} needs a GPU")
         return not self.has_gpu

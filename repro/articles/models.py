@@ -16,27 +16,31 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import repro
 from repro.articles import page
 from repro.articles.lab import Lab
+from repro.batch import charts
 from repro.cases import instruments
 from repro.records import Case, Measurement, Result, Verdict
 from repro.system import timing
 
-Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]  # from a device, the model and one step
+Build = Callable[
+    [str], tuple[nn.Module, Callable[[], Tensor]]
+]  # given a device: the model, and one step of it
 
+# The guard's `fast`, or None for no guard.
 _WAYS = {"torch": None, "repro.guard()": False, "repro.guard(fast=True)": True}
-_ROWS = 12
+_LAYERS_SHOWN = 12
 
 
 @dataclass(frozen=True)
 class Run:
     milliseconds: float
     peak_bytes: int | None
-    difference: float  # from torch's result: the largest, over the largest value
+    difference: float  # the largest difference from torch's result, relative to its largest value
     rerouted: int
     layers: dict[str, float]  # milliseconds in each layer's convolutions
 
 
 class _Timer(TorchDispatchMode):
-    """Times each convolution. A gradient is known by its weight, which is the forward call's."""
+    """Times each convolution. A backward call is matched to its layer by the weight's address."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -95,50 +99,56 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
 
 
 def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
-    """The verdict is an audit's, of torch's own results in this model."""
-    case = Case(f"model-{name}", f"torch computes a call of {name} wrongly")
-    result = Result(
-        case, Verdict.NOT_RUN, f"needs {package}: pip install 'cuda-repro[models]'", lab.stack, lab.device
+    """Time the model with and without the guard. The verdict comes from an audit of torch's results."""
+    case = Case(
+        f"model-{name}",
+        f"torch computes a call of {name} wrongly",
+        advice="Call repro.guard(verify=True) once, before the model runs.",
     )
+    result = Result(case, Verdict.NOT_RUN, f"needs {package}: `pip install {package}`", lab.stack, lab.device)
     reply = lab.call(_measure, build, lab.device, fresh=True) if importlib.util.find_spec(package) else None
     if reply is None or not reply.ok:
         result = replace(result, reason=f"{reply.ending.value}: {reply.detail}") if reply else result
-        page.say(f"Not run: {result.reason}", "muted")
+        page.not_run(result.reason)
         return result
     runs, audited, right = reply.value
     in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
     page.table(
-        ("way", "step, ms", "convolutions, ms", "peak GB", "calls rerouted", "largest difference from torch"),
+        (
+            "way",
+            "step, ms",
+            "convolutions, ms",
+            "peak memory",
+            "calls rerouted",
+            "largest difference from torch, over the largest value",
+        ),
         [
             (
                 way,
                 page.number(r.milliseconds),
                 page.number(in_convolutions[way]),
-                r.peak_bytes and f"{r.peak_bytes / 1e9:.2f}",
+                r.peak_bytes and charts.quantity(r.peak_bytes / 1e9, "GB"),
                 r.rerouted,
-                f"{r.difference:.2g} of the largest value",
+                f"{r.difference:.2g}",
             )
             for way, r in runs.items()
         ],
     )
-    slowest = Counter(runs["torch"].layers).most_common(_ROWS)
+    slowest = Counter(runs["torch"].layers).most_common(_LAYERS_SHOWN)
     page.table(
         ("slowest layers, ms", *runs),
         [(layer, *(page.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest],
     )
-    page.bars(
-        f"Time in the convolutions of {name}",
-        in_convolutions,
-        "ms",
-        {way: "good" for way in runs if way != "torch"},
-    )
-    figures = [Measurement(f"{name}: one step", way, run.milliseconds, "ms") for way, run in runs.items()]
-    figures += [
+    page.bars(f"Time in the convolutions of {name}", in_convolutions, "ms")
+    measurements = [
+        Measurement(f"{name}: one step", way, run.milliseconds, "ms") for way, run in runs.items()
+    ]
+    measurements += [
         Measurement(f"{name}: its convolutions", way, ms, "ms") for way, ms in in_convolutions.items()
     ]
     return replace(
         result,
         verdict=Verdict.NOT_AFFECTED if right else Verdict.AFFECTED,
         reason=audited,
-        measurements=tuple(figures),
+        measurements=tuple(measurements),
     )

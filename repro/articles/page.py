@@ -3,66 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
 from typing import Literal
 
 from IPython.display import display
+from markupsafe import Markup
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+from repro.batch import advice, charts
+from repro.batch.charts import number
+
+__all__ = ["COLOURS", "Tone", "axes", "bars", "not_run", "number", "say", "table"]
+
 Tone = Literal["plain", "good", "bad", "muted"]
 
-# From Okabe and Ito's palette, which readers with colour blindness can tell apart.
-COLOURS: dict[Tone, str] = {"plain": "#0072b2", "good": "#009e73", "bad": "#d55e00", "muted": "#8c8c8c"}
+COLOURS: dict[Tone, str] = {
+    "plain": charts.BLUE,
+    "good": charts.GREEN,
+    "bad": charts.ORANGE,
+    "muted": charts.GREY,
+}
+FIGURE_WIDTH = 6.4  # inches; on a phone, the text of a wider figure is too small to read
+
+# The classes "wide" and "long" let a job's page fit a table to a phone.
+_TABLE = Markup(
+    '<table class="{}" style="table-layout:auto;margin-left:0">'
+    "<thead><tr>{}</tr></thead><tbody>{}</tbody></table>"
+)
+_HEADING = Markup('<th style="text-align:left">{}</th>')
+_CELL = Markup('<td class="{}" data-column="{}" style="text-align:left">{}</td>')
+_BOX = Markup('<div style="border-left:4px solid {};padding:.4em .8em;white-space:pre-wrap">{}</div>')
 
 
 def say(text: str, tone: Tone = "plain") -> None:
-    """A sentence that depends on the run."""
-    style = f"border-left:4px solid {COLOURS[tone]};padding:.4em .8em;white-space:pre-wrap"
-    _show(text, f'<div style="{style}">{escape(text)}</div>')
+    """Show a sentence that depends on the run. Only a ``Markup`` is taken as HTML."""
+    if isinstance(text, Markup):
+        plain = "\n".join(line.striptags() for line in text.split("<br>"))
+        _show(plain, _BOX.format(COLOURS[tone], text))
+    else:
+        _show(text, _BOX.format(COLOURS[tone], advice.with_code(text)))
+
+
+def not_run(reason: str) -> None:
+    say(f"Not run: {reason.rstrip('.')}.", "muted")
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """``None`` is an empty cell. With no columns there is no heading."""
+    """``None`` is an empty cell. With no columns there is no heading, and with no rows no table."""
     body = [["" if cell is None else str(cell) for cell in row] for row in rows]
+    if not body:
+        return
 
-    def line(cells: Sequence[str], tag: str) -> str:
-        marked = (f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in cells)
-        return f"<tr>{''.join(marked)}</tr>"
+    heading = Markup().join(map(_HEADING.format, columns))
+    names = columns or [""] * len(body[0])
+    lines = (Markup("<tr>{}</tr>").format(Markup().join(map(_cell, row, names))) for row in body)
+    is_wide = len(columns) > 4 or any(map(_has_long_word, columns))
+    html = _TABLE.format("wide" if is_wide else "", heading, Markup().join(lines))
+    _show("\n".join(" | ".join(row) for row in [columns, *body] if row), html)
 
-    html = f"<thead>{line(columns, 'th')}</thead><tbody>{''.join(line(r, 'td') for r in body)}</tbody>"
-    text = "\n".join(" | ".join(row) for row in [columns, *body] if row)
-    _show(text, f'<table style="table-layout:auto;margin-left:0">{html}</table>')
+
+def _has_long_word(text: str) -> bool:
+    return any(len(word) > 18 for word in text.split())
+
+
+def _cell(text: str, column: str) -> Markup:
+    return _CELL.format("long" if _has_long_word(text) else "", column, text)
 
 
 def axes(title: str, *, height: float = 3.2) -> Axes:
     """The axes of a new figure, which a notebook shows at the end of the cell."""
-    _, plot = pyplot.subplots(figsize=(8.5, height), dpi=110, layout="constrained")
+    _, plot = pyplot.subplots(figsize=(FIGURE_WIDTH, height), dpi=120, layout="constrained")
     plot.set_title(title, loc="left", fontsize=11, parse_math=False)
     plot.spines[["top", "right"]].set_visible(False)
     return plot
 
 
-def bars(title: str, values: Mapping[str, float], unit: str, tones: Mapping[str, Tone] | None = None) -> None:
-    """One labelled bar for each variant, from the top down. Nothing, if there are none."""
-    if not values:
-        return
-    plot = axes(title, height=1.0 + 0.34 * len(values))
-    colours = [COLOURS[(tones or {}).get(label, "plain")] for label in values]
-    drawn = plot.barh(range(len(values)), list(values.values()), color=colours)
-    plot.bar_label(drawn, [f"{number(value)} {unit}" for value in values.values()], padding=4)
-    plot.set_yticks(range(len(values)), list(values), parse_math=False)
-    plot.set_xlabel(unit)
-    plot.margins(x=0.15)
-    plot.invert_yaxis()
+def bars(title: str, values: Mapping[str, float], unit: str) -> None:
+    """Show a bar chart, or a sentence for a single value."""
+    if values:
+        lines = (f"{label}: {charts.quantity(value, unit)}" for label, value in values.items())
+        _show("\n".join([title, *lines]), charts.html(title, values, unit))
 
 
-def number(value: float) -> str:
-    """Three significant digits, and no exponent for a large value."""
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _show(text: str, html: str) -> None:
+def _show(text: str, html: Markup) -> None:
     # MathJax would otherwise typeset whatever stands between two dollar signs.
-    html = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
-    display({"text/plain": text, "text/html": html}, raw=True)
+    wrapped = f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+    display({"text/plain": text, "text/html": wrapped}, raw=True)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from repro.batch.parameters import convert
+from repro.pencil.launcher import MAX_RANKS
+
 
 def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
-    parts = re.split(r"[,x\s]+", value.strip("()[] ,")) if isinstance(value, str) else value
+    parts = re.split(r"[,;xX×*\s]+", value.strip("()[] ,")) if isinstance(value, str) else value
     try:
         numbers = tuple(int(str(part)) for part in parts)
     except (TypeError, ValueError):
@@ -17,7 +20,15 @@ def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
     return numbers
 
 
+def flag(name: str, value: Any) -> bool:
+    """papermill passes ``-p download false`` as text, which Python would take for true."""
+    return bool(convert(name, str(value), bool))
+
+
 def grid(value: Any, ranks: int) -> tuple[int, ...]:
+    """Rows and columns of ranks. By default there is one column."""
+    if type(ranks) is not int or not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"ranks is {ranks!r}; expected a whole number from 1 to {MAX_RANKS}")
     rows, columns = sizes("grid", value or (ranks, 1), 2)
     if rows * columns != ranks:
         raise ValueError(f"grid {(rows, columns)} needs {rows * columns} ranks, but ranks is {ranks}")
@@ -25,7 +36,7 @@ def grid(value: Any, ranks: int) -> tuple[int, ...]:
 
 
 def version(name: str, value: Any) -> str:
-    """Or a folder. papermill reads ``-p cudnn 9.10`` as the number 9.1."""
+    """A version or a folder, as text. papermill reads ``-p cudnn 9.10`` as the number 9.1."""
     if isinstance(value, float) and len(str(value).partition(".")[2]) == 1:
         raise ValueError(
             f"{name} is the number {value}, which may have been {value}0; pass it as text, with -r"

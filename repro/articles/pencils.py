@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,17 +14,21 @@ from matplotlib import pyplot
 from matplotlib.patches import Rectangle
 
 from repro.articles import page
+from repro.batch import charts
 from repro.cases import narrowed, runner
 from repro.pencil import Decomposition, counts, launcher
 from repro.pencil.geometry import Geometry
-from repro.records import Case, Measurement, PencilSetup, Result
+from repro.records import Case, Measurement, PencilSetup, Result, Verdict
 from repro.system import timing
 from repro.system.loaded import stack
 
 _PASTELS = ("#cfe3f2", "#c6e9dd", "#f7ecb5", "#e6d5e8", "#e0e0e0")
+_GPU_TRANSPORTS = ("nccl", "nvshmem")
+_BYTES_PER_RANK = 2**29  # for Python and torch
 
 
 def corrupt(case: Case) -> Result:
+    """Run the model of the fault and its control, and draw the rows that arrived wrong."""
     assert isinstance(case.trigger, PencilSetup)
     trigger, wrong = narrowed.run(case.trigger, 600)
     control = narrowed.run(case.control, 600)[0] if isinstance(case.control, PencilSetup) else None
@@ -38,9 +43,9 @@ def corrupt(case: Case) -> Result:
 
 def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
     geometry = Geometry(setup.shape, (setup.ranks, 1))
-    _, plots = pyplot.subplots(1, 2, figsize=(8.5, 3.4), dpi=110, layout="constrained")
+    _, plots = pyplot.subplots(1, 2, figsize=(page.FIGURE_WIDTH, 3.2), dpi=120, layout="constrained")
     for plot, pencil, title in zip(
-        plots, "xy", ("Before: x pencils", "After: y pencils, wrong rows hatched"), strict=True
+        plots, "xy", ("Before: x pencils", "After: y pencils (hatched: wrong)"), strict=True
     ):
         for rank in range(setup.ranks):
             xs, ys, _ = geometry.box(pencil, rank)
@@ -51,7 +56,7 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
             plot.text(
                 ys.start + size[0] / 2,
                 xs.start + size[1] / 2,
-                f"rank {rank}" * all(size),
+                f"rank {rank}" if all(size) else "",
                 ha="center",
                 va="center",
             )
@@ -64,15 +69,39 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
         )
 
 
+def _uses_mpi(transport: str) -> bool:
+    return transport.startswith("mpi") or (transport == "auto" and not launcher.missing_mpi())
+
+
+def _transport_obstacle(transport: str) -> str | None:
+    """Why this machine cannot use a transport, if it cannot."""
+    if _uses_mpi(transport) and (missing := launcher.missing_mpi()):
+        return f"the transport {transport} {missing}"
+    if transport in _GPU_TRANSPORTS and not stack().has_gpu:
+        return f"the transport {transport} needs a GPU: {stack().gpu_error}"
+    if transport == "nvshmem" and not importlib.util.find_spec("nvshmem"):
+        return "the transport nvshmem needs nvshmem4py, from the `nvshmem` extra"
+    return None
+
+
+def _transpose_obstacle(shape: Sequence[int], ranks: int, transport: str) -> str | None:
+    size, copies = math.prod(shape), 3 if "alltoall" in transport else 1
+    if reason := _transport_obstacle(transport):
+        return reason
+    if size * copies + ranks * _BYTES_PER_RANK > psutil.virtual_memory().available:
+        return f"the array's {size / 2**30:.3g} GiB and {ranks} ranks do not fit the free memory"
+    return None
+
+
 def _launch(function: str, ranks: int, *args: Any, transport: str) -> list[Any] | None:
-    mpi = transport.startswith("mpi") or (transport == "auto" and not launcher.missing_mpi())
-    if mpi and (reason := launcher.missing_mpi()):
-        page.say(f"Not run: this {reason}.", "muted")
+    if reason := _transport_obstacle(transport):
+        page.not_run(reason)
         return None
-    return launcher.launch(function, ranks, *args, mpi=mpi)
+    return launcher.launch(function, ranks, *args, mpi=_uses_mpi(transport))
 
 
 def refuse(shape: Sequence[int], ranks: int) -> None:
+    """Run cuDecomp's fix, which refuses a count past 32 bits, and show the sizes that it still allows."""
     halo = counts.MAX_COUNT // (shape[0] * shape[2]) + 1
     if outcomes := _launch("repro.cases.narrowed:refusals", ranks, shape, halo, transport="mpi"):
         page.table(("operation", "on every rank"), outcomes[0].items())
@@ -89,11 +118,12 @@ def refuse(shape: Sequence[int], ranks: int) -> None:
 
 
 def _start(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Decomposition, torch.device]:
-    device = launcher.take_gpu() if transport in ("nccl", "nvshmem") else "cpu"
+    device = launcher.take_gpu() if transport in _GPU_TRANSPORTS else "cpu"
     return Decomposition(shape, grid, transport), torch.device(device)
 
 
 def transpose_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> dict[str, float]:
+    """One rank's part of ``ours``. Only one byte in 2^20 is set and checked, to save memory."""
     d, device = _start(shape, grid, transport)
 
     def marks(pencil: str) -> tuple[slice, torch.Tensor]:
@@ -122,9 +152,10 @@ def transpose_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str)
 
 
 def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Measurement, ...]:
+    """Transpose an array of the same size with ``repro.pencil``, check it and time it."""
     size, ranks = math.prod(shape), math.prod(grid)
-    if size * (3 if "alltoall" in transport else 1) + ranks * 2**29 > psutil.virtual_memory().available:
-        page.say(f"Not run: the array's {size / 2**30:.3g} GiB do not fit the free memory.", "muted")
+    if reason := _transpose_obstacle(shape, ranks, transport):
+        page.not_run(reason)
         return ()
     if not (
         each := _launch(f"{__name__}:transpose_on_rank", ranks, shape, grid, transport, transport=transport)
@@ -137,13 +168,25 @@ def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Mea
     )
     if wrong:
         raise ArithmeticError(f"{wrong} of {checked} marked bytes are wrong")
-    workspace = max(r["workspace"] for r in each) / 2**20
+    workspace = max(r["workspace"] for r in each) / 1e9
     page.say(
         f"All {checked:,} marked bytes are right. "
-        f"{size / 2**30:.3g} GiB took {ms:,.0f} ms, with {workspace:,.0f} MiB of workspace a rank.",
+        f"{charts.quantity(size / 1e9, 'GB')} took {ms:,.0f} ms, "
+        f"with {charts.quantity(workspace, 'GB')} of workspace on each rank.",
         "good",
     )
-    return (Measurement(f"X to Y transpose of {size / 2**30:.3g} GiB on {ranks} ranks", transport, ms, "ms"),)
+    return (
+        Measurement(
+            f"X to Y transpose of {charts.quantity(size / 1e9, 'GB')} on {ranks} ranks", transport, ms, "ms"
+        ),
+    )
+
+
+def skipped(shape: Sequence[int], ranks: int, transport: str) -> list[Result]:
+    """A "not run" verdict if ``ours`` cannot run here, so that a report and the exit status show it."""
+    case = Case("pencil-transpose", "repro.pencil transposes a large array wrongly", device="cpu")
+    reason = _transpose_obstacle(shape, ranks, transport)
+    return [Result(case, Verdict.NOT_RUN, reason, stack())] if reason else []
 
 
 def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:
@@ -154,7 +197,7 @@ def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:
 
 
 def fft_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> float:
-    """The error, over the largest value."""
+    """One rank's largest error, relative to the largest value."""
     d, device = _start(shape, grid, transport)
     array = torch.randn(tuple(shape), dtype=torch.complex128, generator=torch.Generator().manual_seed(0)).to(
         device

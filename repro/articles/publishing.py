@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from IPython.display import display
+from markupsafe import Markup
 
 from repro.articles.page import Tone, say
+from repro.batch import advice
 from repro.records import Result, Verdict, to_document
 from repro.records.files import RESULT_MIME_TYPE
 
@@ -19,13 +21,24 @@ TONES: Mapping[Verdict, Tone] = {
 
 
 def publish(*results: Result) -> None:
-    """Show each verdict, and store the whole result beside it."""
+    """Show each verdict with what to do about it, and store the whole result beside it."""
     cudnns = [result.stack.cudnn if result.stack else None for result in results]
     for result, cudnn in zip(results, cudnns, strict=True):
-        label = " (a model, not a fault of this machine)" if result.case.model else ""
         where = f" with cuDNN {cudnn}" if cudnn and len(set(cudnns)) > 1 else ""
-        verdict = f"{result.verdict.value.capitalize()}{where}: {result.reason}"
-        text = f"{verdict}\nThe fault in question: {result.case.title}{label}"
-        say(text, TONES[result.verdict])
+        say(_verdict(result, where), TONES[result.verdict])
         stored: dict[str, Any] = {RESULT_MIME_TYPE: to_document(result), "text/plain": ""}
         display(stored, raw=True)
+
+
+def _verdict(result: Result, where: str) -> Markup:
+    case, word = result.case, result.verdict.value.capitalize()
+    lines = [
+        Markup("<b>{}{}:</b> {}").format(word, where, advice.with_code(advice.reason(result))),
+        f"The fault in question: {case.title}" + (f" ({advice.MODEL_NOTE})" if case.model else ""),
+    ]
+    if result.verdict is Verdict.AFFECTED:
+        lines.append(advice.html(case))
+    elif result.verdict is Verdict.NOT_AFFECTED:
+        scope = "This holds only for what ran here. `repro check --all` runs every known fault."
+        lines.append(advice.with_code(scope))
+    return Markup("<br>").join(lines)

@@ -1,4 +1,7 @@
-"""Loading compiled code through the CUDA driver, and running the tiles of versions/kernels. For a child."""
+"""Loading compiled code through the CUDA driver, and timing the kernels of versions/kernels.
+
+These functions run in a notebook's child process.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _WIDTH = 256  # of the convolution's image
 class Tile:
     macro: str  # in tiles.cu
     mnk: tuple[int, int, int]
-    published: str = ""  # on an A100, by CUDA 11.3 and against 11.2
+    published: str = ""  # CUDA 11.3's speed on an A100, and its gain over 11.2
 
 
 TILES = {
@@ -43,7 +46,7 @@ def load(image: bytes, device: str) -> ctypes.c_void_p:
 
 
 def _operands(tile: Tile, device: str) -> tuple[torch.Tensor, torch.Tensor, Callable[[], torch.Tensor]]:
-    """Both, and the library's call on them."""
+    """The two operands, and the same product through cuBLAS or cuDNN."""
     m, n, k = tile.mnk
     if tile.macro == "TF32_TILE":
         a, b = torch.empty(m, k, device=device), torch.empty(n, k, device=device)

@@ -16,6 +16,7 @@ CASE = Case(
     "gpu-too-new",
     "torch has no code that runs on this GPU",
     source="https://github.com/pytorch/pytorch/issues/21468",
+    advice="Install a torch that was built for this GPU. `repro check` prints the command.",
 )
 CAPABILITIES = ((6, 0), (7, 0), (7, 5), (8, 0), (8, 6), (9, 0), (10, 0), (12, 0))
 
@@ -26,8 +27,8 @@ def show_missing(compilers: Compilers, download: bool) -> None:
             page.say(reason, "muted")
     elif compilers.missing:
         page.say(
-            f"Not at hand: NVRTC {', '.join(compilers.missing)}. "
-            "download=True fetches them, up to 1.5 GB each.",
+            f"Not on this machine: NVRTC {', '.join(compilers.missing)}. "
+            "`download=True` fetches them, up to 1.5 GB each.",
             "muted",
         )
 
@@ -41,18 +42,18 @@ def matrix(compilers: Compilers, kernel: str, capabilities: Sequence[tuple[int, 
         for version in compilers.versions
     }
     if not errors:
-        page.say("Not run: no NVRTC is at hand.", "muted")
+        page.not_run("no NVRTC, the CUDA compiler as a library, was found")
         return
-    plot = page.axes("Real compiles", height=1.3 + 0.4 * len(errors))
+    plot = page.axes("Which compiler accepts which GPU", height=1.3 + 0.4 * len(errors))
     cells = [[error is None for error in row] for row in errors.values()]
     plot.imshow(cells, cmap=ListedColormap(["#f6d9c4", "#c6e9dd"]), vmin=0, vmax=1, aspect="auto")
     for row, accepted in enumerate(cells):
         for column, ok in enumerate(accepted):
-            plot.text(column, row, "compiles" if ok else "refuses", ha="center", va="center", fontsize=9)
+            plot.text(column, row, "yes" if ok else "no", ha="center", va="center", fontsize=9)
     plot.set_xticks(
-        range(len(capabilities)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in capabilities], fontsize=9
+        range(len(capabilities)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in capabilities], fontsize=8
     )
-    plot.set_yticks(range(len(errors)), [compilers.label(version) for version in errors], fontsize=9)
+    plot.set_yticks(range(len(errors)), [compilers.label(v).replace(" (", "\n(") for v in errors], fontsize=9)
     page.table(
         ("compiler", "how it refuses"),
         [(compilers.label(v), next(filter(None, row))) for v, row in errors.items() if any(row)],
@@ -60,13 +61,13 @@ def matrix(compilers: Compilers, kernel: str, capabilities: Sequence[tuple[int, 
 
 
 def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
-    """Machine code for another generation, PTX, and machine code for this one."""
+    """Load one kernel as machine code for another GPU, as PTX, and as machine code for this GPU."""
     if lab.lacks_gpu("loading code"):
         return ()
     assert lab.stack.capability is not None
     own = "sm_{}{}".format(*lab.stack.capability)
     if lab.stack.capability < (8, 0) or not compilers.versions:
-        page.say("Not run: this needs an NVRTC, and a GPU of compute capability 8.0 or later.", "muted")
+        page.not_run("this needs an NVRTC, and a GPU of compute capability 8.0 or later")
         return ()
     other = "sm_90" if lab.stack.capability[0] == 8 else "sm_80"
     sources = [Source.of_file("tiles.cu", target, "FP16") for target in (other, "compute_80", own)]
@@ -87,18 +88,18 @@ def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
     return tuple(Measurement("time to load one kernel", name, value, "ms") for name, value in times.items())
 
 
-def verdict(lab: Lab, reply_of_torch: str | None, figures: tuple[Measurement, ...]) -> Result:
-    """``reply_of_torch`` is the error of a first kernel launch, or empty. None if it was not tried."""
-    if reply_of_torch is None:
+def verdict(lab: Lab, launch_error: str | None, measurements: tuple[Measurement, ...]) -> Result:
+    """``launch_error`` is empty if torch launched a kernel, and None if that was not tried."""
+    if launch_error is None:
         return Result(
             CASE, Verdict.NOT_RUN, f"needs a GPU: {lab.stack.gpu_error or 'the device is the CPU'}", lab.stack
         )
-    outcome = Verdict.AFFECTED if reply_of_torch else Verdict.NOT_AFFECTED
+    outcome = Verdict.AFFECTED if launch_error else Verdict.NOT_AFFECTED
     return Result(
         CASE,
         outcome,
-        reply_of_torch or "torch's own kernels and cuBLAS run here",
+        launch_error or "torch's own kernels and cuBLAS run here",
         lab.stack,
         lab.device,
-        measurements=figures,
+        measurements=measurements,
     )

@@ -1,4 +1,4 @@
-"""What upstream's guard cost: it turned cuDNN off for every half-precision conv3d."""
+"""What PyTorch 2.9's workaround cost: it turned cuDNN off for half-precision conv3d of any size."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import contextlib
 import torch
 
 import repro
-from repro.articles import faults, page
+from repro.articles import page, ways
 from repro.articles.lab import Lab
 from repro.records import Flags, Measurement, Setup, conv_call
 from repro.system import timing
 
-_WAYS = {
+_SETTINGS = {  # whether cuDNN is on, and the guard's `fast`, or None for no guard
     "cuDNN on": (True, None),
-    "cuDNN off (upstream's guard)": (False, None),
+    "cuDNN off, as in torch 2.9": (False, None),
     "repro.guard()": (True, False),
     "repro.guard(fast=True)": (True, True),
 }
@@ -41,21 +41,22 @@ def _step_milliseconds(device: str, cudnn: bool, fast: bool | None) -> float:
 
 def compare_steps(lab: Lab) -> tuple[Measurement, ...]:
     times: dict[str, float] = {}
-    for name, way in _WAYS.items():
-        reply = lab.call(_step_milliseconds, lab.device, *way, fresh=not times)
+    for name, settings in _SETTINGS.items():
+        reply = lab.call(_step_milliseconds, lab.device, *settings, fresh=not times)
         if reply.ok:
             times[name] = reply.value
         else:
             page.say(f"{name}: {reply.ending.value}: {reply.detail}", "muted")
     title = "an autocast training step of one U-Net layer, 32 channels on 2×128³"
-    page.bars(f"Time of {title}", times, "ms", {name: "good" for name in times if name.startswith("repro")})
+    page.bars(f"Time of {title}", times, "ms")
     return tuple(Measurement(title, name, value, "ms") for name, value in times.items())
 
 
 def past_int32(lab: Lab) -> tuple[Measurement, ...]:
+    """A layer whose input has more than 2^31 elements, with cuDNN off and under our guard."""
     setup = Setup(conv_call((1, 128, 35, 722, 1282), (128, 128, 3, 3, 3), "bfloat16"))
     page.say(str(setup))
-    ways = {"cuDNN off": faults.Way(flags={"cudnn": False}), "repro.guard()": faults.Way(backend="guard")}
-    return faults.tabulate(
-        {name: faults.observe(lab, setup, way, 3)[0] for name, way in ways.items()}, "a video decoder's layer"
+    chosen = {"cuDNN off": ways.Way(flags={"cudnn": False}), "repro.guard()": ways.Way(backend="guard")}
+    return ways.tabulate(
+        {name: ways.observe(lab, setup, way, 3)[0] for name, way in chosen.items()}, "a video decoder's layer"
     )

@@ -15,10 +15,10 @@ WRONG = " (wrong)"  # ends the label of a measurement whose call gave a wrong re
 _HATCHED = f"repeating-linear-gradient(135deg,{ORANGE} 0 5px,#fbe3d0 5px 8px)"
 _CELL = "padding:2px 4px;background:none;border:0"
 _BAR = Markup(
-    f'<tr style="background:none"><td style="{_CELL};text-align:left;width:42%">{{label}}</td>'
+    f'<tr style="background:none"><td style="{_CELL};text-align:left;width:45%">{{label}}</td>'
     f'<td style="{_CELL}"><div class="bar {{kind}}" '
     'style="height:1em;min-width:1px;width:{percent:.1f}%;background:{fill}"></div></td>'
-    f'<td style="{_CELL};text-align:right;width:7.5em">{{value}}</td></tr>'
+    f'<td style="{_CELL};text-align:right;width:6.5em">{{value}}</td></tr>'
 )
 _CHART = Markup(
     '<figure style="margin:.6em 0;max-width:46em;overflow-wrap:anywhere">'
@@ -45,7 +45,9 @@ def html(title: str, values: Mapping[str, float], unit: str) -> Markup:
     """One bar for each label. Fewer than two values compare with nothing, and become a sentence."""
     values = {label: value for label, value in values.items() if math.isfinite(value) and value >= 0}
     if len(values) < 2:
-        sentence = Markup('<p style="overflow-wrap:anywhere"><b>{}</b> {}: {}</p>')
+        sentence = Markup(
+            '<div style="margin:.6em 0;overflow-wrap:anywhere"><div><b>{}</b></div>{}: {}</div>'
+        )
         return Markup().join(sentence.format(title, k, quantity(v, unit)) for k, v in values.items())
     longest = max(values.values()) or 1
     bars = (

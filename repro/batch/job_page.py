@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import nbformat
 from markupsafe import Markup
 from nbconvert import HTMLExporter
 from papermill.execute import remove_error_markers
@@ -14,16 +13,13 @@ from repro.batch import advice
 from repro.batch.jobs import Job
 from repro.records import Verdict
 
-_STOPPED = Markup('<p id="stopped" class="banner bad">The job stopped in the next cell.</p>')
-
 
 def render(notebook: Any, job: Job) -> str:
     """This changes ``notebook``: our banners take the place of papermill's."""
     cells = remove_error_markers(notebook).cells
-    stopped = _stopped_cell(cells) if job.error else None
-    if stopped is not None:
-        cells.insert(stopped, _html_cell(_STOPPED))
-    cells.insert(0, _html_cell(_banner(job, stopped is not None)))
+    stopped = next(filter(_did_not_finish, cells), None) if job.error else None
+    if stopped:
+        stopped.metadata["repro_stopped"] = True
     notebook.metadata["title"] = job.title
     exporter = HTMLExporter(
         raw_template=Path(__file__).with_name("job_page.html.jinja").read_text(),
@@ -32,19 +28,12 @@ def render(notebook: Any, job: Job) -> str:
         require_js_url="",
         mathjax_url="",
     )
-    return str(exporter.from_notebook_node(notebook)[0])
+    return str(exporter.from_notebook_node(notebook, {"banner": _banner(job, bool(stopped))})[0])
 
 
-def _html_cell(html: str) -> Any:
-    return nbformat.v4.new_raw_cell(str(html), metadata={"raw_mimetype": "text/html"})
-
-
-def _stopped_cell(cells: list[Any]) -> int | None:
-    for index, cell in enumerate(cells):
-        raised = any(output.output_type == "error" for output in cell.get("outputs", ()))
-        if raised or cell.metadata.get("papermill", {}).get("status") in ("running", "failed"):
-            return index
-    return None
+def _did_not_finish(cell: Any) -> bool:
+    raised = any(output.output_type == "error" for output in cell.get("outputs", ()))
+    return raised or cell.metadata.get("papermill", {}).get("status") in ("running", "failed")
 
 
 def _banner(job: Job, has_stopped_cell: bool) -> Markup:

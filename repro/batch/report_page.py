@@ -46,10 +46,13 @@ def render(report: Report) -> str:
 
 
 def _labels(columns: Sequence[Column]) -> list[str]:
-    """Each stack, named by the parts in which the stacks differ."""
+    """Each stack, named by the parts in which the stacks differ, or else by its GPU."""
     shared = set.intersection(*(set(column.stack.items()) for column in columns)) if columns else set()
     differing = [{k: v for k, v in column.stack.items() if (k, v) not in shared} for column in columns]
-    return [str(Column(parts, ())) or str(column) for parts, column in zip(differing, columns, strict=True)]
+    return [
+        str(Column(parts, ())) or column.stack["GPU"]
+        for parts, column in zip(differing, columns, strict=True)
+    ]
 
 
 def _summarize(column: Column, label: str) -> _StackSummary:
@@ -90,9 +93,9 @@ def _charts(entry: Entry, stack_label: str) -> list[Markup]:
     groups: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for each in entry.result.measurements:
         groups[each.group, each.unit][each.label] = each.value
-    source = "; ".join(filter(None, [stack_label, entry.notebook, entry.parameters]))
-    title = Markup("{}, {}<small>{}</small>")
+    title = Markup("{}, {} ({})<small>{}</small>")
+    source = f"{entry.notebook} with {entry.parameters or 'default parameters'}"
     return [
-        charts.html(title.format(entry.result.case.name, group, source), values, unit)
+        charts.html(title.format(entry.result.case.name, group, stack_label, source), values, unit)
         for (group, unit), values in groups.items()
     ]

@@ -9,13 +9,12 @@ import pytest
 import torch
 
 from repro import records
-from repro.articles import parameters, publishing
+from repro.articles import parameters
 from repro.batch import notebooks
 from repro.pencil import launcher
-from repro.records import Case, Op, Result, Setup, Verdict, conv_call
+from repro.records import Case, Op, Setup, conv_call
 from repro.records.files import RESULT_MIME_TYPE
 from repro.system import native
-from repro.system.loaded import Stack
 from repro.versions import cache, disassembly
 from tests.commands import environment
 
@@ -94,20 +93,6 @@ def test_a_case_file(tmp_path):
     verdicts, text = run(tmp_path, "07_case", case="mine.json")
     assert verdicts == ["not affected"]
     assert "repro.guard() | right" in text
-
-
-def test_a_verdict_comes_first_and_names_its_cudnn_among_several(monkeypatch):
-    said = []
-    monkeypatch.setattr(publishing, "say", lambda text, _: said.append(text.splitlines()[0]))
-    old = Result(Case("c", "title"), Verdict.AFFECTED, "wrong", Stack(cudnn="9.14.0"))
-    new = Result(Case("c", "title"), Verdict.NOT_AFFECTED, "exact", Stack(cudnn="9.19.0"))
-    publishing.publish(old, new)
-    publishing.publish(new)
-    assert said == [
-        "Affected with cuDNN 9.14.0: wrong",
-        "Not affected with cuDNN 9.19.0: exact",
-        "Not affected: exact",
-    ]
 
 
 def test_a_version_that_papermill_made_a_number():

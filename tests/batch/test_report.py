@@ -100,4 +100,4 @@ def test_a_chart_marks_wrong_results_and_needs_two_bars():
     chart = charts.html("time", {"torch (wrong)": 4.0, "repro": 1.0}, "ms")
     assert re.findall(r'class="bar (\w*)".*?;width:([\d.]+)%', chart) == [("wrong", "100.0"), ("", "25.0")]
     single = charts.html("time", {"torch": 4.0, "failed": float("nan")}, "ms")
-    assert "<figure" not in single and single.striptags() == "time torch: 4 ms"
+    assert "<figure" not in single and "<b>time</b></div>torch: 4 ms" in single

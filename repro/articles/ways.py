@@ -1,0 +1,128 @@
+"""Making one call in several ways (plain torch, workarounds, our backends), and comparing them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import repro
+from repro.articles import page
+from repro.articles.lab import Lab
+from repro.batch import charts
+from repro.cases import computing, runner, trial
+from repro.cases.target import Target
+from repro.oracle import Check
+from repro.records import Call, Measurement, Setup, Status, Trial
+from repro.records.case import Backend
+
+# An errata file lists engines (cuDNN's kernels) that must not be used. Engine 23 has the conv3d fault.
+ERRATA = {"version": 1, "rules": [{"operation": "ConvFwd", "engine": 23, "rule_id": "x"}]}
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way to make a call."""
+
+    function: Callable[..., Any] | None = None  # takes the input and the weight; None uses the backend
+    backend: Backend = "torch"
+    flags: Mapping[str, bool] = dataclasses.field(default_factory=dict)
+    channels_last: bool = False  # the operands are in that layout already
+    errata: Mapping[str, Any] | None = None  # for CUDNN_ERRATA_JSON_FILE
+    eager: bool = False  # leave out the case's torch.compile
+
+
+OURS = {
+    'repro, backend="split"': Way(backend="split"),
+    'repro, backend="native"': Way(backend="native"),
+    "repro.guard()": Way(backend="guard"),
+}
+
+
+def workarounds(setup: Setup) -> dict[str, Way]:
+    """Plain torch, the workarounds that apply to this kind of call, and our backends."""
+    ways = {"torch": Way()}
+    if setup.compile_mode:
+        ways["not compiled"] = Way(eager=True)
+    if setup.call.conv:
+        ways |= {"cuDNN off": Way(flags={"cudnn": False}), "cudnn.benchmark": Way(flags={"benchmark": True})}
+        if len(setup.call.input.shape) > 3:
+            ways["channels-last"] = Way(channels_last=True)
+    return ways | {name: replace(way, eager=way.backend != "guard") for name, way in OURS.items()}
+
+
+def _channels_last(call: Call) -> Call:
+    specs = {name: getattr(call, name) for name in ("input", "weight", "grad_output")}
+    return replace(call, **{name: s.channels_last(s.shape, s.dtype) for name, s in specs.items() if s})
+
+
+def _observe(setup: Setup, device: str, way: Way, repeats: int) -> tuple[Trial, Check | None]:
+    setup = replace(
+        setup, flags=replace(setup.flags, **way.flags), compile_mode=None if way.eager else setup.compile_mode
+    )
+    if way.channels_last:
+        setup = replace(setup, call=_channels_last(setup.call))
+    function = way.function
+    compute = (
+        (lambda o: function(o.input, o.weight))
+        if function
+        else computing.computation(setup.call, Target(way.backend))
+    )  # type: ignore[arg-type]
+    with contextlib.ExitStack() as stack:
+        if way.errata:
+            file = stack.enter_context(tempfile.NamedTemporaryFile("w", suffix=".json"))
+            print(json.dumps(way.errata), file=file, flush=True)
+            os.environ["CUDNN_ERRATA_JSON_FILE"] = file.name
+        if way.backend == "guard":
+            stack.enter_context(repro.guard())
+        return trial.observe(setup, device, compute, repeats=repeats)
+
+
+def observe(
+    lab: Lab, setup: Setup, way: Way, repeats: int = 0, device: str | None = None
+) -> tuple[Trial, Check | None]:
+    """Run and check one way. It gets a fresh process, since torch keeps cuDNN's first choice for a shape."""
+    reply = lab.call(_observe, setup, device or lab.device, way, repeats, fresh=True)
+    return reply.value if reply.ok else (runner.failure(reply), None)
+
+
+def compare(
+    lab: Lab, setup: Setup, ways: Mapping[str, Way], device: str | None = None
+) -> tuple[Measurement, ...]:
+    """Check and time each way, and show the outcome."""
+    return tabulate({name: observe(lab, setup, way, 5, device)[0] for name, way in ways.items()})
+
+
+def tabulate(trials: Mapping[str, Trial], subject: str = "one call") -> tuple[Measurement, ...]:
+    """Show a table of each way's result, time and memory, and a chart of the times."""
+    rows, measurements = [], list[Measurement]()
+    for name, each in trials.items():
+        measured = measurements_of(each, name, subject)
+        cells = {m.unit: charts.quantity(m.value, m.unit) for m in measured}
+        rows.append((name, _outcome(each), cells.get("ms"), cells.get("GB")))
+        measurements += measured
+    page.table(("way", "result", "time", "extra memory"), rows)
+    page.bars(f"Time of {subject}", {m.label: m.value for m in measurements if m.unit == "ms"}, "ms")
+    return tuple(measurements)
+
+
+def measurements_of(each: Trial, name: str, subject: str = "one call") -> tuple[Measurement, ...]:
+    """A trial's time and memory, as far as they were measured."""
+    label = name if each.status is Status.RIGHT else name + charts.WRONG
+    gigabytes = None if each.extra_bytes is None else each.extra_bytes / 1e9
+    return tuple(
+        Measurement(f"{subject}: {what}", label, value, unit)
+        for what, value, unit in (("time", each.milliseconds, "ms"), ("extra memory", gigabytes, "GB"))
+        if value is not None
+    )
+
+
+def _outcome(each: Trial) -> str:
+    if each.status is Status.RIGHT:
+        return "right"
+    return f"{100 * each.wrong_fraction:.3g}% wrong" if each.wrong_fraction else str(each)[:160]

@@ -1,0 +1,141 @@
+"""What the notebooks say on a GPU, from recorded answers, and what they say when they cannot run."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from repro.articles import conv3d, pencils
+from repro.batch import notebooks
+from repro.cases import catalogue
+from repro.pencil import launcher
+from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, replay
+
+RELEASED = Path(__file__).parents[1] / "release/c7bc735/notebooks"
+
+
+@pytest.fixture
+def run(monkeypatch, tmp_path):
+    return lambda *args, **parameters: replay(monkeypatch, tmp_path, *args, **parameters)
+
+
+@pytest.fixture(params=["current", "released"])
+def run_each(request, run):
+    """Users' copies of the released notebooks take the same paths."""
+    folder = RELEASED if request.param == "released" else notebooks.ours()["07_case"].parent
+    return lambda name, *args, **parameters: run(folder / f"{name}.ipynb", *args, **parameters)
+
+
+def test_01_gives_the_fix_the_report_and_the_workarounds(run_each):
+    done = run_each("01_cudnn_conv3d", OLD_CUDNN)
+    assert done.verdicts == ["affected"]
+    assert "Fix: Load cuDNN 9.15 or later" in done.text
+    assert '<a href="https://github.com/pytorch/pytorch/issues/163539">' in done.html
+    assert "Wrong outputs: 40.7%" in done.text
+    assert "torch | 40.7% wrong | 71.8 ms | 22 GB" in done.text
+    assert "channels-last | right | 15 ms | 524 kB" in done.text
+    assert "cuDNN off | out of memory" in done.text
+    assert done.html.count('class="bar wrong"') == 1
+    assert done.html.count("<figure") == 2  # the video decoder's layer has one time, and so no chart
+    times = {m.label: m.value for m in done.results[0].measurements if m.group == "one call: time"}
+    assert (times["torch (wrong)"], times["conv2d on each frame"], len(times)) == (71.8, 35.6, 9)
+
+    x, w = torch.randn(2, 3, 4, 7, 6), torch.randn(3, 3, 1, 3, 3)
+    torch.testing.assert_close(done.names["frame_by_frame"](x, w), done.names["convolve"](x, w))
+
+
+@pytest.mark.parametrize(
+    ("parameters", "verdict", "sentence"),
+    [
+        (
+            {},
+            "not affected",
+            "can trigger the fault: its input of shape (1, 16, 124, 1282, 722) takes 3.67 GB",
+        ),
+        (
+            {"shape": "1x16x72x1282x722"},
+            "not run",
+            "cannot trigger the fault: its input of shape (1, 16, 72,",
+        ),
+        ({"dtype": "float32"}, "not run", "cannot trigger the fault: it is in float32"),
+    ],
+)
+def test_01_clears_a_stack_only_with_a_call_that_can_trigger_the_fault(
+    run_each, parameters, verdict, sentence
+):
+    done = run_each("01_cudnn_conv3d", H100, **parameters)
+    assert done.verdicts == [verdict] and sentence in done.text
+
+
+def test_01_without_a_gpu_shows_the_shape(run, monkeypatch):
+    monkeypatch.setattr(conv3d.native, "available", lambda: False)
+    done = run("01_cudnn_conv3d", NO_GPU, shape=(1, 16, 4, 12, 12))
+    assert done.verdicts == ["not run"]
+    assert "cannot trigger the fault: its input of shape (1, 16, 4, 12, 12) takes 18.4 kB" in done.text
+
+
+def test_02_gives_a_verdict_for_each_cudnn(run_each):
+    done = run_each("02_cudnn_upgrade", H100)
+    assert done.verdicts == ["affected", "not affected"]
+    assert "Affected with cuDNN 9.14.0: 744,252,181 of" in done.text
+    assert "Not affected with cuDNN 9.19.0: all" in done.text
+    assert "cuDNN version incompatibility" in done.text and "9.14.0, check skipped: 744" in done.text
+    assert [result.measurements[0].label for result in done.results] == ["torch (wrong)", "torch"]
+
+
+def test_02_without_a_gpu_has_a_sentence_for_a_table(run):
+    done = run("02_cudnn_upgrade", NO_GPU)
+    assert "No cuDNN was found" in done.text and done.html.count("<table") == 1  # the stack
+
+
+def test_03_loads_code_three_ways(run_each):
+    done = run_each("03_gpu_and_toolkit", H100)
+    assert done.verdicts == ["not affected"]
+    assert "machine code for sm_80 | no kernel image" in done.text
+    assert "PTX for compute_80: 280 ms" in done.text
+
+
+def test_04_compares_compilers(run_each):
+    done = run_each("04_compiler_speedup", H100)
+    assert done.verdicts == ["not affected"]
+    assert "FP16 GEMM | 399 TFLOP/s, +3.4% | 298 TFLOP/s, +14%" in done.text
+    assert "NVRTC 13.0 reaches 97%" in done.results[0].reason
+
+
+@pytest.mark.parametrize("transport", ["nccl", "nvshmem"])
+def test_05_says_why_a_transport_cannot_run(run, monkeypatch, transport):
+    monkeypatch.setattr(pencils, "stack", lambda: NO_GPU)
+    monkeypatch.setattr(launcher, "missing_mpi", lambda: "needs an MPI")
+    done = run("05_int32_counts", NO_GPU, transport=transport)
+    assert done.verdicts == ["not run", "not run"]
+    assert f"Not run: the transport {transport} needs a GPU: there is no NVIDIA driver" in done.text
+    assert "Not run: needs an MPI" in done.text and done.results[0].reason == "needs an MPI"
+
+
+@pytest.mark.parametrize("ranks", [0, -1, 65, "two", 2.5])
+def test_05_names_a_wrong_number_of_ranks(run_each, ranks):
+    with pytest.raises(ValueError, match=f"^ranks is {ranks!r}; expected"):
+        run_each("05_int32_counts", NO_GPU, ranks=ranks)
+
+
+def test_06_times_both_models(run_each):
+    done = run_each("06_real_models", H100)
+    assert done.verdicts == ["not affected", "not affected"]
+    assert "repro.guard(fast=True) | 369 | 107 |" in done.text
+
+
+def test_07_draws_a_fault_and_compares_workarounds(run_each):
+    done = run_each("07_case", OLD_CUDNN, case="cudnn-conv3d")
+    assert done.verdicts == ["affected"]
+    assert "Wrong outputs: 40.7%" in done.text and "repro.guard() | right | 3.64 ms | 529 kB" in done.text
+    assert f"Upstream report: {catalogue.find('cudnn-conv3d').source}" in done.text
+
+
+def test_07_can_skip_the_workarounds(run):
+    [result] = run("07_case", OLD_CUDNN, case="cudnn-conv3d", workarounds="false").results
+    assert (result.verdict.value, result.measurements) == ("affected", ())
+
+
+def test_07_without_a_gpu_gives_the_true_reason_in_every_section(run):
+    done = run("07_case", NO_GPU)
+    assert done.text.count("Not run: ") == done.text.count("Not run: needs a GPU: there is no NVIDIA") == 4
