@@ -32,7 +32,7 @@ def error_map(folder: Path) -> bytes | None:
 
 
 def main(folder: Path) -> None:
-    merged = report.gather([folder], place=None)
+    merged = report.gather([folder], page_folder=None)
     if merged.problems:
         sys.exit("\n".join(["Run these again, or delete their folders:", *(p.text for p in merged.problems)]))
     print(records.write_atomically(DOCS / "recorded-h100.html", report_page.render(merged)))

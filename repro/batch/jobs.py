@@ -20,7 +20,7 @@ RECORD, NOTEBOOK, PAGE = "job.json", "notebook.ipynb", "notebook.html"
 
 @dataclass(frozen=True)
 class Job:
-    """What a job's folder holds beside its notebook."""
+    """The record of a job that has ended: the job.json beside its notebook."""
 
     FORMAT = "repro.job"
 
@@ -52,7 +52,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Order:
+class PlannedJob:
     """A job that is yet to run."""
 
     notebook: Path
@@ -63,6 +63,7 @@ class Order:
         return _title(self.notebook.stem, _in_words(self.parameters))
 
     def finished(self) -> Job | None:
+        """The record of an earlier run of this job, if that run succeeded."""
         with contextlib.suppress(RecordError):
             job = records.load(Job, self.folder / RECORD)
             return job if job.status == "done" and (self.folder / PAGE).exists() else None
@@ -77,8 +78,10 @@ def _title(notebook: str, parameters_in_words: str) -> str:
     return f"{notebook} with {parameters_in_words}" if parameters_in_words else notebook
 
 
-def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | None, out: Path) -> list[Order]:
-    """A parameter goes to each notebook that has it. Nothing is written."""
+def plan(
+    names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | None, out: Path
+) -> list[PlannedJob]:
+    """One job for each notebook and grid row. A parameter goes to each notebook that has it."""
     chosen = [notebooks.find(name) for name in names or notebooks.ours()]
     known = {name: kind for notebook in chosen for name, kind in notebook.parameters.items()}
     lists = {name for name, kind in known.items() if kind is list}
@@ -90,7 +93,7 @@ def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | No
         if name in fixed or any(name in row for row in rows):
             raise ValueError(f"parameter {name} is given twice; several values go in a grid file")
         fixed[name] = value
-    orders = {}
+    planned_jobs = {}
     for notebook in chosen:
         for row in rows:
             texts = {**row, **fixed}
@@ -101,6 +104,6 @@ def plan(names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | No
             }
             digest = hashlib.sha256(json.dumps([notebook.digest, values]).encode()).hexdigest()[:8]
             folder = out.absolute() / f"{re.sub(r'[^A-Za-z0-9_-]', '_', notebook.path.stem)[:80]}-{digest}"
-            orders[folder] = Order(notebook.path, values, folder)
-    grids.check_size(len(orders))
-    return list(orders.values())
+            planned_jobs[folder] = PlannedJob(notebook.path, values, folder)
+    grids.check_size(len(planned_jobs))
+    return list(planned_jobs.values())

@@ -9,8 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from repro.batch import running
-from repro.batch.jobs import Job, Order
+from repro.batch import runner
+from repro.batch.jobs import Job, PlannedJob
 from repro.system import driver
 
 
@@ -28,24 +28,24 @@ def gpus() -> list[str]:
     )
 
 
-def run(orders: Sequence[Order], timeout: float) -> Iterator[tuple[Order, Job]]:
-    """Gives each job as it ends. Closing it stops those that are running."""
+def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+    """Yield each job as it ends. Closing the generator stops the jobs that are running."""
     idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    places: Sequence[str | None] = gpus() or [None]
-    for place in places:
-        idle.put(place)
+    slots: Sequence[str | None] = gpus() or [None]
+    for slot in slots:
+        idle.put(slot)
     stop = threading.Event()
 
-    def work(order: Order) -> Job | None:
+    def work(planned: PlannedJob) -> Job | None:
         gpu = idle.get()
         try:
-            return running.run(order, gpu, timeout, stop)
+            return runner.run(planned, gpu, timeout, stop)
         finally:
             idle.put(gpu)
 
-    pool = ThreadPoolExecutor(len(places))
+    pool = ThreadPoolExecutor(len(slots))
     try:
-        futures = {pool.submit(work, order): order for order in orders}
+        futures = {pool.submit(work, planned): planned for planned in planned_jobs}
         for future in as_completed(futures):
             if job := future.result():
                 yield futures[future], job

@@ -24,6 +24,7 @@ class Notebook:
 
 
 def ours() -> dict[str, Path]:
+    """The notebooks that come with repro, by name."""
     installed = _PACKAGE / "_notebooks"
     folder = installed if installed.is_dir() else _PACKAGE.parent / "notebooks"
     return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}

@@ -16,8 +16,8 @@ from repro.batch.jobs import PAGE, RECORD, Job
 from repro.records import RecordError, Result
 from repro.system.loaded import Stack, release
 
-_FIELDS = {"gpu": "GPU", "torch": "torch", "cuda": "CUDA", "cudnn": "cuDNN", "driver": "driver"}
-_NOTABLE = 1.2  # a measurement that changes by this factor is listed
+_STACK_LABELS = {"gpu": "GPU", "torch": "torch", "cuda": "CUDA", "cudnn": "cuDNN", "driver": "driver"}
+_NOTABLE_FACTOR = 1.2  # a measurement that changes by this factor is listed
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Entry:
     """One result, and the job that it came from."""
 
     result: Result
-    page: str  # its notebook, from the report's folder; empty if that is missing
+    page: str  # a relative link to the job's page; empty if there is none
     notebook: str = ""
     parameters: str = ""  # in words, such as "cudnn=9.14, dtype=float16"
 
@@ -37,7 +37,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Column:
-    """One GPU and stack."""
+    """The results on one stack."""
 
     stack: dict[str, str]
     entries: tuple[Entry, ...]
@@ -54,7 +54,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Change:
-    """Between two neighbouring columns."""
+    """What differs between two stacks that are neighbours in order of version."""
 
     before: str
     after: str
@@ -77,8 +77,8 @@ class Report:
     problems: tuple[Problem, ...]  # failed jobs and damaged records
 
 
-def gather(folders: Sequence[Path], place: Path | None) -> Report:
-    """``place`` is the folder that the page will lie in. With None, it will not link to the jobs' pages."""
+def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
+    """Links to the jobs' pages are relative to ``page_folder``. With None, there are no links."""
     for folder in folders:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
@@ -90,7 +90,11 @@ def gather(folders: Sequence[Path], place: Path | None) -> Report:
     by_stack, problems = defaultdict(list), []
     for path in paths:
         notebook = path.with_name(PAGE)
-        page = quote(os.path.relpath(notebook, place.resolve())) if place and notebook.exists() else ""
+        page = (
+            quote(os.path.relpath(notebook, page_folder.resolve()))
+            if page_folder and notebook.exists()
+            else ""
+        )
         try:
             job = records.load(Job, path)
         except RecordError as error:
@@ -100,7 +104,7 @@ def gather(folders: Sequence[Path], place: Path | None) -> Report:
             problems.append(Problem(f"{job.title} {job.ending}", page))
         for result in job.results:
             stack = result.stack or Stack()
-            by_stack[tuple(getattr(stack, field) for field in _FIELDS)].append(
+            by_stack[tuple(getattr(stack, field) for field in _STACK_LABELS)].append(
                 Entry(result, page, job.notebook, job.parameters_in_words)
             )
     columns = []
@@ -108,7 +112,7 @@ def gather(folders: Sequence[Path], place: Path | None) -> Report:
         by_stack,
         key=lambda key: [release(v) if v and v[0].isdecimal() else (0, *map(ord, v or "")) for v in key],
     ):
-        described = {name: value for name, value in zip(_FIELDS.values(), key, strict=True) if value}
+        described = {name: value for name, value in zip(_STACK_LABELS.values(), key, strict=True) if value}
         columns.append(Column({"GPU": "no GPU", **described}, tuple(by_stack[key])))
     return Report(
         tuple(columns), tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems)
@@ -116,7 +120,9 @@ def gather(folders: Sequence[Path], place: Path | None) -> Report:
 
 
 def _change(old: Column, new: Column) -> Change:
-    pairs = {name: (old.stack.get(name, "none"), new.stack.get(name, "none")) for name in _FIELDS.values()}
+    pairs = {
+        name: (old.stack.get(name, "none"), new.stack.get(name, "none")) for name in _STACK_LABELS.values()
+    }
     return Change(
         str(old),
         str(new),
@@ -136,7 +142,7 @@ def _differences(old: Column, new: Column) -> Iterator[str]:
         measured = _measurements(later[fault])
         for (group, label, unit), before in _measurements(entries).items():
             after = measured.get((group, label, unit), before)
-            if max(before, after) > _NOTABLE * min(before, after):
+            if max(before, after) > _NOTABLE_FACTOR * min(before, after):
                 change = f"{charts.quantity(before, unit)} → {charts.quantity(after, unit)}"
                 yield f"{name}, {group}, {label}: {change}"
 

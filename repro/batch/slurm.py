@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from repro import records
-from repro.batch import running
-from repro.batch.jobs import RECORD, Job, Order
+from repro.batch import runner
+from repro.batch.jobs import RECORD, Job, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -32,27 +32,31 @@ def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -
     return slurm
 
 
-def run(slurm: Any, orders: Sequence[Order], timeout: float) -> Iterator[tuple[Order, Job]]:
-    """Gives each job as it ends. Closing it cancels the rest."""
+def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+    """Yield each job as it ends. Closing the generator cancels the rest."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
     try:
-        submitted = slurm.map_array(running.run, orders, [None] * len(orders), [timeout] * len(orders))
+        submitted = slurm.map_array(
+            runner.run, planned_jobs, [None] * len(planned_jobs), [timeout] * len(planned_jobs)
+        )
     except FailedJobError as error:
         raise ValueError(f"Slurm refused the jobs: {error}. See --gpus and --sbatch") from None
-    waiting = list(zip(orders, submitted, strict=True))
+    waiting = list(zip(planned_jobs, submitted, strict=True))
     try:
         while waiting:
             time.sleep(1)
-            for order, task in [pair for pair in waiting if pair[1].done()]:
-                waiting.remove((order, task))
+            for planned, task in [pair for pair in waiting if pair[1].done()]:
+                waiting.remove((planned, task))
                 try:
                     job = task.result()
                 except UncompletedJobError as error:
-                    job = Job(order.notebook.stem, json.dumps(order.parameters), "failed", str(error).strip())
-                    if not order.finished():  # an earlier run's result stays
-                        records.save(job, order.folder / RECORD)
-                yield order, job
+                    job = Job(
+                        planned.notebook.stem, json.dumps(planned.parameters), "failed", str(error).strip()
+                    )
+                    if not planned.finished():  # an earlier run's result stays
+                        records.save(job, planned.folder / RECORD)
+                yield planned, job
     finally:
         for _, task in waiting:
             task.cancel(check=False)

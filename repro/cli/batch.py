@@ -56,16 +56,16 @@ def run(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with reading_arguments():
         with warnings.catch_warnings(record=True) as notes:
-            orders = jobs.plan(*_split(arguments or ()), grid, out)
+            planned_jobs = jobs.plan(*_split(arguments or ()), grid, out)
         for note in notes:
             errors.print(f"note: {note.message}", style="yellow", soft_wrap=True)
         if sbatch and not slurm:
             raise ValueError("--sbatch needs --slurm")
         executor = cluster.executor(out, timeout, gpus, _sbatch_options(sbatch or ())) if slurm else None
         out.mkdir(parents=True, exist_ok=True)
-    done = [(order, job) for order in orders if not again and (job := order.finished())]
-    finished = {order.folder for order, _ in done}
-    missing = [order for order in orders if order.folder not in finished]
+    done = [(planned, job) for planned in planned_jobs if not again and (job := planned.finished())]
+    finished = {planned.folder for planned, _ in done}
+    missing = [planned for planned in planned_jobs if planned.folder not in finished]
     errors.print(f"{len(missing)} to run, {len(done)} done before", style="dim")
     ended = []
     try:
@@ -76,11 +76,11 @@ def run(
                 else local.run(missing, timeout)
             )
             with contextlib.closing(queue), errors.status("running"):
-                for order, job in itertools.chain(done, queue):
+                for planned, job in itertools.chain(done, queue):
                     ended.append(job)
-                    _print_job(f"[{len(ended)}/{len(orders)}]", job, order.folder / jobs.PAGE)
+                    _print_job(f"[{len(ended)}/{len(planned_jobs)}]", job, planned.folder / jobs.PAGE)
     except KeyboardInterrupt:
-        errors.print(f"Stopped after {len(ended)} of {len(orders)}. The same command does the rest.")
+        errors.print(f"Stopped after {len(ended)} of {len(planned_jobs)}. The same command does the rest.")
         raise typer.Exit(130) from None
     _finish(
         any(job.error for job in ended), [] if ignore_verdicts else [r for job in ended for r in job.results]

@@ -1,4 +1,4 @@
-"""The process that runs one notebook through papermill: ``python -m repro.batch.executing ORDER``."""
+"""The process that runs one notebook through papermill: ``python -m repro.batch.papermill_process JSON``."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from repro.records import write_atomically
 from repro.records.files import NO_ROOM
 
 
-class _Atomic(LocalHandler):
-    """papermill saves after every cell, and a kill must not tear that file."""
+class _AtomicWriter(LocalHandler):
+    """papermill saves after every cell, and a kill must not leave that file half written."""
 
     def write(self, text: str, path: str) -> None:
         write_atomically(path.removeprefix("atomic://"), text)
@@ -28,7 +28,7 @@ class _Atomic(LocalHandler):
 
 def _kernel_manager(folder: str) -> type[AsyncKernelManager]:
     class Manager(AsyncKernelManager):
-        """This interpreter, over local sockets: kernels that start together can race for ports."""
+        """Starts this interpreter, on Unix sockets: kernels that start together race for TCP ports."""
 
         def __init__(self, **options: Any) -> None:
             super().__init__(**options, transport="ipc", ip=os.path.join(folder, "kernel"))
@@ -39,14 +39,14 @@ def _kernel_manager(folder: str) -> type[AsyncKernelManager]:
 
 
 def _end_with_parent() -> None:
-    os.read(0, 1)  # nothing is ever written
+    os.read(0, 1)  # the parent never writes, so this returns only when it has died
     kill_marked(os.environ[MARK])
     os._exit(1)
 
 
 def main(notebook: str, output: str, parameters: dict[str, Any]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    papermill_io.register("atomic://", _Atomic())
+    papermill_io.register("atomic://", _AtomicWriter())
     with tempfile.TemporaryDirectory() as folder:
         papermill.execute_notebook(
             notebook,

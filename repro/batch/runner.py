@@ -14,7 +14,7 @@ import nbformat
 
 from repro import records
 from repro.batch import job_page
-from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, Job, Order
+from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, Job, PlannedJob
 from repro.process.command import Finished, run_command
 from repro.records import RecordError, Result
 from repro.records.files import NO_ROOM, RESULT_MIME_TYPE
@@ -23,16 +23,18 @@ from repro.records.files import NO_ROOM, RESULT_MIME_TYPE
 _UNFINISHED = "unfinished-"
 
 
-def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | None = None) -> Job | None:
-    """``gpu`` None keeps the inherited ones. A job that is stopped leaves no record, and gives None."""
-    order.folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: order.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
+def run(
+    planned: PlannedJob, gpu: str | None, timeout: float, stop: threading.Event | None = None
+) -> Job | None:
+    """With ``gpu`` None the job sees this process's GPUs. A stopped job leaves no record and returns None."""
+    planned.folder.mkdir(parents=True, exist_ok=True)
+    drafts = {name: planned.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
     drafts[NOTEBOOK].unlink(missing_ok=True)
     start = time.monotonic()
-    process = _execute(order, drafts[NOTEBOOK], gpu, timeout, stop or threading.Event())
+    process = _execute(planned, drafts[NOTEBOOK], gpu, timeout, stop or threading.Event())
     seconds = round(time.monotonic() - start, 1)
-    for torn in order.folder.glob(".*.tmp"):
-        torn.unlink()
+    for leftover in planned.folder.glob(".*.tmp"):
+        leftover.unlink()
     if stop and stop.is_set() and not process.ok:
         return None
     if process.status in NO_ROOM:
@@ -43,17 +45,19 @@ def run(order: Order, gpu: str | None, timeout: float, stop: threading.Event | N
     used = os.environ.get("CUDA_VISIBLE_DEVICES", "") if gpu is None else gpu
     results, error = _outcome(notebook, process)
     status: Any = "timed out" if process.status is None else "failed" if error else "done"
-    job = Job(order.notebook.stem, json.dumps(order.parameters), status, error, used, seconds, results)
+    job = Job(planned.notebook.stem, json.dumps(planned.parameters), status, error, used, seconds, results)
     records.write_atomically(drafts[PAGE], job_page.render(notebook, job))
     records.save(job, drafts[RECORD])
     for name, draft in drafts.items():
-        draft.replace(order.folder / name)
+        draft.replace(planned.folder / name)
     return job
 
 
-def _execute(order: Order, output: Path, gpu: str | None, timeout: float, stop: threading.Event) -> Finished:
-    arguments = {"notebook": str(order.notebook), "output": str(output), "parameters": order.parameters}
-    command = [sys.executable, "-m", "repro.batch.executing", json.dumps(arguments)]
+def _execute(
+    planned: PlannedJob, output: Path, gpu: str | None, timeout: float, stop: threading.Event
+) -> Finished:
+    arguments = {"notebook": str(planned.notebook), "output": str(output), "parameters": planned.parameters}
+    command = [sys.executable, "-m", "repro.batch.papermill_process", json.dumps(arguments)]
     variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
     return run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
 
