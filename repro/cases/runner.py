@@ -43,7 +43,7 @@ def stack_of(child: Child, device: str) -> Stack:
 
 
 def failure(reply: Reply) -> Trial:
-    """The trial of a job that gave no answer."""
+    """The ``Trial`` for a job that raised, crashed, timed out or ran out of memory."""
     status = _STATUS[reply.ending]
     if status is Status.REFUSED and reply.stage != "call":
         status = Status.NOT_RUN
@@ -58,7 +58,7 @@ def run_trial(
     timeout: float = TIMEOUT,
     **options: Any,
 ) -> Trial:
-    """The options are those of ``trial.observe``."""
+    """Run one trigger or control in the child. ``options`` are passed to ``trial.observe``."""
     if isinstance(setup, PencilSetup):
         reply = child.call("repro.cases.narrowed:run", setup, timeout, timeout=2 * timeout)
         return reply.value[0] if reply.ok else failure(reply)

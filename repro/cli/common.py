@@ -35,7 +35,7 @@ def refuse(problem: object) -> NoReturn:
 
 @contextmanager
 def reading_arguments() -> Iterator[None]:
-    """In here, a ``ValueError`` or an ``OSError`` is the user's mistake and gets no traceback.
+    """Report a ``ValueError`` or an ``OSError`` from this block as wrong usage, with no traceback.
 
     A full disk gets none either, but is a failure and not wrong usage.
     """

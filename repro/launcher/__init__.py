@@ -18,7 +18,7 @@ VARIABLE = "REPRO_WATCH"  # read by sitecustomize.py, in a folder of its own bes
 
 
 def run(arguments: Sequence[str], watcher: str, options: Mapping[str, Any]) -> tuple[int, list[Summary]]:
-    """``python ARGUMENTS`` under "guard" or "audit". Gives its status, and each process's summary."""
+    """Run ``python ARGUMENTS`` under "guard" or "audit". Return its status and each process's summary."""
     with tempfile.TemporaryDirectory(prefix="repro-") as folder:
         path = [str(Path(__file__).with_name("startup")), *filter(None, [os.environ.get("PYTHONPATH")])]
         order = json.dumps({"watcher": watcher, "options": options, "folder": folder})

@@ -1,4 +1,4 @@
-"""Before any data moves, all ranks learn whether each can go on. So an error on one is an error on all."""
+"""A check that all ranks make before data moves, so that an error on one rank raises on all of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _KINDS = (TypeError, ValueError, RuntimeError)
 
 
 def agreed(world: World, prepare: Callable[[], tuple[str, T]]) -> T:
-    """``prepare`` gives a description, which must be the same on all ranks, and this rank's value."""
+    """Run ``prepare``, which returns a description and a value. The descriptions must match on all ranks."""
     if world.size == 1:
         return prepare()[1]
     problem: Exception | None = None

@@ -1,4 +1,4 @@
-"""The one checked narrowing, for whatever is handed to a 32-bit argument."""
+"""The range check for every value that is passed to a 32-bit argument."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Who holds which part of the array, and who sends what to whom. Python's integers never wrap."""
+"""Which part of the array each rank holds, and which blocks it exchanges."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def check_pencil(pencil: object) -> None:
 
 
 def share(size: int, parts: int, index: int) -> slice:
-    """The first parts take the remainder."""
+    """Part ``index`` of ``size`` elements that are cut into ``parts``. The first parts take the remainder."""
     each, extra = divmod(size, parts)
     start = index * each + min(index, extra)
     return slice(start, start + each + (index < extra))
@@ -59,7 +59,7 @@ class Geometry:
         ]
 
     def partners(self, source: str, target: str, rank: int) -> list[int]:
-        """Those who exchange blocks between two neighbouring pencils."""
+        """The ranks that this one exchanges blocks with, in a transpose from ``source`` to ``target``."""
         return [rank] if source == target else self.line(rank, 0 if "x" in (source, target) else 1)
 
     def block(self, pencil: str, rank: int, other_pencil: str, other_rank: int) -> Box:
@@ -71,7 +71,7 @@ class Geometry:
         return tuple(parts)
 
     def largest_block(self, source: str, target: str, rank: int) -> int:
-        """Among a rank's partners, in elements."""
+        """The number of elements in the largest block that this rank's partners exchange."""
         first = self.partners(source, target, rank)[0]
         return math.prod(shape_of(self.block(source, first, target, first)))
 

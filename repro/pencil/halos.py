@@ -52,7 +52,7 @@ def _prepare(transport: Transport, shift: Shift) -> Callable[[], None]:
 
 def prepare(transport: Transport, all_: Iterator[Shift]) -> Callable[[], None]:
     listed = list(all_)
-    for shift in listed:  # only to take the largest workspace before the ranks agree
+    for shift in listed:  # allocate the largest workspace now, so that a failure reaches all ranks
         _prepare(transport, shift)
 
     def run() -> None:

@@ -30,7 +30,7 @@ class Layout:
     padding: tuple[int, ...]  # unused elements at the end of each axis
 
     def strides(self, shape: Sequence[int]) -> tuple[tuple[int, ...], int]:
-        """Those of a pencil of that shape, and the elements that it takes."""
+        """The strides of a pencil of this shape, and the number of elements of storage that it needs."""
         padded = [size + extra for size, extra in zip(shape, self.padding, strict=True)]
         return TensorSpec.dense(padded, "", self.order).strides, math.prod(padded)
 

@@ -20,7 +20,7 @@ def prepare(
     target: str,
     order: tuple[int, ...],
 ) -> Callable[[], None]:
-    """Takes the memory, and gives the function that moves the data. Blocks travel in ``order``."""
+    """Allocate the buffers, and return the function that moves the data. ``order`` is a block's layout."""
     rank = transport.world.rank
     partners = geometry.partners(source, target, rank)
     sends = {peer: local[geometry.block(source, rank, target, peer)].permute(order) for peer in partners}

@@ -20,7 +20,7 @@ class Workspace:
         return 0 if self._memory is None else self._memory.nbytes
 
     def take(self, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
-        """Runs of so many bytes, one after another. They last until the next call."""
+        """Consecutive byte buffers of these sizes. They are valid until the next call."""
         if self._memory is None or self._memory.device != device or self.nbytes < sum(sizes):
             self._memory = None  # frees the old one first
             with torch.inference_mode(False):
@@ -38,7 +38,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def move(source: Tensor, out: Tensor) -> None:
-    """With our permute kernel, where it is built."""
+    """Copy ``source`` to ``out``, with our permute kernel where it is built."""
     if source.device != out.device:  # torch's copy between devices can lose a pending conjugation
         source = source.resolve_conj().resolve_neg().to(out.device)
     if source.numel() and native.available(out.device):

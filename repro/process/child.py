@@ -1,4 +1,4 @@
-"""Run functions in a child process, under a time limit. A dead child is a reply, not an exception.
+"""Run functions in a child process, under a time limit. A crash comes back as a ``Reply``.
 
 Importing torch takes seconds, so a supervisor does that once, never touches CUDA, and forks a
 worker. One worker serves many jobs. It is replaced after a job has killed it, hung it or broken
@@ -124,7 +124,7 @@ class Child:
             self._supervisor = subprocess.Popen(
                 [*map(str, command), str(theirs.fileno()), json.dumps(own_path), *self._preload],
                 env={**os.environ, **self.environment.variables},
-                stdin=subprocess.PIPE,  # never written: its end tells the worker that we are gone
+                stdin=subprocess.PIPE,  # never written: the worker exits when it closes
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 pass_fds=[theirs.fileno()],

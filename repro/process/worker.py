@@ -25,7 +25,7 @@ _parent: Connection | None = None
 
 
 def call_pickled(job: bytes) -> Any:
-    """For a function that has no module of its own, such as a notebook's."""
+    """Call a pickled function with its arguments. A notebook's functions have no module to import."""
     function, args = pickle.loads(job)
     return function(*args)
 
@@ -116,7 +116,7 @@ def _context_works() -> bool:
 
 
 def _release_memory() -> None:
-    """An idle child leaves the GPU's memory to the next job, or to another child."""
+    """Free cached GPU memory after a job, so that the next job or another child can use it."""
     if (cuda := _cuda_in_use()) and _context_works():
         cuda.empty_cache()
         if cuda.memory_reserved() > 2**28:  # collecting takes longer than a small job

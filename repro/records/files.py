@@ -67,7 +67,7 @@ def load(kind: type[T], path: str | Path) -> T:
 
 
 def write_atomically(path: str | Path, content: str | bytes) -> Path:
-    """Readers see the old file or the new one. Missing folders are made."""
+    """Write a file so that readers see either the old content or the new. Missing folders are created."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -1,4 +1,4 @@
-"""Which toolkit, driver and GPU code fit which GPU. Whatever is not in a table is unknown."""
+"""Which toolkit, driver and GPU code fit which GPU. What no table lists is reported as unknown."""
 
 from __future__ import annotations
 

@@ -67,7 +67,7 @@ def _repair_import(stack: Stack, error: str) -> str | None:
 
 
 def _uv(stack: Stack, requirement: str, build: str) -> str:
-    """uv knows where each build of torch is published, which pip has to be told."""
+    """The command that installs a build such as "cu126". uv knows its index, which pip would need."""
     python = stack.executable or "python"
     install = [python, "-m", "uv", "pip", "install", "--reinstall", "--torch-backend", build, requirement]
     return f"{_pip(stack, 'uv')} && {shlex.join(install)}"

@@ -1,4 +1,4 @@
-"""Questions put straight to the NVIDIA driver and the dynamic loader, for when torch cannot answer."""
+"""Direct queries of the NVIDIA driver and the dynamic loader, which work even where torch does not."""
 
 from __future__ import annotations
 

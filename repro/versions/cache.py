@@ -1,4 +1,4 @@
-"""The versions at hand: downloaded, registered, or already installed on this machine.
+"""The versions that are available: downloaded, registered, or already installed on this machine.
 
 Each entry is a folder with a ``library.json``. It is put together under a hidden name and a lock,
 then renamed, so an entry that exists is whole.
@@ -32,7 +32,7 @@ FORMAT = 1
 def resolve(
     kind: str, version: str | os.PathLike[str], *, download: bool = False, cuda: int | None = None
 ) -> Library:
-    """The newest library at hand whose version starts with ``version``, or the one in that folder.
+    """The newest available library whose version starts with ``version``, or the one in that folder.
 
     Only ``download=True`` uses the network. ``cuda`` is the major version of CUDA that a cuDNN
     must be built for; with none, any will do.

@@ -25,7 +25,7 @@ class Source:
 
     @classmethod
     def of_file(cls, name: str, architecture: str, *macros: str) -> Source:
-        """One of kernels/, with the GEMM's headers."""
+        """A file from the kernels/ folder, with the GEMM's headers."""
         headers = {header: (native.sources() / header).read_text() for header in _HEADERS}
         options = ("--std=c++17", f"--gpu-architecture={architecture}", *(f"-D{macro}" for macro in macros))
         return cls((Path(__file__).with_name("kernels") / name).read_text(), options, headers)
@@ -51,7 +51,7 @@ class Compiled:
 
 
 class Compilers:
-    """The wanted versions that can be had, and the newest at hand.
+    """The requested versions of NVRTC that are available, plus the newest on this machine.
 
     ``compiled`` is a folder that ``save_to`` has filled on another machine. A compiler here comes first.
     """

@@ -25,7 +25,7 @@ class Listing:
 
     @property
     def reusing(self) -> int:
-        """Products that keep an operand in the reuse cache for the next."""
+        """The number of HMMA instructions that keep an operand in the reuse cache for the next."""
         return sum("HMMA" in line and ".reuse" in line for line in self.loop)
 
 
@@ -46,7 +46,7 @@ def disassemble(cubin: bytes, nvdisasm: str) -> Listing:
 
 
 def read(text: str) -> Listing:
-    """The main loop is the backward branch that spans the most products."""
+    """The main loop is the backward branch that spans the most HMMA instructions."""
     instructions: list[str] = []
     labels: dict[str, int] = {}
     loops: list[list[str]] = [[]]

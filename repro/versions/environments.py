@@ -28,7 +28,7 @@ def torch_cuda(python: str | os.PathLike[str] | None = None) -> int | None:
 
 
 def loading(environment: Environment, library: Library, *, skip_check: bool = True) -> Environment:
-    """torch refuses a cuDNN older than its own, the usual one to test, unless its check is skipped."""
+    """The environment with this library loaded. ``skip_check`` lets torch accept an older cuDNN."""
     return replace(
         environment, variables={**environment.variables, **library.environment(skip_check=skip_check)}
     )

@@ -1,4 +1,4 @@
-"""What a transport is, and the part that all those with plain messages share."""
+"""The base classes: a ``World`` of ranks, and a ``Transport`` that packs blocks and sends them in rounds."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 PIECE_BYTES = 2**22
 
 Blocks = Mapping[int, Tensor]  # by rank
-Due = Mapping[int, tuple[Tensor, Tensor]]  # by rank, one round's piece and the room to pack it in
+Pieces = Mapping[int, tuple[Tensor, Tensor]]  # by rank, one round's piece and the buffer to pack it in
 
 
 class LostRank(RuntimeError):
@@ -26,13 +26,13 @@ class LostRank(RuntimeError):
 
 
 class World:
-    """The ranks that were started together. By itself, a process that was started alone."""
+    """The ranks that were started together. This base class is a single process."""
 
     rank, size, timeout = 0, 1, math.inf
     shares_memory = False
 
     def maxima(self, values: Sequence[int]) -> list[int]:
-        """Element by element, over all ranks."""
+        """The elementwise maximum of ``values`` over all ranks."""
         return list(values)
 
     def gather(self, value: Any) -> list[Any]:
@@ -47,12 +47,12 @@ class Exchange:
     receives: Blocks
     own: tuple[Tensor, Tensor] | None = None  # a block that stays on this rank, and where it goes
     aliased: bool = False  # what is written may overlap what is read
-    partners: Sequence[int] = ()  # if each of these ranks has a block for each
+    partners: Sequence[int] = ()  # set for an all-to-all exchange among these ranks
     largest_bytes: int = 0  # of those blocks
 
 
 class Transport:
-    """Moves blocks as messages. A subclass posts them; alone, there are none to post."""
+    """Moves blocks as messages. Subclasses post them; this class serves a single rank."""
 
     def __init__(self, world: World, device: torch.device, workspace: Workspace) -> None:
         self.world, self.workspace = world, workspace
@@ -67,11 +67,11 @@ class Transport:
         """All ranks call this before each exchange, once they have agreed on it."""
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
-        """Start these messages, and give the function that waits for them."""
+        """Start these messages, and return the function that waits for them."""
         return lambda: None
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
-        """Take the memory, and give the function that moves the data."""
+        """Allocate the buffers, and return the function that moves the data."""
         sends, receives = (
             {p: b for p, b in blocks.items() if b.numel()} for blocks in (exchange.sends, exchange.receives)
         )
@@ -79,8 +79,8 @@ class Transport:
         # Aliased blocks are all packed before anything is written. They still travel in the same pieces.
         early = [*sends.values(), *(own[:1] if own else ())] if exchange.aliased else []
         sizes = [block.nbytes for block in early]
-        sizes += [0 if exchange.aliased else self._room(block) for block in sends.values()]
-        sizes += [self._room(block) for block in receives.values()]
+        sizes += [0 if exchange.aliased else self._packing_bytes(block) for block in sends.values()]
+        sizes += [self._packing_bytes(block) for block in receives.values()]
         rooms = self.workspace.take(sizes, self.device)
         copies = [shaped(rooms.pop(0), block) for block in early]
         if exchange.aliased:
@@ -96,7 +96,9 @@ class Transport:
             rounds = max((len(pieces) for pieces, _ in (*outgoing.values(), *incoming.values())), default=1)
             for index in range(rounds):
                 self._round(
-                    _due(outgoing, index), _due(incoming, index), own if index == rounds - 1 else None
+                    _pieces_of_round(outgoing, index),
+                    _pieces_of_round(incoming, index),
+                    own if index == rounds - 1 else None,
                 )
 
         return run
@@ -105,7 +107,7 @@ class Transport:
         """Whether ``post`` takes a block with these strides."""
         return block.is_contiguous()
 
-    def _travels_as_it_is(self, block: Tensor) -> bool:
+    def _needs_no_packing(self, block: Tensor) -> bool:
         return (
             block.device == self.device and not (block.is_conj() or block.is_neg()) and self.can_send(block)
         )
@@ -117,17 +119,17 @@ class Transport:
             return block.split(PIECE_BYTES // each)
         return [piece for part in block for piece in self._pieces(part)]
 
-    def _room(self, block: Tensor) -> int:
-        return 0 if self._travels_as_it_is(block) else self._pieces(block)[0].nbytes
+    def _packing_bytes(self, block: Tensor) -> int:
+        return 0 if self._needs_no_packing(block) else self._pieces(block)[0].nbytes
 
-    def _round(self, outgoing: Due, incoming: Due, own: tuple[Tensor, Tensor] | None) -> None:
-        def wires(due: Due) -> Due:
+    def _round(self, outgoing: Pieces, incoming: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
+        def with_buffers(due: Pieces) -> Pieces:
             return {
                 peer: (piece, shaped(room, piece) if room.numel() else piece)
                 for peer, (piece, room) in due.items()
             }
 
-        sends, receives = wires(outgoing), wires(incoming)
+        sends, receives = with_buffers(outgoing), with_buffers(incoming)
         for piece, wire in sends.values():
             if wire is not piece:
                 move(piece, wire)
@@ -140,7 +142,7 @@ class Transport:
                 move(wire, piece)
 
 
-def _due(plan: Mapping[int, tuple[Sequence[Tensor], Tensor]], index: int) -> Due:
+def _pieces_of_round(plan: Mapping[int, tuple[Sequence[Tensor], Tensor]], index: int) -> Pieces:
     return {peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)}
 
 

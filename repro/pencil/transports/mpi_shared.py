@@ -12,7 +12,7 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from repro.pencil.transports.base import Due
+from repro.pencil.transports.base import Pieces
 from repro.pencil.transports.mpi import SLOT_BYTES, PointToPoint, communicator
 from repro.pencil.workspace import move, shaped
 
@@ -23,7 +23,7 @@ _NOTHING = [None, 0, MPI.BYTE]
 
 @functools.cache
 def _window() -> tuple[MPI.Win, list[Tensor]]:
-    """And each rank's slot. The first call is collective."""
+    """The shared window, and each rank's slot in it. The first call is collective."""
     window = MPI.Win.Allocate_shared(SLOT_BYTES + _LINE, comm=communicator())
     window.Lock_all(MPI.MODE_NOCHECK)
     memories = [window.Shared_query(rank)[0] for rank in range(communicator().size)]
@@ -40,12 +40,12 @@ class SharedWindow(PointToPoint):
     def connect(self) -> None:
         _window()
 
-    def _room(self, block: Tensor) -> int:
+    def _packing_bytes(self, block: Tensor) -> int:
         return 0
 
-    def _round(self, outgoing: Due, incoming: Due, own: tuple[Tensor, Tensor] | None) -> None:
+    def _round(self, outgoing: Pieces, incoming: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
         (window, slots), world = _window(), self.world
-        # By how far apart two ranks are. All take those distances in rising order, so none waits in a circle.
+        # Peers are served in order of their distance in rank, the same on all ranks, which avoids deadlock.
         sends = {(peer - world.rank) % world.size: piece for peer, (piece, _) in outgoing.items()}
         receives = {(world.rank - peer) % world.size: piece for peer, (piece, _) in incoming.items()}
         for distance in sorted({*sends, *receives}):

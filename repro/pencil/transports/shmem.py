@@ -19,7 +19,7 @@ from repro.pencil.workspace import Workspace
 
 
 class _Symmetric(Workspace):
-    """One for the process, as only all ranks together can free it. Taking from it is collective."""
+    """The process's one symmetric workspace. Allocating and freeing it are collective."""
 
     world: World
 
