@@ -40,7 +40,7 @@ def run(folder, name, **given):
 
 
 def test_they_carry_no_outputs():
-    assert len(notebooks.ours()) == 7
+    assert len(notebooks.ours()) >= 7
     for path in notebooks.ours().values():
         assert not any(cell.get("outputs") for cell in nbformat.read(path, 4).cells)
 

@@ -1,17 +1,22 @@
 """What the notebooks say on a GPU, from recorded answers, and what they say when they cannot run."""
 
-from pathlib import Path
+import base64
+import runpy
 
+import nbformat
 import pytest
 import torch
 
+from repro import records
 from repro.articles import conv3d, pencils
 from repro.batch import notebooks
+from repro.batch.jobs import Job
 from repro.cases import catalogue
 from repro.pencil import launcher
 from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, replay
+from tests.commands import ROOT
 
-RELEASED = Path(__file__).parents[1] / "release/c7bc735/notebooks"
+RELEASED = ROOT / "tests/release/c7bc735/notebooks"
 
 
 @pytest.fixture
@@ -65,6 +70,16 @@ def test_01_clears_a_stack_only_with_a_call_that_can_trigger_the_fault(
 ):
     done = run_each("01_cudnn_conv3d", H100, **parameters)
     assert done.verdicts == [verdict] and sentence in done.text
+
+
+def test_the_manual_s_picture_comes_from_an_affected_run_of_01(run, tmp_path):
+    error_map = runpy.run_path(ROOT / "docs/rebuild_recorded.py")["error_map"]
+    done, job = run("01_cudnn_conv3d", OLD_CUDNN), tmp_path / "01_cudnn_conv3d-1"
+    records.write_atomically(job / "notebook.ipynb", nbformat.writes(done.notebook))
+    records.save(Job("01_cudnn_conv3d", "{}", "done"), job / "job.json")
+    assert error_map(tmp_path) is None
+    records.save(Job("01_cudnn_conv3d", "{}", "done", results=done.results), job / "job.json")
+    assert [error_map(tmp_path)] == [base64.b64decode(each) for each in done.outputs("image/png")]
 
 
 def test_01_without_a_gpu_shows_the_shape(run, monkeypatch):
