@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from repro import pencil
     from repro.intercept import audit, guard
     from repro.ops import (
+        Cut,
+        Operator,
         conv1d,
         conv2d,
         conv3d,
@@ -22,12 +24,15 @@ if TYPE_CHECKING:
         linear,
         matmul,
         permute,
+        register,
         transpose,
+        verify,
     )
-    from repro.oracle import verify
     from repro.system.loaded import stack
 
 __all__ = [
+    "Cut",
+    "Operator",
     "audit",
     "conv1d",
     "conv2d",
@@ -41,6 +46,7 @@ __all__ = [
     "matmul",
     "pencil",
     "permute",
+    "register",
     "stack",
     "transpose",
     "verify",
@@ -51,7 +57,6 @@ _HOMES = {
     "audit": "repro.intercept",
     "guard": "repro.intercept",
     "stack": "repro.system.loaded",
-    "verify": "repro.oracle",
 }
 
 

@@ -4,6 +4,7 @@
 
 #include "binding/exports.h"
 #include "binding/launch.h"
+#include "binding/ops.h"
 #include "conv/general.h"
 #include "conv/halo/emulate.h"
 #include "conv/product.h"
@@ -87,27 +88,12 @@ void check_writable(const Tensor& x, const Tensor& w, const Tensor& y, int64_t p
     at::assert_no_overlap(out, written(x, w, y, (pass + other) % 3));
 }
 
-void conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
-          int64_t pass, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
-          bool tf32, int64_t tier) {
-  const Tensor bias = contiguous(any_bias);
-  const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32);
-  if (written(x, w, y, pass).numel() == 0) return;
-  check_writable(x, w, y, pass);
-  if (x.is_cpu()) return conv_cpu(params);
-  Launch launch(x, tier);
-  const ConvPlan plan = plan_conv(params, launch.device());
-  plan.kernel->launch(params, launch.device(), launch.workspace(plan.workspace), launch.stream());
-}
-
-std::pair<std::string, int64_t> conv_kernel(const Tensor& x, const Tensor& w, const Tensor& y,
-                                            const std::optional<Tensor>& bias, int64_t pass,
-                                            const Ints& stride, const Ints& padding, const Ints& dilation,
-                                            int64_t groups, bool tf32, int64_t tier) {
+ConvPlan plan_for(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& bias,
+                  int64_t pass, const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups,
+                  bool tf32, int64_t tier) {
   const ConvParams params =
       describe(x, w, y, contiguous(bias), pass, stride, padding, dilation, groups, tf32);
-  const ConvPlan plan = plan_conv(params, x.is_cuda() ? Launch(x, tier).device() : model_device(tier));
-  return {plan.kernel->name, plan.workspace};
+  return plan_conv(params, x.is_cuda() ? Launch(x, tier).device() : model_device(tier));
 }
 
 void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const Ints& stride,
@@ -134,14 +120,25 @@ const Exports exports([](py::module_& m) {
       "emulate_conv", &emulate_conv,
       "Follows an H100's tensor-core kernel on CPU tensors, thread by thread; false if none takes the call. "
       "The last argument picks among the tilings, and 0 is the planned one.");
-  m.def("conv_kernel", &conv_kernel,
-        "The CUDA kernel that `conv` would run with these arguments, and its workspace in bytes. "
-        "For tensors that are not on a GPU, it is the one for an H100.");
+  define_plan_queries(m, "conv", &plan_for);
   m.def("conv_forward_int32", &conv_forward_int32, py::call_guard<py::gil_scoped_release>(),
         "A model of a faulty library: the CPU kernel, with its byte offsets into x kept in 32 bits.");
 });
 
 }  // namespace
+
+void conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
+          int64_t pass, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
+          bool tf32, int64_t tier) {
+  const Tensor bias = contiguous(any_bias);
+  const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32);
+  if (written(x, w, y, pass).numel() == 0) return;
+  check_writable(x, w, y, pass);
+  if (x.is_cpu()) return conv_cpu(params);
+  Launch launch(x, tier);
+  const ConvPlan plan = plan_conv(params, launch.device());
+  plan.kernel->launch(params, launch.device(), launch.workspace(plan.workspace), launch.stream());
+}
 
 TORCH_LIBRARY_FRAGMENT(repro_native, m) {
   m.def(

@@ -1,10 +1,10 @@
 // torch.ops.repro_native.gemm: checks a call against gemm/params.h and runs it.
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "binding/exports.h"
 #include "binding/launch.h"
+#include "binding/ops.h"
 #include "gemm/strategy.h"
 
 namespace repro::binding {
@@ -39,6 +39,29 @@ GemmParams describe(const Tensor& a, const Tensor& b, const Bias& bias, const Te
   return params;
 }
 
+GemmPlan plan_for(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
+                  int64_t tier) {
+  return plan_gemm(describe(a, b, bias, out, tf32),
+                   a.is_cuda() ? Launch(a, tier).device() : model_device(tier));
+}
+
+void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
+                  int64_t tier, int64_t extent, int64_t packed_bytes) {
+  TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
+  TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent,
+                    "; expected a positive multiple of 256");
+  run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device(tier), {extent, packed_bytes}));
+}
+
+const Exports exports([](py::module_& m) {
+  define_plan_queries(m, "gemm", &plan_for);
+  m.def("emulate_gemm", &emulate_gemm,
+        "Follows an H100's slabs, repacking and schedule on CPU tensors. After the arguments of `gemm` come "
+        "the limits of a slab: its longest extent, and its repacked bytes.");
+});
+
+}  // namespace
+
 void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32, int64_t tier) {
   const GemmParams params = describe(a, b, bias, out, tf32);
   if (out.numel() == 0) return;
@@ -53,54 +76,6 @@ void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out,
   launch_gemm(strategy, launch.device(), launch.workspace(strategy.workspace()), launch.stream());
 #endif
 }
-
-bool is_ordinary(const Tensor& x, const Tensor& like) {
-  return x.scalar_type() == like.scalar_type() && x.device() == like.device() && x.numel() > 0 &&
-         !x.is_neg() && !x._is_zerotensor();
-}
-
-std::optional<Tensor> simple_product(const Tensor& a, const Tensor& b, const Bias& bias, bool tf32,
-                                     int64_t tier) {
-  const bool rows_merge = a.dim() == 2 || (a.dim() > 2 && a.is_contiguous());
-  if (!rows_merge || b.dim() != 2 || a.size(-1) != b.size(0) || !is_ordinary(a, a) || !is_ordinary(b, a))
-    return {};
-  if (bias && (bias->sizes() != b.sizes().slice(1) || !is_ordinary(*bias, a))) return {};
-  at::DimVector shape(a.sizes());
-  shape.back() = b.size(1);
-  const Tensor out = at::empty(shape, a.options());
-  const auto matrix = [](const Tensor& x) { return x.dim() == 2 ? x : x.flatten(0, -2); };
-  gemm(matrix(a), b, bias, matrix(out), tf32, tier);
-  return out;
-}
-
-std::pair<std::string, int64_t> gemm_kernel(const Tensor& a, const Tensor& b, const Bias& bias,
-                                            const Tensor& out, bool tf32, int64_t tier) {
-  const GemmPlan plan =
-      plan_gemm(describe(a, b, bias, out, tf32), a.is_cuda() ? Launch(a, tier).device() : model_device(tier));
-  return {plan.kernel, plan.workspace};
-}
-
-void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
-                  int64_t tier, int64_t extent, int64_t packed_bytes) {
-  TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
-  TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent,
-                    "; expected a positive multiple of 256");
-  run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device(tier), {extent, packed_bytes}));
-}
-
-const Exports exports([](py::module_& m) {
-  m.def("simple_product", &simple_product, py::call_guard<py::gil_scoped_release>(),
-        "`a @ b + bias` for one matrix b, with no trip through Python or the dispatcher, which take longer "
-        "than a product of 2048 cubed does. None for any other call, valid or not.");
-  m.def("gemm_kernel", &gemm_kernel,
-        "The CUDA kernel that `gemm` would run with these arguments, and its workspace in bytes. "
-        "For tensors that are not on a GPU, it is the one for an H100.");
-  m.def("emulate_gemm", &emulate_gemm,
-        "Follows an H100's slabs, repacking and schedule on CPU tensors. After the arguments of `gemm` come "
-        "the limits of a slab: its longest extent, and its repacked bytes.");
-});
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(repro_native, m) {
   m.def("gemm(Tensor a, Tensor b, Tensor? bias, Tensor(a!) out, bool tf32, int tier) -> ()");

@@ -4,6 +4,7 @@
 // Bound: multiplies and adds from the first-level cache; the gather on narrow layers.
 // Limits: none.
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "common/element.h"
@@ -127,6 +128,17 @@ void gather(const Correlation& c, int64_t group, const Strip& strip, const Point
   }
 }
 
+// Adds one term where it lies inside the source. Elsewhere, zero times an infinite weight would make a NaN.
+template <class A>
+void add_inside(const Correlation& c, const Strip& strip, const Point& term, const A* line, A weight,
+                A* sums) {
+  for (auto [position, first, length] : strip.runs) {
+    for (int64_t i = first; i < first + length; ++i, position.coordinate[2] += c.result.axis.step[2]) {
+      if (c.source.holds(position, term)) sums[i] += weight * line[i];
+    }
+  }
+}
+
 // A block of one group's channels.
 struct Channels {
   int64_t group, first, count;
@@ -171,7 +183,13 @@ void write_result(const Correlation& c) {
           const T* weight = c.weight.channel<T>(channels.group, channels.first + k);
           A weights[kTerms];
           for (int64_t t = 0; t < count; ++t) weights[t] = widen(weight[terms[first + t].offset]);
-          add_weighted(panel.data(), weights, count, strip.length, &sums[k * kPositions]);
+          if (std::all_of(weights, weights + count, [](A value) { return std::isfinite(value); })) {
+            add_weighted(panel.data(), weights, count, strip.length, &sums[k * kPositions]);
+            continue;
+          }
+          for (int64_t t = 0; t < count; ++t) {
+            add_inside(c, strip, terms[first + t], &panel[t * kPositions], weights[t], &sums[k * kPositions]);
+          }
         }
       }
       for (int64_t k = 0; k < channels.count; ++k) {

@@ -86,15 +86,20 @@ struct Stage {
   Point points[kThreads];
 };
 
+// Returns whether the staged values are all finite.
 template <class T, int kWidth>
-__device__ void stage_step(const Product& p, const Tile& tile, int64_t step, Stage<T, kWidth>& stage) {
+__device__ bool stage_step(const Product& p, const Tile& tile, int64_t step, Stage<T, kWidth>& stage) {
   const Point point = stage.points[threadIdx.x] = p.factor.axis[step];
   const T* factor = p.factor.channel<T>(tile.group, tile.first_channel) + point.offset;
+  bool finite = true;
 #pragma unroll 8
   for (int channel = 0; channel < kWidth; ++channel) {
-    stage.values[threadIdx.x][channel] =
+    const Accumulator<T> value =
         channel < tile.channels ? widen(factor[channel * p.factor.channel_stride]) : 0;
+    stage.values[threadIdx.x][channel] = value;
+    finite &= isfinite(value);
   }
+  return finite;
 }
 
 // Adds up the slices of the staged sums, with neighbouring threads on neighbouring elements of the output.
@@ -136,19 +141,27 @@ __global__ void __launch_bounds__(kThreads) multiply(const Product p, Accumulato
     const int64_t end = min(p.depth, (tile.split + 1) * p.split_depth);
     for (int64_t first = tile.split * p.split_depth; first < end; first += kThreads) {
       const int steps = static_cast<int>(min(int64_t{kThreads}, end - first));
-      if (threadIdx.x < steps) stage_step(p, tile, first + threadIdx.x, stage);
-      __syncthreads();
-#pragma unroll 4
-      for (int step = slice; step < steps; step += slices) {
+      const bool finite =
+          __syncthreads_and(threadIdx.x >= steps || stage_step(p, tile, first + threadIdx.x, stage));
+      // A term outside the source counts as zero, unless zero times the factor would make a NaN.
+      const auto add_step = [&](int step, bool skip_outside) {
         const Point point = stage.points[step];
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          const auto value =
-              widen(p.source.holds(rows[r], point) ? source[rows[r].source + point.source] : T{});
+          const bool inside = p.source.holds(rows[r], point);
+          if (skip_outside && !inside) continue;
+          const auto value = widen(inside ? source[rows[r].source + point.source] : T{});
 #pragma unroll
           for (int channel = 0; channel < kWidth; ++channel)
             sums[r][channel] += value * stage.values[step][channel];
         }
+      };
+      if (finite) {
+#pragma unroll 4
+        for (int step = slice; step < steps; step += slices) add_step(step, false);
+      } else {
+#pragma unroll 1
+        for (int step = slice; step < steps; step += slices) add_step(step, true);
       }
       __syncthreads();
     }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <string_view>
 
 #include "conv/general.h"
 #include "conv/halo/kernels.h"
@@ -35,10 +36,14 @@ bool is_empty(const View& view) { return std::count(view.size, view.size + 5, 0)
 ConvPlan plan_conv(const ConvParams& params, const Device& device) {
   // Only the general kernel needs to know about sums with no terms.
   const bool empty = is_empty(params.x) || is_empty(params.w) || is_empty(params.y);
+  const char* refusal = empty ? "a tensor is empty" : "this GPU or build has no tensor-core kernels";
+  const std::string_view family = params.pass == ConvPass::kGradWeight ? "gradient" : "stencil";
   for (const ConvKernel* kernel : kKernels) {
     if (kernel->tier > device.tier || (empty && kernel != *std::rbegin(kKernels))) continue;
     const Fit fit = kernel->fit(params, device);
-    if (!fit.refusal) return {kernel, fit.workspace};
+    if (!fit.refusal)
+      return {kernel, kernel->name, fit.workspace, kernel->tier == Tier::kGeneral ? refusal : nullptr};
+    if (std::string_view(kernel->name).find(family) == 0) refusal = fit.refusal;
   }
   throw std::runtime_error("the native kernels were built without CUDA");
 }

@@ -15,7 +15,9 @@ struct ConvKernel {
 
 struct ConvPlan {
   const ConvKernel* kernel;
+  const char* name;
   int64_t workspace;
+  const char* refusal;  // why no tensor-core kernel takes the call; null if one does
 };
 
 // The first kernel, in order of preference, that the device has and that fits. The general one always does.

@@ -1,7 +1,6 @@
 #include "conv/product.h"
 
 #include <algorithm>
-#include <string_view>
 #include <vector>
 
 #include "gemm/plan.h"
@@ -74,7 +73,7 @@ const ConvKernel kConvProduct{
       const bool narrow = std::min(params.w.size[0], params.w.size[1]) < 64 && params.y.size[4] >= 16;
       if (narrow && size_of(params.dtype) == 2) return {"most of a GEMM's tile would be empty"};
       const GemmPlan plan = plan_gemm(*product, device);
-      if (std::string_view(plan.kernel).find("general") != std::string_view::npos)
+      if (plan.refusal)
         return {"no tensor-core GEMM takes it"};
       return {nullptr, plan.workspace};
     },

@@ -34,14 +34,19 @@ GemmParams normalised(GemmParams p) {
   return p;
 }
 
-bool suits_tensor_cores(const GemmParams& p, const Device& device) {
-  if (device.tier == Tier::kGeneral || p.dtype == DType::kF64 || (p.dtype == DType::kF32 && !p.tf32))
-    return false;
-  if (p.bias.data && p.bias.row_stride != 0 && p.bias.col_stride != 0) return false;
-  if (p.k < 8 || p.batch == 0 || p.m * p.n < 256) return false;
+// Why tensor cores do not take this product, or null.
+const char* tensor_core_refusal(const GemmParams& p, const Device& device) {
+  if (device.tier == Tier::kGeneral) return "this GPU or build has no tensor-core kernels";
+  if (p.dtype == DType::kF64 || (p.dtype == DType::kF32 && !p.tf32))
+    return "it is in float64, or in float32 with TF32 off";
+  if (p.bias.data && p.bias.row_stride != 0 && p.bias.col_stride != 0) return "the bias is a whole matrix";
+  if (p.k < 8 || p.batch == 0 || p.m * p.n < 256) return "the matrices are too small";
   // Repacking triples the traffic of a product that only streams its larger operand.
   const bool streams = std::min(p.m, p.n) <= 2;
-  return !streams || (p.dtype != DType::kF32 && is_aligned(p.m > p.n ? lines_of_a(p) : lines_of_b(p), p));
+  if (streams && (p.dtype == DType::kF32 || !is_aligned(p.m > p.n ? lines_of_a(p) : lines_of_b(p), p))) {
+    return "it has one or two rows or columns, and its larger operand would have to be repacked";
+  }
+  return nullptr;
 }
 
 Tiling thin_tiling(const GemmParams& p, const Device& device) {
@@ -89,7 +94,7 @@ GemmStrategy choose_strategy(const GemmParams& params, const Device& device, con
   GemmStrategy s{normalised(params), GemmKernel::kThin};
   const GemmParams& p = s.params;
   if (s.empty()) return s;
-  if (suits_tensor_cores(p, device)) {
+  if (!tensor_core_refusal(p, device)) {
     s.kernel = device.tier == Tier::kSm90 ? GemmKernel::kSm90 : GemmKernel::kSm80;
     const TileShape sm80 = p.dtype == DType::kF32 ? TileShape{256, 128, 16} : TileShape{128, 256, 32};
     s.tiling =
@@ -124,7 +129,8 @@ GemmPlan plan_gemm(const GemmParams& params, const Device& device) {
     case GemmKernel::kSm80:
       return {packs ? "gemm_sm80_repacked" : "gemm_sm80", s.workspace()};
     default:
-      return {s.kernel == GemmKernel::kThin ? "gemm_general_thin" : "gemm_general", s.workspace()};
+      return {s.kernel == GemmKernel::kThin ? "gemm_general_thin" : "gemm_general", s.workspace(),
+              tensor_core_refusal(s.params, device)};
   }
 }
 

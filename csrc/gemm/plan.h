@@ -7,8 +7,9 @@
 namespace repro {
 
 struct GemmPlan {
-  const char* kernel;  // its name
-  int64_t workspace;   // scratch bytes, at most kMaxWorkspace
+  const char* name;               // of the kernel
+  int64_t workspace;              // scratch bytes, at most kMaxWorkspace
+  const char* refusal = nullptr;  // why that is no tensor-core kernel
 };
 
 // Reads no data, but depends on the pointers' alignment.

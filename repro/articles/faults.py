@@ -11,7 +11,8 @@ from repro.articles.error_map import draw
 from repro.articles.lab import Lab
 from repro.articles.ways import ERRATA, OURS, Way, compare, observe, tabulate, workarounds
 from repro.cases import runner
-from repro.cases.target import signature_of, spelled_arguments, torch_module
+from repro.cases.source import expression
+from repro.cases.target import Target
 from repro.oracle import Check
 from repro.records import Case, Measurement, Op, Result, Setup, Status
 
@@ -36,7 +37,7 @@ def show_as_torch(case: Case) -> None:
     """Print the case's call as plain PyTorch."""
     if not isinstance(case.trigger, Setup):
         return
-    call, like = case.trigger.call, signature_of(case.trigger.call)
+    call = case.trigger.call
     tensors = {"x": call.input, "w": call.weight, "bias": call.bias, "gradient": call.grad_output}
     lines = [
         f"{name} = torch.empty_strided({s.shape}, {s.strides}, dtype=torch.{s.dtype}, device={case.device!r})"
@@ -44,7 +45,7 @@ def show_as_torch(case: Case) -> None:
         if s
     ]
     lines += ["bias = None"] * bool(call.conv and not call.bias)
-    lines.append(f"y = {torch_module(call)}.{like}({spelled_arguments(call, like)})")
+    lines.append(f"y = {expression(call, Target())[1]}")
     if call.grad_output:
         wanted = "x" if call.op is Op.CONV_GRAD_INPUT else "w"
         lines.insert(-1, f"{wanted}.requires_grad_()")

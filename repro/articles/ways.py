@@ -15,7 +15,7 @@ import repro
 from repro.articles import page
 from repro.articles.lab import Lab
 from repro.batch import charts
-from repro.cases import computing, runner, trial
+from repro.cases import functions, runner, trial
 from repro.cases.target import Target
 from repro.oracle import Check
 from repro.records import Call, Measurement, Setup, Status, Trial
@@ -71,7 +71,7 @@ def _observe(setup: Setup, device: str, way: Way, repeats: int) -> tuple[Trial, 
     compute = (
         (lambda o: function(o.input, o.weight))
         if function
-        else computing.computation(setup.call, Target(way.backend))
+        else functions.computation(setup.call, Target(way.backend))
     )  # type: ignore[arg-type]
     with contextlib.ExitStack() as stack:
         if way.errata:

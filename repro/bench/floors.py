@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from repro import vendor
 from repro.records import Call, Op
 from repro.system.timing import sample
 
@@ -48,4 +47,4 @@ def _bytes_per_ms(device: torch.device) -> float:
 def _operations_per_ms(device: torch.device, dtype: str) -> float:
     n = 8192 if device.type == "cuda" else 256
     a, b = torch.randn(2, n, n, dtype=getattr(torch, dtype), device=device)
-    return 2 * n**3 / _best(lambda: vendor.matmul(a, b.T), device)
+    return 2 * n**3 / _best(lambda: a @ b.T, device)

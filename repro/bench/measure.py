@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,12 +13,14 @@ import psutil
 import torch
 from torch import Tensor
 
-from repro import ops, oracle, vendor
+from repro import ops
 from repro.bench import floors
 from repro.bench.workloads import OUTLIER, Workload
-from repro.ops import choice
-from repro.records import Call, Flags
+from repro.cases.functions import through
+from repro.records import Args, Call, Flags
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row
+from repro.runtime.operation import Task, operation_for
+from repro.runtime.plan import fit_of
 from repro.system import native, timing
 from repro.system.loaded import stack
 
@@ -47,7 +50,7 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
     rows = []
     tier = {"tier": options.tier} if options.tier else {}
     # torch keeps cuDNN's plans for each thread, whatever cudnn.benchmark was when it made them.
-    with ThreadPoolExecutor(1) as tuner, _FLAGS.applied(), ops.override(**tier), torch.no_grad():
+    with ThreadPoolExecutor(1) as tuner, _FLAGS.applied(), ops.override(**tier):
         for workload in workloads:
             row = Row(
                 workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
@@ -92,19 +95,24 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         native.load(device)
     floor = floors.floor(calls, device)
     wrong = dict.fromkeys(options.backends, "")
+    operation = operation_for(calls[0].op)
+    like = operation.function_of(calls[0])[1]
+    functions = {name: functools.partial(getattr(ops, like), backend=name) for name in options.backends}
+    operands = Args()
     for call in calls:
-        operands = None  # frees the last ones first
-        operands = oracle.exact_inputs(call, device)
-        for backend in options.backends:
-            check = oracle.check_exact(call, operands, _ours([call], operands, backend)[0])
+        operands.clear()  # frees the last ones first
+        operands = operation.inputs(call, device, 0, {})
+        for backend, function in functions.items():
+            check = operation.check_own_inputs(
+                Task(call.op, operands), [through(function, call, like)(operands)]
+            )
             if not check.ok and not check.only_rounding:
                 wrong[backend] = check.summary()
-    assert operands is not None
-    for tensor in vars(operands).values():
-        if tensor is not None and (tensor.is_floating_point() or tensor.is_complex()) and tensor.itemsize > 1:
-            tensor.normal_()
+    for x in operands.values():
+        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) and x.itemsize > 1:
+            x.normal_()
 
-    ours = {backend: functools.partial(_ours, calls, operands, backend) for backend in options.backends}
+    ours = {name: _as_a_user_calls(function, calls, operands) for name, function in functions.items()}
     extra = {backend: _extra_bytes(function, device) for backend, function in ours.items()}
     samplers = {name: _sampler(function, device) for name, function in ours.items()}
     problems = []
@@ -115,7 +123,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         except RuntimeError as error:
             problems.append(f"torch {name}: {_first_line(error)}")
     timings = timing.compare(samplers, options.rounds)
-    kernels = (choice.kernel_for(call, stack(device), _FLAGS, device) or "none" for call in calls)
+    kernels = (fit_of(call, device, stack(device), _FLAGS).kernel or "none" for call in calls)
     return replace(
         row,
         floor=floor,
@@ -127,40 +135,48 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
     )
 
 
-def _ours(calls: Sequence[Call], operands: oracle.Operands, backend: str) -> list[Tensor]:
-    tensors = operands.input, operands.weight, operands.bias, operands.grad_output
-    return [ops.run(call, *tensors, backend=backend) for call in calls]
-
-
-def _torch(call: Call) -> Callable[..., Any]:
-    conv = call.conv and vendor.aten_arguments(call.conv)
-    if conv and call.grad_output:
-        backward = torch.ops.aten.convolution_backward.default
-        return lambda x, w, grad: backward(grad, x, w, None, *conv, (True, True, False))
-    if conv:
-        return lambda x, w, _: torch.convolution(x, w, None, *conv)
-    if (dims := call.dims) is not None:
-        return lambda x, *_: x.permute(dims).clone(memory_format=torch.contiguous_format)
-    return lambda a, b, _: a @ b
+def _as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: Args) -> Callable[[], Any]:
+    """The call itself, or for gradients one backward pass through autograd."""
+    operation = operation_for(calls[0].op)
+    names = filter(None, (operation.gradient_of(Task(call.op, args)) for call in calls))
+    leaves = {name: args[name].detach().requires_grad_() for name in names}
+    like = operation.function_of(calls[0])[1]
+    positional, _ = operation.arguments_like(Task(calls[0].op, args.but(**leaves)), like)
+    if not leaves:
+        return functools.partial(function, *positional)
+    edge = torch.autograd.graph.get_gradient_edge(function(*positional))  # the output itself is freed
+    return functools.partial(
+        torch.autograd.grad, [edge], list(leaves.values()), [args.grad_output], retain_graph=True
+    )
 
 
 def _peers(
-    calls: Sequence[Call], operands: oracle.Operands, options: Options, tuner: ThreadPoolExecutor
+    calls: Sequence[Call], args: Args, options: Options, tuner: ThreadPoolExecutor
 ) -> dict[str, timing.Sampler]:
-    function, tensors = _torch(calls[0]), (operands.input, operands.weight, operands.grad_output)
-    eager = _sampler(lambda: function(*tensors), options.device)
+    module, name = operation_for(calls[0].op).function_of(calls[0])
+    function = pkgutil.resolve_name(f"{module}:{name}")
+    if calls[0].dims is not None:  # torch's own only makes a view
+
+        def function(x: Tensor, dims: Sequence[int]) -> Tensor:
+            return x.permute(dims).clone(memory_format=torch.contiguous_format)
+
+    eager = _sampler(_as_a_user_calls(function, calls, args), options.device)
     peers = {"eager": eager}
     if options.autotune and calls[0].conv and options.device.type == "cuda":
 
+        def in_this_thread(repeats: int) -> float:
+            with torch.autograd.set_multithreading_enabled(False):
+                return eager(repeats)
+
         def tuned(repeats: int) -> float:
             with replace(_FLAGS, benchmark=True).applied():
-                return tuner.submit(eager, repeats).result()
+                return tuner.submit(in_this_thread, repeats).result()
 
         peers["cudnn.benchmark"] = tuned
     if options.compile:
         torch.compiler.reset()
-        compiled = torch.compile(function, dynamic=False)
-        peers["compiled"] = _sampler(lambda: compiled(*tensors), options.device)
+        compiled = torch.compile(lambda *given: function(*given), dynamic=False)
+        peers["compiled"] = _sampler(_as_a_user_calls(compiled, calls, args), options.device)
     return peers
 
 
@@ -168,7 +184,7 @@ def _sampler(function: Callable[[], object], device: torch.device) -> timing.Sam
     return functools.partial(timing.sample, function, device)
 
 
-def _extra_bytes(function: Callable[[], list[Tensor]], device: torch.device) -> int | None:
+def _extra_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats(device)

@@ -7,20 +7,24 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import repro
-from repro import oracle
 from repro.cases import instruments
-from repro.cases.computing import Compute, computation
+from repro.cases.functions import Compute, computation
 from repro.cases.target import Target
-from repro.oracle import Check, Operands
-from repro.oracle.public import allows_tf32
+from repro.oracle import Check
+from repro.oracle.bounds import FULL
 from repro.process.worker import announce
-from repro.records import Call, Setup, Status, Trial
+from repro.records import Args, Call, Op, Setup, Status, Trial
+from repro.runtime.bypass import bypass
+from repro.runtime.contractions import SumOfProducts
+from repro.runtime.operation import Task, operation_for
 from repro.system import timing
 
 _ORACLE_BYTES = 2**27
@@ -55,16 +59,20 @@ def observe(
     if needed > free:
         detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
         return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
-    operands = oracle.exact_inputs(call, place, setup.seed)
+    operation = operation_for(call.op)
+    with bypass():
+        operands = operation.inputs(call, place, setup.seed, {each.name: each.value for each in setup.near})
     if rounding:
         _randomize(operands, setup.seed)
     free = instruments.free_bytes(place)
+    task = Task(call.op, operands)
     with setup.flags.applied():
         if setup.compile_mode:
             announce("compile")
             torch.compiler.reset()
             compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
-            compute(operands)
+            compute(operation.snapshot(task).args)
+        before = operation.snapshot(task)
         watching: Any = instruments.kernel_names(place) if kernels else contextlib.nullcontext([])
         with instruments.peak_memory(place) as peak, watching as names:
             announce("call")
@@ -72,8 +80,10 @@ def observe(
             instruments.synchronize(place)
             held = peak()
         announce("check")
-        trial, check = _judge(call, operands, result, quick, rounding)
-        extra = None if held is None or check is None else max(held - result.nbytes, 0)
+        with bypass():
+            trial, check = _judge(call, before, operation.outputs(task, result), quick, rounding)
+        results = sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        extra = None if held is None or check is None else max(held - results, 0)
         trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
         del result
         if repeats:
@@ -84,30 +94,32 @@ def observe(
     return trial, check
 
 
-def _randomize(operands: Operands, seed: int) -> None:
+def _randomize(operands: Args, seed: int) -> None:
     torch.manual_seed(seed)
-    for tensor in vars(operands).values():
-        if tensor is not None and tensor.is_floating_point():
+    for tensor in operands.values():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
             elements = tensor.untyped_storage().nbytes() // tensor.element_size()
             tensor.as_strided((elements,), (1,), 0).normal_()
 
 
 def _judge(
-    call: Call, operands: Operands, result: object, quick: bool, rounding: bool
+    call: Call, task: Task, outputs: Sequence[Any], quick: bool, rounding: bool
 ) -> tuple[Trial, Check | None]:
-    if not isinstance(result, torch.Tensor):
+    operation, result = operation_for(call.op), outputs[0]
+    if not any(isinstance(each, torch.Tensor) for each in outputs):
         return Trial(Status.WRONG, f"the result is {type(result).__name__}, expected a tensor"), None
-    x = operands.input
-    got, expected = (tuple(result.shape), result.dtype, result.device), (call.result_shape, x.dtype, x.device)
-    for mine, right in zip(got, expected, strict=True):
-        if mine != right:
-            return Trial(Status.WRONG, f"the result has {mine}, expected {right}"), None
-    if rounding:
-        check = oracle.check_rounded(call, operands, result, allows_tf32(call.op, x.device))
-        detail = _rounding_summary(check, oracle.check_rounded(call, operands, result))
-    else:
-        check = oracle.check_exact(call, operands, result, stop_early=quick)
-        detail = check.summary()
+    if isinstance(call.op, Op):
+        x = task.args.input
+        shape = call.result_shape[bool(task.args.summed) :]
+        for mine, right in zip(
+            (tuple(result.shape), result.dtype, result.device), (shape, x.dtype, x.device), strict=True
+        ):
+            if mine != right:
+                return Trial(Status.WRONG, f"the result has {mine}, expected {right}"), None
+    check = operation.check(task, outputs) if rounding else operation.check_own_inputs(task, outputs, quick)
+    detail = check.summary()
+    if rounding and isinstance(operation, SumOfProducts):
+        detail = _rounding_summary(check, operation.check(task, outputs, FULL))
     if check.only_rounding:
         detail = f"every value rounds to the right integer (off by {check.max_error:.2g} at most)"
     if check.ok or check.only_rounding:

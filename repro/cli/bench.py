@@ -201,6 +201,41 @@ def pencil(
     _report(result, [backend], json, out)
 
 
+@app.command()
+def overhead(
+    device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
+    rounds: Rounds = 15,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """The host time of small calls, under the guard and native, beside torch's own."""
+    import torch
+
+    from repro.bench.overhead import WAYS, benchmark
+    from repro.system import native
+    from repro.system.loaded import stack
+
+    with reading_arguments():
+        here = stack(device)
+    try:
+        if device != "cpu" and not here.has_gpu:
+            raise native.NativeUnavailable(f"no GPU ({here.gpu_error})")
+        native.load(device)
+    except native.NativeUnavailable as error:
+        errors.print(f"not run: {error}", soft_wrap=True)
+        finish(fault=False, incomplete=True)
+    result = benchmark(torch.device(device), rounds)
+    if not json:
+        for row in result.rows:
+            peer = row.peers["eager"].median
+            ours = (
+                f"{way} {1e3 * x.timing.median:.1f} ({x.timing.median / peer:.2f}×)"
+                for way, x in row.ours.items()
+            )
+            console.print(f"{row.name}, in µs: torch {1e3 * peer:.1f}, {', '.join(ours)}", soft_wrap=True)
+    _report(result, WAYS, json, out)
+
+
 def _show(result: Benchmark, backends: Sequence[str]) -> None:
     here = result.stack
     console.print(
@@ -220,7 +255,8 @@ def _show(result: Benchmark, backends: Sequence[str]) -> None:
         for row in rows:
             for text in filter(None, (row.problem, *(outcome.detail for outcome in row.ours.values()))):
                 console.print(f"{row.name}: {text}", style="red", soft_wrap=True)
-    console.print("\nGeometric means, and the worst row", style="bold")
+    if result.means:
+        console.print("\nGeometric means, and the worst row", style="bold")
     for mean in result.means:
         console.print(
             f"{mean.group}: {mean.backend} is {mean.speedup:.2f}× the peer's best ({mean.worst_speedup:.2f}×)"

@@ -13,12 +13,13 @@ import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
 from repro.cases.checkup import device_name
-from repro.cases.target import BACKENDS, SIGNATURES, Target
+from repro.cases.target import BACKENDS, Target, signatures
 from repro.cli.common import console, errors, finish, reading_arguments
 from repro.cli.options import Json, Timeout, positive
 from repro.cli.printing import print_entry, print_stack
 from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
+from repro.hunt.sketches import setup_of
 from repro.records import Status, dumps
 
 _LOG_SECONDS = 20  # between lines of progress, where there is no terminal
@@ -26,7 +27,9 @@ _LOG_SECONDS = 20  # between lines of progress, where there is no terminal
 
 def hunt(
     op: Annotated[str, typer.Option(help="Test this module:function instead of a backend.")] = "",
-    like: Annotated[str, typer.Option(help=f"Only calls of this operation: {', '.join(SIGNATURES)}.")] = "",
+    like: Annotated[
+        str, typer.Option(help="Only calls of this operation, such as conv3d, linear or _softmax.")
+    ] = "",
     backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
     minutes: Annotated[float, typer.Option(help="How long to hunt.", callback=positive)] = 3,
@@ -45,7 +48,7 @@ def hunt(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler ends a job
     with reading_arguments():
         if op and not like:
-            raise ValueError(f"--op needs --like, to name its signature: one of {', '.join(SIGNATURES)}")
+            raise ValueError(f"--op needs --like, to name its signature: one of {', '.join(signatures())}")
         target = Target(backend, op, like)  # type: ignore[arg-type]
         plan = Plan(target, device_name(device), seed, int(memory * 2**30) if memory else None)
         name = "-".join(filter(None, ["hunt", op or backend, like, plan.device, str(seed)])).replace(":", ".")
@@ -91,7 +94,7 @@ def _sum_up(journal: Journal) -> None:
         print_entry(
             *(("confirmed", "bold red") if finding.confirmed else ("unconfirmed", "yellow")),
             f"{finding.group} ({len(journal.members(finding.group))} of the calls)",
-            f"call: {finding.sketch.setup()}" + ("" if finding.shrunk else "; not fully shrunk"),
+            f"call: {setup_of(finding.sketch)}" + ("" if finding.shrunk else "; not fully shrunk"),
             finding.trial.detail,
             f"in a fresh process: {finding.second_opinion}",
             f"right with {finding.difference}" if finding.neighbour else None,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from repro import launcher
+from repro import launcher, records
 from repro.cli.common import Exit, errors, refuse
 from repro.records.summary import Summary
 
@@ -39,15 +42,38 @@ def audit(
     out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")] = Path(
         "repro-cases"
     ),
+    every: Annotated[
+        int | None, typer.Option(min=1, help="Check each kind again after so many calls.")
+    ] = None,
+    save_all: Annotated[bool, typer.Option("--save-all", help="Save every distinct call as a case.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the summary as JSON, and the script's output to stderr.")
+    ] = False,
 ) -> None:
     """Run a script under repro.audit(), and list its wrong results.
 
-    The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked.
+    The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked
+    or a large call could not be.
     """
-    status, summary = _run(command, "audit", out=str(out.absolute()))
-    raise typer.Exit(
-        status or (Exit.FAULT if summary.findings else Exit.OK if summary.checked else Exit.INCOMPLETE)
-    )
+    options = {"out": str(out.absolute()), "every": every, "save_all": save_all}
+    with _output_to_stderr() if as_json else contextlib.nullcontext():
+        status, summary = _run(command, "audit", **options)
+    if as_json:
+        typer.echo(records.dumps(summary), nl=False)
+    complete = summary.checked and not any(each.large for each in summary.unchecked)
+    raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if complete else Exit.INCOMPLETE))
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """For child processes too, which inherit the descriptor."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def _run(command: list[str], watcher: str, **options: Any) -> tuple[int, Summary]:

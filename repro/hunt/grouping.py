@@ -21,12 +21,13 @@ def family(kernels: Sequence[str]) -> str:
     return re.sub(r"_(?:b?f16|t?f32|f64)+(?=_|$)", "", name)
 
 
-def group_of(op: Op, trial: Trial, gpu: bool) -> str:
+def group_of(op: str, trial: Trial, gpu: bool) -> str:
     """A call that died names no kernel, and neither does one on the CPU."""
+    name = op.value if isinstance(op, Op) else op
     if gpu and trial.kernels:
         return f"{trial.status.value} in {family(trial.kernels)}"
     if trial.status is Status.WRONG:
-        return f"wrong {op.value}"
-    kind = op.value.partition("_")[0]  # a gradient's forward pass runs too, and may be what dies
+        return f"wrong {name}"
+    kind = name.partition("_grad_")[0]  # a gradient's forward pass runs too, and may be what dies
     cause = "" if trial.status is Status.TIMED_OUT else ": " + re.sub(r"\d{3,}", "N", trial.detail)[:100]
     return f"{trial.status.value} in {kind}{cause}"

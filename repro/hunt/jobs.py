@@ -12,7 +12,7 @@ def free_bytes(device: str) -> int:
 
 
 def load_function(name: str) -> None:
-    from repro.cases.computing import resolve
+    from repro.cases.functions import resolve
 
     resolve(name)
 

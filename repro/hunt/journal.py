@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repro.cases.target import Target
-from repro.hunt.aiming import is_large
-from repro.hunt.sketch import Sketch
+from repro.hunt.sizing import is_large
+from repro.hunt.sketches import call_of
 from repro.records import RecordError, Status, Trial, from_document, load, save, to_document
+from repro.records.sketch import Sketch
 from repro.system.loaded import Stack
 
 
@@ -108,7 +109,7 @@ class Journal:
         self.hunt = replace(
             self.hunt,
             calls=len(self.attempts),
-            large_calls=sum(is_large(attempt.sketch.call()) for attempt in judged),
+            large_calls=sum(is_large(call_of(attempt.sketch)) for attempt in judged),
             statuses=dict(Counter(attempt.trial.status.value for attempt in self.attempts)),
         )
         save(self.hunt, self.folder / "hunt.json")

@@ -11,15 +11,16 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from repro.cases.runner import TIMEOUT, run_trial, stack_of, torch_child
-from repro.hunt import jobs, writing
-from repro.hunt.aiming import Scope, aim
+from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of
 from repro.hunt.guide import Guide
 from repro.hunt.journal import Attempt, Finding, Journal, Plan
 from repro.hunt.shrinking import Outcome, OutOfTime, shrink
-from repro.hunt.sketch import Sketch
+from repro.hunt.sizing import Scope, aim
+from repro.hunt.sketches import call_of, setup_of
 from repro.process.child import Child
 from repro.records import Status, Trial
+from repro.records.sketch import Sketch
 
 _SHRINK_SECONDS = 12  # kept back for each finding,
 _FINDINGS_SHARE = 0.4  # while confirming and shrinking take no more than this share of the time
@@ -123,13 +124,15 @@ class _Search:
         self._journal.save()
 
     def _timeout(self, sketch: Sketch) -> float:
-        return self._limits.timeout + (0 if self._scope.gpu else sketch.call().bytes / _CPU_BYTES_PER_SECOND)
+        return self._limits.timeout + (
+            0 if self._scope.gpu else call_of(sketch).bytes / _CPU_BYTES_PER_SECOND
+        )
 
     def _try(self, sketch: Sketch, seconds: float) -> tuple[Trial, str]:
         """The trial, and its group if it shows a fault. A call that the clock cuts off shows none."""
         plan, timeout = self._plan, self._timeout(sketch)
         allowed = min(timeout, max(seconds, 0) + 1)
-        setup = sketch.setup(plan.memory)
+        setup = setup_of(sketch, plan.memory)
         trial = run_trial(self._child, setup, plan.device, plan.target, allowed, kernels=True, quick=True)
         if trial.status is Status.TIMED_OUT and (allowed < timeout or trial.stage != "call"):
             return replace(trial, status=Status.NOT_RUN), ""
@@ -155,8 +158,8 @@ class _Search:
 
     def _script(self, sketch: Sketch, trial: Trial) -> str:
         plan = self._plan
-        return writing.script(
-            sketch.setup(plan.memory), trial, plan.target, plan.device, _PATIENCE * self._timeout(sketch)
+        return reports.script(
+            setup_of(sketch, plan.memory), trial, plan.target, plan.device, _PATIENCE * self._timeout(sketch)
         )
 
     def _second_opinion(self, sketch: Sketch, trial: Trial) -> tuple[bool, str]:
@@ -208,5 +211,5 @@ class _Search:
 
     def _write(self, finding: Finding) -> None:
         journal, source = self._journal, self._script(finding.sketch, finding.trial)
-        writing.write(journal.folder, finding, journal.hunt, source, journal.members(finding.group))
+        reports.write(journal.folder, finding, journal.hunt, source, journal.members(finding.group))
         journal.put(finding)

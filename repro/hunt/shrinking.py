@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from repro.hunt.sketch import Sketch
+from repro.hunt.sketches import is_valid, operation_of
+from repro.records.sketch import Sketch
 
 Outcome = Literal["fails", "right", "other"]  # "other": refused, or a different fault
 
@@ -61,14 +62,14 @@ class _Shrinker:
 
     def _take(self, candidate: Sketch) -> bool:
         if candidate not in self._known:
-            self._known[candidate] = self._probe(candidate) if candidate.is_valid() else "other"
+            self._known[candidate] = self._probe(candidate) if is_valid(candidate) else "other"
         if self._known[candidate] == "fails":
             self._best = candidate
         return self._best == candidate
 
     def _shrink_size(self, axis: int) -> None:
         size = self._best.sizes[axis]
-        smallest = next(n for n in range(1, size + 1) if self._best.resized(axis, n).is_valid())
+        smallest = next(n for n in range(1, size + 1) if is_valid(self._best.resized(axis, n)))
         if self._take(self._best.resized(axis, smallest)):
             return
         # Halving finds faults that need an alignment; one less, those that need a total size.
@@ -85,7 +86,9 @@ class _Shrinker:
             for axis, size in enumerate(other.sizes):
                 if outcome == "right" and other == best.resized(axis, size):
                     distance = abs(size / best.sizes[axis] - 1)
-                    neighbours.append((distance, f"{best.size_name(axis)} {size}", other))
+                    neighbours.append(
+                        (distance, f"{operation_of(best).size_names(best)[axis]} {size}", other)
+                    )
         neighbours += [
             (1, text, other) for text, other in _simpler(best) if self._known.get(other) == "right"
         ]

@@ -1,48 +1,79 @@
-"""Where in the user's model a call was made, read off Python's stack."""
+"""Where in the user's model a call was made, read off Python's stack or off the autograd node."""
 
 from __future__ import annotations
 
-import inspect
+import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
 import torch
-from torch._inductor import config
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from repro.intercept.watching import cannot_cover
+from repro.runtime.operation import Task
 
+MAX_NODES = 100_000
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+_paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
+of_nodes: dict[int, str] = {}  # by sequence number: a backward pass has no module on its stack
 
 
 def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe()
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def current() -> str | None:
-    """Such as "UNet.down.0 (Conv3d)". None outside a module's call."""
+def current() -> str:
+    """Such as "UNet.down.0 (Conv3d)".
+
+    Outside a module, the innermost line that is neither torch's nor ours.
+    """
     selves = (frame.f_locals.get("self") for frame in _frames() if "self" in frame.f_code.co_varnames[:1])
-    modules = [each for each in selves if isinstance(each, torch.nn.Module)]
+    modules = [each for each in selves if isinstance(each, torch.nn.Module) and hasattr(each, "_modules")]
+    node = torch._C._current_autograd_node()
+    if node is not None and not modules and node._sequence_nr() in of_nodes:
+        return of_nodes[node._sequence_nr()]
     for outer in reversed(modules):
-        for path, module in outer.named_modules(prefix=type(outer).__name__):
-            if module is modules[0]:
-                return path if module is outer else f"{path} ({type(module).__name__})"
+        if id(modules[0]) not in _paths.get(outer, ()):
+            _paths[outer] = {
+                id(module): path for path, module in outer.named_modules(prefix=type(outer).__name__)
+            }
+        if path := _paths[outer].get(id(modules[0])):
+            return path if modules[0] is outer else f"{path} ({type(modules[0]).__name__})"
+    if node is not None:
+        return f"{node.name()} of a backward pass"
+    frame = next((frame for frame in _frames() if not frame.f_code.co_filename.startswith(_LIBRARIES)), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "compiled code"
+
+
+def newest_node(task: Task) -> int | None:
+    """The sequence number of the autograd node that records this call, if one does."""
+    if torch.is_grad_enabled() and any(
+        isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(dict(task.args))
+    ):
+        return torch.autograd._get_sequence_nr() - 1
     return None
 
 
-def caller() -> str:
-    """The innermost line that is neither torch's nor ours."""
-    for frame in _frames():
-        if not frame.f_code.co_filename.startswith(_LIBRARIES):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-    return "a backward pass"
+class Recorder:
+    """Notes the layer of every autograd node, from the first sight of its kind until a backward pass begins."""
 
+    def __init__(self) -> None:
+        self._backward_pass = -1
+        self._first_seen: dict[object, int] = {}
 
-def notice_compiled_code() -> None:
-    if config.max_autotune or any("torch/_inductor" in frame.f_code.co_filename for frame in _frames()):
-        cannot_cover(
-            "the audit sees the library calls of compiled code, but not the kernels that Inductor generates"
-        )
+    def record(self, task: Task, kind: object) -> bool:
+        """Whether later calls of this kind must be seen too."""
+        self._backward_pass = max(self._backward_pass, torch._C._current_graph_task_id())
+        if (node := newest_node(task)) is None:
+            return False
+        if full := len(of_nodes) >= MAX_NODES:
+            of_nodes.clear()
+            self._backward_pass += 1  # perhaps none will ever come
+        of_nodes[node] = current()
+        return self._first_seen.setdefault(kind, self._backward_pass) == self._backward_pass and not full

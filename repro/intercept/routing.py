@@ -1,110 +1,128 @@
-"""What happens to one intercepted convolution or matmul: who computes it, and whether it is checked."""
+"""What happens to one intercepted call: who computes it, and whether it is checked."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from repro import oracle
-from repro.intercept.watching import WrongResultWarning, cannot_cover, family, state
-from repro.ops.requests import MAX_KINDS, Request
-from repro.oracle.public import allows_tf32
-from repro.rules import Decision
-from repro.rules.shapes import FLOATS
+from repro.intercept.inspection import Inspection
+from repro.intercept.state import cannot_cover, state
+from repro.records import Args, TensorSpec
+from repro.runtime import signature
+from repro.runtime.bypass import bypass
+from repro.runtime.operation import ANY, Declined, Task, by_name, by_overload
+from repro.runtime.plan import Plan, execute, plan_for, stack_of
+from repro.runtime.settings import overrides
 
-Compute = Callable[[str], Tensor]  # from the name of a backend
-Tensors = Sequence[Tensor | None]  # input, weight, bias, incoming gradient
-
-_UNGUARDED = Decision("torch", None, "no guard is on")
-
-
-def is_settled(asked: Request) -> bool:
-    """Whether this call goes to torch, and nobody wants to see its result."""
-    if asked in state.settled:
-        return True
-    owed = family(asked.call) in state.owed
-    if (
-        state.guards
-        and not owed
-        and asked.call.grad_output is None
-        and (asked.safe.rule or asked.gradients_at_risk)
-    ):
-        state.owed[family(asked.call)] = state.guards[-1]
-    if _wants_check(asked) or _decide(asked, owed).backend != "torch":
-        return False
-    if len(state.settled) >= MAX_KINDS:
-        state.unsettle()
-    state.settled.add(asked)
-    return True
+if TYPE_CHECKING:
+    from repro.intercept.guards import Guard
 
 
-def route(asked: Request, tensors: Tensors, compute: Compute) -> Tensor:
-    """``compute`` must leave the operands as they are, since it may run more than once."""
-    debtor = state.owed.get(family(asked.call)) if torch._C._current_graph_task_id() >= 0 else None
-    decision = _decide(asked, debtor is not None)
-    result = compute(decision.backend)
-    if _wants_check(asked):
-        if result.is_cuda and torch.cuda.is_current_stream_capturing():
-            cannot_cover("a call that first runs while a CUDA graph is captured cannot be checked")
-        else:
-            decision, result = _check(asked, tensors, compute, decision, result)
-    if decision.backend != "torch":
-        for guard in state.guards or filter(None, [debtor]):
-            guard.count(asked, decision)
-    return result
+def on_large(overload: str, on_gpu: bool) -> None:
+    """An operator that is not in the table has met or made a large tensor."""
+    vouched = by_overload.get(overload, by_name[ANY]).vouches_for(overload)
+    if not vouched and state.guards_here() and stack_of(torch.device("cuda" if on_gpu else "cpu")).has_gpu:
+        _left_to_torch(signature.name_of(overload), "the guard can neither split it nor vouch for its kernel")
 
 
-def _decide(asked: Request, owed: bool) -> Decision:
-    if not (state.guards or owed):
-        return _UNGUARDED
-    known = state.verified.get(asked)
-    if known and known.rule:
-        return known
-    return asked.fastest if any(guard.fast for guard in state.guards) else asked.safe
+def _left_to_torch(call: object, reason: str) -> None:
+    cannot_cover(f"{call} goes to torch with a tensor of 2^31 elements or more: {reason}")
 
 
-def _verifying(asked: Request) -> bool:
-    return any(guard.verify for guard in state.guards) and asked not in state.verified
+def _report_large(overload: str, values: Any) -> None:
+    for x in tree_leaves(values):
+        dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+        if dense and max(x.numel(), TensorSpec.of(x).span) >= overrides().limit - 1:
+            return on_large(overload, x.is_cuda)
+    return None
 
 
-def _wants_check(asked: Request) -> bool:
-    wanted = _verifying(asked) or any(not audit.has_seen(asked) for audit in state.audits)
-    if wanted and asked.call.input.dtype not in FLOATS:
-        cannot_cover(f"results in {asked.call.input.dtype} are not checked")
-        return False
-    return wanted
+def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, bool]:
+    """The call's result, and whether later calls of its kind may go straight to torch."""
+    args, guards = Args(zip(signature.of(overload).names, values, strict=True)), state.guards_here()
+    operation = by_overload.get(overload, by_name[ANY])
+    with torch._C.DisableTorchFunction():
+        if not operation.rules:
+            _report_large(overload, list(args.values()))
+        try:
+            with bypass():
+                description = operation.describe(overload, args)
+                steps = [task and _Step(task, guards) for task in description.tasks] if description else []
+        except (TypeError, ValueError, IndexError, RuntimeError):  # torch can refuse it in its own words
+            description = None
+        if description is None:
+            return original(), False
+        result = _run(steps, description.finish, original)
+        if not operation.rules:
+            _report_large(overload, result)
+    return result, all(step.settled for step in steps if step)
 
 
-def _check(
-    asked: Request, tensors: Tensors, compute: Compute, decision: Decision, result: Tensor
-) -> tuple[Decision, Tensor]:
-    def judge(values: Tensor) -> oracle.Check:
-        operands = oracle.Operands(*tensors)  # type: ignore[arg-type]
-        with torch._C._DisableAutocast():
-            return oracle.check_rounded(
-                asked.call, operands, values, allows_tf32(asked.call.op, asked.device)
-            )
+def _run(
+    steps: list[_Step | None], finish: Callable[[Tensor], Tensor] | None, original: Callable[[], Any]
+) -> Any:
+    given = [step for step in steps if step]
+    if all(step.plan.backend == "torch" for step in given) and not (finish and given[0].inspection):
+        result = original()
+        parts = list(result) if len(steps) > 1 else [result]
+        for step, part in zip(steps, parts, strict=True):
+            if step:
+                step.conclude(part)
+        return result
+    try:
+        parts = [step and step.conclude(execute(step.task, "auto", step.plan)) for step in steps]
+    except Declined as declined:
+        if str(declined):
+            _left_to_torch(given[0].plan.call, str(declined))
+        result = original()
+        _left_to_torch(given[0].plan.call, str(declined) or "its meta kernel refuses it")
+        return result
+    if finish is None:
+        return tuple(parts) if len(steps) > 1 else parts[0]
+    if given[0].plan.backend == "torch":  # that run was only for the check
+        return original()
+    with bypass():
+        return finish(parts[0])
 
-    check = judge(result)
-    for audit in state.audits:
-        audit.record(asked, check, decision.backend)
-    if not _verifying(asked):
-        return decision, result
-    if not check.ok:
-        reason = f"the result of {decision.backend} was wrong: {check.summary()}"
-        for backend in dict.fromkeys([asked.fallback, "split"]):
-            if backend != decision.backend and judge(other := compute(backend)).ok:
-                decision, result = Decision(backend, "verify", reason), other
-                state.owed[family(asked.call)] = state.guards[-1]
-                break
-        outcome = (
-            f"{decision.backend} takes it from now on"
-            if decision.rule == "verify"
-            else "no backend did better"
-        )
-        warnings.warn(f"repro: {asked.call}: {reason}; {outcome}", WrongResultWarning, stacklevel=2)
-    state.verified[asked] = decision
-    return decision, result
+
+class _Step:
+    """One task of a call."""
+
+    def __init__(self, task: Task, guards: tuple[Guard, ...]) -> None:
+        self.task, self.guards = task, guards
+        plan = plan_for(task, fast=any(guard.fast and guard.active for guard in guards))
+        verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
+        self.plan = verdict or (plan if guards else _unguarded(plan))
+        recording = [watcher.notice(task, plan) for watcher in (*guards, *state.audits)]
+        ledgers = [each.ledger for each in (*guards, *state.audits) if each.ledger]
+        self._open = any(recording) or any(ledger.every for ledger in ledgers)
+        self._ledgers = ledgers
+        due = [ledger for ledger in ledgers if ledger.is_due(task, plan)]
+        self.inspection = Inspection(task, self.plan, due, guards) if due else None
+
+    def conclude(self, result: Any) -> Any:
+        """Check the result if that is due, which may mend it in place, and count a reroute."""
+        if self.inspection:
+            with bypass(), torch.no_grad():
+                self.plan = self.inspection.finish(result)
+        for guard in self.guards if self.plan.backend != "torch" else ():
+            guard.count(self.plan)
+        return result
+
+    @property
+    def settled(self) -> bool:
+        done = all(self.plan.kind in ledger.done for ledger in self._ledgers)
+        return done and not self._open and self.plan.backend == "torch"
+
+
+def _unguarded(plan: Plan) -> Plan:
+    return (
+        plan
+        if plan.backend == "torch"
+        else replace(plan, backend="torch", rule=None, reason="no guard is on")
+    )

@@ -1,16 +1,26 @@
-"""Turning watchers on and off, in any order."""
+"""Turning guards and audits on and off, in any order."""
 
 from __future__ import annotations
 
-import threading
 from typing import TypeVar
 
-from repro.intercept import compiling, dispatcher, replays
-from repro.intercept.watching import state
+from repro.intercept import hooks, inductor, replays
+from repro.intercept.state import state
+from repro.runtime import settings
 
 W = TypeVar("W", bound="Watcher")
 
-_lock = threading.RLock()
+
+def apply_state() -> None:
+    """Bring the hooks in line with the state."""
+    with state.lock:
+        if state.watched:
+            replays.install()
+        hooks.update()
+        inductor.update()
+
+
+settings.on_change.append(apply_state)
 
 
 class Watcher:
@@ -35,22 +45,13 @@ class Watcher:
         """Turn it off. Doing so again changes nothing."""
         self._switch(on=False)
 
+    def _switching(self, on: bool) -> None:
+        """Called just before."""
+
     def _switch(self, on: bool) -> None:
-        with _lock:
-            if on == self.active:
-                return
-            if on:
-                dispatcher.install()
-                replays.install()
-                if self._group == "guards":
-                    compiling.install()
-            elif self._group == "guards":
-                compiling.check_in_place()
-            others = [other for other in getattr(state, self._group) if other is not self]
-            setattr(state, self._group, (*others, self) if on else tuple(others))
-            state.unsettle()
-            # A backward pass that is still owed may yet be run, and compiled.
-            if not (state.guards or state.owed):
-                compiling.uninstall()
-                if not state.audits:
-                    dispatcher.uninstall()
+        with state.lock:
+            if on != self.active:
+                self._switching(on)
+                others = [other for other in getattr(state, self._group) if other is not self]
+                setattr(state, self._group, (*others, self) if on else tuple(others))
+                apply_state()

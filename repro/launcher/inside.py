@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from repro import intercept, records
-from repro.intercept.watching import state
+from repro.intercept.state import state
 
 
 def start(watcher: str, options: dict[str, Any], folder: str) -> None:

@@ -7,52 +7,40 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from repro import vendor
-from repro.ops import arguments, choice
-from repro.ops.requests import Request, request
-from repro.ops.settings import check_backend
-from repro.records import Op
-from repro.rules import Decision
+from repro.ops.tracing import own_task, traced
+from repro.records import Flags
+from repro.runtime.operation import by_name
+from repro.runtime.plan import Plan, decide, fit_of, plan_for, stack_of
+from repro.runtime.settings import check_backend
 from repro.system.loaded import Stack
 
-_NAMES = (
-    *(f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)),
-    *("matmul", "linear", "permute", "transpose"),
-)
 
-
-def explain(op: Callable[..., Any], /, *args: Any, stack: Stack | None = None, **kwargs: Any) -> Decision:
+def explain(
+    op: Callable[..., Any], /, *args: Any, stack: Stack | None = None, fast: bool = True, **kwargs: Any
+) -> Plan:
     """Which backend ``op(*args, **kwargs)`` takes, and why.
 
+    With ``fast=False`` it is the plain guard's choice.
     Meta tensors stand for tensors on the GPU. ``stack`` describes another machine than this one.
     """
-    name = getattr(op, "__name__", repr(op))
-    if name not in _NAMES:
-        raise ValueError(f"cannot explain {name}; expected one of {', '.join(_NAMES)}")
     if stack is not None and not isinstance(stack, Stack):
         raise TypeError(f"stack must be a Stack, such as repro.stack() gives, got {type(stack).__name__}")
     backend = kwargs.pop("backend", "auto")
     check_backend(backend)
-    asked = _request(name, args, kwargs)
-    device = asked.device if stack is None else torch.device("meta")
-    decision = choice.decide(asked.call, stack or choice.stack_of(device), asked.flags, device)
+    tasks = [task] if (task := own_task(op, args, kwargs)) else traced(op, args, kwargs)[0]
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    device = tensors[0].device if tensors and stack is None else torch.device("meta")
+    here = stack or stack_of(device)
+    plans = [decide(plan_for(task).call, device, fast, stack=here) for task in tasks if task.name in by_name]
+    if not plans:
+        raise ValueError(f"cannot explain {getattr(op, '__name__', op)}: it calls no operation of the table")
+    plan = max(plans, key=lambda each: (each.rule is not None, each.backend != "torch"))
+    plan = replace(plan, refusal=fit_of(plan.call, device, here, Flags.current()).refusal)
     if backend == "auto":
-        return decision
-    return Decision(backend, decision.rule, f"it was asked for; 'auto' would take {decision}")
-
-
-def _request(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
-    if name in ("matmul", "linear"):
-        return request(Op.MATMUL, getattr(arguments, name)(*args, **kwargs))
-    if name in ("permute", "transpose"):
-        dims = getattr(arguments, name)(*args, **kwargs)
-        return request(Op.PERMUTE, (args[0] if args else kwargs["x"],), dims)
-    call = getattr(arguments, name[:-2])(int(name[-2]), *args, **kwargs)
-    if not any(call.behind):
-        return request(Op.CONV, call[:3], vendor.conv_args(*call.args))
-    # An uneven padding is described on meta tensors, so that nothing is copied.
-    input, weight, bias = (x if x is None else x.to("meta") for x in call[:3])
-    padded = call._replace(input=input).evenly_padded().input
-    asked = request(Op.CONV, (padded, weight, bias), vendor.conv_args(*call.args))
-    return replace(asked, device=call.input.device)
+        return plan
+    return replace(
+        plan, backend=backend, reason=f"it was asked for; 'auto' would take {plan.backend}: {plan.reason}"
+    )

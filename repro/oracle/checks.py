@@ -2,89 +2,44 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import threading
 from collections.abc import Iterator
 
 import torch
 
 from repro.oracle import boxes
-from repro.oracle.bounds import Bound
+from repro.oracle.bounds import FULL, Bound, Precision
 from repro.oracle.boxes import Box, Sizes
-from repro.oracle.contraction import Contraction, Load, Product
-from repro.oracle.convolutions import convolution
+from repro.oracle.contraction import Contraction, Load
 from repro.oracle.hashing import hashed
-from repro.oracle.operands import Operands, result_shape
 from repro.oracle.outcome import Check
 from repro.oracle.tally import Tally
-from repro.records.calls import Call, Op
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Thread(threading.local):
-    working = False
-
-
-_thread = _Thread()
-
-
-def is_working() -> bool:
-    """Whether this thread is inside a check, whose products no hook may watch or reroute."""
-    return _thread.working
-
-
-@contextlib.contextmanager
-def _working() -> Iterator[None]:
-    before, _thread.working = _thread.working, True
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        _thread.working = before
-
-
-def contraction(call: Call, operands: Operands) -> Contraction:
-    if operands.input.dtype not in FLOATS:
-        raise TypeError(
-            f"cannot check {call.op.value} in {operands.input.dtype}: "
-            "expected float16, bfloat16, float32 or float64"
-        )
-    if call.op is not Op.MATMUL:
-        return convolution(call, operands, result_shape(call))
-    assert operands.weight is not None
-    return Product(operands.input, operands.weight, operands.bias)
-
-
-def check_exact(call: Call, operands: Operands, result: torch.Tensor, *, stop_early: bool = False) -> Check:
-    """Check a result of ``exact_inputs`` for equality.
+def check_exact(sums: Contraction, result: torch.Tensor, *, stop_early: bool = False) -> Check:
+    """Check a result of exact inputs for equality.
 
     A random mix of its channels is one cheap convolution or product. Only the boxes where that
     disagrees are worked out in full. With ``stop_early`` the check ends at the first box with an
     error that rounding cannot explain, so its counts are lower bounds.
     """
-    tally = _tally_for(call, operands, result, exact=True)
-    with _working():
-        if call.op is Op.PERMUTE:
-            return _check_permute(call, operands.input, result, tally)
-        sums = contraction(call, operands)
-        arranged, limit = sums.arrange(result), boxes.budget(result.device)
-        for suspect in _suspects(sums, arranged, limit):
-            for box, terms in _tiles(sums, suspect, limit, projected=False):
-                got, expected = _widen(arranged[box]), _evaluate(sums, box, terms, _widen)
-                tally.add(sums.locate(box), got != expected, got, expected)
-                if stop_early and tally.max_error >= 0.5:
-                    return tally.check()
+    tally = _tally_for(sums, result, exact=True)
+    arranged, limit = sums.arrange(result), boxes.budget(result.device)
+    for suspect in _suspects(sums, arranged, limit):
+        for box, terms in _tiles(sums, suspect, limit, projected=False):
+            got, expected = _widen(arranged[box]), _evaluate(sums, box, terms, _widen)
+            tally.add(sums.locate(box), got != expected, got, expected)
+            if stop_early and tally.max_error >= 0.5:
+                return tally.check()
     return tally.check()
 
 
-def check_rounded(call: Call, operands: Operands, result: torch.Tensor, tf32: bool = False) -> Check:
+def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision = FULL) -> Check:
     """Check a result of any inputs, each element against its own bound on rounding."""
-    if call.op is Op.PERMUTE:
-        return check_exact(call, operands, result)
-    tally = _tally_for(call, operands, result, exact=False)
+    tally = _tally_for(sums, result, exact=False)
 
     def as_cast(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
         return _widen(slab.to(result.dtype))  # what the kernel saw, under autocast
@@ -92,19 +47,27 @@ def check_rounded(call: Call, operands: Operands, result: torch.Tensor, tf32: bo
     def squared(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
         return as_cast(slab).square()
 
-    with _working():
-        sums = contraction(call, operands)
-        bound = Bound.of(result.dtype, math.prod(sums.terms), sums.stores, tf32)
-        arranged, limit = sums.arrange(result), boxes.budget(result.device)
-        for box, terms in _tiles(sums, boxes.whole(sums.results), limit, projected=False):
-            got, expected = _widen(arranged[box]), _evaluate(sums, box, terms, as_cast)
-            scale = expected.abs() + _evaluate(sums, box, terms, squared).sqrt()
-            allowed = scale.mul_(bound.relative).add_(bound.absolute)
-            wrong = ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
-            if wrong.any():
-                wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
-                tally.add(sums.locate(box), wrong, got, expected)
+    bound = Bound.of(result.dtype, math.prod(sums.terms), sums.stores, precision)
+    arranged, limit = sums.arrange(result), boxes.budget(result.device)
+    for box, terms in _tiles(sums, boxes.whole(sums.results), limit, projected=False):
+        got, total = _widen(arranged[box]), _evaluate(sums, box, terms, as_cast)
+        scale = total.abs() + _evaluate(sums, box, terms, squared, power=2).sqrt()
+        expected, allowed = sums.finish(total), scale * bound.relative + bound.absolute
+        wrong = ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+        if not wrong.any():
+            continue
+        if sums.plane:
+            allowed += bound.spread * (scale + _largest_in_plane(arranged[box[: -sums.plane]], sums.plane))
+            wrong &= ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+        wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
+        tally.add(sums.locate(box), wrong, got, expected)
     return tally.check()
+
+
+def _largest_in_plane(planes: torch.Tensor, rank: int) -> torch.Tensor:
+    dims = tuple(range(-rank, 0))
+    largest = torch.maximum(planes.amax(dims, keepdim=True), -planes.amin(dims, keepdim=True))
+    return largest.double().nan_to_num_(0, 0, 0)
 
 
 def _excused(
@@ -117,21 +80,22 @@ def _excused(
     return poisoned | (got.isinf() & (got.sign() * expected + allowed > most))
 
 
-def _tally_for(call: Call, operands: Operands, result: torch.Tensor, exact: bool) -> Tally:
-    shape = result_shape(call)
+def check_form(result: torch.Tensor, shape: Sizes, device: torch.device) -> None:
     if tuple(result.shape) != shape:
         raise ValueError(f"the result has shape {tuple(result.shape)}, expected {shape}")
-    if result.device != operands.input.device:
-        raise ValueError(f"the result is on {result.device}, expected {operands.input.device}")
-    if call.op is Op.PERMUTE and result.dtype != operands.input.dtype:
-        raise ValueError(f"the result is {result.dtype}, expected {operands.input.dtype}")
-    if call.op is not Op.PERMUTE and operands.input.dtype in FLOATS and result.dtype not in FLOATS:
+    if result.device != device:
+        raise ValueError(f"the result is on {result.device}, expected {device}")
+
+
+def _tally_for(sums: Contraction, result: torch.Tensor, exact: bool) -> Tally:
+    check_form(result, sums.shape, sums.factors()[0].tensor.device)
+    if result.dtype not in FLOATS:
         raise ValueError(f"the result is {result.dtype}, expected a floating-point dtype")
-    return Tally(shape, exact)
+    return Tally(sums.shape, exact)
 
 
 def _widen(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
-    return slab.to(torch.float64, memory_format=torch.contiguous_format).contiguous()
+    return slab.detach().to(torch.float64, memory_format=torch.contiguous_format).resolve_neg().contiguous()
 
 
 def _tiles(sums: Contraction, box: Box, limit: int, projected: bool) -> Iterator[tuple[Box, Sizes]]:
@@ -145,7 +109,7 @@ def _tiles(sums: Contraction, box: Box, limit: int, projected: bool) -> Iterator
     return ((part, sizes[rank:]) for part in boxes.cut(box, sizes[:rank]))
 
 
-def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torch.Tensor:
+def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load, power: int = 1) -> torch.Tensor:
     total = None
     for part in boxes.cut(boxes.whole(sums.terms), terms):
         block = sums.block(box, part, load)
@@ -153,7 +117,11 @@ def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torch.Te
     if total is None:  # a sum of no terms
         zeros = sums.factors()[0].tensor.new_zeros(boxes.sizes_of(box))
         total = load(zeros, channels=sums.channels)
-    return total if sums.bias is None else total.add_(load(sums.bias[box], channels=sums.channels))
+    if sums.alpha != 1:
+        total = total * sums.alpha**power
+    if sums.bias is not None:
+        total.add_(load(sums.bias[box], channels=sums.channels), alpha=sums.beta**power)
+    return total
 
 
 def _suspects(sums: Contraction, arranged: torch.Tensor, limit: int) -> Iterator[Box]:
@@ -186,10 +154,14 @@ def _bits(slab: torch.Tensor) -> torch.Tensor:
     return parts.view(_BITS[parts.element_size()])
 
 
-def _check_permute(call: Call, x: torch.Tensor, result: torch.Tensor, tally: Tally) -> Check:
-    assert call.dims is not None
-    source, wide = x.permute(call.dims), torch.complex128 if x.is_complex() else torch.float64
-    for box in boxes.runs(result.shape, boxes.budget(x.device) // 4):
+def check_copy(source: torch.Tensor, result: torch.Tensor) -> Check:
+    """Check a copy bit for bit."""
+    check_form(result, tuple(source.shape), source.device)
+    if result.dtype != source.dtype:
+        raise ValueError(f"the result is {result.dtype}, expected {source.dtype}")
+    tally = Tally(tuple(source.shape), exact=True)
+    wide = torch.complex128 if source.is_complex() else torch.float64
+    for box in boxes.runs(result.shape, boxes.budget(source.device) // 4):
         differs = _bits(result[box]) != _bits(source[box])
         if differs.any():
             tally.add(box, differs.any(-1), result[box].to(wide), source[box].to(wide))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,11 +35,19 @@ class Factor:
 class Contraction(ABC):
     """A call as a grid of results, each a sum over a grid of terms."""
 
+    shape: Sizes  # of the result, worked out here so that a kernel cannot agree with itself
     results: Sizes
     terms: Sizes
     channels: int  # the axis of `results` that only one factor has, so that it can be projected
     bias: torch.Tensor | None = None  # expanded to `results`
     stores = 1  # how often a fair kernel may round a partial sum to the result's dtype
+    plane = 0  # over how many last axes of `results` a Winograd or FFT kernel spreads its rounding
+    alpha: float = 1.0  # a result is finish(alpha * sum + beta * bias)
+    beta: float = 1.0
+
+    def finish(self, values: torch.Tensor) -> torch.Tensor:
+        """An activation, whose slope is about 1 at most."""
+        return values
 
     @abstractmethod
     def factors(self) -> tuple[Factor, Factor]:
@@ -67,50 +74,24 @@ class Contraction(ABC):
         return True
 
 
-def long_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def batched_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """``a @ b`` in float64. On a CPU numpy does it, and on a GPU ``bmm``, even for one matrix."""
+    if not a.is_cuda:
+        with np.errstate(all="ignore"):
+            return torch.from_numpy(a.numpy() @ b.numpy())
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    left, right = (x.expand(*batch, -1, -1).reshape(batch.numel(), *x.shape[-2:]) for x in (a, b))
+    return torch.bmm(left, right).view(*batch, a.shape[-2], b.shape[-1])
+
+
+def long_product(
+    a: torch.Tensor, b: torch.Tensor, multiply: Callable[..., torch.Tensor] = batched_product
+) -> torch.Tensor:
     """``a @ b``. A long sum with few results is cut into pieces, to keep a whole GPU busy."""
     pieces = a.shape[-1] // _PIECE
     if pieces < 8 or a.shape[-2] * b.shape[-1] > _PIECE * min(a.shape[-2], b.shape[-1]):
-        return a @ b
+        return multiply(a, b)
     end = pieces * _PIECE
     left = a[..., :end].unflatten(-1, (pieces, _PIECE)).transpose(-2, -3)
     right = b[..., :end, :].unflatten(-2, (pieces, _PIECE))
-    return (left @ right).sum(-3) + a[..., end:] @ b[..., end:, :]
-
-
-class Product(Contraction):
-    """``torch.matmul(a, b) + bias``."""
-
-    def __init__(self, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None) -> None:
-        self._has_rows, self._has_columns = a.dim() > 1, b.dim() > 1
-        a, b = (a if self._has_rows else a[None]), (b if self._has_columns else b[:, None])
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-        self._a, self._b = a.expand(*batch, -1, -1), b.expand(*batch, -1, -1)
-        self.results = (*batch, a.shape[-2], b.shape[-1])
-        self.terms = (a.shape[-1],)
-        self.channels = len(batch) + 1
-        if bias is not None:
-            shape = [part.stop for part in self.locate(tuple(slice(0, n) for n in self.results))]
-            self.bias = self.arrange(bias.expand(shape))
-
-    def factors(self) -> tuple[Factor, Factor]:
-        last = self.channels
-        return (
-            Factor(self._b, (last - 1,), meets=lambda index: (index[-1],)),
-            Factor(self._a, (last,), meets=lambda index: (index[-2],)),
-        )
-
-    def arrange(self, result: torch.Tensor) -> torch.Tensor:
-        result = result if self._has_columns else result.unsqueeze(-1)
-        return result if self._has_rows else result.unsqueeze(-2)
-
-    def locate(self, box: Box) -> Box:
-        return box[:-2] + box[-2:-1] * self._has_rows + box[-1:] * self._has_columns
-
-    def cost(self, results: Sizes, terms: Sizes, projected: bool) -> float:
-        return math.prod(results[:-2]) * (results[-2] + results[-1]) * terms[0]
-
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
-        *batch, rows, columns = results
-        a, b = self._a[(*batch, rows, *terms)], self._b[(*batch, *terms, columns)]
-        return long_product(load(a), load(b, channels=self.channels))
+    return multiply(left, right).sum(-3) + multiply(a[..., end:], b[..., end:, :])

@@ -15,11 +15,9 @@ import torch
 
 from repro.oracle import boxes
 from repro.oracle.boxes import Sizes
-from repro.oracle.checks import contraction
-from repro.oracle.contraction import Factor
+from repro.oracle.contraction import Contraction, Factor
 from repro.oracle.hashing import Stream, hashed, signed
-from repro.oracle.operands import Operands
-from repro.records.calls import Call, Op, TensorSpec
+from repro.records.calls import TensorSpec
 
 _BIAS = 8
 _SUM = 256 - _BIAS
@@ -28,23 +26,27 @@ _BOUNDARIES = (2**31, 2**32)
 _CHEAP_TO_FILL = 2**24
 
 
-def exact_inputs(call: Call, device: torch.device | str, seed: int = 0) -> Operands:
-    """Every tensor of ``call``, with its strides and offset. One that is not read holds zeros."""
-    specs = (call.input, call.weight, call.bias, call.grad_output)
-    x, *others = (_allocate(spec, torch.device(device)) if spec else None for spec in specs)
-    assert x is not None
-    operands, seed = Operands(x, *others), 8 * seed
-    if call.op is Op.PERMUTE:
-        _fill_any(x, seed)
-        return operands
-    if operands.bias is not None:
-        _fill_dense(operands.bias, _BIAS, seed)
-    if call.op is Op.CONV_GRAD_INPUT:
-        _distinct(x).zero_()
-    elif call.op is Op.CONV_GRAD_WEIGHT and operands.weight is not None:
-        _distinct(operands.weight).zero_()
-    _fill_factors(*contraction(call, operands).factors(), seed + 2)
-    return operands
+def fill_exact(sums: Contraction, bias: torch.Tensor | None, seed: int) -> None:
+    """Fill the tensors that a sum of products reads."""
+    if bias is not None:
+        _fill_dense(bias, _BIAS, seed)
+    _fill_factors(*sums.factors(), seed + 2)
+
+
+def fill_reals(tensor: torch.Tensor, seed: int, near: float | None = None) -> None:
+    """Values between -2 and 2 that bfloat16 holds, or values close around ``near``."""
+    fill_any(tensor, seed, amplitude=127)
+    distinct(tensor).mul_(2.0**-6 if near is None else 2.0**-12).add_(near or 0)
+
+
+def fill_integers(tensor: torch.Tensor, seed: int, low: int, high: int) -> None:
+    """From ``low`` to ``high - 1``."""
+    target, start = distinct(tensor), 0
+    for box in boxes.runs(target.shape, boxes.budget(tensor.device) // 4):
+        slab = target[box]
+        positions = torch.arange(start, start + slab.numel(), device=tensor.device).view(slab.shape)
+        slab.copy_((hashed(positions, seed) << 31 | hashed(positions, seed + 1)) % max(high - low, 1) + low)
+        start += slab.numel()
 
 
 def _span(shape: Sizes, strides: Sizes) -> int:
@@ -53,7 +55,7 @@ def _span(shape: Sizes, strides: Sizes) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _allocate(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+def allocate(spec: TensorSpec, device: torch.device) -> torch.Tensor:
     size = spec.offset + _span(spec.shape, spec.strides)
     storage = torch.empty(size, dtype=getattr(torch, spec.dtype), device=device)
     # A read between the elements must show. The pages of a vast, thin view are left untouched.
@@ -80,7 +82,7 @@ def _overlaps(tensor: torch.Tensor) -> bool:
     return False
 
 
-def _distinct(tensor: torch.Tensor) -> torch.Tensor:
+def distinct(tensor: torch.Tensor) -> torch.Tensor:
     """A view that covers the tensor's memory once, in the order that it lies there."""
     if _overlaps(tensor):
         return tensor.as_strided((_span(tuple(tensor.shape), tensor.stride()),), (1,))
@@ -88,7 +90,7 @@ def _distinct(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _fill_dense(tensor: torch.Tensor, amplitude: int, seed: int) -> None:
-    target, start = _distinct(tensor), 0
+    target, start = distinct(tensor), 0
     stream = Stream(amplitude, seed, target.numel(), tensor.dtype, tensor.device)
     for box in boxes.runs(target.shape, boxes.budget(tensor.device)):
         slab = target[box]
@@ -96,15 +98,15 @@ def _fill_dense(tensor: torch.Tensor, amplitude: int, seed: int) -> None:
         start += slab.numel()
 
 
-def _fill_any(tensor: torch.Tensor, seed: int) -> None:
+def fill_any(tensor: torch.Tensor, seed: int, amplitude: int | None = None) -> None:
     """As many different values as any dtype of this size holds."""
     if tensor.dtype is torch.bool:
-        bits = _distinct(tensor).view(torch.int8)
+        bits = distinct(tensor).view(torch.int8)
         _fill_dense(bits, 1, seed)
         bits.clamp_(min=0)
     else:
         parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        _fill_dense(parts, 127 if parts.element_size() < 4 else 2**23, seed)
+        _fill_dense(parts, amplitude or (127 if parts.element_size() < 4 else 2**23), seed)
 
 
 def _length(factor: Factor) -> int:
@@ -138,10 +140,12 @@ def _fill_factors(first: Factor, second: Factor, seed: int) -> None:
     _fill_sparse(sparse, dense.tensor, count, seed + 2)
 
 
-def _boundary_indices(tensor: torch.Tensor) -> Iterator[Sizes]:
-    """The elements at which an offset, in bytes or in elements, reaches a boundary."""
+def boundary_indices(tensor: torch.Tensor, limit: int, step: int = 0) -> Iterator[Sizes]:
+    """The elements ``step`` past those whose offset, in bytes or in elements, is the limit or twice that."""
     span = _span(tuple(tensor.shape), tensor.stride())
-    for offset in sorted({b // unit for b in _BOUNDARIES for unit in (1, tensor.element_size())}):
+    for offset in sorted(
+        {b // unit + step for b in (limit, 2 * limit) for unit in (1, tensor.element_size())}
+    ):
         if offset < span:
             index = [0] * tensor.dim()
             for dim in _outermost_first(tensor):
@@ -153,9 +157,11 @@ def _boundary_indices(tensor: torch.Tensor) -> Iterator[Sizes]:
 
 def _landmarks(factor: Factor, other: torch.Tensor, sizes: Sizes) -> list[int]:
     """The terms that a fault of size is most likely to lose, counted in row-major order."""
-    terms = [tuple(index[d] for d in factor.summed) for index in _boundary_indices(factor.tensor)]
+    terms = [
+        tuple(index[d] for d in factor.summed) for index in boundary_indices(factor.tensor, _BOUNDARIES[0])
+    ]
     if factor.meets is not None:
-        terms += map(factor.meets, _boundary_indices(other))
+        terms += map(factor.meets, boundary_indices(other, _BOUNDARIES[0]))
     steps = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     marks = [sum(i * step for i, step in zip(term, steps, strict=True)) for term in terms]
     length = math.prod(sizes)

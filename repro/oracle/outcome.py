@@ -9,6 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 
+class CannotCheck(ValueError):
+    """There is no reference for a call. The message says why."""
+
+
 @dataclass(frozen=True)
 class Check:
     """Whether a result is right, and where it is wrong. It is true when ``ok``."""
@@ -24,6 +28,8 @@ class Check:
     # The wrong elements in each cell of a coarse grid over the result, in row-major order.
     cell: tuple[int, ...] = field(default=(), repr=False)
     counts: tuple[int, ...] = field(default=(), repr=False)
+    sampled: int | None = None  # how many elements were compared, if only slices were
+    output: int = 0  # which of the call's results this is about
 
     def __bool__(self) -> bool:
         return self.ok
@@ -34,7 +40,7 @@ class Check:
 
     @property
     def total(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) if self.sampled is None else self.sampled
 
     @property
     def fraction(self) -> float:
@@ -49,10 +55,12 @@ class Check:
         return self.exact and not self.ok and self.max_error < 0.5
 
     def summary(self) -> str:
+        values = f"{self.total:,} {'values' if self.sampled is None else 'sampled values'}"
+        values += f" of result {self.output}" if self.output else ""
         if self.ok:
-            return f"all {self.total:,} values are {'exact' if self.exact else 'within rounding'}"
+            return f"all {values} are {'exact' if self.exact else 'within rounding'}"
         return (
-            f"{self.wrong:,} of {self.total:,} values are wrong ({100 * self.fraction:.3g}%); "
+            f"{self.wrong:,} of {values} are wrong ({100 * self.fraction:.3g}%); "
             f"the first, at {self.first}, is {self.got:.6g} instead of {self.expected:.6g}"
         )
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops import overlap
 from repro.pencil import halos, transports, transposes
 from repro.pencil.agreement import agreed
 from repro.pencil.geometry import PENCILS, Box, Geometry, check_pencil, grids, shape_of
 from repro.pencil.layout import PerPencil, integers, layouts
 from repro.pencil.workspace import Workspace, move
+from repro.runtime import overlap
 
 Device = torch.device | str
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from repro.ops import overlap
 from repro.pencil.geometry import Geometry
 from repro.pencil.transports.base import Exchange, Transport
+from repro.runtime import overlap
 
 
 def prepare(

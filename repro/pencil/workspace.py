@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from repro.ops import copies
+from repro.runtime.native import copy
 from repro.system import native
 
 
@@ -42,6 +42,6 @@ def move(source: Tensor, out: Tensor) -> None:
     if source.device != out.device:  # torch's copy between devices can lose a pending conjugation
         source = source.resolve_conj().resolve_neg().to(out.device)
     if source.numel() and native.available(out.device):
-        copies.permuted(source, range(source.dim()), "native", out)
+        copy(source, out)
     else:
         out.copy_(source)

@@ -1,7 +1,7 @@
 """Calls, cases and results, and their JSON. Nothing here needs torch to import."""
 
 from repro.records.builders import conv_call, matmul_call, permute_call
-from repro.records.calls import Call, ConvArgs, Op, TensorSpec
+from repro.records.calls import Args, Argument, Call, ConvArgs, Op, TensorSpec
 from repro.records.case import Case, PencilSetup, Setup
 from repro.records.codec import RecordError
 from repro.records.files import dumps, from_document, load, save, to_document, write_atomically
@@ -9,6 +9,8 @@ from repro.records.flags import Flags
 from repro.records.result import Measurement, Result, Status, Trial, Verdict
 
 __all__ = [
+    "Args",
+    "Argument",
     "Call",
     "Case",
     "ConvArgs",

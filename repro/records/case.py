@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from repro.records.calls import Call
-from repro.records.codec import RecordError
+from repro.records.calls import Argument, Call
+from repro.records.codec import OMIT_DEFAULT, RecordError
 from repro.records.flags import Flags
 from repro.records.validation import require, validate_call
 
@@ -26,6 +26,8 @@ class Setup:
     seed: int = 0  # of the exact inputs
     memory: int | None = None  # a cap in bytes, which limits the workspace that cuDNN may choose
     kind: Literal["call"] = "call"
+    # For a fault that only some values show: tensors, by name, whose values lie close around a number.
+    near: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
     def __post_init__(self) -> None:
         try:
@@ -39,7 +41,8 @@ class Setup:
         changed = [f"{k}={v}" for k, v in vars(self.flags).items() if v != getattr(Flags(), k)]
         compiled = [f"torch.compile {self.compile_mode}"] if self.compile_mode else []
         capped = [f"within {self.memory / 2**30:.3g} GiB"] if self.memory else []
-        return ", ".join([str(self.call), *changed, *compiled, *capped])
+        near = [f"{each.name} near {each.value}" for each in self.near]
+        return ", ".join([str(self.call), *near, *changed, *compiled, *capped])
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from repro.records.codec import OMIT_DEFAULT
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Flags:
     deterministic: bool = False
     conv_tf32: bool = True
     matmul_tf32: bool = False
+    fp16_accumulation: bool = field(default=False, metadata=OMIT_DEFAULT)
 
     @classmethod
     def current(cls) -> Flags:
@@ -35,22 +39,25 @@ class Flags:
         import torch
 
         cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-        for field, owner, name in (
+        for flag, owner, name in (
             ("cudnn", cudnn, "enabled"),
             ("benchmark", cudnn, "benchmark"),
             ("deterministic", cudnn, "deterministic"),
             ("conv_tf32", cudnn, "allow_tf32"),
             ("matmul_tf32", matmul, "allow_tf32"),
+            ("fp16_accumulation", matmul, "allow_fp16_accumulation"),
         ):
             # torch objects to a mix of its two TF32 interfaces, so touch only what changes.
-            if getattr(self, field) != getattr(now, field):
-                setattr(owner, name, getattr(self, field))
+            if getattr(self, flag) != getattr(now, flag):
+                setattr(owner, name, getattr(self, flag))
 
 
 def tf32(operation: str) -> bool:
-    """torch's own setting for "conv" or "matmul"."""
+    """Whether a float32 "conv" or "matmul" on a GPU may round its operands to TF32."""
     import torch
 
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
     # From torch 2.9. Where it exists, the older flags may raise.
     if precision := getattr(torch._C, "_get_fp32_precision_getter", None):
         return bool(precision("cuda", operation) == "tf32")
@@ -67,4 +74,5 @@ def flag_values() -> tuple[bool, ...]:
         torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
         tf32("conv"),
         tf32("matmul"),
+        torch._C._get_cublas_allow_fp16_accumulation(),
     )

@@ -35,26 +35,42 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Unchecked:
+    """A kind of call that was met and could not be judged."""
+
+    layer: str
+    call: str
+    reason: str
+    large: bool  # it has a tensor that spans 2^31 elements
+
+    def __str__(self) -> str:
+        return f"not checked{', although it is large' * self.large}, in {self.layer}: {self.call}\n    {self.reason}"
+
+
+@dataclass(frozen=True)
 class Summary:
     FORMAT = "repro.summary"
 
     reroutes: tuple[Reroute, ...] = ()
     checked: int | None = None  # kinds of call; None for a guard
     findings: tuple[Finding, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()
 
     @classmethod
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
         times: Counter[Reroute] = Counter()
-        checked, findings = None, list[Finding]()
+        checked, findings, unchecked = None, list[Finding](), list[Unchecked]()
         for summary in summaries:
             times.update({replace(each, times=0): each.times for each in summary.reroutes})
             checked = checked if summary.checked is None else (checked or 0) + summary.checked
             findings += summary.findings
+            unchecked += summary.unchecked
         return cls(
             tuple(replace(each, times=n) for each, n in times.items()),
             checked,
             tuple(dict.fromkeys(findings)),
+            tuple(dict.fromkeys(unchecked)),
         )
 
     def __str__(self) -> str:
@@ -62,4 +78,12 @@ class Summary:
             head = f"calls rerouted: {sum(each.times for each in self.reroutes)}"
         else:
             head = f"kinds of call checked: {self.checked}, wrong: {len(self.findings)}"
-        return "\n  ".join([head, *map(str, (*self.reroutes, *self.findings))])
+        head += f", not checked: {len(self.unchecked)}" if self.unchecked else ""
+        large = [each for each in self.unchecked if each.large]
+        small = Counter(
+            (each.call.partition(" ")[0], each.reason) for each in self.unchecked if not each.large
+        )
+        rest = [
+            f"not checked: {name} ({kinds} of the kinds); {reason}" for (name, reason), kinds in small.items()
+        ]
+        return "\n  ".join([head, *map(str, (*self.reroutes, *self.findings, *large)), *rest])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from repro.records.calls import ITEMSIZE, Call, ConvArgs, Op, TensorSpec
+import re
+
+from repro.records.calls import ITEMSIZE, NO_TENSOR, Call, ConvArgs, Op, TensorSpec
 from repro.records.codec import RecordError, suggestion
 
 MAX_RANK = 64  # torch's own limit for most operations
@@ -24,6 +26,13 @@ def require(holds: bool, field: str, problem: str) -> None:
 
 def validate_call(call: Call) -> None:
     """Raise a ``RecordError`` that names the first field which does not fit the others."""
+    if not isinstance(call.op, Op):  # the rest is checked against its schema when it runs
+        problem = f"{suggestion(call.op, [op.value for op in Op])} An operator is named like 'aten._softmax'"
+        require(bool(re.fullmatch(r"\w+(\.\w+){1,2}", call.op)), "op", f"unknown {call.op[:80]!r}; {problem}")
+        for name, tensor in call.tensors():
+            validate_tensor(tensor, name)
+        return
+    require(call.input != NO_TENSOR, "input", "is missing")
     for name in ("weight", "grad_output", "conv", "dims"):
         needed = name in _NEEDED[call.op]
         problem = f"is {'needed' if needed else 'not used'} by {call.op.value!r}"

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from repro import ops
-from repro.intercept import compiling, dispatcher
-from repro.intercept.watching import state
+from repro.intercept.state import state
+from repro.intercept.watcher import apply_state
 from repro.system.loaded import Stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
@@ -15,10 +15,9 @@ def _nothing_left_on():
     torch.manual_seed(0)
     yield
     assert not state.watched
-    for each in (state.owed, state.verified, state.warned, state.settled, state.glanced):
-        each.clear()
-    compiling.uninstall()
-    dispatcher.uninstall()
+    state.warned.clear()
+    state.guarded_backward = ()
+    apply_state()
 
 
 @pytest.fixture

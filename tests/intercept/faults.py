@@ -6,23 +6,16 @@ import warnings
 import pytest
 import torch
 
-from repro.intercept import dispatcher
-
 
 @contextlib.contextmanager
 def faulty(name, spoil):
     """``spoil(result, *args)`` changes the result of that aten operator on the CPU."""
     if not hasattr(torch.library, "get_kernel"):
         pytest.skip("planting a fault needs torch.library.get_kernel, from torch 2.9")
-    if (
-        dispatcher._library is not None
-    ):  # idle hooks, kept for another thread's sake, would lie under the fault
-        dispatcher._library._destroy()
-        dispatcher._library = None
     original = torch.library.get_kernel(f"aten::{name}", "CPU")
 
-    def kernel(keys, *args):
-        result = original.call_boxed(keys, *args)
+    def kernel(keys, *args, **kwargs):
+        result = original.call_boxed(keys, *args, **kwargs)
         spoil(result, *args)
         return result
 
@@ -33,9 +26,6 @@ def faulty(name, spoil):
     try:
         yield
     finally:
-        if dispatcher._library is not None:
-            dispatcher._library._destroy()
-            dispatcher._library = None
         library._destroy()
 
 

@@ -33,7 +33,8 @@ def test_a_right_model_has_no_findings_even_with_nan_in_its_input(tmp_path, devi
             got.sum().backward()
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
     assert audit.ok and not list(tmp_path.iterdir())
-    assert audit.checked == (8 if hasattr(torch.library, "get_kernel") else 5)
+    ops = [kind[0] for kind in audit.ledger.checked]
+    assert sum(op.startswith(("conv", "matmul")) for op in ops) == 8 < audit.checked
 
 
 def test_a_wrong_layer_is_named_saved_and_left_wrong(tmp_path):

@@ -8,10 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import repro
-from repro import vendor
 from repro.ops import override
+from repro.ops.conv.shapes import padded_elements
 from repro.records import TensorSpec
-from repro.rules.shapes import padded_elements
 
 NATIVE = pytest.param("native", marks=pytest.mark.native)
 OURS = ["split", NATIVE]
@@ -97,8 +96,8 @@ def test_output_strides_are_torchs(backend, device):
 @pytest.mark.parametrize("shapes", [((1, 2, 3, 900), (2, 2, 2, 3)), ((1, 300, 3, 3), (40, 300, 3, 3))])
 def test_split_keeps_torch_under_the_limit_when_one_row_or_filter_is_over_it(shapes, monkeypatch):
     sizes, limit = [], 2**14
-    for name in ("convolution", "convolution_backward"):
-        original = getattr(vendor, name)
+    for owner, name in ((torch, "convolution"), (torch.ops.aten, "convolution_backward")):
+        original = getattr(owner, name)
 
         def spy(*args, original=original):
             result = original(*args)
@@ -106,10 +105,11 @@ def test_split_keeps_torch_under_the_limit_when_one_row_or_filter_is_over_it(sha
             sizes.extend(max(padded_elements(x.shape), TensorSpec.of(x).span) * x.itemsize for x in seen)
             return result
 
-        monkeypatch.setattr(vendor, name, spy)
+        monkeypatch.setattr(owner, name, spy)
     x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
     with override(limit=limit * 4):
         ours = torch.autograd.grad(repro.conv2d(x, w, backend="split").square().sum(), (x, w))
+    monkeypatch.undo()
     torch.testing.assert_close(ours, torch.autograd.grad(F.conv2d(x, w).square().sum(), (x, w)))
     assert len(sizes) > 20 and max(sizes) <= limit
 

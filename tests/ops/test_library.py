@@ -6,8 +6,9 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 
 import repro
-from repro.ops.library import ops
 
+repro.ops  # noqa: B018 (it defines the operators)
+ops = torch.ops.repro
 BACKENDS = ["auto", "split", pytest.param("native", marks=pytest.mark.native)]
 
 

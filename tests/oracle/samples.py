@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from repro import oracle
 from repro.records.calls import Call, ConvArgs, Op, TensorSpec
+from tests.oracle import oracle
 
 CONV_OPS = [Op.CONV, Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT]
 
@@ -28,7 +28,7 @@ def conv_call(op, x, w, conv=None, bias=None):
     forward = Call(Op.CONV, x, w, bias, conv=conv)
     if op is Op.CONV:
         return forward
-    return Call(op, x, w, grad_output=spec(oracle.result_shape(forward), x.dtype), conv=conv)
+    return Call(op, x, w, grad_output=spec(forward.result_shape, x.dtype), conv=conv)
 
 
 def random_call(op, seed, dtype="float64"):
@@ -38,7 +38,7 @@ def random_call(op, seed, dtype="float64"):
         a = rng.choice([(k,), (m, k), (3, m, k), (2, 1, m, k)])
         b = rng.choice([(k,), (k, n), (3, k, n), (1, k, n)])
         call = Call(op, random_spec(rng, a, dtype), random_spec(rng, b, dtype))
-        bias = spec(oracle.result_shape(call)[-1:], dtype) if rng.random() < 0.5 else None
+        bias = spec(call.result_shape[-1:], dtype) if rng.random() < 0.5 else None
         return dataclasses.replace(call, bias=bias)
     rank, groups, transposed = rng.randint(1, 3), rng.choice([1, 1, 3]), rng.random() < 0.4
 
@@ -55,12 +55,12 @@ def random_call(op, seed, dtype="float64"):
 
 
 def transformed(operands, function):
-    tensors = vars(operands).values()
+    tensors = operands.values()
     return oracle.Operands(*(None if tensor is None else function(tensor) for tensor in tensors))
 
 
 def torch_result(call, operands):
-    x, w, bias, grad = vars(operands).values()
+    x, w, bias, grad = operands.values()
     if call.op is Op.PERMUTE:
         return x.permute(call.dims).clone(memory_format=torch.contiguous_format)
     if call.op is Op.MATMUL:

@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
-from repro import oracle
 from repro.oracle import boxes
 from repro.records.calls import Call, Op
+from tests.oracle import oracle
 from tests.oracle.samples import CONV_OPS, conv_call, random_call, spec, torch_result, transformed
 
 SUMS = [*CONV_OPS, Op.MATMUL]

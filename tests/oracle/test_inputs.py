@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 import torch
 
-from repro import oracle
 from repro.oracle import inputs
 from repro.oracle.hashing import Stream
 from repro.records.calls import Call, Op, TensorSpec
+from tests.oracle import oracle
 from tests.oracle.samples import CONV_OPS, conv_call, random_call, spec, torch_result, transformed
 
 
@@ -19,7 +19,7 @@ def test_inputs_have_the_layout_asked_for_and_sums_that_bfloat16_holds(op):
     for seed in range(40):
         call = random_call(op, seed)
         operands = oracle.exact_inputs(call, "cpu", seed)
-        for name, tensor in vars(operands).items():
+        for name, tensor in operands.items():
             assert (None if tensor is None else TensorSpec.of(tensor)) == getattr(call, name)
             assert tensor is None or torch.equal(tensor, tensor.round())
         assert largest_sum(call, operands) <= 256, call

@@ -50,7 +50,7 @@ X, W, Y = torch.ones(1, 2, 5), torch.ones(3, 2, 3), torch.ones(1, 3, 3)
 @pytest.mark.parametrize(
     ("args", "kwargs", "message"),
     [
-        ((torch.add, Y, X, W), {}, "cannot verify add: expected one of conv1d"),
+        ((torch.add, Y, X, W), {}, "cannot verify add: .*broadcast"),
         ((F.conv1d, Y, X), {}, "missing a required argument: 'weight'"),
         ((F.conv1d, None, X, W), {}, "result is NoneType"),
         ((F.conv1d, Y, X.to("meta"), W), {}, "input is a meta tensor"),

@@ -1,6 +1,17 @@
 // The one staging step of the tensor-core convolutions: a window of a 16-bit tensor, in any layout, goes to
 // shared memory as slots of 8 channels. A tap is then only another first slot, and nothing is copied per tap.
-// Columns are dealt into phases, so that 8 slots in a row hold columns that lie 1, 2, 4, ... apart.
+//
+//        . . . . . . . . . .      tile    the output positions that one block computes together (T)
+//        . T T T T T T T T .      halo    the further input positions that their taps read (.)
+//        . T T T T T T T T .      window  a tile and its halo, in one input plane
+//        . . . . . . . . . .      tap     one position of the kernel; here a 3 x 3 kernel has nine
+//
+//   slot    16 bytes of shared memory: 8 channels of one position
+//   strip   8 slots side by side, which are 8 rows of a tensor-core product
+//   phase   columns are dealt into phases, so that a strip holds columns that lie 1, 2, 4, ... apart
+//   run     neighbouring channels or columns that one thread stores together
+//   stage   one window and the weights that meet it; producers fill a ring of stages, consumers multiply
+//   work    a tile of one output plane, or of several planes if the kernel rolls along the depth
 #pragma once
 
 #include "common/divisor.h"

@@ -1,0 +1,272 @@
+// The guard's hook in torch's dispatcher, just above the CPU and CUDA kernels. The first call of each kind
+// goes to Python (repro/intercept/hooks.py), which says whether later ones may go straight to torch.
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/library.h>
+#include <torch/version.h>
+
+#include <shared_mutex>
+#include <unordered_set>
+
+#include "binding/exports.h"
+
+namespace repro::binding {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using c10::IValue;
+using torch::jit::Stack;
+
+// A thread that excludes this key is left alone. repro/runtime/bypass.py says why it is this one.
+constexpr DispatchKey kBypass = DispatchKey::Metal;
+constexpr size_t kMaxKinds = 1 << 15;
+constexpr int64_t kAlignment = 16;
+
+// What Python wants to see. It is replaced as a whole, so an answer for old watchers never outlives them.
+struct Interest {
+  py::handle on_call, on_large;
+  bool watched = false;     // a guard or an audit is on
+  bool every_kind = false;  // also of the operators that are not in the table
+  int64_t limit = 0;        // the span from which a tensor is large
+  // Ranges of autograd sequence numbers: the backward passes that removed guards still cover.
+  std::vector<std::pair<uint64_t, uint64_t>> nodes;
+
+  std::shared_mutex mutex;
+  std::unordered_set<std::string> passing;  // kinds of call that go straight to torch
+
+  int64_t range_of_current_node() const {
+    const auto node = nodes.empty() ? nullptr : torch::autograd::get_current_node();
+    for (int64_t i = node ? nodes.size() : 0; i-- > 0;) {
+      if (nodes[i].first <= node->sequence_nr() && node->sequence_nr() < nodes[i].second) return i;
+    }
+    return -1;
+  }
+};
+
+auto& interest = *new std::shared_ptr<Interest>(new Interest);  // never destroyed: threads outlive exit()
+
+int64_t float32_settings() {
+  const at::Context& context = at::globalContext();
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 8
+  return 8 * context.allowTF32CuDNN() + context.allowTF32CuBLAS();
+#elif TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 9
+  return 8 * (context.float32Precision("cuda", "conv") == "tf32") +
+         (context.float32Precision("cuda", "matmul") == "tf32");
+#else
+  return 8 * static_cast<int>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)) +
+         static_cast<int>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL));
+#endif
+}
+
+// The bytes that tell one kind of call from another.
+class Kind {
+ public:
+  explicit Kind(bool exact_scalars) : exact_scalars_(exact_scalars) {}
+
+  void add(int64_t number) { words_.push_back(number); }
+
+  void add_argument(const IValue& value, bool is_scalar) {
+    if (value.isTensor()) return add_tensor(value.toTensor());
+    if (value.isList()) {
+      add(value.toListRef().size());
+      for (const IValue& item : value.toListRef()) add_argument(item, is_scalar);
+    } else if (value.isDouble() || (is_scalar && value.isInt())) {
+      // A learning rate changes with every step, and is no new kind of call.
+      const double number = value.toScalar().toDouble();
+      add(exact_scalars_ ? std::hash<double>()(number) : (number == 0) + 2 * (number == 1));
+    } else if (value.isInt() || value.isBool()) {
+      add(value.toScalar().toLong());
+    } else {
+      add(value.isString() ? std::hash<std::string>()(value.toStringRef()) : INT64_MIN + value.isNone());
+    }
+  }
+
+  // Ends the kind with the global settings that steer torch's choice of kernel.
+  const std::string& finish() {
+    const at::Context& context = at::globalContext();
+    add(context.userEnabledCuDNN() | context.benchmarkCuDNN() << 1 | context.deterministicCuDNN() << 2 |
+        context.deterministicAlgorithms() << 3 | context.allowFP16AccumulationCuBLAS() << 4 |
+        at::GradMode::is_enabled() << 5);
+    if (has_float32_) add(float32_settings());
+    thread_local std::string bytes;
+    return bytes.assign(reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t));
+  }
+
+ private:
+  void add_tensor(const at::Tensor& tensor) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) return add(INT64_MIN);
+    has_float32_ |= tensor.scalar_type() == at::kFloat;
+    add(tensor.dim() | static_cast<int64_t>(tensor.scalar_type()) << 16 | (tensor.get_device() + 1) << 24 |
+        tensor.storage_offset() % kAlignment << 40 | int64_t{tensor.requires_grad()} << 48);
+    words_.append(tensor.sizes().begin(), tensor.sizes().end());
+    words_.append(tensor.strides().begin(), tensor.strides().end());
+  }
+
+  c10::SmallVector<int64_t, 96> words_;
+  const bool exact_scalars_;
+  bool has_float32_ = false;
+};
+
+bool is_large(const IValue& value, int64_t limit) {
+  if (value.isList()) {
+    const auto items = value.toListRef();
+    return std::any_of(items.begin(), items.end(), [&](const IValue& item) { return is_large(item, limit); });
+  }
+  if (!value.isTensor()) return false;
+  const at::Tensor& tensor = value.toTensor();
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) return false;
+  int64_t span = 1;
+  for (int64_t d = 0; d < tensor.dim(); ++d) span += (tensor.sizes()[d] - 1) * tensor.strides()[d];
+  return tensor.numel() > 0 && std::max(span, tensor.numel()) >= limit;
+}
+
+py::object to_python(const IValue& value, const c10::Argument& argument) {
+  c10::TypePtr type = argument.real_type();
+  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+  if (value.isInt() && type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
+  return torch::jit::toPyObject(value);
+}
+
+class Hook final : public c10::OperatorKernel {
+ public:
+  Hook(std::string name, bool in_table) : name_(std::move(name)), in_table_(in_table) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    const DispatchKey backend = keys.highestPriorityTypeId();
+    if ((backend != DispatchKey::CPU && backend != DispatchKey::CUDA) ||
+        c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region()) {
+      return op.redispatchBoxed(keys, stack);
+    }
+    const std::shared_ptr<Interest> wanted = std::atomic_load(&interest);
+    const int64_t range = wanted->range_of_current_node();
+    if (!wanted->watched && range < 0) return op.redispatchBoxed(keys, stack);
+
+    const auto& schema = op.schema();
+    if (!in_table_ && !wanted->every_kind && range < 0) {
+      const auto report_if_large = [&](size_t count) {
+        for (const IValue& value : torch::jit::last(*stack, count)) {
+          if (!is_large(value, wanted->limit)) continue;
+          const py::gil_scoped_acquire gil;
+          return void(wanted->on_large(name_, backend == DispatchKey::CUDA));
+        }
+      };
+      report_if_large(schema.arguments().size());
+      op.redispatchBoxed(keys, stack);
+      return report_if_large(schema.returns().size());
+    }
+
+    Kind kind(in_table_);
+    kind.add(reinterpret_cast<intptr_t>(this));
+    kind.add(range);
+    const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      // A Python number in the place of a tensor arrives wrapped, and its value is not in the kind either.
+      kind.add_argument(arguments[i], !in_table_ && takes_scalars(schema.arguments()[i]));
+    }
+    const std::string& bytes = kind.finish();
+    if (std::shared_lock lock(wanted->mutex); wanted->passing.count(bytes)) {
+      lock.unlock();
+      return run(op, keys, stack);
+    }
+    std::string kept = bytes;  // the calls that Python makes reuse that buffer
+    if (!ask_python(*wanted, op, keys, stack)) return;
+    const std::unique_lock lock(wanted->mutex);
+    if (wanted->passing.size() >= kMaxKinds) wanted->passing.clear();
+    wanted->passing.insert(std::move(kept));
+  }
+
+ private:
+  static bool takes_scalars(const c10::Argument& argument) {
+    const auto inner = argument.type()->containedTypes();  // of an optional or a list
+    return (inner.empty() ? argument.type() : inner[0])->kind() == c10::NumberType::Kind;
+  }
+
+  // The calls that torch's kernel makes on behalf of an operation of the table are not the model's.
+  void run(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
+    const c10::impl::ExcludeDispatchKeyGuard bypass(in_table_ ? DispatchKeySet(kBypass) : DispatchKeySet());
+    op.redispatchBoxed(keys, stack);
+  }
+
+  // Leaves the results on the stack. True if later calls of this kind may pass.
+  bool ask_python(const Interest& wanted, const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    const auto& returns = op.schema().returns();
+    const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+    Stack results;
+    std::exception_ptr failure;  // of torch's kernel, to be raised again as it was
+
+    const py::gil_scoped_acquire gil;
+    py::object from_torch;
+    const py::cpp_function original([&] {
+      try {
+        const py::gil_scoped_release no_gil;
+        results = arguments;
+        run(op, keys, &results);
+      } catch (...) {
+        failure = std::current_exception();
+        throw std::runtime_error("torch's kernel failed");
+      }
+      return from_torch = torch::jit::createPyObjectForStack(Stack(results));
+    });
+    py::tuple values(arguments.size()), answer;
+    for (size_t i = 0; i < arguments.size(); ++i)
+      values[i] = to_python(arguments[i], op.schema().arguments()[i]);
+    try {
+      answer = wanted.on_call(name_, values, original);
+    } catch (const py::error_already_set&) {
+      if (failure) std::rethrow_exception(failure);
+      throw;
+    }
+    const py::object result = answer[0];
+    for (size_t i = 0; i < returns.size(); ++i) {
+      if (result.is(from_torch)) {
+        stack->push_back(std::move(results[i]));
+      } else {
+        stack->push_back(
+            torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
+      }
+    }
+    return answer[1].cast<bool>();
+  }
+
+  const std::string name_;
+  const bool in_table_;
+};
+
+// Hooks stay in the dispatcher for as long as Python holds this.
+class Hooks {
+ public:
+  void add(const std::string& name, bool in_table) {
+    const auto [entry, _] = libraries_.try_emplace(name.substr(0, name.find("::")), nullptr);
+    if (!entry->second) {
+      entry->second = std::make_unique<torch::Library>(torch::Library::IMPL, entry->first,
+                                                       DispatchKey::BackendSelect, __FILE__, __LINE__);
+    }
+    entry->second->impl(name.c_str(),
+                        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Hook>(name, in_table)));
+  }
+
+ private:
+  std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries_;
+};
+
+const Exports exports([](py::module_& m) {
+  py::class_<Hooks, std::shared_ptr<Hooks>>(m, "Hooks").def(py::init()).def("add", &Hooks::add);
+  m.def(
+      "watch",
+      [](py::handle on_call, py::handle on_large, bool watched, bool every_kind, int64_t limit,
+         std::vector<std::pair<uint64_t, uint64_t>> nodes) {
+        std::shared_ptr<Interest> next(
+            new Interest{on_call, on_large, watched, every_kind, limit, std::move(nodes)});
+        std::atomic_store(&interest, std::move(next));
+      },
+      "Says what the hooks hand to Python from now on, and forgets the kinds that pass. The two functions "
+      "must live as long as the process.");
+});
+
+}  // namespace
+}  // namespace repro::binding

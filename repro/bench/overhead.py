@@ -1,0 +1,68 @@
+"""Host time: calls so small that the GPU waits for Python, in plain torch, under the guard and native."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+import repro
+from repro.records.benchmark import Benchmark, Outcome, Row
+from repro.system import timing
+from repro.system.loaded import stack
+
+WAYS = ("guard", "native")
+_CALLS = 200  # in one sample
+
+
+def _sample(function: Callable[[], Any], context: Callable[[], Any], device: torch.device, _: int) -> float:
+    with context():
+        timing.sample(function, device, 10)  # plans the call, and leaves the GPU idle
+        return timing.sample(function, "cpu", _CALLS)
+
+
+def benchmark(device: torch.device, rounds: int) -> Benchmark:
+    def integers(*shape: int) -> Tensor:
+        return torch.randint(-1, 2, shape, device=device).bfloat16()
+
+    x, w, a, b = integers(1, 16, 8, 8, 8), integers(16, 16, 3, 3, 3), integers(64, 64), integers(64, 64)
+    leaves, grad = (x.clone().requires_grad_(), w.clone().requires_grad_()), integers(1, 16, 6, 6, 6)
+    conv = torch.nn.functional.conv3d, functools.partial(repro.conv3d, backend="native")
+    calls = {
+        "convolution": [functools.partial(each, x, w) for each in conv],
+        "forward and backward": [
+            lambda each=each: torch.autograd.grad(each(*leaves), leaves, grad) for each in conv
+        ],
+        "matmul": [
+            functools.partial(torch.matmul, a, b),
+            functools.partial(repro.matmul, a, b, backend="native"),
+        ],
+    }
+    rows = []
+    for name, (by_torch, native) in calls.items():
+        ways: dict[str, Any] = {
+            "eager": (by_torch, contextlib.nullcontext),
+            "guard": (by_torch, repro.guard),
+            "native": (native, contextlib.nullcontext),
+        }
+        times = timing.compare(
+            {way: functools.partial(_sample, *how, device) for way, how in ways.items()}, rounds
+        )
+        ours = {}
+        for way in WAYS:
+            function, context = ways[way]
+            with context():
+                results = tree_leaves(function())
+            ours[way] = Outcome(times[way], all(map(torch.equal, results, tree_leaves(by_torch()))))
+        call = (
+            "bfloat16 (64,64) @ (64,64)"
+            if name == "matmul"
+            else "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)"
+        )
+        rows.append(Row(name, "host time", call, peers={"eager": times["eager"]}, ours=ours))
+    return Benchmark(stack(device), tuple(rows))

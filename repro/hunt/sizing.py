@@ -1,0 +1,114 @@
+"""Sizing a call so that one of its tensors, or its grid, lands beside a boundary."""
+
+from __future__ import annotations
+
+import bisect
+import random
+from dataclasses import dataclass, replace
+
+from repro.hunt.guide import Draw, Guide
+from repro.hunt.sketches import call_of, is_valid, operation_of, table
+from repro.records import Call
+from repro.records.calls import ITEMSIZE
+from repro.records.sketch import Sketch
+
+LARGE = 2**31 * 0.9  # bytes of one tensor or its padded copy, so "just under" counts too
+
+_GRID_LIMIT = 65535
+_TENSOR_SHARE = 0.6  # of the memory; the rest is for workspaces and the check
+_GPU_WORK = {1: 6e11, 2: 6e11, 4: 2e11, 8: 5e10, 16: 5e10}  # multiply-adds, by the element's size
+_CPU_WORK = {"large": 2e10, "other": 3e7}
+_CPU_WARM_UP = 300  # small calls before the first large one, which takes as long as all of them
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What may be drawn."""
+
+    like: str
+    gpu: bool
+    memory: int
+
+
+@dataclass(frozen=True)
+class Aim:
+    sketch: Sketch
+    traits: dict[str, str]
+
+
+def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = True) -> Aim:
+    """The call number ``index``. It depends on nothing but the arguments."""
+    rng = random.Random(f"{seed} {index}")
+    if scope.gpu:
+        scales = {"large": 17, "grid": 1.5, "medium": 0.5, "small": 1}
+    else:
+        scales = {"large": 0.06 * (index >= _CPU_WARM_UP), "grid": 0.5, "medium": 3.5, "small": 6}
+    scales["large"] *= allow_large
+    (wanted,) = rng.choices(list(scales), list(scales.values()))
+    for scale in [wanted] * 200 + ["small"] * 200:
+        draw = guide.draw(rng)
+        sketch = replace(_draw_sketch(draw, scope), seed=rng.randrange(2**20))
+        if scale == "grid":
+            sketch = _at_grid_limit(sketch, draw, scope.gpu)
+        elif scale != "small":
+            sketch = _at_boundary(sketch, draw, scale == "large", scope.gpu)
+        if is_valid(sketch) and _fits(call_of(sketch), scope, scale):
+            return Aim(sketch, {**draw.traits, "scale": scale})
+    raise ValueError(f"no call fits in {scope.memory / 2**30:.3g} GiB of memory")
+
+
+def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
+    """Everything about a call but its size."""
+    drawn = {each.signatures[0]: each for each in table().operations if each.signatures}
+    shares = {name: each.share for name, each in drawn.items() if scope.like in ("", *each.signatures)}
+    return drawn[draw.pick("operation", shares)].draw(draw, scope.like, scope.gpu)  # type: ignore[no-any-return]
+
+
+def is_large(call: Call) -> bool:
+    return max(operation_of(call).measures(call).values()) * ITEMSIZE[call.dtype] >= LARGE
+
+
+def _fits(call: Call, scope: Scope, scale: str) -> bool:
+    operation = operation_of(call)
+    most = _GPU_WORK[ITEMSIZE[call.dtype]] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
+    needed = call.bytes + operation.measures(call).get("result", 0) * ITEMSIZE[call.dtype]
+    return needed <= _TENSOR_SHARE * scope.memory and operation.cost(call, scope.gpu) <= most
+
+
+def _at_boundary(sketch: Sketch, draw: Draw, large: bool, gpu: bool) -> Sketch:
+    rng, call = draw.rng, call_of(sketch)
+    operation = operation_of(call)
+    operands = operation.measures(call)
+    operand = draw.pick("operand", {name: 1 if "padded" in name else 3 for name in operands})
+    power = draw.pick("boundary", {31: 3, 32: 2 * gpu} if large else {15: 2, 16: 4, 20: 1, 24: gpu})
+    unit = draw.pick("unit", {"bytes": 1, "elements": 2 if gpu or not large else 0})
+    side = draw.pick("side", {"under": 2, "over": 3, "well over": 3})
+    goal = 2**power // (ITEMSIZE[call.dtype] if unit == "bytes" else 1)
+    if side == "well over":
+        goal = int(goal * rng.uniform(1.02, 1.4))
+
+    def measure(candidate: Sketch) -> int:
+        return operation.measures(call_of(candidate)).get(operand, 0)
+
+    # All the growing axes but one take a random share; that one then finds the boundary.
+    *others, last = rng.sample(axes := operation.growing(sketch, operand), len(axes))
+    shares = {axis: rng.uniform(0.4, 1) ** 2 for axis in axes}
+    shares[last] = max(shares.values())
+    growth = max(goal / max(measure(sketch), 1), 1)
+    aligned = draw.pick("aligned", {False: 2, True: 1})
+    for axis in others:
+        size = int(sketch.sizes[axis] * growth ** (shares[axis] / sum(shares.values())))
+        sketch = sketch.resized(axis, -(-size // 8) * 8 if aligned else size)
+    first_over = bisect.bisect_right(range(2**36), goal, lo=1, key=lambda n: measure(sketch.resized(last, n)))
+    return sketch.resized(last, max(first_over - (side == "under"), 1))
+
+
+def _at_grid_limit(sketch: Sketch, draw: Draw, gpu: bool) -> Sketch:
+    """One size is 65,535 blocks of a usual width, or just more."""
+    block = draw.pick("block", {1: 4, 8: gpu, 16: gpu, 32: gpu, 64: gpu, 128: gpu})
+    size = _GRID_LIMIT * block + draw.rng.choice((0, 1, 1, 2, block + 1))
+    if not gpu:
+        sketch = replace(sketch, sizes=tuple(min(n, 5) for n in sketch.sizes))
+    if gpu and sketch.groups > 1 and block == 1:  # a CPU takes groups one by one, which looks like a hang
+        return replace(sketch, groups=size)
+    return sketch.resized(draw.rng.randrange(len(sketch.sizes)), size)

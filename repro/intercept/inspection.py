@@ -1,0 +1,162 @@
+"""Checking one intercepted call, for audits and for guards that verify."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from repro.intercept import layers
+from repro.intercept.state import WrongResultWarning, announce, cannot_cover, state
+from repro.oracle import CannotCheck, Check, boxes
+from repro.records import TensorSpec
+from repro.records.summary import Unchecked
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan, execute
+from repro.runtime.settings import overrides
+
+if TYPE_CHECKING:
+    from repro.intercept.guards import Guard
+
+_FIRST_LOOK = 4096  # elements, which nearly always show that a tensor is not blank
+
+
+class Ledger:
+    """The kinds of call that one audit or guard has checked, or could not."""
+
+    def __init__(self, every: int | None = None) -> None:
+        self.every = every
+        self.done: set[Hashable] = set()
+        self.checked: set[Hashable] = set()
+        self.unchecked: dict[Hashable, Unchecked] = {}
+        self.blank: dict[Hashable, set[str]] = {}  # the arguments that were all zero or NaN at the last try
+        self.wrong = 0
+        self._since: Counter[Hashable] = Counter()
+
+    def is_due(self, task: Task, plan: Plan) -> bool:
+        if plan.kind in self.done:
+            self._since[plan.kind] += 1
+            return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
+        if plan.kind in self.blank and not _is_capturing(plan):
+            return not all(is_blank(task.args[name]) for name in self.blank[plan.kind])
+        return True
+
+
+def _is_capturing(plan: Plan) -> bool:
+    return plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_blank(value: Any) -> bool:
+    """Whether it holds floating-point tensors, and they hold only zeros and NaN."""
+    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor) and x.numel()]
+    if not tensors or not all(x.is_floating_point() and x.itemsize > 1 for x in tensors):
+        return False
+    for x in tensors:
+        for box in (next(boxes.runs(x.shape, _FIRST_LOOK)), *boxes.runs(x.shape, boxes.budget(x.device))):
+            if (x[box].abs() > 0).any():
+                return False
+    return True
+
+
+class Inspection:
+    """Made before the call runs, and finished with its result."""
+
+    def __init__(self, task: Task, plan: Plan, ledgers: Sequence[Ledger], guards: Sequence[Guard]) -> None:
+        self._task, self._plan, self._ledgers = task, plan, ledgers
+        self._guards = [guard for guard in guards if guard.ledger in ledgers]
+        self._wrong_before = sum(ledger.wrong for ledger in ledgers)
+        self._before: Task | str
+        if _is_capturing(plan):
+            self._before = "it first ran while a CUDA graph was captured"
+            cannot_cover("a call that first runs while a CUDA graph is captured cannot be checked")
+            return
+        try:
+            self._before = plan.operation.snapshot(task)
+        except torch.OutOfMemoryError:
+            self._before = "there was no memory for a copy of the tensor that it changes"
+
+    def finish(self, result: Any) -> Plan:
+        """The plan from now on. A guard overwrites a wrong result with a right one."""
+        plan, operation, before = self._plan, self._plan.operation, self._before
+        outputs = operation.outputs(self._task, result)
+        if isinstance(before, str):
+            self._not_checked(before, outputs, final=False)
+            return plan
+        if plan.device.type == "cuda":
+            torch.cuda.synchronize(plan.device)  # a copy to the host may still be under way
+        try:
+            check = operation.check(before, outputs)
+        except (CannotCheck, torch.OutOfMemoryError) as error:
+            self._not_checked(str(error).splitlines()[0], outputs, final=True)
+            return plan
+        blank = {
+            name for name, x in before.args.items() if name not in operation.outs(before) and is_blank(x)
+        }
+        if check.ok and blank and operation.proves_nothing(before, blank, is_blank(outputs[0])):
+            for ledger in self._ledgers:
+                ledger.blank[plan.kind] = blank
+            self._not_checked("its inputs were all zero or NaN", outputs, final=False)
+            return plan
+        # torch's kernel may call another operator, whose fault has then been reported already.
+        news = not check.ok and sum(ledger.wrong for ledger in self._ledgers) == self._wrong_before
+        for ledger in self._ledgers:
+            ledger.done.add(plan.kind)
+            ledger.checked.add(plan.kind)
+            ledger.unchecked.pop(plan.kind, None)
+            ledger.wrong += not check.ok
+        for audit in state.audits if news else ():
+            if audit.ledger in self._ledgers:
+                audit.report(plan, check)
+        announce()
+        return self._mend(before, check, result) if self._guards and not check.ok else plan
+
+    def _not_checked(self, reason: str, outputs: Sequence[Any], final: bool) -> None:
+        plan = self._plan
+        sizes = (
+            max(x.numel(), TensorSpec.of(x).span)
+            for x in outputs
+            if isinstance(x, Tensor) and x.layout == torch.strided
+        )
+        large = plan.large or max(sizes, default=0) >= overrides().limit
+        entry = Unchecked(layers.current(), str(plan.call), reason, large)
+        for ledger in self._ledgers:
+            if plan.kind not in ledger.checked:
+                ledger.unchecked[plan.kind] = entry
+            if final:
+                ledger.done.add(plan.kind)
+        if self._guards and large and final:
+            cannot_cover(f"{plan.call} is large, and is not checked: {reason}")
+        announce()
+
+    def _mend(self, before: Task, check: Check, result: Any) -> Plan:
+        """Try the other backends, from the fastest, until one is right."""
+        plan, operation = self._plan, self._plan.operation
+        reason = f"the result of {plan.backend} was wrong: {check.summary()}"
+        for backend in [each for each in plan.alternatives() if each != plan.backend]:
+            with contextlib.suppress(RuntimeError, CannotCheck):
+                task = operation.snapshot(before)
+                other = execute(task, backend, plan)
+                if operation.check(before, outputs := operation.outputs(task, other)).ok:
+                    for mine, theirs in zip(operation.outputs(self._task, result), outputs, strict=True):
+                        if isinstance(mine, Tensor) and mine is not theirs:
+                            mine.copy_(theirs)
+                    plan = replace(plan, backend=backend, rule="verify", reason=reason, prepared={})
+                    break
+        for guard in self._guards if plan.rule == "verify" else ():
+            guard.verdicts[plan.kind] = plan
+        outcome = (
+            f"{plan.backend} takes it from now on" if plan is not self._plan else "no backend did better"
+        )
+        warnings.warn(
+            f"repro: in {layers.current()}, {plan.call}: {reason}; {outcome}",
+            WrongResultWarning,
+            stacklevel=2,
+        )
+        return plan

@@ -1,0 +1,1 @@
+"""Convolutions and their gradients. ``operation.py`` ties the parts together."""

@@ -1,0 +1,1 @@
+"""Every form of matrix product. ``operation.py`` ties the parts together."""

@@ -1,0 +1,133 @@
+"""aten's primitive operators in numpy, with aten's own arguments. References are built from these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+Array = Any
+
+
+def _reduction(function: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(x: Array, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
+        axis = None if dim in (None, []) or not x.ndim else tuple(dim) if isinstance(dim, list) else dim
+        return function(x, axis=axis, keepdims=keepdim)
+
+    return reduce
+
+
+def _extreme(value: Callable[..., Array], index: Callable[..., Array]) -> Callable[..., Any]:
+    def extreme(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+        values = _reduction(value)(x, dim, keepdim)
+        return values if dim is None else (values, _reduction(index)(x, dim, keepdim))
+
+    return extreme
+
+
+def _variance(x: Array, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Array:
+    ddof = 1 if correction is None else correction
+    return _reduction(lambda x, **where: np.var(x, ddof=ddof, **where))(x, dim, keepdim)
+
+
+def _divide(a: Array, b: Array, *, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "trunc":
+        return np.floor_divide(a - np.fmod(a, b), b) if np.result_type(a, b).kind != "f" else np.trunc(a / b)
+    return np.floor_divide(a, b) if rounding_mode else np.true_divide(a, b)
+
+
+def _sort(x: Array, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Any:
+    order = np.argsort(x, dim, kind="stable")
+    order = np.flip(order, dim) if descending else order
+    return np.take_along_axis(x, order, dim), order
+
+
+def _topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return tuple(np.take(each, range(k), dim) for each in _sort(x, dim, largest))
+
+
+def _along(index: Array, dim: int) -> tuple[Array, ...]:
+    places = list(np.indices(index.shape, sparse=True))
+    places[dim] = index
+    return tuple(places)
+
+
+def _put(x: Array, places: Any, values: Array, accumulate: bool = False, unsafe: bool = False) -> Array:
+    result, places = x.copy(), tuple(slice(None) if each is None else each for each in places)
+    if accumulate:
+        np.add.at(result, places, values)
+    else:
+        result[places] = values
+    return result
+
+
+def _scatter(accumulate: bool) -> Callable[..., Array]:
+    def scatter(x: Array, dim: int, index: Array, src: Array) -> Array:
+        values = src[tuple(map(slice, index.shape))] if np.ndim(src) else src
+        return _put(x, _along(index, dim), values, accumulate)
+
+    return scatter
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return np.vectorize(function, otypes=[np.float64])
+
+
+_SAME_NAME = (
+    "abs bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh exp exp2 expm1 floor floor_divide fmax "
+    "fmin fmod hypot isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or "
+    "logical_xor maximum minimum remainder sign signbit sin sinh sqrt tan tanh trunc where"
+)
+PRIMITIVES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_NAME.split()},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+    },
+    **{name: _reduction(getattr(np, name)) for name in ("sum", "mean", "prod", "amax", "amin", "any", "all")},
+    **{name: _reduction(getattr(np, name)) for name in ("argmax", "argmin", "nansum")},
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "neg": np.negative,
+    "bitwise_not": np.invert,
+    "round": lambda x, *, decimals=0: np.round(x, decimals),
+    "add": lambda a, b, alpha=1: a + (b if alpha == 1 else alpha * b),
+    "sub": lambda a, b, alpha=1: a - (b if alpha == 1 else alpha * b),
+    "mul": np.multiply,
+    "div": _divide,
+    "pow": np.power,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "erf": _each(math.erf),
+    "erfc": _each(math.erfc),
+    "max": _extreme(np.max, np.argmax),
+    "min": _extreme(np.min, np.argmin),
+    "var": _variance,
+    "cumsum": lambda x, dim, *, dtype=None: np.cumsum(x, dim),
+    "cumprod": lambda x, dim, *, dtype=None: np.cumprod(x, dim),
+    "_logcumsumexp": lambda x, dim: np.logaddexp.accumulate(x, dim),
+    "sort": _sort,
+    "topk": _topk,
+    "mm": np.matmul,
+    "bmm": np.matmul,
+    "cat": lambda tensors, dim=0: np.concatenate([x for x in tensors if x.shape != (0,)], dim),
+    "flip": lambda x, dims: np.flip(x, tuple(dims)),
+    "index_select": lambda x, dim, index: np.take(x, index.reshape(-1), dim),
+    "index": lambda x, indices: x[tuple(slice(None) if each is None else each for each in indices)],
+    "gather": lambda x, dim, index, *, sparse_grad=False: x[_along(index, dim)],
+    "scatter": _scatter(accumulate=False),
+    "scatter_add": _scatter(accumulate=True),
+    "index_put": _put,
+    "_index_put_impl": _put,
+    "copy": lambda x, src, non_blocking=False: np.broadcast_to(src, x.shape),
+    "fill": lambda x, value: np.full(x.shape, value),
+    "zero": lambda x: np.zeros(x.shape),
+}
+# Their results keep the dtype that numpy gives, where all others take that of their promoted operands.
+OWN_DTYPE = {"sum", "nansum", "prod", "cumsum", "cumprod", "argmax", "argmin", "max", "min", "sort", "topk"}

@@ -1,0 +1,293 @@
+"""Checking any operator against float64: a small call whole, and a large one on slices."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from repro.oracle import CannotCheck, Check, boxes
+from repro.oracle.inputs import boundary_indices
+from repro.oracle.interpreter import Interpreter, perturbed
+from repro.oracle.tally import Tally
+from repro.oracle.tolerance import Tolerance, mismatches
+from repro.records import Args
+from repro.runtime.operation import Task
+from repro.runtime.settings import overrides
+from repro.runtime.split import Along, Axes, Box, Kernel, Labels, Tile, split
+
+if TYPE_CHECKING:
+    from repro.runtime.operator import Operator
+
+SMALL = 2**21  # elements of the largest tensor, up to which every value is compared
+MAX_SLICE = 2**27  # elements that a reference takes at once
+_SLICE = 2**18
+_RANDOM_SLICES = 3
+_NOISY_RUNS = 4
+
+
+class _Reference(Kernel):
+    """One evaluation of a task in float64."""
+
+    def __init__(
+        self,
+        operation: Operator,
+        task: Task,
+        outputs: Sequence[Any],
+        noise: Tolerance | None = None,
+        seed: int = 0,
+    ) -> None:
+        tensors = _tensors([*task.args.values(), *outputs])
+        self.small = max(x.numel() for x in tensors) <= SMALL
+        self._operation, self._task, self._outputs = operation, task, outputs
+        self._noise, self._rng = noise.input_noise if noise else 0.0, np.random.default_rng(seed)
+        self.interpreter = Interpreter(operation.judged(task), noise.step_noise if noise else 0.0, seed)
+        self._to_cpu = self.small
+        device = torch.device("cpu") if self.small else max(tensors, key=Tensor.numel).device
+        super().__init__(self._call, torch.float64, 8 * boxes.budget(device))
+
+    def load(self, slab: Tensor) -> Tensor:
+        slab = slab.detach().cpu() if self._to_cpu else slab.detach()
+        dtype = (
+            torch.complex128
+            if slab.is_complex()
+            else torch.float64
+            if slab.is_floating_point()
+            else slab.dtype
+        )
+        return perturbed(
+            slab.to(dtype, copy=True, memory_format=torch.contiguous_format), self._noise, self._rng
+        )
+
+    def _call(self, args: Args, _: Sequence[Any]) -> Sequence[Any]:
+        def widened(dtype: torch.dtype) -> torch.dtype:
+            return torch.float64 if dtype.is_floating_point else dtype
+
+        outs = {name: self._task.args[name] for name in self._operation.outs(self._task)}
+        outs = tree_map_only(Tensor, lambda x: torch.empty(0, dtype=widened(x.dtype), device="cpu"), outs)
+        args = Args(tree_map_only(torch.dtype, widened, {**args, **outs}))
+        return tree_leaves(self._operation.reference(Task(self._task.name, args)))
+
+    @functools.cached_property
+    def axes(self) -> Axes:
+        operation, task = self._operation, self._operation.without_outs(self._task)
+        with self.interpreter:
+            if formula := operation.formula(task, self):
+                return formula
+        self._to_cpu = True
+        if not self.small and (axes := operation.axes(task)):
+            return axes
+        return Axes(
+            {},
+            [[None] * x.dim() if isinstance(x, Tensor) else None for x in self._outputs],
+            lambda box, _: self.run(Args(tree_map_only(Tensor, self.load, dict(task.args)))),
+            lambda tile: [sum(x.numel() for x in _tensors([*task.args.values(), *self._outputs]))],
+            torch.float64,
+        )
+
+    def evaluate(self, box: Box, tile: Tile, which: Sequence[int]) -> list[Any]:
+        """These results in one box of the axes that they have, summed over all others."""
+        axes, totals = self.axes, None
+        with self.interpreter:
+            for rest in axes.boxes(tile, [axis for axis in axes.extents if axis not in box]):
+                parts = axes.compute(box | rest, self)
+                parts = [parts[index] if index < len(parts) else None for index in which]
+                totals = parts if totals is None else list(map(axes.combine, totals, parts))
+        return totals or []
+
+
+def _tensors(values: Sequence[Any]) -> list[Tensor]:
+    return [x for x in tree_leaves(list(values)) if isinstance(x, Tensor)]
+
+
+@contextlib.contextmanager
+def _giving_up() -> Iterator[None]:
+    try:
+        yield
+    except CannotCheck:
+        raise
+    except Exception as error:  # any operator can come here, and the model's run must go on
+        raise CannotCheck(f"it has no float64 reference: {str(error).splitlines()[0][:200]}") from error
+
+
+def overwrite(operation: Operator, task: Task, outputs: Sequence[Any]) -> None:
+    """Put the reference's values in the place of a kernel's."""
+    defined = [
+        x if x is y else None for x, y in zip(outputs, operation.comparable(task, outputs), strict=False)
+    ]
+    with _giving_up():
+        reference = _Reference(operation, task, defined)
+        axes = reference.axes
+        with reference.interpreter:
+            split(axes, reference, defined)
+
+
+def check(operation: Operator, task: Task, outputs: Sequence[Any]) -> Check:
+    """The check of the first wrong result, or else of the first one."""
+    outputs = [x.detach() if isinstance(x, Tensor) and x.numel() else None for x in outputs]
+    if not any(x is not None for x in outputs):
+        return Check((0,))
+    with _giving_up():
+        checker = _Checker(operation, task, outputs)
+        checks = list(checker.checks())
+    if wrong := [each for each in checks if not each.ok]:
+        return wrong[0]
+    on_cpu = all(x.is_cpu for x in outputs if x is not None)
+    if not checks or (on_cpu and checker.reference.interpreter.used_judged_kernel):
+        raise CannotCheck("only its own kernel could be its reference")
+    return checks[0]
+
+
+class _Checker:
+    def __init__(self, operation: Operator, task: Task, outputs: Sequence[Any]) -> None:
+        self._operation, self._task, self._outputs = operation, task, outputs
+        self.reference = _Reference(operation, task, outputs)
+        self._axes = self.reference.axes
+        self._views = self._axes.arrange(outputs)
+        tensors = _tensors([*task.args.values(), *outputs])
+        length = max(x.numel() for x in tensors) // min(x.numel() for x in _tensors(outputs))
+        length = max(length, *(size for x in tensors for size in x.shape), 1)
+        self._tolerance = Tolerance.of((x.dtype for x in tensors), length, operation.roundings(task))
+
+    @functools.cached_property
+    def _variants(self) -> list[_Reference]:
+        """Other fair answers: with scalars rounded as the tensors are, and with noise for rounding."""
+        task, about = self._task, (self._operation, self._task, self._outputs)
+        dtype = min(
+            (x.dtype for x in _tensors([*task.args.values()]) if x.is_floating_point()),
+            key=lambda each: each.itemsize,
+            default=torch.float32,
+        )
+        rounded = tree_map_only(
+            float, lambda x: torch.tensor(x, device="cpu").to(dtype).item(), dict(task.args)
+        )
+        noisy = [_Reference(*about, self._tolerance, seed) for seed in range(_NOISY_RUNS)]
+        return [_Reference(self._operation, Task(task.name, Args(rounded)), self._outputs), *noisy]
+
+    def checks(self) -> Iterator[Check]:
+        axes, groups = self._axes, dict[tuple[Hashable, ...], list[int]]()
+        for index, (labels, view) in enumerate(zip(axes.results, self._views, strict=False)):
+            if view is not None and index not in axes.known and labels is not None:
+                groups.setdefault(tuple(axes.kept(index)), []).append(index)
+        for kept, which in groups.items():
+            yield from self._check_group(kept, which)
+        for index, values in axes.known.items():
+            if (view := self._views[index]) is not None:
+                tally, whole = Tally(tuple(view.shape), exact=False), boxes.whole(view.shape)
+                others = (each.axes.known[index].reshape(view.shape) for each in self._lazy_variants())
+                self._compare(tally, whole, view, values.reshape(view.shape), others)
+                yield replace(tally.check(), output=index)
+
+    def _lazy_variants(self) -> Iterator[_Reference]:
+        yield from self._variants
+
+    def _check_group(self, kept: Sequence[Hashable], which: Sequence[int]) -> Iterator[Check]:
+        axes, reference = self._axes, self.reference
+        tile = axes.tile(
+            reference.budget // 8 if reference.small else _SLICE, {axis: axes.extents[axis] for axis in kept}
+        )
+        tile = axes.tile(
+            reference.budget // 8, {axis: tile[axis] for axis in kept}
+        )  # sums go in larger steps
+        if max(axes.elements(tile)) > MAX_SLICE:
+            raise CannotCheck(
+                f"it cannot be cut into slices of under 2^{MAX_SLICE.bit_length() - 1} elements"
+            )
+        tallies = {index: Tally(tuple(self._views[index].shape), exact=False) for index in which}
+        counts = dict.fromkeys(which, 0)
+        for box in axes.boxes(tile, kept) if reference.small else self._slices(tile, kept):
+            variants = functools.cache(
+                lambda box=box: [each.evaluate(box, tile, which) for each in self._variants]
+            )
+            for at, (index, expected) in enumerate(
+                zip(which, reference.evaluate(box, tile, which), strict=True)
+            ):
+                view = self._views[index]
+                pieces = zip(axes.place(axes.results[index] or (), box), view.shape, strict=True)
+                place = tuple(slice(*piece.indices(size)[:2]) for piece, size in pieces)
+                if isinstance(expected, Tensor) and expected.shape == view[place].shape:
+                    others = (each[at] for get in [variants] for each in get())
+                    self._compare(tallies[index], place, view[place], expected, others)
+                    counts[index] += expected.numel()
+                elif index == 0 and isinstance(expected, Tensor):
+                    raise CannotCheck(f"the result has shape {tuple(view.shape)}, and its reference another")
+        for index, tally in tallies.items():
+            if counts[index]:
+                sampled = counts[index] if counts[index] < self._views[index].numel() else None
+                yield self._as_output(replace(tally.check(), sampled=sampled, output=index))
+
+    def _as_output(self, check: Check) -> Check:
+        """With indices into the result itself, where the axes are those of a view."""
+        shape = tuple(self._outputs[check.output].shape)
+        if shape == check.shape:
+            return check
+        first, last = (
+            at and tuple(map(int, np.unravel_index(np.ravel_multi_index(at, check.shape), shape)))
+            for at in (check.first, check.last)
+        )
+        return replace(check, shape=shape, first=first, last=last, cell=shape, counts=(check.wrong,))
+
+    def _compare(
+        self, tally: Tally, place: boxes.Box, got: Tensor, expected: Tensor, others: Iterator[Tensor]
+    ) -> None:
+        dtype = got.dtype
+        inexact = dtype.is_floating_point or dtype.is_complex
+        wide = torch.complex128 if dtype.is_complex else torch.float64 if inexact else dtype
+        got, expected = got.to(expected.device).to(wide), expected.to(wide)
+        with Interpreter():
+            allowed = self._tolerance.allowed(expected, dtype) if inexact else None
+            wrong = got != expected if allowed is None else mismatches(got, expected, allowed, dtype)
+            if not wrong.any():
+                return
+        variants = [each.to(wide) for each in others if each.shape == expected.shape]
+        with Interpreter():
+            for other in variants:
+                if allowed is None:
+                    wrong &= got != other
+                else:
+                    wrong &= mismatches(
+                        got, expected, allowed + 2 * (other - expected).abs().nan_to_num(0), dtype
+                    )
+            shown = torch.float64 if allowed is None else wide
+            tally.add(place, wrong, got.to(shown), expected.to(shown))
+
+    def _slices(self, tile: Tile, kept: Sequence[Hashable]) -> Iterator[Box]:
+        """The boxes at both ends, on each side of every boundary of every tensor, and a few anywhere."""
+        axes, rng = self._axes, random.Random(0)
+        last = {axis: axes.extents[axis] - 1 for axis in kept}
+        points = [dict.fromkeys(kept, 0), last]
+        points += [{axis: rng.randint(0, last[axis]) for axis in kept} for _ in range(_RANDOM_SLICES)]
+        results = [
+            (x, labels)
+            for x, labels in zip(self._views, axes.results, strict=False)
+            if x is not None and labels
+        ]
+        for tensor, labels in (*axes.operands, *results):
+            # A kernel may work on a contiguous copy.
+            for laid_out in (tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")):
+                for step in (-1, 0):
+                    points += [
+                        last | _point(at, labels)
+                        for at in boundary_indices(laid_out, overrides().limit, step)
+                    ]
+        for corner in sorted(
+            {tuple(min(point[axis], last[axis]) // tile[axis] for axis in kept) for point in points}
+        ):
+            pieces = zip(kept, corner, strict=True)
+            yield {
+                axis: slice(at * tile[axis], min((at + 1) * tile[axis], axes.extents[axis]))
+                for axis, at in pieces
+            }
+
+
+def _point(index: Sequence[int], labels: Labels) -> dict[Hashable, int]:
+    steps = [label[:2] if isinstance(label, Along) else (label, 1) for label in labels]
+    return {axis: at // step for at, (axis, step) in zip(index, steps, strict=True)}

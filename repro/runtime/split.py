@@ -1,0 +1,185 @@
+"""The one splitter: it cuts a call's axes into boxes, and runs each box on slabs of the tensors.
+
+A slab is the part of a tensor that one box reads or writes. A result that lacks an axis is summed over it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from repro.records import Args, TensorSpec
+from repro.runtime import native
+from repro.runtime.settings import overrides
+
+Box = dict[Hashable, slice]
+Tile = dict[Hashable, int]  # the size of a box along each axis
+
+# A cut is good if it leaves little more than half: the rest is halo, which both sides compute on.
+_GOOD_CUT = 0.56
+
+
+class Along(NamedTuple):
+    """A dimension of ``size`` that moves ``step`` places for each one of an axis.
+
+    The last box takes the rest.
+    """
+
+    axis: Hashable
+    step: int
+    size: int
+
+
+Labels = Sequence[Hashable]  # for each dimension of a tensor: its axis, an ``Along``, or None if never cut
+
+
+@dataclass
+class Kernel:
+    """What computes on slabs: torch's operator when a call is split, and a reference when it is checked."""
+
+    call: Callable[..., Sequence[Any]] | None = None
+    dtype: torch.dtype | None = None  # that floating-point slabs are cast to
+    budget: int = field(default_factory=lambda: overrides().limit // 4)  # bytes; torch wants workspace on top
+    into: Sequence[Tensor | None] = ()  # where the parts of the current box may be written at once
+
+    def load(self, slab: Tensor) -> Tensor:
+        """The slab without gaps, since a view's own strides may pass the limit. A broadcast stays one."""
+        stored = slab[tuple(slice(None if step else 1) for step in slab.stride())]
+        dtype = self.dtype if self.dtype and slab.is_floating_point() else slab.dtype
+        spec = TensorSpec.of(stored)
+        if dtype != slab.dtype or spec.span > spec.numel + spec.numel // 8:
+            stored = move(
+                stored, torch.empty_permuted(spec.shape, spec.order, dtype=dtype, device=slab.device)
+            )
+        return stored.expand(slab.shape)
+
+    def run(self, args: Args, in_place: bool = False) -> Sequence[Any]:
+        """``in_place`` says that the results are the box's parts as they are."""
+        assert self.call is not None
+        return self.call(args, self.into if in_place else ())
+
+
+@dataclass
+class Axes:
+    """How one call can be cut."""
+
+    extents: Tile  # in the order in which they are best cut
+    results: Sequence[Labels | None]  # None for a result that is the same for every box
+    compute: Callable[[Box, Kernel], Sequence[Any]]  # one box's part of each result
+    elements: Callable[[Tile], Sequence[float]]  # sizes that must each fit the budget
+    dtype: torch.dtype  # of those elements
+    operands: Sequence[tuple[Tensor, Labels]] = ()  # a check looks where their offsets reach the limit
+    combine: Callable[[Tensor, Tensor], Tensor] = torch.add
+    widens: bool = False  # in half precision, a sum that is cut is computed in float32
+    known: Mapping[int, Tensor] = field(default_factory=dict)  # results that an earlier pass has finished
+    arrange: Callable[[Sequence[Any]], Sequence[Any]] = tuple  # views of the results that suit their labels
+
+    def kept(self, index: int) -> list[Hashable]:
+        """The axes that a result has."""
+        labels = [each.axis if isinstance(each, Along) else each for each in self.results[index] or ()]
+        return [axis for axis in self.extents if axis in labels]
+
+    def place(self, labels: Labels, box: Box) -> tuple[slice, ...]:
+        """Where a box lies in a tensor."""
+        return tuple(self._piece(label, box) for label in labels)
+
+    def _piece(self, label: Hashable, box: Box) -> slice:
+        if not isinstance(label, Along):
+            return box.get(label, slice(None))
+        piece, (axis, step, size) = box[label.axis], label
+        stop = size if piece.stop == self.extents[axis] else piece.stop * step
+        return slice(min(piece.start * step, size), min(stop, size))
+
+    def tile(self, budget: float, start: Tile | None = None) -> Tile:
+        """Halve axes until all ``elements`` fit, taking the first axis that cuts well or else the best.
+
+        ``start`` gives some axes their first size, and they are then the first to be cut.
+        """
+        tile = (start or {}) | self.extents | (start or {})
+        while large := [index for index, size in enumerate(self.elements(tile)) if size > budget]:
+            cuts = [{**tile, axis: (size + 1) // 2} for axis, size in tile.items() if size > 1]
+            before, *after = (sum(self.elements(each)[index] for index in large) for each in (tile, *cuts))
+            if not after or min(after) >= before:
+                break  # a part that cannot be cut is over the budget by itself
+            enough = max(before * _GOOD_CUT, min(after))
+            tile = next(cut for cut, left in zip(cuts, after, strict=True) if left <= enough)
+        return tile
+
+    def boxes(self, tile: Tile, axes: Sequence[Hashable]) -> Iterator[Box]:
+        """The last of the axes moves fastest."""
+        pieces = [
+            [
+                slice(at, min(at + tile[axis], self.extents[axis]))
+                for at in range(0, self.extents[axis], tile[axis])
+            ]
+            for axis in axes
+        ]
+        return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*pieces))
+
+
+def length(piece: slice) -> int:
+    return piece.stop - piece.start
+
+
+def move(source: Tensor, target: Tensor) -> Tensor:
+    """``target.copy_(source)``. Ours copies a strided slab in less than half of torch's time."""
+    if source.is_cuda and source.dtype == target.dtype and not native.refusal(source.device):
+        native.copy(source.expand_as(target), target)
+        return target
+    return target.copy_(source)
+
+
+def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = None) -> list[Any]:
+    """Compute all results, in ``out`` or in new tensors that are laid out as the parts are."""
+    kernel = kernel or Kernel()
+    tile = axes.tile(kernel.budget / (kernel.dtype or axes.dtype).itemsize)
+    streamed = [index for index, labels in enumerate(axes.results) if labels is not None]
+    summed = {index: [axis for axis in tile if axis not in axes.kept(index)] for index in streamed}
+    cut = any(tile[axis] < axes.extents[axis] for each in summed.values() for axis in each)
+    results = list(new_results(axes, kernel) if out is None else out)
+    if axes.widens and cut and axes.dtype.itemsize == 2 and axes.dtype.is_floating_point and not kernel.dtype:
+        kernel.dtype, tile = torch.float32, axes.tile(kernel.budget / 4)
+    views = axes.arrange(results)
+    for index, values in axes.known.items():
+        if views[index] is not None and views[index].numel():
+            views[index].copy_(values.reshape(views[index].shape))
+    streamed = [index for index in streamed if views[index] is not None]
+    if not streamed:
+        return results
+    counts = {i: math.prod(-(-axes.extents[axis] // tile[axis]) for axis in summed[i]) for i in streamed}
+    unfinished: dict[Hashable, tuple[Tensor, int]] = {}  # sums, and how many parts each has had
+    for box in axes.boxes(tile, [*axes.kept(streamed[0]), *summed[streamed[0]]]):
+        targets = {index: views[index][axes.place(axes.results[index] or (), box)] for index in streamed}
+        kernel.into = [targets.get(i) if counts.get(i) == 1 else None for i in range(len(views))]
+        parts = axes.compute(box, kernel)
+        for index, target in targets.items():
+            part, key = parts[index], (index, *(box[axis].start for axis in axes.kept(index)))
+            total, count = unfinished.pop(key, (None, 0))
+            part = part if total is None else axes.combine(total, part)
+            if count + 1 < counts[index]:
+                half = part.is_floating_point() and part.itemsize == 2
+                unfinished[key] = part.float() if half else part, count + 1
+            elif part is not target:
+                move(part, target)
+        del parts, part, total  # before the next box's are made
+    return results
+
+
+def new_results(axes: Axes, kernel: Kernel) -> list[Any]:
+    """A box of two places along each axis shows the dtypes and the layouts that the kernel gives."""
+    results = list(
+        axes.compute({axis: slice(0, min(size, 2)) for axis, size in axes.extents.items()}, kernel)
+    )
+    for index, labels in enumerate(axes.results):
+        if labels is not None and (part := results[index]) is not None:
+            dims = zip(labels, part.shape, strict=True)
+            shape = [each.size if isinstance(each, Along) else axes.extents.get(each, n) for each, n in dims]
+            order = TensorSpec.of(part).order
+            results[index] = torch.empty_permuted(shape, order, dtype=part.dtype, device=part.device)
+    return results
