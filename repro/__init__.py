@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from repro import pencil
-    from repro.intercept import audit, guard
+    from repro.intercept import audit, forecast, guard
     from repro.ops import (
         Cut,
         Operator,
@@ -41,6 +41,7 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "explain",
+    "forecast",
     "guard",
     "linear",
     "matmul",
@@ -55,6 +56,7 @@ __all__ = [
 # Where each function lives, if not in repro.ops.
 _HOMES = {
     "audit": "repro.intercept",
+    "forecast": "repro.intercept",
     "guard": "repro.intercept",
     "stack": "repro.system.loaded",
 }
