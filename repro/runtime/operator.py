@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from repro.oracle import CannotCheck, Check, inputs
 from repro.oracle.interpreter import family
 from repro.records import Args, Call, Flags, TensorSpec
-from repro.records.sketch import Sketch
+from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, SIZES, Sketch
 from repro.runtime import native, overlap, signature, slices
 from repro.runtime.labels import Cut
-from repro.runtime.operation import Declined, Description, Operation, Task
+from repro.runtime.operation import Declined, Description, Draw, Operation, Task
 from repro.runtime.rules import Rule
 from repro.runtime.settings import overrides
 from repro.runtime.split import Axes, Kernel, split
@@ -40,14 +40,17 @@ class Operator(Operation):
             each for each in self.operators if "aten::" not in each and not signature.forms_of(each)
         ]:
             raise ValueError(f"torch has no operator {missing[0]}; expected a name such as 'mylib::scale'")
-        self.overloads = [
-            name for name in forms if not signature.has_kernel(name, "CompositeImplicitAutograd")
-        ]
-        self.names = [signature.name_of(name) for name in self.overloads]
+        self.overloads = [name for name in forms if not _is_composite(name)]
+        self.names = [signature.name_of(name) for name in forms]
         drawn = type(self).draw is not Operation.draw
-        self.signatures = [each.removeprefix("aten::").replace("::", ".") for each in self.operators if drawn]
+        self._drawn = {
+            each.removeprefix("aten::").replace("::", "."): signature.name_of(each)
+            for each in self.operators
+            if drawn and signature.forms_of(each)
+        }
+        self.signatures = list(self._drawn)
         reason = "a tensor of this call spans 2^31 elements or more, where its kernel is not known to be safe"
-        size = Rule(f"{type(self).__name__.lower()}-size", reason, self._is_large)
+        size = Rule(f"{type(self).__name__.lower()}-size", reason, self.is_large)
         self.rules = [*self.small_rules, *([] if self.safe else [size])]
 
     # What a subclass says.
@@ -94,7 +97,20 @@ class Operator(Operation):
 
     # The rest follows from those.
 
-    def _is_large(self, call: Call, _: Flags, limit: int) -> bool:
+    def sketch(self, draw: Draw, like: str, gpu: bool, rank: int = 0) -> Sketch:
+        """For ``draw``: one of the operators, a floating-point dtype, a layout, and small sizes."""
+        device = "CUDA" if gpu else "CPU"
+        runs = [
+            name
+            for name, op in self._drawn.items()
+            if signature.has_kernel(op.replace(".", "::", 1), device, "CompositeExplicitAutograd")
+        ]
+        name = like or draw.pick("operator", dict.fromkeys(runs or self._drawn, 1))
+        dtype = draw.pick("dtype", GPU_DTYPES if gpu else CPU_DTYPES)
+        layout = draw.pick("layout", {"contiguous": 5, "channels-last": 4, "gaps": 1, "odd offset": 1})
+        return Sketch(self._drawn[name], dtype, small_sizes(draw, rank), layout)
+
+    def is_large(self, call: Call, flags: Flags, limit: int) -> bool:
         spans = (max(spec.span, spec.numel) for _, spec in call.tensors())
         return max(self.result_elements(Task(call.op, call.args)), *spans, 0) >= limit - 1
 
@@ -264,6 +280,16 @@ class Operator(Operation):
     def measures(self, call: Call) -> dict[str, int]:
         results = self.result_elements(Task(call.op, call.args))
         return {name: size for name, size in {**super().measures(call), "result": results}.items() if size}
+
+
+def small_sizes(draw: Draw, rank: int) -> tuple[int, ...]:
+    return tuple(draw.rng.choice(SIZES[: max(23 - 3 * rank, 5)]) for _ in range(rank))
+
+
+def _is_composite(overload: str) -> bool:
+    """Whether it only calls other operators, on a GPU too."""
+    made_of_others = signature.has_kernel(overload, "CompositeImplicitAutograd")
+    return made_of_others and not signature.has_kernel(overload, "CUDA")
 
 
 def family_of(task: Task) -> str:

@@ -23,6 +23,7 @@ Tile = dict[Hashable, int]  # the size of a box along each axis
 
 # A cut is good if it leaves little more than half: the rest is halo, which both sides compute on.
 _GOOD_CUT = 0.56
+_PROBE_BYTES = 2**29
 
 
 class Along(NamedTuple):
@@ -47,6 +48,7 @@ class Kernel:
     dtype: torch.dtype | None = None  # that floating-point slabs are cast to
     budget: int = field(default_factory=lambda: overrides().limit // 4)  # bytes; torch wants workspace on top
     into: Sequence[Tensor | None] = ()  # where the parts of the current box may be written at once
+    nudge: int = 0  # 1 or -1 in a check's other fair answers: which way a formula rounds what is in doubt
 
     def load(self, slab: Tensor) -> Tensor:
         """The slab without gaps, since a view's own strides may pass the limit. A broadcast stays one."""
@@ -57,6 +59,8 @@ class Kernel:
             stored = move(
                 stored, torch.empty_permuted(spec.shape, spec.order, dtype=dtype, device=slab.device)
             )
+        elif spec.span == spec.numel:  # a dimension of size 1 may still have a vast stride
+            stored = stored.as_strided(spec.shape, TensorSpec.dense(spec.shape, "", spec.order).strides)
         return stored.expand(slab.shape)
 
     def run(self, args: Args, in_place: bool = False) -> Sequence[Any]:
@@ -173,9 +177,9 @@ def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = 
 
 def new_results(axes: Axes, kernel: Kernel) -> list[Any]:
     """A box of two places along each axis shows the dtypes and the layouts that the kernel gives."""
-    results = list(
-        axes.compute({axis: slice(0, min(size, 2)) for axis, size in axes.extents.items()}, kernel)
-    )
+    pairs = {axis: min(size, 2) for axis, size in axes.extents.items()}
+    tile = axes.tile(max(kernel.budget, _PROBE_BYTES) / axes.dtype.itemsize, pairs)
+    results = list(axes.compute({axis: slice(0, size) for axis, size in tile.items()}, kernel))
     for index, labels in enumerate(axes.results):
         if labels is not None and (part := results[index]) is not None:
             dims = zip(labels, part.shape, strict=True)
