@@ -1,0 +1,352 @@
+"""Known faults of the layers of large models. Each call is the operator that torch.nn.functional ends in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from repro.records import Call, Case, Op, Setup, TensorSpec, conv_call
+from repro.records.calls import Argument
+
+Shape = tuple[int, ...]
+Layout = Callable[[Sequence[int], str], TensorSpec]
+
+_TORCH = "https://github.com/pytorch/pytorch/issues/"
+_GUARD = "Call repro.guard() once, or start the script with `repro guard`."
+_DENSE: Layout = TensorSpec.dense
+_CHANNELS_LAST: Layout = TensorSpec.channels_last
+_BF16 = "bfloat16"
+
+# One sample each. The first two have 2.3e9 and 2.6e9 elements, and the third 4.8e9.
+_IMAGE, _VOLUME, _LARGE_VOLUME = (1, 128, 4256, 4240), (1, 128, 288, 264, 264), (1, 128, 352, 328, 328)
+_HALF_IMAGE = (1, 128, 2144, 2120)  # 2.3e9 elements after upsampling by 2
+
+
+def _aten(name: str, /, near: dict[str, float] | None = None, **args: Any) -> Setup:
+    return Setup(Call.of(f"aten.{name}", **args), near=tuple(Argument(*x) for x in (near or {}).items()))
+
+
+def _scaled(shape: Shape, factor: float) -> Shape:
+    return (*shape[:2], *(int(size * factor) for size in shape[2:]))
+
+
+def _interpolate(
+    name: str, shape: Shape, factor: float = 2, layout: Layout = _DENSE, dtype: str = _BF16, **args: Any
+) -> Setup:
+    result = _scaled(shape, factor)
+    if name.endswith("_backward"):
+        return _aten(
+            name, grad_output=layout(result, dtype), output_size=result[2:], input_size=shape, **args
+        )
+    return _aten(name, input=layout(shape, dtype), output_size=result[2:], **args)
+
+
+def _softmax_gradient(name: str, near: float, shape: Shape) -> Setup:
+    """Over the channels. ``near`` is a typical value of the forward result."""
+    x = _DENSE(shape, _BF16)
+    return _aten(name, {"output": near}, grad_output=x, output=x, dim=1, input_dtype=_BF16)
+
+
+def _norm(name: str, shape: Shape, dtype: str = _BF16) -> Setup:
+    """Over the last dimension, with no weight."""
+    x, statistic, centred = _DENSE(shape, dtype), _DENSE((*shape[:-1], 1), "float32"), "layer" in name
+    args: dict[str, Any] = {"input": x, "normalized_shape": shape[-1:], "weight": None}
+    args |= {"bias": None} if centred else {}
+    if not name.endswith("_backward"):
+        return _aten(name, **args, eps=1e-5)
+    args |= {"mean": statistic} if centred else {}
+    return _aten(name, grad_output=x, **args, rstd=statistic, output_mask=(True, *[False] * (1 + centred)))
+
+
+def _masked_attention(length: int) -> Setup:
+    """torch turns a boolean mask into such a bias before this call."""
+    x, bias = _DENSE((1, 1, length, 64), _BF16), _DENSE((1, 1, length, length), _BF16)
+    name = "_scaled_dot_product_efficient_attention"
+    return _aten(name, query=x, key=x, value=x, attn_bias=bias, compute_log_sumexp=False)
+
+
+def _attention_gradient(length: int) -> Setup:
+    """Every logit is near 64 × 1 × -15 / √64 = -120."""
+    x, scalar = _DENSE((1, 1, length, 64), _BF16), _DENSE((), "int64")
+    return _aten(
+        "_scaled_dot_product_cudnn_attention_backward",
+        {"query": 1.0, "key": -15.0},
+        **dict.fromkeys(("grad_output", "query", "key", "value", "out"), x),
+        logsumexp=_DENSE((1, 1, length, 1), "float32"),
+        philox_seed=scalar,
+        philox_offset=scalar,
+        attn_bias=_DENSE((1, 1, length, length), _BF16),
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=length,
+        max_k=length,
+        dropout_p=0.0,
+        is_causal=False,
+    )
+
+
+def _arange(length: int) -> Setup:
+    return _aten("arange.start_out", start=0, end=length, step=1, out=_DENSE((length,), "int64"))
+
+
+def _avg_pool_gradient(layout: Layout) -> Setup:
+    return _aten(
+        "avg_pool2d_backward",
+        grad_output=layout((1, 2, 5, 5), "float64"),
+        input=layout((1, 2, 4, 4), "float64"),
+        kernel_size=(2, 2),
+        stride=(1, 1),
+        padding=(1, 1),
+        ceil_mode=False,
+        count_include_pad=True,
+        divisor_override=None,
+    )
+
+
+def _bicubic_gradient(dtype: str) -> Setup:
+    name, ones = "upsample_bicubic2d_backward", {"grad_output": 1.0}
+    return _interpolate(name, (2, 2, 1, 1), 128, dtype=dtype, align_corners=True, near=ones)
+
+
+def _max_pool(shape: Shape) -> Setup:
+    x = _CHANNELS_LAST(shape, _BF16)
+    return _aten("max_pool3d_with_indices", input=x, kernel_size=(2, 2, 2), stride=(2, 2, 2))
+
+
+def _adaptive_pool_gradient(name: str, shape: Shape) -> Setup:
+    pooled = _scaled(shape, 1 / 8)
+    indices: dict[str, Any] = {"indices": _DENSE(pooled, "int64")} if "max" in name else {}
+    return _aten(name, grad_output=_DENSE(pooled, _BF16), input=_DENSE(shape, _BF16), **indices)
+
+
+def _pad(name: str, shape: Shape) -> Setup:
+    """By one element on every side."""
+    x, padded = _DENSE(shape, _BF16), _DENSE((*shape[:2], *(size + 2 for size in shape[2:])), _BF16)
+    gradient: dict[str, Any] = {"grad_output": padded} if name.endswith("_backward") else {}
+    return _aten(name, **gradient, input=x, padding=(1, 1) * (len(shape) - 2))
+
+
+def _pad_of_view(strides: Shape) -> Setup:
+    return _aten(
+        "reflection_pad2d", input=TensorSpec((256, 2, 256, 256), strides, "float32"), padding=(1,) * 4
+    )
+
+
+def _case(
+    name: str,
+    title: str,
+    trigger: Setup,
+    control: Setup,
+    difference: str,
+    issue: int = 0,
+    advice: str = _GUARD,
+) -> Case:
+    source = f"{_TORCH}{issue}" if issue else ""
+    return Case(name, title, trigger, control, difference, source=source, advice=advice)
+
+
+def _by_size(name: str, title: str, setup: Callable[[Shape], Setup], shape: Shape, issue: int = 0) -> Case:
+    """Its control has 8 in place of the first size after the channels."""
+    difference = "depth 8" if len(shape) == 5 else "height 8"
+    return _case(name, title, setup(shape), setup((*shape[:2], 8, *shape[3:])), difference, issue)
+
+
+def _large_weight(name: str, what: str, **options: Any) -> Case:
+    trigger, control = (
+        Setup(conv_call((4, 16384, 1, 1), (channels, 16384, 1, 1), "float32", **options))
+        for channels in (262144, 4096)
+    )
+    title = f"{what} with 2^32 weights makes an illegal access"
+    return _case(name, title, trigger, control, "4,096 output channels", 77844)
+
+
+_bilinear = partial(_interpolate, "upsample_bilinear2d", layout=_CHANNELS_LAST, align_corners=False)
+
+# Wrong results with no error. Plain `repro check` runs these.
+SILENT = (
+    _by_size(
+        "nearest3d",
+        "Nearest 3-D upsampling is wrong past 2^32 elements of output",
+        partial(_interpolate, "upsample_nearest3d"),
+        (1, 128, 160, 168, 168),
+    ),
+    _by_size(
+        "nearest-exact3d",
+        "Nearest-exact 3-D upsampling is wrong past 2^32 elements of output",
+        partial(_interpolate, "_upsample_nearest_exact3d"),
+        (1, 128, 160, 168, 168),
+    ),
+    _by_size(
+        "softmax-gradient",
+        "The gradient of a softmax over the channels is wrong past 2^32 elements",
+        partial(_softmax_gradient, "_softmax_backward_data", 2**-5),
+        _LARGE_VOLUME,
+    ),
+    _by_size(
+        "log-softmax-gradient",
+        "The gradient of log_softmax, and so of cross_entropy, over the channels is wrong past 2^32 elements",
+        partial(_softmax_gradient, "_log_softmax_backward_data", -4.85),
+        _LARGE_VOLUME,
+    ),
+    _case(
+        "layer-norm",
+        "layer_norm is wrong past 2^32 elements",
+        _norm("native_layer_norm", (2**22 + 4096, 1024), "float16"),
+        _norm("native_layer_norm", (2**16, 1024), "float16"),
+        "2^16 rows",
+        181555,
+    ),
+    *(
+        _by_size(name, f"{what} is wrong past 2^32 elements", partial(_norm, op), _LARGE_VOLUME, 181555)
+        for name, what, op in (
+            ("layer-norm-gradient", "The gradient of layer_norm", "native_layer_norm_backward"),
+            ("rms-norm", "rms_norm", "_fused_rms_norm"),
+            ("rms-norm-gradient", "The gradient of rms_norm", "_fused_rms_norm_backward"),
+        )
+    ),
+    _case(
+        "attention-large-mask",
+        "Memory-efficient attention reads the wrong rows of a mask of more than 2^32 elements",
+        _masked_attention(73728),
+        _masked_attention(4096),
+        "4,096 tokens",
+        187227,
+        f"For a causal mask, pass is_causal=True in its place. Or: {_GUARD}",
+    ),
+    _case(
+        "arange",
+        "arange does not write the elements past 2^32",
+        _arange(2**32 + 2**20),
+        _arange(2**20),
+        "2^20 elements",
+        197673,
+    ),
+    _case(
+        "avg-pool-gradient",
+        "The gradient of a padded, channels-last avg_pool2d is wrong at any size",
+        _avg_pool_gradient(_CHANNELS_LAST),
+        _avg_pool_gradient(_DENSE),
+        "contiguous",
+        188344,
+        f"Pool a contiguous tensor. Or: {_GUARD}",
+    ),
+    _case(
+        "attention-gradient-nan",
+        "cuDNN's attention gives a NaN gradient with a mask, when all logits of a row are below -88",
+        _attention_gradient(704),
+        _attention_gradient(768),
+        "768 tokens, a multiple of 128",
+        196678,
+        "Call torch.backends.cuda.enable_cudnn_sdp(False). Only the values show this fault, so the plain "
+        "guard misses it. repro.guard(verify=True) mends it, if the first call of that shape has it.",
+    ),
+    _case(
+        "linear-interpolation",
+        "Linear interpolation is wrong past 2^23 outputs, since it holds their positions in float32",
+        _interpolate("upsample_linear1d", (1, 1, 2**22 + 4), dtype="float32", align_corners=False),
+        _interpolate("upsample_linear1d", (1, 1, 2**16), dtype="float32", align_corners=False),
+        "length 2^16",
+        144643,
+    ),
+    _case(
+        "bicubic-gradient",
+        "The gradient of bicubic upsampling is wrong in float16, since it is summed in float16",
+        _bicubic_gradient("float16"),
+        _bicubic_gradient("float32"),
+        "float32",
+        104157,
+        f"Interpolate in float32. Or: {_GUARD}",
+    ),
+)
+
+# Calls that torch refuses, or that crash.
+OTHERS = (
+    _by_size(
+        "max-pool3d",
+        "A channels-last max_pool3d makes an illegal access past 2^31 elements",
+        _max_pool,
+        _VOLUME,
+    ),
+    *(
+        _by_size(
+            f"adaptive-{kind}-pool{rank}d-gradient",
+            f"The gradient of adaptive_{kind}_pool{rank}d fails past 2^31 elements",
+            partial(_adaptive_pool_gradient, f"{prefix}adaptive_{kind}_pool{rank}d_backward"),
+            shape,
+        )
+        for kind, prefix in (("avg", "_"), ("max", ""))
+        for rank, shape in ((2, _IMAGE), (3, _VOLUME))
+    ),
+    *(
+        _by_size(name, f"{what} is refused past 2^31 elements", partial(_pad, op), shape)
+        for name, what, op, shape in (
+            ("reflect-pad2d", "2-D reflect padding", "reflection_pad2d", _IMAGE),
+            (
+                "reflect-pad3d-gradient",
+                "The gradient of 3-D reflect padding",
+                "reflection_pad3d_backward",
+                _VOLUME,
+            ),
+            (
+                "replicate-pad2d-gradient",
+                "The gradient of 2-D replicate padding",
+                "replication_pad2d_backward",
+                _IMAGE,
+            ),
+            (
+                "replicate-pad3d-gradient",
+                "The gradient of 3-D replicate padding",
+                "replication_pad3d_backward",
+                _VOLUME,
+            ),
+        )
+    ),
+    _case(
+        "reflect-pad-view",
+        "Reflect padding refuses a small view of a tensor of 2^32 elements",
+        _pad_of_view((2**24, 2**16, 2**8, 1)),
+        _pad_of_view((2**17, 2**16, 2**8, 1)),
+        "contiguous",
+        147118,
+        f"Pad a contiguous copy of the view. Or: {_GUARD}",
+    ),
+    _by_size(
+        "nearest2d-gradient",
+        "The gradient of channels-last nearest 2-D upsampling is refused past 2^31 elements",
+        partial(_interpolate, "upsample_nearest2d_backward", layout=_CHANNELS_LAST),
+        _HALF_IMAGE,
+    ),
+    _by_size(
+        "bilinear-upsampling",
+        "Channels-last bilinear upsampling is refused from 2^31 elements of output",
+        partial(_bilinear, dtype="float16"),
+        (32, 64, 512, 512),
+        185788,
+    ),
+    _by_size(
+        "bilinear-downsampling",
+        "Channels-last bilinear downsampling is refused past 2^31 elements of input",
+        partial(_bilinear, factor=0.5),
+        _IMAGE,
+    ),
+    _by_size(
+        "bilinear-gradient",
+        "The gradient of bilinear upsampling fails to launch past 2^31 elements",
+        partial(_interpolate, "upsample_bilinear2d_backward", align_corners=False),
+        _HALF_IMAGE,
+    ),
+    _case(
+        "grouped-conv2d-refused",
+        "A grouped conv2d is refused past 2^31 elements of output",
+        Setup(conv_call((50000, 8, 1, 3840), (16, 1, 1, 1), "float32", groups=8)),
+        Setup(conv_call((5000, 8, 1, 3840), (16, 1, 1, 1), "float32", groups=8)),
+        "batch 5,000",
+        80020,
+    ),
+    _large_weight("conv2d-large-weight", "A conv2d", bias=True),
+    _large_weight(
+        "conv2d-large-weight-input-gradient", "The input gradient of a conv2d", op=Op.CONV_GRAD_INPUT
+    ),
+    _large_weight("conv2d-large-weight-gradient", "The weight gradient of a conv2d", op=Op.CONV_GRAD_WEIGHT),
+)
