@@ -1,7 +1,17 @@
-"""The guard and the audit: both watch an unchanged model through torch's dispatcher."""
+"""The guard, the audit and the forecast: each watches an unchanged model through torch's dispatcher."""
 
 from repro.intercept.audits import Audit, audit
+from repro.intercept.forecasts import Forecast, forecast
 from repro.intercept.guards import Guard, guard
 from repro.intercept.state import CoverageWarning, WrongResultWarning
 
-__all__ = ["Audit", "CoverageWarning", "Guard", "WrongResultWarning", "audit", "guard"]
+__all__ = [
+    "Audit",
+    "CoverageWarning",
+    "Forecast",
+    "Guard",
+    "WrongResultWarning",
+    "audit",
+    "forecast",
+    "guard",
+]

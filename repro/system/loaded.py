@@ -99,12 +99,24 @@ class Stack:
         return "\n".join(f"{label:<7} {text}" for label, text in self.rows())
 
 
-def stack(device: int | str | torch.device | None = None) -> Stack:
+def stack(
+    device: int | str | torch.device | None = None,
+    *,
+    gpu: str | None = None,
+    cudnn: str | None = None,
+    torch: str | None = None,
+) -> Stack:
     """What this process has loaded, with the GPU ``device`` (by default torch's current one).
 
     A broken torch, cuDNN or driver is reported in the ``*_error`` fields and never raised.
     For a CPU device, no GPU is asked about. The answer is cached, so calls are cheap.
+
+    With ``gpu``, ``cudnn`` or ``torch`` it describes another machine, for ``forecast`` and ``explain``.
     """
+    if (gpu, cudnn, torch) != (None, None, None):
+        from repro.system.machines import describe
+
+        return describe(stack(device), gpu, cudnn, torch)
     kind, _, number = (f"cuda:{device}" if isinstance(device, int) else str(device or "cuda")).partition(":")
     if kind not in ("cuda", "cpu", "meta") or (number and not number.isdecimal()):
         raise ValueError(f"{device!r} is not a CPU or CUDA device, such as 'cpu', 'cuda' or 'cuda:1'")

@@ -1,10 +1,8 @@
 """Scripts as cases, JUnit, the comparison of nodes, and the commands of the two how-tos."""
 
 import json
-import re
 import shutil
 import socket
-import subprocess
 import sys
 from dataclasses import replace
 from xml.etree import ElementTree
@@ -19,21 +17,11 @@ from repro.process.child import Environment
 from repro.records import Case, Result, Verdict
 from repro.system.diagnosis import Finding
 from repro.system.loaded import Stack
-from tests.commands import ROOT, command, environment
+from tests.commands import ROOT, command
+from tests.howto import follow
 
 RELEASE = ROOT / "tests/release/c7bc735"
 H100 = Stack(torch="2.11.0", cudnn="9.19.0", driver="580.1", gpu="H100", capability=(9, 0))
-
-
-def follow(page, folder):
-    """Saves a page's Python files and runs its shell blocks. Gives each block's finished process."""
-    blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    for language, text in blocks:
-        if language == "python":
-            (folder / text.split()[1]).write_text(text)
-    prelude = f'repro() {{ "{sys.executable}" -m repro "$@"; }}\n'
-    options = {"cwd": folder, "env": environment(), "capture_output": True, "text": True}
-    return [subprocess.run(["sh", "-c", prelude + text], **options) for kind, text in blocks if kind == "sh"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the verdicts depend on the stack")

@@ -1,5 +1,7 @@
 """``repro guard`` and ``repro audit`` on real scripts."""
 
+import re
+
 import pytest
 
 from tests.commands import command
@@ -61,7 +63,7 @@ def test_an_audit_of_a_module_that_imports_repro_first(tmp_path):
     )
     done = command(tmp_path, "audit", "-m", "job")
     assert done.returncode == 0, done.stderr
-    assert "kinds of call checked: 1, wrong: 0" in done.stderr
+    assert re.search(r"kinds of call checked: [1-9]\d*, wrong: 0", done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,205 @@
+"""``repro.forecast``: what the guard would do with a model, learned from a run on meta tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from repro.intercept import layers, meta_gpu
+from repro.intercept.state import CoverageWarning
+from repro.records import Args, TensorSpec
+from repro.runtime import signature
+from repro.runtime.operation import ANY, Task, by_name, by_overload
+from repro.runtime.plan import decide, describe, stack_of
+from repro.runtime.settings import overrides
+from repro.system import machines
+from repro.system.loaded import Stack
+
+NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guard would only warn of
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A kind of call, in one layer, that the guard would reroute or warn of."""
+
+    layer: str
+    call: str
+    rule: str | None  # None if ours would only be faster
+    backend: str  # "split" or "native"; "torch" if the guard would only warn
+    reason: str
+    gradient: bool  # it is made in a backward pass
+    times: int = 1
+
+    def __str__(self) -> str:
+        cause = f"rule {self.rule}" if self.rule else "fast=True"
+        action = (
+            "warn, and leave it to torch"
+            if self.backend == "torch"
+            else f"send it to {self.backend}, by {cause}"
+        )
+        where = f"{self.layer}, backward" if self.gradient else self.layer
+        return f"{where}: {self.times} × {self.call}\n    the guard would {action}: {self.reason}"
+
+
+class Forecast:
+    """It watches the thread that enters it."""
+
+    def __init__(self, stack: Stack | None = None, fast: bool = False) -> None:
+        if stack is not None and not isinstance(stack, Stack):
+            raise TypeError(f"stack is {type(stack).__name__}; expected one such as repro.stack(gpu='A100')")
+        if not isinstance(fast, bool):
+            raise TypeError(f"fast is {type(fast).__name__}; expected True or False")
+        stack = stack or stack_of(_META)
+        self.assumed = not stack.has_gpu  # nobody named the GPU
+        self.stack = machines.describe(stack) if self.assumed else stack
+        self.fast = fast
+        self.calls = 0
+        self._counts: Counter[Prediction] = Counter()
+        self._named_nodes = 0  # the sequence number up to which autograd's nodes have their layer
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> Forecast:
+        nested = torch.autocast_increment_nesting() > 1
+        torch.autocast_decrement_nesting()
+        if nested and not torch._C._is_any_autocast_enabled() and not torch.cuda.is_available():
+            problem = (
+                "with no GPU, torch turns off an autocast that begins before the forecast; begin it inside"
+            )
+            warnings.warn(f"repro: {problem}", CoverageWarning, stacklevel=2)
+        self._named_nodes = torch.autograd._get_sequence_nr()
+        self._exits.callback(self._forget_nodes, self._named_nodes)
+        self._exits.enter_context(meta_gpu.like_gpu(self.stack))
+        self._exits.enter_context(_Tracer(self._see))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    @property
+    def findings(self) -> list[Prediction]:
+        """In the order of their first calls."""
+        return [replace(each, times=times) for each, times in self._counts.items()]
+
+    @property
+    def layers(self) -> list[str]:
+        """Those that are at risk."""
+        return list(dict.fromkeys(each.layer for each in self._counts if each.rule))
+
+    def __str__(self) -> str:
+        machine = machines.in_words(self.stack) + " (assumed: there is no GPU here)" * self.assumed
+        verdict = f"layers at risk: {len(self.layers)}" if self.calls else "nothing ran inside it"
+        head = f"forecast for {machine}; calls seen: {self.calls:,}, {verdict}"
+        return "\n  ".join([head, *map(str, self.findings)])
+
+    def _see(self, overload: str, args: Args, result: Any) -> None:
+        self.calls += 1
+        operation, whole = by_overload.get(overload, by_name[ANY]), Task(signature.name_of(overload), args)
+        self._name_nodes()
+        if overload in by_overload and (description := operation.describe(overload, args)):
+            for task in filter(None, description.tasks):
+                self._plan(task)
+        if (
+            not operation.rules
+            and not operation.vouches_for(overload)
+            and _is_large([*args.values(), result])
+        ):
+            reason = "a tensor spans 2^31 elements or more, and the kernel is not known to be safe"
+            self._add(describe(whole), NOT_COVERED, "torch", reason)
+
+    def _name_nodes(self) -> None:
+        """A backward pass has no module on its stack, so each node keeps the layer that made it."""
+        first, self._named_nodes = self._named_nodes, torch.autograd._get_sequence_nr()
+        if first < self._named_nodes:
+            layers.of_nodes.update(dict.fromkeys(range(first, self._named_nodes), layers.current()))
+
+    def _forget_nodes(self, first: int) -> None:
+        for node in range(first, self._named_nodes):
+            layers.of_nodes.pop(node, None)
+
+    def _plan(self, task: Task) -> None:
+        plan = decide(describe(task), _META, self.fast, stack=self.stack)
+        if plan.backend != "torch":
+            self._add(plan.call, plan.rule, plan.backend, plan.reason)
+
+    def _add(self, call: object, rule: str | None, backend: str, reason: str) -> None:
+        gradient = torch._C._current_autograd_node() is not None
+        self._counts[Prediction(layers.current(), str(call), rule, backend, reason, gradient)] += 1
+
+
+def _is_large(values: Any) -> bool:
+    dense = (x for x in tree_leaves(values) if isinstance(x, Tensor) and x.layout == torch.strided)
+    return any(max(x.numel(), TensorSpec.of(x).span) >= overrides().limit - 1 for x in dense)
+
+
+class _Tracer(TorchDispatchMode):
+    """Reports the calls that the guard's hooks would see, also those that other operators are made of."""
+
+    def __init__(self, see: Callable[[str, Args, Any], None]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        overload, kwargs = func.name(), kwargs or {}
+        if overload not in by_overload and (key := _made_of_others(overload)):
+            with self:
+                return func._op_dk(key, *args, **kwargs)
+        if overload not in by_overload and (func.namespace == "repro" or not _is_kernel(overload)):
+            return func(*args, **kwargs)
+        bound = signature.of(overload).bind(args, kwargs)
+        _refuse_mixed(overload, bound)
+        result = meta_gpu.laid_out(overload, bound, func(*args, **kwargs))
+        self._see(overload, bound, result)
+        return result
+
+
+@functools.cache
+def _made_of_others(overload: str) -> DispatchKey | None:
+    """The key of the kernel that only calls other operators, if a GPU runs such a one."""
+    if signature.has_kernel(overload, "CPU", "CUDA") or overload in meta_gpu.CUDA_KERNELS:
+        return None
+    if signature.has_kernel(overload, "CompositeImplicitAutograd"):
+        return DispatchKey.CompositeImplicitAutograd
+    explicit = overload.startswith("aten::") and signature.has_kernel(overload, "CompositeExplicitAutograd")
+    return (
+        DispatchKey.CompositeExplicitAutograd
+        if explicit and _is_kernel(overload) and overload != "aten::copy_"
+        else None
+    )
+
+
+@functools.cache
+def _is_kernel(overload: str) -> bool:
+    """Views, allocations and factories are none."""
+    return signature.computes(overload) and not signature.has_kernel(overload, "BackendSelect")
+
+
+def _refuse_mixed(overload: str, args: Args) -> None:
+    """Autograd would give a real parameter a gradient that has no values."""
+    tensors = [x for x in tree_leaves(dict(args)) if isinstance(x, Tensor)]
+    real = next((x for x in tensors if isinstance(x, torch.nn.Parameter) and not x.is_meta), None)
+    if real is not None and overload != "aten::copy_" and any(x.is_meta for x in tensors):
+        raise ValueError(
+            f"in {layers.current()}, a meta tensor meets a parameter on {real.device}; "
+            "expected a model that was built under `with torch.device('meta'):`"
+        )
+
+
+def forecast(stack: Stack | None = None, fast: bool = False) -> Forecast:
+    """List the layers that the guard would reroute or warn of. Run the model inside, on meta tensors.
+
+    ``stack`` is the machine, by default this one. ``fast`` adds the calls where ours would only be faster.
+    """
+    return Forecast(stack, fast)

@@ -1,0 +1,203 @@
+"""``repro.forecast``, described machines, and ``explain`` with no GPU."""
+
+import copy
+import re
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import repro
+from repro import ops
+from repro.intercept import CoverageWarning
+from tests.howto import blocks
+from tests.intercept.conftest import GPU, LIMIT
+
+A100 = repro.stack(gpu="A100", cudnn="9.14", torch="2.9.1")
+no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="it is about a machine with no GPU")
+
+
+def meta(*shape, dtype=torch.bfloat16, grad=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def video_layer(dtype=torch.bfloat16):
+    return nn.Sequential(nn.Conv3d(16, 16, (1, 3, 3), device="meta", dtype=dtype))
+
+
+def test_it_names_the_layer_its_rule_and_its_gradients():
+    with repro.forecast(A100) as forecast:
+        video_layer()(meta(1, 16, 124, 1282, 722, grad=True)).sum().backward()
+        video_layer()(meta(1, 16, 8, 1282, 722))
+    assert forecast.layers == ["Sequential.0 (Conv3d)"]
+    assert [(each.call.partition("conv3d")[0], each.rule, each.gradient) for each in forecast.findings] == [
+        ("", "cudnn-conv3d", False),
+        ("input gradient of ", "conv-size", True),
+        ("weight gradient of ", "conv-size", True),
+    ]
+    assert "A100 with torch 2.9.1 and cuDNN 9.14" in str(forecast) and "assumed" not in str(forecast)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(4, 16, 3, padding=1, padding_mode="reflect"),
+            nn.GroupNorm(4, 16),
+            nn.Upsample(scale_factor=2),
+            nn.MaxPool2d(3, 1, 1),
+            nn.LayerNorm(24),
+            nn.Linear(24, 24),
+            nn.Softmax(1),
+            nn.AdaptiveAvgPool2d(3),
+            nn.Conv2d(16, 4, 1),
+        )
+
+    def forward(self, x):
+        return self.body(x).sum() + torch.mv(x.reshape(1, -1).repeat(1, 8), x.flatten().repeat(8)).sum()
+
+
+@pytest.mark.filterwarnings("ignore::repro.intercept.CoverageWarning")
+def test_it_foresees_the_calls_that_the_guard_reroutes(device):
+    model, x = Net().to(device), torch.randn(1, 4, 12, 12, device=device)
+    with ops.override(limit=LIMIT, stack=GPU if device == "cpu" else None):
+        with repro.forecast() as forecast:
+            copy.deepcopy(model).to("meta")(x.to("meta")).backward()
+        with repro.guard() as guard:
+            model(x).backward()
+    foreseen, rerouted = Counter(), Counter()
+    for counts, calls in ((foreseen, forecast.findings), (rerouted, guard.reroutes)):
+        for each in calls:
+            if each.backend != "torch":
+                counts[each.call, each.rule] += each.times
+    assert foreseen == rerouted
+    assert {"conv-size", "matmul-dimension"} <= {rule for _, rule in foreseen}
+
+
+@pytest.mark.parametrize(
+    ("device_type", "checkpointed"), [("cuda", False), ("meta", False), ("cpu", False), ("cuda", True)]
+)
+def test_autocast_works_as_on_a_gpu(device_type, checkpointed):
+    layer, x = video_layer(torch.float32), meta(1, 16, 124, 1282, 722, dtype=torch.float32)
+    with repro.forecast(A100) as forecast:
+        with torch.autocast(device_type, torch.bfloat16):
+            y = checkpoint(layer, x, use_reentrant=False) if checkpointed else layer(x)
+            assert (y.dtype, y[:, :, :1].softmax(1).dtype) == (torch.bfloat16, torch.float32)
+        y.sum().backward()
+    assert forecast.findings[0].rule == "cudnn-conv3d"
+    assert layer[0].weight.grad.dtype == torch.float32
+    assert layer(x).dtype == torch.float32 and not torch._C._is_any_autocast_enabled()
+
+
+@no_gpu
+@pytest.mark.filterwarnings("ignore:.*Disabling")
+def test_an_autocast_that_torch_has_turned_off_is_reported():
+    with pytest.warns(CoverageWarning, match="begin it inside"), torch.autocast("cuda"), repro.forecast():
+        pass
+
+
+def test_channels_last_passes_through_a_convolution():
+    x = meta(1, 16, 124, 1282, 722).to(memory_format=torch.channels_last_3d)
+    with repro.forecast(A100) as forecast:
+        y = video_layer()(video_layer()(x))
+    assert y.is_contiguous(memory_format=torch.channels_last_3d)
+    assert {each.rule for each in forecast.findings} == {"conv-size"}
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("gpu", ["T4", "A100", "H100"])
+def test_fused_attention_makes_no_matrix_of_scores(gpu, mode):
+    q = meta(1, 8, 73728, 64, dtype=torch.float16, grad=True)
+    with repro.forecast(repro.stack(gpu=gpu)) as forecast, mode():
+        y = F.scaled_dot_product_attention(q, q, q)
+        if y.requires_grad:
+            y.sum().backward()
+    assert forecast.calls and not forecast.findings
+    with repro.forecast(repro.stack(gpu=gpu)) as forecast, mode():
+        F.scaled_dot_product_attention(q, q, q, meta(73728, 73728, dtype=torch.bool))
+    assert any("attention" in each.call for each in forecast.findings)
+
+
+def test_rms_norm_is_the_gpus_fused_operator():
+    with repro.forecast(A100) as forecast:
+        nn.RMSNorm(1024, device="meta", dtype=torch.bfloat16)(meta(2**22, 1024)).sum().backward()
+    assert [(each.layer, each.call.split()[0]) for each in forecast.findings] == [
+        ("RMSNorm", "_fused_rms_norm"),
+        ("RMSNorm", "_fused_rms_norm_backward"),
+    ]
+
+
+def test_a_large_call_that_the_guard_would_only_warn_of():
+    with repro.forecast(A100) as forecast:
+        meta(2**16, 2**16).relu().tril()
+    [finding] = forecast.findings
+    assert (finding.call.split()[0], finding.rule, finding.backend) == ("tril", "not-covered", "torch")
+    assert finding.layer.startswith(__file__) and "would warn" in str(finding)
+
+
+def test_a_real_model_is_refused_and_keeps_no_meta_gradient():
+    model = nn.Linear(4, 4)
+    with pytest.raises(ValueError, match="a parameter on cpu"), repro.forecast():
+        model(meta(2, 4, dtype=torch.float32)).sum().backward()
+    assert model.weight.grad is None
+
+
+@no_gpu
+def test_with_no_gpu_one_is_assumed_and_named():
+    with repro.forecast() as forecast:
+        pass
+    assert "H100" in str(forecast) and "assumed" in str(forecast) and "nothing ran" in str(forecast)
+    plan = repro.explain(repro.conv3d, meta(1, 16, 124, 1282, 722), meta(16, 16, 1, 3, 3), fast=False)
+    assert plan.rule and "assuming an H100" in plan.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        ("t4", (7, 5)),
+        ("Tesla T4", (7, 5)),
+        ("NVIDIA A100-SXM4-80GB", (8, 0)),
+        ("a10", (8, 6)),
+        ("NVIDIA GeForce RTX 2080 Ti", (7, 5)),
+        ("rtx3080ti", (8, 6)),
+        ("RTX_4090", (8, 9)),
+        ("NVIDIA H100 80GB HBM3", (9, 0)),
+        ("b200", (10, 0)),
+        ("5090", (12, 0)),
+    ],
+)
+def test_a_gpu_by_its_name(name, capability):
+    assert repro.stack(gpu=name).capability == capability
+
+
+def test_a_described_torch_brings_its_cudnn():
+    assert repro.stack(torch="2.9.1").cudnn == "9.10.2" and repro.stack(torch="2.11").has_gpu
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "text"),
+    [
+        ({"gpu": "A1000"}, ValueError, "T4.*B200.*RTX 5090"),
+        ({"gpu": ""}, ValueError, "unknown GPU"),
+        ({"gpu": 0}, TypeError, "a name"),
+        ({"cudnn": 9.10}, TypeError, "9.10 is not 9.1"),
+        ({"cudnn": "91400"}, ValueError, "'9.14'"),
+        ({"torch": "latest"}, ValueError, "'2.9.1'"),
+        ({"torch": "2.1"}, ValueError, "cudnn="),
+    ],
+)
+def test_a_machine_that_cannot_be_described(given, error, text):
+    with pytest.raises(error, match=text):
+        repro.stack(**given)
+
+
+def test_the_how_to_prints_what_the_page_shows(capsys):
+    page = dict(blocks("forecast.md"))
+    exec(page["python"], {})
+    printed = capsys.readouterr().out.splitlines()
+    for shown, line in zip(page["text"].splitlines(), printed, strict=False):
+        assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), line)
+    assert len(printed) == 5
