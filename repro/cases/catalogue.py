@@ -28,6 +28,16 @@ def _conv(input: tuple[int, ...], weight: tuple[int, ...], dtype: str, **options
     return Setup(conv_call(input, weight, dtype, **options))
 
 
+def _deterministic(setup: Setup) -> Setup:
+    return replace(setup, flags=Flags(deterministic=True))
+
+
+def _erratum(name: str, title: str, setup: Setup, source: str, advice: str) -> Case:
+    control = replace(setup, flags=Flags(cudnn=False))
+    title = f"{title} (from torch's errata; not run by us)"
+    return Case(name, title, setup, control, "cuDNN off", source=source, advice=f"{advice} Or: {_GUARD}")
+
+
 def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) -> Setup:
     return Setup(matmul_call(a, b, dtype), **options)
 
@@ -135,8 +145,8 @@ REPORTED = (
     Case(
         "conv3d-im2col-memory",
         "A large conv3d falls back to a buffer of 161 GiB",
-        _conv((1, 256, 5, 1090, 1922), (64, 256, 3, 3, 3), "float32"),
-        _conv((1, 256, 3, 1090, 1922), (64, 256, 3, 3, 3), "float32"),
+        _deterministic(_conv((1, 256, 5, 1090, 1922), (64, 256, 3, 3, 3), "float32")),
+        _deterministic(_conv((1, 256, 3, 1090, 1922), (64, 256, 3, 3, 3), "float32")),
         "depth 3",
         symptom="memory",
         source=_TORCH + "128947",
@@ -245,7 +255,33 @@ FOUND = (
     ),
 )
 
-ALL = (*CORE, *REPORTED, *FOUND)
+# The errata name engines and no shapes. These shapes are guesses at calls that get those engines: one that
+# is a plain matmul, and a depthwise layer of MobileNetV2, which is among the reported models.
+ERRATA = (
+    *(
+        _erratum(
+            f"cudnn-sm120-{name}",
+            f"A convolution's {name.replace('-', ' ')} makes an illegal access on compute capability 12.0",
+            _conv((8, 256, 56, 56), (64, 256, 1, 1), "float32", op=op),
+            "https://github.com/pytorch/pytorch/pull/190112",
+            "Use torch 2.14 or later, or a cuDNN before 9.23.",
+        )
+        for name, op in (
+            ("output", Op.CONV),
+            ("input-gradient", Op.CONV_GRAD_INPUT),
+            ("weight-gradient", Op.CONV_GRAD_WEIGHT),
+        )
+    ),
+    _erratum(
+        "cudnn-sm86-depthwise",
+        "A convolution's result varies from run to run on compute capability 8.6",
+        _conv((8, 144, 56, 56), (144, 1, 3, 3), "float16", padding=1, groups=144, channels_last=True),
+        _TORCH + "188288",
+        "Load cuDNN 9.24 or later.",
+    ),
+)
+
+ALL = (*CORE, *REPORTED, *FOUND, *ERRATA)
 
 # Imitations, which run only by name.
 MODELS = (

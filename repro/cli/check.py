@@ -45,7 +45,7 @@ def check(
     """Diagnose this machine's stack, and run the known faults on it."""
     if listing:
         for case in (*catalogue.ALL, *catalogue.MODELS):
-            console.print(f"{case.name:<28}{case.title}", soft_wrap=True)
+            console.print(f"{case.name:<29} {case.title}", soft_wrap=True)
         return
 
     def target(case: Case) -> Target:

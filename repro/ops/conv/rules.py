@@ -2,10 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
 from repro.ops.conv import shapes
 from repro.records import Call, Flags, Op
 from repro.records.calls import HALF
 from repro.runtime.rules import Rule, Window
+from repro.system.loaded import Stack, release
+
+
+@dataclass(frozen=True)
+class _Erratum(Window):
+    """A fault of some cuDNN engines on one kind of GPU, at any size."""
+
+    capability: tuple[int, int]
+    filtered_from: tuple[int, ...] | None = None  # the torch that keeps away from those engines itself
+
+    def holds(self, stack: Stack) -> bool:
+        filtered = self.filtered_from is not None and release(stack.torch or "0") >= self.filtered_from
+        return stack.capability == self.capability and not filtered and super().holds(stack)
+
+
+def _runs_forward_engine(call: Call, flags: Flags, _: int) -> bool:
+    assert call.conv is not None
+    return flags.cudnn and shapes.untransposed(call.op, 0, 0, call.conv.transposed)[0] is Op.CONV
 
 
 def _large_half_conv3d(call: Call, flags: Flags, limit: int) -> bool:
@@ -22,7 +46,27 @@ def _large_half_conv3d(call: Call, flags: Flags, limit: int) -> bool:
     )
 
 
+# From torch's own list of cuDNN errata, and not run by us. Which engine a call gets is cuDNN's secret, so
+# these take every call that could get one of them.
+ERRATA = (
+    Rule(
+        "cudnn-sm120",
+        "by torch's errata, cuDNN 9.23 and later can make illegal accesses on compute capability 12.0",
+        lambda call, flags, _: flags.cudnn,
+        _Erratum("cudnn", (9, 23), (10,), (12, 0), filtered_from=(2, 14)),
+        "https://github.com/pytorch/pytorch/pull/190112",
+    ),
+    Rule(
+        "cudnn-sm86",
+        "by torch's errata, cuDNN from 9.23.1 until 9.24 is not deterministic on compute capability 8.6",
+        _runs_forward_engine,
+        _Erratum("cudnn", (9, 23, 1), (9, 24), (8, 6)),
+        "https://github.com/pytorch/pytorch/issues/188288",
+    ),
+)
+
 RULES = (
+    *ERRATA,
     Rule(
         "cudnn-conv3d",
         "cuDNN 9.8 to 9.14 computes a contiguous half-precision conv3d wrongly past 2^31 bytes of input",
@@ -36,3 +80,16 @@ RULES = (
         lambda call, _, limit: shapes.largest_conv_bytes(call) >= limit,
     ),
 )
+
+
+@contextlib.contextmanager
+def for_slabs(stack: Stack) -> Iterator[None]:
+    """Smaller calls do not escape an erratum, so under one the split backend runs without cuDNN."""
+    avoid = torch._C._get_cudnn_enabled() and any(rule.window and rule.window.holds(stack) for rule in ERRATA)
+    if avoid:
+        torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        if avoid:
+            torch._C._set_cudnn_enabled(True)
