@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from repro.articles import conv3d, page
 from repro.articles.conv3d import model
 from repro.articles.error_map import draw
@@ -14,7 +16,7 @@ from repro.cases import runner
 from repro.cases.source import expression
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Case, Measurement, Op, Result, Setup, Status
+from repro.records import Call, Case, Measurement, Op, Result, Setup, Status, TensorSpec
 
 __all__ = [
     "ERRATA",
@@ -32,18 +34,19 @@ __all__ = [
     "workarounds",
 ]
 
+_TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
+
 
 def show_as_torch(case: Case) -> None:
     """Print the case's call as plain PyTorch."""
     if not isinstance(case.trigger, Setup):
         return
     call = case.trigger.call
+    if not isinstance(call.op, Op):
+        print(_operator_as_torch(call, case.device))
+        return
     tensors = {"x": call.input, "w": call.weight, "bias": call.bias, "gradient": call.grad_output}
-    lines = [
-        f"{name} = torch.empty_strided({s.shape}, {s.strides}, dtype=torch.{s.dtype}, device={case.device!r})"
-        for name, s in tensors.items()
-        if s
-    ]
+    lines = [f"{name} = {_as_torch(spec, case.device)}" for name, spec in tensors.items() if spec]
     lines += ["bias = None"] * bool(call.conv and not call.bias)
     lines.append(f"y = {expression(call, Target())[1]}")
     if call.grad_output:
@@ -51,6 +54,27 @@ def show_as_torch(case: Case) -> None:
         lines.insert(-1, f"{wanted}.requires_grad_()")
         lines.append(f"torch.autograd.grad(y, {wanted}, gradient)")
     print("\n".join(lines))
+
+
+def _as_torch(value: object, device: str) -> str:
+    if isinstance(value, TensorSpec):
+        options = f"dtype=torch.{value.dtype}, device={device!r}"
+        return f"torch.empty_strided({value.shape}, {value.strides}, {options})"
+    if isinstance(value, tuple):
+        return f"[{', '.join(_as_torch(item, device) for item in value)}]"
+    is_constant = isinstance(value, str) and isinstance(getattr(torch, value, None), _TORCH_CONSTANTS)
+    return f"torch.{value}" if is_constant else repr(value)
+
+
+def _operator_as_torch(call: Call, device: str) -> str:
+    """With the arguments in the order of the operator's schema."""
+    source = expression(call, Target())[1]
+    tensors = [name for name, value in call.args.items() if isinstance(value, TensorSpec)]
+    for name, value in call.args.items():
+        source = source.replace(f"args[{name!r}]", name if name in tensors else _as_torch(value, device))
+    return "\n".join(
+        [*(f"{name} = {_as_torch(call.args[name], device)}" for name in tensors), f"y = {source}"]
+    )
 
 
 def reproduce(

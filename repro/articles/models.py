@@ -19,6 +19,7 @@ from repro.articles.lab import Lab
 from repro.batch import charts
 from repro.cases import instruments
 from repro.records import Case, Measurement, Result, Verdict
+from repro.records.summary import Summary
 from repro.system import timing
 
 Build = Callable[
@@ -73,7 +74,7 @@ class _Timer(TorchDispatchMode):
         return totals
 
 
-def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
+def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
     place = torch.device(device)
     if place.type == "cuda":
         torch.cuda.set_device(place.index or 0)
@@ -95,7 +96,7 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], str, bool]:
         runs[name] = Run(milliseconds, held, difference, rerouted, timer.totals())
     with repro.audit() as audit:
         step()
-    return runs, str(audit.summary()), audit.ok
+    return runs, audit.summary()
 
 
 def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
@@ -111,7 +112,7 @@ def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
         result = replace(result, reason=f"{reply.ending.value}: {reply.detail}") if reply else result
         page.not_run(result.reason)
         return result
-    runs, audited, right = reply.value
+    runs, audited = reply.value
     in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
     page.table(
         (
@@ -146,9 +147,11 @@ def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
     measurements += [
         Measurement(f"{name}: its convolutions", way, ms, "ms") for way, ms in in_convolutions.items()
     ]
-    return replace(
-        result,
-        verdict=Verdict.NOT_AFFECTED if right else Verdict.AFFECTED,
-        reason=audited,
-        measurements=tuple(measurements),
-    )
+    return replace(result, verdict=_verdict(audited), reason=str(audited), measurements=tuple(measurements))
+
+
+def _verdict(audited: Summary) -> Verdict:
+    """A large call that could not be checked leaves the question open."""
+    if audited.findings:
+        return Verdict.AFFECTED
+    return Verdict.NOT_RUN if any(each.large for each in audited.unchecked) else Verdict.NOT_AFFECTED

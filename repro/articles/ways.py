@@ -18,7 +18,7 @@ from repro.batch import charts
 from repro.cases import functions, runner, trial
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Call, Measurement, Setup, Status, Trial
+from repro.records import Call, Measurement, Op, Setup, Status, Trial
 from repro.records.case import Backend
 
 # An errata file lists engines (cuDNN's kernels) that must not be used. Engine 23 has the conv3d fault.
@@ -53,7 +53,10 @@ def workarounds(setup: Setup) -> dict[str, Way]:
         ways |= {"cuDNN off": Way(flags={"cudnn": False}), "cudnn.benchmark": Way(flags={"benchmark": True})}
         if len(setup.call.input.shape) > 3:
             ways["channels-last"] = Way(channels_last=True)
-    return ways | {name: replace(way, eager=way.backend != "guard") for name, way in OURS.items()}
+    ways |= {name: replace(way, eager=way.backend != "guard") for name, way in OURS.items()}
+    if not isinstance(setup.call.op, Op):  # few layers have a kernel of ours, and the guard takes it if so
+        del ways['repro, backend="native"']
+    return ways
 
 
 def _channels_last(call: Call) -> Call:

@@ -270,7 +270,7 @@ OTHERS = (
     ),
     *(
         _by_size(
-            f"adaptive-{kind}-pool{rank}d-gradient",
+            f"adaptive-{kind}{rank}d-gradient",
             f"The gradient of adaptive_{kind}_pool{rank}d fails past 2^31 elements",
             partial(_adaptive_pool_gradient, f"{prefix}adaptive_{kind}_pool{rank}d_backward"),
             shape,
@@ -344,9 +344,7 @@ OTHERS = (
         "batch 5,000",
         80020,
     ),
-    _large_weight("conv2d-large-weight", "A conv2d", bias=True),
-    _large_weight(
-        "conv2d-large-weight-input-gradient", "The input gradient of a conv2d", op=Op.CONV_GRAD_INPUT
-    ),
-    _large_weight("conv2d-large-weight-gradient", "The weight gradient of a conv2d", op=Op.CONV_GRAD_WEIGHT),
+    _large_weight("conv2d-wide", "A conv2d", bias=True),
+    _large_weight("conv2d-wide-input-gradient", "The input gradient of a conv2d", op=Op.CONV_GRAD_INPUT),
+    _large_weight("conv2d-wide-weight-gradient", "The weight gradient of a conv2d", op=Op.CONV_GRAD_WEIGHT),
 )

@@ -14,16 +14,18 @@ from importlib.machinery import ModuleSpec
 import cloudpickle
 import nbformat
 import numpy as np
+import torch
 from matplotlib import pyplot
 
 from repro import records
-from repro.articles import models, page, publishing, upgrade
+from repro.articles import models, page, publishing, slabs, upgrade, video
 from repro.batch import notebooks
 from repro.cases import catalogue, runner
 from repro.oracle import Check
 from repro.process.child import Ending, Environment, Reply
 from repro.records import Result, Status, Trial
 from repro.records.files import RESULT_MIME_TYPE
+from repro.records.summary import Finding, Reroute, Summary
 from repro.system.loaded import Stack, release
 from repro.versions import cache, compiling, disassembly
 from repro.versions.library import SKIP_CHECK, Library
@@ -148,7 +150,25 @@ class RecordedChild:
         times = zip(ways, MODEL_MILLISECONDS[subject.__name__], strict=True)
         # The memory, the difference, the reroutes and the one layer are made up.
         runs = {way: models.Run(step, 10**9, 0.0, 0, {"conv": ms}) for way, (step, ms) in times}
-        return runs, "kinds of call checked: 25, wrong: 0", True
+        return runs, Summary(checked=25)
+
+    def decode(self, build, device, way, reference):
+        """Plain torch's error is recorded. All else is made up."""
+        error = {"torch": 0.88, video.REFERENCE: 0.0}.get(way, 0.01)
+        frames = video.thumbnails(torch.randn(1, 3, 5, 9, 16))
+        reroutes = (Reroute("upsample_nearest3d bfloat16", "split", "size", "it is large", 1),)
+        return video.Run(error, 2000.0, 5 * 10**10, frames, Summary(reroutes if "guard" in way else ()))
+
+    def audit(self, build, device, folder):
+        """This is made up."""
+        finding = Finding(
+            "decoder.upsampler", "upsample_nearest3d bfloat16", "wrong values", f"{folder}/a.json"
+        )
+        return Summary(checked=9, findings=(finding,))
+
+    def split(self, build, limit):
+        """This needs no GPU, and so it really runs."""
+        return slabs._split(build, limit)
 
 
 class RecordedCompilers:

@@ -1,19 +1,26 @@
 """What the notebooks say on a GPU, from recorded answers, and what they say when they cannot run."""
 
 import base64
+import re
 import runpy
+from collections import Counter
 
 import nbformat
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from repro import records
-from repro.articles import conv3d, pencils
+from repro.articles import conv3d, faults, pencils, slabs, video
+from repro.articles.by_hand import SlicedLayers
 from repro.batch import notebooks
 from repro.batch.jobs import Job
-from repro.cases import catalogue
+from repro.cases import catalogue, layers
 from repro.pencil import launcher
-from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, replay
+from repro.process.child import Ending, Reply
+from repro.records import Op
+from repro.records.summary import Summary
+from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, RecordedChild, replay
 from tests.commands import ROOT
 
 RELEASED = ROOT / "tests/release/c7bc735/notebooks"
@@ -154,3 +161,74 @@ def test_07_can_skip_the_workarounds(run):
 def test_07_without_a_gpu_gives_the_true_reason_in_every_section(run):
     done = run("07_case", NO_GPU)
     assert done.text.count("Not run: ") == done.text.count("Not run: needs a GPU: there is no NVIDIA") == 4
+
+
+@pytest.mark.parametrize("case", layers.SILENT + layers.OTHERS, ids=lambda case: case.name)
+def test_07_shows_a_layer_s_call_as_pytorch_that_runs(case, capsys):
+    if not isinstance(op := case.trigger.call.op, Op) and not hasattr(torch.ops.aten, op.split(".")[1]):
+        pytest.skip(f"this torch has no {op}")
+    faults.show_as_torch(case)
+    exec(capsys.readouterr().out.replace("'cuda'", "'meta'"), names := {"torch": torch})
+    assert tree_leaves(names["y"])[0].is_meta
+
+
+def test_08_gives_the_errors_the_layer_and_the_cost(run):
+    done = run("08_large_layers", H100)
+    assert done.verdicts == ["affected"]
+    assert done.results[0].reason == (
+        "With plain torch the video is wrong: its relative error is 0.88. The audit names decoder.upsampler. "
+        "Under repro.guard() the video is right: its relative error is 0.01."
+    )
+    assert "repro.guard() | 0.01 | 2,000 ms | 50 GB" in done.text and "Fix: Call repro.guard()" in done.text
+    assert done.html.count('class="bar wrong"') == 1 and len(done.outputs("image/png")) == 3
+    assert "a.json" not in done.text  # the audit's folder is gone
+
+
+@pytest.mark.parametrize(
+    ("latent", "answer", "verdict", "words"),
+    [
+        ("6,90,160", None, "not affected", "the video is right"),
+        ("5,90,160", None, "not run", "says nothing about this stack"),
+        ("6,90,160", Reply(Ending.RAISED, detail="INT_MAX"), "affected", "gave no video (raised: INT_MAX)"),
+        ("6,90,160", Reply(Ending.OUT_OF_MEMORY, detail="9 GiB"), "not run", "(out of memory: 9 GiB)"),
+    ],
+)
+def test_08_clears_a_stack_only_with_a_large_right_video(run, monkeypatch, latent, answer, verdict, words):
+    def decode(self, build, device, way, reference, recorded=RecordedChild.decode):
+        return (way == "torch" and answer) or recorded(self, build, device, "a right one", reference)
+
+    monkeypatch.setattr(RecordedChild, "decode", decode)
+    monkeypatch.setattr(RecordedChild, "audit", lambda *_: Summary(checked=9))
+    monkeypatch.setattr(slabs, "show", lambda *_, **__: None)
+    monkeypatch.setattr(video, "draw", lambda _: None)
+    [result] = run("08_large_layers", H100, latent=latent).results
+    assert result.verdict.value == verdict and words in result.reason
+
+
+def test_08_without_a_gpu_splits_a_small_decoder_and_says_so(run):
+    done = run("08_large_layers", NO_GPU)
+    assert (
+        done.verdicts == ["not run"] and "Not run: the decoder needs a GPU: there is no NVIDIA" in done.text
+    )
+    assert "with a limit of 65,536 in place of 2³¹" in done.text
+    assert re.search(r"Conv3d \| 41,472 \| torch, on \d+ × \(1, ", done.text)
+    assert float(re.search(r"unsplit result is (\S+)", done.text)[1]) < 1e-5
+
+
+def test_08_s_reference_slices_every_kind_of_layer_and_keeps_the_result():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.GroupNorm(4, 16),
+        torch.nn.Upsample(scale_factor=2),
+        torch.nn.ReplicationPad3d(1),
+        torch.nn.Conv3d(16, 3, 3),
+    )
+    for parameter in model[0].parameters():
+        torch.nn.init.normal_(parameter)
+    x = torch.randn(2, 16, 3, 4, 5)
+    with torch.no_grad(), torch.autograd.profiler.profile() as profiler, SlicedLayers():
+        sliced = model(x)
+    calls = Counter(event.name.removeprefix("aten::") for event in profiler.function_events)
+    assert [calls[name] for name in ("group_norm", "replication_pad3d", "conv3d")] == [0, 2, 6]
+    assert calls["upsample_nearest3d"] >= 2 and calls["cat"] == 3
+    torch.testing.assert_close(sliced, model(x), atol=1e-4, rtol=1e-4)

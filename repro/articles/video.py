@@ -1,0 +1,272 @@
+"""A video decoder whose activations pass 2^32 elements: broken, audited, and mended by the guard."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from matplotlib import pyplot
+from torch import Tensor, nn
+
+import repro
+from repro.articles import page
+from repro.articles.by_hand import SlicedLayers
+from repro.articles.lab import Lab
+from repro.batch import charts
+from repro.cases import instruments
+from repro.process.child import Ending, Reply
+from repro.records import Case, Measurement, Result, Verdict
+from repro.records.summary import Summary
+from repro.system import timing
+
+Build = Callable[[], tuple[nn.Module, Tensor]]  # the decoder and its input, on torch's default device
+
+CASE = Case(
+    "model-AutoencoderKLHunyuanVideo",
+    "torch decodes a large video wrongly with AutoencoderKLHunyuanVideo",
+    advice="Call repro.guard() once, or start the script with `repro guard`.",
+)
+TOLERANCE = 0.05  # two right runs in bfloat16 differ, since they sum in another order
+REFERENCE, TORCH = "sliced by hand", "torch"
+_GUARDS = {"repro.guard()": False, "repro.guard(fast=True)": True}  # the value of `fast`
+_THUMBNAIL_ROWS = 180
+
+
+@dataclass(frozen=True)
+class Run:
+    error: float  # the norm of its difference from the reference, over the reference's norm
+    milliseconds: float
+    peak_bytes: int | None
+    frames: Mapping[int, np.ndarray]  # the first, middle and last, reduced: rows, columns, colours
+    summary: Summary  # of the guard
+
+    @property
+    def right(self) -> bool:
+        return self.error <= TOLERANCE
+
+    @property
+    def outcome(self) -> str:
+        return f"{self.error:.2g}" if math.isfinite(self.error) else "not finite"
+
+    def __str__(self) -> str:
+        return f"the video is {'right' if self.right else 'wrong'}: its relative error is {self.outcome}"
+
+
+def smooth_latent(frames: int, height: int, width: int) -> Tensor:
+    """Random blobs, so that the frames show shapes and not only noise."""
+    return F.interpolate(torch.randn(1, 16, 2, 4, 7), (frames, height, width), mode="trilinear")
+
+
+@contextlib.contextmanager
+def _built(build: Build, device: str) -> Iterator[Callable[[], Tensor]]:
+    """Gives a function that decodes. The weights are the same each time."""
+    place = torch.device(device)
+    if place.type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+        torch.cuda.empty_cache()  # a kernel that writes nothing must not find an earlier result there
+    torch.manual_seed(0)
+    with place:
+        model, latent = build()
+    with torch.no_grad():
+        yield lambda: model(latent)
+
+
+def _decode(build: Build, device: str, way: str, reference: Path) -> Run:
+    """The way ``REFERENCE`` writes that file, and the others are compared with it."""
+    with _built(build, device) as decode, contextlib.ExitStack() as stack:
+        guard = stack.enter_context(repro.guard(_GUARDS[way])) if way in _GUARDS else None
+        if way == REFERENCE:
+            stack.enter_context(SlicedLayers())
+        video = decode().cpu()
+        summary = guard.summary() if guard else Summary()
+        with instruments.peak_memory(torch.device(device)) as peak:
+            milliseconds, held = timing.sample(decode, device), peak()
+    if way == REFERENCE:
+        torch.save(video, reference)
+    video, right = video.float(), torch.load(reference).float()
+    error = float((video - right).square().sum().sqrt() / right.square().sum().sqrt())
+    return Run(error, milliseconds, held, thumbnails(video), summary)
+
+
+def _audit(build: Build, device: str, folder: str) -> Summary:
+    with _built(build, device) as decode, repro.audit(folder) as audit:
+        decode()
+    return audit.summary()
+
+
+def thumbnails(video: Tensor) -> dict[int, np.ndarray]:
+    step, last = max(video.shape[3] // _THUMBNAIL_ROWS, 1), video.shape[2] - 1
+    return {
+        at: video[0, :, at, ::step, ::step].permute(1, 2, 0).numpy().copy() for at in (0, last // 2, last)
+    }
+
+
+def draw(videos: Mapping[str, Mapping[int, np.ndarray]]) -> None:
+    """A column of frames for each video, all on the colour scale of the first."""
+    first = next(iter(videos.values()))
+    pixels = np.stack(list(first.values()))
+    mean, deviation = pixels.mean((0, 1, 2)), pixels.std((0, 1, 2))
+    height = 0.4 + page.FIGURE_WIDTH / len(videos) * len(first) * min(pixels.shape[1] / pixels.shape[2], 1)
+    _, plots = pyplot.subplots(
+        len(first),
+        len(videos),
+        figsize=(page.FIGURE_WIDTH, height),
+        dpi=150,
+        layout="constrained",
+        squeeze=False,
+    )
+    for column, (title, frames) in zip(plots.T, videos.items(), strict=True):
+        column[0].set_title(title, loc="left", fontsize=11)
+        for plot, frame in zip(column, frames.values(), strict=True):
+            plot.imshow(np.nan_to_num(0.5 + (frame - mean) / (5 * deviation)).clip(0, 1))
+            plot.set(xticks=[], yticks=[])
+    for plot, number in zip(plots[:, 0], first, strict=True):
+        plot.set_ylabel(f"frame {number + 1}")
+
+
+def _failure(reply: Reply) -> str:
+    return f"{reply.ending.value}: {reply.detail}"
+
+
+class Decoder:
+    """Runs the decoder in the lab's child process, and keeps what each way gave."""
+
+    def __init__(self, lab: Lab, build: Build, latent: Sequence[int]) -> None:
+        self._lab, self._build = lab, build
+        self._folder = tempfile.TemporaryDirectory()
+        self._replies: dict[str, Reply] = {}
+        self._audit: Summary | None = None
+        frames, height, width = latent
+        self._upsampled = 256 * 4 * (frames - 1) * 8 * height * 8 * width  # by its last 3-D upsampling
+        self._obstacle = None
+        if not lab.has_gpu:
+            self._obstacle = f"the decoder needs a GPU: {lab.stack.gpu_error or 'the device is the CPU'}"
+        elif not importlib.util.find_spec("diffusers"):
+            self._obstacle = "the decoder needs diffusers: `pip install diffusers`"
+
+    @property
+    def _runs(self) -> dict[str, Run]:
+        return {way: reply.value for way, reply in self._replies.items() if reply.ok}
+
+    def _run(self, way: str) -> Reply:
+        reference = Path(self._folder.name, "reference.pt")
+        self._replies[way] = self._lab.call(_decode, self._build, self._lab.device, way, reference)
+        return self._replies[way]
+
+    def _cannot_run(self) -> bool:
+        if self._obstacle:
+            page.not_run(self._obstacle)
+        return bool(self._obstacle)
+
+    def run_plain(self) -> None:
+        """Compare plain torch with the reference, and show the frames of both."""
+        page.say(self._size)
+        if not self._obstacle and not (reply := self._run(REFERENCE)).ok:
+            self._obstacle = f"the reference could not be computed ({_failure(reply)})"
+        if self._cannot_run():
+            return
+        reply = self._run(TORCH)
+        page.say(self._evidence(), "good" if reply.ok and reply.value.right else "bad")
+        self._draw(TORCH)
+
+    def audit(self) -> None:
+        """Name the layers that plain torch gets wrong."""
+        if self._cannot_run():
+            return
+        reply = self._lab.call(_audit, self._build, self._lab.device, self._folder.name)
+        if not reply.ok:
+            page.not_run(f"the audit did not end ({_failure(reply)})")
+            return
+        self._audit = reply.value
+        findings = tuple(
+            replace(each, case=None) for each in reply.value.findings
+        )  # those files are not kept
+        page.say(str(replace(reply.value, findings=findings)), "bad" if findings else "plain")
+
+    def run_guarded(self) -> None:
+        """Show the error and the cost of each way, and the calls that the plain guard rerouted."""
+        if self._cannot_run():
+            return
+        for way in _GUARDS:
+            self._run(way)
+        page.table(
+            ("way", "relative error", "time", "peak memory"),
+            [
+                (way, *self._cells(way, reply.value)) if reply.ok else (way, _failure(reply), None, None)
+                for way, reply in self._replies.items()
+            ],
+        )
+        page.bars("Time to decode", {m.label: m.value for m in self._measurements() if m.unit == "ms"}, "ms")
+        if run := self._runs.get("repro.guard()"):
+            self._draw("repro.guard()")
+            rows = [(each.call, each.times, each.backend, each.rule) for each in run.summary.reroutes]
+            page.table(("rerouted call", "times", "to", "rule"), rows)
+
+    def result(self) -> Result:
+        """A right video clears the stack only if it was large enough to show the fault."""
+        self._folder.cleanup()
+        verdict, reason = Verdict.NOT_RUN, self._obstacle or self._evidence()
+        if not self._obstacle:
+            reply = self._replies[TORCH]
+            if reply.ok and reply.value.right and self._upsampled < 2**32:
+                reason += f" That says nothing about this stack. {self._size}"
+            elif reply.ending is not Ending.OUT_OF_MEMORY:
+                verdict = Verdict.NOT_AFFECTED if reply.ok and reply.value.right else Verdict.AFFECTED
+        if self._audit and self._audit.findings:
+            verdict = Verdict.AFFECTED
+            reason += f" The audit names {', '.join(dict.fromkeys(f.layer for f in self._audit.findings))}."
+        if run := self._runs.get("repro.guard()"):
+            reason += f" Under repro.guard() {run}."
+        lab = self._lab
+        return Result(CASE, verdict, reason, lab.stack, lab.device, measurements=self._measurements())
+
+    @property
+    def _size(self) -> str:
+        side = (
+            "past 2³² (4,294,967,296)"
+            if self._upsampled >= 2**32
+            else "too few to pass 2³² and show the fault"
+        )
+        return f"The last upsampling makes {self._upsampled:,} elements, which is {side}."
+
+    def _evidence(self) -> str:
+        reply = self._replies[TORCH]
+        if not reply.ok:
+            return f"Plain torch gave no video ({_failure(reply)})."
+        return f"With plain torch {reply.value}."
+
+    def _draw(self, way: str) -> None:
+        if run := self._runs.get(way):
+            draw({REFERENCE: self._runs[REFERENCE].frames, self._label(way, run): run.frames})
+
+    @staticmethod
+    def _label(way: str, run: Run) -> str:
+        return way if run.right else way + charts.WRONG
+
+    @staticmethod
+    def _cells(way: str, run: Run) -> tuple[str, str, str | None]:
+        memory = None if run.peak_bytes is None else charts.quantity(run.peak_bytes / 1e9, "GB")
+        return (
+            "the reference" if way == REFERENCE else run.outcome,
+            charts.quantity(run.milliseconds, "ms"),
+            memory,
+        )
+
+    def _measurements(self) -> tuple[Measurement, ...]:
+        return tuple(
+            Measurement(f"decoding one video: {what}", self._label(way, run), value, unit)
+            for way, run in self._runs.items()
+            for what, value, unit in (
+                ("time", run.milliseconds, "ms"),
+                ("peak memory", run.peak_bytes and run.peak_bytes / 1e9, "GB"),
+            )
+            if value
+        )
