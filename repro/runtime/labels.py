@@ -50,7 +50,7 @@ class Cut:
             def slab(x: Any, labels: Labels | None) -> Any:
                 if is_list(x):
                     return [slab(item, labels and labels[i]) for i, item in enumerate(x)]  # type: ignore[arg-type]
-                return kernel.load(_sliced(x, labels or (), box)) if isinstance(x, Tensor) else x
+                return kernel.load(sliced(x, labels or (), box)) if isinstance(x, Tensor) else x
 
             return kernel.run(
                 Args({name: slab(x, self.operands.get(name)) for name, x in args.items()}), True
@@ -83,7 +83,7 @@ def _extents(tensors: Sequence[tuple[Any, Labels]]) -> Tile:
     return extents
 
 
-def _sliced(x: Tensor, labels: Labels, box: Box) -> Tensor:
+def sliced(x: Tensor, labels: Labels, box: Box) -> Tensor:
     whole = slice(None)
     return x[
         tuple(whole if n == 1 else box.get(axis, whole) for axis, n in zip(labels, x.shape, strict=False))
@@ -113,7 +113,7 @@ def formula(
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
         values = function(
-            *(x if x is None else kernel.load(_sliced(x, trailing(x, rank), box)) for x in tensors)
+            *(x if x is None else kernel.load(sliced(x, trailing(x, rank), box)) for x in tensors)
         )
         return [getattr(values, reduce)(tuple(over), keepdim=True) if over else values]
 

@@ -19,7 +19,7 @@ from repro.runtime.labels import Cut
 from repro.runtime.operation import Declined, Description, Draw, Operation, Task
 from repro.runtime.rules import Rule
 from repro.runtime.settings import overrides
-from repro.runtime.split import Axes, Kernel, split
+from repro.runtime.split import SLAB_BYTES, Axes, Kernel, slab_bytes, split
 
 _PARAMETERS = {"weight", "bias", "running_mean", "running_var", "mean", "rstd"}
 
@@ -68,6 +68,10 @@ class Operator(Operation):
         """The computation in plain arithmetic, cut anywhere: for rows too long for a slab, and as a reference."""
         return None
 
+    def miniature(self, task: Task) -> Args | None:
+        """A tiny call that shows the dtypes and layouts of torch's results, where its meta kernel may not."""
+        return None
+
     def reference(self, task: Task) -> Any:
         """The result for float64 tensors on the CPU."""
         own = signature.of(task.name)
@@ -102,8 +106,10 @@ class Operator(Operation):
         device = "CUDA" if gpu else "CPU"
         runs = [
             name
-            for name, op in self._drawn.items()
-            if signature.has_kernel(op.replace(".", "::", 1), device, "CompositeExplicitAutograd")
+            for name in self.signatures
+            if signature.has_kernel(
+                self._drawn[name].replace(".", "::", 1), device, "CompositeExplicitAutograd"
+            )
         ]
         name = like or draw.pick("operator", dict.fromkeys(runs or self._drawn, 1))
         dtype = draw.pick("dtype", GPU_DTYPES if gpu else CPU_DTYPES)
@@ -147,19 +153,26 @@ class Operator(Operation):
         return signature.of(task.name)(task.args)
 
     def split(self, task: Task) -> Any:
-        blanks, reading = self.on_meta(task), self.without_outs(task)
-        kernel = Kernel(lambda args, into: self._on_slabs(task, args, into))
-        axes, out = self.axes(reading), None
+        blanks, reading, limit = self.on_meta(task), self.without_outs(task), overrides().limit
+        kernel = Kernel(lambda args, into: self._on_slabs(task, args, into), budget=slab_bytes())
+        axes, allocates = self.axes(reading), self.miniature(reading) is not None
         slab = max(axes.elements(axes.tile(kernel.budget / axes.dtype.itemsize))) if axes else math.inf
-        if not axes or slab * axes.dtype.itemsize > 2 * kernel.budget:
+        if not axes or slab >= min(limit, 2 * SLAB_BYTES / axes.dtype.itemsize):
             doubles = any(x.dtype is torch.float64 for x in tensors_of(task.args))
-            plain = Kernel(dtype=torch.float64 if doubles else torch.float32)
+            # A formula's budget counts its temporaries, so each of its slabs stays under the limit.
+            plain = Kernel(
+                dtype=torch.float64 if doubles else torch.float32, budget=min(16 * limit, SLAB_BYTES)
+            )
             if formula := self.formula(reading, plain):
-                axes, kernel, out = formula, plain, self.allocate
-            elif not axes or slab >= overrides().limit:
+                axes, kernel, allocates = formula, plain, True
+            elif not axes or slab >= limit:
                 raise Declined("it cannot be cut into slabs that are small enough")
         assert axes is not None
-        return self.write(task, blanks, lambda into: split(axes, kernel, into or (out and out(task, blanks))))
+
+        def compute(into: Sequence[Tensor] | None) -> list[Any]:
+            return split(axes, kernel, into or (self.allocate(task, blanks) if allocates else None))
+
+        return self.write(task, blanks, compute)
 
     def on_meta(self, task: Task) -> list[Any]:
         """The results' shapes, dtypes and strides. The meta kernel also checks the arguments."""
@@ -172,8 +185,15 @@ class Operator(Operation):
             return []  # somebody's own operator need not have a meta kernel
 
     def allocate(self, task: Task, blanks: Sequence[Any]) -> list[Any]:
-        device = tensors_of(task.args)[0].device
-        return list(tree_map_only(Tensor, lambda x: torch.empty_like(x, device=device), list(blanks)))
+        device, models = tensors_of(task.args)[0].device, blanks
+        if (small := self.miniature(self.without_outs(task))) is not None:
+            models = self._on_slabs(task, small, ())
+        return [
+            None
+            if blank is None or like is None
+            else torch.empty_permuted(blank.shape, _order(like, blank), dtype=like.dtype, device=device)
+            for blank, like in zip(blanks, models, strict=False)
+        ]
 
     def write(self, task: Task, blanks: Sequence[Any], compute: Any) -> Any:
         """Return as the operator does.
@@ -280,6 +300,20 @@ class Operator(Operation):
     def measures(self, call: Call) -> dict[str, int]:
         results = self.result_elements(Task(call.op, call.args))
         return {name: size for name, size in {**super().measures(call), "result": results}.items() if size}
+
+
+def shrunk(args: Args, full: int = 0) -> Args:
+    """With zeros of the same layouts for its tensors, of size 2 at most. The last ``full`` sizes are 2."""
+
+    def small(x: Tensor) -> Tensor:
+        shape = [2 if dim >= x.dim() - full else min(size, 2) for dim, size in enumerate(x.shape)]
+        return torch.empty_permuted(shape, TensorSpec.of(x).order, dtype=x.dtype, device=x.device).zero_()
+
+    return Args(tree_map_only(Tensor, small, dict(args)))
+
+
+def _order(like: Tensor, blank: Tensor) -> list[int]:
+    return TensorSpec.of(like if like.dim() == blank.dim() else blank).order
 
 
 def small_sizes(draw: Draw, rank: int) -> tuple[int, ...]:

@@ -10,6 +10,8 @@ from repro.runtime.settings import LIMIT
 from repro.system.loaded import Stack, release
 
 DEFAULT_FLAGS = Flags()
+# From so many terms on, a sum that is kept in half precision is off by several percent.
+HALF_TERMS = {"bfloat16": 32, "float16": 256}
 
 
 @dataclass(frozen=True)

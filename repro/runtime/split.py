@@ -23,7 +23,7 @@ Tile = dict[Hashable, int]  # the size of a box along each axis
 
 # A cut is good if it leaves little more than half: the rest is halo, which both sides compute on.
 _GOOD_CUT = 0.56
-_PROBE_BYTES = 2**29
+SLAB_BYTES = 2**29  # of all the slabs of one box
 
 
 class Along(NamedTuple):
@@ -33,7 +33,7 @@ class Along(NamedTuple):
     """
 
     axis: Hashable
-    step: int
+    step: Any  # whole for a result; an operand's may be any ratio
     size: int
 
 
@@ -127,6 +127,11 @@ class Axes:
         return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*pieces))
 
 
+def slab_bytes() -> int:
+    """The budget of an operator whose kernel needs no workspace."""
+    return min(overrides().limit, SLAB_BYTES)
+
+
 def length(piece: slice) -> int:
     return piece.stop - piece.start
 
@@ -178,7 +183,7 @@ def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = 
 def new_results(axes: Axes, kernel: Kernel) -> list[Any]:
     """A box of two places along each axis shows the dtypes and the layouts that the kernel gives."""
     pairs = {axis: min(size, 2) for axis, size in axes.extents.items()}
-    tile = axes.tile(max(kernel.budget, _PROBE_BYTES) / axes.dtype.itemsize, pairs)
+    tile = axes.tile(min(overrides().limit - 1, SLAB_BYTES / axes.dtype.itemsize), pairs)
     results = list(axes.compute({axis: slice(0, size) for axis, size in tile.items()}, kernel))
     for index, labels in enumerate(axes.results):
         if labels is not None and (part := results[index]) is not None:

@@ -1,0 +1,1 @@
+"""Padding: constant, replicate and reflect."""

@@ -1,0 +1,118 @@
+"""aten's padding operators in the table. Circular padding is made of copies, which need no entry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from repro.ops.spatial.operation import Spatial, input_shape, rank_of, with_backward
+from repro.ops.spatial.windows import Period, Windows
+from repro.records import Args
+from repro.records.sketch import Sketch
+from repro.runtime.labels import Cut
+from repro.runtime.operation import Draw, Task, register
+from repro.runtime.operator import Operator
+from repro.runtime.split import Axes, Kernel
+
+
+@dataclass(frozen=True)
+class _Padded(Windows):
+    before: int
+    reflects: bool
+
+    folds = True
+
+    @property
+    def _most(self) -> int:
+        return max(abs(self.before), abs(self.outputs - self.inputs - self.before))
+
+    @property
+    def margin(self) -> int:
+        return self._most if self.reflects else 0
+
+    def bounds(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs - self.before, outputs - self.before + 1
+
+    def weigh(self, outputs: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        last = self.inputs - 1
+        return last - (last - inputs.abs()).abs() if self.reflects else inputs.clamp(0, last), None
+
+    def period(self) -> Period:
+        return Period(1, 1, 2 * self._most)
+
+
+def _pairs(padding: Sequence[int]) -> list[tuple[int, int]]:
+    """In the order of the dimensions. torch lists the last one first."""
+    return list(zip(padding[::2], padding[1::2], strict=True))[::-1]
+
+
+class Pad(Spatial):
+    operators = with_backward(
+        *(f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3))
+    )
+
+    def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
+        rank = rank_of(task.name)
+        sides = zip(input_shape(task.args)[-rank:], _pairs(task.args.padding), strict=True)
+        return [_Padded(size, size + sum(pair), pair[0], "reflection" in task.name) for size, pair in sides]
+
+    def terms(self, task: Task) -> float:
+        reflects = "reflection" in task.name
+        return 1 if reflects else math.prod(1 + max(0, *pair) for pair in _pairs(task.args.padding))
+
+    def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
+        return {"padding": tuple(draw.rng.choice((0, 1, 1, 2, 3)) for _ in range(2 * rank))}
+
+
+class ConstantPad(Operator):
+    operators = ("aten::constant_pad_nd",)
+    safe = "it is a fill and a copy, which run on TensorIterator"
+    share = 0.1
+
+    def result_elements(self, task: Task) -> int:
+        shape, pairs = task.args.input.shape, _pairs(task.args.pad)
+        added = [0] * (len(shape) - len(pairs)) + [sum(pair) for pair in pairs]
+        return math.prod(size + more for size, more in zip(shape, added, strict=True))
+
+    def cut(self, task: Task) -> Cut | None:
+        rank, pairs = len(task.args.input.shape), _pairs(task.args.pad)
+        padded = [False] * (rank - len(pairs)) + [any(pair) for pair in pairs]
+        labels = [None if own else dim for dim, own in enumerate(padded)]
+        return Cut(labels, input=labels)
+
+    def formula(self, task: Task, kernel: Kernel) -> Axes | None:
+        x, pairs = task.args.input, _pairs(task.args.pad)
+        pairs = [(0, 0)] * (x.dim() - len(pairs)) + pairs
+
+        def compute(box: Any, kernel: Kernel) -> Sequence[Tensor]:
+            pieces = [
+                (box[dim].start - before, box[dim].stop - before) for dim, (before, _) in enumerate(pairs)
+            ]
+            slab = kernel.load(x[tuple(slice(max(start, 0), max(stop, 0)) for start, stop in pieces)])
+            part = slab.new_full([stop - start for start, stop in pieces], task.args.value)
+            starts = [max(-start, 0) for start, _ in pieces]
+            if slab.numel():
+                part[tuple(slice(at, at + n) for at, n in zip(starts, slab.shape, strict=True))] = slab
+            return [part]
+
+        extents: Any = {dim: x.shape[dim] + sum(pair) for dim, pair in enumerate(pairs)}
+        labels = range(x.dim())
+        return Axes(
+            extents, [labels], compute, lambda tile: [2 * math.prod(tile.values())], x.dtype, [(x, labels)]
+        )
+
+    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
+        rank = draw.pick("dimensions", {3: 1, 4: 2, 5: 2})
+        pad = tuple(draw.rng.randrange(3) for _ in range(2 * rank - 4))
+        return self.sketch(draw, like, gpu, rank).with_options(pad=pad, value=draw.rng.choice((0, 1.5)))
+
+    def example(self, sketch: Sketch) -> Args:
+        return Args(input=sketch.tensor(*sketch.sizes), **sketch.options)
+
+
+register(Pad())
+register(ConstantPad())

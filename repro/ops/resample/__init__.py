@@ -1,0 +1,1 @@
+"""Interpolation: nearest, linear and cubic, with or without antialiasing."""

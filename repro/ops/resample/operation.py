@@ -1,0 +1,99 @@
+"""aten's interpolation operators in the table, and the calls that they get wrong at a small size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from repro.ops.resample.filters import FLOAT32_POSITIONS, Filter
+from repro.ops.spatial.operation import Spatial, input_shape, is_backward, rank_of, with_backward
+from repro.records import Args, Call, Flags
+from repro.records.calls import HALF
+from repro.records.sketch import Sketch
+from repro.runtime.operation import Draw, Task, register
+from repro.runtime.operator import tensors_of
+from repro.runtime.rules import HALF_TERMS, Rule
+from repro.runtime.split import Kernel
+
+_ISSUES = "https://github.com/pytorch/pytorch/issues/"
+_SCALES = {1: ("scales",), 2: ("scales_h", "scales_w"), 3: ("scales_d", "scales_h", "scales_w")}
+
+
+def filters(task: Task, nudge: int = 0) -> list[Filter]:
+    name, args, rank = task.name, task.args, rank_of(task.name)
+    taps = 1 if "nearest" in name else 4 if "cubic" in name else 2
+    kind = taps, taps > 1 or "exact" in name, "_aa" in name, bool(args.align_corners)
+    sides = zip(input_shape(args)[-rank:], args.output_size, _SCALES[rank], strict=True)
+    return [Filter(inputs, outputs, *kind, args.get(scale), nudge) for inputs, outputs, scale in sides]
+
+
+def _loses_positions(call: Call, flags: Flags, limit: int) -> bool:
+    """Nearest needs whole positions, or halves if it is exact. Only it has float32 ones in float64 too."""
+    found = filters(Task(call.op, call.args))
+    if call.dtype == "float64" and found[0].taps > 1:
+        return False
+    most = FLOAT32_POSITIONS * (1 if found[0].taps > 1 else 2 if found[0].centres else 4)
+    return any(each.inputs > most or each.outputs > max(most, 2 * FLOAT32_POSITIONS) for each in found)
+
+
+def _sums_in_half(name: str, dtype: str, found: Sequence[Filter]) -> bool:
+    terms = math.prod(max(each.outputs / max(each.inputs, 1), 1) for each in found)
+    return is_backward(name) and found[0].taps > 1 and dtype in HALF and terms >= HALF_TERMS[dtype]
+
+
+class Resample(Spatial):
+    operators = with_backward(
+        *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
+        *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
+        *("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
+    )
+    small_rules = (
+        Rule(
+            "resample-positions",
+            "torch holds the positions of an interpolation in float32, which is too coarse for this length",
+            _loses_positions,
+            url=_ISSUES + "144643",
+        ),
+        Rule(
+            "resample-half-gradient",
+            "torch adds up the gradient of this interpolation in half precision, and loses most terms",
+            lambda call, *_: _sums_in_half(call.op, call.dtype, filters(Task(call.op, call.args))),
+            url=_ISSUES + "104157",
+        ),
+    )
+    share = 1.2
+
+    def windows(self, task: Task, nudge: int = 0) -> Sequence[Filter]:
+        return filters(task, nudge)
+
+    def longest(self, task: Task) -> float:
+        return FLOAT32_POSITIONS / 2
+
+    def run(self, task: Task, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
+        grad = slab.grad_output
+        if grad is None or not _sums_in_half(
+            task.name, str(grad.dtype).removeprefix("torch."), filters(task)
+        ):
+            return kernel.run(slab, in_place)
+        return kernel.run(slab.but(grad_output=grad.float()))
+
+    def why_unchecked(self, task: Task) -> str | None:
+        rounds = "nearest" not in task.name and tensors_of(task.args)[0].dtype is torch.uint8
+        return "it rounds to whole numbers between its passes" if rounds else None
+
+    def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
+        scale = draw.pick("scale", {2.0: 6, 0.5: 2, 1.5: 1, 3.0: 1, 0.7: 1, 8.0: 0.3})
+        corners = {} if "nearest" in name else {"align_corners": draw.pick("corners", {False: 3, True: 1})}
+        return {"scale": scale, "by_size": draw.pick("by size", {False: 1, True: 1}), **corners}
+
+    def forward_args(self, sketch: Sketch) -> Args:
+        args = sketch.options
+        scale, by_size = args.pop("scale"), args.pop("by_size")
+        scales = dict.fromkeys(_SCALES[rank_of(sketch.op)], None if by_size else scale)
+        return Args(output_size=tuple(int(size * scale) for size in sketch.sizes[2:]), **args, **scales)
+
+
+register(Resample())

@@ -1,0 +1,83 @@
+"""Cutting a call for torch's own kernel: by samples and channels, and by whole periods with a halo.
+
+A channels-last tensor is best cut along its depth or height, since such a slab has no gaps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.ops.spatial.windows import Period, Windows
+from repro.records import Args, TensorSpec
+from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, slab_bytes
+
+Run = Callable[[Args, Kernel, bool], Sequence[Any]]
+
+
+def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longest: float) -> Axes:
+    """No slab has more than ``longest`` inputs or outputs along a dimension, where it can be cut."""
+    backward = args.grad_output is not None
+    source = args.grad_output if backward else args.input
+    lead = source.dim() - len(windows)
+    sides = [(size, size) for size in source.shape[:lead]] + [(w.inputs, w.outputs) for w in windows]
+    periods = [Period(1, 1)] * lead + [w.period() or Period(w.inputs, w.outputs) for w in windows]
+    dims = range(source.dim())
+    # The gradient of a sum has no layout, so the forward call's input goes first.
+    order = TensorSpec.of(source if args.input is None else args.input).order
+    extents: Tile = {dim: max(sides[dim][0] // periods[dim].inputs, 1) for dim in order}
+    labels = [[Along(dim, periods[dim][side], sides[dim][side]) for dim in dims] for side in (0, 1)]
+    whole = [size for size, _ in sides[lead:]]
+
+    def with_halo(box: Box, side: int) -> tuple[slice, ...]:
+        """Whole periods are left out at both ends, so a slab keeps any remainder."""
+        pieces = []
+        for dim, period in enumerate(periods):
+            before = max(box[dim].start - period.halo, 0)
+            after = max(extents[dim] - box[dim].stop - period.halo, 0)
+            pieces.append(slice(before * period[side], sides[dim][side] - after * period[side]))
+        return tuple(pieces)
+
+    def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
+        inputs, outputs = with_halo(box, 0), with_halo(box, 1)
+        places = {"input": inputs, "grad_output": outputs, "indices": outputs}
+        slab = args.but(**{name: kernel.load(args[name][at]) for name, at in places.items() if name in args})
+        for name, pieces in (("input_size", inputs), ("output_size", outputs[lead:])):
+            if name in args:
+                slab[name] = [length(piece) for piece in pieces]
+        shape, starts = [length(piece) for piece in inputs[lead:]], [piece.start for piece in inputs[lead:]]
+        if "indices" in args:
+            slab["indices"] = _reindexed(slab.indices, whole, shape, [-start for start in starts])
+        made, wanted = inputs if backward else outputs, axes.place(labels[not backward], box)
+        parts = list(run(slab, kernel, made == wanted))
+        if made != wanted:
+            crop = [slice(b.start - a.start, b.stop - a.start) for a, b in zip(made, wanted, strict=True)]
+            parts = [part[tuple(crop)] for part in parts]
+        return [parts[0], *(_reindexed(indices, shape, whole, starts) for indices in parts[1:])]
+
+    def elements(tile: Tile) -> list[float]:
+        box = {dim: slice(at := (extents[dim] - tile[dim]) // 2, at + tile[dim]) for dim in dims}
+        inputs, outputs = ([length(piece) for piece in with_halo(box, side)] for side in (0, 1))
+        indexed = results == 2 or "indices" in args
+        total = math.prod(inputs) + math.prod(outputs) * (1 + indexed * 8 / source.itemsize)
+        return [total, max(*inputs[lead:], *outputs[lead:]) / longest * slab_bytes() / source.itemsize]
+
+    axes = Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype)
+    return axes
+
+
+def _reindexed(indices: Tensor, old: Sequence[int], new: Sequence[int], shifts: Sequence[int]) -> Tensor:
+    """From flat indices in one shape to those in another. One that falls outside moves to the halo's edge."""
+    if old == new:
+        return indices
+    if old[1:] == new[1:]:
+        return (indices + shifts[0] * math.prod(new[1:])).clamp_(0, math.prod(new) - 1)
+    moved = torch.zeros_like(indices)
+    for dim, shift in enumerate(shifts):
+        place = (indices // math.prod(old[dim + 1 :])).remainder_(old[dim]).add_(shift)
+        moved.add_(place.clamp_(0, new[dim] - 1), alpha=math.prod(new[dim + 1 :]))
+    return moved
