@@ -33,7 +33,7 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
     x, w, a, b = integers(1, 16, 8, 8, 8), integers(16, 16, 3, 3, 3), integers(64, 64), integers(64, 64)
     leaves, grad = (x.clone().requires_grad_(), w.clone().requires_grad_()), integers(1, 16, 6, 6, 6)
     conv = torch.nn.functional.conv3d, functools.partial(repro.conv3d, backend="native")
-    calls = {
+    calls: dict[str, Any] = {
         "convolution": [functools.partial(each, x, w) for each in conv],
         "forward and backward": [
             lambda each=each: torch.autograd.grad(each(*leaves), leaves, grad) for each in conv
@@ -51,7 +51,7 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             "native": (native, contextlib.nullcontext),
         }
         times = timing.compare(
-            {way: functools.partial(_sample, *how, device) for way, how in ways.items()}, rounds
+            {way: functools.partial(_sample, how[0], how[1], device) for way, how in ways.items()}, rounds
         )
         ours = {}
         for way in WAYS:

@@ -87,7 +87,7 @@ class Audit(Watcher):
 def audit(out: str | Path = DEFAULT_FOLDER, *, every: int | None = None, save_all: bool = False) -> Audit:
     """Check the first result of each new kind of call, gradients too, and change nothing.
 
-    A wrong call is saved in the folder ``out``, as a case that ``repro check FILE`` replays; with ``save_all``
-    every kind is. ``every`` checks each kind again after so many calls, for faults that come and go.
+    A wrong call is saved in the folder ``out``, as a case that ``repro check FILE`` replays. With
+    ``save_all`` every kind is. ``every`` checks each kind again after so many calls.
     """
     return Audit(out, every, save_all)

@@ -33,7 +33,7 @@ class Ledger:
 
     def __init__(self, every: int | None = None) -> None:
         self.every = every
-        self.done: set[Hashable] = set()
+        self.done: set[tuple[Hashable, str]] = set()  # with the backend, since a guard may come or go
         self.checked: set[Hashable] = set()
         self.unchecked: dict[Hashable, Unchecked] = {}
         self.blank: dict[Hashable, set[str]] = {}  # the arguments that were all zero or NaN at the last try
@@ -41,7 +41,7 @@ class Ledger:
         self._since: Counter[Hashable] = Counter()
 
     def is_due(self, task: Task, plan: Plan) -> bool:
-        if plan.kind in self.done:
+        if (plan.kind, plan.backend) in self.done:
             self._since[plan.kind] += 1
             return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
         if plan.kind in self.blank and not _is_capturing(plan):
@@ -107,7 +107,7 @@ class Inspection:
         # torch's kernel may call another operator, whose fault has then been reported already.
         news = not check.ok and sum(ledger.wrong for ledger in self._ledgers) == self._wrong_before
         for ledger in self._ledgers:
-            ledger.done.add(plan.kind)
+            ledger.done.add((plan.kind, plan.backend))
             ledger.checked.add(plan.kind)
             ledger.unchecked.pop(plan.kind, None)
             ledger.wrong += not check.ok
@@ -130,7 +130,7 @@ class Inspection:
             if plan.kind not in ledger.checked:
                 ledger.unchecked[plan.kind] = entry
             if final:
-                ledger.done.add(plan.kind)
+                ledger.done.add((plan.kind, plan.backend))
         if self._guards and large and final:
             cannot_cover(f"{plan.call} is large, and is not checked: {reason}")
         announce()

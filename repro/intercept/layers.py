@@ -61,7 +61,7 @@ def newest_node(task: Task) -> int | None:
 
 
 class Recorder:
-    """Notes the layer of every autograd node, from the first sight of its kind until a backward pass begins."""
+    """Notes the layer of every autograd node, from its kind's first call until a backward pass begins."""
 
     def __init__(self) -> None:
         self._backward_pass = -1

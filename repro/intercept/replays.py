@@ -47,7 +47,7 @@ def _running_a_package(*_: Any) -> None:
 
 
 def _running_compiled_code(_: Any, inputs: Any = ()) -> None:
-    for ledger in [each.ledger for each in (*state.guards, *state.audits) if each.ledger]:
+    for ledger in state.ledgers:
         large = any(isinstance(x, torch.Tensor) and x.numel() >= overrides().limit for x in inputs)
         if (_GENERATED, large) not in ledger.unchecked:
             ledger.unchecked[_GENERATED, large] = Unchecked(

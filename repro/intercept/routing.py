@@ -98,11 +98,12 @@ class _Step:
         plan = plan_for(task, fast=any(guard.fast and guard.active for guard in guards))
         verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
         self.plan = verdict or (plan if guards else _unguarded(plan))
-        recording = [watcher.notice(task, plan) for watcher in (*guards, *state.audits)]
-        ledgers = [each.ledger for each in (*guards, *state.audits) if each.ledger]
+        watchers: list[Any] = [*guards, *state.audits]
+        recording = [each.notice(task, plan) for each in watchers]
+        ledgers = [each.ledger for each in watchers if each.ledger]
         self._open = any(recording) or any(ledger.every for ledger in ledgers)
         self._ledgers = ledgers
-        due = [ledger for ledger in ledgers if ledger.is_due(task, plan)]
+        due = [ledger for ledger in ledgers if ledger.is_due(task, self.plan)]
         self.inspection = Inspection(task, self.plan, due, guards) if due else None
 
     def conclude(self, result: Any) -> Any:
@@ -116,7 +117,7 @@ class _Step:
 
     @property
     def settled(self) -> bool:
-        done = all(self.plan.kind in ledger.done for ledger in self._ledgers)
+        done = all((self.plan.kind, "torch") in ledger.done for ledger in self._ledgers)
         return done and not self._open and self.plan.backend == "torch"
 
 

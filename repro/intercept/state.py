@@ -13,6 +13,7 @@ import torch
 if TYPE_CHECKING:
     from repro.intercept.audits import Audit
     from repro.intercept.guards import Guard
+    from repro.intercept.inspection import Ledger
 
 MAX_BACKWARD_RANGES = 256
 
@@ -45,6 +46,10 @@ class State:
     @property
     def watched(self) -> bool:
         return bool(self.guards or self.audits)
+
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [each for each in (*(g.ledger for g in self.guards), *(a.ledger for a in self.audits)) if each]
 
     @property
     def checking(self) -> bool:

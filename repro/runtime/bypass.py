@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 # A thread that excludes this key is left alone, by csrc/binding/hooks.cpp too. No tensor of ours has the key.
 # It must rank below the Python key, since a TorchDispatchMode excludes all that rank above.
-_KEY = torch._C._parse_dispatch_key("Metal")
+_KEY: Any = torch._C._parse_dispatch_key("Metal")
 _HOOKS = DispatchKeySet(_KEY)
 _HOOKS_AND_AUTOCAST = _HOOKS.add(DispatchKey.AutocastCPU).add(DispatchKey.AutocastCUDA)
 

@@ -1,4 +1,4 @@
-"""The usual ways to say how a call can be cut: by labelling dimensions, as einsum does, or by broadcasting."""
+"""The usual ways to say how a call can be cut: by labels, as in einsum, or by broadcasting."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from repro.records import Args
 from repro.runtime.split import Axes, Box, Kernel, Labels, Tile, split
 
 _TEMPORARIES = 6  # of a formula, each as large as its largest slab
+_COMBINE: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
 
 
 class Cut:
@@ -22,9 +23,7 @@ class Cut:
     nor is one of size 1 that broadcasts. A result that lacks an axis is the ``combine`` of its parts.
     """
 
-    def __init__(
-        self, *results: Labels | None, combine: Callable[..., Tensor] = torch.add, **operands: Any
-    ) -> None:
+    def __init__(self, *results: Labels | None, combine: Any = torch.add, **operands: Any) -> None:
         self.results, self.operands, self.combine = results, operands, combine
 
     def tensors(self, args: Args) -> list[tuple[Any, Labels]]:
@@ -106,7 +105,7 @@ def formula(
     over: Sequence[int] = (),
     reduce: str = "sum",
 ) -> Axes:
-    """A function of tensors that broadcast, and its "sum", "amax" or "amin" ``over`` dimensions that stay as 1."""
+    """A function of tensors that broadcast, and its "sum", "amax" or "amin" ``over`` some dimensions."""
     given = [x for x in tensors if x is not None]
     rank = max(x.dim() for x in given)
     operands = [(x, trailing(x, rank)) for x in given]
@@ -124,7 +123,7 @@ def formula(
         lambda tile: [_TEMPORARIES * math.prod(tile.values())],
         given[0].dtype,
         operands,
-        {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}[reduce],
+        _COMBINE[reduce],
     )
 
 

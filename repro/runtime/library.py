@@ -25,7 +25,8 @@ def define(
 
     ``backward(grad, needs, *arguments)`` gets the first ``saved`` arguments and all that are no tensors, and
     gives the gradients of the leading ones. It is made of such operators, so gradients of any order work.
-    ``batched(mapped, *arguments)`` is a rule for ``vmap``, with the samples first. Where it gives None, the samples go one by one.
+    ``batched(mapped, *arguments)`` is a rule for ``vmap``, with the samples first.
+    Where it gives None, the samples go one by one.
     """
     name = schema.partition("(")[0]
     LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -57,7 +58,7 @@ def define(
     torch.library.register_autograd(f"repro::{name}", gradients, setup_context=save, lib=LIBRARY)
     torch.library.register_vmap(f"repro::{name}", vmap, lib=LIBRARY)
     # torch.func cannot differentiate an operator's own registration, only an autograd.Function.
-    methods = {
+    methods: dict[str, Any] = {
         "forward": lambda *args: operator(*args),
         "setup_context": save,
         "backward": gradients,

@@ -91,7 +91,7 @@ class Operation:
         return ()
 
     def vouches_for(self, overload: str) -> bool:
-        """Whether torch's kernel is known to be right at any size, so that the plain guard need not see it."""
+        """Whether torch's kernel is known to be right at any size, so the plain guard need not see it."""
         return False
 
     # Planning. These are pure functions of a description.

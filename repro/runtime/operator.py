@@ -62,10 +62,10 @@ class Operator(Operation):
     def axes(self, task: Task) -> Axes | None:
         """The same, where labels cannot say it."""
         cut = self.cut(task)
-        return cut and cut.axes(task.args)
+        return cut.axes(task.args) if cut else None
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
-        """The computation in plain arithmetic, cut anywhere: for rows too long for a slab, and as a reference."""
+        """The same in plain arithmetic, cut anywhere: for rows too long for a slab, and as a reference."""
         return None
 
     def miniature(self, task: Task) -> Args | None:

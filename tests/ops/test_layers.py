@@ -1,4 +1,4 @@
-"""Resampling, padding, pooling, norms, softmax and losses: every split against float64, over all arguments."""
+"""Resampling, padding, pooling, norms, softmax and losses: every split against float64."""
 
 import random
 
@@ -177,9 +177,8 @@ def _compare(draw, seeds, device, limits):
             found = _both_ways(layer, tensors)
         split += bool(guard.reroutes)
         for mine, right, own in zip(found, expected, _both_ways(layer, tensors), strict=True):
-            torch.testing.assert_close(
-                mine.cpu(), right, equal_nan=True, msg=lambda text: f"{seed} {shape} {about}: {text}"
-            )
+            assert mine.shape == right.shape and mine.dtype == right.dtype, (seed, shape, about)
+            assert torch.allclose(mine.cpu(), right, 1e-9, 1e-9, equal_nan=True), (seed, shape, about)
             steps = [
                 [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1]
                 for x in (mine, own)

@@ -1,5 +1,7 @@
 """The operations as torch sees them: opcheck, autocast, fake tensors, compilation, graphs and streams."""
 
+import functools
+
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
@@ -117,3 +119,27 @@ def test_two_streams_at_once():
     torch.cuda.synchronize()
     for w, result in zip(weights, results, strict=True):
         assert repro.verify(repro.conv3d, result, x, w, padding=1).ok
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_grad_vmap_and_jacrev(backend, device):
+    x, w, v = operands(device, torch.float64, width=3, grad=False)
+    for transform in (
+        lambda f: torch.func.grad(lambda *args: f(*args).square().sum(), (0, 1, 2))(x, w, v),
+        lambda f: torch.func.vmap(f, (0, None, None))(torch.stack([x, x + 1]), w, v),
+        lambda f: torch.func.vmap(torch.func.grad(lambda w: f(x, w, v).sum()))(torch.stack([w, -w])),
+        lambda f: torch.func.jacrev(lambda *args: f(*args)[0, 0, 0, 0], (0, 1, 2))(x, w, v),
+    ):
+        got, expected = (transform(functools.partial(model, backend=each)) for each in (backend, "torch"))
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_infinite_weight_and_a_bias_that_broadcasts(backend, device):
+    ones = functools.partial(torch.ones, device=device)
+    weight = torch.tensor([[[torch.inf, 1]]], device=device)
+    assert repro.conv_transpose1d(ones(1, 1, 2), weight, backend=backend).tolist() == [
+        [[torch.inf, torch.inf, 1]]
+    ]
+    args = ones(3), ones(2, 3), ones(1, 2)
+    assert torch.equal(repro.linear(*args, backend=backend), torch.nn.functional.linear(*args))

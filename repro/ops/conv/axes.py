@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from repro.ops.conv import rules
 from repro.ops.conv.shapes import padded_channels, suggests_channels_last
 from repro.records import ConvArgs, Op, TensorSpec
+from repro.runtime.plan import stack_of
 from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
 
 
@@ -59,7 +61,8 @@ class SplitConv:
             Op.CONV_GRAD_INPUT: (self.x, (n, group, c, *places)),
             Op.CONV_GRAD_WEIGHT: (self.w, (group, k, c, *taps)),
         }[self.op]
-        split(Axes(extents, [labels], self._part, self._elements, self.dtype, widens=True), out=[out])
+        with rules.for_slabs(stack_of(self.x.device)):
+            split(Axes(extents, [labels], self._part, self._elements, self.dtype, widens=True), out=[out])
 
     def _part(self, numbered: Box, kernel: Kernel) -> list[Tensor]:
         box, self.dtype = Loops.of(numbered), kernel.dtype or self.x.dtype

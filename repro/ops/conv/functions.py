@@ -310,4 +310,4 @@ def as_task(name: str, *args: Any, **kwargs: Any) -> Task:
     read: Any = transposed_arguments if "transpose" in name else arguments
     given = inspect.signature(read).bind(int(name[-2]), *args, **kwargs)
     call = read(*given.args, **given.kwargs).evenly_padded()
-    return task_of(Op.CONV, *call[:3], ConvArgs(*call.args))
+    return task_of(Op.CONV, call[0], call[1], call[2], ConvArgs(*call.args))

@@ -26,7 +26,7 @@ def _continues(outer: _Axis, inner: _Axis) -> bool:
 
 
 def operands(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> tuple[list[Any], list[_Axis]]:
-    """3-D views of a, b, out and the bias for one launch, and the batch axes that further launches must walk."""
+    """3-D views of a, b, out and the bias for one launch, and the batch axes that need more launches."""
     batch = out.shape[:-2]
     tensors = [a.expand(*batch, -1, -1), b.expand(*batch, -1, -1), out, *([] if bias is None else [bias])]
     axes: list[_Axis] = []

@@ -45,7 +45,8 @@ class Matmul(SumOfProducts):
     def describe(self, overload: str, args: Args) -> Description | None:
         form = overload.removeprefix("aten::")
         name, in_place = form.removesuffix(".out").removesuffix("_"), form.endswith("_")
-        c, a, b = [None, *args.values()][:3] if name in _PLAIN else list(args.values())[:3]
+        operands: list[Any] = [None] * (name in _PLAIN) + list(args.values())
+        c, a, b = operands[:3]
         alpha, beta, out = scale(args.alpha), scale(args.beta), c if in_place else args.out
         if (a.dim(), b.dim()) != (_PLAIN | _ADDING)[name] or a.shape[:-2] != b.shape[:-2]:
             return None
@@ -85,7 +86,8 @@ class Matmul(SumOfProducts):
             return Fit(refusal="the native GEMM has no alpha, beta, activation or sum over the batch")
         if tier is None:
             return Fit("general", "only the kernel for the CPU runs there")
-        a, b, bias = (spec and native.meta_tensor(spec) for spec in (call.input, call.weight, call.bias))
+        a, b = native.meta_tensor(call.input), native.meta_tensor(call.weight)
+        bias = None if call.bias is None else native.meta_tensor(call.bias)
         (a, b, out, bias), _ = gemm.operands(*_matrices(a, b, bias, a.new_empty(call.output_shape)))
         arguments = a, b, bias, out, flags.matmul_tf32, tier
         return Fit(native.load().gemm_kernel(*arguments)[0], native.load().gemm_refusal(*arguments))
@@ -232,7 +234,7 @@ def _multiply_slabs(args: Args, a: Tensor, b: Tensor, bias: Tensor | None, out: 
         shape = (*left.shape[:-1], right.shape[-1])
         added = (
             kernel.load(bias[(*outer[bool(args.summed) :], m, n)])
-            if first
+            if first and bias is not None
             else left.new_zeros(()).expand(shape)
         )  # type: ignore[index]
         stacks = (x.reshape(-1, *x.shape[-2:]) for x in (added, left, right))

@@ -1,6 +1,6 @@
 """A matmul's shapes and arguments.
 
-Its task is activation(alpha * input @ weight + beta * bias). ``summed`` adds up the batch, as ``addbmm`` does.
+Its task is activation(alpha * input @ weight + beta * bias). ``summed`` adds up the batch, as addbmm does.
 ``form`` names the operator that was called, and ``out`` the tensor to write. All but the factors may be None.
 """
 

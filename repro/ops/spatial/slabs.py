@@ -60,7 +60,7 @@ def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longes
         return [parts[0], *(_reindexed(indices, shape, whole, starts) for indices in parts[1:])]
 
     def elements(tile: Tile) -> list[float]:
-        box = {dim: slice(at := (extents[dim] - tile[dim]) // 2, at + tile[dim]) for dim in dims}
+        box: Box = {dim: slice(at := (extents[dim] - tile[dim]) // 2, at + tile[dim]) for dim in dims}
         inputs, outputs = ([length(piece) for piece in with_halo(box, side)] for side in (0, 1))
         indexed = results == 2 or "indices" in args
         total = math.prod(inputs) + math.prod(outputs) * (1 + indexed * 8 / source.itemsize)

@@ -1,0 +1,204 @@
+"""Calls that could slip past the guard are covered, or warned of."""
+
+import math
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+import repro
+from repro.intercept import CoverageWarning, WrongResultWarning, hooks
+from tests.intercept.faults import faulty
+from tests.intercept.test_guard import integers
+
+
+def rules(guard):
+    return {each.rule for each in guard.reroutes}
+
+
+@pytest.fixture(params=["as built", "python"])
+def any_hooks(request, monkeypatch):
+    """The hooks in C++, and those of an install with no compiler."""
+    if request.param == "python":
+        if hooks._installed:
+            hooks._installed.remove()
+        monkeypatch.setattr(hooks, "_installed", None)
+        monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
+    yield
+    if request.param == "python" and hooks._installed:
+        hooks._installed.remove()
+
+
+@pytest.mark.parametrize("form", ["baddbmm", "addmm", "addbmm", "addmv"])
+def test_a_product_is_scaled_before_it_is_rounded(small_limit, device, form, tmp_path):
+    a, b = (
+        torch.full(shape, 4.0, dtype=torch.float16, device=device) for shape in ((1, 2, 5000), (1, 5000, 2))
+    )
+    a, b = {"addmm": (a[0], b[0]), "addmv": (a[0], b[0, :, 0])}.get(form, (a, b))
+    with repro.guard() as guard, repro.audit(tmp_path) as audit:
+        got = getattr(torch, form)(a.new_zeros(2), a, b, beta=0, alpha=0.125)
+    assert (got == 10_000).all() and guard.reroutes and audit.ok
+
+
+def test_the_audit_judges_the_kernel_that_scaled(tmp_path):
+    def spoil(result, *_):
+        result *= 2
+
+    with faulty("addmm", spoil), repro.audit(tmp_path) as audit, pytest.warns(WrongResultWarning):
+        torch.addmm(integers(3), integers(4, 9), integers(9, 3), alpha=0.5)
+    assert "alpha 0.5" in audit.findings[0].call
+
+
+def test_a_target_that_would_have_to_grow_is_refused(small_limit):
+    target = torch.ones(1, 3)
+    with repro.guard(), pytest.raises(RuntimeError, match="Bad in-place call"):
+        target.addmm_(torch.ones(2, 5000), torch.ones(5000, 3))
+    assert target.shape == (1, 3)
+
+
+def test_verify_leaves_a_convolution_of_no_channels_to_torch():
+    x, w = torch.ones(1, 0, 5, 5), torch.ones(2, 0, 3, 3)
+    with repro.guard(verify=True):
+        got = F.conv2d(x, w)
+    assert got.shape == F.conv2d(x, w).shape
+
+
+def test_a_double_backward_is_guarded_after_the_with(small_limit, any_hooks):
+    x, w = integers(1, 8, 400).requires_grad_(), integers(8, 8, 3).requires_grad_()
+    with repro.guard() as guard:
+        y = F.conv1d(x, w)
+    [grad] = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    before = sum(each.times for each in guard.reroutes)
+    grad.square().sum().backward()
+    assert sum(each.times for each in guard.reroutes) >= before + 3
+
+
+def test_verify_checks_the_backward_pass_after_the_with(any_hooks):
+    x = torch.randn(3, 9, requires_grad=True)
+    [right] = torch.autograd.grad(x.softmax(1).square().sum(), x)
+    with faulty("_softmax_backward_data", lambda grad, *_: grad.zero_()):
+        with repro.guard(verify=True):
+            y = x.softmax(1)
+        with pytest.warns(WrongResultWarning):
+            y.square().sum().backward()
+    torch.testing.assert_close(x.grad, right)
+
+
+@pytest.mark.native
+def test_verify_falls_back_on_the_general_kernel_and_its_verdict_ends_with_the_guard():
+    x, w = integers(1, 4, 9, 9), integers(4, 4, 3, 3)
+    right = F.conv2d(x, w)
+    with faulty("_convolution", lambda result, *_: result.add_(1)), repro.guard(verify=True) as guard:
+        with pytest.warns(WrongResultWarning):
+            assert torch.equal(F.conv2d(x, w), right)
+        assert torch.equal(F.conv2d(x, w), right)
+    assert [each.backend for each in guard.reroutes] == ["general"]
+    with repro.guard(verify=True) as later:
+        F.conv2d(x, w)
+    assert not later.reroutes
+
+
+def test_an_audit_lists_a_finding_once(tmp_path):
+    x, w = integers(1, 4, 9, 9), integers(4, 4, 3, 3)
+    with (
+        faulty("_convolution", lambda result, *_: result.add_(1)),
+        repro.audit(tmp_path, every=1) as audit,
+        pytest.warns(WrongResultWarning),
+    ):
+        for _ in range(3):
+            F.conv2d(x, w)
+    assert len(audit.findings) == 1
+
+
+def test_no_thread_slips_past_a_guard_that_is_on(small_limit):
+    x, w, called, stop = integers(1, 8, 400), integers(8, 8, 3), threading.Semaphore(0), threading.Event()
+
+    def work():
+        while not stop.is_set():
+            F.conv1d(x, w)
+            called.release()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        for _ in range(5):
+            with repro.guard() as guard:
+                while called.acquire(blocking=False):
+                    pass
+                assert called.acquire(timeout=30) and called.acquire(timeout=30)
+            assert rules(guard) == {"conv-size"}
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_a_dispatch_mode_does_not_hide_a_call(small_limit, any_hooks):
+    with repro.guard() as guard, FlopCounterMode(display=False):
+        F.softmax(F.conv1d(integers(1, 8, 900), integers(8, 8, 3)), 1)
+    assert rules(guard) == {"conv-size", "softmax-size"}
+
+
+def test_a_large_call_that_nobody_vouches_for_is_named(small_limit, any_hooks):
+    with repro.guard(), pytest.warns(CoverageWarning, match="aten.histc"):
+        torch.histc(torch.ones(5000))
+
+
+def test_a_users_own_compile_pass_does_not_displace_ours(small_limit):
+    seen = []
+    options = {"post_grad_custom_pre_pass": seen.append, "fx_graph_cache": False}
+    a, b = integers(100, 8), integers(8, 100)
+    with repro.guard(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert torch.equal(torch.compile(lambda a, b: a @ b, options=options)(a, b), a @ b)
+    assert seen and "repro::dispatched" in {event.name for event in profile.events()}
+
+
+def test_the_padded_gradient_of_a_channels_last_average(small_limit, device):
+    x = torch.randn(1, 2, 4, 4, dtype=torch.float64)
+    [right] = torch.autograd.grad(F.avg_pool2d(x.requires_grad_(), 2, 1, 1).square().sum(), x)
+    for layout, padding, expected in (
+        (torch.channels_last, 0, set()),
+        (torch.contiguous_format, 1, set()),
+        (torch.channels_last, 1, {"avg-pool-padding"}),
+    ):
+        leaf = x.detach().to(device, memory_format=layout).requires_grad_()
+        with repro.guard() as guard:
+            y = F.avg_pool2d(leaf, 2, 1, padding)
+        [got] = torch.autograd.grad(y.square().sum(), leaf)
+        assert rules(guard) == expected and got.is_contiguous(memory_format=layout)
+    torch.testing.assert_close(got.cpu(), right)
+
+
+@pytest.fixture
+def pretend_gpu():
+    with repro.ops.override(stack=repro.stack(gpu="H100")):
+        yield
+
+
+def test_positions_past_what_float32_holds(pretend_gpu, device):
+    x = (torch.arange(2**22 + 4, device=device) % 2).float()[None, None]
+    with repro.guard() as guard:
+        F.interpolate(x[..., :-4], scale_factor=2, mode="linear")
+        assert not guard.reroutes
+        y = F.interpolate(x, scale_factor=2, mode="linear")[0, 0]
+    assert rules(guard) == {"resample-positions"}
+    assert torch.equal(y[1:-3].view(-1, 4), y.new_tensor([0.25, 0.75, 0.75, 0.25]).expand(2**21 + 1, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_gradient_of_many_terms_is_summed_in_float32(pretend_gpu, device, dtype):
+    x = torch.ones(2, 2, 1, 1, dtype=dtype, device=device, requires_grad=True)
+    with repro.guard() as guard:
+        F.interpolate(x, (2, 2), mode="bicubic").sum().backward()
+        assert not guard.reroutes
+        y = F.interpolate(x, (128, 128), mode="bicubic", align_corners=True)
+    [grad] = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert grad.dtype == dtype and (grad == 16_384).all() and rules(guard) == {"resample-half-gradient"}
+
+
+def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
+    x = torch.zeros(600, 4, 3, 3, dtype=torch.bfloat16, device=device)
+    with repro.guard() as guard:
+        loss = F.cross_entropy(x, torch.zeros(600, 3, 3, dtype=torch.int64, device=device))
+    assert loss.item() == pytest.approx(math.log(4), rel=0.01) and rules(guard) == {"loss-half-sum"}
