@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -13,9 +14,10 @@ from torch.utils._pytree import tree_leaves
 from repro.records import Args
 from repro.runtime import signature, slices
 from repro.runtime.labels import Cut, formula, is_list, reduced, trailing
-from repro.runtime.operation import ANY, Task, register
+from repro.runtime.operation import ANY, Description, Task, register
 from repro.runtime.operator import Operator, family_of, tensors_of
 from repro.runtime.split import Axes, Box, Kernel
+from repro.system.loaded import release
 
 
 def _names(text: str) -> set[str]:
@@ -28,28 +30,42 @@ _LOSSES = _names("mse_loss smooth_l1_loss huber_loss binary_cross_entropy")
 _ELEMENTWISE = {f"{name}_backward" for name in _LOSSES} | _names(
     "copy fill zero masked_fill complex polar rsub floor_divide __irshift__ __ilshift__ gelu elu leaky_relu "
     "hardswish hardsigmoid hardtanh hardshrink softshrink softplus mish threshold log_sigmoid_forward "
-    "gelu_backward elu_backward leaky_relu_backward hardswish_backward hardsigmoid_backward hardtanh_backward "
+    "gelu_backward elu_backward leaky_relu_backward hardswish_backward hardsigmoid_backward "
     "hardshrink_backward softshrink_backward softplus_backward mish_backward log_sigmoid_backward "
-    "_prelu_kernel _prelu_kernel_backward _masked_scale native_dropout native_dropout_backward "
+    "hardtanh_backward _prelu_kernel _prelu_kernel_backward _masked_scale native_dropout native_dropout_backward "
     "normal uniform bernoulli random exponential geometric cauchy log_normal"
 )
 _REDUCTIONS = _names(
     "sum nansum mean prod std var std_mean var_mean norm linalg_vector_norm amax amin aminmax max min "
     "argmax argmin any all count_nonzero"
 )
-_COMBINE = {"sum": torch.add, "nansum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
+_COMBINE: dict[str, Any] = {
+    "sum": torch.add,
+    "nansum": torch.add,
+    "amax": torch.maximum,
+    "amin": torch.minimum,
+}
 _COMBINE |= {"any": torch.logical_or, "all": torch.logical_and}
 _MEASURED = _names("cat flip roll")  # past 2^32 elements
+# Their CUDA source computes offsets in 64 bits. docs/coverage.md has the evidence.
+_READ = _names("glu glu_backward im2col col2im repeat_interleave masked_scatter")
+_SINCE_2_11 = ("_foreach_", "_fused_adam", "_fused_adagrad")
+_NOT_READ = ("_foreach_norm", "_foreach_max", "_foreach_powsum")
+# These only call other operators, which the hooks see: always, or on a GPU.
+_WRAPPERS = _names("_embedding_bag_backward")
+_GPU_WRAPPERS = _names("pixel_shuffle pixel_unshuffle masked_select")
 # These treat the slices along their other dimensions one by one.
-_PICKS = _names("sort topk kthvalue median nanmedian mode")
-_ALONG_DIM = _PICKS | _names("cat flip roll glu glu_backward _fft_c2c _fft_c2r _fft_r2c")
+_ALONG_DIM = _names("cat flip roll glu glu_backward _fft_c2c _fft_c2r _fft_r2c")
 _WRITE_ONLY = _names("copy fill zero")
 _NOT_UNIQUE = ("linalg_", "_linalg_", "geqrf", "_unique", "_to_sparse", "hash_tensor")
 
 
+@functools.cache
 def is_elementwise(overload: str) -> bool:
-    own = signature.of(overload).operator
-    return torch.Tag.pointwise in own.tags or family_of(Task(overload, Args())) in _ELEMENTWISE
+    """torch leaves the tag off some in-place and ``out=`` forms."""
+    name = family_of(Task(overload, Args()))
+    forms = [signature.of(overload)] if name in _REDUCTIONS else signature.forms_of(f"aten::{name}")
+    return name in _ELEMENTWISE or any(torch.Tag.pointwise in form.operator.tags for form in forms)
 
 
 def dimensions(args: Args, rank: int) -> list[int]:
@@ -86,9 +102,17 @@ class AnyOperator(Operator):
     def vouches_for(self, overload: str) -> bool:
         if not overload.startswith("aten::"):
             return False
-        return family_of(Task(overload, Args())) in _REDUCTIONS | _LOSSES | _MEASURED or is_elementwise(
-            overload
-        )
+        name = family_of(Task(overload, Args()))
+        if name.startswith(_SINCE_2_11):
+            return name not in _NOT_READ and release(torch.__version__) >= (2, 11)
+        known = _REDUCTIONS | _LOSSES | _MEASURED | _READ | _WRAPPERS | _GPU_WRAPPERS
+        return name in known or is_elementwise(overload)
+
+    def describe(self, overload: str, args: Args) -> Description | None:
+        name = family_of(Task(overload, args))
+        if name in _WRAPPERS or (name in _GPU_WRAPPERS and args.input.is_cuda):
+            return Description([None])
+        return super().describe(overload, args)
 
     def why_unchecked(self, task: Task) -> str | None:
         if not task.name.startswith("aten."):
@@ -105,11 +129,11 @@ class AnyOperator(Operator):
         count = len(signature.of(task.name).operator._schema.returns)
         rank = max((x.dim() for x in tensors_of(args)), default=0)
         if name in _LOSSES or is_elementwise(task.name):
-            result = [] if name in _LOSSES and args.reduction else range(rank)
-            return Cut(
-                *[result] * count,
-                **{key: trailing(x, rank) for key, x in args.items() if isinstance(x, Tensor)},
-            )
+            result: Sequence[Hashable] = [] if name in _LOSSES and args.reduction else range(rank)
+            operands: dict[str, Any] = {
+                key: trailing(x, rank) for key, x in args.items() if isinstance(x, Tensor)
+            }
+            return Cut(*[result] * count, **operands)
         if name in _COMBINE:
             dims = dimensions(args, rank)
             result = [None if dim in dims else dim for dim in range(rank) if args.keepdim or dim not in dims]
@@ -160,23 +184,7 @@ class AnyOperator(Operator):
         )
 
     def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        name, args = family_of(task), task.args
-        if name == "log_sigmoid_forward":
-            return outputs[:1]  # the other is scratch
-        if name not in _PICKS or args.dim is None or not args.input.dim() or outputs[1] is None:
-            return outputs
-        # Among equal values any index is right, so the values that the indices pick are compared.
-        values, indices = outputs[:2]
-        index = indices if indices.dim() == args.input.dim() else indices.unsqueeze(args.dim)
-        picked = args.input.gather(args.dim, index.clamp(0, args.input.shape[args.dim] - 1)).reshape(
-            indices.shape
-        )
-        return [x.sort(args.dim, args.largest)[0] if args.sorted is False else x for x in (values, picked)]
-
-    def reference(self, task: Task) -> Any:
-        if family_of(task) not in _PICKS or task.args.dim is None or not task.args.input.dim():
-            return super().reference(task)
-        return [super().reference(Task(task.name, task.args.but(sorted=True)))[0]] * 2
+        return outputs[:1] if family_of(task) == "log_sigmoid_forward" else outputs  # the other is scratch
 
 
 register(AnyOperator())

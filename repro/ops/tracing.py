@@ -49,11 +49,11 @@ class _Recorder(TorchDispatchMode):
         if not signature.computes(func.name()):
             return func(*args, **kwargs)
         bound, operation = own.bind(args, kwargs), by_overload.get(func.name())
-        described = operation and operation.describe(func.name(), bound)
-        whole = described and not described.finish
-        self.tasks += (
-            filter(None, described.tasks) if whole else [Task(signature.name_of(func.name()), bound)]
-        )  # type: ignore[union-attr]
+        described = operation.describe(func.name(), bound) if operation else None
+        if described and not described.finish:
+            self.tasks += filter(None, described.tasks)
+        else:
+            self.tasks.append(Task(signature.name_of(func.name()), bound))
         args, kwargs = tree_map_only(Tensor, lambda x: native.meta_tensor(TensorSpec.of(x)), (args, kwargs))
         result = func(*args, **(kwargs | {"device": "meta"} if "device" in own.names else kwargs))
         self.last = tree_leaves(result)

@@ -1,8 +1,8 @@
 """Runs torch code on float64 tensors without the kernel that is being judged.
 
-Primitive operators on a CPU run in numpy, and the judged operator runs as torch's decomposition of it into
-others. With ``noise``, each step is off by a random relative error, which shows how far a fair kernel's
-rounding can move the result.
+Primitive operators on a CPU run in numpy. So does the judged operator on any device, or else it runs as
+torch's decomposition of it into others. With ``noise``, each step is off by a random relative error, which
+shows how far a fair kernel's rounding can move the result.
 """
 
 from __future__ import annotations
@@ -74,13 +74,17 @@ class Interpreter(TorchDispatchMode):
 
     def _by_numpy(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-        if not all(x.is_cpu and not x.is_complex() for x in tensors) or not tensors:
+        device = next((x.device for x in tensors if not x.is_cpu), None)
+        if not tensors or any(x.is_complex() for x in tensors) or (device and name not in self._judged):
             raise TypeError
         outs = [kwargs[each.name] for each in func._schema.arguments if each.is_out]
         options = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor)}
         with np.errstate(all="ignore"):
             found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
-        results = [torch.from_numpy(np.array(x)) for x in (found if isinstance(found, tuple) else [found])]
+        results = [
+            torch.from_numpy(np.array(x, order="C")) for x in (found if isinstance(found, tuple) else [found])
+        ]
+        results = [x.to(device) for x in results] if device else results
         if name not in _WRITES_ONLY:
             results[0] = perturbed(results[0], self._noise, self._rng)
         if targets := outs or (args[:1] if func._schema.is_mutable else ()):
@@ -96,4 +100,4 @@ class Interpreter(TorchDispatchMode):
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return (tensor.double() if tensor.is_floating_point() else tensor).detach().resolve_neg().numpy()
+    return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)

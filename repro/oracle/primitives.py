@@ -48,6 +48,23 @@ def _topk(x: Array, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     return tuple(np.take(each, range(k), dim) for each in _sort(x, dim, largest))
 
 
+def _ranked(rank: Callable[..., Array]) -> Callable[..., Any]:
+    """Picks the place ``rank(row)`` of each sorted row. NaN sorts last."""
+
+    def pick(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+        values, order = _sort(x.ravel() if dim is None else x, dim or 0)
+        places = np.expand_dims(np.apply_along_axis(rank, dim or 0, values), dim or 0)
+        found = [np.take_along_axis(each, places, dim or 0) for each in (values, order)]
+        return found[0][0] if dim is None else tuple(each if keepdim else each.squeeze(dim) for each in found)
+
+    return pick
+
+
+def _most_frequent(row: Array) -> Array:
+    _, starts, counts = np.unique(row, return_index=True, return_counts=True)
+    return starts[counts.argmax()]
+
+
 def _along(index: Array, dim: int) -> tuple[Array, ...]:
     places = list(np.indices(index.shape, sparse=True))
     places[dim] = index
@@ -69,6 +86,36 @@ def _scatter(accumulate: bool) -> Callable[..., Array]:
         return _put(x, _along(index, dim), values, accumulate)
 
     return scatter
+
+
+def _scatter_reduce(
+    x: Array, dim: int, index: Array, src: Array, reduce: str, *, include_self: bool = True
+) -> Array:
+    if reduce == "mean":
+        raise ValueError
+    result, places, values = x.copy(), _along(index, dim), src[tuple(map(slice, index.shape))]
+    join = {"sum": np.add, "prod": np.multiply, "amax": np.maximum, "amin": np.minimum}[reduce]
+    if not include_self:
+        result[places] = values if join.identity is None else join.identity
+    join.at(result, places, values)
+    return result
+
+
+def _running(join: Any) -> Callable[[Array, int], Any]:
+    """The last of equal values gives the index."""
+
+    def running(x: Array, dim: int) -> Any:
+        values = join.accumulate(x, dim)
+        places = np.where((x == values) | (x != x), np.indices(x.shape, sparse=True)[dim], 0)
+        return values, np.maximum.accumulate(places, dim)
+
+    return running
+
+
+def _triangle(keep: Any) -> Callable[..., Array]:
+    return lambda x, diagonal=0: np.where(
+        keep(np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None], diagonal), x, np.zeros((), x.dtype)
+    )
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -112,8 +159,23 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "cumsum": lambda x, dim, *, dtype=None: np.cumsum(x, dim),
     "cumprod": lambda x, dim, *, dtype=None: np.cumprod(x, dim),
     "_logcumsumexp": lambda x, dim: np.logaddexp.accumulate(x, dim),
+    "cummax": _running(np.maximum),
+    "cummin": _running(np.minimum),
+    "tril": _triangle(np.less_equal),
+    "triu": _triangle(np.greater_equal),
+    "nonzero": np.argwhere,
+    "take": np.take,
+    "put": lambda x, index, source, accumulate=False: _put(x.ravel(), [index], source, accumulate).reshape(
+        x.shape
+    ),
+    "scatter_reduce": _scatter_reduce,
+    "index_fill": lambda x, dim, index, value: _put(x, [*[None] * (dim % x.ndim), index], value),
     "sort": _sort,
     "topk": _topk,
+    "kthvalue": lambda x, k, dim=-1, keepdim=False: _ranked(lambda row: k - 1)(x, dim, keepdim),
+    "median": _ranked(lambda row: len(row) - 1 if row[-1] != row[-1] else (len(row) - 1) // 2),
+    "nanmedian": _ranked(lambda row: max((row == row).sum() - 1, 0) // 2),
+    "mode": lambda x, dim=-1, keepdim=False: _ranked(_most_frequent)(x, dim, keepdim),
     "mm": np.matmul,
     "bmm": np.matmul,
     "cat": lambda tensors, dim=0: np.concatenate([x for x in tensors if x.shape != (0,)], dim),

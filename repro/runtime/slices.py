@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,9 +29,17 @@ if TYPE_CHECKING:
 
 SMALL = 2**21  # elements of the largest tensor, up to which every value is compared
 MAX_SLICE = 2**27  # elements that a reference takes at once
-_SLICE = 2**18
+_WHOLE = 16 * SMALL  # elements that a reference may compute on to compare every value
+_SLICE = {"cpu": 2**18, "cuda": 2**22}
 _RANDOM_SLICES = 3
 _NOISY_RUNS = 4
+
+
+@dataclass
+class MarkedAxes(Axes):
+    """With places that a check must not miss, since the values of indices make them special."""
+
+    points: Sequence[Tile] = ()
 
 
 class _Reference(Kernel):
@@ -53,6 +61,8 @@ class _Reference(Kernel):
         self._to_cpu = self.small
         device = torch.device("cpu") if self.small else max(tensors, key=Tensor.numel).device
         super().__init__(self._call, torch.float64, 8 * boxes.budget(device))
+        self.nudge = (-1) ** seed if noise else 0
+        self.slice = _SLICE.get(device.type, _SLICE["cpu"])
 
     def load(self, slab: Tensor) -> Tensor:
         slab = slab.detach().cpu() if self._to_cpu else slab.detach()
@@ -82,7 +92,7 @@ class _Reference(Kernel):
         with self.interpreter:
             if formula := operation.formula(task, self):
                 return formula
-        self._to_cpu = True
+        self._to_cpu, self.slice = True, _SLICE["cpu"]
         if not self.small and (axes := operation.axes(task)):
             return axes
         return Axes(
@@ -191,19 +201,18 @@ class _Checker:
 
     def _check_group(self, kept: Sequence[Hashable], which: Sequence[int]) -> Iterator[Check]:
         axes, reference = self._axes, self.reference
-        tile = axes.tile(
-            reference.budget // 8 if reference.small else _SLICE, {axis: axes.extents[axis] for axis in kept}
-        )
-        tile = axes.tile(
-            reference.budget // 8, {axis: tile[axis] for axis in kept}
-        )  # sums go in larger steps
+        whole = all(self._views[index].numel() <= SMALL for index in which)
+        whole = whole and max(axes.elements(axes.extents)) <= _WHOLE
+        room = reference.budget // 8
+        tile = axes.tile(room if whole else reference.slice, {axis: axes.extents[axis] for axis in kept})
+        tile = axes.tile(room, {axis: tile[axis] for axis in kept})  # sums go in larger steps
         if max(axes.elements(tile)) > MAX_SLICE:
             raise CannotCheck(
                 f"it cannot be cut into slices of under 2^{MAX_SLICE.bit_length() - 1} elements"
             )
         tallies = {index: Tally(tuple(self._views[index].shape), exact=False) for index in which}
         counts = dict.fromkeys(which, 0)
-        for box in axes.boxes(tile, kept) if reference.small else self._slices(tile, kept):
+        for box in axes.boxes(tile, kept) if whole else self._slices(tile, kept):
             variants = functools.cache(
                 lambda box=box: [each.evaluate(box, tile, which) for each in self._variants]
             )
@@ -263,7 +272,7 @@ class _Checker:
         """The boxes at both ends, on each side of every boundary of every tensor, and a few anywhere."""
         axes, rng = self._axes, random.Random(0)
         last = {axis: axes.extents[axis] - 1 for axis in kept}
-        points = [dict.fromkeys(kept, 0), last]
+        points = [dict.fromkeys(kept, 0), last, *(axes.points if isinstance(axes, MarkedAxes) else ())]
         points += [{axis: rng.randint(0, last[axis]) for axis in kept} for _ in range(_RANDOM_SLICES)]
         results = [
             (x, labels)
@@ -278,9 +287,8 @@ class _Checker:
                         last | _point(at, labels)
                         for at in boundary_indices(laid_out, overrides().limit, step)
                     ]
-        for corner in sorted(
-            {tuple(min(point[axis], last[axis]) // tile[axis] for axis in kept) for point in points}
-        ):
+        corners = {tuple(min(point[axis], last[axis]) // tile[axis] for axis in kept) for point in points}
+        for corner in sorted(corners):
             pieces = zip(kept, corner, strict=True)
             yield {
                 axis: slice(at * tile[axis], min((at + 1) * tile[axis], axes.extents[axis]))

@@ -1,0 +1,231 @@
+"""Embedding bags, and the gradients of embeddings and of bags. An embedding itself is an ``index_select``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.ops.indexing import Entries, Scatter
+from repro.oracle import inputs
+from repro.records import Args, Call, Flags, TensorSpec
+from repro.records.sketch import Sketch
+from repro.runtime import signature
+from repro.runtime.operation import Draw, Task, register
+from repro.runtime.operator import Operator
+from repro.runtime.split import Axes, Box, Kernel, length
+
+_SUM, _MEAN, _MAX = range(3)
+_WARP = 32  # a gradient's kernel starts a whole number of warps for each index, and counts threads in 32 bits
+
+
+def _warped(features: int) -> int:
+    return features + -features % _WARP
+
+
+def _grad(args: Args) -> Any:
+    return args.grad if "grad" in args else args.grad_output
+
+
+def _bags(args: Args) -> Tensor:
+    """The bag of each index. One that is past the last bag gets the next number."""
+    places = torch.arange(len(args.indices), device=args.indices.device)
+    return torch.searchsorted(args.offsets[1:].long().contiguous(), places, right=True)
+
+
+def _rows(table: Tensor, rows: Tensor) -> Entries:
+    return Entries(table, (len(rows), table.shape[1]), [rows[:, None], 1])
+
+
+class _Lookup(Operator):
+    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
+        return self.sketch(draw, like, gpu, rank=4).with_options(
+            mode=draw.pick("mode", {_SUM: 2, _MEAN: 1, _MAX: 1}),
+            index=draw.pick("index dtype", {"int64": 2, "int32": 1}),
+            padding=draw.pick("padding", {-1: 2, 0: 1}),
+            weighted=draw.pick("weighted", {False: 2, True: 1}),
+        )
+
+    def size_names(self, sketch: Sketch) -> Sequence[str]:
+        return "rows", "features", "bags", "indices in a bag"
+
+    def example(self, sketch: Sketch) -> Args:
+        (rows, features, bags, each), options = sketch.sizes, sketch.options
+        # A long sum in half precision is inexact in some of torch's kernels.
+        each = min(each, 32)
+        count, rows = bags * each, max(rows, bags * each // 64)
+        mode = _SUM if "per_sample" in sketch.op else options.mode
+        indices, offsets = (
+            TensorSpec.dense((n,), options.index if rows < 2**31 else "int64") for n in (count, bags)
+        )
+        args = Args(weight=sketch.tensor(rows, features), indices=indices, offsets=offsets, mode=mode)
+        args |= {"grad": sketch.tensor(bags, features), "grad_output": sketch.tensor(count, features)}
+        args |= {
+            "offset2bag": indices,
+            "bag_size": offsets,
+            "num_weights": rows,
+            "padding_idx": options.padding,
+        }
+        args["maximum_indices"] = TensorSpec.dense((bags, features) if mode == _MAX else (0,), indices.dtype)
+        args["per_sample_weights"] = sketch.tensor(count) if options.weighted and mode == _SUM else None
+        args["scale_grad_by_freq"] = options.weighted and "bag" not in sketch.op
+        return Args({name: args[name] for name in signature.of(sketch.op).names if name in args})
+
+    def build(self, sketch: Sketch) -> Call:
+        """Some of these kernels take only contiguous tensors."""
+        return Call.of(sketch.op, **self.example(sketch))
+
+    def prepare(self, task: Task, seed: int) -> None:
+        """Indices reach over the whole table, and the bags are of one size."""
+        args, count = task.args, task.args.indices.numel()
+        for indices in (args.indices, args.maximum_indices):
+            if indices is not None:
+                inputs.fill_integers(indices, seed, 0, args.num_weights or len(args.weight))
+        if "mode" not in args:
+            return
+        bags = len(args.grad) if "grad" in args else len(args.offsets) - args.include_last_offset
+        each, device = max(count // max(bags, 1), 1), args.indices.device
+        if args.offsets is not None:
+            args.offsets.copy_(torch.arange(len(args.offsets), device=device) * each).clamp_(max=count)
+            args.offsets[bags:] = count
+        if args.offset2bag is not None:
+            args.offset2bag.copy_(torch.arange(len(args.offset2bag), device=device) // each).clamp_(
+                max=bags - 1
+            )
+        if args.bag_size is not None:
+            args.bag_size.fill_(each)
+
+    def roundings(self, task: Task) -> float:
+        """On a CPU these sums are kept in the tensor's own dtype."""
+        return 16 if task.args.indices.is_cpu else 4
+
+
+class Bag(_Lookup):
+    operators = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
+    safe = "its CUDA source computes offsets in 64 bits; see docs/coverage.md"
+
+    def result_elements(self, task: Task) -> int:
+        return int(task.args.offsets.shape[0] * task.args.weight.shape[1])
+
+    def formula(self, task: Task, kernel: Kernel) -> Axes:
+        args = task.args
+        count, features = len(args.offsets) - args.include_last_offset, args.weight.shape[1]
+        bags = _bags(args).masked_fill(args.indices == args.padding_idx, count)
+        return Scatter(
+            _rows(args.weight.new_zeros(()).expand(count, features), bags),
+            _rows(args.weight, args.indices),
+            ("sum", "mean", "amax")[args.mode],
+            include_self=False,
+            weights=None if args.per_sample_weights is None else args.per_sample_weights[:, None],
+        ).axes()
+
+    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
+        return outputs[:1]  # the others differ from one kernel to the next
+
+
+class Embedding(_Lookup):
+    """The gradients."""
+
+    operators = (
+        "aten::embedding_dense_backward",
+        "aten::_embedding_bag_dense_backward",
+        "aten::_embedding_bag_per_sample_weights_backward",
+    )
+
+    def result_elements(self, task: Task) -> int:
+        return int((task.args.num_weights or 0) * _grad(task.args).shape[-1])
+
+    def is_large(self, call: Call, flags: Flags, limit: int) -> bool:
+        threads = call.args.indices.numel * _warped(_grad(call.args).shape[-1])
+        return threads >= limit - 1 or super().is_large(call, flags, limit)
+
+    def _terms(self, args: Args) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The gradient as a matrix, the row of the table that each index adds to, and its factor."""
+        grad, indices = _grad(args), args.indices.reshape(-1)
+        factors = [] if args.per_sample_weights is None else [args.per_sample_weights]
+        if args.mode == _MEAN:
+            factors.append(1 / args.bag_size.clamp(min=1).double()[args.offset2bag])
+        if args.scale_grad_by_freq:
+            _, inverse, counts = indices.unique(return_inverse=True, return_counts=True)
+            factors.append(1 / counts.double()[inverse])
+        rows = (
+            indices
+            if args.padding_idx < 0
+            else indices.masked_fill(indices == args.padding_idx, args.num_weights)
+        )
+        return (
+            grad.reshape(-1, grad.shape[-1]),
+            rows,
+            math.prod(factors[1:], start=factors[0]) if factors else None,
+        )
+
+    def axes(self, task: Task) -> Axes | None:
+        """A slab is some rows of the table. torch's kernel adds up their terms, a piece at a time."""
+        args = task.args
+        if args.mode == _MAX or "num_weights" not in args:
+            return None
+        grad, rows, factors = self._terms(args)
+        wide = torch.promote_types(grad.dtype, torch.float32)
+
+        def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+            first, count, features = box["row"].start, length(box["row"]), length(box["feature"])
+            step, total = max(kernel.budget // (8 * _warped(features) + 64), 1), None
+            for start in range(0, len(rows), scan := max(kernel.budget // 32, 1)):
+                near = rows[start : start + scan]
+                found = ((near >= first) & (near < first + count)).nonzero()[:, 0] + start
+                for chosen in found.split(step) if len(found) else ():
+                    sources = chosen if args.offset2bag is None else args.offset2bag[chosen]
+                    terms = grad[:, box["feature"]][sources]
+                    terms = terms if factors is None else terms * factors[chosen, None].to(wide)
+                    part = torch.ops.aten.embedding_dense_backward(
+                        terms, rows[chosen] - first, count, -1, False
+                    )
+                    total = part if total is None else total.to(wide).add_(part)
+            return [grad.new_zeros(count, features) if total is None else total.to(grad.dtype)]
+
+        def elements(tile: dict[Any, int]) -> list[float]:
+            return [math.prod(tile.values()) * 4 / grad.itemsize]
+
+        extents: dict[Any, int] = {"row": args.num_weights, "feature": grad.shape[1]}
+        return Axes(extents, [("row", "feature")], compute, elements, grad.dtype)
+
+    def formula(self, task: Task, kernel: Kernel) -> Axes:
+        args = task.args
+        if "num_weights" not in args:
+            return self._of_sample_weights(args)
+        table = _grad(args).new_zeros(()).expand(args.num_weights, _grad(args).shape[-1])
+        if args.mode == _MAX:
+            rows = args.maximum_indices
+            empty = args.bag_size[: len(rows), None] == 0
+            rows = rows.masked_fill(empty | (rows < 0) | (rows == args.padding_idx), args.num_weights)
+            return Scatter(
+                Entries(table, rows.shape, [rows, 1]), Entries.all_of(args.grad, rows.shape)
+            ).axes()
+        grad, rows, factors = self._terms(args)
+        values = Entries.all_of(grad, grad.shape) if args.offset2bag is None else _rows(grad, args.offset2bag)
+        return Scatter(
+            _rows(table, rows), values, weights=None if factors is None else factors[:, None]
+        ).axes()
+
+    def _of_sample_weights(self, args: Args) -> Axes:
+        factors = (
+            _rows(args.grad, _bags(args).clamp(max=len(args.grad) - 1)),
+            _rows(args.weight, args.indices),
+        )
+
+        def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+            grad, weight = (kernel.load(each.read((box["index"], box["feature"]))) for each in factors)
+            padding = kernel.load(args.indices[box["index"]]) == args.padding_idx
+            return [(grad * weight).sum(1).masked_fill(padding, 0)]
+
+        extents: dict[Any, int] = {"index": len(args.indices), "feature": args.grad.shape[1]}
+        return Axes(
+            extents, [("index",)], compute, lambda tile: [8 * math.prod(tile.values())], args.grad.dtype
+        )
+
+
+register(Bag())
+register(Embedding())

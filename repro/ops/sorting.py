@@ -1,0 +1,80 @@
+"""Sorts, and the operators that pick from a sorted row. Rows are split from one another, but never cut."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from repro.ops.generic import across, dimensions
+from repro.records import Args, Call
+from repro.records.sketch import Sketch
+from repro.runtime.labels import Cut
+from repro.runtime.operation import Draw, Task, register
+from repro.runtime.operator import Operator, family_of
+from repro.runtime.split import Axes
+
+_WORKSPACE = 16  # bytes for each element: indices, and the second buffers of a radix sort
+
+
+def _has_indices(args: Args) -> bool:
+    return args.dim is not None and len(args.input.shape) > 0
+
+
+class Sorting(Operator):
+    operators = tuple(f"aten::{name}" for name in ("sort", "topk", "kthvalue", "median", "nanmedian", "mode"))
+
+    def cut(self, task: Task) -> Cut | None:
+        args = task.args
+        if not _has_indices(args):
+            return None
+        return across(
+            Args(input=args.input), dimensions(args, len(args.input.shape)), 2, args.get("keepdim", True)
+        )
+
+    def axes(self, task: Task) -> Axes | None:
+        if not (axes := super().axes(task)):
+            return None
+        factor = 1 + _WORKSPACE / axes.dtype.itemsize / 2
+        return replace(axes, elements=lambda tile: [factor * size for size in axes.elements(tile)])
+
+    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
+        """Among equal values any index is right, so the values that the indices pick are compared."""
+        args = task.args
+        if not _has_indices(args) or outputs[1] is None or not args.input.numel():
+            return outputs[:1]
+        values, indices = outputs[:2]
+        index = indices if indices.dim() == args.input.dim() else indices.unsqueeze(args.dim)
+        picked = args.input.gather(args.dim, index.clamp(0, args.input.shape[args.dim] - 1)).view(
+            indices.shape
+        )
+        return [
+            x.sort(args.dim, args.largest)[0] if x is not None and args.sorted is False else x
+            for x in (values, picked)
+        ]
+
+    def reference(self, task: Task) -> Any:
+        if not _has_indices(task.args):
+            return super().reference(task)
+        return [super().reference(Task(task.name, task.args.but(sorted=True)))[0]] * 2
+
+    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
+        sketch = self.sketch(draw, like, gpu, rank=draw.pick("rank", {2: 2, 3: 1}))
+        op = f"{sketch.op}.dim" if "median" in sketch.op else sketch.op
+        return replace(sketch, op=op, dims=(draw.rng.randrange(len(sketch.sizes)),))
+
+    def example(self, sketch: Sketch) -> Args:
+        sizes, (dim,) = list(sketch.sizes), sketch.dims
+        sizes[dim] = min(sizes[dim], 2**20)  # a longer row can be neither split nor checked
+        args = Args(input=sketch.tensor(*sizes), dim=dim)
+        picks = family_of(Task(sketch.op, args)) in ("topk", "kthvalue")
+        return args.but(k=min(sizes[dim] // 2 + 1, 50)) if picks else args
+
+    def measures(self, call: Call) -> dict[str, int]:
+        return {"input": call.input.span}
+
+    def cost(self, call: Call, gpu: bool) -> float:
+        return 200.0 * call.work
+
+
+register(Sorting())
