@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repro.cases import layers
 from repro.records import (
     Case,
     Flags,
@@ -103,6 +104,7 @@ CORE = (
         "height 4000",
         advice=_GUARD,
     ),
+    *layers.SILENT,
 )
 
 # From public reports, most of them fixed in a current torch.
@@ -281,7 +283,7 @@ ERRATA = (
     ),
 )
 
-ALL = (*CORE, *REPORTED, *FOUND, *ERRATA)
+ALL = (*CORE, *REPORTED, *FOUND, *layers.OTHERS, *ERRATA)
 
 # Imitations, which run only by name.
 MODELS = (

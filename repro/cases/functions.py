@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import pkgutil
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import repro.ops  # noqa: F401 (it fills the table)
+from repro.cases import functional, instruments
+from repro.cases.references import Referenced
 from repro.cases.target import Target
 from repro.records import Args, Call
-from repro.runtime.operation import Task, operation_for
+from repro.runtime.operation import Operation, Task, operation_for
+from repro.runtime.operator import tensors_of
 from repro.runtime.plan import execute
+from repro.runtime.slices import SMALL
 
 Compute = Callable[[Args], Any]
 
@@ -29,24 +34,85 @@ def resolve(name: str) -> Callable[..., Any]:
     return function
 
 
+def operation_of(op: str) -> Operation:
+    """One of the table, or a function of torch.nn.functional."""
+    return functional.BY_OP.get(op) or operation_for(op)
+
+
+def judge_of(call: Call, target: Target) -> Operation:
+    """The operation whose ``check`` says what is right."""
+    operation = operation_of(call.op)
+    if not target.reference:
+        return operation
+    return Referenced(operation, through(resolve(target.reference), call, _like(call, target)))
+
+
+def _like(call: Call, target: Target) -> str:
+    return target.like or operation_of(call.op).function_of(call)[1]
+
+
 def computation(call: Call, target: Target) -> Compute:
-    operation = operation_for(call.op)
+    operation = operation_of(call.op)
     if target.function:
-        return through(resolve(target.function), call, target.like or operation.function_of(call)[1])
+        return _fairly(through(resolve(target.function), call, _like(call, target)), call, target)
     if target.backend in ("torch", "guard"):  # not past the hooks: a guard that is on must see the call
         return lambda args: operation.by_torch(Task(call.op, args))
+    if isinstance(operation, functional.Function):
+        return lambda args: operation.by_backend(Task(call.op, args), target.backend)
     return lambda args: execute(Task(call.op, args), target.backend)
+
+
+def _fairly(compute: Compute, call: Call, target: Target) -> Compute:
+    """An error is no fault of the user's function where torch, or the user's reference, raises one too."""
+    other = through(resolve(target.reference), call, _like(call, target)) if target.reference else None
+
+    def checked(args: Args) -> Any:
+        try:
+            return compute(args)
+        except Exception as error:
+            tensors = tensors_of(args)
+            if not tensors or max(x.numel() for x in tensors) > SMALL:
+                raise
+            instruments.synchronize(tensors[0].device)  # an illegal access stays one
+            try:
+                (other or computation(call, Target()))(args)
+            except Exception:
+                whose = "its reference" if other else "torch"
+                raise NotImplementedError(f"{whose} refuses this call too: {error}") from error
+            raise
+
+    return checked
+
+
+def spelled(operation: Operation, task: Task, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The arguments of a user's function, which need not take the keywords that are None."""
+    positional, keywords = operation.arguments_like(task, like)
+    return positional, {name: value for name, value in keywords.items() if value is not None}
 
 
 def through(function: Callable[..., Any], call: Call, like: str) -> Compute:
     """Call a function with the signature of ``like``. A gradient comes from autograd."""
-    operation = operation_for(call.op)
+    operation = operation_of(call.op)
+
+    def forward(args: Args) -> Any:
+        positional, keywords = spelled(operation, Task(call.op, args), like)
+        return function(*positional, **keywords)
 
     def compute(args: Args) -> Any:
-        if leaf := operation.gradient_of(Task(call.op, args)):
-            args = args.but(**{leaf: args[leaf].detach().requires_grad_()})
-        positional, keywords = operation.arguments_like(Task(call.op, args), like)
-        result = function(*positional, **keywords)
-        return torch.autograd.grad(result, args[leaf], args.grad_output)[0] if leaf else result
+        if not (name := operation.gradient_of(Task(call.op, args))):
+            return forward(args)
+        leaf = args[name].detach().requires_grad_()
+        try:
+            result = forward(args.but(**{name: leaf}))
+        except RuntimeError:
+            result = forward(args)  # if this works, the function only lacks a gradient
+        if not getattr(result, "requires_grad", False):
+            raise NotImplementedError("the function has no gradient")
+        try:
+            return torch.autograd.grad(result, leaf, args.grad_output)[0]
+        except RuntimeError as error:
+            if re.search("no autograd formula|derivative for .* is not implemented", str(error)):
+                raise NotImplementedError("the function has no gradient") from error
+            raise
 
     return compute

@@ -50,6 +50,11 @@ def failure(reply: Reply) -> Trial:
     return Trial(status, reply.detail, stage=reply.stage or "inputs")
 
 
+def is_refusal(trial: Trial) -> bool:
+    """A user's function says with NotImplementedError that a call is not for it. Other errors are faults."""
+    return trial.status is Status.REFUSED and trial.detail.startswith("NotImplementedError")
+
+
 def run_trial(
     child: Child,
     setup: Setup | PencilSetup,
@@ -72,13 +77,12 @@ def obstacle(case: Case, stack: Stack, device: str, target: Target = TORCH) -> s
         return "only its notebook runs it"
     if stack.torch_error:
         return "torch does not import"
-    if case.function and not target.function:
-        return (
-            f"a case file never runs code; name the function yourself: repro check FILE --op {case.function}"
-        )
+    if (case.function and not target.function) or (case.reference and not target.reference):
+        options = f"--op {case.function}" + f" --reference {case.reference}" * bool(case.reference)
+        return f"a case file never runs code; name the function yourself: repro check FILE {options}"
     if device.startswith("cuda") and not stack.has_gpu:
         return f"needs a GPU: {stack.gpu_error}"
-    if not device.startswith(case.device) and target == TORCH:
+    if not device.startswith(case.device) and target == TORCH and not case.any_device:
         return f"it is a fault of torch on {case.device}, and the device is {device}"
     return None
 
@@ -124,6 +128,8 @@ def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, s
         shown = control is None or control_is_right or bool(case.function)
     elif status is Status.OUT_OF_MEMORY:
         shown = case.symptom == "memory" and in_call and control_is_right
+    elif status is Status.REFUSED and case.function:
+        shown = not is_refusal(trigger)
     else:
         shown = in_call and control_is_right
     reason = trigger.detail if status is Status.NOT_RUN else str(trigger)

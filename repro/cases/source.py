@@ -21,16 +21,16 @@ def expression(call: Call, target: Target) -> tuple[str, str]:
 
     Its tensors are x, w and bias for an ``Op``, and else in ``args``.
     """
-    import repro.ops  # noqa: F401 (it fills the table)
-    from repro.runtime.operation import Task, operation_for
+    from repro.cases.functions import operation_of, spelled
+    from repro.runtime.operation import Task
 
-    operation, exact = operation_for(call.op), isinstance(call.op, Op)
+    operation, exact = operation_of(call.op), isinstance(call.op, Op)
     module, name = operation.function_of(call)
     like, ours = target.like if target.function else name, target.backend in ("split", "native", "auto")
     if target.function:
         module, _, name = target.function.partition(":")
     elif ours and not exact:
-        return "repro", f"repro.ops.run(CALL, backend={target.backend!r}, **args)"
+        return "repro.cases.functions", "repro.cases.functions.computation(SETUP.call, TARGET)(args)"
     if exact:
         args = call.args.but(input=_Name("x"), weight=_Name("w"), bias=_Name("bias"))
     else:
@@ -38,7 +38,7 @@ def expression(call: Call, target: Target) -> tuple[str, str]:
         args = Args(
             {key: x if isinstance(x, plain) else _Name(f"args[{key!r}]") for key, x in call.args.items()}
         )
-    positional, keywords = operation.arguments_like(Task(call.op, args), like)
+    positional, keywords = spelled(operation, Task(call.op, args), like)
     keywords |= {"backend": target.backend} if ours else {}
     arguments = ", ".join([*map(repr, positional), *(f"{key}={value!r}" for key, value in keywords.items())])
     return "repro" if ours else module, f"{'repro' if ours else module}.{name}({arguments})"

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import get_args
 
 from repro.records.case import Backend
-from repro.records.codec import suggestion
+from repro.records.codec import OMIT_DEFAULT, suggestion
+from repro.records.functions import FUNCTIONS
 
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
@@ -17,7 +18,7 @@ def signatures() -> list[str]:
     import repro.ops  # noqa: F401 (it fills the table)
     from repro.runtime.operation import operations
 
-    return [name for operation in operations for name in operation.signatures]
+    return list(dict.fromkeys([*FUNCTIONS, *(name for each in operations for name in each.signatures)]))
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,20 @@ class Target:
     backend: Backend = "torch"
     function: str = ""  # "module:function", called in place of the backend
     like: str = ""  # the torch operation whose signature the function has
+    reference: str = field(
+        default="", metadata=OMIT_DEFAULT
+    )  # a "module:function" that gives the right results
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
             raise ValueError(f"unknown backend {self.backend!r}; expected one of {', '.join(BACKENDS)}")
         if self.like and self.like not in signatures():
             raise ValueError(f"unknown operation {self.like!r}; {suggestion(self.like, signatures())}")
-        if self.function and not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", self.function):
-            raise ValueError(f"{self.function!r} does not name a function; expected module:function")
+        for name in filter(None, (self.function, self.reference)):
+            if not re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", name):
+                raise ValueError(f"{name!r} does not name a function; expected module:function")
+        if self.reference and not self.function:
+            raise ValueError("--reference judges a function of your own; expected --op as well")
         if self.function and self.backend != "torch":
             raise ValueError(f"both a function and the backend {self.backend!r} are given; expected one")
 

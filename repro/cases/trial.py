@@ -16,15 +16,17 @@ from torch.utils._pytree import tree_leaves
 
 import repro
 from repro.cases import instruments
-from repro.cases.functions import Compute, computation
+from repro.cases.functions import Compute, computation, judge_of, operation_of
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.oracle.bounds import FULL
+from repro.oracle.bounds import FULL, TF32
+from repro.oracle.inputs import distinct
 from repro.process.worker import announce
 from repro.records import Args, Call, Op, Setup, Status, Trial
 from repro.runtime.bypass import bypass
 from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Task, operation_for
+from repro.runtime.operation import Declined, Operation, Task
+from repro.runtime.operator import Operator, tensors_of
 from repro.system import timing
 
 _ORACLE_BYTES = 2**27
@@ -32,7 +34,7 @@ _ORACLE_BYTES = 2**27
 
 def run(setup: Setup, device: str, target: Target, **options: Any) -> Trial:
     with repro.guard() if target.backend == "guard" else contextlib.nullcontext():
-        return observe(setup, device, computation(setup.call, target), **options)[0]
+        return observe(setup, device, computation(setup.call, target), target=target, **options)[0]
 
 
 def observe(
@@ -44,6 +46,7 @@ def observe(
     kernels: bool = False,
     quick: bool = False,
     rounding: bool = False,
+    target: Target = Target(),  # noqa: B008 (it is frozen)
 ) -> tuple[Trial, Check | None]:
     """Run ``compute`` and judge its result.
 
@@ -59,11 +62,7 @@ def observe(
     if needed > free:
         detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
         return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
-    operation = operation_for(call.op)
-    with bypass():
-        operands = operation.inputs(call, place, setup.seed, {each.name: each.value for each in setup.near})
-    if rounding:
-        _randomize(operands, setup.seed)
+    operation, operands = operation_of(call.op), inputs_of(replace(setup, real=setup.real or rounding), place)
     free = instruments.free_bytes(place)
     task = Task(call.op, operands)
     with setup.flags.applied():
@@ -80,8 +79,7 @@ def observe(
             instruments.synchronize(place)
             held = peak()
         announce("check")
-        with bypass():
-            trial, check = _judge(call, before, operation.outputs(task, result), quick, rounding)
+        trial, check = judge(setup, target, before, operation.outputs(task, result), quick, rounding)
         results = sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
         extra = None if held is None or check is None else max(held - results, 0)
         trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
@@ -94,6 +92,22 @@ def observe(
     return trial, check
 
 
+def inputs_of(setup: Setup, device: torch.device) -> Args:
+    """They depend on nothing but the setup."""
+    operation = operation_of(setup.call.op)
+    with bypass():
+        args = operation.inputs(
+            setup.call, device, setup.seed, {each.name: each.value for each in setup.near}
+        )
+        if setup.real and isinstance(setup.call.op, Op):
+            _randomize(args, setup.seed)
+        elif setup.real:  # these values may have been made to fit each other, so only their last bits change
+            torch.manual_seed(setup.seed)
+            for x in (distinct(x) for x in tensors_of(args) if x.is_floating_point() and x.itemsize > 1):
+                x.mul_(torch.empty_like(x).uniform_(1 - 2**-8, 1 + 2**-8))
+    return args
+
+
 def _randomize(operands: Args, seed: int) -> None:
     torch.manual_seed(seed)
     for tensor in operands.values():
@@ -102,32 +116,58 @@ def _randomize(operands: Args, seed: int) -> None:
             tensor.as_strided((elements,), (1,), 0).normal_()
 
 
-def _judge(
-    call: Call, task: Task, outputs: Sequence[Any], quick: bool, rounding: bool
+def judge(
+    setup: Setup,
+    target: Target,
+    task: Task,
+    outputs: Sequence[Any],
+    quick: bool = False,
+    rounding: bool = False,
 ) -> tuple[Trial, Check | None]:
-    operation, result = operation_for(call.op), outputs[0]
-    if not any(isinstance(each, torch.Tensor) for each in outputs):
-        return Trial(Status.WRONG, f"the result is {type(result).__name__}, expected a tensor"), None
-    if isinstance(call.op, Op):
-        x = task.args.input
-        shape = call.result_shape[bool(task.args.summed) :]
-        for mine, right in zip(
-            (tuple(result.shape), result.dtype, result.device), (shape, x.dtype, x.device), strict=True
-        ):
-            if mine != right:
-                return Trial(Status.WRONG, f"the result has {mine}, expected {right}"), None
-    check = operation.check(task, outputs) if rounding else operation.check_own_inputs(task, outputs, quick)
-    detail = check.summary()
-    if rounding and isinstance(operation, SumOfProducts):
-        detail = _rounding_summary(check, operation.check(task, outputs, FULL))
+    """``task`` has the inputs as they were before the call."""
+    with bypass():
+        operation = judge_of(setup.call, target)
+        if problem := _wrong_form(operation, setup.call, task, outputs, target):
+            return Trial(Status.WRONG, problem), None
+        real = setup.real or rounding
+        check = operation.check(task, outputs) if real else operation.check_own_inputs(task, outputs, quick)
+        detail = check.summary()
+        if rounding and isinstance(operation, SumOfProducts):
+            detail = _rounding_summary(check, operation.check(task, outputs, FULL))
+        tf32 = (
+            setup.real
+            and not check.ok
+            and isinstance(operation, SumOfProducts)
+            and operation.check(task, outputs, TF32).ok
+        )
     if check.only_rounding:
         detail = f"every value rounds to the right integer (off by {check.max_error:.2g} at most)"
     if check.ok or check.only_rounding:
         return Trial(Status.RIGHT, detail, wrong_fraction=0.0), check
     if quick:
         detail = f"the value at {check.first} is {check.got:.6g} instead of {check.expected:.6g}"
+    if tf32:
+        detail += "; all values are within TF32's rounding, but TF32 is off"
     fraction = None if quick else check.fraction
     return Trial(Status.WRONG, detail, fraction, check.first, last_wrong=check.last), check
+
+
+def _wrong_form(
+    operation: Operation, call: Call, task: Task, outputs: Sequence[Any], target: Target
+) -> str | None:
+    result = outputs[0] if outputs else None
+    if not any(isinstance(each, torch.Tensor) for each in outputs):
+        return f"the result is {type(result).__name__}, expected a tensor"
+    expected: Sequence[Any] = ()
+    if isinstance(call.op, Op) and not target.reference:
+        expected = call.result_shape[bool(task.args.summed) :], task.args.input.dtype, task.args.input.device
+    elif target.function and isinstance(operation, Operator) and isinstance(result, torch.Tensor):
+        with contextlib.suppress(Declined, IndexError, AttributeError):  # not every operator can say
+            right = operation.on_meta(task)[0]
+            expected = (tuple(right.shape), right.dtype)[: 1 if target.reference else 2]
+    found = (tuple(result.shape), result.dtype, result.device) if expected else ()  # type: ignore[union-attr]
+    pairs = zip(found, expected, strict=False)
+    return next((f"the result has {mine}, expected {right}" for mine, right in pairs if mine != right), None)
 
 
 def _rounding_summary(allowed: Check, strict: Check) -> str:

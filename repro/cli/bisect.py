@@ -9,6 +9,7 @@ import typer
 from repro.cases.checkup import device_name
 from repro.cases.runner import TIMEOUT
 from repro.cases.target import Target
+from repro.cli.check import Reference
 from repro.cli.common import console, finish, reading_arguments
 from repro.cli.options import Download, Function, Json, Pythons, Timeout, find_case
 from repro.cli.printing import STYLES, print_entry
@@ -35,6 +36,7 @@ def bisect(
     timeout: Timeout = TIMEOUT,
     as_json: Json = False,
     op: Function = "",
+    reference: Reference = "",
 ) -> None:
     """Find the first bad and the first fixed cuDNN for a case.
 
@@ -42,7 +44,7 @@ def bisect(
     """
     with reading_arguments():
         case, device = find_case(name, has_target=bool(op)), device and device_name(device)
-        target = Target(function=op) if op else None
+        target = Target(function=op, reference=reference) if op or reference else None
         if pythons and len(pythons) > 1:
             if cudnn or download:
                 raise ValueError(

@@ -19,6 +19,8 @@ from repro.process.child import Environment
 from repro.records import Case, Result, Verdict, dumps, write_atomically
 from repro.versions.environments import with_cudnn
 
+Reference = Annotated[str, typer.Option(help="Judge the results of --op by this module:function.")]
+
 
 def check(
     cases: Annotated[
@@ -33,6 +35,7 @@ def check(
     device: Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N, or all for every GPU.")] = None,
     backend: Annotated[str | None, typer.Option(help=f"What runs the calls: {', '.join(BACKENDS)}.")] = None,
     op: Function = "",
+    reference: Reference = "",
     cudnn: Annotated[str | None, typer.Option(help="Load this cuDNN: a version or a folder.")] = None,
     download: Download = False,
     pythons: Pythons = None,
@@ -44,12 +47,13 @@ def check(
 ) -> None:
     """Diagnose this machine's stack, and run the known faults on it."""
     if listing:
+        width = max(len(case.name) for case in catalogue.ALL)
         for case in (*catalogue.ALL, *catalogue.MODELS):
-            console.print(f"{case.name:<29} {case.title}", soft_wrap=True)
+            console.print(f"{case.name:<{width}}  {case.title}", soft_wrap=True)
         return
 
     def target(case: Case) -> Target:
-        return Target(backend or ("torch" if op else case.backend), op)  # type: ignore[arg-type]
+        return Target(backend or ("torch" if op else case.backend), op, reference=reference)  # type: ignore[arg-type]
 
     with reading_arguments():
         named = [find_case(name, has_target=bool(op or backend)) for name in cases or ()]

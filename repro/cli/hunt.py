@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from repro.cases.checkup import device_name
 from repro.cases.target import BACKENDS, Target, signatures
+from repro.cli.check import Reference
 from repro.cli.common import console, errors, finish, reading_arguments
 from repro.cli.options import Json, Timeout, positive
 from repro.cli.printing import print_entry, print_stack
@@ -21,6 +22,8 @@ from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
 from repro.hunt.sketches import setup_of
 from repro.records import Status, dumps
+from repro.records.calls import FLOATS
+from repro.records.shorthand import dtype_named
 
 _LOG_SECONDS = 20  # between lines of progress, where there is no terminal
 
@@ -28,8 +31,12 @@ _LOG_SECONDS = 20  # between lines of progress, where there is no terminal
 def hunt(
     op: Annotated[str, typer.Option(help="Test this module:function instead of a backend.")] = "",
     like: Annotated[
-        str, typer.Option(help="Only calls of this operation, such as conv3d, linear or _softmax.")
+        str, typer.Option(help="Only calls of this operation, such as conv3d, linear or softmax.")
     ] = "",
+    reference: Reference = "",
+    dtypes: Annotated[
+        list[str] | None, typer.Option("--dtype", help="Only calls in this dtype. Repeat it for several.")
+    ] = None,
     backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
     minutes: Annotated[float, typer.Option(help="How long to hunt.", callback=positive)] = 3,
@@ -47,11 +54,13 @@ def hunt(
     """Search for unknown faults, then confirm, shrink and write up each one."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler ends a job
     with reading_arguments():
-        if op and not like:
-            raise ValueError(f"--op needs --like, to name its signature: one of {', '.join(signatures())}")
-        target = Target(backend, op, like)  # type: ignore[arg-type]
-        plan = Plan(target, device_name(device), seed, int(memory * 2**30) if memory else None)
-        name = "-".join(filter(None, ["hunt", op or backend, like, plan.device, str(seed)])).replace(":", ".")
+        if op and not (like or reference):
+            raise ValueError(f"--op needs --reference, or --like with one of {', '.join(signatures())}")
+        target = Target(backend, op, like, reference)  # type: ignore[arg-type]
+        cap = int(memory * 2**30) if memory else None
+        plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []))
+        words = ["hunt", op or backend, like, reference, *plan.dtypes, plan.device, str(seed)]
+        name = "-".join(filter(None, words)).replace(":", ".")
         limits = search.Limits(60 * minutes, calls, timeout)
         try:
             with _progress(limits.seconds) as show:
@@ -65,8 +74,16 @@ def hunt(
         _sum_up(journal)
     findings = journal.hunt.findings
     untested = not any(attempt.trial.status is Status.RIGHT for attempt in journal.attempts)
-    doubtful = untested or any(attempt.group for attempt in journal.attempts)
+    all_small = plan.device != "cpu" and not journal.hunt.past_limit
+    doubtful = untested or all_small or any(attempt.group for attempt in journal.attempts)
     finish(fault=any(finding.confirmed for finding in findings), incomplete=doubtful)
+
+
+def _floats(given: list[str]) -> tuple[str, ...]:
+    dtypes = tuple(dict.fromkeys(dtype_named(name) for each in given for name in each.split(",")))
+    if others := [name for name in dtypes if name not in FLOATS]:
+        raise ValueError(f"cannot hunt in {others[0]}; expected one of {', '.join(FLOATS)}")
+    return dtypes
 
 
 @contextlib.contextmanager
@@ -100,18 +117,19 @@ def _sum_up(journal: Journal) -> None:
             f"right with {finding.difference}" if finding.neighbour else None,
             f"files: {journal.folder / finding.name}.json, .py and .md",
         )
-    unjudged = (Status.REFUSED, Status.NOT_RUN)
-    for (status, detail), count in Counter(
-        (t.status, t.detail) for t in trials if t.status in unjudged
-    ).most_common(5):
+    others = (attempt.trial for attempt in journal.attempts if not attempt.group)
+    unjudged = Counter((t.status, t.detail) for t in others if t.status in (Status.REFUSED, Status.NOT_RUN))
+    for (status, detail), count in unjudged.most_common(5):
         print_entry(status.value, "yellow", f"{count} of the calls: {detail}")
     counts = ", ".join(f"{count:,} {status}" for status, count in (hunt.statuses or {}).items())
     kernels = len({kernel for trial in trials for kernel in trial.kernels})
     reached = f" and {kernels} kernels" if hunt.plan.device != "cpu" else ""
     lines = [f"{hunt.calls:,} calls to {hunt.plan.target}: {counts or 'none'}."]
     lines.append(f"The checked results include {hunt.large_calls} large calls{reached}.")
+    if not hunt.past_limit:
+        lines.append("No size past 2^31 was tried, so nothing is known of those.")
     if not any(trial.status in (Status.RIGHT, Status.WRONG) for trial in trials):
         lines.append("No call gave a result, so this is not a pass.")
     elif not any(attempt.group for attempt in journal.attempts):
-        lines.append("No fault was found.")
+        lines.append("No fault was found." if hunt.past_limit else "No fault was found at the smaller sizes.")
     console.print("\n" + " ".join(lines), style="bold", soft_wrap=True)

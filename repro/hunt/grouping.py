@@ -29,5 +29,7 @@ def group_of(op: str, trial: Trial, gpu: bool) -> str:
     if trial.status is Status.WRONG:
         return f"wrong {name}"
     kind = name.partition("_grad_")[0]  # a gradient's forward pass runs too, and may be what dies
+    if trial.status is Status.REFUSED:  # its message may hold the call's shapes
+        return f"raised in {kind}: " + re.sub(r"\d+(, \d+)*", "N", trial.detail)[:100]
     cause = "" if trial.status is Status.TIMED_OUT else ": " + re.sub(r"\d{3,}", "N", trial.detail)[:100]
     return f"{trial.status.value} in {kind}{cause}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+
 
 def free_bytes(device: str) -> int:
     import torch
@@ -11,10 +13,18 @@ def free_bytes(device: str) -> int:
     return instruments.free_bytes(torch.device(device))
 
 
-def load_function(name: str) -> None:
+def load_function(name: str) -> int:
+    """How many arguments it needs, or 1 if it does not say."""
     from repro.cases.functions import resolve
 
-    resolve(name)
+    function = resolve(name)
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return 1
+    return max(
+        sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters), 1
+    )
 
 
 def require_native(device: str) -> None:

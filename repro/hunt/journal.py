@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repro.cases.target import Target
-from repro.hunt.sizing import is_large
+from repro.hunt.sizing import LARGE, largest_bytes
 from repro.hunt.sketches import call_of
 from repro.records import RecordError, Status, Trial, from_document, load, save, to_document
+from repro.records.codec import OMIT_DEFAULT
 from repro.records.sketch import Sketch
 from repro.system.loaded import Stack
 
@@ -24,6 +25,7 @@ class Plan:
     device: str
     seed: int = 0
     memory: int | None = None  # a cap in bytes
+    dtypes: tuple[str, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Hunt:
     large_calls: int = 0  # that gave a result
     statuses: dict[str, int] | None = None
     findings: tuple[Finding, ...] = ()
+    past_limit: int = 0  # the calls that gave a result and had a tensor of more than 2^31 bytes
 
 
 class Journal:
@@ -106,10 +109,14 @@ class Journal:
 
     def save(self) -> None:
         judged = [each for each in self.attempts if each.trial.status in (Status.RIGHT, Status.WRONG)]
+        sizes = [
+            largest_bytes(call_of(each.sketch)) for each in judged if each.traits.get("scale") != "small"
+        ]
         self.hunt = replace(
             self.hunt,
             calls=len(self.attempts),
-            large_calls=sum(is_large(call_of(attempt.sketch)) for attempt in judged),
+            large_calls=sum(size >= LARGE for size in sizes),
+            past_limit=sum(size > 2**31 for size in sizes),
             statuses=dict(Counter(attempt.trial.status.value for attempt in self.attempts)),
         )
         save(self.hunt, self.folder / "hunt.json")

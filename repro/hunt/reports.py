@@ -13,6 +13,7 @@ from repro.cases.target import Target
 from repro.hunt.journal import Attempt, Finding, Hunt
 from repro.hunt.sketches import setup_of
 from repro.records import Case, Op, Setup, Status, Trial, save, write_atomically
+from repro.records.codec import encode
 
 _SYMPTOMS = {
     Status.WRONG: "gives wrong values",
@@ -38,17 +39,23 @@ _templates = jinja2.Environment(
 _templates.filters.update(repr=repr, fenced=_fenced)
 
 
+def _is_exact(setup: Setup, target: Target) -> bool:
+    return isinstance(setup.call.op, Op) and not (setup.real or target.reference)
+
+
 def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: float) -> str:
     """A program that repeats the call in a fresh process.
 
-    For a convolution, matmul or permute it needs only torch, and checks by a method that is not the oracle's.
+    For a convolution, matmul or permute on exact values it needs only torch, and checks by a method that is not the oracle's.
     """
     module, source = expression(setup.call, target)
     return _templates.get_template("reproducer.py.jinja").render(
         setup=setup,
         call=setup.call,
+        encoded=encode(setup),
         Op=Op,
-        exact=isinstance(setup.call.op, Op),
+        exact=_is_exact(setup, target),
+        leaf=setup.call.args.gradient if target.function or target.backend in ("torch", "guard") else None,
         target=target,
         module=module,
         expression=source,
@@ -62,7 +69,11 @@ def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: flo
 def case_of(finding: Finding, hunt: Hunt) -> Case:
     target, memory = hunt.plan.target, hunt.plan.memory
     trigger = setup_of(finding.sketch, memory)
-    what = str(trigger.call).partition(f" {trigger.call.dtype}")[0]
+    what = (
+        str(trigger.call).partition(f" {trigger.call.dtype}")[0]
+        if trigger.call.dtype
+        else trigger.call.function
+    )
     return Case(
         finding.name,
         f"{what} by {target} {_SYMPTOMS[finding.trial.status]}",
@@ -73,6 +84,7 @@ def case_of(finding: Finding, hunt: Hunt) -> Case:
         backend=target.backend,
         function=target.function,
         like=target.like if target.function else "",
+        reference=target.reference,
     )
 
 
@@ -80,7 +92,12 @@ def write(folder: Path, finding: Finding, hunt: Hunt, source: str, members: Sequ
     case = case_of(finding, hunt)
     others = [f"{setup_of(each.sketch)}" for each in members if each.sketch != finding.sketch]
     report = _templates.get_template("report.md.jinja").render(
-        case=case, finding=finding, stack=hunt.stack, source=source, others=others
+        case=case,
+        finding=finding,
+        stack=hunt.stack,
+        source=source,
+        others=others,
+        exact=_is_exact(setup_of(finding.sketch), hunt.plan.target),
     )
     save(case, folder / f"{finding.name}.json")
     write_atomically(folder / f"{finding.name}.py", source)

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from repro.cases.runner import TIMEOUT, run_trial, stack_of, torch_child
+from repro.cases.runner import TIMEOUT, is_refusal, run_trial, stack_of, torch_child
 from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of
 from repro.hunt.guide import Guide
 from repro.hunt.journal import Attempt, Finding, Journal, Plan
 from repro.hunt.shrinking import Outcome, OutOfTime, shrink
 from repro.hunt.sizing import Scope, aim
-from repro.hunt.sketches import call_of, setup_of
+from repro.hunt.sketches import call_of, setup_of, with_real_values
 from repro.process.child import Child
 from repro.records import Status, Trial
 from repro.records.sketch import Sketch
@@ -48,12 +48,12 @@ def hunt(plan: Plan, limits: Limits, folder: Path, show: Callable[[Journal, floa
         stack = stack_of(child, plan.device)
         if stack.torch_error or (plan.device != "cpu" and not stack.has_gpu):
             raise CannotHunt(stack.torch_error or f"{plan.device} is not there: {stack.gpu_error}")
-        free = _prepare(child, plan)
+        scope = _prepare(child, plan)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(folder / ".lock", timeout=0):
                 journal = Journal(folder, plan, stack)
-                search = _Search(child, journal, free, limits, start)
+                search = _Search(child, journal, scope, limits, start)
                 try:
                     with contextlib.suppress(KeyboardInterrupt):
                         while search.step():
@@ -65,27 +65,30 @@ def hunt(plan: Plan, limits: Limits, folder: Path, show: Callable[[Journal, floa
     return journal
 
 
-def _prepare(child: Child, plan: Plan) -> int:
-    """Refuse a target that cannot load, and give the free memory."""
-    if name := plan.target.function:
+def _prepare(child: Child, plan: Plan) -> Scope:
+    """Refuse a target that cannot load, and say what may be drawn."""
+    target, tensors = plan.target, 0
+    for name in filter(None, (target.function, target.reference)):
         if not (reply := child.call(jobs.load_function, name, timeout=5 * TIMEOUT)).ok:
             raise ValueError(f"cannot import {name}: {reply.detail}")
-    elif plan.target.backend == "native":  # noqa: SIM102
+        tensors = 0 if target.like else max(tensors, reply.value)
+    if target.backend == "native":  # noqa: SIM102
         if not (reply := child.call(jobs.require_native, plan.device, timeout=5 * TIMEOUT)).ok:
             raise CannotHunt(reply.detail)
     if not (reply := child.call(jobs.free_bytes, plan.device, timeout=TIMEOUT)).ok:
         raise CannotHunt(reply.detail)
-    return int(reply.value)
+    # Whole gibibytes, so that a little more or less free memory draws the same calls.
+    free = int(reply.value)
+    memory = min(free >> 30 << 30 or free, plan.memory or free)
+    return Scope(target.like, plan.device != "cpu", memory, plan.dtypes, tensors)
 
 
 class _Search:
-    def __init__(self, child: Child, journal: Journal, free: int, limits: Limits, start: float) -> None:
+    def __init__(self, child: Child, journal: Journal, scope: Scope, limits: Limits, start: float) -> None:
         self._child, self._journal, self._limits = child, journal, limits
-        self._plan = plan = journal.hunt.plan
+        self._plan = journal.hunt.plan
         self._deadline = start + limits.seconds
-        # Whole gibibytes, so that a little more or less free memory draws the same calls.
-        memory = min(free >> 30 << 30 or free, plan.memory or free)
-        self._scope = Scope(plan.target.like, plan.device != "cpu", memory)
+        self._scope = scope
         self._guide = Guide()
         for attempt in journal.attempts:
             self._guide.learn(attempt.traits, attempt.trial)
@@ -137,21 +140,26 @@ class _Search:
         if trial.status is Status.TIMED_OUT and (allowed < timeout or trial.stage != "call"):
             return replace(trial, status=Status.NOT_RUN), ""
         must_accept = plan.target.backend in ("auto", "split", "guard")
+        must_accept |= bool(plan.target.function) and not is_refusal(trial)
         failing = (Status.WRONG, Status.CRASHED, Status.TIMED_OUT, *[Status.REFUSED] * must_accept)
         if trial.status not in failing or trial.stage == "inputs":
             return trial, ""
-        return trial, group_of(sketch.op, trial, self._scope.gpu)
+        return trial, group_of(sketch.op, trial, self._scope.gpu) + " on real values" * (
+            setup.real and trial.status is Status.WRONG
+        )
 
     def _search(self) -> None:
         line, began = len(self._journal.attempts), time.monotonic()
         allow_large = self._scope.gpu or self._left() > _LARGE_CPU_SECONDS
         aimed = aim(self._plan.seed, line, self._guide, self._scope, allow_large)
-        trial, group = self._try(aimed.sketch, self._left())
+        sketch = aimed.sketch
+        trial, group = self._try(sketch, self._left())
+        if group and sketch.options.real:  # a fault that exact values show too is clearer on those
+            if (exact := self._try(with_real_values(sketch, False), self._left()))[1]:
+                sketch, (trial, group) = with_real_values(sketch, False), exact
         if trial.status is Status.NOT_RUN and self._left() <= 0:
             return  # it gets its turn when the hunt is resumed
-        self._journal.add(
-            Attempt(aimed.sketch, aimed.traits, trial, round(time.monotonic() - began, 3), group)
-        )
+        self._journal.add(Attempt(sketch, aimed.traits, trial, round(time.monotonic() - began, 3), group))
         self._guide.learn(aimed.traits, trial)
         if group:
             self._suspects.append(line)

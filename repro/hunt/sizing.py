@@ -7,9 +7,9 @@ import random
 from dataclasses import dataclass, replace
 
 from repro.hunt.guide import Draw, Guide
-from repro.hunt.sketches import call_of, is_valid, operation_of, table
+from repro.hunt.sketches import call_of, is_valid, operation_of, operations_like, with_real_values
 from repro.records import Call
-from repro.records.calls import ITEMSIZE
+from repro.records.calls import FLOATS, ITEMSIZE
 from repro.records.sketch import Sketch
 
 LARGE = 2**31 * 0.9  # bytes of one tensor or its padded copy, so "just under" counts too
@@ -28,6 +28,8 @@ class Scope:
     like: str
     gpu: bool
     memory: int
+    dtypes: tuple[str, ...] = ()  # or else those that the operation chooses
+    tensors: int = 0  # that a function takes which is like no operation
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,14 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
     for scale in [wanted] * 200 + ["small"] * 200:
         draw = guide.draw(rng)
         sketch = replace(_draw_sketch(draw, scope), seed=rng.randrange(2**20))
+        if scale != "small" and not is_valid(sketch):
+            continue
         if scale == "grid":
             sketch = _at_grid_limit(sketch, draw, scope.gpu)
         elif scale != "small":
             sketch = _at_boundary(sketch, draw, scale == "large", scope.gpu)
+        if scale in ("small", "medium") and _takes_real_values(sketch):
+            sketch = with_real_values(sketch, draw.pick("real values", {False: 2, True: 1}))
         if is_valid(sketch) and _fits(call_of(sketch), scope, scale):
             return Aim(sketch, {**draw.traits, "scale": scale})
     raise ValueError(f"no call fits in {scope.memory / 2**30:.3g} GiB of memory")
@@ -59,19 +65,34 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
 
 def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
     """Everything about a call but its size."""
-    drawn = {each.signatures[0]: each for each in table().operations if each.signatures}
-    shares = {name: each.share for name, each in drawn.items() if scope.like in ("", *each.signatures)}
-    return drawn[draw.pick("operation", shares)].draw(draw, scope.like, scope.gpu)  # type: ignore[no-any-return]
+    drawn = {each.signatures[0]: each for each in operations_like(scope.like, scope.tensors)}
+    name = draw.pick("operation", {name: each.share for name, each in drawn.items()})
+    sketch = drawn[name].draw(draw, scope.like, scope.gpu)
+    assert sketch is not None
+    return (
+        replace(sketch, dtype=draw.pick("dtype", dict.fromkeys(scope.dtypes, 1))) if scope.dtypes else sketch
+    )
 
 
-def is_large(call: Call) -> bool:
-    return max(operation_of(call).measures(call).values()) * ITEMSIZE[call.dtype] >= LARGE
+def largest_bytes(call: Call) -> int:
+    """Of one tensor, or of its padded copy."""
+    return max(operation_of(call).measures(call).values(), default=0) * _itemsize(call)
+
+
+def _itemsize(call: Call) -> int:
+    """A call with no tensor may name its result's dtype."""
+    return ITEMSIZE.get(call.dtype or call.args.dtype, 4)
+
+
+def _takes_real_values(sketch: Sketch) -> bool:
+    """What a backward operator reads of its forward pass would no longer fit."""
+    return sketch.dtype in FLOATS and "backward" not in sketch.op
 
 
 def _fits(call: Call, scope: Scope, scale: str) -> bool:
     operation = operation_of(call)
-    most = _GPU_WORK[ITEMSIZE[call.dtype]] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
-    needed = call.bytes + operation.measures(call).get("result", 0) * ITEMSIZE[call.dtype]
+    most = _GPU_WORK[_itemsize(call)] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
+    needed = call.bytes + operation.measures(call).get("result", 0) * _itemsize(call)
     return needed <= _TENSOR_SHARE * scope.memory and operation.cost(call, scope.gpu) <= most
 
 
@@ -83,7 +104,7 @@ def _at_boundary(sketch: Sketch, draw: Draw, large: bool, gpu: bool) -> Sketch:
     power = draw.pick("boundary", {31: 3, 32: 2 * gpu} if large else {15: 2, 16: 4, 20: 1, 24: gpu})
     unit = draw.pick("unit", {"bytes": 1, "elements": 2 if gpu or not large else 0})
     side = draw.pick("side", {"under": 2, "over": 3, "well over": 3})
-    goal = 2**power // (ITEMSIZE[call.dtype] if unit == "bytes" else 1)
+    goal = 2**power // (_itemsize(call) if unit == "bytes" else 1)
     if side == "well over":
         goal = int(goal * rng.uniform(1.02, 1.4))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import importlib
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from repro.records import Call, Flags, RecordError, Setup
+from repro.records.functions import FUNCTION
 from repro.records.sketch import Sketch
 
 if TYPE_CHECKING:
@@ -20,7 +22,17 @@ def table() -> ModuleType:
 
 
 def operation_of(each: Sketch | Call) -> Operation:
-    return table().operation_for(each.op)  # type: ignore[no-any-return]
+    return importlib.import_module("repro.cases.functions").operation_of(each.op)  # type: ignore[no-any-return]
+
+
+def operations_like(like: str, tensors: int = 0) -> list[Operation]:
+    """Those to draw from. ``tensors`` is for a function that is like none, and takes so many."""
+    functional = importlib.import_module("repro.cases.functional")
+    if tensors:
+        return [functional.AnyFunction(tensors)]
+    if FUNCTION + like in functional.BY_OP:
+        return [functional.BY_OP[FUNCTION + like]]
+    return [each for each in table().operations if each.signatures and like in ("", *each.signatures)]
 
 
 def call_of(sketch: Sketch) -> Call:
@@ -28,7 +40,15 @@ def call_of(sketch: Sketch) -> Call:
 
 
 def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:
-    return Setup(call_of(sketch), Flags(benchmark=sketch.benchmark), seed=sketch.seed, memory=memory)
+    """On real values TF32 is off, since its rounding would hide that of bfloat16."""
+    real = bool(sketch.options.real)
+    flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and sketch.kernel))
+    return Setup(call_of(sketch), flags, seed=sketch.seed, memory=memory, real=real)
+
+
+def with_real_values(sketch: Sketch, real: bool) -> Sketch:
+    exact = replace(sketch, others=tuple(each for each in sketch.others if each.name != "real"))
+    return exact.with_options(real=True) if real else exact
 
 
 def is_valid(sketch: Sketch) -> bool:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from repro.records import shorthand
 from repro.records.calls import Argument, Call
 from repro.records.codec import OMIT_DEFAULT, RecordError
 from repro.records.flags import Flags
@@ -28,6 +29,7 @@ class Setup:
     kind: Literal["call"] = "call"
     # For a fault that only some values show: tensors, by name, whose values lie close around a number.
     near: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    real: bool = field(default=False, metadata=OMIT_DEFAULT)  # the inputs use every bit of their dtype
 
     def __post_init__(self) -> None:
         try:
@@ -42,7 +44,7 @@ class Setup:
         compiled = [f"torch.compile {self.compile_mode}"] if self.compile_mode else []
         capped = [f"within {self.memory / 2**30:.3g} GiB"] if self.memory else []
         near = [f"{each.name} near {each.value}" for each in self.near]
-        return ", ".join([str(self.call), *near, *changed, *compiled, *capped])
+        return ", ".join([str(self.call), *near, *["real values"] * self.real, *changed, *compiled, *capped])
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,32 @@ class Case:
     model: bool = False  # an imitation of a fault, which says nothing about this machine
     source: str = ""  # the upstream report
     advice: str = ""
+    reference: str = field(
+        default="", metadata=OMIT_DEFAULT
+    )  # the "module:function" that judged it; a note too
+    any_device: bool = field(default=False, metadata=OMIT_DEFAULT)  # its file names none, so --device may
+
+    @classmethod
+    def completed(cls, document: dict[str, Any], name: str) -> dict[str, Any]:
+        """The fields of a file that leaves out what can be worked out. ``name`` is the file's own."""
+        if shorthand.is_short(document):
+            document = shorthand.nested(document, cls.__annotations__, "trigger")
+        name = re.sub(r"[^A-Za-z0-9.-]+", "-", name).strip(".-")[:100] or "case"
+        document = {
+            "name": name,
+            "title": document.get("name", name),
+            "any_device": "device" not in document,
+            **document,
+        }
+        for role in ("trigger", "control"):
+            if shorthand.is_short(setup := document.get(role)):
+                setup = shorthand.nested(setup, Setup.__annotations__, "call")  # type: ignore[arg-type]
+            if isinstance(setup, dict) and "call" in setup:
+                try:
+                    document[role] = setup | {"call": shorthand.expand_call(setup["call"])}
+                except RecordError as error:
+                    raise error.within(f"{role}.call") from None
+        return document
 
     def __post_init__(self) -> None:
         # The name becomes a file name.

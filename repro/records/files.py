@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from repro.records.codec import RecordError, decode, encode
+from repro.records.shorthand import is_short
 from repro.records.validation import require
 
 T = TypeVar("T")
@@ -29,18 +30,22 @@ def to_document(record: Any) -> dict[str, Any]:
     return {"format": _format_of(type(record)), "version": FORMAT_VERSION, **encode(record)}
 
 
-def from_document(kind: type[T], document: Any) -> T:
+def from_document(kind: type[T], document: Any, name: str = "") -> T:
+    """A kind with a method ``completed`` may be written by hand, and then needs no format or version."""
     if not isinstance(document, dict):
         raise OtherFormat("expected a JSON object")
     fields = dict(document)
-    name, version = fields.pop("format", None), fields.pop("version", None)
-    if name != _format_of(kind):
-        raise OtherFormat(f"expected {_format_of(kind)!r}, got {name!r}", "format")
+    complete = getattr(kind, "completed", None)
+    if complete and (is_short(fields) or "trigger" in fields):
+        fields = {"format": _format_of(kind), "version": FORMAT_VERSION} | fields
+    found, version = fields.pop("format", None), fields.pop("version", None)
+    if found != _format_of(kind):
+        raise OtherFormat(f"expected {_format_of(kind)!r}, got {found!r}", "format")
     problem = f"expected {FORMAT_VERSION}, got {version!r}"
     require(type(version) is int and version > 0, "version", problem)
     problem = f"{version} is newer than this release reads ({FORMAT_VERSION}); upgrade cuda-repro"
     require(version <= FORMAT_VERSION, "version", problem)
-    return decode(kind, fields)
+    return decode(kind, complete(fields, name) if complete else fields)
 
 
 def dumps(record: Any) -> str:
@@ -57,7 +62,7 @@ def load(kind: type[T], path: str | Path) -> T:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         require(len(data) <= MAX_FILE_BYTES, "", f"is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return from_document(kind, json.loads(data, object_pairs_hook=_without_repeats))
+        return from_document(kind, json.loads(data, object_pairs_hook=_without_repeats), Path(path).stem)
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError as error:

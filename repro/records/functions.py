@@ -1,0 +1,106 @@
+"""The table's operations by the names and arguments that users know. It needs no torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from repro.records.calls import Args, Call, TensorSpec
+
+FUNCTION = "F."  # starts the ``op`` of a call of torch.nn.functional, such as "F.softmax"
+ANY_FUNCTION = "F.any"  # a user's function of tensors that are all alike
+
+_RANKS = (1, 2, 3)
+_AFFINE = {"weight": None, "bias": None}
+_STATISTICS = {"running_mean": None, "running_var": None}
+_WINDOW = {"kernel_size": 2, "stride": None, "padding": 0}
+
+# The positional arguments in torch's order, with what each is if a case leaves it out.
+FUNCTIONS: dict[str, dict[str, Any]] = {
+    **{name: {"input": None, "dim": -1} for name in ("softmax", "log_softmax")},
+    "layer_norm": {"input": None, "normalized_shape": None, **_AFFINE, "eps": 1e-5},
+    "rms_norm": {"input": None, "normalized_shape": None, "weight": None, "eps": 1e-6},
+    "group_norm": {"input": None, "num_groups": None, **_AFFINE, "eps": 1e-5},
+    "instance_norm": {
+        "input": None,
+        **_STATISTICS,
+        **_AFFINE,
+        "use_input_stats": True,
+        "momentum": 0.1,
+        "eps": 1e-5,
+    },
+    "batch_norm": {"input": None, **_STATISTICS, **_AFFINE, "training": True, "momentum": 0.1, "eps": 1e-5},
+    "interpolate": {
+        "input": None,
+        "size": None,
+        "scale_factor": None,
+        "mode": "nearest",
+        "align_corners": None,
+    },
+    "grid_sample": {
+        "input": None,
+        "grid": None,
+        "mode": "bilinear",
+        "padding_mode": "zeros",
+        "align_corners": False,
+    },
+    "pad": {"input": None, "pad": None, "mode": "constant", "value": None},
+    **{f"max_pool{n}d": {"input": None, **_WINDOW, "dilation": 1, "ceil_mode": False} for n in _RANKS},
+    **{
+        f"avg_pool{n}d": {"input": None, **_WINDOW, "ceil_mode": False, "count_include_pad": True}
+        for n in _RANKS
+    },
+    **{
+        f"adaptive_{kind}_pool{n}d": {"input": None, "output_size": 2}
+        for kind in ("avg", "max")
+        for n in _RANKS
+    },
+    **{name: {"input": None, "target": None} for name in ("cross_entropy", "nll_loss")},
+    "scaled_dot_product_attention": {
+        **dict.fromkeys(("query", "key", "value", "attn_mask")),
+        "dropout_p": 0.0,
+        "is_causal": False,
+    },
+}
+
+# torch's functions whose operator has the same arguments.
+OPERATORS: dict[str, dict[str, Any]] = {
+    **{name: {"input": None, "dim": -1} for name in ("cumsum", "cumprod", "cummax", "cummin")},
+    "sort": {"input": None, "dim": -1, "descending": False},
+    "topk": {"input": None, "k": 1, "dim": -1, "largest": True},
+    **{name: {"input": None, "diagonal": 0} for name in ("tril", "triu")},
+    **{name: {"input": None, "dim": 0, "index": None} for name in ("gather", "index_select")},
+}
+
+_TENSORS = {"input", "weight", "bias", "grid", "target", "index", "query", "key", "attn_mask", *_STATISTICS}
+
+
+def tensor_names(name: str) -> list[str]:
+    """In the order of the function's arguments."""
+    names = (FUNCTIONS | OPERATORS)[name]
+    return [each for each in names if each in _TENSORS or (each == "value" and "query" in names)]
+
+
+def function_call(name: str, given: Mapping[str, Any]) -> Call:
+    """With a usual value for each argument that torch needs and ``given`` lacks.
+
+    ``gradient`` may name the argument whose gradient is wanted in place of the result.
+    """
+    args = Args((FUNCTIONS | OPERATORS)[name], **given)
+    x = next(iter(args.values()))
+    shape, spatial = x.shape, x.shape[2:]
+    usual = {
+        "normalized_shape": shape[-1:],
+        "num_groups": math.gcd(32, *shape[1:2]),
+        "scale_factor": None if args.size else 2,
+        "pad": (1, 1) * max(len(spatial), 1),
+        "grid": TensorSpec.dense((*shape[:1], *spatial, len(spatial)), x.dtype),
+        "target": TensorSpec.dense((*shape[:1], *spatial), "int64"),
+        "index": TensorSpec.dense(shape if name == "gather" else shape[:1], "int64"),
+        "key": x,
+        "value": (args.key or x) if args.query else None,
+        "stride": args.kernel_size,
+    }
+    args |= {each: value for each, value in usual.items() if each in args and args[each] is None}
+    return Call.of(f"{FUNCTION if name in FUNCTIONS else 'aten.'}{name}", **args)
