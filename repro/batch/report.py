@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 from collections import defaultdict
@@ -13,6 +14,7 @@ from urllib.parse import quote
 from repro import records
 from repro.batch import charts
 from repro.batch.jobs import PAGE, RECORD, Job
+from repro.cases.checkup import Checkup
 from repro.records import RecordError, Result
 from repro.system.loaded import Stack, release
 
@@ -87,7 +89,7 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
         raise ValueError(
             f"there is no {RECORD} under {', '.join(map(str, folders))}; `repro run --out` writes them"
         )
-    by_stack, problems = defaultdict(list), []
+    entries, problems = list[Entry](), list[Problem]()
     for path in paths:
         notebook = path.with_name(PAGE)
         page = (
@@ -102,11 +104,11 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
             continue
         if job.status != "done":
             problems.append(Problem(f"{job.title} {job.ending}", page))
-        for result in job.results:
-            stack = result.stack or Stack()
-            by_stack[tuple(getattr(stack, field) for field in _STACK_LABELS)].append(
-                Entry(result, page, job.notebook, job.parameters_in_words)
-            )
+        entries += [Entry(result, page, job.notebook, job.parameters_in_words) for result in job.results]
+    by_stack = defaultdict(list)
+    for entry in (*entries, *_checked(folders)):
+        stack = entry.result.stack or Stack()
+        by_stack[tuple(getattr(stack, field) for field in _STACK_LABELS)].append(entry)
     columns = []
     for key in sorted(
         by_stack,
@@ -117,6 +119,15 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
     return Report(
         tuple(columns), tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems)
     )
+
+
+def _checked(folders: Sequence[Path]) -> Iterator[Entry]:
+    """The verdicts of any ``repro check --json`` beside the jobs. The report on nodes names damaged files."""
+    paths = {path.resolve() for folder in folders for path in folder.rglob("*.json") if path.name != RECORD}
+    for path in sorted(paths):
+        with contextlib.suppress(RecordError):
+            for each in records.load(Checkup, path).reports:
+                yield from (Entry(result, "", "repro check") for result in each.results)
 
 
 def _change(old: Column, new: Column) -> Change:

@@ -8,7 +8,7 @@ import pytest
 from repro import records
 from repro.batch import charts, report, report_page
 from repro.batch.jobs import Job
-from repro.cases import catalogue
+from repro.cases import catalogue, checkup
 from repro.records import Case, Measurement, Result, Verdict
 from repro.system.loaded import Stack
 from tests.commands import command
@@ -101,3 +101,14 @@ def test_a_chart_marks_wrong_results_and_needs_two_bars():
     assert re.findall(r'class="bar (\w*)".*?;width:([\d.]+)%', chart) == [("wrong", "100.0"), ("", "25.0")]
     single = charts.html("time", {"torch": 4.0, "failed": float("nan")}, "ms")
     assert "<figure" not in single and "<b>time</b></div>torch: 4 ms" in single
+
+
+def test_a_checkup_beside_the_jobs_counts_for_its_stack(tmp_path):
+    stack, (first, second, *_) = Stack(gpu="H100", cudnn="9.19.0"), catalogue.CORE
+    save(tmp_path / "n-1", Result(first, Verdict.NOT_AFFECTED, "right", stack))
+    checked = checkup.Report("cuda", stack, (), (Result(second, Verdict.AFFECTED, "97% wrong", stack),))
+    records.save(checkup.Checkup((checked,)), tmp_path / "node.json")
+    (tmp_path / "other.json").write_text("[1]")
+    page = page_of(tmp_path)
+    assert "Verdicts: 1 affected, 1 not affected." in page and "affected</b> in repro check" in page
+    assert second.name not in re.search("not tested on this stack: (.*)", page)[1]
