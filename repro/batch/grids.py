@@ -27,6 +27,7 @@ Known = Mapping[str, type | None] | None
 
 _SUFFIXES = (".csv", ".tsv", ".yaml", ".yml")
 _LINES_BEFORE_HEADER = 50  # not counting blank ones
+_SPREADSHEET_ERROR = re.compile(r"#(N/A\b|NAME\?|(DIV/0|NULL|NUM|REF|SPILL|VALUE)!)")
 _TOTAL = re.compile(r"(grand |sub-?)?totals?(\s*[:(].*)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -102,6 +103,8 @@ def _csv(text: str, known: Known) -> list[Row]:
                     f"{delimiter!r}, or name the column #notes to keep it out"
                 )
             if cell and not name.startswith("#"):
+                if _SPREADSHEET_ERROR.fullmatch(cell):
+                    raise ValueError(f"row {number} has the spreadsheet error {cell} as its {name}")
                 row[name] = cell
         if row:
             rows.append(row)
@@ -111,7 +114,8 @@ def _csv(text: str, known: Known) -> list[Row]:
 
 
 def _is_blank(line: str) -> bool:
-    return not line.strip().strip(' \t,;|"`')
+    """A row of dashes, such as the rule under a header, counts as blank."""
+    return not line.strip().strip(' \t,;|"`-–—')
 
 
 def _find_header(lines: list[str], known: Collection[str]) -> tuple[int, str, list[str]]:
@@ -145,7 +149,7 @@ def _records(
             continue
         # A comment is not parsed, as it may hold a stray quote. A label such as "#1" is not a comment.
         is_label = starts_with_text and delimiter in line and re.match(r"#[0-9]+\b(?!\.)", line)
-        if line.lstrip().startswith("#") and not is_label:
+        if line.lstrip().startswith("#") and not is_label and not _SPREADSHEET_ERROR.match(line.lstrip()):
             if not _is_blank(line.partition(delimiter)[2]):
                 warnings.warn(
                     "grid rows that start with # are left out; quote a value that starts with it",
@@ -159,7 +163,7 @@ def _records(
             raise ValueError(f"row {number}: {error}") from None
         cells = [cell.strip() for cell in cells]
         # A spreadsheet quotes a comment that holds the delimiter. Beside other cells, it is a value.
-        if any(cells[1:]) or (cells[0] and not cells[0].startswith("#")):
+        if any(cells[1:]) or (cells[0] and not cells[0].startswith("#")) or _SPREADSHEET_ERROR.match(cells[0]):
             yield number, cells
 
 

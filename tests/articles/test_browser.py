@@ -53,7 +53,7 @@ def chromium():
 
 @pytest.fixture(scope="module")
 def out(tmp_path_factory):
-    """A batch of two replayed notebooks and a job that timed out, with its report."""
+    """A batch of three replayed notebooks and a job that timed out, with its report."""
     folder = tmp_path_factory.mktemp("out")
 
     def save(notebook, job):
@@ -61,7 +61,7 @@ def out(tmp_path_factory):
         records.save(job, folder / job.notebook / RECORD)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, stack in (("01_cudnn_conv3d", OLD_CUDNN), ("06_real_models", H100)):
+        for name, stack in (("01_cudnn_conv3d", OLD_CUDNN), ("06_real_models", H100), ("08_large_layers", H100)):
             done = replay(patch, folder, name, stack)
             save(done.notebook, Job(name, json.dumps({"device": "cuda"}), "done", results=done.results))
     cell = nbformat.v4.new_code_cell("wait(" + "a" * 200 + ")", metadata={"papermill": {"status": "running"}})
@@ -104,7 +104,7 @@ def test_the_report_leads_from_the_fix_to_the_notebook(visit, chromium, out):
     assert "Fix: Load cuDNN 9.15" in text and "device=cuda" in text and "524 kB" in text
     assert links_to_upstream_on_the_first_screen(chromium)
     titles = [each.text for each in chromium.find_elements("tag name", "figcaption")]
-    assert len(set(titles)) == len(titles) == 7
+    assert len(set(titles)) == len(titles) == 9
     chromium.find_element("link text", "Affected").click()
     assert chromium.title == "01_cudnn_conv3d with device=cuda"
 
@@ -116,6 +116,7 @@ def test_a_notebook_s_page_fits(visit, chromium, out):
     )
     assert links_to_upstream_on_the_first_screen(chromium)
     assert "DynUNet" in visit(out / "06_real_models" / PAGE)
+    assert "wrong result in decoder.upsampler" in visit(out / "08_large_layers" / PAGE)
 
 
 def test_a_timed_out_job_s_page_says_so(visit, out):
