@@ -29,7 +29,7 @@ def floor(calls: Sequence[Call], device: torch.device) -> float:
     arithmetic = (
         operations(calls) / _operations_per_ms(device, calls[0].input.dtype) if operations(calls) else 0
     )
-    return max(moved_bytes(calls) / _bytes_per_ms(device), arithmetic)
+    return max(moved_bytes(calls) / bytes_per_ms(device), arithmetic)
 
 
 def _best(function: Callable[[], object], device: torch.device) -> float:
@@ -37,7 +37,7 @@ def _best(function: Callable[[], object], device: torch.device) -> float:
 
 
 @functools.cache
-def _bytes_per_ms(device: torch.device) -> float:
+def bytes_per_ms(device: torch.device) -> float:
     source = torch.empty(2**28 if device.type == "cuda" else 2**24, device=device).normal_()
     target = torch.empty_like(source)
     return 2 * source.nbytes / _best(lambda: target.copy_(source), device)

@@ -58,26 +58,26 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
             try:
                 row = _measure(row, workload.calls, options, tuner)
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:
-                row = replace(row, problem=_first_line(error))
+                row = replace(row, problem=first_line(error))
             rows.append(row)
             yield Benchmark(
-                stack(options.device), tuple(rows), tuple(_means(rows, options.backends)), options.tier
+                stack(options.device), tuple(rows), tuple(means(rows, options.backends)), options.tier
             )
 
 
-def _first_line(error: BaseException) -> str:
+def first_line(error: BaseException) -> str:
     return "out of memory" if isinstance(error, torch.OutOfMemoryError) else str(error).partition("\n")[0]
 
 
-def _means(rows: Sequence[Row], backends: Sequence[str]) -> Iterator[Mean]:
+def means(rows: Sequence[Row], backends: Sequence[str]) -> Iterator[Mean]:
     for group in dict.fromkeys(row.group for row in rows):
         members = [row for row in rows if row.group == group]
         usual = [row for row in members if row.name != OUTLIER]
         for backend in backends:
-            means = [Mean.of(group, backend, members)]
+            found = [Mean.of(group, backend, members)]
             if len(usual) < len(members):
-                means.append(Mean.of(f"{group}, without {OUTLIER}", backend, usual))
-            yield from filter(None, means)
+                found.append(Mean.of(f"{group}, without {OUTLIER}", backend, usual))
+            yield from filter(None, found)
 
 
 def _check_fits(calls: Sequence[Call], device: torch.device) -> None:
@@ -113,7 +113,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
             x.normal_()
 
     ours = {name: _as_a_user_calls(function, calls, operands) for name, function in functions.items()}
-    extra = {backend: _extra_bytes(function, device) for backend, function in ours.items()}
+    extra = {backend: extra_bytes(function, device) for backend, function in ours.items()}
     samplers = {name: _sampler(function, device) for name, function in ours.items()}
     problems = []
     for name, sampler in _peers(calls, operands, options, tuner).items():
@@ -121,7 +121,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
             sampler(1)
             samplers[name] = sampler
         except RuntimeError as error:
-            problems.append(f"torch {name}: {_first_line(error)}")
+            problems.append(f"torch {name}: {first_line(error)}")
     timings = timing.compare(samplers, options.rounds)
     kernels = (fit_of(call, device, stack(device), _FLAGS).kernel or "none" for call in calls)
     return replace(
@@ -184,7 +184,7 @@ def _sampler(function: Callable[[], object], device: torch.device) -> timing.Sam
     return functools.partial(timing.sample, function, device)
 
 
-def _extra_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
+def extra_bytes(function: Callable[[], Any], device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats(device)

@@ -135,7 +135,8 @@ def permute_rows() -> list[Workload]:
     return [permute(name, *row) for name, row in _PERMUTE.items()]
 
 
-def pick(rows: Sequence[Workload], wanted: Sequence[str], skipped: Sequence[str]) -> list[Workload]:
+def pick(rows: Sequence[Any], wanted: Sequence[str], skipped: Sequence[str]) -> list[Any]:
+    """Of any rows that have a ``name``."""
     names = [row.name for row in rows]
     for name in (*wanted, *skipped):
         if name not in names:

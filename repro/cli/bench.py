@@ -14,6 +14,8 @@ from rich.table import Table
 from repro import records
 from repro.bench import workloads
 from repro.bench.workloads import Workload
+from repro.cli.bench_common import Device, Out, Rounds, require_device, sizes
+from repro.cli.bench_model import model
 from repro.cli.common import console, errors, finish, reading_arguments
 from repro.cli.options import Json
 from repro.records.benchmark import Benchmark, Row
@@ -21,8 +23,6 @@ from repro.records.benchmark import Benchmark, Row
 app = typer.Typer(rich_markup_mode=None)
 
 Dtype = Annotated[str, typer.Option(help="The dtype of your own shape.")]
-Rounds = Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")]
-Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")]
 
 
 @app.callback(invoke_without_command=True)
@@ -33,15 +33,16 @@ def bench(context: typer.Context) -> None:
 
 
 def _measure(
-    rows: Sequence[Workload],
+    rows: Sequence[Any],
     *,
     row: Annotated[list[str] | None, typer.Option(help="Only this row. May be repeated.")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="Not this row. May be repeated.")] = None,
     backend: Annotated[
-        list[str] | None, typer.Option(help="native (the default), split or auto. May be repeated.")
+        list[str] | None,
+        typer.Option(help="native (the default, for layers with auto), split or auto. May be repeated."),
     ] = None,
     tier: Annotated[str | None, typer.Option(help="Use kernels up to general, sm80 or sm90.")] = None,
-    device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
+    device: Device = "cuda",
     rounds: Rounds = 7,
     autotune: Annotated[bool, typer.Option(help="Time cudnn.benchmark=True too.")] = True,
     compile: Annotated[bool, typer.Option(help="Time torch.compile too, which takes seconds a row.")] = False,
@@ -54,22 +55,17 @@ def _measure(
             out.parent.mkdir(parents=True, exist_ok=True)
         import torch
 
-        from repro.bench import measure
+        from repro.bench import layers, measure
         from repro.system.loaded import stack
 
         here = stack(device)
-        options = measure.Options(
-            torch.device(device), tuple(backend or ["native"]), rounds, autotune, compile, tier
-        )
-    if options.device.type != "cpu" and not here.has_gpu:
-        errors.print(
-            f"not run: no GPU ({here.gpu_error}). Try --device cpu with a small shape.", soft_wrap=True
-        )
-        finish(fault=False, incomplete=True)
-
+        of_layers = not isinstance(rows[0], Workload)
+        backends = tuple(backend or ["native", *["auto"] * of_layers])
+        options = measure.Options(torch.device(device), backends, rounds, autotune, compile, tier)
+    require_device(here, device)
     result = Benchmark(here, ())
     with contextlib.suppress(KeyboardInterrupt):  # the rows so far are still shown
-        for result in measure.benchmark(rows, options):
+        for result in (layers.benchmark if of_layers else measure.benchmark)(rows, options):
             errors.print(
                 f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}",
                 style="dim",
@@ -77,16 +73,22 @@ def _measure(
             if out:
                 with reading_arguments():
                     records.save(result, out)
-    _report(result, options.backends, json, out, stopped=len(result.rows) < len(rows))
+    _report(result, options.backends, json, out, len(result.rows) < len(rows), exact=not of_layers)
 
 
 def _report(
-    result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool = False
+    result: Benchmark,
+    backends: Sequence[str],
+    json: bool,
+    out: Path | None,
+    stopped: bool = False,
+    exact: bool = True,
 ) -> None:
+    """``exact`` says that results were checked bit for bit, and not within rounding."""
     if json:
         print(records.dumps(result), end="")
     else:
-        _show(result, backends)
+        _show(result, backends, "exact" if exact else "right")
     if out:
         with reading_arguments():
             records.save(result, out)
@@ -94,7 +96,7 @@ def _report(
     finish(fault=wrong, incomplete=stopped or any(each.problem for each in result.rows))
 
 
-def _command(choose_rows: Callable[..., Sequence[Workload]]) -> None:
+def _command(choose_rows: Callable[..., Sequence[Any]]) -> None:
     """Register a command that has the options of ``choose_rows`` and those of ``_measure``."""
     own, shared = (inspect.signature(each, eval_str=True).parameters for each in (choose_rows, _measure))
     parameters = [*own.values(), *list(shared.values())[1:]]
@@ -107,13 +109,6 @@ def _command(choose_rows: Callable[..., Sequence[Workload]]) -> None:
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(choose_rows.__name__, help=choose_rows.__doc__)(command)
-
-
-def _sizes(name: str, text: str | None) -> tuple[int, ...]:
-    try:
-        return tuple(int(part) for part in (text or "").strip("()[] ").replace("x", ",").split(","))
-    except ValueError:
-        raise ValueError(f"--{name} is {text!r}; expected integers such as 2,64,128") from None
 
 
 @_command
@@ -136,10 +131,10 @@ def conv(
         return workloads.conv_rows(passes)
     args: dict[str, Any] = {"groups": groups, "transposed": transposed}
     for name, text in {"stride": stride, "padding": padding, "dilation": dilation}.items():
-        values = _sizes(name, text)
+        values = sizes(name, text)
         args[name] = values if len(values) > 1 else values[0]
     return list(
-        workloads.conv("yours", _sizes("input", input), _sizes("weight", weight), dtype, passes, **args)
+        workloads.conv("yours", sizes("input", input), sizes("weight", weight), dtype, passes, **args)
     )
 
 
@@ -152,7 +147,7 @@ def gemm(
     dtype: Dtype = "bfloat16",
 ) -> Sequence[Workload]:
     """Matrix products. float32 runs as TF32."""
-    yours = [workloads.gemm("your", _sizes("mnk", sizes), dtype, form.upper()) for sizes in mnk or ()]
+    yours = [workloads.gemm("your", sizes("mnk", text), dtype, form.upper()) for text in mnk or ()]
     return yours or workloads.gemm_rows()
 
 
@@ -165,7 +160,25 @@ def permute(
     """Permuting copies. Their floor is a plain copy."""
     if shape is None and dims is None:
         return workloads.permute_rows()
-    return [workloads.permute("yours", _sizes("shape", shape), _sizes("dims", dims), dtype)]
+    return [workloads.permute("yours", sizes("shape", shape), sizes("dims", dims), dtype)]
+
+
+@_command
+def layer(
+    passes: Annotated[
+        list[str] | None,
+        typer.Option("--pass", help="forward or backward, in both layouts. By default, both."),
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="Your own input shape, of 4 or 5 sizes.")] = None,
+    dtype: Annotated[str, typer.Option(help="The dtype of every row.")] = "bfloat16",
+) -> Sequence[Any]:
+    """Norms, padding, upsampling and cat. Their floor is a copy of the bytes that they must move."""
+    from repro.bench import layers
+
+    return layers.rows(passes or layers.PASSES, () if input is None else sizes("input", input), dtype)
+
+
+app.command()(model)
 
 
 @app.command()
@@ -203,7 +216,7 @@ def pencil(
 
 @app.command()
 def overhead(
-    device: Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")] = "cuda",
+    device: Device = "cuda",
     rounds: Rounds = 15,
     json: Json = False,
     out: Out = None,
@@ -236,7 +249,7 @@ def overhead(
     _report(result, WAYS, json, out)
 
 
-def _show(result: Benchmark, backends: Sequence[str]) -> None:
+def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
     here = result.stack
     console.print(
         f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}. Median times in ms."
@@ -249,7 +262,7 @@ def _show(result: Benchmark, backends: Sequence[str]) -> None:
             for heading in (backend, "±%", "peer", "gain", "floor", "of floor", "+MB", "check", "auto"):
                 table.add_column(heading, justify="right")
             for row in rows:
-                table.add_row(row.name, *_cells(row, backend))
+                table.add_row(row.name, *_cells(row, backend, passed))
             console.print(f"\n{group}", style="bold")
             console.print(table)
         for row in rows:
@@ -266,9 +279,9 @@ def _show(result: Benchmark, backends: Sequence[str]) -> None:
         )
 
 
-def _cells(row: Row, backend: str) -> list[str]:
+def _cells(row: Row, backend: str, passed: str) -> list[str]:
     if (ours := row.ours.get(backend)) is None:
-        return ["not run"]
+        return ["not run" if row.problem else "none"]
     time = ours.timing
     figures = (
         (time.median, "{:.4g}"),
@@ -280,4 +293,4 @@ def _cells(row: Row, backend: str) -> list[str]:
         (ours.extra_bytes and ours.extra_bytes / 1e6, "{:.0f}"),
     )
     cells = ["" if value is None else form.format(value) for value, form in figures]
-    return [*cells, "exact" if ours.exact else "WRONG", row.auto]
+    return [*cells, passed if ours.exact else "WRONG", row.auto]

@@ -1,4 +1,7 @@
-"""The pass that keeps calls at risk from Inductor's own kernels, which never reach the dispatcher."""
+"""The pass that keeps calls at risk from Inductor's own kernels, which never reach the dispatcher.
+
+Under ``fast=True`` it also makes the rewrites of fusion.py.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,8 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro.intercept.state import cannot_cover
+from repro.intercept import fusion
+from repro.intercept.state import cannot_cover, state
 from repro.records import Flags
 from repro.runtime import signature
 from repro.runtime.contractions import SumOfProducts
@@ -21,7 +25,7 @@ from repro.runtime.operation import Operation, by_overload, operation_for
 from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 
-_REVISION = 2  # of this pass, for Inductor's cache
+_REVISION = 3  # of this pass, for Inductor's cache
 _library = torch.library.Library("repro", "FRAGMENT")
 
 
@@ -90,6 +94,8 @@ class GuardPass(CustomGraphModulePass):
     def __call__(self, module: fx.GraphModule) -> None:
         if self.earlier:
             self.earlier(module)
+        if _is_fast():
+            fusion.fuse(module.graph)
         for node in module.graph.nodes:
             values = fx.node.map_arg((node.args, node.kwargs), _value)
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
@@ -111,12 +117,17 @@ class GuardPass(CustomGraphModulePass):
         about = (
             repro.__version__,
             _REVISION,
+            _is_fast(),
             overrides().limit,
             overrides().stack,
             sorted(self._opaque),
             theirs,
         )
         return None if theirs is None else repr(about)
+
+
+def _is_fast() -> bool:
+    return any(guard.fast for guard in state.guards)
 
 
 def _is_large(values: Any) -> bool:

@@ -12,10 +12,11 @@ from repro.intercept import layers
 from repro.intercept.inspection import Ledger
 from repro.intercept.state import MAX_BACKWARD_RANGES, GuardedNodes, announce, cannot_cover, state
 from repro.intercept.watcher import Watcher, apply_state
-from repro.records import Call
-from repro.records.summary import Reroute, Summary
-from repro.runtime.operation import Task
-from repro.runtime.plan import Plan
+from repro.records.calls import ITEMSIZE
+from repro.records.summary import LeftToTorch, Reroute, Summary
+from repro.runtime.native import SMALL_BYTES
+from repro.runtime.operation import Task, by_name
+from repro.runtime.plan import Plan, stack_of
 from repro.system import native
 
 _NEAR = 64  # autograd nodes; closer ranges are joined
@@ -31,7 +32,9 @@ class Guard(Watcher):
         self.fast, self.verify = fast, verify
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
-        self._counts: Counter[tuple[Call, Plan]] = Counter()
+        self._counts: Counter[Hashable] = Counter()
+        self._taken: dict[Hashable, Plan] = {}  # by the same keys
+        self._left: dict[tuple[str, str], Plan] = {}  # the largest call, by function and reason
         self._backward_at_risk = verify
         if fast and torch.cuda.is_available() and (advice := native.gpu_advice()):
             cannot_cover(advice)
@@ -53,34 +56,60 @@ class Guard(Watcher):
 
     def notice(self, task: Task, plan: Plan) -> bool:
         """See to it that a call's backward pass is guarded too. True if its later calls must be seen."""
+        if self.fast and self.active and plan.backend == "torch" and task.name in by_name:
+            self._leave(plan)
         at_risk = bool(plan.rule) or plan.gradients_at_risk
         self._backward_at_risk |= at_risk
         in_my_range = self.active and self._thread == threading.get_ident()
-        if (at_risk or self.verify or not self.active) and not in_my_range:
-            if (node := layers.newest_node(task)) is not None:
-                with state.lock:
-                    self._cover(node, node + 1)
-                    apply_state()
-                return True
+        uncovered = (at_risk or self.verify or not self.active) and not in_my_range
+        if uncovered and (node := layers.newest_node(task)) is not None:
+            with state.lock:
+                self._cover(node, node + 1)
+                apply_state()
+            return True
         return plan.gradients_at_risk
 
     def count(self, plan: Plan) -> None:
-        self._counts[plan.call, plan] += 1
-        if self._counts[plan.call, plan] == 1:
+        key = plan.kind, plan.backend, plan.reason
+        self._taken.setdefault(key, plan)
+        self._counts[key] += 1
+        if self._counts[key] == 1:
             announce()
+
+    def _leave(self, plan: Plan) -> None:
+        key = plan.call.function, _why_left(plan)
+        if key not in self._left or _largest_bytes(plan) > _largest_bytes(self._left[key]):
+            self._left[key] = plan
 
     @property
     def reroutes(self) -> tuple[Reroute, ...]:
         """Each kind of call that did not go to torch."""
         merged: Counter[tuple[str, Plan]] = Counter()
-        for (call, plan), times in list(self._counts.items()):
-            merged[str(call), plan] += times
+        for key, times in list(self._counts.items()):
+            merged[str(self._taken[key].call), self._taken[key]] += times
         return tuple(Reroute(call, p.backend, p.rule, p.reason, times) for (call, p), times in merged.items())
 
     def summary(self) -> Summary:
+        left = sorted(self._left.copy().items(), key=lambda item: -_largest_bytes(item[1]))
         return Summary(
-            reroutes=self.reroutes, unchecked=tuple(self.ledger.unchecked.values()) if self.ledger else ()
+            reroutes=self.reroutes,
+            unchecked=tuple(self.ledger.unchecked.values()) if self.ledger else (),
+            left=tuple(LeftToTorch(*key, str(plan.call)) for key, plan in left),
         )
+
+
+def _largest_bytes(plan: Plan) -> int:
+    return max((spec.numel * ITEMSIZE.get(spec.dtype, 1) for _, spec in plan.call.tensors()), default=0)
+
+
+def _why_left(plan: Plan) -> str:
+    if plan.refusal:
+        return plan.refusal
+    if not stack_of(plan.device).has_gpu:
+        return "it runs on a CPU"
+    if _largest_bytes(plan) < getattr(plan.operation, "least_bytes", SMALL_BYTES):
+        return "it is too small to gain"
+    return "no native kernel is known to be faster on this kind of call"
 
 
 def guard(fast: bool = False, verify: bool = False) -> Guard:

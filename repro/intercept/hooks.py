@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 from torch._C._dynamo import eval_frame
 
 import repro.ops  # noqa: F401 (it fills the table)
-from repro.intercept import routing
+from repro.intercept import routing, shortcuts
 from repro.intercept.state import state
 from repro.runtime import native, signature
 from repro.runtime.bypass import bypass, is_bypassed
@@ -34,6 +34,7 @@ class _Installed:
         self.overloads: set[str] = set()
         self.scanned = (0, False)  # how many operators there were, and whether all were hooked
         self.scan_time = 0.0
+        self.fast = False  # whether the operators that only fast=True wants are hooked for it
         self.in_cpp = not native.refusal(torch.device("cpu"))
         self.registry: Any = native.load().Hooks() if self.in_cpp else {}
 
@@ -66,14 +67,22 @@ def update() -> None:
         nodes = [(each.start, each.stop) for each in state.guarded_backward]
         checking = bool(state.audits) or any(guard.verify for guard in state.guards)
         native.load().watch(_on_call, routing.on_large, state.watched, checking, overrides().limit - 1, nodes)
+    shortcuts.reset()
+    fast, for_speed = any(guard.fast for guard in state.guards), shortcuts.only_for_speed
     # Another thread may be inside a hook, which must then stay. Idle hooks only pass calls on.
     if _installed and (
-        _installed.table_size != len(operations) or (not wanted and threading.active_count() == 1)
+        _installed.table_size != len(operations)
+        or (fast > _installed.fast and _installed.overloads & for_speed.keys())  # an audit's hooks
+        or ((not wanted or _installed.fast > fast) and threading.active_count() == 1)
     ):
         _installed.remove()
         _installed = None
     if wanted:
         _installed = _installed or _Installed()
+        if fast > _installed.fast:
+            _installed.fast = True
+            for name in filter(_has_own_kernel, for_speed):
+                _installed.add(name, in_table=True)
         _scan(_installed, again=bool(state.audits))
 
 
@@ -109,16 +118,17 @@ def _has_own_kernel(overload: str) -> bool:
 
 
 def _on_call(overload: str, values: Any, original: Callable[[], Any]) -> tuple[Any, bool]:
-    answer = routing.on_call(overload, values, original)
+    answer = shortcuts.on_call(overload, values, original) or routing.on_call(overload, values, original)
     installed = _installed
-    if installed and (
-        (answer[1] and state.checking) or time.monotonic() - installed.scan_time > _RESCAN_SECONDS
+    if (
+        installed
+        and ((answer[1] and state.checking) or time.monotonic() - installed.scan_time > _RESCAN_SECONDS)
+        and state.lock.acquire(blocking=False)
     ):
-        if state.lock.acquire(blocking=False):
-            try:
-                _scan(installed)
-            finally:
-                state.lock.release()
+        try:
+            _scan(installed)
+        finally:
+            state.lock.release()
     return answer
 
 
@@ -138,7 +148,7 @@ def _python_hook(overload: str, in_table: bool) -> Callable[..., Any]:
         with torch._C.DisableTorchFunction():
             if not on_device or is_bypassed() or not (state.audits or state.guards_here()):
                 return original()
-            return _on_call(overload, bound.values(), original)[0]
+            return _on_call(overload, tuple(bound.values()), original)[0]
 
     return hook
 

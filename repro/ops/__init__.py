@@ -20,7 +20,10 @@ from repro.ops.conv.functions import (
 )
 from repro.ops.explanation import explain
 from repro.ops.matmul.functions import linear, matmul
+from repro.ops.norm.functions import group_norm, instance_norm
+from repro.ops.pad.functions import pad
 from repro.ops.permute import permute, transpose
+from repro.ops.resample.functions import interpolate
 from repro.ops.verification import verify
 from repro.records import Call
 from repro.runtime.labels import Cut
@@ -42,10 +45,14 @@ __all__ = [
     "conv_transpose3d",
     "decide",
     "explain",
+    "group_norm",
+    "instance_norm",
+    "interpolate",
     "linear",
     "matmul",
     "override",
     "overrides",
+    "pad",
     "permute",
     "register",
     "run",

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from repro.records.summary import Summary
 from repro.system.loaded import Stack
 from repro.system.timing import Timing
 
@@ -85,3 +86,36 @@ class Benchmark:
     rows: tuple[Row, ...]
     means: tuple[Mean, ...] = ()
     tier: str | None = None  # the family of kernels that was forced
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    """One way to run a model: "eager", "fast", "compiled" or "both"."""
+
+    timing: Timing
+    first_call: float  # milliseconds, with turning the guard on and compiling
+    peak_bytes: int | None  # GPU memory beyond the model and its inputs
+    difference: float  # from eager torch: the norm of the difference, over that of the result
+    error: float | None = None  # the same, from the model in float32
+    kernels: dict[str, float] = field(default_factory=dict)  # milliseconds in each, the longest first
+    summary: Summary | None = None  # the guard's, after the first call
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    name: str
+    step: str = ""  # what is timed, in words
+    runs: dict[str, ModelRun] = field(default_factory=dict)  # by way
+    problem: str = ""  # why the model, or one way, did not run
+
+    def speedup(self, way: str, over: str = "eager") -> float | None:
+        known = way in self.runs and over in self.runs
+        return self.runs[over].timing.median / self.runs[way].timing.median if known else None
+
+
+@dataclass(frozen=True)
+class ModelBenchmark:
+    FORMAT = "repro.model-benchmark"
+
+    stack: Stack
+    rows: tuple[ModelRow, ...]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+from repro.records.codec import OMIT_DEFAULT
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,18 @@ class Reroute:
     def __str__(self) -> str:
         cause = f"rule {self.rule}" if self.rule else "fast=True"
         return f"{self.times} × {self.call}\n    to {self.backend}, by {cause}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class LeftToTorch:
+    """Calls of one function that ``fast=True`` did not take, for one reason."""
+
+    function: str
+    reason: str
+    largest: str = field(compare=False)  # of those calls
+
+    def __str__(self) -> str:
+        return f"left to torch: {self.function}, since {self.reason}\n    the largest: {self.largest}"
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,8 @@ class Unchecked:
     large: bool  # it has a tensor that spans 2^31 elements
 
     def __str__(self) -> str:
-        return f"not checked{', although it is large' * self.large}, in {self.layer}: {self.call}\n    {self.reason}"
+        head = "not checked" + ", although it is large" * self.large
+        return f"{head}, in {self.layer}: {self.call}\n    {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -55,13 +70,16 @@ class Summary:
     checked: int | None = None  # kinds of call; None for a guard
     findings: tuple[Finding, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
+    left: tuple[LeftToTorch, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
     @classmethod
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
         times: Counter[Reroute] = Counter()
         checked, findings, unchecked = None, list[Finding](), list[Unchecked]()
+        left: list[LeftToTorch] = []
         for summary in summaries:
+            left += summary.left
             times.update({replace(each, times=0): each.times for each in summary.reroutes})
             checked = checked if summary.checked is None else (checked or 0) + summary.checked
             findings += summary.findings
@@ -71,6 +89,7 @@ class Summary:
             checked,
             tuple(dict.fromkeys(findings)),
             tuple(dict.fromkeys(unchecked)),
+            tuple(dict.fromkeys(left)),
         )
 
     def __str__(self) -> str:
@@ -86,4 +105,4 @@ class Summary:
         rest = [
             f"not checked: {name} ({kinds} of the kinds); {reason}" for (name, reason), kinds in small.items()
         ]
-        return "\n  ".join([head, *map(str, (*self.reroutes, *self.findings, *large)), *rest])
+        return "\n  ".join([head, *map(str, (*self.reroutes, *self.left, *self.findings, *large)), *rest])

@@ -4,8 +4,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import repro
 from repro import ops, records
-from repro.bench import floors, workloads
+from repro.bench import floors, layers, workloads
 from repro.cli.main import app
 from repro.records.benchmark import Benchmark
 from repro.system import timing
@@ -33,7 +34,7 @@ def test_own_shapes_are_checked_timed_and_saved(args, rows, device, tmp_path):
 
 
 def test_a_wrong_result_fails_the_run_and_has_no_gain(monkeypatch):
-    monkeypatch.setattr(ops, "run", lambda *args, run=ops.run, **kwargs: run(*args, **kwargs) + 1)
+    monkeypatch.setattr(ops, "matmul", lambda *args, run=ops.matmul, **kwargs: run(*args, **kwargs) + 1)
     run = bench("gemm", "--mnk", "8,8,8", "--dtype", "float32")
     assert run.exit_code == 1 and "WRONG" in run.stdout and "×" not in run.stdout
 
@@ -54,6 +55,9 @@ def test_a_row_that_is_too_large_is_refused_and_the_rest_run():
         (["gemm", "--mnk", "1,2"], "three sizes"),
         (["gemm", "--mnk", "0,2,2"], "is empty"),
         (["permute", "--shape", "2,3", "--dims", "0,0"], "once"),
+        (["layer", "--input", "2,3"], "4 or 5 sizes"),
+        (["layer", "--pass", "back"], "backward"),
+        (["layer", "--dtype", "int8"], "unknown dtype"),
     ],
 )
 def test_bad_arguments(args, words):
@@ -66,6 +70,24 @@ def test_floors_count_bytes_and_operations():
     assert floors.moved_bytes(rows["video"]) / 3.02e9 == pytest.approx(2.43, rel=0.01)
     assert floors.operations(rows["past-int32"]) / 790e9 == pytest.approx(34.1, rel=0.01)
     assert floors.operations(rows["unet-up"]) == 2 * (2 * 64**3) * 64 * 32 * 8
+
+
+@pytest.mark.native
+def test_layers_are_checked_and_timed(device, monkeypatch):
+    args = ["layer", "--input", "2,4,3,5,6", "--backend", "native", "--backend", "auto", "--json"]
+    monkeypatch.setattr(timing, "_SAMPLE_MS", 0.01)
+    run = bench(*args, "--skip", "normalize", "--skip", "instance-small", device=device)
+    assert run.exit_code == 0, run.output
+    rows = json.loads(run.stdout)["rows"]
+    assert len(rows) == 26 and all(row["ours"]["auto"]["exact"] and row["floor"] > 0 for row in rows)
+    monkeypatch.setattr(repro, "pad", lambda *args, pad_=repro.pad, **kwargs: pad_(*args, **kwargs).roll(1))
+    assert bench(*args, "--row", "pad-constant", device=device).exit_code == 1
+
+
+def test_a_norm_s_floor_reads_its_input_twice():
+    moved = {(row.name, row.group): row.moved_bytes() for row in layers.rows()}
+    assert moved["group-image", "forward"] == 3 * 2**30 and moved["group-image", "backward"] == 5 * 2**30
+    assert moved["trilinear", "backward"] == 9 * 2 * 32 * 96**3 and moved["cat", "forward"] == 2**30
 
 
 def test_variants_take_turns_and_slow_ones_get_fewer_samples():

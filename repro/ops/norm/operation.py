@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from repro.ops.norm import formulas
+from repro.ops.norm.native import NativeNorm
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.calls import HALF
 from repro.records.sketch import Sketch
@@ -86,7 +87,7 @@ class LayerNorm(_Norm):
         return {"normalized_shape": row, "weight": weight, "bias": weight, "mean": saved, "rstd": saved}
 
 
-class GroupNorm(_Norm):
+class GroupNorm(NativeNorm, _Norm):
     operators = ("aten::native_group_norm", "aten::native_group_norm_backward")
 
     def is_large(self, call: Call, flags: Flags, limit: int) -> bool:
@@ -131,7 +132,7 @@ def _is_training(task: Task) -> bool:
     return next((bool(task.args[key]) for key in ("training", "train", "update") if key in task.args), True)
 
 
-class BatchNorm(_Norm):
+class BatchNorm(NativeNorm, _Norm):
     operators = (
         *("aten::native_batch_norm", "aten::native_batch_norm_backward"),
         *("aten::_native_batch_norm_legit", "aten::_batch_norm_with_update", "aten::batch_norm_backward"),

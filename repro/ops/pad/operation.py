@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
+from repro.ops.pad.native import NativePad
 from repro.ops.spatial.operation import Spatial, input_shape, rank_of, with_backward
 from repro.ops.spatial.windows import Period, Windows
 from repro.records import Args
 from repro.records.sketch import Sketch
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import Operator
 from repro.runtime.split import Axes, Kernel
 
 
@@ -50,7 +50,7 @@ def _pairs(padding: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(padding[::2], padding[1::2], strict=True))[::-1]
 
 
-class Pad(Spatial):
+class Pad(NativePad, Spatial):
     operators = with_backward(
         *(f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3))
     )
@@ -68,7 +68,7 @@ class Pad(Spatial):
         return {"padding": tuple(draw.rng.choice((0, 1, 1, 2, 3)) for _ in range(2 * rank))}
 
 
-class ConstantPad(Operator):
+class ConstantPad(NativePad):
     operators = ("aten::constant_pad_nd",)
     safe = "it is a fill and a copy, which run on TensorIterator"
     share = 0.1

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from repro.ops.resample.filters import FLOAT32_POSITIONS, Filter
+from repro.ops.resample.native import SCALES, NativeResample
 from repro.ops.spatial.operation import Spatial, input_shape, is_backward, rank_of, with_backward
 from repro.records import Args, Call, Flags
 from repro.records.calls import HALF
@@ -19,14 +20,13 @@ from repro.runtime.rules import HALF_TERMS, Rule
 from repro.runtime.split import Kernel
 
 _ISSUES = "https://github.com/pytorch/pytorch/issues/"
-_SCALES = {1: ("scales",), 2: ("scales_h", "scales_w"), 3: ("scales_d", "scales_h", "scales_w")}
 
 
 def filters(task: Task, nudge: int = 0) -> list[Filter]:
     name, args, rank = task.name, task.args, rank_of(task.name)
     taps = 1 if "nearest" in name else 4 if "cubic" in name else 2
     kind = taps, taps > 1 or "exact" in name, "_aa" in name, bool(args.align_corners)
-    sides = zip(input_shape(args)[-rank:], args.output_size, _SCALES[rank], strict=True)
+    sides = zip(input_shape(args)[-rank:], args.output_size, SCALES[rank], strict=True)
     return [Filter(inputs, outputs, *kind, args.get(scale), nudge) for inputs, outputs, scale in sides]
 
 
@@ -44,7 +44,7 @@ def _sums_in_half(name: str, dtype: str, found: Sequence[Filter]) -> bool:
     return is_backward(name) and found[0].taps > 1 and dtype in HALF and terms >= HALF_TERMS[dtype]
 
 
-class Resample(Spatial):
+class Resample(NativeResample, Spatial):
     operators = with_backward(
         *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)),
         *("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
@@ -92,7 +92,7 @@ class Resample(Spatial):
     def forward_args(self, sketch: Sketch) -> Args:
         args = sketch.options
         scale, by_size = args.pop("scale"), args.pop("by_size")
-        scales = dict.fromkeys(_SCALES[rank_of(sketch.op)], None if by_size else scale)
+        scales = dict.fromkeys(SCALES[rank_of(sketch.op)], None if by_size else scale)
         return Args(output_size=tuple(int(size * scale) for size in sketch.sizes[2:]), **args, **scales)
 
 

@@ -1,0 +1,314 @@
+"""``repro.group_norm`` and ``repro.instance_norm``, and their operators. torch.compile traces this file.
+
+In the operators, 0 groups stands for instance norm, which torch runs as batch norm.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from repro.ops import bandwidth
+from repro.ops.norm import native as kernels
+from repro.ops.norm.native import wide
+from repro.records import Args, Call, TensorSpec
+from repro.runtime import native
+from repro.runtime.arguments import check_tensors, integer
+from repro.runtime.library import LIBRARY, define, is_plain, needs_grad
+from repro.runtime.operation import Task
+from repro.runtime.plan import decide, execute
+from repro.runtime.settings import check_backend, overrides
+
+_AUTOCAST = bandwidth.autocast_devices("group_norm", "instance_norm")
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """``torch.nn.functional.group_norm``, right at any size."""
+    check_backend(backend)
+    check_tensors(input=input)
+    input, weight, bias = bandwidth.autocast_to_float32(_AUTOCAST["group_norm"], input, weight, bias)
+    _check(input, weight=weight, bias=bias)
+    groups = integer("num_groups", num_groups)
+    if groups < 1 or input.shape[1] % groups:
+        raise ValueError(f"num_groups is {groups}; expected a divisor of the {input.shape[1]} channels")
+    if _goes_to_torch(input, groups, True, backend):
+        return bandwidth.call_torch(F.group_norm, input, groups, weight, bias, eps)
+    return _normalize(input, weight, bias, None, None, groups, float(eps), backend)[0]
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """``torch.nn.functional.instance_norm``, right at any size."""
+    check_backend(backend)
+    check_tensors(input=input)
+    if _goes_to_torch(input, 0, use_input_stats, backend):
+        rest = weight, bias, use_input_stats, momentum, eps
+        return bandwidth.call_torch(F.instance_norm, input, running_mean, running_var, *rest)
+    _check(input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not use_input_stats):
+        raise ValueError("expected both running_mean and running_var, or with use_input_stats neither")
+    if not use_input_stats:
+        return _normalize(input, weight, bias, running_mean, running_var, 0, float(eps), backend)[0]
+    count = math.prod(input.shape[2:])
+    if count == 1:
+        raise ValueError(f"input is {tuple(input.shape)}; expected more than 1 spatial element when training")
+    y, mean, rstd = _normalize(input, weight, bias, None, None, 0, float(eps), backend)
+    if running_mean is not None and running_var is not None:
+        variance = torch.where(rstd == 0, 0, rstd.pow(-2) - eps).clamp_min(0) * (count / (count - 1))
+        for running, new in ((running_mean, mean), (running_var, variance)):
+            running.detach().copy_((1 - momentum) * running.detach().to(new.dtype) + momentum * new.mean(0))
+    return y
+
+
+def _check(x: Tensor, **vectors: Tensor | None) -> None:
+    if x.dim() < 2:
+        raise ValueError(f"input is {tuple(x.shape)}; expected (batch, channels, ...)")
+    if not x.is_floating_point():
+        raise TypeError(f"input is {x.dtype}; expected a floating-point dtype")
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_tensors(**{name: vector})
+            if vector.shape != x.shape[1:2]:
+                raise ValueError(
+                    f"{name} is {tuple(vector.shape)}; expected ({x.shape[1]},), one for a channel"
+                )
+            if vector.device != x.device:
+                raise ValueError(f"{name} is on {vector.device}; expected {x.device}, like input")
+            if vector.dtype not in (x.dtype, wide(x.dtype)):
+                raise TypeError(f"{name} is {vector.dtype}; expected {x.dtype}, like input")
+
+
+def _goes_to_torch(x: Tensor, groups: int, training: bool, backend: str) -> bool:
+    if bandwidth.wants_torch(backend) or x.numel() == 0:
+        return True
+    return (
+        backend == "auto"
+        and is_plain(x)
+        and x.dim() > 1
+        and _backend(x, groups, training, backend) == "torch"
+    )
+
+
+def _backend(x: Tensor, groups: int, training: bool, asked: str) -> str:
+    return _decided(x.shape, x.dtype, x.device, groups, training, overrides()) if asked == "auto" else asked
+
+
+@functools.lru_cache(4096)
+def _decided(
+    shape: Any, dtype: torch.dtype, device: torch.device, groups: int, training: bool, _: Any
+) -> str:
+    """For both passes, whose tensors are alike."""
+    name = str(dtype).removeprefix("torch.")
+    x = TensorSpec.dense(_torch_shape(shape, groups, training), name)
+    running = None if training else TensorSpec.dense(shape[1:2], name)
+    task = _task(x, None, None, running, running, groups, 1e-5)
+    return decide(Call.of(task.name, **task.args), device).backend
+
+
+def _torch_shape(shape: Sequence[int], groups: int, training: bool) -> tuple[int, ...]:
+    return (1, shape[0] * shape[1], *shape[2:]) if training and not groups else tuple(shape)
+
+
+def _sizes(x: Any, groups: int) -> Args:
+    return Args(N=x.shape[0], C=x.shape[1], HxW=math.prod(x.shape[2:]), group=groups)
+
+
+def _task(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float) -> Task:
+    args = Args(input=x, weight=weight, bias=bias)
+    if groups:
+        return Task("aten.native_group_norm", args.but(**_sizes(x, groups), eps=eps))
+    running = Args(running_mean=mean, running_var=variance, training=mean is None, momentum=0.0)
+    return Task("aten.native_batch_norm", args.but(**running, eps=eps))
+
+
+def _channels_last(x: Tensor, groups: int, backend: str) -> bool:
+    """torch's choice of layout, but for "native" on a GPU, which keeps the input's."""
+    return (backend == "native" if x.is_cuda else groups > 0) and bandwidth.is_channels_last(x)
+
+
+def _for_torch(x: Tensor, groups: int, training: bool, *vectors: Tensor | None) -> list[Any]:
+    """The input and the vectors as torch's operator takes them. It keeps statistics in the weight's dtype."""
+    shape = _torch_shape(x.shape, groups, training)
+    dtype = x.dtype if groups and x.is_cuda else wide(x.dtype)
+    vectors = (x.new_ones(x.shape[1]) if vectors[0] is None else vectors[0], *vectors[1:])
+    repeated = [v if v is None else v.to(dtype).repeat(shape[1] // x.shape[1]) for v in vectors]
+    return [bandwidth.laid_out(x, _channels_last(x, groups, "torch")).view(shape), *repeated]
+
+
+def _blanks(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float, backend: str
+) -> tuple[Tensor, ...]:
+    shape = (x.shape[0] if mean is None else 1, groups or x.shape[1])
+    statistics = [x.new_empty(shape, dtype=wide(x.dtype)) for _ in range(2)]
+    return bandwidth.empty(x, x.shape, _channels_last(x, groups, backend)), *statistics
+
+
+def _forward(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float, backend: str
+) -> tuple[Tensor, ...]:
+    """The result, and each group's mean and rstd. A given mean and variance stand for the input's own."""
+    training, last = mean is None, _channels_last(x, groups, backend)
+    chosen = _backend(x, groups, training, backend)
+    if chosen == "native":
+        native.require(x, "norm")
+        running = (None, None) if training else (mean.contiguous(), variance.contiguous())
+        y, *saved = kernels.forward(
+            _task(x, weight, bias, *running, 0, eps).args,
+            (groups or x.shape[1]) * training,
+            bandwidth.empty(x, x.shape, last),
+            wide(x.dtype),
+        )
+    else:
+        y, *saved = execute(
+            _task(*_for_torch(x, groups, training, weight, bias, mean, variance), groups, eps), chosen
+        )
+        y = bandwidth.laid_out(y.view(x.shape), last)
+        if not training:
+            saved = [mean.clone(), (variance.to(wide(x.dtype)) + eps).rsqrt()]
+    return y, *(each.to(wide(x.dtype)).reshape(-1, groups or x.shape[1]) for each in saved)
+
+
+def _gradient_blanks(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    sums = [x.new_empty(x.shape[1], dtype=wide(x.dtype)) for _ in range(2)]
+    return bandwidth.empty(x, x.shape, bandwidth.is_channels_last(x)), *sums
+
+
+def _backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Any,
+    mean: Tensor,
+    rstd: Tensor,
+    groups: int,
+    training: bool,
+    backend: str,
+) -> tuple[Tensor, ...]:
+    """The gradients of the input, the weight and the bias."""
+    chosen = _backend(x, groups, training, backend)
+    if chosen == "native":
+        args = Args(grad_output=grad, input=x, weight=weight, mean=mean, rstd=rstd, train=training)
+        return kernels.backward(args, (groups or x.shape[1]) * training, _gradient_blanks(grad, x))
+    dense, weight = _for_torch(x, groups, training, weight)
+    grad = bandwidth.laid_out(grad, _channels_last(x, groups, "torch")).view(dense.shape)
+    mean, rstd = mean.to(weight.dtype), rstd.to(weight.dtype)
+    args = Args(grad_output=grad, input=dense, weight=weight, output_mask=[True] * 3)
+    if groups:
+        task = Task("aten.native_group_norm_backward", args.but(mean=mean, rstd=rstd, **_sizes(x, groups)))
+    else:
+        mean, rstd = mean.flatten(), rstd.flatten()
+        running = (None, None) if training else (mean, rstd.pow(-2))
+        args |= {
+            "running_mean": running[0],
+            "running_var": running[1],
+            "save_mean": mean,
+            "save_invstd": rstd,
+        }
+        task = Task("aten.native_batch_norm_backward", args.but(train=training, eps=0.0))
+    grad_x, *sums = execute(task, chosen)
+    grad_x = bandwidth.laid_out(grad_x.view(x.shape), bandwidth.is_channels_last(x))
+    return grad_x, *(each.view(-1, x.shape[1]).sum(0, dtype=wide(x.dtype)) for each in sums)
+
+
+def _backward_by_formula(
+    grad: Tensor, x: Tensor, weight: Any, mean: Tensor, rstd: Tensor, groups: int, training: bool, eps: float
+) -> tuple[Tensor, ...]:
+    """The same in plain arithmetic, which autograd can differentiate again."""
+    (batch, channels), dtype = x.shape[:2], wide(x.dtype)
+    rows, grad = (
+        x.to(dtype).reshape(batch, groups or channels, -1),
+        grad.to(dtype).reshape(batch, channels, -1),
+    )
+    centred = rows - (rows.mean(2, True) if training else mean[..., None])
+    scale = (centred.square().mean(2, True) + eps).rsqrt() if training else rstd[..., None]
+    normal = centred * scale
+    inner = (grad if weight is None else grad * weight[:, None]).reshape(rows.shape)
+    if training:
+        inner = inner - inner.mean(2, True) - normal * (inner * normal).mean(2, True)
+    grad_x = (inner * scale).reshape(x.shape).to(x.dtype)
+    return grad_x, (grad * normal.reshape(grad.shape)).sum((0, 2)), grad.sum((0, 2))
+
+
+_operator = define(
+    "norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, int groups, float eps, "
+    "str backend) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _blanks,
+)
+_gradient_operator = define(
+    "norm_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor mean, Tensor rstd, int groups, "
+    "bool training, str backend) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    _gradient_blanks,
+)
+
+
+class _Norm(torch.autograd.Function):
+    """The operator's gradient, which needs two of its results, in the form that ``torch.func`` takes."""
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return _operator(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        x, weight, _, mean, _, groups, ctx.eps, ctx.backend = inputs
+        ctx.mark_non_differentiable(*output[1:])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, *output[1:])
+        ctx.options = groups, mean is None
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
+        if grad is None:
+            return (None,) * 8
+        args = (grad, *ctx.saved_tensors, *ctx.options)
+        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+            found = _backward_by_formula(*args, ctx.eps)
+        else:
+            found = _gradient_operator(*args, ctx.backend)
+        return *(x if wanted else None for x, wanted in zip(found, ctx.needs_input_grad, strict=False)), *[
+            None
+        ] * 5
+
+    @staticmethod
+    def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        samples = [
+            _normalize(*(x if dim is None else x.select(dim, i) for x, dim in zip(args, dims, strict=True)))
+            for i in range(info.batch_size)
+        ]
+        return tuple(torch.stack(each) for each in zip(*samples, strict=True)), (0, 0, 0)
+
+
+torch.library.register_autograd("repro::norm", _Norm.backward, setup_context=_Norm.setup_context, lib=LIBRARY)
+torch.library.register_vmap("repro::norm", _Norm.vmap, lib=LIBRARY)
+
+
+def _normalize(*args: Any) -> tuple[Tensor, ...]:
+    if is_plain(*args[:5]) and not needs_grad(*args[:3]):
+        return _forward(*args)
+    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+    return _Norm.apply(*args) if transformed else _operator(*args)  # type: ignore[no-any-return]

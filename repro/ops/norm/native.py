@@ -1,0 +1,134 @@
+"""Group and batch norm on the kernels of csrc/norm. Instance norm arrives as batch norm of one sample."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.ops.bandwidth import MB, NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
+from repro.records import Args, Call
+from repro.records.calls import HALF
+from repro.runtime import native
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan
+
+_FORWARD = ("aten.native_group_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm")
+_BACKWARD = tuple(f"{name}_backward" for name in _FORWARD)
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which the kernels add."""
+    return dtype if dtype is torch.float64 else torch.float32
+
+
+def _stored(x: Tensor | None) -> Tensor | None:
+    return x if x is None else x.contiguous()
+
+
+def forward(args: Args, groups: int, out: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """``out``, and the mean and rstd in ``dtype``. With no groups it is batch norm."""
+    x = args.input
+    shape = (x.shape[0], groups) if groups else (x.shape[1],)
+    mean, rstd = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
+    vectors = _stored(args.weight), _stored(args.bias), args.running_mean, args.running_var
+    native.operator("norm", x.device)(
+        x, groups, *vectors, args.get("training", True), args.momentum or 0.0, args.eps, out, mean, rstd
+    )
+    return out, mean, rstd
+
+
+def backward(args: Args, groups: int, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """Writes those that are given of the gradients of the input, the weight and the bias."""
+    vectors = _stored(args.weight), None, _stored(args.mean), _stored(args.rstd)
+    native.operator("norm_backward", args.input.device)(
+        args.grad_output, args.input, groups, *vectors, args.get("train", True), *gradients
+    )
+    return tuple(gradients)
+
+
+def _like_input(task: Task) -> Tensor:
+    """In the layout that torch gives this operator's result."""
+    x = task.args.input
+    if "group" in task.name:
+        return empty(x, x.shape, x.is_cpu and is_channels_last(x))
+    if "cudnn" in task.name:
+        return empty(x, x.shape, is_channels_last(x))
+    return (
+        torch.empty_like(x) if x.is_cuda else empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
+    )
+
+
+class NativeNorm(MemoryBound):
+    kernel = "norm"
+    least_bytes = 8 * MB
+
+    def refusal(self, call: Call) -> str | None:
+        x, args = call.input, call.args
+        if call.op not in (*_FORWARD, *_BACKWARD):
+            return "there is no native kernel for this operator"
+        if not holds_floats(x) or len(x.shape) < 2:
+            return NOT_FLOATS
+        if call.grad_output and (call.grad_output.shape, call.grad_output.dtype) != (x.shape, x.dtype):
+            return "the gradient is not of the input's shape and dtype"
+        batch, channels, *extents = x.shape
+        grouped = "group" in call.op
+        if grouped and ((args.N, args.C, args.HxW) != (batch, channels, math.prod(extents))):
+            return "the input is not (N, C, ...)"
+        if grouped and (args.group < 1 or channels % args.group):
+            return "the groups do not divide the channels"
+        dtypes = (x.dtype, "float32") if x.dtype in HALF and not grouped else (x.dtype,)
+        training = args.get("training", args.get("train", True))
+        for name, spec in call.tensors():
+            if name in ("input", "grad_output", "reserveSpace") or (name.startswith("save") and not training):
+                continue
+            size = batch * args.group if name in ("mean", "rstd") else channels
+            if spec.numel != size or spec.dtype not in dtypes or ("running" in name and spec.span != size):
+                return f"{name} is not {size} contiguous values in {' or '.join(dtypes)}"
+        running = [args.running_mean, args.running_var]
+        if not all(running) and (any(running) or not training):
+            return "a running statistic is missing"
+        if (
+            call.op in _BACKWARD[1:]
+            and training
+            and not (args.save_mean and (args.save_invstd or args.save_var))
+        ):
+            return "a saved statistic is missing"
+        return None
+
+    def slow_kind(self, call: Call) -> str | None:
+        if "group" in call.op:
+            return "a large group norm"
+        return "a large batch or instance norm" if "batch" in call.op else None
+
+    def run(self, task: Task, plan: Plan) -> Any:
+        args, x = task.args, task.args.input
+        if "cudnn" in task.name:
+            args = args.but(
+                momentum=args.exponential_average_factor, eps=args.epsilon, save_invstd=args.save_var
+            )
+        if task.name in _BACKWARD:
+            return self._gradients(task, args)
+        if args.group:
+            return forward(args, args.group, _like_input(task), x.dtype)
+        vector = args.running_mean if args.weight is None else args.weight
+        dtype = wide(x.dtype) if x.is_cuda else (x if vector is None else vector).dtype
+        y, *saved = forward(args, 0, _like_input(task), dtype)
+        if not args.training and (x.is_cpu or "cudnn" in task.name):
+            saved = [each.new_empty(0) for each in saved]
+        return (y, *saved, x.new_empty(0, dtype=torch.uint8)) if "cudnn" in task.name else (y, *saved)
+
+    def _gradients(self, task: Task, args: Args) -> Any:
+        x = args.input
+        if args.train is False:
+            rstd = (args.running_var.to(wide(x.dtype)) + args.eps).rsqrt_()
+            args = args.but(mean=args.running_mean, rstd=rstd)
+        elif not args.group:
+            args = args.but(mean=args.save_mean, rstd=args.save_invstd)
+        first, *others = args.output_mask or (True,) * 3
+        like = x if args.weight is None else args.weight
+        sums = [like.new_empty(x.shape[1]) if wanted else None for wanted in others]
+        return backward(args, args.group or 0, [_like_input(task) if first else None, *sums])

@@ -1,0 +1,94 @@
+"""Constant, replicate and reflect padding, and their gradients, on the native kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from repro.ops.bandwidth import NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
+from repro.records import Call
+from repro.runtime import native
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan
+
+OPERATORS = {"constant": "constant_pad_nd", "replicate": "replication_pad{}d", "reflect": "reflection_pad{}d"}
+
+
+def mode_of(name: str) -> str:
+    return "constant" if "constant" in name else "replicate" if "replication" in name else "reflect"
+
+
+def padded_shape(shape: Sequence[int], pads: Sequence[int], sign: int = 1) -> list[int]:
+    """The first pair is for the last dimension. A ``sign`` of -1 takes the padding off."""
+    sizes = list(shape)
+    for pair in range(len(pads) // 2):
+        sizes[-1 - pair] = sizes[-1 - pair] + sign * (pads[2 * pair] + pads[2 * pair + 1])
+    return sizes
+
+
+def problem(shape: Sequence[int], pads: Sequence[int], mode: str) -> str | None:
+    """What was expected, if a tensor of this shape cannot be padded so."""
+    pairs = len(pads) // 2
+    if len(pads) % 2 or pairs > len(shape):
+        return f"at most {len(shape)} pairs of integers"
+    if mode != "constant" and not (1 <= pairs <= 3 and 1 <= len(shape) - pairs <= 2):
+        return f"1 to 3 pairs that leave 1 or 2 dimensions unpadded, with mode {mode!r}"
+    for pair in range(pairs):
+        size, front, back = shape[-1 - pair], pads[2 * pair], pads[2 * pair + 1]
+        if mode == "constant" and size + min(front, 0) + min(back, 0) < 0:
+            return "to cut off no more than there is"
+        if mode != "constant" and min(size, size + front + back) < 1:
+            return f"no empty dimension among the padded ones, with mode {mode!r}"
+        if mode == "reflect" and max(front, back) >= size:
+            return "a reflection to be shorter than its dimension"
+    return None
+
+
+def keeps_channels_last(x: Any, pads: Sequence[int], mode: str, on_cpu: bool) -> bool:
+    """Whether torch's result is channels-last. Its GPU kernels replicate and reflect into contiguous ones."""
+    batched = len(x.shape) == len(pads) // 2 + 2
+    return (mode == "constant" or (on_cpu and batched)) and is_channels_last(x)
+
+
+def _pads(args: Any) -> Sequence[int]:
+    return args.get("pad", args.padding)  # type: ignore[no-any-return]
+
+
+class NativePad(MemoryBound):
+    kernel = "pad"
+
+    def refusal(self, call: Call) -> str | None:
+        x, pads, mode, value = call.input, _pads(call.args), mode_of(call.op), call.args.value or 0
+        if not holds_floats(x):
+            return NOT_FLOATS
+        if mode != "constant" and f"pad{len(pads) // 2}d" not in call.op:
+            return "the padding does not fit the operator"
+        if expected := problem(x.shape, pads, mode):
+            return f"it expected {expected}"
+        if len(x.shape) > 9 or 0 in (shape := tuple(padded_shape(x.shape, pads))):
+            return "it has over 9 dimensions, or an empty result"
+        if call.grad_output and (call.grad_output.shape, call.grad_output.dtype) != (shape, x.dtype):
+            return "the gradient is not of the result's shape and dtype"
+        if isinstance(value, str) or torch.finfo(getattr(torch, x.dtype)).max < abs(value) < math.inf:
+            return "the dtype cannot hold the value"
+        return None
+
+    def slow_kind(self, call: Call) -> str | None:
+        return "a large padding" if any(_pads(call.args)) else None
+
+    def run(self, task: Task, plan: Plan) -> Any:
+        x, grad, pads, mode = task.args.input, task.args.grad_output, _pads(task.args), mode_of(task.name)
+        last = keeps_channels_last(x, pads, mode, x.is_cpu)
+        if grad is not None:
+            native.operator("pad_backward", x.device)(grad, pads, mode, grad_x := empty(x, x.shape, last))
+            return grad_x
+        shape = padded_shape(x.shape, pads)
+        if mode == "constant" and max(pads, default=0) <= 0:  # torch clones a view
+            out = torch.empty_like(x.as_strided(shape, x.stride()))
+        else:
+            out = empty(x, shape, last)
+        native.operator("pad", x.device)(x, pads, mode, float(task.args.value or 0), out)
+        return out

@@ -1,0 +1,221 @@
+"""What fast=True takes of the calls that only move memory. Here small tensors count as large ones."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import repro
+from repro import ops
+from repro.intercept import hooks
+from repro.ops import wide_attention
+from repro.ops.bandwidth import MemoryBound
+from repro.runtime.operation import operations
+from tests.csrc.views import FLOATS, any_layout, randn
+from tests.intercept.conftest import GPU
+
+pytestmark = pytest.mark.native
+
+
+@pytest.fixture(autouse=True)
+def _all_are_large(monkeypatch):
+    for operation in operations:
+        if isinstance(operation, MemoryBound):
+            monkeypatch.setattr(operation, "least_bytes", 256)
+    with ops.override(stack=GPU):
+        yield
+
+
+def taken(guard):
+    assert all(each.backend == "native" and each.rule is None for each in guard.reroutes)
+    return {each.call.partition(" ")[0] for each in guard.reroutes}
+
+
+def assert_like(got, expected, **tolerances):
+    torch.testing.assert_close(got, expected, **tolerances)
+    assert [x.stride() for x in got] == [x.stride() for x in expected]
+
+
+LAYERS = {
+    "group_norm": lambda: nn.GroupNorm(4, 8),
+    "instance_norm": lambda: nn.InstanceNorm3d(8, affine=True, track_running_stats=True),
+    "instance_norm-bare": lambda: nn.InstanceNorm3d(8),
+    "batch_norm": lambda: nn.BatchNorm3d(8),
+    "batch_norm-eval": lambda: nn.BatchNorm3d(8).eval(),
+    "constant_pad": lambda: nn.ConstantPad3d((1, 2, -1, 1, 2, 0), 0.5),
+    "replication_pad": lambda: nn.ReplicationPad3d((1, 1, 1, 1, 2, 0)),
+    "reflection_pad": lambda: nn.ReflectionPad3d(2),
+    "upsample_nearest": lambda: nn.Upsample(scale_factor=(1, 2, 2)),
+    "upsample_nearest_exact": lambda: nn.Upsample(scale_factor=2, mode="nearest-exact"),
+    "upsample_trilinear": lambda: nn.Upsample((4, 9, 11), mode="trilinear"),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("layout", ["first", "last", "sliced"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_layer_trains_as_in_torch(device, name, layout, dtype):
+    """cuDNN's batch norm takes float16 beside float32 parameters, and torch's own takes the rest."""
+    layer = LAYERS[name]().to(
+        device, torch.float32 if dtype is torch.float16 and "group" not in name else dtype
+    )
+    for tensor in layer.state_dict().values():
+        tensor.copy_(torch.rand(tensor.shape) + 0.5)
+    x = randn([2, 8, 3, 5, 6], dtype, device, layout).requires_grad_()
+
+    def forward(layer):
+        y = layer(x)
+        grad = torch.empty_like(y).copy_((torch.arange(y.numel()) % 7 - 3).view(y.shape) / 4)
+        return lambda: [y, *layer.buffers(), *torch.autograd.grad(y, [x, *layer.parameters()], grad)]
+
+    expected = forward(copy.deepcopy(layer))()
+    with repro.guard(fast=True) as guard:
+        got, later = forward(copy.deepcopy(layer))(), forward(layer)
+    gap = 1e-4 if dtype is torch.float32 else 16 * torch.finfo(dtype).eps
+    assert_like(got, expected, rtol=gap, atol=gap)
+    assert_like(later(), expected, rtol=gap, atol=gap)  # torch's backward pass, from our statistics
+    word = name.partition("-")[0].replace("instance", "batch")
+    assert len([each for each in taken(guard) if word in each]) == 1 + (word != "constant_pad")
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+def test_images_keep_torch_s_layouts(device, layout):
+    x = randn([2, 8, 5, 6], torch.float32, device, layout).requires_grad_()
+
+    def results():
+        ys = [F.pad(x, (1, 2, 2, 0), mode) for mode in ("constant", "replicate", "reflect")]
+        ys += [
+            F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear")
+        ]
+        ys += [F.pad(x, (-1, 0)), F.pad(x, (1,) * 6, "replicate"), F.group_norm(x, 2), F.normalize(x)]
+        return [*ys, *(torch.autograd.grad(y, x, y.detach().sin())[0] for y in ys)]
+
+    expected = results()
+    with repro.guard(fast=True) as guard:
+        assert_like(results(), expected, rtol=1e-4, atol=1e-4)
+    assert {"linalg_vector_norm", "reflection_pad2d_backward", "upsample_bilinear2d"} <= taken(guard)
+
+
+def test_copies_and_arithmetic_give_torch_s_bits_and_strides(device):
+    rng = random.Random(0)
+
+    def draw(shape, layout, broadcasts=False):
+        if broadcasts and rng.random() < 0.5:
+            shape = [rng.choice([1, n]) for n in shape[rng.randrange(len(shape)) :]]
+        return randn(shape, rng.choice([dtype, dtype, rng.choice(FLOATS)]), device, any_layout(rng, layout))
+
+    calls = []
+    for _ in range(60):
+        shape = [rng.choice([1, 2]), rng.choice([1, 3, 40]), *rng.choices([1, 2, 5], k=rng.randint(0, 2)), 36]
+        dtype, layout, op = rng.choice(FLOATS), any_layout(rng), rng.choice(["add", "sub", "mul", "div"])
+        a, b, dim = draw(shape, layout), draw(shape, rng.choice([layout, "last"]), True), rng.randrange(-2, 2)
+        calls += [
+            lambda a=a, b=b, op=op: getattr(torch, op)(a, b),
+            lambda a=a, b=b, op=op: getattr(torch, op)(b, a),
+            lambda a=a, b=b, op=op: getattr(a.clone(), f"{op}_")(b),
+            lambda a=a, b=b: torch.empty_like(a).copy_(b),
+            lambda a=a, b=b, dim=dim: torch.cat([a, b.expand_as(a), a.narrow(dim, 0, 1)], dim),
+        ]
+    expected = [call() for call in calls]
+    with repro.guard(fast=True) as guard:
+        got = [call() for call in calls]
+    assert_like(got, expected, rtol=0, atol=0)
+    assert {"add.Tensor", "mul_.Tensor", "div.Tensor", "sub.Tensor", "copy_", "cat"} <= taken(guard)
+
+
+def test_rare_operands_and_bad_calls_behave_as_in_torch(device):
+    x, row = torch.randn(8, 64, device=device), torch.randn(64, device=device)
+    calls = [
+        lambda: torch.empty_like(x).copy_(torch._neg_view(x.double())),
+        lambda: torch.empty(8, 64).copy_(x.half()),
+        lambda: x.add(row, alpha=3) * torch.tensor(2.0) / 3,
+        lambda: x.long() + row,
+        lambda: torch.cat([x, x.new_empty(0), x.half()]),
+        lambda: (x.norm(dim=0), x.norm(3, dim=0), x.norm(), x.half().norm(dim=1, dtype=torch.float32)),
+        lambda: x + row[:5],
+        lambda: row.clone().add_(x),
+        lambda: row.expand(8, 64).mul_(row.clone()),
+        lambda: row.expand(8, 64).copy_(x.half()),
+        lambda: x[1:].add_(x[:-1].view(64, 7).T),
+        lambda: torch.cat([x, x[:, :40]]),
+        lambda: F.pad(x, (64, 0), "reflect"),
+        lambda: F.pad(x.half(), (1, 1), value=1e9),
+        lambda: F.group_norm(x, 2, row.double()),
+    ]
+
+    def outcome(call):
+        try:
+            return call()
+        except RuntimeError as error:
+            return str(error)
+
+    for call in calls:
+        before = x.clone()
+        expected = outcome(call)
+        x.copy_(before)
+        with repro.guard(fast=True):
+            got = outcome(call)
+        assert got == expected if isinstance(expected, str) else not torch.testing.assert_close(got, expected)
+
+
+def test_only_fast_hooks_arithmetic_and_checks_still_see_it():
+    x, row = torch.randn(8, 64), torch.randn(64)
+    with repro.guard() as plain:
+        assert "aten::mul.Tensor" not in hooks._installed.overloads
+        F.group_norm(x * row, 2)
+    assert not plain.reroutes and not plain.summary().left
+    with repro.audit() as audit, repro.guard(fast=True) as guard:
+        x * row
+    assert taken(guard) == {"mul.Tensor"} and audit.ok and audit.checked == 1
+
+
+def test_the_summary_says_what_was_left_and_why():
+    x = torch.randn(2, 4, 8, 8)
+    with repro.guard(fast=True) as guard:
+        for _ in range(3):
+            F.group_norm(x, 2)
+        F.group_norm(x[:, :, 0, :2].contiguous(), 2)
+        x.add(x[0], alpha=2)
+    summary = guard.summary()
+    assert [each.times for each in summary.reroutes] == [3]
+    left = {each.function: each.reason for each in summary.left}
+    assert left == {"add.Tensor": "alpha is not 1", "native_group_norm": "it is too small to gain"}
+    assert "left to torch: add.Tensor, since alpha is not 1" in str(summary)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_wide_attention_in_chunks(device, dtype, monkeypatch):
+    monkeypatch.setattr(wide_attention, "_MOST_SCORES", 1)
+    monkeypatch.setattr(wide_attention, "_FEWEST_SCORES", 1)
+    q, k, v = (3 * torch.randn(2, 200, 2, 3, 264, device=device)).to(dtype).permute(3, 0, 2, 1, 4)
+    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.03)
+    if device == "cpu":
+        wide_attention.attend(q[1, 1], k[1, 1], v[1, 1], 0.03, got := torch.empty_like(q[1, 1]))
+        assert (got - exact[1, 1]).norm() < torch.finfo(dtype).eps * exact[1, 1].norm()
+        return
+    expected = F.scaled_dot_product_attention(q, k, v, scale=0.03)
+    with repro.guard(fast=True) as guard:
+        got = F.scaled_dot_product_attention(q, k, v, scale=0.03)
+    assert taken(guard) == {"_scaled_dot_product_efficient_attention"} and got.stride() == expected.stride()
+    assert (got - exact).norm() < 1.5 * (expected - exact).norm()
+
+
+def test_compiled_code_folds_padding_and_takes_group_statistics(device):
+    from torch._inductor.utils import run_and_get_code
+
+    norm, conv = nn.GroupNorm(2, 4).to(device), nn.Conv3d(4, 4, 3).to(device)
+
+    def block(x):
+        y = conv(F.pad(F.silu(norm(x)), (1, 1, 1, 2, 2, 0)))
+        seen = F.pad(x, (1,) * 6)
+        return y, conv(seen), seen, conv(F.pad(x, (1,) * 6, value=1.0))
+
+    x = torch.randn(2, 4, 3, 6, 8, device=device)
+    x[0] = 5  # no variance at all
+    with torch.no_grad(), repro.guard(fast=True), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        got, (code,) = run_and_get_code(torch.compile(block, fullgraph=True), x)
+        assert_like(got, block(x), rtol=1e-4, atol=1e-4)
+    assert "group_statistics.default(" in code and code.count("padding=(0, 1, 1)") == 1
