@@ -62,7 +62,7 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         if (plan := _plans.get(key)) is None:
             return None
         with bypass():
-            result = operation.run(Task(plan.call.op, args), plan)
+            result = operation.launch(Task(plan.call.op, args), plan)
     for guard in state.guards:
         guard.count(plan)
     return result, False

@@ -37,7 +37,7 @@ class MemoryBound(Operator):
         """The kind of this call, in words, if torch is far from a copy's speed on it."""
         raise NotImplementedError
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         raise NotImplementedError
 
     def size_in_bytes(self, call: Call) -> int:
@@ -57,7 +57,7 @@ class MemoryBound(Operator):
             plan.prepared["refusal"] = self._refusal(plan.call)
         if plan.prepared["refusal"]:
             raise Declined(plan.prepared["refusal"])
-        return self.run(task, plan)
+        return self.launch(task, plan)
 
     def _refusal(self, call: Call) -> str | None:
         return "it writes to out=" if signature.of(call.op).outs else self.refusal(call)

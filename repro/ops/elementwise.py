@@ -146,7 +146,7 @@ class Copy(_OnlyForSpeed):
             kind = "operands in different layouts" if _row(out, source) == 1 and 1 in source.strides else None
         return kind and f"a large copy with {kind}"
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         out, source = task.args.input, task.args.src
         if out.is_neg() or source.is_neg() or torch._C._is_alias_of(out, source):
             return self.by_torch(task)
@@ -179,7 +179,7 @@ class Arithmetic(_OnlyForSpeed):
         kind = out and _slow_layout(out, call.input, call.args.other)
         return kind and f"large arithmetic with {kind}"
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         a, b, prepared = task.args.input, task.args.other, plan.prepared
         if "result" not in prepared:
             spec, other = self._result(plan.call), plan.call.args.other
@@ -223,7 +223,7 @@ class Cat(_OnlyForSpeed):
             return None
         return "a large cat of a few tensors"
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         parts, dim = task.args.tensors, task.args.dim
         if any(part.device != plan.device for part in parts):
             return self.by_torch(task)
@@ -265,7 +265,7 @@ class VectorNorm(_OnlyForSpeed):
     def slow_kind(self, call: Call) -> str | None:
         return "a large vector norm" if _is_dense(call.input) and len(call.args.dim or ()) == 1 else None
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         x, (dim,) = task.args.input, task.args.dim
         shape = list(x.shape)
         del shape[dim]

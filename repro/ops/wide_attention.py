@@ -63,7 +63,7 @@ class WideAttention(MemoryBound):
     def slow_kind(self, call: Call) -> str | None:
         return "attention with a wide head" if call.args.query.shape[-1] > _WIDEST_FUSED else None
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         query, key, value, scale = (task.args[name] for name in ("query", "key", "value", "scale"))
         batch, heads, queries, depth = query.shape
         out = query.new_empty(batch, queries, heads, value.shape[3]).transpose(1, 2)

@@ -104,7 +104,7 @@ class NativeNorm(MemoryBound):
             return "a large group norm"
         return "a large batch or instance norm" if "batch" in call.op else None
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         args, x = task.args, task.args.input
         if "cudnn" in task.name:
             args = args.but(

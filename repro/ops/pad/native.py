@@ -79,7 +79,7 @@ class NativePad(MemoryBound):
     def slow_kind(self, call: Call) -> str | None:
         return "a large padding" if any(_pads(call.args)) else None
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         x, grad, pads, mode = task.args.input, task.args.grad_output, _pads(task.args), mode_of(task.name)
         last = keeps_channels_last(x, pads, mode, x.is_cpu)
         if grad is not None:

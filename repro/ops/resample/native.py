@@ -83,7 +83,7 @@ class NativeResample(MemoryBound):
         small, resized = _shapes(call.args)
         return "a large upsampling" if math.prod(resized) > math.prod(small) else None
 
-    def run(self, task: Task, plan: Plan) -> Any:
+    def launch(self, task: Task, plan: Plan) -> Any:
         small, resized = _shapes(task.args)
         source, shape = (
             (task.args.grad_output, small) if task.args.input is None else (task.args.input, resized)
