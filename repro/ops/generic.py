@@ -32,8 +32,8 @@ _ELEMENTWISE = {f"{name}_backward" for name in _LOSSES} | _names(
     "hardswish hardsigmoid hardtanh hardshrink softshrink softplus mish threshold log_sigmoid_forward "
     "gelu_backward elu_backward leaky_relu_backward hardswish_backward hardsigmoid_backward "
     "hardshrink_backward softshrink_backward softplus_backward mish_backward log_sigmoid_backward "
-    "hardtanh_backward _prelu_kernel _prelu_kernel_backward _masked_scale native_dropout native_dropout_backward "
-    "normal uniform bernoulli random exponential geometric cauchy log_normal"
+    "hardtanh_backward _prelu_kernel _prelu_kernel_backward _masked_scale native_dropout "
+    "native_dropout_backward normal uniform bernoulli random exponential geometric cauchy log_normal"
 )
 _REDUCTIONS = _names(
     "sum nansum mean prod std var std_mean var_mean norm linalg_vector_norm amax amin aminmax max min "

@@ -189,9 +189,9 @@ class Operator(Operation):
         if (small := self.miniature(self.without_outs(task))) is not None:
             models = self._on_slabs(task, small, ())
         return [
-            None
-            if blank is None or like is None
-            else torch.empty_permuted(blank.shape, _order(like, blank), dtype=like.dtype, device=device)
+            torch.empty_permuted(blank.shape, _order(like, blank), dtype=like.dtype, device=device)
+            if isinstance(blank, Tensor) and like is not None
+            else (None if like is None else blank)
             for blank, like in zip(blanks, models, strict=False)
         ]
 

@@ -26,9 +26,10 @@ CLOSE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.bfloat16: 4e-2, torch.f
 
 
 @pytest.fixture(params=range(int(os.environ.get("REPRO_SEEDS", 2))))
-def rng(request):
+def rng(request, device):
     torch.manual_seed(request.param)
-    yield random.Random(request.param)
+    with torch.device(device):
+        yield random.Random(request.param)
     state.warned.clear()
     state.guarded_backward = ()
 
@@ -106,7 +107,8 @@ def attention_inputs(rng, masked, grouped=True, dtype=None):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-def test_attention(rng, masked):
+@pytest.mark.parametrize("device", ["cpu"])
+def test_attention_on_a_cpu(rng, masked):
     options = {"is_causal": rng.random() < 0.5, "scale": rng.choice([None, 0.3]), "enable_gqa": True}
 
     def attend(q, k, v, mask):
@@ -125,6 +127,32 @@ def plain_attention(q, k, v, mask, shift):
     return aten._safe_softmax(scores, -1) @ v, scores.logsumexp(-1).nan_to_num(0, 0, 0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize("mask", ["none", "causal", "given", "causal and given"])
+@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
+def test_attention_on_a_gpu(rng, backend, mask):
+    if ("given" in mask and backend == "FLASH") or ("and" in mask and backend == "CUDNN"):
+        pytest.skip("this kernel takes no such mask")
+    dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * (backend == "EFFICIENT")])
+    q, k, v, bias = attention_inputs(rng, "given" in mask, backend != "EFFICIENT", dtype)
+    causal, count = "causal" in mask, 3 + (backend == "EFFICIENT" and "given" in mask)
+    if causal:  # flash takes only a square, and kernels differ on a query that sees no key
+        q, k, v = (x[:, :, : min(q.shape[2], k.shape[2])].repeat(1, 1, 2, 1) for x in (q, k, v))
+        bias = None if bias is None else q.new_empty(q.shape[2], q.shape[2]).normal_()
+
+    def attend(q, k, v, bias):
+        if q.dtype is torch.float64:
+            return plain_attention(q, k, v, bias, 0 if causal else None)[0]
+        if causal and bias is not None:
+            return fused("efficient", causal)(q, k, v, bias)
+        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+            grouped = q.shape[1] > k.shape[1]
+            return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
+
+    assert_split(with_gradients(attend, count), q, k, v, bias, calls=2, limit=max(q.numel(), k.numel()))
+
+
 @pytest.fixture
 def simulated_gpu_kernels():
     """Stand-ins on the CPU for the three CUDA operators, which insist on what their source insists on."""
@@ -138,7 +166,7 @@ def simulated_gpu_kernels():
         def kernel(*positional, **keywords):
             args = own.bind(positional, keywords)
             q, k, v, mask = (args.get(each) for each in ("query", "key", "value", "attn_bias"))
-            results = operation.allocate(Task("", args), operation.on_meta(Task(f"aten.{name}", args)))
+            results = operation.allocate(task := Task(f"aten.{name}", args), operation.on_meta(task))
             if mask is not None and "efficient" in name:
                 assert mask.shape[:2] == q.shape[:2] and mask.stride(-1) == 1 and mask.data_ptr() % 16 == 0
                 assert not any(step % 8 for step in mask.stride()[:-1])
@@ -321,26 +349,27 @@ DRAWN = [
     for each in operations
     if type(each).__module__.rpartition(".")[2] in MODULES
     for like in each.signatures
-    if "attention" not in like or "cpu" in like
 ]
 
 
 @pytest.mark.parametrize(("operation", "like"), DRAWN, ids=[like for _, like in DRAWN])
-def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, like, monkeypatch):
+def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, like, device, monkeypatch):
+    if "attention" in like and ("cpu" in like) != (device == "cpu"):
+        pytest.skip("this operator is for the other device")
     for seed in range(2):
         if seed:  # on slices
             monkeypatch.setattr(slices, "SMALL", 4)
-        sketch = operation.draw(Guide().draw(random.Random(f"{like} {seed}")), like, False)
+        sketch = operation.draw(Guide().draw(random.Random(f"{like} {seed}")), like, device == "cuda")
         sketch = type(sketch)(**vars(sketch) | {"sizes": tuple(n % 7 + 2 for n in sketch.sizes)})
         call = operation.build(sketch)
         assert operation.accepts(call) and operation.cost(call, True) > 0 and operation.measures(call)
-        task = Task(call.op, operation.inputs(call, torch.device("cpu"), seed, {}))
+        task = Task(call.op, operation.inputs(call, torch.device(device), seed, {}))
         before = operation.snapshot(task)
         outputs = operation.outputs(task, operation.by_torch(task))
         try:
             assert operation.check(before, outputs).ok, call
         except repro.oracle.CannotCheck as error:
-            assert "own kernel" in str(error)
+            assert "own kernel" in str(error) and device == "cpu"
             pytest.skip(f"on a CPU, {error}")
         if outputs[0].numel():
             outputs[0][(-1,) * outputs[0].dim()] += 100
