@@ -21,11 +21,11 @@ from repro.intercept.state import cannot_cover, state
 from repro.records import Flags
 from repro.runtime import signature
 from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Operation, by_overload, operation_for
+from repro.runtime.operation import Operation, by_overload, operation_for, operations
 from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 
-_REVISION = 3  # of this pass, for Inductor's cache
+_REVISION = 4  # of this pass, for Inductor's cache
 _library = torch.library.Library("repro", "FRAGMENT")
 
 
@@ -96,6 +96,10 @@ class GuardPass(CustomGraphModulePass):
             self.earlier(module)
         if _is_fast():
             fusion.fuse(module.graph)
+        tensors = [x for x in map(_value, module.graph.nodes) if isinstance(x, Tensor)]
+        if any(stack_of(device).has_gpu for device in {x.device for x in tensors}):
+            for operation in operations:
+                operation.mend_graph(module.graph)
         for node in module.graph.nodes:
             values = fx.node.map_arg((node.args, node.kwargs), _value)
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""

@@ -94,6 +94,9 @@ class Operation:
         """Whether torch's kernel is known to be right at any size, so the plain guard need not see it."""
         return False
 
+    def mend_graph(self, graph: torch.fx.Graph) -> None:
+        """Correct a GPU's graph, where torch.compile has written this operation with other operators."""
+
     # Planning. These are pure functions of a description.
 
     def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:

@@ -145,6 +145,32 @@ def test_a_large_call_that_nobody_vouches_for_is_named(small_limit, any_hooks):
         torch.histc(torch.ones(5000))
 
 
+@pytest.mark.parametrize("form", ["_int_mm.out", "mm.dtype_out", "_scaled_mm", "_grouped_mm"])
+def test_a_large_product_of_another_dtype_is_named(small_limit, device, form):
+    if device == "cpu" and form != "_int_mm.out":
+        pytest.skip("the CPU lacks this kernel, or makes it of plain products")
+    a, b = torch.ones(32, 8192, device=device), torch.ones(16, 8192, device=device).t()
+    out, one, fp8 = torch.empty(32, 16, device=device), a.new_ones(()), torch.float8_e4m3fn
+    calls = {
+        "_int_mm.out": lambda: torch._int_mm(a.char(), b.char(), out=out.int()),
+        "mm.dtype_out": lambda: torch.mm(a.half(), b.half(), out_dtype=out.dtype, out=out),
+        "_scaled_mm": lambda: torch._scaled_mm(a.to(fp8), b.to(fp8), one, one, out_dtype=out.dtype),
+        "_grouped_mm": lambda: torch._grouped_mm(a.bfloat16()[None], b.bfloat16()[None]),
+    }
+    with repro.guard(), pytest.warns(CoverageWarning, match=form.partition(".")[0]):
+        assert (calls[form]() == 8192).all()
+
+
+@pytest.mark.slow
+def test_inductors_cpp_wrapper_does_not_call_past_the_guard(small_limit, device):
+    conv = torch.nn.Conv2d(4, 4, 3, device=device)
+    x, a = torch.randn(2, 4, 40, 40, device=device), torch.ones(8, 5000, device=device)
+    with repro.guard() as guard:
+        torch.compile(conv, options={"cpp_wrapper": True})(x).sum().backward()
+        torch.compile(lambda a: a @ a.t(), dynamic=True, options={"cpp_wrapper": True})(a)
+    assert {each.call.split()[0] for each in guard.reroutes} == {"conv2d", "weight", "matmul"}
+
+
 def test_a_users_own_compile_pass_does_not_displace_ours(small_limit):
     seen = []
     options = {"post_grad_custom_pre_pass": seen.append, "fx_graph_cache": False}
@@ -184,6 +210,15 @@ def test_positions_past_what_float32_holds(pretend_gpu, device):
         y = F.interpolate(x, scale_factor=2, mode="linear")[0, 0]
     assert rules(guard) == {"resample-positions"}
     assert torch.equal(y[1:-3].view(-1, 4), y.new_tensor([0.25, 0.75, 0.75, 0.25]).expand(2**21 + 1, 4))
+
+
+def test_compiled_positions_past_what_float32_holds(pretend_gpu, device):
+    x = (torch.arange(2**22 + 4, device=device) % 2).float()[None, None].requires_grad_()
+    with repro.guard():
+        y = torch.compile(torch.nn.Upsample(scale_factor=2, mode="linear"))(x)
+        (grad,) = torch.autograd.grad(y, x, y.detach())
+    assert y[0, 0, -5:].tolist() == [0.75, 0.25, 0.25, 0.75, 1]
+    assert torch.equal(grad[0, 0, -6:-2], grad[0, 0, 2:6])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
