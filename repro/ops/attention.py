@@ -15,18 +15,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from repro.ops.wide_attention import LSE_ALIGNMENT, WideAttention
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.sketch import Sketch
 from repro.runtime import signature
 from repro.runtime.operation import Declined, Draw, Task, register
-from repro.runtime.operator import Operator
 from repro.runtime.rules import Rule, Window
 from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
 
 _FLASH, _EFFICIENT, _CUDNN = (f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn"))
 _CPU = f"{_FLASH}_for_cpu"
 _GRID = 65535  # batches or heads in one launch
-_LSE_ALIGNMENT = 32  # of the efficient kernel's rows of logsumexp, in elements
 _MASK_ALIGNMENT = 16  # of a mask's rows, in elements
 
 # The query's heads are viewed as (head, group): a group of them shares one head of the keys.
@@ -179,7 +178,7 @@ class _Attention:
             given, mask = self.args[self.mask_name], flat.pop("mask")
             flat[self.mask_name] = _aligned(mask if given.dim() == 4 and given.shape[1] > 1 else mask[:, :1])
         if self.backward:
-            spare = -length(block.queries) % _LSE_ALIGNMENT * (_EFFICIENT in self.name)
+            spare = -length(block.queries) % LSE_ALIGNMENT * (_EFFICIENT in self.name)
             rows = pad(flat["logsumexp"], (0, spare), value=math.inf).contiguous()
             flat["logsumexp"] = rows if self.args.logsumexp.dim() == 3 else rows[..., None]
         sizes = {"max_q": length(block.queries), "max_k": length(block.keys)}
@@ -265,7 +264,7 @@ def _defined(task: Task, outputs: Sequence[Any]) -> list[Any]:
     return [outputs[0], _unpadded(outputs[1], task.args.query.shape[2]) if wanted else None]
 
 
-class Attention(Operator):
+class Attention(WideAttention):
     operators = tuple(
         f"aten::{name}{way}" for name in (_FLASH, _EFFICIENT, _CUDNN, _CPU) for way in ("", "_backward")
     )
@@ -381,7 +380,7 @@ class Attention(Operator):
             steps = TensorSpec.dense((batch, heads, queries, keys + -keys % _MASK_ALIGNMENT), "").strides
             steps = steps if options.mask == "full" else (0, 0, *steps[2:])
             mask = TensorSpec((batch, heads, queries, keys), steps, sketch.dtype)
-        rows = (batch, heads, queries + -queries % _LSE_ALIGNMENT * (_EFFICIENT in name))
+        rows = (batch, heads, queries + -queries % LSE_ALIGNMENT * (_EFFICIENT in name))
         state = TensorSpec.dense((2,), "uint64") if _FLASH in name else TensorSpec.dense((), "int64")
         args = Args(grad_output=query, query=query, key=key, value=key, out=query, scale=options.scale)
         args |= {

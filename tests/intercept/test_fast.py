@@ -1,6 +1,7 @@
 """What fast=True takes of the calls that only move memory. Here small tensors count as large ones."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -13,6 +14,7 @@ from repro import ops
 from repro.intercept import hooks
 from repro.ops import wide_attention
 from repro.ops.bandwidth import MemoryBound
+from repro.records import Args
 from repro.runtime.operation import operations
 from tests.csrc.views import FLOATS, any_layout, randn
 from tests.intercept.conftest import GPU
@@ -187,20 +189,36 @@ def test_the_summary_says_what_was_left_and_why():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_wide_attention_in_chunks(device, dtype, monkeypatch):
-    monkeypatch.setattr(wide_attention, "_MOST_SCORES", 1)
-    monkeypatch.setattr(wide_attention, "_FEWEST_SCORES", 1)
-    q, k, v = (3 * torch.randn(2, 200, 2, 3, 264, device=device)).to(dtype).permute(3, 0, 2, 1, 4)
-    exact = F.scaled_dot_product_attention(q.double(), k.double(), v.double(), scale=0.03)
+@pytest.mark.parametrize("masked", [False, True])
+def test_wide_attention_in_blocks(device, dtype, masked, monkeypatch):
+    """A CPU has no efficient kernel to take the place of, so there one head is called directly."""
+    monkeypatch.setattr(wide_attention, "_BLOCK", 64)
+    monkeypatch.setattr(wide_attention, "_SHORTEST", 1)
+    *inputs, grad = (3 * torch.randn(2, 203, 2, 4, 264, device=device)).to(dtype).permute(3, 0, 2, 1, 4)
+    mask = torch.randn(203, 208, device=device).to(dtype)[:, :203] if masked else None
+    if masked:
+        mask[:50, :130] = mask[7] = mask[60, 1:] = -math.inf
+
+    def both_passes(dtype):
+        leaves = [x.to(dtype).detach().requires_grad_() for x in inputs]
+        y = F.scaled_dot_product_attention(*leaves, mask.to(dtype) if masked else None, scale=0.03)
+        return [y, *torch.autograd.grad(y, leaves, grad.to(dtype))]
+
+    exact = both_passes(torch.float64)
     if device == "cpu":
-        wide_attention.attend(q[1, 1], k[1, 1], v[1, 1], 0.03, got := torch.empty_like(q[1, 1]))
-        assert (got - exact[1, 1]).norm() < torch.finfo(dtype).eps * exact[1, 1].norm()
-        return
-    expected = F.scaled_dot_product_attention(q, k, v, scale=0.03)
-    with repro.guard(fast=True) as guard:
-        got = F.scaled_dot_product_attention(q, k, v, scale=0.03)
-    assert taken(guard) == {"_scaled_dot_product_efficient_attention"} and got.stride() == expected.stride()
-    assert (got - exact).norm() < 1.5 * (expected - exact).norm()
+        head = Args(
+            zip(("query", "key", "value", "grad_output"), (x[1, 1] for x in (*inputs, grad)), strict=True)
+        )
+        head = head.but(attn_bias=mask, scale=0.03, out=torch.empty_like(head.query))
+        got = [head.out, *wide_attention.gradients(head.but(logsumexp=wide_attention.attend(head, head.out)))]
+        exact = [x[1, 1] for x in exact]
+    else:
+        with repro.guard(fast=True) as guard:
+            got = both_passes(dtype)
+        assert len([each for each in taken(guard) if "efficient_attention" in each]) == 2
+        assert [x.stride() for x in got] == [x.stride() for x in both_passes(dtype)]
+    for x, y in zip(got, exact, strict=True):
+        assert (x - y).norm() < torch.finfo(dtype).eps * y.norm()
 
 
 def test_compiled_code_folds_padding_and_takes_group_statistics(device):
