@@ -8,7 +8,7 @@ from typing import Any
 from repro.cases import script
 from repro.cases.target import Target
 from repro.process.child import Child, Ending, Environment, Reply
-from repro.records import Case, PencilSetup, Result, Setup, Status, Trial, Verdict
+from repro.records import Case, Op, PencilSetup, Result, Setup, Status, Trial, Verdict
 from repro.system.loaded import Stack
 
 TIMEOUT = 120.0  # seconds for one trial
@@ -67,6 +67,8 @@ def run_trial(
     if isinstance(setup, PencilSetup):
         reply = child.call("repro.cases.narrowed:run", setup, timeout, timeout=2 * timeout)
         return reply.value[0] if reply.ok else failure(reply)
+    if not isinstance(setup.call.op, Op):  # its check imports this, which takes seconds
+        child.share("torch._dynamo")
     reply = child.call("repro.cases.trial:run", setup, device, target, timeout=timeout, **options)
     return reply.value if reply.ok else failure(reply)
 
@@ -81,7 +83,7 @@ def obstacle(case: Case, stack: Stack, device: str, target: Target = TORCH) -> s
         options = f"--op {case.function}" + f" --reference {case.reference}" * bool(case.reference)
         return f"a case file never runs code; name the function yourself: repro check FILE {options}"
     if device.startswith("cuda") and not stack.has_gpu:
-        return f"needs a GPU: {stack.gpu_error}"
+        return f"needs a GPU: {stack.gpu_error}" + "; `--device cpu` runs it here" * case.any_device
     if not device.startswith(case.device) and target == TORCH and not case.any_device:
         return f"it is a fault of torch on {case.device}, and the device is {device}"
     return None

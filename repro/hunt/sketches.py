@@ -36,7 +36,7 @@ def operations_like(like: str, tensors: int = 0) -> list[Operation]:
 
 
 def call_of(sketch: Sketch) -> Call:
-    return operation_of(sketch).build(sketch)
+    return operation_of(sketch).build(with_real_values(sketch, False))
 
 
 def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:

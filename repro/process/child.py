@@ -73,6 +73,7 @@ class Child:
     def __init__(self, environment: Environment | None = None, preload: Sequence[str] = ()) -> None:
         self.environment = environment or Environment()
         self._preload = preload
+        self._shared: set[str] = set()
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._worker: tuple[int, Connection] | None = None
 
@@ -131,6 +132,10 @@ class Child:
                 start_new_session=True,
             )
 
+    def share(self, module: str) -> None:
+        """Preload one more module for later workers, once a job has shown that each would import it."""
+        self._shared.add(module)
+
     def renew(self) -> None:
         """End the worker and all that it started. The next job gets a fresh CUDA context."""
         if self._worker is not None:
@@ -172,7 +177,7 @@ class Child:
             self.start()
             ours, theirs = Pipe()
             with theirs, contextlib.suppress(OSError):
-                socket.send_fds(self._control, [b"w"], [theirs.fileno()])
+                socket.send_fds(self._control, [json.dumps(sorted(self._shared)).encode()], [theirs.fileno()])
             if (pid := self._read_supervisor(_START_SECONDS)) is None:
                 ours.close()
                 raise OSError(self._why_no_worker())

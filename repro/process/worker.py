@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
+import importlib
+import json
 import os
 import pickle
 import pkgutil
@@ -45,7 +48,11 @@ def supervise(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     control = socket.socket(fileno=descriptor)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and gigabytes each
-    while received := socket.recv_fds(control, 1, 1)[1]:
+    while (request := socket.recv_fds(control, 4096, 1))[1]:
+        modules, received = json.loads(request[0]), request[1]
+        with contextlib.suppress(Exception):  # the job that needs the module will report the error
+            for module in modules:
+                importlib.import_module(module)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # numpy's idle threads survive a fork
             pid = os.fork()
