@@ -1,14 +1,15 @@
-"""Random arguments for the functions of torch.nn.functional."""
+"""Random arguments for the functions in ``FUNCTIONS``."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from repro.records.functions import FUNCTIONS, tensor_names
+from repro.records.functions import ARITHMETIC, FUNCTIONS, POINTWISE, tensor_names
 from repro.records.sketch import Sketch
 from repro.runtime.operation import Draw
 
 _YES_OR_NO = {False: 1, True: 1}
+_LONG_ROWS = (511, 768, 1024, 1025, 2049, 4096, 4097, 8193, 16385, 50257)
 
 
 def options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
@@ -16,7 +17,11 @@ def options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
     rng, chosen = draw.rng, dict[str, Any]()
     rank = int(name[-2]) + 2 if "pool" in name else draw.pick("rank", {3: 2, 4: 4, 5: 2})
     leaves = {tensor_names(name)[0]: 2.0}
-    if "softmax" in name:
+    if name in POINTWISE:
+        rank = draw.pick("rank", {1: 2, 2: 2, 3: 1, 4: 2, 5: 1})
+        if name in ARITHMETIC:
+            chosen["broadcast"] = draw.pick("broadcast", {"none": 3, "rows": 1, "columns": 1})
+    elif "softmax" in name or name in ("cat", "vector_norm"):
         rank = draw.pick("rank", {1: 1, 2: 4, 3: 2, 4: 2})
         chosen["dim"] = -1 if draw.pick("last", _YES_OR_NO) else rng.randrange(rank)
     elif name.endswith("_norm"):
@@ -58,8 +63,16 @@ def options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
     return rank, chosen | ({"gradient": gradient} if gradient else {})
 
 
+def with_long_rows(name: str, sizes: tuple[int, ...], chosen: dict[str, Any], draw: Draw) -> tuple[int, ...]:
+    """A kernel that holds a row in one block often fails on a longer one. Attention gets long sequences."""
+    attention = "attention" in name
+    long = (2, 3) if attention else (chosen.get("dim", -1) % len(sizes),)
+    lengths = _LONG_ROWS[:5] if attention else _LONG_ROWS
+    return tuple(draw.rng.choice(lengths) if at in long else min(size, 3) for at, size in enumerate(sizes))
+
+
 def arguments(name: str, sketch: Sketch) -> dict[str, Any]:
-    """The sizes are the first tensor's, but for a group norm's channels in a group, and attention's B, H, L, S."""
+    """The sizes are the first tensor's. A group norm's channels are per group; attention has B, H, L, S."""
     sizes, chosen = list(sketch.sizes), sketch.options
     args = {each: value for each, value in chosen.items() if each in (*FUNCTIONS[name], "gradient")}
     if "attention" in name:
@@ -77,6 +90,10 @@ def arguments(name: str, sketch: Sketch) -> dict[str, Any]:
     if chosen.affine:
         scale = sketch.tensor(sizes[-1 if "normalized_shape" in FUNCTIONS[name] else 1])
         args |= {each: scale for each in ("weight", "bias") if each in FUNCTIONS[name]}
+    if chosen.broadcast in ("rows", "columns"):
+        args["other"] = sketch.tensor(*(sizes[-1:] if chosen.broadcast == "rows" else (*sizes[:-1], 1)))
+    elif "other" in FUNCTIONS[name]:
+        args["other"] = sketch.tensor(*sizes)
     if chosen.by_size:
         args |= {"size": tuple(int(size * chosen.scale_factor) for size in sizes[2:]), "scale_factor": None}
     return args | {"input": sketch.laid_out(sketch.tensor(*sizes))}

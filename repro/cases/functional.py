@@ -1,4 +1,4 @@
-"""A function of torch.nn.functional as an operation, for hunts of users' kernels and for hand-written cases.
+"""One of torch's functions as an operation, for hunts of users' kernels and for hand-written cases.
 
 These are not in the table, since the guard never sees them: it sees the operators that they are made of.
 """
@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pkgutil
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -21,11 +21,11 @@ from repro.cases import draws
 from repro.ops import verify
 from repro.oracle import Check, inputs
 from repro.records import Args, Call, TensorSpec
-from repro.records.functions import ANY_FUNCTION, FUNCTION, FUNCTIONS, function_call
+from repro.records.functions import ANY_FUNCTION, FUNCTIONS, MODULES, POINTWISE, function_call, op_named
 from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, Sketch
 from repro.runtime import native, signature, slices
 from repro.runtime.labels import Cut
-from repro.runtime.operation import Draw, Task, by_overload
+from repro.runtime.operation import Declined, Draw, Task, by_overload
 from repro.runtime.operator import Operator, small_sizes
 from repro.runtime.plan import execute
 from repro.runtime.split import Axes, Box, Kernel, length
@@ -38,13 +38,18 @@ class Function(Operator):
     """Its reference is torch's own function in float64 on the CPU, where the table has no better one."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.names, self.signatures = name, (FUNCTION + name,), (name,)
+        self.name, self.names, self.signatures = name, (op_named(name),), (name,)
 
     def function_of(self, call: Call) -> tuple[str, str]:
-        return "torch.nn.functional", self.name
+        return MODULES.get(self.name, "torch.nn.functional"), self.name
+
+    @property
+    def _function(self) -> Any:
+        return pkgutil.resolve_name(f"{MODULES.get(self.name, 'torch.nn.functional')}:{self.name}")
 
     def arguments_like(self, task: Task, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
-        return [task.args.get(name, default) for name, default in FUNCTIONS[self.name].items()], {}
+        values = [task.args.get(name, default) for name, default in FUNCTIONS[self.name].items()]
+        return [values[:2], values[2]] if self.name == "cat" else values, {}
 
     def gradient_of(self, task: Task) -> str | None:
         return task.args.gradient  # type: ignore[no-any-return]
@@ -59,14 +64,17 @@ class Function(Operator):
         args, leaf = task.args, task.args.gradient
         args = args.but(**{leaf: args[leaf].detach().requires_grad_()}) if leaf else args
         with torch.enable_grad():
-            result = getattr(F, self.name)(*self.arguments_like(Task(task.name, args), self.name)[0])
+            result = self._function(*self.arguments_like(Task(task.name, args), self.name)[0])
             return torch.autograd.grad(result, args[leaf], args.grad_output)[0] if leaf else result
 
     reference = by_torch
 
     def by_backend(self, task: Task, backend: str) -> Any:
-        with _OnBackend(backend):
-            return self.by_torch(task)
+        with _OnBackend(backend) as mode:
+            result = self.by_torch(task)
+        if not mode.used and backend != "auto":
+            raise Declined(f"the {backend} backend has no part in {self.name}")
+        return result
 
     def on_meta(self, task: Task) -> list[Any]:
         if leaf := task.args.gradient:
@@ -106,7 +114,9 @@ class Function(Operator):
     def free_dimensions(self, args: Args) -> list[int]:
         """Those of the first tensor along which the function treats each slice by itself."""
         rank, name = len(_first(args).shape), self.name
-        if "softmax" in name:
+        if name in POINTWISE:
+            return list(range(rank))
+        if "softmax" in name or name in ("cat", "vector_norm"):
             return [dim for dim in range(rank) if dim != args.dim % rank]
         if name in ("layer_norm", "rms_norm"):
             return list(
@@ -151,7 +161,7 @@ class Function(Operator):
     def check(self, task: Task, outputs: Sequence[Any]) -> Check:
         if not task.args.gradient:
             with contextlib.suppress(ValueError):
-                return verify(getattr(F, self.name), outputs[0], *self.arguments_like(task, self.name)[0])
+                return verify(self._function, outputs[0], *self.arguments_like(task, self.name)[0])
         return slices.check(self, task, outputs)
 
     # Hunting.
@@ -160,7 +170,10 @@ class Function(Operator):
         dtype = draw.pick("dtype", GPU_DTYPES if gpu else CPU_DTYPES)
         layout = draw.pick("layout", {"contiguous": 6, "channels-last": 2, "gaps": 1, "odd offset": 1})
         rank, options = self._draw_options(draw)
-        return Sketch(self.names[0], dtype, small_sizes(draw, rank), layout).with_options(**options)
+        sizes = small_sizes(draw, rank)
+        if draw.pick("long rows", {False: 3, True: 1}):
+            sizes = draws.with_long_rows(self.name, sizes, options, draw)
+        return Sketch(self.names[0], dtype, sizes, layout).with_options(**options)
 
     def _draw_options(self, draw: Draw) -> tuple[int, dict[str, Any]]:
         return draws.options(self.name, draw)
@@ -172,6 +185,8 @@ class Function(Operator):
         return self._result_size(call) is not None
 
     def _result_size(self, call: Call) -> int | None:
+        if call.args.query:  # on meta tensors, attention is slow
+            return int(call.args.query.numel)
         try:
             return self._forward_on_meta(call.args).numel()
         except _INVALID:
@@ -187,19 +202,15 @@ class Function(Operator):
     def cost(self, call: Call, gpu: bool) -> float:
         """The gradient of a weight is a sum over the whole input, which the check must repeat."""
         args = call.args
-        return (
-            call.work
-            * (args.key.shape[-2] if args.key else 1)
-            * (1e4 if args.gradient in ("weight", "bias") and gpu else 1)
-        )
+        work = args.query.numel * max(args.key.shape[-2], 4) if args.query else call.work
+        return float(work * (1e4 if args.gradient in ("weight", "bias") and gpu else 1))
 
 
 class AnyFunction(Function):
     """Takes ``count`` tensors of one shape. Only the user's own reference can judge it."""
 
     def __init__(self, count: int = 1) -> None:
-        super().__init__(ANY_FUNCTION.removeprefix(FUNCTION))
-        self._count = count
+        self.name, self.names, self.signatures, self._count = "any", (ANY_FUNCTION,), ("any",), count
 
     def arguments_like(self, task: Task, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
         return [x for name, x in task.args.items() if name.startswith("input")], {}
@@ -238,17 +249,23 @@ class _OnBackend(TorchDispatchMode):
 
     def __init__(self, backend: str) -> None:
         super().__init__()
-        self._backend = backend
+        self._backend, self.used = backend, False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         overload, kwargs = func.name(), kwargs or {}
         operation = by_overload.get(overload)
         described = operation and operation.describe(overload, signature.of(overload).bind(args, kwargs))
-        if not described or described.finish or not operation or not operation.rules:
+        if not described or described.finish or not operation:
             return func(*args, **kwargs)
-        parts = tuple(task and execute(task, self._backend) for task in described.tasks)
+        try:
+            parts = tuple(task and execute(task, self._backend) for task in described.tasks)
+        except Declined:
+            if operation.rules:
+                raise
+            return func(*args, **kwargs)  # a step on the way, such as the sum of two gradients
+        self.used = True
         return parts if len(parts) > 1 else parts[0]
 
 
-BY_OP: dict[str, Function] = {FUNCTION + name: Function(name) for name in FUNCTIONS}
+BY_OP: dict[str, Function] = {op_named(name): Function(name) for name in FUNCTIONS}
 BY_OP[ANY_FUNCTION] = AnyFunction()

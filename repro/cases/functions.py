@@ -12,14 +12,12 @@ from typing import Any
 import torch
 
 import repro.ops  # noqa: F401 (it fills the table)
-from repro.cases import functional, instruments
+from repro.cases import functional
 from repro.cases.references import Referenced
 from repro.cases.target import Target
 from repro.records import Args, Call
 from repro.runtime.operation import Operation, Task, operation_for
-from repro.runtime.operator import tensors_of
 from repro.runtime.plan import execute
-from repro.runtime.slices import SMALL
 
 Compute = Callable[[Args], Any]
 
@@ -35,7 +33,7 @@ def resolve(name: str) -> Callable[..., Any]:
 
 
 def operation_of(op: str) -> Operation:
-    """One of the table, or a function of torch.nn.functional."""
+    """One of the table, or one of torch's functions."""
     return functional.BY_OP.get(op) or operation_for(op)
 
 
@@ -54,34 +52,12 @@ def _like(call: Call, target: Target) -> str:
 def computation(call: Call, target: Target) -> Compute:
     operation = operation_of(call.op)
     if target.function:
-        return _fairly(through(resolve(target.function), call, _like(call, target)), call, target)
+        return through(resolve(target.function), call, _like(call, target))
     if target.backend in ("torch", "guard"):  # not past the hooks: a guard that is on must see the call
         return lambda args: operation.by_torch(Task(call.op, args))
     if isinstance(operation, functional.Function):
         return lambda args: operation.by_backend(Task(call.op, args), target.backend)
     return lambda args: execute(Task(call.op, args), target.backend)
-
-
-def _fairly(compute: Compute, call: Call, target: Target) -> Compute:
-    """An error is no fault of the user's function where torch, or the user's reference, raises one too."""
-    other = through(resolve(target.reference), call, _like(call, target)) if target.reference else None
-
-    def checked(args: Args) -> Any:
-        try:
-            return compute(args)
-        except Exception as error:
-            tensors = tensors_of(args)
-            if not tensors or max(x.numel() for x in tensors) > SMALL:
-                raise
-            instruments.synchronize(tensors[0].device)  # an illegal access stays one
-            try:
-                (other or computation(call, Target()))(args)
-            except Exception:
-                whose = "its reference" if other else "torch"
-                raise NotImplementedError(f"{whose} refuses this call too: {error}") from error
-            raise
-
-    return checked
 
 
 def spelled(operation: Operation, task: Task, like: str) -> tuple[Sequence[Any], dict[str, Any]]:

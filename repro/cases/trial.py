@@ -10,6 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,7 @@ import repro
 from repro.cases import instruments
 from repro.cases.functions import Compute, computation, judge_of, operation_of
 from repro.cases.target import Target
-from repro.oracle import Check
+from repro.oracle import CannotCheck, Check
 from repro.oracle.bounds import FULL, TF32
 from repro.oracle.inputs import distinct
 from repro.process.worker import announce
@@ -130,7 +131,15 @@ def judge(
         if problem := _wrong_form(operation, setup.call, task, outputs, target):
             return Trial(Status.WRONG, problem), None
         real = setup.real or rounding
-        check = operation.check(task, outputs) if real else operation.check_own_inputs(task, outputs, quick)
+        try:
+            check = (
+                operation.check(task, outputs) if real else operation.check_own_inputs(task, outputs, quick)
+            )
+        except CannotCheck:
+            if not (isinstance(operation, Operator) and (target.function or target.backend == "native")):
+                raise
+            with mock.patch.object(operation, "judged", lambda _: set()):  # torch's kernel is not on trial
+                check = operation.check(task, outputs)
         detail = check.summary()
         if rounding and isinstance(operation, SumOfProducts):
             detail = _rounding_summary(check, operation.check(task, outputs, FULL))

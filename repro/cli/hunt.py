@@ -20,6 +20,7 @@ from repro.cli.options import Json, Timeout, positive
 from repro.cli.printing import print_entry, print_stack
 from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
+from repro.hunt.parameters import parameters
 from repro.hunt.sketches import setup_of
 from repro.records import Status, dumps
 from repro.records.calls import FLOATS
@@ -50,12 +51,20 @@ def hunt(
     calls: Annotated[int | None, typer.Option(help="Stop searching after this many calls.", min=1)] = None,
     timeout: Timeout = search.Limits.timeout,
     as_json: Json = False,
+    listing: Annotated[
+        bool, typer.Option("--list", help="List the names for --like with their arguments, and run nothing.")
+    ] = False,
 ) -> None:
     """Search for unknown faults, then confirm, shrink and write up each one."""
+    if listing:
+        for each in signatures():
+            positional, keywords = parameters(each)
+            typer.echo(f"{each}({', '.join([*positional, *(f'{name}=None' for name in keywords)])})")
+        return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler ends a job
     with reading_arguments():
         if op and not (like or reference):
-            raise ValueError(f"--op needs --reference, or --like with one of {', '.join(signatures())}")
+            raise ValueError("--op needs --like or --reference; `repro hunt --list` has the names for --like")
         target = Target(backend, op, like, reference)  # type: ignore[arg-type]
         cap = int(memory * 2**30) if memory else None
         plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []))

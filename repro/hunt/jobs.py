@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 
 
 def free_bytes(device: str) -> int:
@@ -13,18 +14,18 @@ def free_bytes(device: str) -> int:
     return instruments.free_bytes(torch.device(device))
 
 
-def load_function(name: str) -> int:
-    """How many arguments it needs, or 1 if it does not say."""
+def load_function(name: str) -> tuple[int, float]:
+    """The least and the most positional arguments that it takes."""
     from repro.cases.functions import resolve
 
     function = resolve(name)
     try:
         parameters = inspect.signature(function).parameters.values()
-    except ValueError:
-        return 1
-    return max(
-        sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters), 1
-    )
+    except ValueError:  # a builtin does not say
+        return 0, math.inf
+    positional = [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    any_number = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    return sum(each.default is each.empty for each in positional), math.inf if any_number else len(positional)
 
 
 def require_native(device: str) -> None:

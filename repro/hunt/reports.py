@@ -46,7 +46,8 @@ def _is_exact(setup: Setup, target: Target) -> bool:
 def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: float) -> str:
     """A program that repeats the call in a fresh process.
 
-    For a convolution, matmul or permute on exact values it needs only torch, and checks by a method that is not the oracle's.
+    For a convolution, matmul or permute on exact values it needs only torch, and checks by a method
+    of its own.
     """
     module, source = expression(setup.call, target)
     return _templates.get_template("reproducer.py.jinja").render(

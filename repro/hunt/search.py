@@ -11,13 +11,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from repro.cases.runner import TIMEOUT, is_refusal, run_trial, stack_of, torch_child
+from repro.cases.target import Target
 from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of
 from repro.hunt.guide import Guide
 from repro.hunt.journal import Attempt, Finding, Journal, Plan
+from repro.hunt.parameters import parameters
 from repro.hunt.shrinking import Outcome, OutOfTime, shrink
 from repro.hunt.sizing import Scope, aim
-from repro.hunt.sketches import call_of, setup_of, with_real_values
+from repro.hunt.sketches import call_of, miniature, setup_of, with_real_values
 from repro.process.child import Child
 from repro.records import Status, Trial
 from repro.records.sketch import Sketch
@@ -28,6 +30,7 @@ _CONFIRMATIONS = 3  # calls of one group to try before it is left unconfirmed
 _PATIENCE = 3  # a script waits so many times longer, to tell a hang from a slow call
 _CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
 _LARGE_CPU_SECONDS = 45
+_SMALL_BYTES = 2**24
 
 
 class CannotHunt(RuntimeError):
@@ -71,7 +74,13 @@ def _prepare(child: Child, plan: Plan) -> Scope:
     for name in filter(None, (target.function, target.reference)):
         if not (reply := child.call(jobs.load_function, name, timeout=5 * TIMEOUT)).ok:
             raise ValueError(f"cannot import {name}: {reply.detail}")
-        tensors = 0 if target.like else max(tensors, reply.value)
+        least, most = reply.value
+        if not target.like:
+            tensors = max(tensors, least, 1)
+        elif not least <= len(positional := parameters(target.like)[0]) <= most:
+            raise ValueError(
+                f"{name} cannot be called like {target.like}; expected f({', '.join(positional)})"
+            )
     if target.backend == "native":  # noqa: SIM102
         if not (reply := child.call(jobs.require_native, plan.device, timeout=5 * TIMEOUT)).ok:
             raise CannotHunt(reply.detail)
@@ -139,14 +148,21 @@ class _Search:
         trial = run_trial(self._child, setup, plan.device, plan.target, allowed, kernels=True, quick=True)
         if trial.status is Status.TIMED_OUT and (allowed < timeout or trial.stage != "call"):
             return replace(trial, status=Status.NOT_RUN), ""
-        must_accept = plan.target.backend in ("auto", "split", "guard")
-        must_accept |= bool(plan.target.function) and not is_refusal(trial)
-        failing = (Status.WRONG, Status.CRASHED, Status.TIMED_OUT, *[Status.REFUSED] * must_accept)
-        if trial.status not in failing or trial.stage == "inputs":
+        failed = trial.status in (Status.WRONG, Status.CRASHED, Status.TIMED_OUT) and trial.stage != "inputs"
+        if not failed and not (trial.status is Status.REFUSED and self._must_accept(sketch, trial)):
             return trial, ""
-        return trial, group_of(sketch.op, trial, self._scope.gpu) + " on real values" * (
-            setup.real and trial.status is Status.WRONG
-        )
+        rounded = setup.real and trial.status is Status.WRONG
+        return trial, group_of(sketch.op, trial, self._scope.gpu) + " on real values" * rounded
+
+    def _must_accept(self, sketch: Sketch, trial: Trial) -> bool:
+        """An error is no fault if torch, or the user's reference, lacks that kind of call too."""
+        plan, target = self._plan, self._plan.target
+        if is_refusal(trial) if target.function else target.backend in ("torch", "native"):
+            return False
+        small = sketch if call_of(sketch).bytes < _SMALL_BYTES else miniature(sketch)
+        other = Target(function=target.reference, like=target.like)
+        tried = run_trial(self._child, setup_of(small), plan.device, other, self._timeout(small), quick=True)
+        return tried.status is not Status.REFUSED
 
     def _search(self) -> None:
         line, began = len(self._journal.attempts), time.monotonic()
@@ -155,8 +171,10 @@ class _Search:
         sketch = aimed.sketch
         trial, group = self._try(sketch, self._left())
         if group and sketch.options.real:  # a fault that exact values show too is clearer on those
-            if (exact := self._try(with_real_values(sketch, False), self._left()))[1]:
-                sketch, (trial, group) = with_real_values(sketch, False), exact
+            exact = with_real_values(sketch, False)
+            again, its_group = self._try(exact, self._left())
+            if its_group:
+                sketch, trial, group = exact, again, its_group
         if trial.status is Status.NOT_RUN and self._left() <= 0:
             return  # it gets its turn when the hunt is resumed
         self._journal.add(Attempt(sketch, aimed.traits, trial, round(time.monotonic() - began, 3), group))

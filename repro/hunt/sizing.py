@@ -18,6 +18,7 @@ _GRID_LIMIT = 65535
 _TENSOR_SHARE = 0.6  # of the memory; the rest is for workspaces and the check
 _GPU_WORK = {1: 6e11, 2: 6e11, 4: 2e11, 8: 5e10, 16: 5e10}  # multiply-adds, by the element's size
 _CPU_WORK = {"large": 2e10, "other": 3e7}
+_GPU_WARM_UP = 100  # small calls that open a hunt of one operation; only those get real values
 _CPU_WARM_UP = 300  # small calls before the first large one, which takes as long as all of them
 
 
@@ -45,7 +46,9 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
         scales = {"large": 17, "grid": 1.5, "medium": 0.5, "small": 1}
     else:
         scales = {"large": 0.06 * (index >= _CPU_WARM_UP), "grid": 0.5, "medium": 3.5, "small": 6}
-    scales["large"] *= allow_large
+    if scope.gpu and (scope.like or scope.tensors) and index < _GPU_WARM_UP:
+        scales = {"medium": 1, "small": 3}
+    scales["large"] = scales.get("large", 0) * allow_large
     (wanted,) = rng.choices(list(scales), list(scales.values()))
     for scale in [wanted] * 200 + ["small"] * 200:
         draw = guide.draw(rng)

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from repro.records import Call, Flags, RecordError, Setup
-from repro.records.functions import FUNCTION
+from repro.records.functions import op_named
 from repro.records.sketch import Sketch
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def operations_like(like: str, tensors: int = 0) -> list[Operation]:
     functional = importlib.import_module("repro.cases.functional")
     if tensors:
         return [functional.AnyFunction(tensors)]
-    if FUNCTION + like in functional.BY_OP:
-        return [functional.BY_OP[FUNCTION + like]]
+    if op_named(like) in functional.BY_OP:
+        return [functional.BY_OP[op_named(like)]]
     return [each for each in table().operations if each.signatures and like in ("", *each.signatures)]
 
 
@@ -56,3 +56,11 @@ def is_valid(sketch: Sketch) -> bool:
         return operation_of(sketch).accepts(setup_of(sketch).call)
     except RecordError:
         return False
+
+
+def miniature(sketch: Sketch) -> Sketch:
+    """With sizes of 4 at most, or as few more as its options need."""
+    for axis, size in enumerate(sketch.sizes):
+        smaller = (sketch.resized(axis, n) for n in (4, 8, 16, 32) if n < size)
+        sketch = next(filter(is_valid, smaller), sketch)
+    return sketch

@@ -8,8 +8,13 @@ from typing import Any
 
 from repro.records.calls import Args, Call, TensorSpec
 
-FUNCTION = "F."  # starts the ``op`` of a call of torch.nn.functional, such as "F.softmax"
 ANY_FUNCTION = "F.any"  # a user's function of tensors that are all alike
+
+ARITHMETIC = ("add", "sub", "mul", "div")
+POINTWISE = (*ARITHMETIC, "clone", "relu", "gelu", "silu")
+
+# The module of each function that is not in torch.nn.functional.
+MODULES = {**dict.fromkeys((*ARITHMETIC, "clone", "cat"), "torch"), "vector_norm": "torch.linalg"}
 
 _RANKS = (1, 2, 3)
 _AFFINE = {"weight": None, "bias": None}
@@ -62,6 +67,9 @@ FUNCTIONS: dict[str, dict[str, Any]] = {
         "dropout_p": 0.0,
         "is_causal": False,
     },
+    **{name: dict.fromkeys(("input", "other")[: 1 + (name in ARITHMETIC)]) for name in POINTWISE},
+    "cat": {"input": None, "other": None, "dim": 0},  # torch takes the two tensors as a list
+    "vector_norm": {"input": None, "ord": 2, "dim": -1, "keepdim": True},
 }
 
 # torch's functions whose operator has the same arguments.
@@ -73,7 +81,12 @@ OPERATORS: dict[str, dict[str, Any]] = {
     **{name: {"input": None, "dim": 0, "index": None} for name in ("gather", "index_select")},
 }
 
-_TENSORS = {"input", "weight", "bias", "grid", "target", "index", "query", "key", "attn_mask", *_STATISTICS}
+_TENSORS = {"input", "other", "grid", "target", "index", "query", "key", "attn_mask", *_AFFINE, *_STATISTICS}
+
+
+def op_named(name: str) -> str:
+    """The ``op`` of its calls, such as "F.softmax", "torch.add" or "aten.cumsum"."""
+    return f"{MODULES.get(name, 'F') if name in FUNCTIONS else 'aten'}.{name}"
 
 
 def tensor_names(name: str) -> list[str]:
@@ -99,8 +112,9 @@ def function_call(name: str, given: Mapping[str, Any]) -> Call:
         "target": TensorSpec.dense((*shape[:1], *spatial), "int64"),
         "index": TensorSpec.dense(shape if name == "gather" else shape[:1], "int64"),
         "key": x,
+        "other": x,
         "value": (args.key or x) if args.query else None,
         "stride": args.kernel_size,
     }
     args |= {each: value for each, value in usual.items() if each in args and args[each] is None}
-    return Call.of(f"{FUNCTION if name in FUNCTIONS else 'aten.'}{name}", **args)
+    return Call.of(op_named(name), **args)

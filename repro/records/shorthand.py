@@ -11,7 +11,7 @@ from typing import Any
 from repro.records.builders import conv_call
 from repro.records.calls import ITEMSIZE, TENSOR_FIELDS, Argument, Call, Op, TensorSpec
 from repro.records.codec import RecordError, decode, encode, suggestion
-from repro.records.functions import FUNCTION, FUNCTIONS, OPERATORS, function_call, tensor_names
+from repro.records.functions import FUNCTIONS, OPERATORS, function_call, tensor_names
 from repro.records.validation import MAX_RANK, require, validate_tensor
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
@@ -52,7 +52,7 @@ def expand_call(given: Any) -> Any:
     fields = _Fields({name: value for name, value in given.items() if value is not None})
     spelled = fields.pop("op", None) or fields.pop("operation", "")
     require(isinstance(spelled, str), "op", f"expected a name, got {reprlib.repr(spelled)}")
-    name = re.sub(r"^(torch\.)?(nn\.functional\.|f\.)?", "", spelled.strip().lower())[:100]
+    name = re.sub(r"^(torch\.)?(nn\.functional\.|f\.|linalg\.)?", "", spelled.strip().lower())[:100]
     if name.startswith("conv") and name in _NAMES:
         call = _convolution(name, fields)
     elif name in _PRODUCTS:
@@ -206,7 +206,7 @@ def _function(name: str, fields: _Fields) -> Call:
         raise RecordError(f"expected a shape, got {reprlib.repr(fields[each])}", each)
     call = function_call(name, args)
     floats = [each for each, spec in call.tensors() if "float" in spec.dtype]
-    if call.op.startswith(FUNCTION) and (gradient := _gradient(fields, floats)):
+    if name in FUNCTIONS and (gradient := _gradient(fields, floats)):
         return function_call(name, args | {"gradient": gradient})
     return call
 

@@ -125,7 +125,9 @@ def _giving_up() -> Iterator[None]:
     except CannotCheck:
         raise
     except Exception as error:  # any operator can come here, and the model's run must go on
-        raise CannotCheck(f"it has no float64 reference: {str(error).splitlines()[0][:200]}") from error
+        raise CannotCheck(
+            f"it has no float64 reference: {(str(error) or repr(error)).splitlines()[0][:200]}"
+        ) from error
 
 
 def overwrite(operation: Operator, task: Task, outputs: Sequence[Any]) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from repro.ops.pad.native import NativePad
 from repro.ops.spatial.operation import Spatial, input_shape, rank_of, with_backward
 from repro.ops.spatial.windows import Period, Windows
-from repro.records import Args
+from repro.records import Args, Call
 from repro.records.sketch import Sketch
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
@@ -66,6 +66,12 @@ class Pad(NativePad, Spatial):
 
     def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
         return {"padding": tuple(draw.rng.choice((0, 1, 1, 2, 3)) for _ in range(2 * rank))}
+
+    def accepts(self, call: Call) -> bool:
+        """Only the forward pass checks that a reflection fits; the gradient would write out of bounds."""
+        sides = zip(call.input.shape[-rank_of(call.op) :], _pairs(call.args.padding), strict=True)
+        fits = "reflection" not in call.op or all(max(pair) < size for size, pair in sides)
+        return fits and super().accepts(call)
 
 
 class ConstantPad(NativePad):
