@@ -67,7 +67,7 @@ class _Lookup(Operator):
             "offset2bag": indices,
             "bag_size": offsets,
             "num_weights": rows,
-            "padding_idx": options.padding,
+            "padding_idx": -1 if mode == _MAX and "backward" in sketch.op else options.padding,
         }
         args["maximum_indices"] = TensorSpec.dense((bags, features) if mode == _MAX else (0,), indices.dtype)
         args["per_sample_weights"] = sketch.tensor(count) if options.weighted and mode == _SUM else None

@@ -109,6 +109,8 @@ class Spatial(Operator):
         x, shape = args.input, self.output_shape(Task(name, args))
         grad = TensorSpec.dense(shape, x.dtype, x.order if x.layout == "channels-last" else None)
         known = args.but(grad_output=grad, indices=TensorSpec(grad.shape, grad.strides, "int64"))
+        if "adaptive_max_pool3d" in name:  # its forward pass always gives contiguous ones
+            known["indices"] = TensorSpec.dense(shape, "int64")
         known["input_size"] = x.shape
         own = signature.of(f"aten.{family_of(Task(name, args))}_backward")
         return Args({key: known[key] for key in own.names if key in known})
