@@ -20,7 +20,7 @@ from repro.records.sketch import Sketch
 from repro.runtime import signature
 from repro.runtime.operation import Draw, Task, register
 from repro.runtime.operator import Operator, family_of, small_sizes
-from repro.runtime.slices import MarkedAxes
+from repro.runtime.slices import MarkedAxes, beside_boundaries
 from repro.runtime.split import Axes, Box, Kernel, length
 
 _EVIDENCE = "its CUDA source computes offsets in 64 bits; see docs/coverage.md"
@@ -57,6 +57,13 @@ class Entries:
                 index = _part(place, box).to(device, torch.int64)
                 found.append(torch.where(index < 0, index + size, index))
         return found
+
+    def beside_boundaries(self) -> list[tuple[int, ...]]:
+        """The entries at which the indices, or the values that they stand for, pass a multiple of 2^31."""
+        direct = all(isinstance(place, int) for place in self.places)
+        values = self.table if direct else torch.empty(self.shape, dtype=self.table.dtype, device="meta")
+        indices = [x for x in self.places if isinstance(x, Tensor)]
+        return [at for x in (values, *indices) for at in beside_boundaries(x)]
 
     def read(self, box: boxes.Box, chosen: Tensor | None = None, by_take: bool = True) -> Tensor:
         """With ``chosen``, only those entries, as a vector."""
@@ -118,7 +125,8 @@ class Scatter:
     def axes(self) -> Axes:
         target = self.target
         ends = [tuple(size - 1 for size in target.shape), (0,) * len(target.shape), *_farthest(target)]
-        boxed = [tuple(slice(at, at + 1) for at in end) for end in ends if math.prod(target.shape)]
+        ends += [*self.values.beside_boundaries(), *target.beside_boundaries()]
+        boxed = [tuple(slice(at, at + 1) for at in end) for end in set(ends) if math.prod(target.shape)]
         points = [[int(each) for each in target.coordinates(box)] for box in boxed]
         return _axes(target.table.shape, self._compute, target.table.dtype, points)
 
@@ -262,7 +270,9 @@ class Read(_Indexing):
         def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
             return [kernel.load(entries.read(_ordered(box), by_take=by_take))]
 
-        return _axes(entries.shape, compute, entries.table.dtype, _farthest(entries))
+        return _axes(
+            entries.shape, compute, entries.table.dtype, _farthest(entries) + entries.beside_boundaries()
+        )
 
 
 class Write(_Indexing):

@@ -140,12 +140,11 @@ def _fill_factors(first: Factor, second: Factor, seed: int) -> None:
     _fill_sparse(sparse, dense.tensor, count, seed + 2)
 
 
-def boundary_indices(tensor: torch.Tensor, limit: int, step: int = 0) -> Iterator[Sizes]:
-    """The elements ``step`` past those whose offset, in bytes or in elements, is the limit or twice that."""
+def boundary_indices(tensor: torch.Tensor, limit: int, step: int = 0, multiples: int = 2) -> Iterator[Sizes]:
+    """The elements ``step`` past those whose offset, in bytes or in elements, is a multiple of the limit."""
     span = _span(tuple(tensor.shape), tensor.stride())
-    for offset in sorted(
-        {b // unit + step for b in (limit, 2 * limit) for unit in (1, tensor.element_size())}
-    ):
+    units = (1, tensor.element_size())
+    for offset in sorted({n * limit // unit + step for n in range(1, multiples + 1) for unit in units}):
         if offset < span:
             index = [0] * tensor.dim()
             for dim in _outermost_first(tensor):

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
 
 _WRITES_ONLY = ("copy", "fill", "zero")
+_COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
 
 
 def family(operator: Any) -> str:
@@ -72,13 +73,22 @@ class Interpreter(TorchDispatchMode):
 
         return decomposition_table.get(func)
 
+    def _rounded(self, x: Tensor) -> Tensor:
+        """A whole number may be a position, which noise would move to its neighbour."""
+        if not self._noise or not x.is_floating_point():
+            return x
+        return torch.where((x == x.round()) & (x.abs() < 2**24), x, perturbed(x, self._noise, self._rng))
+
     def _by_numpy(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
         device = next((x.device for x in tensors if not x.is_cpu), None)
-        if not tensors or any(x.is_complex() for x in tensors) or (device and name not in self._judged):
+        if not tensors or (device and name not in self._judged):
+            raise TypeError
+        if any(x.is_complex() for x in tensors) and not name.startswith(_COMPLEX):
             raise TypeError
         outs = [kwargs[each.name] for each in func._schema.arguments if each.is_out]
-        options = {key: value for key, value in kwargs.items() if not isinstance(value, Tensor)}
+        written = {each.name for each in func._schema.arguments if each.is_out}
+        options = {key: value for key, value in kwargs.items() if key not in written and value is not None}
         with np.errstate(all="ignore"):
             found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
         results = [
@@ -86,7 +96,7 @@ class Interpreter(TorchDispatchMode):
         ]
         results = [x.to(device) for x in results] if device else results
         if name not in _WRITES_ONLY:
-            results[0] = perturbed(results[0], self._noise, self._rng)
+            results[0] = self._rounded(results[0])
         if targets := outs or (args[:1] if func._schema.is_mutable else ()):
             for target, result in zip(targets, results, strict=True):
                 (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

@@ -118,6 +118,26 @@ def _triangle(keep: Any) -> Callable[..., Array]:
     )
 
 
+def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = np.broadcast_arrays(x, mask)
+    return _put(x, [mask], source.ravel()[: mask.sum()])
+
+
+def _search(row: Array, x: Array, *, out_int32: bool = False, right: bool = False, side: Any = None) -> Array:
+    return np.searchsorted(row, x, side or ("right" if right else "left"))
+
+
+def _transform(unscaled: Callable[..., Array]) -> Callable[..., Array]:
+    """A Fourier transform, divided by 1, by the root of its length, or by its length."""
+
+    def transform(x: Array, dim: list[int], normalization: int, option: Any) -> Array:
+        result = unscaled(x, dim, option)
+        length = math.prod((result if result.dtype.kind == "f" else x).shape[each] for each in dim)
+        return result / length ** (normalization / 2)
+
+    return transform
+
+
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
     return np.vectorize(function, otypes=[np.float64])
 
@@ -187,6 +207,23 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "scatter_add": _scatter(accumulate=True),
     "index_put": _put,
     "_index_put_impl": _put,
+    "roll": lambda x, shifts, dims=(): np.roll(x, shifts, tuple(dims) or None),
+    "repeat_interleave": lambda repeats, *, output_size=None: np.repeat(np.arange(len(repeats)), repeats),
+    "masked_select": lambda x, mask: np.extract(*np.broadcast_arrays(mask, x)),
+    "masked_scatter": _masked_scatter,
+    "bincount": lambda x, weights=None, minlength=0: np.bincount(x, weights, minlength),
+    "searchsorted": _search,
+    "__lshift__": np.left_shift,
+    "__rshift__": np.right_shift,
+    "hardshrink_backward": lambda grad, x, lambd: np.where(abs(x) <= lambd, 0, grad),
+    "softshrink_backward": lambda grad, x, lambd: np.where(abs(x) <= lambd, 0, grad),
+    "_fft_r2c": _transform(lambda x, dim, half: (np.fft.rfftn if half else np.fft.fftn)(x, axes=dim)),
+    "_fft_c2c": _transform(
+        lambda x, dim, forward: np.fft.fftn(x, axes=dim) if forward else np.fft.ifftn(x, None, dim, "forward")
+    ),
+    "_fft_c2r": _transform(
+        lambda x, dim, last: np.fft.irfftn(x, [*(x.shape[each] for each in dim[:-1]), last], dim, "forward")
+    ),
     "copy": lambda x, src, non_blocking=False: np.broadcast_to(src, x.shape),
     "fill": lambda x, value: np.full(x.shape, value),
     "zero": lambda x: np.zeros(x.shape),

@@ -38,11 +38,14 @@ class Tolerance:
         sizes = expected.abs().nan_to_num(0, 0, 0)
         sample = sizes.flatten()[:: sizes.numel() // _TYPICAL_SAMPLE | 1].tolist()
         typical = sorted(sample)[(len(sample) - 1) * 3 // 4] if sample else 0
-        return (sizes + typical) * self.relative + torch.finfo(dtype).tiny
+        tiny = torch.finfo(dtype).tiny  # kernels may flush what float32 holds as a subnormal number
+        return (sizes + (typical + tiny)) * self.relative + min(tiny, torch.finfo(torch.float32).tiny)
 
 
 def mismatches(got: Tensor, expected: Tensor, allowed: Tensor, dtype: torch.dtype) -> Tensor:
     """Where the reference is NaN nothing is known, and a value that its dtype cannot hold may overflow."""
     most = torch.finfo(dtype).max
     too_large = (expected.abs() + allowed >= most) & ~(got.abs() + allowed < most)
+    if not got.is_complex():
+        too_large &= ~(got.sign() * expected < 0)
     return ~(((got - expected).abs() <= allowed) | expected.isnan() | too_large)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import random
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from repro.oracle.interpreter import Interpreter, perturbed
 from repro.oracle.tally import Tally
 from repro.oracle.tolerance import Tolerance, mismatches
 from repro.records import Args
+from repro.runtime.labels import Cut
 from repro.runtime.operation import Task
 from repro.runtime.settings import overrides
 from repro.runtime.split import Along, Axes, Box, Kernel, Labels, Tile, split
@@ -32,7 +34,9 @@ MAX_SLICE = 2**27  # elements that a reference takes at once
 _WHOLE = 16 * SMALL  # elements that a reference may compute on to compare every value
 _SLICE = {"cpu": 2**18, "cuda": 2**22}
 _RANDOM_SLICES = 3
+_BOUNDARIES = 32  # of one tensor, which makes 64 GiB
 _NOISY_RUNS = 4
+_TRIAL = 3  # places along an axis that may be a batch
 
 
 @dataclass
@@ -58,14 +62,14 @@ class _Reference(Kernel):
         self._operation, self._task, self._outputs = operation, task, outputs
         self._noise, self._rng = noise.input_noise if noise else 0.0, np.random.default_rng(seed)
         self.interpreter = Interpreter(operation.judged(task), noise.step_noise if noise else 0.0, seed)
-        self._to_cpu = self.small
+        self.to_cpu = self.small
         device = torch.device("cpu") if self.small else max(tensors, key=Tensor.numel).device
         super().__init__(self._call, torch.float64, 8 * boxes.budget(device))
         self.nudge = (-1) ** seed if noise else 0
         self.slice = _SLICE.get(device.type, _SLICE["cpu"])
 
     def load(self, slab: Tensor) -> Tensor:
-        slab = slab.detach().cpu() if self._to_cpu else slab.detach()
+        slab = slab.detach().cpu() if self.to_cpu else slab.detach()
         dtype = (
             torch.complex128
             if slab.is_complex()
@@ -92,8 +96,8 @@ class _Reference(Kernel):
         with self.interpreter:
             if formula := operation.formula(task, self):
                 return formula
-        self._to_cpu, self.slice = True, _SLICE["cpu"]
-        if not self.small and (axes := operation.axes(task)):
+        self.to_cpu, self.slice = True, _SLICE["cpu"]
+        if not self.small and (axes := operation.axes(task) or self._probed_axes(task)):
             return axes
         return Axes(
             {},
@@ -102,6 +106,26 @@ class _Reference(Kernel):
             lambda tile: [sum(x.numel() for x in _tensors([*task.args.values(), *self._outputs]))],
             torch.float64,
         )
+
+    def _probed_axes(self, task: Task) -> Axes | None:
+        """For an operator that names no axes: its leading dimensions, if a trial shows them to be a batch."""
+        results = [x for x in self._outputs if x is not None]
+        shape = max([*results, *_tensors([*task.args.values()])], key=Tensor.numel).shape
+        fewest = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) <= self.slice)
+        for count in range(fewest, 0, -1):
+
+            def labels(x: Any, count: int = count) -> Any:
+                batched = isinstance(x, Tensor) and x.shape[:count] == shape[:count]
+                return [*range(count), *[None] * (x.dim() - count)] if batched else None
+
+            operands = {name: labels(x) for name, x in task.args.items() if labels(x)}
+            if operands and all(map(labels, results)):
+                axes = Cut(*map(labels, self._outputs), **operands).axes(task.args)
+                trial = _Reference(self._operation, task, self._outputs)
+                with trial.interpreter:
+                    if _are_independent(axes, trial):
+                        return axes
+        return None
 
     def evaluate(self, box: Box, tile: Tile, which: Sequence[int]) -> list[Any]:
         """These results in one box of the axes that they have, summed over all others."""
@@ -112,6 +136,32 @@ class _Reference(Kernel):
                 parts = [parts[index] if index < len(parts) else None for index in which]
                 totals = parts if totals is None else list(map(axes.combine, totals, parts))
         return totals or []
+
+
+def _are_independent(axes: Axes, kernel: _Reference) -> bool:
+    """Whether the last place along all axes gives the same values alone as it does with its neighbours."""
+    tile = {axis: min(size, _TRIAL) for axis, size in axes.extents.items()}
+    if max(axes.elements(tile)) > MAX_SLICE:
+        return False
+    kernel.to_cpu = True
+    corner = {axis: slice(size - tile[axis], size) for axis, size in axes.extents.items()}
+    try:
+        together = axes.compute(corner, kernel)
+        for at in (dict.fromkeys(tile, 0), {axis: size - 1 for axis, size in tile.items()}):
+            box = {
+                axis: slice(piece.start + at[axis], piece.start + at[axis] + 1)
+                for axis, piece in corner.items()
+            }
+            place = {axis: slice(n, n + 1) for axis, n in at.items()}
+            for labels, whole, alone in zip(axes.results, together, axes.compute(box, kernel), strict=False):
+                part = whole[axes.place(labels, place)] if labels else None
+                if part is not None and not (
+                    part.shape == alone.shape and part.any() and torch.allclose(part, alone, equal_nan=True)
+                ):
+                    return False
+    except (RuntimeError, ValueError, IndexError, AssertionError):  # its other arguments do not fit a slab
+        return False
+    return True
 
 
 def _tensors(values: Sequence[Any]) -> list[Tensor]:
@@ -282,13 +332,7 @@ class _Checker:
             if x is not None and labels
         ]
         for tensor, labels in (*axes.operands, *results):
-            # A kernel may work on a contiguous copy.
-            for laid_out in (tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")):
-                for step in (-1, 0):
-                    points += [
-                        last | _point(at, labels)
-                        for at in boundary_indices(laid_out, overrides().limit, step)
-                    ]
+            points += [last | _point(at, labels) for at in beside_boundaries(tensor)]
         corners = {tuple(min(point[axis], last[axis]) // tile[axis] for axis in kept) for point in points}
         for corner in sorted(corners):
             pieces = zip(kept, corner, strict=True)
@@ -296,6 +340,15 @@ class _Checker:
                 axis: slice(at * tile[axis], min((at + 1) * tile[axis], axes.extents[axis]))
                 for axis, at in pieces
             }
+
+
+def beside_boundaries(tensor: Tensor) -> list[tuple[int, ...]]:
+    """The elements on each side of every 2^31 elements and bytes, in the tensor and in a contiguous copy."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    limit = overrides().limit
+    return [
+        at for x in (tensor, copy) for step in (-1, 0) for at in boundary_indices(x, limit, step, _BOUNDARIES)
+    ]
 
 
 def _point(index: Sequence[int], labels: Labels) -> dict[Hashable, int]:
