@@ -55,6 +55,8 @@ class Lab:
         """Run a function in the child. ``fresh`` gives it a new CUDA context, so cuDNN chooses anew."""
         if fresh:
             self.child.renew()
+            if function.__module__.startswith("repro."):  # or else each new process would import it again
+                self.child.share(function.__module__)
         return self.child.call(
             "repro.process.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
         )

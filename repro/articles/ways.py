@@ -90,6 +90,8 @@ def observe(
     lab: Lab, setup: Setup, way: Way, repeats: int = 0, device: str | None = None
 ) -> tuple[Trial, Check | None]:
     """Run and check one way. It gets a fresh process, since torch keeps cuDNN's first choice for a shape."""
+    if not isinstance(setup.call.op, Op):  # its check imports this, which takes seconds
+        lab.child.share("torch._dynamo")
     reply = lab.call(_observe, setup, device or lab.device, way, repeats, fresh=True)
     return reply.value if reply.ok else (runner.failure(reply), None)
 

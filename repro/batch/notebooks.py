@@ -8,8 +8,6 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-import nbformat
-
 from repro.records.codec import suggestion
 
 _PACKAGE = Path(__file__).parents[1]
@@ -32,6 +30,8 @@ def ours() -> dict[str, Path]:
 
 def find(name: str) -> Notebook:
     """The user's notebook by its path, or ours by its name."""
+    import nbformat  # only here: it would slow the start of every command
+
     path, known = Path(name).expanduser(), ours()
     if not path.is_file():
         if name.removesuffix(".ipynb") not in known:

@@ -88,10 +88,10 @@ class RecordedChild:
             stack = replace(OLD_CUDNN, cudnn_error=error)
         self._stack = stack
 
-    def renew(self):
+    def renew(self, *_):
         pass
 
-    close = renew
+    close = share = renew
 
     def call(self, function, *args, timeout, **options):
         name = function.partition(":")[2]
