@@ -163,7 +163,11 @@ def _records(
             raise ValueError(f"row {number}: {error}") from None
         cells = [cell.strip() for cell in cells]
         # A spreadsheet quotes a comment that holds the delimiter. Beside other cells, it is a value.
-        if any(cells[1:]) or (cells[0] and not cells[0].startswith("#")) or _SPREADSHEET_ERROR.match(cells[0]):
+        if (
+            any(cells[1:])
+            or (cells[0] and not cells[0].startswith("#"))
+            or _SPREADSHEET_ERROR.match(cells[0])
+        ):
             yield number, cells
 
 

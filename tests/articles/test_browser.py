@@ -61,7 +61,11 @@ def out(tmp_path_factory):
         records.save(job, folder / job.notebook / RECORD)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name, stack in (("01_cudnn_conv3d", OLD_CUDNN), ("06_real_models", H100), ("08_large_layers", H100)):
+        for name, stack in (
+            ("01_cudnn_conv3d", OLD_CUDNN),
+            ("06_real_models", H100),
+            ("08_large_layers", H100),
+        ):
             done = replay(patch, folder, name, stack)
             save(done.notebook, Job(name, json.dumps({"device": "cuda"}), "done", results=done.results))
     cell = nbformat.v4.new_code_cell("wait(" + "a" * 200 + ")", metadata={"papermill": {"status": "running"}})

@@ -10,13 +10,12 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro import ops, records
+from repro import records
 from repro.cases import trial
 from repro.cases.target import Target
 from repro.intercept import WrongResultWarning
 from repro.intercept.state import state
 from repro.records import Status
-from repro.runtime import slices
 from tests.intercept.faults import faulty
 
 INDEX = torch.tensor([3, 0, 2, 5])
