@@ -1,4 +1,4 @@
-"""``pytest --repro-audit``. Every run of pytest imports this file, so it imports nothing until the flag is given."""
+"""``pytest --repro-audit``. Every pytest run imports this file, so it imports nothing without the flag."""
 
 from __future__ import annotations
 

@@ -158,7 +158,7 @@ def _peers(
     if calls[0].dims is not None:  # torch's own only makes a view
 
         def function(x: Tensor, dims: Sequence[int]) -> Tensor:
-            return x.permute(dims).clone(memory_format=torch.contiguous_format)
+            return x.permute(tuple(dims)).clone(memory_format=torch.contiguous_format)
 
     eager = _sampler(_as_a_user_calls(function, calls, args), options.device)
     peers = {"eager": eager}

@@ -238,8 +238,7 @@ SILENT = (
         _attention_gradient(768),
         "768 tokens, a multiple of 128",
         196678,
-        "Call torch.backends.cuda.enable_cudnn_sdp(False). Only the values show this fault, so the plain "
-        "guard misses it. repro.guard(verify=True) mends it, if the first call of that shape has it.",
+        f"Call torch.backends.cuda.enable_cudnn_sdp(False). Or: {_GUARD}",
     ),
     _case(
         "linear-interpolation",

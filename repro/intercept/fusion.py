@@ -51,7 +51,8 @@ def _fold_padding(conv: Any) -> None:
     pad, padding, transposed = conv.args[0], conv.args[4], conv.args[6]
     if pad.target is not aten.constant_pad_nd.default or len(pad.users) > 1 or transposed or pad.kwargs:
         return
-    source, pads, value = (*pad.args, 0)[:3]
+    args: tuple[Any, ...] = (*pad.args, 0)
+    source, pads, value = args[:3]
     rank, x = pad.meta["val"].dim() - 2, source.meta["val"]
     if value != 0 or len(pads) > 2 * rank or not all(type(n) is int and n >= 0 for n in (*pads, *padding)):
         return

@@ -24,7 +24,7 @@ from repro.system.loaded import Stack, release
 aten = torch.ops.aten
 
 # Our stand-ins sit on a key that ranks above autograd, and that no tensor has. A thread turns it on.
-_KEY = torch._C.DispatchKey.AutocastIPU
+_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _stack: ContextVar[Stack] = ContextVar("stack")
 
 # torch's dispatcher says which operators autocast casts. Those that are in neither list go to float32.

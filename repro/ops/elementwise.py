@@ -23,6 +23,7 @@ from repro.runtime.plan import Plan
 _SHORTEST_ROW = 32  # elements; in shorter rows, the native kernels spend their time on addresses
 _MOST_DIMENSIONS = 12
 _MOST_PARTS = 8  # of a cat, each of which is a launch
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
@@ -148,7 +149,7 @@ class Copy(_OnlyForSpeed):
 
     def launch(self, task: Task, plan: Plan) -> Any:
         out, source = task.args.input, task.args.src
-        if out.is_neg() or source.is_neg() or torch._C._is_alias_of(out, source):
+        if out.is_neg() or source.is_neg() or _is_alias_of(out, source):
             return self.by_torch(task)
         native.operator("cast", out.device)(source, out)
         return out
@@ -176,7 +177,7 @@ class Arithmetic(_OnlyForSpeed):
 
     def slow_kind(self, call: Call) -> str | None:
         out = self._result(call)
-        kind = out and _slow_layout(out, call.input, call.args.other)
+        kind = _slow_layout(out, call.input, call.args.other) if out else None
         return kind and f"large arithmetic with {kind}"
 
     def launch(self, task: Task, plan: Plan) -> Any:
@@ -187,7 +188,7 @@ class Arithmetic(_OnlyForSpeed):
             prepared["result"] = spec, other.dtype == spec.dtype and _transposes(spec, other)
         spec, transposes = prepared["result"]
         in_place = "_." in task.name
-        if a.device != b.device or (in_place and torch._C._is_alias_of(a, b)):
+        if a.device != b.device or (in_place and _is_alias_of(a, b)):
             return self.by_torch(task)
         out = (
             a if in_place else a.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))

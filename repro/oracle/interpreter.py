@@ -73,11 +73,12 @@ class Interpreter(TorchDispatchMode):
 
         return decomposition_table.get(func)
 
-    def _rounded(self, x: Tensor) -> Tensor:
+    def _rounded(self, x: np.ndarray) -> np.ndarray:
         """A whole number may be a position, which noise would move to its neighbour."""
-        if not self._noise or not x.is_floating_point():
+        if not self._noise or x.dtype.kind != "f":
             return x
-        return torch.where((x == x.round()) & (x.abs() < 2**24), x, perturbed(x, self._noise, self._rng))
+        factors = self._rng.uniform(1 - self._noise, 1 + self._noise, x.shape)
+        return np.where((x == x.round()) & (abs(x) < 2**24), x, x * factors)
 
     def _by_numpy(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
@@ -91,12 +92,10 @@ class Interpreter(TorchDispatchMode):
         options = {key: value for key, value in kwargs.items() if key not in written and value is not None}
         with np.errstate(all="ignore"):
             found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
-        results = [
-            torch.from_numpy(np.array(x, order="C")) for x in (found if isinstance(found, tuple) else [found])
-        ]
-        results = [x.to(device) for x in results] if device else results
-        if name not in _WRITES_ONLY:
-            results[0] = self._rounded(results[0])
+            arrays = [np.array(x, order="C") for x in (found if isinstance(found, tuple) else [found])]
+            if name not in _WRITES_ONLY:
+                arrays[0] = self._rounded(arrays[0])
+        results = [torch.from_numpy(x).to(device or "cpu") for x in arrays]
         if targets := outs or (args[:1] if func._schema.is_mutable else ()):
             for target, result in zip(targets, results, strict=True):
                 (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)

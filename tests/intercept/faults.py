@@ -13,9 +13,16 @@ def faulty(name, spoil):
     if not hasattr(torch.library, "get_kernel"):
         pytest.skip("planting a fault needs torch.library.get_kernel, from torch 2.9")
     original = torch.library.get_kernel(f"aten::{name}", "CPU")
+    packet, _, overload = name.partition(".")
+    formals = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema.arguments
 
     def kernel(keys, *args, **kwargs):
-        result = original.call_boxed(keys, *args, **kwargs)
+        # A Python kernel gets a number where the caller gave one for a tensor; the boxed call takes none.
+        boxed = [
+            torch.tensor(value) if isinstance(value, int | float) and str(formal.type) == "Tensor" else value
+            for value, formal in zip(args, formals, strict=False)
+        ]
+        result = original.call_boxed(keys, *boxed, **kwargs)
         spoil(result, *args)
         return result
 

@@ -101,7 +101,6 @@ KERNELS = {
     "mm": lambda x: x[0] @ x[1].T,
     "bmm": lambda x: x @ x.mT,
     "_scaled_dot_product_flash_attention_for_cpu": lambda x: F.scaled_dot_product_attention(*[x[None]] * 3),
-    "_fused_adam_": adam,
 }
 
 
@@ -148,3 +147,11 @@ def test_a_planted_fault_is_found_replayed_and_mended(name, tmp_path):
             for _ in range(2):
                 torch.testing.assert_close(model(x), right)
     assert trial.run(case.trigger, "cpu", Target()).status is Status.RIGHT
+
+
+def test_a_kernel_with_no_other_reference_is_not_called_right(tmp_path):
+    with faulty("_fused_adam_", spoil_at(None)), repro.audit(tmp_path) as audit:
+        adam(torch.randn(4, 6, 8))
+    assert [each.reason for each in audit.unchecked if "adam" in each.call] == [
+        "only its own kernel could be its reference"
+    ]

@@ -175,17 +175,17 @@ def _forward(
     chosen = _backend(x, groups, training, backend)
     if chosen == "native":
         native.require(x, "norm")
-        running = (None, None) if training else (mean.contiguous(), variance.contiguous())
+        if not training:
+            mean, variance = mean.contiguous(), variance.contiguous()
         y, *saved = kernels.forward(
-            _task(x, weight, bias, *running, 0, eps).args,
+            _task(x, weight, bias, mean, variance, 0, eps).args,
             (groups or x.shape[1]) * training,
             bandwidth.empty(x, x.shape, last),
             wide(x.dtype),
         )
     else:
-        y, *saved = execute(
-            _task(*_for_torch(x, groups, training, weight, bias, mean, variance), groups, eps), chosen
-        )
+        args: tuple[Any, ...] = (*_for_torch(x, groups, training, weight, bias, mean, variance), groups, eps)
+        y, *saved = execute(_task(*args), chosen)
         y = bandwidth.laid_out(y.view(x.shape), last)
         if not training:
             saved = [mean.clone(), (variance.to(wide(x.dtype)) + eps).rsqrt()]
@@ -285,14 +285,13 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
         if grad is None:
             return (None,) * 8
-        args = (grad, *ctx.saved_tensors, *ctx.options)
+        args: Any = (grad, *ctx.saved_tensors, *ctx.options)
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             found = _backward_by_formula(*args, ctx.eps)
         else:
             found = _gradient_operator(*args, ctx.backend)
-        return *(x if wanted else None for x, wanted in zip(found, ctx.needs_input_grad, strict=False)), *[
-            None
-        ] * 5
+        wanted = (x if needed else None for x, needed in zip(found, ctx.needs_input_grad, strict=False))
+        return *wanted, None, None, None, None, None
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""torch.compile writes an interpolation as index arithmetic, with the same float32 positions as the kernel."""
+"""torch.compile writes an interpolation as index arithmetic, with the kernel's float32 positions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ def widen_positions(graph: fx.Graph) -> None:
                     long |= ranges[index]
     positions = [node for node, roots in ranges.items() if roots & long]
     for node in positions:
-        if getattr(narrow := node.meta.get("val"), "dtype", None) is not torch.float32:
+        narrow = node.meta.get("val")
+        if not isinstance(narrow, torch.Tensor) or narrow.dtype is not torch.float32:
             continue
         if node.target is _CONVERT:
             node.update_arg(1, torch.float64)
