@@ -1,8 +1,7 @@
 // The sums behind a norm's statistics and gradients, in two kernels and a fixed order.
-// Idea: NormSums cuts every channel of every sample across all multiprocessors (see walk.h), and leaves a
-// pair
-//   of float64 sums for each part. NormTotals adds the pairs of one statistic or one channel, and finishes
-//   it.
+// Idea: NormSums cuts every channel of every sample across all multiprocessors (see walk.h), and leaves
+//   a pair of float64 sums for each part. NormTotals adds the pairs of one statistic or one channel, and
+//   finishes it.
 // Accuracy: a thread sums its differences from the first value that it reads, and then restates its sums in
 //   float64 about the statistic's first value. So neither a large mean nor an outlier cancels the variance.
 // Bound: memory. It reads x once, and backward the gradient too.

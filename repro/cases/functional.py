@@ -162,7 +162,7 @@ class Function(Operator):
         if not task.args.gradient:
             with contextlib.suppress(ValueError):
                 return verify(self._function, outputs[0], *self.arguments_like(task, self.name)[0])
-        return slices.check(self, task, outputs)
+        return slices.check(self, task, outputs, few_may_cancel=bool(task.args.gradient))
 
     # Hunting.
 

@@ -46,7 +46,7 @@ class Referenced(Operator):
             return self._compute(task.args)
 
     def check(self, task: Task, outputs: Sequence[Any]) -> Check:
-        return slices.check(self, task, outputs)
+        return slices.check(self, task, outputs, few_may_cancel=bool(self._base.gradient_of(task)))
 
     def on_meta(self, task: Task) -> list[Any]:
         """The reference need not take meta tensors, so only a small call's shapes are known."""

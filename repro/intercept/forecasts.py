@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from repro.intercept import layers, meta_gpu
+from repro.intercept import hooks, layers, meta_gpu
 from repro.intercept.state import CoverageWarning
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
@@ -183,7 +183,7 @@ def _made_of_others(overload: str) -> DispatchKey | None:
 @functools.cache
 def _is_kernel(overload: str) -> bool:
     """Views, allocations and factories are none."""
-    return signature.computes(overload) and not signature.has_kernel(overload, "BackendSelect")
+    return signature.computes(overload) and not hooks.is_factory(overload)
 
 
 def _refuse_mixed(overload: str, args: Args) -> None:

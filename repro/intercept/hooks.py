@@ -83,7 +83,7 @@ def update() -> None:
             _installed.fast = True
             for name in filter(_has_own_kernel, for_speed):
                 _installed.add(name, in_table=True)
-        _scan(_installed, again=bool(state.audits))
+        _scan(_installed, again=True)  # an operator may have got its kernel since
 
 
 def _scan(installed: _Installed, again: bool = False) -> None:
@@ -98,6 +98,13 @@ def _scan(installed: _Installed, again: bool = False) -> None:
             if _for_guard[name] or (every and _has_own_kernel(name)):
                 installed.add(name, in_table=name in by_overload and bool(by_overload[name].rules))
     installed.scanned, installed.scan_time = (len(names), every), time.monotonic()
+
+
+def is_factory(overload: str) -> bool:
+    """torch gives those a kernel on the key of our hooks."""
+    with state.lock:
+        hooked = _installed is not None and overload in _installed.overloads
+        return not hooked and signature.has_kernel(overload, "BackendSelect")
 
 
 def _has_own_kernel(overload: str) -> bool:

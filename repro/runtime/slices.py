@@ -36,6 +36,7 @@ _SLICE = {"cpu": 2**18, "cuda": 2**22}
 _RANDOM_SLICES = 3
 _BOUNDARIES = 32  # of one tensor, which makes 64 GiB
 _NOISY_RUNS = 4
+_RARE, _SMALL_ERROR = 1e-3, 1e-2  # a share of the values, and a relative error
 _TRIAL = 3  # places along an axis that may be a batch
 
 
@@ -192,14 +193,23 @@ def overwrite(operation: Operator, task: Task, outputs: Sequence[Any]) -> None:
             split(axes, reference, defined)
 
 
-def check(operation: Operator, task: Task, outputs: Sequence[Any]) -> Check:
-    """The check of the first wrong result, or else of the first one."""
+def check(operation: Operator, task: Task, outputs: Sequence[Any], few_may_cancel: bool = False) -> Check:
+    """The check of the first wrong result, or else of the first one.
+
+    With ``few_may_cancel``, a rare small error is fair. Autograd's gradient of a formula has those: through
+    the maximum that a softmax subtracts, one value of each row gets a long sum that should cancel.
+    """
     outputs = [x.detach() if isinstance(x, Tensor) and x.numel() else None for x in outputs]
     if not any(x is not None for x in outputs):
         return Check((0,))
     with _giving_up():
         checker = _Checker(operation, task, outputs)
         checks = list(checker.checks())
+        if few_may_cancel and 0 < max((each.fraction for each in checks), default=0) < _RARE:
+            checker.tolerance = replace(
+                checker.tolerance, relative=max(checker.tolerance.relative, _SMALL_ERROR)
+            )
+            checks = list(checker.checks())
     if wrong := [each for each in checks if not each.ok]:
         return wrong[0]
     on_cpu = all(x.is_cpu for x in outputs if x is not None)
@@ -217,7 +227,7 @@ class _Checker:
         tensors = _tensors([*task.args.values(), *outputs])
         length = max(x.numel() for x in tensors) // min(x.numel() for x in _tensors(outputs))
         length = max(length, *(size for x in tensors for size in x.shape), 1)
-        self._tolerance = Tolerance.of((x.dtype for x in tensors), length, operation.roundings(task))
+        self.tolerance = Tolerance.of((x.dtype for x in tensors), length, operation.roundings(task))
 
     @functools.cached_property
     def _variants(self) -> list[_Reference]:
@@ -231,7 +241,7 @@ class _Checker:
         rounded = tree_map_only(
             float, lambda x: torch.tensor(x, device="cpu").to(dtype).item(), dict(task.args)
         )
-        noisy = [_Reference(*about, self._tolerance, seed) for seed in range(_NOISY_RUNS)]
+        noisy = [_Reference(*about, self.tolerance, seed) for seed in range(_NOISY_RUNS)]
         return [_Reference(self._operation, Task(task.name, Args(rounded)), self._outputs), *noisy]
 
     def checks(self) -> Iterator[Check]:
@@ -304,7 +314,7 @@ class _Checker:
         wide = torch.complex128 if dtype.is_complex else torch.float64 if inexact else dtype
         got, expected = got.to(expected.device).to(wide), expected.to(wide)
         with Interpreter():
-            allowed = self._tolerance.allowed(expected, dtype) if inexact else None
+            allowed = self.tolerance.allowed(expected, dtype) if inexact else None
             wrong = got != expected if allowed is None else mismatches(got, expected, allowed, dtype)
             if not wrong.any():
                 return

@@ -159,7 +159,9 @@ def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = 
         if views[index] is not None and views[index].numel():
             views[index].copy_(values.reshape(views[index].shape))
     streamed = [index for index in streamed if views[index] is not None]
-    if not streamed:
+    if not streamed or 0 in axes.extents.values():
+        for index in streamed:
+            views[index].zero_()  # a sum of no terms
         return results
     counts = {i: math.prod(-(-axes.extents[axis] // tile[axis]) for axis in summed[i]) for i in streamed}
     unfinished: dict[Hashable, tuple[Tensor, int]] = {}  # sums, and how many parts each has had

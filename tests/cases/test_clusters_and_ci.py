@@ -36,7 +36,8 @@ def test_the_health_check_how_to(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the verdicts depend on the stack")
 def test_the_ci_how_to(tmp_path):
-    assert [done.returncode for done in follow("ci.md", tmp_path)] == [3, 0]
+    assert [done.returncode for done in follow("ci.md", tmp_path)] == [3, 0, 0, 0]
+    assert any("conv2d" in case.name for case in (tmp_path / "calls").iterdir())
     known, mine = (
         ElementTree.parse(tmp_path / f"reports/{name}.xml").getroot() for name in ("repro", "mine")
     )

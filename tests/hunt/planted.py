@@ -35,3 +35,9 @@ def crash(x, w, *rest):
 
 def refuses(*_):
     raise NotImplementedError("no kernel")
+
+
+def raises_on_odd_widths(x, w, *rest):
+    if x.shape[-1] % 2:
+        raise ValueError("an odd width")
+    return right(x, w, *rest)

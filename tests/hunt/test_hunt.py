@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.commands import command, environment
+from tests.howto import follow
 
 
 def hunt(folder, name, calls=80):
@@ -66,3 +67,17 @@ def test_a_function_that_cannot_be_tested_never_passes(tmp_path, name, status, t
     done, _ = hunt(tmp_path, name, 10)
     assert done.returncode == status
     assert text in done.stdout + done.stderr
+
+
+def test_the_how_to_for_ones_own_kernel(tmp_path):
+    right, rounding, guarded = follow("own-kernel.md", tmp_path)
+    assert right.returncode == 0 and "2^31" in right.stdout, right.stdout + right.stderr
+    assert rounding.returncode == 1 and "confirmed" in rounding.stdout, rounding.stdout + rounding.stderr
+    assert {file.suffix for file in (tmp_path / "found").glob("finding-1.*")} == {".json", ".md", ".py"}
+    assert "tensor(9000.)" in guarded.stdout and "split" in guarded.stdout, guarded.stderr
+
+
+def test_an_exception_is_a_finding(tmp_path):
+    done, report = hunt(tmp_path, "raises_on_odd_widths", 12)
+    assert done.returncode == 1, done.stderr
+    assert any(each["confirmed"] and "odd width" in each["group"] for each in report["findings"])

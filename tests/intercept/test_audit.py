@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -72,3 +73,15 @@ def test_a_file_is_refused_as_the_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="is a file"):
         repro.audit(tmp_path / "file")
+
+
+@pytest.mark.parametrize(("every", "findings"), [(None, 0), (2, 1)])
+def test_a_fault_that_comes_later_needs_every(tmp_path, every, findings):
+    x = torch.randn(4, 8)
+    with repro.audit(tmp_path, every=every) as audit, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        x.softmax(1)
+        with faulty("_softmax", lambda result, *_: result.numpy().fill(1)):
+            for _ in range(2):
+                x.softmax(1)
+    assert len(audit.findings) == findings

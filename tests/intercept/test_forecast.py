@@ -131,10 +131,10 @@ def test_rms_norm_is_the_gpus_fused_operator():
 
 
 def test_a_large_call_that_the_guard_would_only_warn_of():
-    with repro.forecast(A100) as forecast:
-        meta(2**16, 2**16).relu().tril()
+    with repro.guard(), repro.forecast(A100) as forecast:  # its hooks must hide nothing
+        meta(2**16, 2**16).relu().histc()
     [finding] = forecast.findings
-    assert (finding.call.split()[0], finding.rule, finding.backend) == ("tril", "not-covered", "torch")
+    assert (finding.call.split()[0], finding.rule, finding.backend) == ("histc", "not-covered", "torch")
     assert finding.layer.startswith(__file__) and "would warn" in str(finding)
 
 

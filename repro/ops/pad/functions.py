@@ -62,19 +62,19 @@ def _task(x: Tensor, pads: Sequence[int], mode: str, value: float) -> Task:
     return Task("aten." + OPERATORS[mode].format(len(pads) // 2), args)
 
 
-def _channels_last(x: Tensor, pads: Sequence[int], mode: str, backend: str) -> bool:
+def _channels_last(x: Tensor, mode: str, backend: str) -> bool:
     """torch's choice of layout, but for "native" on a GPU, which chooses as on a CPU."""
-    return keeps_channels_last(x, pads, mode, not x.is_cuda or backend == "native")
+    return keeps_channels_last(x, mode, not x.is_cuda or backend == "native")
 
 
 def _blank(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str, sign: int = 1) -> Tensor:
-    return bandwidth.empty(x, padded_shape(x.shape, pads, sign), _channels_last(x, pads, mode, backend))
+    return bandwidth.empty(x, padded_shape(x.shape, pads, sign), _channels_last(x, mode, backend))
 
 
 def _pad(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str) -> Tensor:
     if backend != "native":
         result = execute(_task(x, pads, mode, value), backend)
-        return bandwidth.laid_out(result, _channels_last(x, pads, mode, backend))
+        return bandwidth.laid_out(result, _channels_last(x, mode, backend))
     native.require(x, "padding")
     native.operator("pad", x.device)(x, pads, mode, value, out := _blank(x, pads, mode, value, backend))
     return out
@@ -89,7 +89,7 @@ def _unpad(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Tensor
         return grad_x
     name, args = _task(grad_x, pads, mode, 0.0)  # of the input, torch reads only the shape and the layout
     result = execute(Task(f"{name}_backward", Args(grad_output=grad, **args)), backend)
-    return bandwidth.laid_out(result, _channels_last(grad, pads, mode, backend))
+    return bandwidth.laid_out(result, _channels_last(grad, mode, backend))
 
 
 def _batched(mapped: Sequence[bool], x: Tensor, pads: Sequence[int], mode: str, *rest: Any) -> Tensor | None:

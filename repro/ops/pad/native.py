@@ -47,10 +47,9 @@ def problem(shape: Sequence[int], pads: Sequence[int], mode: str) -> str | None:
     return None
 
 
-def keeps_channels_last(x: Any, pads: Sequence[int], mode: str, on_cpu: bool) -> bool:
+def keeps_channels_last(x: Any, mode: str, on_cpu: bool) -> bool:
     """Whether torch's result is channels-last. Its GPU kernels replicate and reflect into contiguous ones."""
-    batched = len(x.shape) == len(pads) // 2 + 2
-    return (mode == "constant" or (on_cpu and batched)) and is_channels_last(x)
+    return (mode == "constant" or on_cpu) and is_channels_last(x)
 
 
 def _pads(args: Any) -> Sequence[int]:
@@ -81,7 +80,7 @@ class NativePad(MemoryBound):
 
     def launch(self, task: Task, plan: Plan) -> Any:
         x, grad, pads, mode = task.args.input, task.args.grad_output, _pads(task.args), mode_of(task.name)
-        last = keeps_channels_last(x, pads, mode, x.is_cpu)
+        last = keeps_channels_last(x, mode, x.is_cpu)
         if grad is not None:
             native.operator("pad_backward", x.device)(grad, pads, mode, grad_x := empty(x, x.shape, last))
             return grad_x
