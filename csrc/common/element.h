@@ -105,8 +105,8 @@ REPRO_HD uint32_t round_pair(float low, float high) {
 #endif
 }
 
-// Calls body with a value of the dtype's C++ type: dispatch(dtype, [&](auto zero) { using T = decltype(zero);
-// }).
+// Calls body with a value of the dtype's C++ type:
+//   dispatch(dtype, [&](auto zero) { using T = decltype(zero); });
 template <class Body>
 auto dispatch(DType dtype, Body&& body) {
   switch (dtype) {

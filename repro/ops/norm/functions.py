@@ -285,12 +285,14 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
         if grad is None:
             return (None,) * 8
-        args: Any = (grad, *ctx.saved_tensors, *ctx.options)
+        x, weight, mean, rstd = ctx.saved_tensors
+        groups, training = ctx.options
+        args = grad, x, weight, mean, rstd, groups, training
         if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
             found = _backward_by_formula(*args, ctx.eps)
         else:
             found = _gradient_operator(*args, ctx.backend)
-        wanted = (x if needed else None for x, needed in zip(found, ctx.needs_input_grad, strict=False))
+        wanted = (each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=False))
         return *wanted, None, None, None, None, None
 
     @staticmethod
