@@ -16,6 +16,7 @@ print(repro.conv1d(torch.ones(1, 3, 4), torch.ones(1, 3, 2), backend="native").t
 
 
 @pytest.mark.native
+@pytest.mark.slow
 def test_it_is_built_on_first_use_and_only_once(tmp_path, monkeypatch):
     monkeypatch.setenv("REPRO_CACHE", str(tmp_path))
     for builds in (True, False):
