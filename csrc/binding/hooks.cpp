@@ -2,6 +2,8 @@
 // goes to Python (repro/intercept/hooks.py), which says whether later ones may go straight to torch.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/_convolution_ops.h>
+#include <ATen/ops/cudnn_convolution_ops.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -23,6 +25,7 @@ using torch::jit::Stack;
 
 // A thread that excludes this key is left alone. repro/runtime/bypass.py says why it is this one.
 constexpr DispatchKey kBypass = DispatchKey::Metal;
+constexpr DispatchKeySet kBelowHooks(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 constexpr size_t kMaxKinds = 1 << 15;
 constexpr int64_t kAlignment = 16;
 
@@ -136,7 +139,7 @@ class Hook final : public c10::OperatorKernel {
   Hook(std::string name, bool in_table) : name_(std::move(name)), in_table_(in_table) {}
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-    keys = keys & DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+    keys = keys & kBelowHooks;
     const DispatchKey backend = keys.highestPriorityTypeId();
     if ((backend != DispatchKey::CPU && backend != DispatchKey::CUDA) ||
         c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region()) {
@@ -237,6 +240,27 @@ class Hook final : public c10::OperatorKernel {
   const bool in_table_;
 };
 
+// For an operator that is mostly called by another, whose hook has seen the call. It then passes without
+// boxing its lists of integers, which costs microseconds.
+template <class Op, class Result, class... Args>
+torch::CppFunction inner_hook(std::unique_ptr<Hook> hook, Result (*)(Args...)) {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(hook));
+  return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
+    if (c10::impl::tls_is_dispatch_key_excluded(kBypass)) return Op::redispatch(keys & kBelowHooks, args...);
+    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+  });
+}
+
+torch::CppFunction hook_for(const std::string& name, bool in_table) {
+  auto hook = std::make_unique<Hook>(name, in_table);
+  using Any = at::_ops::_convolution;
+  using Cudnn = at::_ops::cudnn_convolution;
+  if (name == "aten::_convolution") return inner_hook<Any>(std::move(hook), &Any::call);
+  if (name == "aten::cudnn_convolution") return inner_hook<Cudnn>(std::move(hook), &Cudnn::call);
+  return torch::CppFunction::makeFromBoxedFunctor(std::move(hook));
+}
+
 // Hooks stay in the dispatcher for as long as Python holds this.
 class Hooks {
  public:
@@ -246,8 +270,7 @@ class Hooks {
       entry->second = std::make_unique<torch::Library>(torch::Library::IMPL, entry->first,
                                                        DispatchKey::BackendSelect, __FILE__, __LINE__);
     }
-    entry->second->impl(name.c_str(),
-                        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Hook>(name, in_table)));
+    entry->second->impl(name.c_str(), hook_for(name, in_table));
   }
 
  private:

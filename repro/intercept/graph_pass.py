@@ -25,7 +25,7 @@ from repro.runtime.operation import Operation, by_overload, operation_for, opera
 from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 
-_REVISION = 4  # of this pass, for Inductor's cache
+_REVISION = 5  # of this pass, for Inductor's cache
 _library = torch.library.Library("repro", "FRAGMENT")
 
 
@@ -38,7 +38,8 @@ def _opaque(overload: str) -> Any:
         with torch.profiler.record_function("repro::dispatched"):
             return operator(*args, **kwargs)
 
-    _library.define(name + "(" + str(operator._schema).partition("(")[2])
+    # Inductor's C++ wrapper cannot pass an optional list, as the sizes of a convolution's bias are.
+    _library.define(name + "(" + str(operator._schema).partition("(")[2].replace("[]?", "[]"))
     _library.impl(name, call, "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"repro::{name}", lambda *args, **kwargs: operator(*args, **kwargs), lib=_library
@@ -105,6 +106,9 @@ class GuardPass(CustomGraphModulePass):
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
             if overload in self._opaque and _at_risk(by_overload[overload], overload, *values):
                 node.target = self._opaque[overload]
+                if overload == "aten::convolution_backward" and node.args[3] is None:
+                    node.update_arg(3, [])
+                    values = fx.node.map_arg((node.args, node.kwargs), _value)
                 node.meta["eager_input_vals"] = (
                     values  # so the operands keep the layouts that they were traced with
                 )

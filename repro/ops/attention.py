@@ -380,9 +380,12 @@ class Attention(WideAttention):
             steps = TensorSpec.dense((batch, heads, queries, keys + -keys % _MASK_ALIGNMENT), "").strides
             steps = steps if options.mask == "full" else (0, 0, *steps[2:])
             mask = TensorSpec((batch, heads, queries, keys), steps, sketch.dtype)
-        rows = (batch, heads, queries + -queries % LSE_ALIGNMENT * (_EFFICIENT in name))
+        rows: tuple[int, ...] = (batch, heads, queries + -queries % LSE_ALIGNMENT * (_EFFICIENT in name))
+        rows += (1,) * (_CUDNN in name)
+        # The efficient kernel takes the saved result to be laid out as its forward pass leaves it.
+        out = TensorSpec.dense(query.shape, sketch.dtype, (0, 2, 1, 3)) if _EFFICIENT in name else query
         state = TensorSpec.dense((2,), "uint64") if _FLASH in name else TensorSpec.dense((), "int64")
-        args = Args(grad_output=query, query=query, key=key, value=key, out=query, scale=options.scale)
+        args = Args(grad_output=query, query=query, key=key, value=key, out=out, scale=options.scale)
         args |= {
             "attn_mask": mask,
             "attn_bias": mask,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +43,10 @@ def _rows(table: Tensor, rows: Tensor) -> Entries:
 
 class _Lookup(Operator):
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
-        return self.sketch(draw, like, gpu, rank=4).with_options(
+        sketch = self.sketch(draw, like, gpu, rank=4)
+        if "per_sample" in sketch.op and sketch.dtype == "bfloat16":  # torch has no such kernel for a GPU
+            sketch = replace(sketch, dtype="float16")
+        return sketch.with_options(
             mode=draw.pick("mode", {_SUM: 2, _MEAN: 1, _MAX: 1}),
             index=draw.pick("index dtype", {"int64": 2, "int32": 1}),
             padding=draw.pick("padding", {-1: 2, 0: 1}),

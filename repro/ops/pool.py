@@ -22,6 +22,8 @@ from repro.runtime.operator import Operator
 from repro.runtime.rules import Rule
 from repro.runtime.split import Kernel
 
+_MANY_PLANES = 4096  # a slab of a large tensor then holds enough of them for every multiprocessor
+
 
 @dataclass(frozen=True)
 class _Sliding(Windows):
@@ -131,6 +133,10 @@ class AdaptivePool(Spatial):
         args, rank = task.args, rank_of(task.name)
         outputs = args.grad_output.shape[-rank:] if is_backward(task.name) else _each(args.output_size, rank)
         return [_Adaptive(*sizes) for sizes in zip(args.input.shape[-rank:], outputs, strict=True)]
+
+    def needs_planes(self, task: Task) -> bool:
+        x = task.args.input
+        return rank_of(task.name) == 2 and x.is_contiguous() and math.prod(x.shape[:-2]) < _MANY_PLANES
 
     def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
         return {"factor": draw.pick("factor", {2: 4, 3: 2, 16: 1, 1.3: 1})}

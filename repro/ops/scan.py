@@ -78,6 +78,11 @@ class Scan(Operator):
             args, [task.args.dim % max(len(args.input.shape), 1)], 1 + (family_of(task) in _EXTREMES)
         )
 
+    def axes(self, task: Task) -> Axes | None:
+        """torch keeps a running total in the tensor's own dtype, and the formula in float32."""
+        half = task.args.input.dtype in (torch.float16, torch.bfloat16) and family_of(task) in _TOTALS
+        return None if half and task.args.input.dim() else super().axes(task)
+
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
         x = task.args.input
         if not x.dim():

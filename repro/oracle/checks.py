@@ -17,6 +17,8 @@ from repro.oracle.tally import Tally
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LONG_SUM = 2**15  # terms
+_SLICES = 128  # at most, along each dimension of a long sum
 
 
 def check_exact(sums: Contraction, result: torch.Tensor, *, stop_early: bool = False) -> Check:
@@ -59,9 +61,30 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
         if sums.plane:
             allowed += bound.spread * (scale + _largest_in_plane(arranged[box[: -sums.plane]], sums.plane))
             wrong &= ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+        if math.prod(sums.terms) >= _LONG_SUM:
+            allowed = allowed.maximum(_partial_sums(sums, box, terms, as_cast) * bound.relative)
+            wrong &= ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
         wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
         tally.add(sums.locate(box), wrong, got, expected)
     return tally.check()
+
+
+def _partial_sums(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torch.Tensor:
+    """How large a kernel's running sums get, if it adds slice after slice along any one dimension.
+
+    They are far above the result where the terms cancel in a pattern, as those of a weight gradient do
+    behind a norm: the border against the middle, or even columns against odd ones.
+    """
+    largest = torch.zeros(boxes.sizes_of(box), dtype=torch.float64, device=sums.factors()[0].tensor.device)
+    for dim, size in enumerate(sums.terms):
+        step = -(-size // _SLICES) | 1  # odd, so that even and odd places do not cancel within a slice
+        running, squares = torch.zeros_like(largest), torch.zeros_like(largest)
+        for piece in boxes.cut(boxes.whole(sums.terms), (*sums.terms[:dim], step, *sums.terms[dim + 1 :])):
+            part = sum(sums.block(box, each, load) for each in boxes.cut(piece, terms)) * sums.alpha
+            running, squares = running + part, squares + part**2
+            largest = largest.maximum(running.abs())
+        largest = largest.maximum(squares.sqrt())
+    return 2 * largest
 
 
 def _largest_in_plane(planes: torch.Tensor, rank: int) -> torch.Tensor:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from repro.records.codec import OMIT_DEFAULT
 
@@ -23,7 +24,8 @@ class Flags:
 
     @classmethod
     def current(cls) -> Flags:
-        return cls(*flag_values())
+        cudnn, benchmark, deterministic, _, _, fp16_accumulation = flag_reader()()
+        return cls(cudnn, benchmark, deterministic, tf32("conv"), tf32("matmul"), fp16_accumulation)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -64,15 +66,20 @@ def tf32(operation: str) -> bool:
     return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
 
 
-def flag_values() -> tuple[bool, ...]:
-    """The fields of ``Flags.current()``, for the keys of caches."""
+def flag_reader() -> Callable[[], tuple[Any, ...]]:
+    """A quick function whose value changes when ``Flags.current()`` does, for the keys of caches.
+
+    It leaves out NVIDIA_TF32_OVERRIDE, which NVIDIA's libraries read only once too.
+    """
     import torch
 
-    return (
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_cudnn_benchmark(),
-        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
-        tf32("conv"),
-        tf32("matmul"),
-        torch._C._get_cublas_allow_fp16_accumulation(),
+    getters = torch._C
+    precision = getattr(getters, "_get_fp32_precision_getter", lambda _, operation: tf32(operation))
+    return lambda: (
+        getters._get_cudnn_enabled(),
+        getters._get_cudnn_benchmark(),
+        getters._get_cudnn_deterministic() or getters._get_deterministic_algorithms(),
+        precision("cuda", "conv"),
+        precision("cuda", "matmul"),
+        getters._get_cublas_allow_fp16_accumulation(),
     )

@@ -46,14 +46,8 @@ class Cut:
         extents = _extents(tensors)
 
         def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
-            def slab(x: Any, labels: Labels | None) -> Any:
-                if is_list(x):
-                    return [slab(item, labels and labels[i]) for i, item in enumerate(x)]  # type: ignore[arg-type]
-                return kernel.load(sliced(x, labels or (), box)) if isinstance(x, Tensor) else x
-
-            return kernel.run(
-                Args({name: slab(x, self.operands.get(name)) for name, x in args.items()}), True
-            )
+            slabs = {name: _slab(x, self.operands.get(name), box, kernel) for name, x in args.items()}
+            return kernel.run(Args(slabs), True)
 
         def elements(tile: Tile) -> list[float]:
             operands = sum(_count(x, labels, tile) * x.itemsize for x, labels in tensors) / dtype.itemsize
@@ -63,6 +57,12 @@ class Cut:
 
         dtype = max((x for x, _ in tensors), key=Tensor.numel).dtype
         return Axes(extents, self.results, compute, elements, dtype, tensors, self.combine)
+
+
+def _slab(x: Any, labels: Any, box: Box, kernel: Kernel) -> Any:
+    if is_list(x):
+        return [_slab(item, labels and labels[i], box, kernel) for i, item in enumerate(x)]
+    return kernel.load(sliced(x, labels or (), box)) if isinstance(x, Tensor) else x
 
 
 def is_list(value: Any) -> bool:

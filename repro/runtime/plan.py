@@ -13,7 +13,7 @@ from torch import Tensor
 
 from repro.records import Args, Call, ConvArgs, Flags, TensorSpec
 from repro.records.calls import ITEMSIZE
-from repro.records.flags import flag_values
+from repro.records.flags import flag_reader
 from repro.runtime import native, settings
 from repro.runtime.bypass import bypass
 from repro.runtime.operation import Fit, Operation, Task, operation_for
@@ -153,6 +153,8 @@ def _described(value: Any) -> Any:
 
 
 def _kind_of(value: Any) -> Hashable:
+    if value is None or type(value) in _HASHED:  # quicker than to learn that it is no tensor
+        return value
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device, value.storage_offset() % ALIGNMENT
     if type(value) is list:
@@ -161,6 +163,7 @@ def _kind_of(value: Any) -> Hashable:
 
 
 _HASHED = (ConvArgs, tuple, int, float, str, torch.dtype)
+_flag_values = flag_reader()
 _plans: dict[Hashable, Plan] = {}
 settings.on_change.append(_plans.clear)
 
@@ -168,7 +171,7 @@ settings.on_change.append(_plans.clear)
 def plan_for(task: Task, fast: bool = True) -> Plan:
     """Raises a ValueError or TypeError if the call cannot be made."""
     operation = operation_for(task.name)
-    kind = (task.name, flag_values(), *map(_kind_of, operation.deciding(task)))
+    kind = (task.name, _flag_values(), *map(_kind_of, operation.deciding(task)))
     if (plan := _plans.get(key := (kind, fast, overrides()))) is None:
         operation.validate(task)
         plan = replace(decide(describe(task), _device_of(task.args), fast), kind=kind)

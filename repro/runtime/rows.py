@@ -62,10 +62,7 @@ def rows(
         ]
         for how, function in () if is_long else statistics:
             slabs.append(getattr(function(*slabs), how)(tuple(row), keepdim=True))
-        parts = [
-            (None if index in axes.known else each.function(*slabs), each.over)
-            for index, each in enumerate(results)
-        ]
+        parts = [(None if is_long and each.per_row else each.function(*slabs), each.over) for each in results]
         return [x.sum(tuple(over), keepdim=True) if over and x is not None else x for x, over in parts]
 
     def kept(result: Result) -> Any:

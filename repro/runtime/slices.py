@@ -47,27 +47,16 @@ class MarkedAxes(Axes):
     points: Sequence[Tile] = ()
 
 
-class _Reference(Kernel):
-    """One evaluation of a task in float64."""
+class _Float64(Kernel):
+    """Computes slabs with an operation's reference. ``noise`` is a relative error for what it loads."""
 
     def __init__(
-        self,
-        operation: Operator,
-        task: Task,
-        outputs: Sequence[Any],
-        noise: Tolerance | None = None,
-        seed: int = 0,
+        self, operation: Operator, task: Task, device: torch.device, noise: float, seed: int
     ) -> None:
-        tensors = _tensors([*task.args.values(), *outputs])
-        self.small = max(x.numel() for x in tensors) <= SMALL
-        self._operation, self._task, self._outputs = operation, task, outputs
-        self._noise, self._rng = noise.input_noise if noise else 0.0, np.random.default_rng(seed)
-        self.interpreter = Interpreter(operation.judged(task), noise.step_noise if noise else 0.0, seed)
-        self.to_cpu = self.small
-        device = torch.device("cpu") if self.small else max(tensors, key=Tensor.numel).device
-        super().__init__(self._call, torch.float64, 8 * boxes.budget(device))
-        self.nudge = (-1) ** seed if noise else 0
-        self.slice = _SLICE.get(device.type, _SLICE["cpu"])
+        super().__init__(None, torch.float64, 8 * boxes.budget(device), nudge=(-1) ** seed if noise else 0)
+        self._operation, self._task = operation, task
+        self._noise, self._rng = noise, np.random.default_rng(seed)
+        self.to_cpu = device.type == "cpu"
 
     def load(self, slab: Tensor) -> Tensor:
         slab = slab.detach().cpu() if self.to_cpu else slab.detach()
@@ -82,7 +71,7 @@ class _Reference(Kernel):
             slab.to(dtype, copy=True, memory_format=torch.contiguous_format), self._noise, self._rng
         )
 
-    def _call(self, args: Args, _: Sequence[Any]) -> Sequence[Any]:
+    def run(self, args: Args, in_place: bool = False) -> Sequence[Any]:
         def widened(dtype: torch.dtype) -> torch.dtype:
             return torch.float64 if dtype.is_floating_point else dtype
 
@@ -91,20 +80,41 @@ class _Reference(Kernel):
         args = Args(tree_map_only(torch.dtype, widened, {**args, **outs}))
         return tree_leaves(self._operation.reference(Task(self._task.name, args)))
 
+
+class _Reference:
+    """One evaluation of a task in float64."""
+
+    def __init__(
+        self,
+        operation: Operator,
+        task: Task,
+        outputs: Sequence[Any],
+        noise: Tolerance | None = None,
+        seed: int = 0,
+    ) -> None:
+        tensors = _tensors([*task.args.values(), *outputs])
+        self.small = max(x.numel() for x in tensors) <= SMALL
+        self._operation, self._task, self._outputs = operation, task, outputs
+        self.interpreter = Interpreter(operation.judged(task), noise.step_noise if noise else 0.0, seed)
+        device = torch.device("cpu") if self.small else max(tensors, key=Tensor.numel).device
+        self.kernel = _Float64(operation, task, device, noise.input_noise if noise else 0.0, seed)
+        self.slice = _SLICE.get(device.type, _SLICE["cpu"])
+
     @functools.cached_property
     def axes(self) -> Axes:
         operation, task = self._operation, self._operation.without_outs(self._task)
         with self.interpreter:
-            if formula := operation.formula(task, self):
+            if formula := operation.formula(task, self.kernel):
                 return formula
-        self.to_cpu, self.slice = True, _SLICE["cpu"]
+        self.kernel.to_cpu, self.slice = True, _SLICE["cpu"]
         if not self.small and (axes := operation.axes(task) or self._probed_axes(task)):
             return axes
+        elements = sum(x.numel() for x in _tensors([*task.args.values(), *self._outputs]))
         return Axes(
             {},
             [[None] * x.dim() if isinstance(x, Tensor) else None for x in self._outputs],
-            lambda box, _: self.run(Args(tree_map_only(Tensor, self.load, dict(task.args)))),
-            lambda tile: [sum(x.numel() for x in _tensors([*task.args.values(), *self._outputs]))],
+            lambda _, kernel: kernel.run(Args(tree_map_only(Tensor, kernel.load, dict(task.args)))),
+            lambda _: [elements],
             torch.float64,
         )
 
@@ -124,7 +134,7 @@ class _Reference(Kernel):
                 axes = Cut(*map(labels, self._outputs), **operands).axes(task.args)
                 trial = _Reference(self._operation, task, self._outputs)
                 with trial.interpreter:
-                    if _are_independent(axes, trial):
+                    if _are_independent(axes, trial.kernel):
                         return axes
         return None
 
@@ -133,13 +143,13 @@ class _Reference(Kernel):
         axes, totals = self.axes, None
         with self.interpreter:
             for rest in axes.boxes(tile, [axis for axis in axes.extents if axis not in box]):
-                parts = axes.compute(box | rest, self)
+                parts = axes.compute(box | rest, self.kernel)
                 parts = [parts[index] if index < len(parts) else None for index in which]
                 totals = parts if totals is None else list(map(axes.combine, totals, parts))
         return totals or []
 
 
-def _are_independent(axes: Axes, kernel: _Reference) -> bool:
+def _are_independent(axes: Axes, kernel: _Float64) -> bool:
     """Whether the last place along all axes gives the same values alone as it does with its neighbours."""
     tile = {axis: min(size, _TRIAL) for axis, size in axes.extents.items()}
     if max(axes.elements(tile)) > MAX_SLICE:
@@ -190,7 +200,7 @@ def overwrite(operation: Operator, task: Task, outputs: Sequence[Any]) -> None:
         reference = _Reference(operation, task, defined)
         axes = reference.axes
         with reference.interpreter:
-            split(axes, reference, defined)
+            split(axes, reference.kernel, defined)
 
 
 def check(operation: Operator, task: Task, outputs: Sequence[Any], few_may_cancel: bool = False) -> Check:
@@ -265,7 +275,7 @@ class _Checker:
         axes, reference = self._axes, self.reference
         whole = all(self._views[index].numel() <= SMALL for index in which)
         whole = whole and max(axes.elements(axes.extents)) <= _WHOLE
-        room = reference.budget // 8
+        room = reference.kernel.budget // 8
         tile = axes.tile(room if whole else reference.slice, {axis: axes.extents[axis] for axis in kept})
         tile = axes.tile(room, {axis: tile[axis] for axis in kept})  # sums go in larger steps
         if max(axes.elements(tile)) > MAX_SLICE:
@@ -363,4 +373,4 @@ def beside_boundaries(tensor: Tensor) -> list[tuple[int, ...]]:
 
 def _point(index: Sequence[int], labels: Labels) -> dict[Hashable, int]:
     steps = [label[:2] if isinstance(label, Along) else (label, 1) for label in labels]
-    return {axis: at // step for at, (axis, step) in zip(index, steps, strict=True)}
+    return {axis: int(at // step) for at, (axis, step) in zip(index, steps, strict=True)}

@@ -71,7 +71,10 @@ class Kernel:
 
 @dataclass
 class Axes:
-    """How one call can be cut."""
+    """How one call can be cut.
+
+    Its functions must not refer to it: such a cycle would keep the tensors until the next garbage collection.
+    """
 
     extents: Tile  # in the order in which they are best cut
     results: Sequence[Labels | None]  # None for a result that is the same for every box
@@ -90,15 +93,7 @@ class Axes:
         return [axis for axis in self.extents if axis in labels]
 
     def place(self, labels: Labels, box: Box) -> tuple[slice, ...]:
-        """Where a box lies in a tensor."""
-        return tuple(self._piece(label, box) for label in labels)
-
-    def _piece(self, label: Hashable, box: Box) -> slice:
-        if not isinstance(label, Along):
-            return box.get(label, slice(None))
-        piece, (axis, step, size) = box[label.axis], label
-        stop = size if piece.stop == self.extents[axis] else piece.stop * step
-        return slice(min(piece.start * step, size), min(stop, size))
+        return place(self.extents, labels, box)
 
     def tile(self, budget: float, start: Tile | None = None) -> Tile:
         """Halve axes until all ``elements`` fit, taking the first axis that cuts well or else the best.
@@ -125,6 +120,19 @@ class Axes:
             for axis in axes
         ]
         return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*pieces))
+
+
+def place(extents: Tile, labels: Labels, box: Box) -> tuple[slice, ...]:
+    """Where a box lies in a tensor."""
+
+    def piece(label: Hashable) -> slice:
+        if not isinstance(label, Along):
+            return box.get(label, slice(None))
+        own, (axis, step, size) = box[label.axis], label
+        stop = size if own.stop == extents[axis] else own.stop * step
+        return slice(min(own.start * step, size), min(stop, size))
+
+    return tuple(map(piece, labels))
 
 
 def slab_bytes() -> int:

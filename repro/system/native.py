@@ -140,7 +140,7 @@ def _binding() -> ModuleType | str:
             return (
                 f"the native kernels need a binding for {tag}, and there is no compiler to build it. {_HOW}"
             )
-        print(f"repro: building the binding for {tag}, once; it takes about a minute", file=sys.stderr)
+        print(f"repro: building the binding for {tag}, once; it takes a minute or two", file=sys.stderr)
         binding = native_build.build_binding(folder() / "csrc", folder(), cached.parent / "build")
         native_build.install_file(cached.parent / "build" / cached.name, cached)
         return binding

@@ -21,14 +21,17 @@ def rules(guard):
 @pytest.fixture(params=["as built", "python"])
 def any_hooks(request, monkeypatch):
     """The hooks in C++, and those of an install with no compiler."""
-    if request.param == "python":
+
+    def remove_idle_hooks():  # they stay while other threads exist
         if hooks._installed:
             hooks._installed.remove()
-        monkeypatch.setattr(hooks, "_installed", None)
+        hooks._installed = None
+
+    remove_idle_hooks()
+    if request.param == "python":
         monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
     yield
-    if request.param == "python" and hooks._installed:
-        hooks._installed.remove()
+    remove_idle_hooks()
 
 
 @pytest.mark.parametrize("form", ["baddbmm", "addmm", "addbmm", "addmv"])

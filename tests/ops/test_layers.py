@@ -161,9 +161,7 @@ def _tensors(rng, shapes, device):
 def _both_ways(layer, tensors):
     leaves = [x.detach().requires_grad_() for x in tensors]
     results = tree_leaves(layer(*leaves))
-    grad = (
-        torch.arange(results[0].numel(), device=leaves[0].device).cos().to(results[0]).view(results[0].shape)
-    )
+    grad = torch.arange(results[0].numel()).cos().to(results[0]).view(results[0].shape)
     return [*results, *torch.autograd.grad(results[0], leaves, grad)]
 
 

@@ -1,9 +1,12 @@
 """Attention, scans, ranges, indexing and embeddings: split under a small limit, against float64."""
 
+import contextlib
+import gc
 import math
 import os
 import random
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -17,7 +20,8 @@ from repro.hunt.guide import Guide
 from repro.intercept.state import CoverageWarning, WrongResultWarning, state
 from repro.ops import attention
 from repro.runtime import slices
-from repro.runtime.operation import Task, operations
+from repro.runtime.operation import Declined, Task, operations
+from repro.runtime.settings import Overrides
 from repro.system.loaded import Stack
 
 aten = torch.ops.aten
@@ -359,6 +363,7 @@ def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, lik
     for seed in range(2):
         if seed:  # on slices
             monkeypatch.setattr(slices, "SMALL", 4)
+            monkeypatch.setattr(slices, "overrides", lambda: Overrides(limit=1024))
         sketch = operation.draw(Guide().draw(random.Random(f"{like} {seed}")), like, device == "cuda")
         sketch = type(sketch)(**vars(sketch) | {"sizes": tuple(n % 7 + 2 for n in sketch.sizes)})
         call = operation.build(sketch)
@@ -374,3 +379,30 @@ def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, lik
         if outputs[0].numel():
             outputs[0][(-1,) * outputs[0].dim()] += 100
             assert not operation.check(before, outputs).ok, call
+
+
+@pytest.mark.parametrize(("operation", "like"), DRAWN, ids=[like for _, like in DRAWN])
+def test_neither_a_split_nor_a_check_keeps_a_tensor_alive(operation, like, monkeypatch):
+    """A large tensor must not wait for the garbage collector."""
+    if "attention" in like and "cpu" not in like:
+        pytest.skip("this operator is for the other device")
+    monkeypatch.setattr(slices, "SMALL", 4)
+    sketch = operation.draw(Guide().draw(random.Random(like)), like, False)
+    call = operation.build(type(sketch)(**vars(sketch) | {"sizes": tuple(n % 3 + 2 for n in sketch.sizes)}))
+
+    def run():
+        task = Task(call.op, operation.inputs(call, torch.device("cpu"), 0, {}))
+        before = operation.snapshot(task)
+        with contextlib.suppress(Declined), ops.override(limit=1024):
+            operation.split(operation.snapshot(task))
+        outputs = operation.outputs(task, operation.by_torch(task))
+        with contextlib.suppress(repro.oracle.CannotCheck):
+            operation.check(before, outputs)
+        return [weakref.ref(x) for x in tree_leaves([*task.args.values(), *outputs]) if torch.is_tensor(x)]
+
+    run()  # imports keep the frames that caused them
+    gc.disable()
+    try:
+        assert not [x.shape for each in run() if (x := each()) is not None]
+    finally:
+        gc.enable()

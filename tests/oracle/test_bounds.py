@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 import repro
 from repro.intercept import WrongResultWarning
-from repro.records import Flags
+from repro.ops.conv.operation import CONVOLUTION, task_of
+from repro.records import ConvArgs, Flags, Op
 from tests.intercept.faults import faulty
 
 
@@ -49,3 +50,15 @@ def test_the_precision_settings_are_read():
     with Flags(conv_tf32=False, matmul_tf32=True, fp16_accumulation=True).applied():
         now = Flags.current()
     assert (now.conv_tf32, now.matmul_tf32, now.fp16_accumulation) == (False, True, True)
+
+
+def test_a_long_sum_that_cancels_in_a_pattern_may_round_as_its_partial_sums_do():
+    torch.manual_seed(0)
+    x = (1 + torch.randn(1, 1, 256, 256) / 100).bfloat16()
+    grad = torch.tensor([1.0, -1.0]).repeat(256, 128).view(1, 1, 256, 256).bfloat16()
+    conv = ConvArgs((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+    task = task_of(Op.CONV_GRAD_WEIGHT, x, x.new_ones(1, 1, 1, 1), None, conv, grad)
+    right = (x.double() * grad.double()).sum().view(1, 1, 1, 1)
+    # The even columns add up to 32,768, where a last place of bfloat16 is 256.
+    assert CONVOLUTION.check(task, [(right + 256).bfloat16()]).ok
+    assert not CONVOLUTION.check(task, [(right + 2048).bfloat16()]).ok

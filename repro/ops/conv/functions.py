@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -203,6 +204,10 @@ def _conv_operands(
     return input if batched else input.unsqueeze(0), weight, bias, batched
 
 
+# Equal arguments are then one object, which a plan's key compares at once.
+_shared_args = functools.lru_cache(1024)(ConvArgs)
+
+
 def _convolve(call: Arguments, backend: str) -> Tensor:
     check_backend(backend)
     if backend != "native" and call.input.is_complex():
@@ -211,7 +216,7 @@ def _convolve(call: Arguments, backend: str) -> Tensor:
         call = call.evenly_padded()
     tensors, same, output = call[:3], any(call.behind), None
     if not same and is_plain(*tensors):
-        task = task_of(Op.CONV, *tensors, ConvArgs(*call.args))
+        task = task_of(Op.CONV, *tensors, _shared_args(*call.args))
         plan = plan_for(task)
         if backend == "native" and (run := prepared(task, plan)):
             output = run(*tensors)

@@ -18,6 +18,8 @@ from repro.oracle.contraction import Contraction, Factor, Load, batched_product,
 from repro.records import ConvArgs, Op
 from repro.runtime.operation import Task
 
+_THREAD_SUMS = 32  # as many roundings as a tree of a block's sums may make
+
 
 def _trailing(slices: Iterable[slice]) -> Any:
     """An index into the last dimensions."""
@@ -199,7 +201,8 @@ class Correlate(_Convolution):
         super().__init__(conv, shape, 0, None)
         self._x, self._y = self._grouped(x, 1), self._grouped(y, 1)
         self.terms = (y.shape[0], *y.shape[2:])
-        self.stores = y.shape[0]  # torch's own kernels add sample after sample into the result
+        # torch's own kernels add sample after sample into the result, or their threads' sums in its dtype.
+        self.stores = max(y.shape[0], min(math.prod(y.shape[2:]), _THREAD_SUMS))
 
     def factors(self) -> tuple[Factor, Factor]:
         summed = (0, *range(3, self._x.dim()))

@@ -57,6 +57,8 @@ def _like_input(task: Task) -> Tensor:
         return empty(x, x.shape, x.is_cpu and is_channels_last(x))
     if "cudnn" in task.name:
         return empty(x, x.shape, is_channels_last(x))
+    if x.is_cuda and task.args.train is False:
+        return empty(x, x.shape, False)
     return (
         torch.empty_like(x) if x.is_cuda else empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
     )

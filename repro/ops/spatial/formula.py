@@ -24,7 +24,7 @@ _NONE = torch.iinfo(torch.int64).max
 
 def formula(args: Args, windows: Sequence[Windows], results: int) -> Axes:
     """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either."""
-    return _Formula(args, windows, results).axes
+    return _Formula(args, windows, results).axes()
 
 
 class _Formula:
@@ -38,12 +38,14 @@ class _Formula:
         self._widths = [
             length(self._read(dim, slice(size // 2, size // 2 + 1))) for dim, size in enumerate(shape)
         ]
-        extents: Tile = {dim: shape[dim] for dim in TensorSpec.of(source).order}
+        self._shape, self._results = shape, results
+
+    def axes(self) -> Axes:
+        source = self._source
+        extents: Tile = {dim: self._shape[dim] for dim in TensorSpec.of(source).order}
         labels = [Along(dim, ratio, source.shape[dim]) for dim, ratio in enumerate(self._ratios)]
-        operands = [(source, labels)]
-        self.axes = Axes(
-            extents, [range(len(shape))] * results, self._compute, self._elements, source.dtype, operands
-        )
+        results = [range(source.dim())] * self._results
+        return Axes(extents, results, self._compute, self._elements, source.dtype, [(source, labels)])
 
     def _read(self, dim: int, piece: slice) -> slice:
         """The part of the source that this part of the result is made from."""
@@ -65,7 +67,7 @@ class _Formula:
         read = {dim: self._read(dim, box[dim]) for dim in range(len(box))}
         lead = {dim: length(piece) for dim, piece in read.items() if dim not in self._windows}
         extents: Tile = {dim: length(read[dim]) for dim in self._windows}
-        parts = replace(self.axes, extents=extents, elements=lambda tile: self._working_set(lead | tile))
+        parts = replace(self.axes(), extents=extents, elements=lambda tile: self._working_set(lead | tile))
         least = self._elements({dim: length(piece) for dim, piece in box.items()})[0]
         for part in parts.boxes(parts.tile(2 * max(kernel.budget / 8, least)), list(extents)):
             starts = {dim: read[dim].start for dim in self._windows}

@@ -60,6 +60,10 @@ class Spatial(Operator):
         """Of one dimension of a slab."""
         return math.inf
 
+    def needs_planes(self, task: Task) -> bool:
+        """Whether torch's kernel gives each plane one block, so that a few planes leave the GPU idle."""
+        return False
+
     def output_shape(self, task: Task) -> list[int]:
         """Of the forward call."""
         windows = self.windows(task)
@@ -72,7 +76,9 @@ class Spatial(Operator):
         def run(slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
             return self.run(task, slab, kernel, in_place)
 
-        axes = slabs(task.args, self.windows(task), _results(task), run, self.longest(task))
+        axes = slabs(
+            task.args, self.windows(task), _results(task), run, self.longest(task), self.needs_planes(task)
+        )
         budget = slab_bytes() / axes.dtype.itemsize
         tile = axes.tile(budget)
         elements, longest = axes.elements(tile)

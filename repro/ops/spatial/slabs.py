@@ -14,13 +14,18 @@ from torch import Tensor
 
 from repro.ops.spatial.windows import Period, Windows
 from repro.records import Args, TensorSpec
-from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, slab_bytes
+from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, place, slab_bytes
 
 Run = Callable[[Args, Kernel, bool], Sequence[Any]]
 
 
-def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longest: float) -> Axes:
-    """No slab has more than ``longest`` inputs or outputs along a dimension, where it can be cut."""
+def slabs(
+    args: Args, windows: Sequence[Windows], results: int, run: Run, longest: float, keep_planes: bool
+) -> Axes:
+    """No slab has more than ``longest`` inputs or outputs along a dimension, where it can be cut.
+
+    With ``keep_planes``, the planes are cut into strips before any are left out of a slab.
+    """
     backward = args.grad_output is not None
     source = args.grad_output if backward else args.input
     lead = source.dim() - len(windows)
@@ -29,6 +34,7 @@ def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longes
     dims = range(source.dim())
     # The gradient of a sum has no layout, so the forward call's input goes first.
     order = TensorSpec.of(source if args.input is None else args.input).order
+    order = tuple(sorted(order, key=lambda dim: dim != lead)) if keep_planes else order
     extents: Tile = {dim: max(sides[dim][0] // periods[dim].inputs, 1) for dim in order}
     labels = [[Along(dim, periods[dim][side], sides[dim][side]) for dim in dims] for side in (0, 1)]
     whole = [size for size, _ in sides[lead:]]
@@ -52,11 +58,14 @@ def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longes
         shape, starts = [length(piece) for piece in inputs[lead:]], [piece.start for piece in inputs[lead:]]
         if "indices" in args:
             slab["indices"] = _reindexed(slab.indices, whole, shape, [-start for start in starts])
-        made, wanted = inputs if backward else outputs, axes.place(labels[not backward], box)
+        made, wanted = inputs if backward else outputs, place(extents, labels[not backward], box)
         parts = list(run(slab, kernel, made == wanted))
         if made != wanted:
             crop = [slice(b.start - a.start, b.stop - a.start) for a, b in zip(made, wanted, strict=True)]
             parts = [part[tuple(crop)] for part in parts]
+        if shape[1:] == whole[1:]:  # the usual cut, in one pass over the indices
+            shift = starts[0] * math.prod(whole[1:])
+            return [parts[0], *(x.add_(shift) if shift else x for x in parts[1:])]
         return [parts[0], *(_reindexed(indices, shape, whole, starts) for indices in parts[1:])]
 
     def elements(tile: Tile) -> list[float]:
@@ -66,8 +75,7 @@ def slabs(args: Args, windows: Sequence[Windows], results: int, run: Run, longes
         total = math.prod(inputs) + math.prod(outputs) * (1 + indexed * 8 / source.itemsize)
         return [total, max(*inputs[lead:], *outputs[lead:]) / longest * slab_bytes() / source.itemsize]
 
-    axes = Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype)
-    return axes
+    return Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype)
 
 
 def _reindexed(indices: Tensor, old: Sequence[int], new: Sequence[int], shifts: Sequence[int]) -> Tensor:
@@ -78,6 +86,6 @@ def _reindexed(indices: Tensor, old: Sequence[int], new: Sequence[int], shifts: 
         return (indices + shifts[0] * math.prod(new[1:])).clamp_(0, math.prod(new) - 1)
     moved = torch.zeros_like(indices)
     for dim, shift in enumerate(shifts):
-        place = (indices // math.prod(old[dim + 1 :])).remainder_(old[dim]).add_(shift)
-        moved.add_(place.clamp_(0, new[dim] - 1), alpha=math.prod(new[dim + 1 :]))
+        along = (indices // math.prod(old[dim + 1 :])).remainder_(old[dim]).add_(shift)
+        moved.add_(along.clamp_(0, new[dim] - 1), alpha=math.prod(new[dim + 1 :]))
     return moved
