@@ -34,7 +34,7 @@ def slabs(
     dims = range(source.dim())
     # The gradient of a sum has no layout, so the forward call's input goes first.
     order = TensorSpec.of(source if args.input is None else args.input).order
-    order = tuple(sorted(order, key=lambda dim: dim != lead)) if keep_planes else order
+    order = sorted(order, key=lambda dim: dim != lead) if keep_planes else order
     extents: Tile = {dim: max(sides[dim][0] // periods[dim].inputs, 1) for dim in order}
     labels = [[Along(dim, periods[dim][side], sides[dim][side]) for dim in dims] for side in (0, 1)]
     whole = [size for size, _ in sides[lead:]]
