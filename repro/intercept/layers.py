@@ -16,6 +16,7 @@ from repro.runtime.operation import Task
 
 MAX_NODES = 100_000
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename
 
 _paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 of_nodes: dict[int, str] = {}  # by sequence number: a backward pass has no module on its stack
@@ -28,12 +29,22 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _may_name_a_module(frame: FrameType) -> bool:
+    """Before Python 3.13, reading a frame's variables keeps their tensors alive until it returns.
+
+    So ours are left alone, and so is a ``forward``, whose module the frame that called it names too.
+    """
+    file, caller = frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename
+    is_forward = caller == _MODULE_FILE and file != _MODULE_FILE
+    return "self" in frame.f_code.co_varnames[:1] and not is_forward and not file.startswith(_LIBRARIES[1])
+
+
 def current() -> str:
     """Such as "UNet.down.0 (Conv3d)".
 
     Outside a module, the innermost line that is neither torch's nor ours.
     """
-    selves = (frame.f_locals.get("self") for frame in _frames() if "self" in frame.f_code.co_varnames[:1])
+    selves = (frame.f_locals.get("self") for frame in _frames() if _may_name_a_module(frame))
     modules = [each for each in selves if isinstance(each, torch.nn.Module) and hasattr(each, "_modules")]
     node = torch._C._current_autograd_node()
     if node is not None and not modules and node._sequence_nr() in of_nodes:

@@ -1,5 +1,7 @@
+import gc
 import math
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -85,3 +87,20 @@ def test_a_fault_that_comes_later_needs_every(tmp_path, every, findings):
             for _ in range(2):
                 x.softmax(1)
     assert len(audit.findings) == findings
+
+
+def test_naming_a_layer_keeps_no_tensor_alive(tmp_path):
+    class Layer(nn.Module):
+        def forward(self):
+            x = torch.ones(4).bernoulli_()  # not checked, so the audit notes its layer
+            x.uniform_()
+            earlier, x = weakref.ref(x), None
+            return earlier()
+
+    gc.disable()
+    try:
+        with repro.audit(tmp_path) as audit:
+            assert Layer()() is None
+    finally:
+        gc.enable()
+    assert {each.layer for each in audit.unchecked} == {"Layer"}
