@@ -82,8 +82,13 @@ void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   tile.y = layout.axes[0];
   choose_extents(layout, plan);
   plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
+  const int per_chunk = kChunk / layout.element_bytes;
   while (plan.shared_bytes > 48 * 1024) {
-    tile.width = TileDivisor(round_up(tile.width.value / 2, kChunk / layout.element_bytes));
+    if (tile.width.value > per_chunk) {
+      tile.width = TileDivisor(round_up(tile.width.value / 2, per_chunk));
+    } else {  // a line takes a whole chunk or two, however short it is
+      tile.height = round_up(tile.height / 2, per_chunk << tile.lane_shift);
+    }
     plan.shared_bytes = lay_out_lines(layout, x_axis, tile);
   }
 

@@ -78,3 +78,14 @@ def test_a_copy_large_enough_to_pass_the_caches(device, dims):
     torch.ops.repro_native.copy(source, out)
     assert torch.equal(out, source)
     assert store.ne(GAP).sum() == out.numel()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_many_short_lines_with_gaps(kernel, dtype):
+    """Their tiles are tall, and cannot be made narrower to fit shared memory."""
+    device, copy = kernel
+    for width in range(1, 10):
+        source = torch.randint(GAP, (2, 4100, width + 3)).to(device, dtype)[..., 1 : width + 1].mT
+        out = torch.empty(source.shape, dtype=dtype, device=device)
+        copy(source, out)
+        assert torch.equal(out, source), width

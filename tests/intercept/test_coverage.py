@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -168,9 +169,10 @@ def test_a_large_product_of_another_dtype_is_named(small_limit, device, form):
 def test_inductors_cpp_wrapper_does_not_call_past_the_guard(small_limit, device):
     conv = torch.nn.Conv2d(4, 4, 3, device=device)
     x, a = torch.randn(2, 4, 40, 40, device=device), torch.ones(8, 5000, device=device)
-    with repro.guard() as guard:
-        torch.compile(conv, options={"cpp_wrapper": True})(x).sum().backward()
-        torch.compile(lambda a: a @ a.t(), dynamic=True, options={"cpp_wrapper": True})(a)
+    # As an option of torch.compile, it breaks a backward pass on a GPU in torch 2.11, with no guard too.
+    with repro.guard() as guard, torch._inductor.config.patch(cpp_wrapper=True):
+        torch.compile(conv)(x).sum().backward()
+        torch.compile(lambda a: a @ a.t(), dynamic=True)(a)
     assert {each.call.split()[0] for each in guard.reroutes} == {"conv2d", "weight", "matmul"}
 
 
