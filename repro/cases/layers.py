@@ -120,6 +120,21 @@ def _adaptive_pool_gradient(name: str, shape: Shape) -> Setup:
     return _aten(name, grad_output=_DENSE(pooled, _BF16), input=_DENSE(shape, _BF16), **indices)
 
 
+def _long_rows_gradient(width: int) -> Setup:
+    x, pooled = _DENSE((2, 2, 15, width), "float64"), _DENSE((2, 2, 5, -(-width // 3)), "float64")
+    return _aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
+
+
+def _loss(name: str, shape: Shape, dtype: str = "float16", **args: Any) -> Setup:
+    target = _DENSE((shape[0], *shape[2:]), "int64")
+    return _aten(name, input=_DENSE(shape, dtype), target=target, weight=None, **args)
+
+
+def _loss_gradient(shape: Shape) -> Setup:
+    one = _DENSE((), "float16")
+    return _loss("nll_loss2d_backward", shape, grad_output=one, reduction=2, ignore_index=0, total_weight=one)
+
+
 def _pad(name: str, shape: Shape) -> Setup:
     """By one element on every side."""
     x, padded = _DENSE(shape, _BF16), _DENSE((*shape[:2], *(size + 2 for size in shape[2:])), _BF16)
@@ -334,6 +349,19 @@ OTHERS = (
         "The gradient of bilinear upsampling fails to launch past 2^31 elements",
         partial(_interpolate, "upsample_bilinear2d_backward", align_corners=False),
         _HALF_IMAGE,
+    ),
+    _case(
+        "adaptive-avg2d-long-rows",
+        "The gradient of adaptive_avg_pool2d makes an illegal access on very long rows",
+        _long_rows_gradient(4194241),
+        _long_rows_gradient(4093),
+        "width 4,093",
+    ),
+    _by_size(
+        "nll-loss2d-gradient",
+        "The gradient of a spatial nll_loss makes an illegal access past 2^31 elements",
+        _loss_gradient,
+        (768, 18, 415, 375),
     ),
     _case(
         "grouped-conv2d-refused",

@@ -124,15 +124,34 @@ class Pool(Spatial):
         return {**sizes, "ceil_mode": draw.rng.random() < 0.3, **own}
 
 
+def _positions_overflow(task: Task) -> bool:
+    """torch's kernels find a window by multiplying two positions, in 32 bits."""
+    return any(each.inputs * each.outputs >= 2**31 for each in _adaptive_windows(task))
+
+
+def _adaptive_windows(task: Task) -> Sequence[Windows]:
+    args, rank = task.args, rank_of(task.name)
+    outputs = args.grad_output.shape[-rank:] if is_backward(task.name) else _each(args.output_size, rank)
+    return [_Adaptive(*sizes) for sizes in zip(args.input.shape[-rank:], outputs, strict=True)]
+
+
 class AdaptivePool(Spatial):
     operators = with_backward(
         *(f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3))
     )
+    small_rules = (
+        Rule(
+            "adaptive-pool-length",
+            "adaptive pooling multiplies an input's position by an output's in 32 bits",
+            lambda call, flags, limit: _positions_overflow(Task(call.op, call.args)),
+        ),
+    )
 
     def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
-        args, rank = task.args, rank_of(task.name)
-        outputs = args.grad_output.shape[-rank:] if is_backward(task.name) else _each(args.output_size, rank)
-        return [_Adaptive(*sizes) for sizes in zip(args.input.shape[-rank:], outputs, strict=True)]
+        return _adaptive_windows(task)
+
+    def longest(self, task: Task) -> float:
+        return 2**15 if _positions_overflow(task) else math.inf
 
     def needs_planes(self, task: Task) -> bool:
         x = task.args.input

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
 from repro.ops.generic import across, dimensions
 from repro.records import Args, Call
 from repro.records.sketch import Sketch
@@ -19,6 +21,12 @@ _WORKSPACE = 16  # bytes for each element: indices, and the second buffers of a 
 
 def _has_indices(args: Args) -> bool:
     return args.dim is not None and len(args.input.shape) > 0
+
+
+def _occurrences(values: Tensor, args: Args) -> Tensor:
+    """In its row. Any of the most frequent values is a right mode, and devices differ in their pick."""
+    kept = values if values.dim() == args.input.dim() else values.unsqueeze(args.dim)
+    return (args.input == kept).sum(args.dim).view(values.shape)
 
 
 class Sorting(Operator):
@@ -48,6 +56,8 @@ class Sorting(Operator):
         picked = args.input.gather(args.dim, index.clamp(0, args.input.shape[args.dim] - 1)).view(
             indices.shape
         )
+        if family_of(task) == "mode":
+            return [_occurrences(x, args) for x in (values, picked)]
         return [
             x.sort(args.dim, args.largest)[0] if x is not None and args.sorted is False else x
             for x in (values, picked)
@@ -56,7 +66,10 @@ class Sorting(Operator):
     def reference(self, task: Task) -> Any:
         if not _has_indices(task.args):
             return super().reference(task)
-        return [super().reference(Task(task.name, task.args.but(sorted=True)))[0]] * 2
+        values = super().reference(Task(task.name, task.args.but(sorted=True)))[0]
+        if family_of(task) == "mode":  # a check's rounding noise may move the value off its own occurrences
+            values = _occurrences(values, task.args).clamp_min(1)
+        return [values] * 2
 
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         sketch = self.sketch(draw, like, gpu, rank=draw.pick("rank", {2: 2, 3: 1}))
@@ -74,7 +87,10 @@ class Sorting(Operator):
         return {"input": call.input.span}
 
     def cost(self, call: Call, gpu: bool) -> float:
-        return 200.0 * call.work
+        """On a GPU, the mode of long rows is found one row after the other, in about a millisecond each."""
+        length = call.input.shape[call.args.dim]
+        one_by_one = gpu and "mode" in call.op and length > 1024
+        return 200.0 * call.work + 1e8 * one_by_one * (call.input.numel // length)
 
 
 register(Sorting())

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import repro
 from repro.intercept import CoverageWarning, WrongResultWarning, hooks
+from tests.intercept.conftest import GPU
 from tests.intercept.faults import faulty
 from tests.intercept.test_guard import integers
 
@@ -242,3 +243,22 @@ def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
     with repro.guard() as guard:
         loss = F.cross_entropy(x, torch.zeros(600, 3, 3, dtype=torch.int64, device=device))
     assert loss.item() == pytest.approx(math.log(4), rel=0.01) and rules(guard) == {"loss-half-sum"}
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(90_000, 30_000), (90_001, 30_001)])
+def test_adaptive_pooling_of_a_very_long_row(device, inputs, outputs):
+    def both_passes(x):
+        y = F.adaptive_avg_pool2d(x.requires_grad_(), (1, outputs))
+        return y.cpu(), torch.autograd.grad(y, x, y.detach())[0].cpu()
+
+    x = torch.randn(1, 2, 1, inputs, dtype=torch.float64)
+    expected = both_passes(x.clone())
+    with repro.ops.override(stack=GPU), repro.guard() as guard:
+        torch.testing.assert_close(both_passes(x.to(device)), expected)
+    assert [each.rule for each in guard.reroutes] == ["adaptive-pool-length"] * 2
+
+
+def test_any_of_the_most_frequent_values_is_a_mode():
+    x = torch.tensor([[1.0, 1, 2, 2, 3]])
+    picks = [(torch.tensor([x[0, at]]), torch.tensor([at])) for at in (0, 3, 4)]
+    assert [repro.verify(torch.mode, pick, x, 1).ok for pick in picks] == [True, True, False]
