@@ -67,9 +67,10 @@ class Sorting(Operator):
         if not _has_indices(task.args):
             return super().reference(task)
         values = super().reference(Task(task.name, task.args.but(sorted=True)))[0]
-        if family_of(task) == "mode":  # a check's rounding noise may move the value off its own occurrences
-            values = _occurrences(values, task.args).clamp_min(1)
-        return [values] * 2
+        return [_occurrences(values, task.args) if family_of(task) == "mode" else values] * 2
+
+    def roundings(self, task: Task) -> float:
+        return 0
 
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         sketch = self.sketch(draw, like, gpu, rank=draw.pick("rank", {2: 2, 3: 1}))

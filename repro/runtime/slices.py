@@ -243,6 +243,8 @@ class _Checker:
     def _variants(self) -> list[_Reference]:
         """Other fair answers: with scalars rounded as the tensors are, and with noise for rounding."""
         task, about = self._task, (self._operation, self._task, self._outputs)
+        if not self._operation.roundings(task):  # it only picks values, and noise would break their ties
+            return []
         dtype = min(
             (x.dtype for x in _tensors([*task.args.values()]) if x.is_floating_point()),
             key=lambda each: each.itemsize,
