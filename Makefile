@@ -7,6 +7,8 @@ VENV ?= .venv
 OUT ?= out
 
 BIN := $(VENV)/bin
+# A tool that the outer environment has is not installed again, so its command may lie there.
+TOOL := PATH="$(abspath $(BIN)):$$PATH"
 CSRC := $(shell find csrc -type f)
 CXX_FILES := $(shell find csrc repro/versions -name '*.h' -o -name '*.cuh' -o -name '*.cu' -o -name '*.cpp')
 HAS_TORCH := -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
@@ -24,11 +26,11 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
-	$(BIN)/ruff check
-	$(BIN)/ruff format --check
-	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	$(BIN)/lint-imports
+	$(TOOL) ruff check
+	$(TOOL) ruff format --check
+	$(TOOL) mypy
+	$(TOOL) clang-format --dry-run --Werror $(CXX_FILES)
+	$(TOOL) lint-imports
 
 # mpi4py without an MPI library raises on import, which breaks other packages that look for it.
 install: $(VENV)/repro.stamp $(if $(shell command -v mpirun),$(VENV)/mpi.stamp)
