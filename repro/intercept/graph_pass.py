@@ -26,6 +26,7 @@ from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 
 _REVISION = 5  # of this pass, for Inductor's cache
+_CONV_BACKWARD = "aten::convolution_backward"
 _library = torch.library.Library("repro", "FRAGMENT")
 
 
@@ -38,8 +39,10 @@ def _opaque(overload: str) -> Any:
         with torch.profiler.record_function("repro::dispatched"):
             return operator(*args, **kwargs)
 
-    # Inductor's C++ wrapper cannot pass an optional list, as the sizes of a convolution's bias are.
-    _library.define(name + "(" + str(operator._schema).partition("(")[2].replace("[]?", "[]"))
+    schema = str(operator._schema).partition("(")[2]
+    if overload == _CONV_BACKWARD:  # Inductor's C++ wrapper cannot pass an optional list
+        schema = schema.replace("[]? bias_sizes", "[] bias_sizes")
+    _library.define(f"{name}({schema}")
     _library.impl(name, call, "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"repro::{name}", lambda *args, **kwargs: operator(*args, **kwargs), lib=_library
@@ -106,7 +109,7 @@ class GuardPass(CustomGraphModulePass):
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
             if overload in self._opaque and _at_risk(by_overload[overload], overload, *values):
                 node.target = self._opaque[overload]
-                if overload == "aten::convolution_backward" and node.args[3] is None:
+                if overload == _CONV_BACKWARD and node.args[3] is None:
                     node.update_arg(3, [])
                     values = fx.node.map_arg((node.args, node.kwargs), _value)
                 node.meta["eager_input_vals"] = (

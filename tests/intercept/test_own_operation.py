@@ -36,3 +36,31 @@ def test_it_is_hunted(tmp_path):
     [finding] = json.loads(hunt.stdout)["findings"]
     rows, columns = finding["sketch"]["sizes"]
     assert finding["confirmed"] and 4096 < rows * columns <= 4096 + 2 * max(rows, columns)
+
+
+OPTIONAL_LIST = """
+import torch, repro
+
+@torch.library.custom_op("mine::scale", mutates_args=())
+def scale(input: torch.Tensor, factors: list[int] | None = None) -> torch.Tensor:
+    return input * (2 if factors is None else sum(factors))
+
+scale.register_fake(lambda input, factors=None: torch.empty_like(input))
+
+class Scale(repro.Operator):
+    operators = ("mine::scale",)
+
+    def cut(self, task):
+        return repro.Cut("rc", input="rc")
+
+repro.register(Scale())
+with repro.ops.override(limit=4096, stack=repro.stack(gpu="H100")), repro.guard() as guard:
+    assert (torch.compile(lambda x: scale(x, None))(torch.ones(100, 100)) == 2).all()
+assert [each.backend for each in guard.reroutes] == ["split"]
+"""
+
+
+def test_compiled_code_keeps_an_optional_list_optional(tmp_path):
+    (tmp_path / "script.py").write_text(OPTIONAL_LIST)
+    done = command(tmp_path, "guard", "script.py")
+    assert done.returncode == 0, done.stderr
