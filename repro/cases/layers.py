@@ -125,14 +125,11 @@ def _long_rows_gradient(width: int) -> Setup:
     return _aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
 
 
-def _loss(name: str, shape: Shape, dtype: str = "float16", **args: Any) -> Setup:
-    target = _DENSE((shape[0], *shape[2:]), "int64")
-    return _aten(name, input=_DENSE(shape, dtype), target=target, weight=None, **args)
-
-
 def _loss_gradient(shape: Shape) -> Setup:
-    one = _DENSE((), "float16")
-    return _loss("nll_loss2d_backward", shape, grad_output=one, reduction=2, ignore_index=0, total_weight=one)
+    x, one = _DENSE(shape, "float16"), _DENSE((), "float16")
+    target = _DENSE((shape[0], *shape[2:]), "int64")
+    args: dict[str, Any] = {"reduction": 2, "ignore_index": 0, "total_weight": one}
+    return _aten("nll_loss2d_backward", grad_output=one, input=x, target=target, weight=None, **args)
 
 
 def _pad(name: str, shape: Shape) -> Setup:

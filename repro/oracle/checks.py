@@ -55,18 +55,22 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
         got, total = _widen(arranged[box]), _evaluate(sums, box, terms, as_cast)
         scale = total.abs() + _evaluate(sums, box, terms, squared, power=2).sqrt()
         expected, allowed = sums.finish(total), scale * bound.relative + bound.absolute
-        wrong = ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+        wrong = _outside(got, expected, allowed)
         if not wrong.any():
             continue
         if sums.plane:
             allowed += bound.spread * (scale + _largest_in_plane(arranged[box[: -sums.plane]], sums.plane))
-            wrong &= ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+            wrong &= _outside(got, expected, allowed)
         if math.prod(sums.terms) >= _LONG_SUM:
             allowed = allowed.maximum(_partial_sums(sums, box, terms, as_cast) * bound.relative)
-            wrong &= ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
+            wrong &= _outside(got, expected, allowed)
         wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
         tally.add(sums.locate(box), wrong, got, expected)
     return tally.check()
+
+
+def _outside(got: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    return ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
 
 
 def _partial_sums(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torch.Tensor:

@@ -132,7 +132,7 @@ class Argument:
 class Args(dict[str, Any]):
     """A call's arguments by name. They read as attributes too, and one that is absent reads as None."""
 
-    # A property takes a fifth of the time of __getattr__.
+    # A property takes a quarter of the time of __getattr__.
     input: Any = property(methodcaller("get", "input"))
     weight: Any = property(methodcaller("get", "weight"))
     bias: Any = property(methodcaller("get", "bias"))

@@ -2,12 +2,20 @@ import pytest
 import torch
 
 from repro import ops
+from repro.intercept import hooks
 from repro.intercept.state import state
 from repro.intercept.watcher import apply_state
 from repro.system.loaded import Stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
 LIMIT = 4096
+
+
+def remove_idle_hooks():
+    """They stay after a guard while other threads exist, as under xdist."""
+    if hooks._installed:
+        hooks._installed.remove()
+    hooks._installed = None
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,8 @@ import warnings
 import pytest
 import torch
 
+from repro.runtime import signature
+
 
 @contextlib.contextmanager
 def faulty(name, spoil):
@@ -13,16 +15,11 @@ def faulty(name, spoil):
     if not hasattr(torch.library, "get_kernel"):
         pytest.skip("planting a fault needs torch.library.get_kernel, from torch 2.9")
     original = torch.library.get_kernel(f"aten::{name}", "CPU")
-    packet, _, overload = name.partition(".")
-    formals = getattr(getattr(torch.ops.aten, packet), overload or "default")._schema.arguments
+    own = signature.of(f"aten::{name}")
 
     def kernel(keys, *args, **kwargs):
-        # A Python kernel gets a number where the caller gave one for a tensor; the boxed call takes none.
-        boxed = [
-            torch.tensor(value) if isinstance(value, int | float) and str(formal.type) == "Tensor" else value
-            for value, formal in zip(args, formals, strict=False)
-        ]
-        result = original.call_boxed(keys, *boxed, **kwargs)
+        positional, keywords = own.spread(own.bind(args, kwargs))  # makes tensors of numbers in their place
+        result = original.call_boxed(keys, *positional, **keywords)
         spoil(result, *args)
         return result
 

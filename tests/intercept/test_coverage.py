@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import repro
 from repro.intercept import CoverageWarning, WrongResultWarning, hooks
-from tests.intercept.conftest import GPU
+from tests.intercept.conftest import remove_idle_hooks
 from tests.intercept.faults import faulty
 from tests.intercept.test_guard import integers
 
@@ -23,12 +23,6 @@ def rules(guard):
 @pytest.fixture(params=["as built", "python"])
 def any_hooks(request, monkeypatch):
     """The hooks in C++, and those of an install with no compiler."""
-
-    def remove_idle_hooks():  # they stay while other threads exist
-        if hooks._installed:
-            hooks._installed.remove()
-        hooks._installed = None
-
     remove_idle_hooks()
     if request.param == "python":
         monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
@@ -246,14 +240,14 @@ def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(90_000, 30_000), (90_001, 30_001)])
-def test_adaptive_pooling_of_a_very_long_row(device, inputs, outputs):
+def test_adaptive_pooling_of_a_very_long_row(pretend_gpu, device, inputs, outputs):
     def both_passes(x):
         y = F.adaptive_avg_pool2d(x.requires_grad_(), (1, outputs))
         return y.cpu(), torch.autograd.grad(y, x, y.detach())[0].cpu()
 
     x = torch.randn(1, 2, 1, inputs, dtype=torch.float64)
     expected = both_passes(x.clone())
-    with repro.ops.override(stack=GPU), repro.guard() as guard:
+    with repro.guard() as guard:
         torch.testing.assert_close(both_passes(x.to(device)), expected)
     assert [each.rule for each in guard.reroutes] == ["adaptive-pool-length"] * 2
 

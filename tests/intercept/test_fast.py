@@ -17,7 +17,7 @@ from repro.ops.bandwidth import MemoryBound
 from repro.records import Args
 from repro.runtime.operation import operations
 from tests.csrc.views import FLOATS, any_layout, randn
-from tests.intercept.conftest import GPU
+from tests.intercept.conftest import GPU, remove_idle_hooks
 
 pytestmark = pytest.mark.native
 
@@ -165,9 +165,9 @@ def test_rare_operands_and_bad_calls_behave_as_in_torch(device):
 
 def test_only_fast_hooks_arithmetic_and_checks_still_see_it():
     x, row = torch.randn(8, 64), torch.randn(64)
-    idle = set(getattr(hooks._installed, "overloads", ()))  # hooks stay while other threads exist
+    remove_idle_hooks()
     with repro.guard() as plain:
-        assert "aten::mul.Tensor" not in hooks._installed.overloads - idle
+        assert "aten::mul.Tensor" not in hooks._installed.overloads
         F.group_norm(x * row, 2)
     assert not plain.reroutes and not plain.summary().left
     with repro.audit() as audit, repro.guard(fast=True) as guard:

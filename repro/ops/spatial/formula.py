@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,7 +66,9 @@ class _Formula:
         read = {dim: self._read(dim, box[dim]) for dim in range(len(box))}
         lead = {dim: length(piece) for dim, piece in read.items() if dim not in self._windows}
         extents: Tile = {dim: length(read[dim]) for dim in self._windows}
-        parts = replace(self.axes(), extents=extents, elements=lambda tile: self._working_set(lead | tile))
+        parts = Axes(
+            extents, (), self._compute, lambda tile: self._working_set(lead | tile), self._source.dtype
+        )
         least = self._elements({dim: length(piece) for dim, piece in box.items()})[0]
         for part in parts.boxes(parts.tile(2 * max(kernel.budget / 8, least)), list(extents)):
             starts = {dim: read[dim].start for dim in self._windows}
