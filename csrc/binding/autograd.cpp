@@ -2,6 +2,8 @@
 // A backward pass that is itself recorded or traced goes through torch.ops.repro, which is differentiable.
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -34,6 +36,8 @@ Tensor call_op(const char* name, torch::jit::Stack stack) {
   return stack.back().toTensor();
 }
 
+constexpr int64_t kByTorch = -2;  // as a choice
+
 // All about a convolution but its tensors, which Python has checked.
 struct Convolution {
   Ints stride, padding, dilation;
@@ -42,35 +46,43 @@ struct Convolution {
   int64_t groups;
   Ints shape;  // of the output
   bool channels_last, tf32;
-  int64_t tier;
+  int64_t tier, shared_bytes;
+  Ints choices;    // for the output, and the gradients of the input and the weight
+  bool automatic;  // whether "auto" made them, for a dense gradient
 
-  Tensor empty(const Tensor& like, at::IntArrayRef sizes) const {
-    const auto last = sizes.size() == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
-    return at::empty(sizes, like.options(), channels_last ? last : at::MemoryFormat::Contiguous);
+  at::MemoryFormat format() const {
+    const auto last = stride.size() == 2 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d;
+    return channels_last ? last : at::MemoryFormat::Contiguous;
   }
 
-  // `pass` is 0 to write the output, 1 the input and 2 the weight.
-  void write(int64_t pass, const Tensor& input, const Tensor& weight, const Tensor& output,
-             const Bias& bias) const {
-    conv(transposed ? output : input, weight, transposed ? input : output, bias,
-         transposed && pass < 2 ? 1 - pass : pass, stride, padding, dilation, groups, tf32, tier);
-  }
-
-  Tensor forward(const Tensor& input, const Tensor& weight, const Bias& bias) const {
-    const Tensor output = empty(input, shape);
-    write(0, stored(input), stored(weight), output, stored(bias));
-    return output;
+  // `pass` is 0 for the output, 1 for the input's gradient and 2 for the weight's. `other` is the bias, or
+  // the gradient of the output.
+  Tensor compute(int64_t pass, const Tensor& input, const Tensor& weight, const Bias& other) const {
+    if (choices[pass] == kByTorch) {
+      const c10::impl::ExcludeDispatchKeyGuard bypass(c10::autocast_dispatch_keyset.add(kBypass));
+      if (pass == 0)
+        return at::convolution(input, weight, other, stride, padding, dilation, transposed, output_padding,
+                               groups);
+      const auto both =
+          at::convolution_backward(*other, input, weight, {}, stride, padding, dilation, transposed,
+                                   output_padding, groups, {pass == 1, pass == 2, false});
+      return pass == 1 ? std::get<0>(both) : std::get<1>(both);
+    }
+    const Tensor result = at::empty(pass == 0 ? at::IntArrayRef(shape) : (pass == 1 ? input : weight).sizes(),
+                                    input.options(), format());
+    const Tensor x = pass == 1 ? result : stored(input), y = pass == 0 ? result : stored(*other);
+    conv(transposed ? y : x, pass == 2 ? result : stored(weight), transposed ? x : y,
+         pass == 0 ? stored(other) : Bias(), transposed && pass < 2 ? 1 - pass : pass, stride, padding,
+         dilation, groups, tf32, tier, shared_bytes, choices[pass]);
+    return result;
   }
 
   Tensor gradient(int64_t pass, const Tensor& grad, const Tensor& input, const Tensor& weight) const {
-    if (!is_plain(grad)) {
-      return call_op(pass == 1 ? "repro::convolution_grad_input" : "repro::convolution_grad_weight",
-                     {grad, input, weight, stride, padding, dilation, transposed, output_padding, groups,
-                      false, "native"});
-    }
-    const Tensor result = empty(input, (pass == 1 ? input : weight).sizes());
-    write(pass, pass == 1 ? result : stored(input), pass == 2 ? result : stored(weight), stored(grad), {});
-    return result;
+    if (is_plain(grad) && (!automatic || grad.is_contiguous(format())))
+      return compute(pass, input, weight, grad);
+    return call_op(pass == 1 ? "repro::convolution_grad_input" : "repro::convolution_grad_weight",
+                   {grad, input, weight, stride, padding, dilation, transposed, output_padding, groups, false,
+                    automatic ? "auto" : "native"});
   }
 };
 
@@ -78,23 +90,24 @@ struct NativeConvolution : torch::autograd::Function<NativeConvolution> {
   static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& weight, const Bias& bias,
                         const Convolution* c) {
     ctx->save_for_backward({input, weight});
-    ctx->saved_data["lists"] = std::vector<Ints>{c->stride, c->padding, c->dilation, c->output_padding};
-    ctx->saved_data["rest"] =
-        Ints{c->transposed, c->groups, c->channels_last, c->tf32, c->tier, bias.has_value()};
-    return c->forward(input, weight, bias);
+    const Ints rest{c->transposed, c->groups,       c->channels_last, c->tf32,
+                    c->tier,       c->shared_bytes, c->automatic,     bias.has_value()};
+    ctx->saved_data["lists"] =
+        std::vector<Ints>{c->stride, c->padding, c->dilation, c->output_padding, c->choices, rest};
+    return c->compute(0, input, weight, bias);
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const auto lists = ctx->saved_data["lists"].to<std::vector<Ints>>();
-    const Ints rest = ctx->saved_data["rest"].toIntVector();
-    const Convolution c{lists[0], lists[1], lists[2],     rest[0] != 0, lists[3],
-                        rest[1],  {},       rest[2] != 0, rest[3] != 0, rest[4]};
+    const Ints& rest = lists[5];
+    const Convolution c{lists[0],     lists[1],     lists[2], rest[0] != 0, lists[3], rest[1],     {},
+                        rest[2] != 0, rest[3] != 0, rest[4],  rest[5],      lists[4], rest[6] != 0};
     const variable_list saved = ctx->get_saved_variables();
     variable_list results(4);
     for (const int i : {0, 1}) {
       if (ctx->needs_input_grad(i)) results[i] = c.gradient(i + 1, grads[0], saved[0], saved[1]);
     }
-    if (rest[5] && ctx->needs_input_grad(2)) {
+    if (rest[7] && ctx->needs_input_grad(2)) {
       Ints others{0, 2, 3, 4};
       others.resize(grads[0].dim() - 1);
       results[2] = grads[0].sum(others, false, grads[0].scalar_type());
@@ -158,12 +171,14 @@ std::optional<Tensor> simple_product(const Tensor& a, const Tensor& b, const Bia
 const Exports exports([](py::module_& m) {
   py::class_<Convolution>(m, "Convolution",
                           "One kind of native convolution, ready to be called with its tensors.")
-      .def(py::init<Ints, Ints, Ints, bool, Ints, int64_t, Ints, bool, bool, int64_t>())
+      .def(py::init<Ints, Ints, Ints, bool, Ints, int64_t, Ints, bool, bool, int64_t, int64_t, Ints, bool>())
+      .def("compute", &Convolution::compute, py::call_guard<py::gil_scoped_release>(),
+           "One pass, with no autograd.")
       .def(
           "run",
           [](const Convolution& c, const Tensor& input, const Tensor& weight, const Bias& bias) {
             return needs_grad(input, weight, bias) ? NativeConvolution::apply(input, weight, bias, &c)
-                                                   : c.forward(input, weight, bias);
+                                                   : c.compute(0, input, weight, bias);
           },
           py::call_guard<py::gil_scoped_release>());
   m.def("simple_product", &simple_product, py::call_guard<py::gil_scoped_release>(),

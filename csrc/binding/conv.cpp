@@ -1,12 +1,11 @@
 // torch.ops.repro_native.conv: checks a call against conv/params.h and runs it.
-#include <ATen/MemoryOverlap.h>
-#include <torch/library.h>
-
+#include "binding/dense.h"
 #include "binding/exports.h"
-#include "binding/launch.h"
 #include "binding/ops.h"
+#include "conv/depthwise/depthwise.h"
 #include "conv/general.h"
 #include "conv/halo/emulate.h"
+#include "conv/halo/survey.h"
 #include "conv/product.h"
 #include "gemm/plan.h"
 
@@ -88,13 +87,71 @@ void check_writable(const Tensor& x, const Tensor& w, const Tensor& y, int64_t p
     at::assert_no_overlap(out, written(x, w, y, (pass + other) % 3));
 }
 
-ConvPlan plan_for(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& bias,
-                  int64_t pass, const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups,
-                  bool tf32, int64_t tier) {
-  const ConvParams params =
-      describe(x, w, y, contiguous(bias), pass, stride, padding, dilation, groups, tf32);
-  return plan_conv(params, x.is_cuda() ? Launch(x, tier).device() : model_device(tier));
+Prologue prologue_of(const Tensor& x, const Tensor& affine, std::string_view activation,
+                     double negative_slope) {
+  TORCH_CHECK_VALUE(affine.sizes() == IntArrayRef({2, x.size(0), x.size(1)}) &&
+                        affine.scalar_type() == at::kFloat && affine.device() == x.device() &&
+                        Layout(3, false).holds(affine),
+                    "affine is ", affine.toString(), affine.sizes(),
+                    "; expected an aligned, contiguous float32 [scale and shift, batch, channels] beside x");
+  const auto* scale = static_cast<const float*>(address_of(affine));
+  return {scale, scale + x.size(0) * x.size(1), activation_named(activation),
+          static_cast<float>(negative_slope)};
 }
+
+void launch(ConvParams params, const Tensor& x, Limits limits, int64_t choice) {
+  Launch launch(x, limits);
+  const ConvPlan plan = plan_conv(params, launch.device(), choice);
+  params.rank = plan.rank;
+  plan.kernel->launch(params, launch.device(), launch.workspace(plan.workspace), launch.stream());
+}
+
+// Writes y = conv(activation(x * affine[0] + affine[1]), w) + bias. On a CPU it is the emulation.
+void fused_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
+                IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, const Tensor& affine,
+                std::string_view activation, double negative_slope, int64_t tier, int64_t shared_bytes,
+                int64_t choice) {
+  const Tensor bias = contiguous(any_bias);
+  ConvParams params = describe(x, w, y, bias, 0, stride, padding, dilation, 1, false);
+  params.prologue = prologue_of(x, affine, activation, negative_slope);
+  TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "a fused convolution takes no empty tensor");
+  check_writable(x, w, y, 0);
+  if (x.is_cuda()) return launch(params, x, {tier, shared_bytes}, choice);
+  TORCH_CHECK_VALUE(halo::emulate(params, model_device({tier, shared_bytes}), choice),
+                    "no kernel takes this call");
+}
+
+// One call, for questions about it. Tensors that are not on a GPU get the plans for an H100.
+struct Planner {
+  Tensor x, w, y, bias;
+  ConvParams params;
+  Device device;
+
+  Planner(Tensor x, Tensor w, Tensor y, const std::optional<Tensor>& any_bias, int64_t pass,
+          const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups, bool tf32,
+          int64_t tier, int64_t shared_bytes)
+      : x(x),
+        w(w),
+        y(y),
+        bias(contiguous(any_bias)),
+        params(describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32)),
+        device(x.is_cuda() ? Launch(x, {tier, shared_bytes}).device() : model_device({tier, shared_bytes})) {}
+
+  bool emulate(int64_t choice) {
+    TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the emulation runs on the CPU only");
+    TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
+    if (device.tier == Tier::kGeneral) {
+      if (fit_depthwise(params, device.multiprocessors).refusal) return false;
+      params.rank = narrow(choice, "choice");
+      with_grid(x, 0, [&](const auto& grid) {
+        if constexpr (std::is_same_v<decltype(grid), const CpuGrid&>) run_depthwise(params, grid);
+      });
+      return true;
+    }
+    if (const auto product = choice == 0 ? as_product(params) : std::nullopt) return gemm_cpu(*product), true;
+    return halo::emulate(params, device, choice);
+  }
+};
 
 void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const Ints& stride,
                         const Ints& padding, const Ints& dilation, int64_t groups) {
@@ -104,23 +161,40 @@ void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const
   conv_cpu_with_int32_offsets(params);
 }
 
-bool emulate_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
-                  int64_t pass, const Ints& stride, const Ints& padding, const Ints& dilation, int64_t groups,
-                  int64_t tier, int64_t choice) {
-  TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the emulation runs on the CPU only");
-  TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
-  const Tensor bias = contiguous(any_bias);
-  const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, false);
-  if (const auto product = choice == 0 ? as_product(params) : std::nullopt) return gemm_cpu(*product), true;
-  return halo::emulate(params, model_device(tier), choice);
-}
-
 const Exports exports([](py::module_& m) {
-  m.def(
-      "emulate_conv", &emulate_conv,
-      "Follows an H100's tensor-core kernel on CPU tensors, thread by thread; false if none takes the call. "
-      "The last argument picks among the tilings, and 0 is the planned one.");
-  define_plan_queries(m, "conv", &plan_for);
+  py::class_<Planner>(m, "ConvPlanner", "Takes the arguments of `conv`, but for `choice`.")
+      .def(py::init<Tensor, Tensor, Tensor, const std::optional<Tensor>&, int64_t, const Ints&, const Ints&,
+                    const Ints&, int64_t, bool, int64_t, int64_t>())
+      .def("add_prologue",
+           [](Planner& p, const Tensor& affine) { p.params.prologue = prologue_of(p.x, affine, "none", 0); })
+      .def(
+          "plan",
+          [](const Planner& p, int64_t choice) {
+            const ConvPlan plan = plan_conv(p.params, p.device, choice);
+            return std::tuple(plan.name, plan.workspace, plan.refusal);
+          },
+          "The CUDA kernel of a choice, its workspace in bytes, and why that is no tuned kernel, or None.")
+      .def(
+          "choices",
+          [](const Planner& p, int plans) { return conv_choices(p.params, p.device, std::max(plans, 1)); },
+          "Those of the tuned kernels, with up to so many plans for each.")
+      .def(
+          "tiling",
+          [](Planner p, int64_t choice) {
+            p.params.rank = plan_conv(p.params, p.device, choice).rank;
+            return halo::name_of_plan(p.params, p.device);
+          },
+          "The name of a tensor-core kernel's choice.")
+      .def(
+          "estimates",
+          [](const Planner& p, const std::vector<std::string>& tilings,
+             const std::vector<std::vector<double>>& coefficients) {
+            return halo::estimates(p.params, p.device, tilings, coefficients);
+          },
+          "The cycles of those tilings, for each list of coefficients.")
+      .def("emulate", &Planner::emulate,
+           "Follows a GPU's kernel on CPU tensors, thread by thread; false if none takes the call. Tier 0 "
+           "has the depthwise kernel. The argument picks among all tilings, and 0 is the planned one.");
   m.def("conv_forward_int32", &conv_forward_int32, py::call_guard<py::gil_scoped_release>(),
         "A model of a faulty library: the CPU kernel, with its byte offsets into x kept in 32 bits.");
 });
@@ -129,23 +203,25 @@ const Exports exports([](py::module_& m) {
 
 void conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
           int64_t pass, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
-          bool tf32, int64_t tier) {
+          bool tf32, int64_t tier, int64_t shared_bytes, int64_t choice) {
   const Tensor bias = contiguous(any_bias);
   const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32);
   if (written(x, w, y, pass).numel() == 0) return;
   check_writable(x, w, y, pass);
-  if (x.is_cpu()) return conv_cpu(params);
-  Launch launch(x, tier);
-  const ConvPlan plan = plan_conv(params, launch.device());
-  plan.kernel->launch(params, launch.device(), launch.workspace(plan.workspace), launch.stream());
+  x.is_cpu() ? conv_cpu(params) : launch(params, x, {tier, shared_bytes}, choice);
 }
 
 TORCH_LIBRARY_FRAGMENT(repro_native, m) {
-  m.def(
+  define(
+      m,
       "conv(Tensor(a!) x, Tensor(b!) w, Tensor(c!) y, Tensor? bias, int which, int[] stride, int[] padding, "
-      "int[] dilation, int groups, bool tf32, int tier) -> ()");
-  m.impl("conv", torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(conv)));
-  m.impl("conv", torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(conv)));
+      "int[] dilation, int groups, bool tf32, int tier, int shared_bytes=0, int choice=0) -> ()",
+      TORCH_FN(conv));
+  define(m,
+         "fused_conv(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, int[] stride, int[] padding, int[] "
+         "dilation, Tensor affine, "
+         "str activation, float negative_slope, int tier, int shared_bytes, int choice) -> ()",
+         TORCH_FN(fused_conv));
 }
 
 }  // namespace repro::binding

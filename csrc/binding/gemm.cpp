@@ -39,10 +39,11 @@ GemmParams describe(const Tensor& a, const Tensor& b, const Bias& bias, const Te
   return params;
 }
 
-GemmPlan plan_for(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
-                  int64_t tier) {
-  return plan_gemm(describe(a, b, bias, out, tf32),
-                   a.is_cuda() ? Launch(a, tier).device() : model_device(tier));
+auto plan_for(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
+              int64_t tier) {
+  const GemmPlan plan = plan_gemm(describe(a, b, bias, out, tf32),
+                                  a.is_cuda() ? Launch(a, {tier}).device() : model_device({tier}));
+  return std::tuple(plan.name, plan.workspace, plan.refusal);
 }
 
 void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32,
@@ -50,11 +51,13 @@ void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tens
   TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
   TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent,
                     "; expected a positive multiple of 256");
-  run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device(tier), {extent, packed_bytes}));
+  run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device({tier}), {extent, packed_bytes}));
 }
 
 const Exports exports([](py::module_& m) {
-  define_plan_queries(m, "gemm", &plan_for);
+  m.def("gemm_plan", &plan_for,
+        "For the arguments of `gemm`: the CUDA kernel that would run, its workspace in bytes, and why that "
+        "is no tensor-core kernel, or None. Tensors that are not on a GPU get the plan for an H100.");
   m.def("emulate_gemm", &emulate_gemm,
         "Follows an H100's slabs, repacking and schedule on CPU tensors. After the arguments of `gemm` come "
         "the limits of a slab: its longest extent, and its repacked bytes.");
@@ -70,7 +73,7 @@ void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out,
   at::assert_no_overlap(out, b);
   if (params.bias.data) at::assert_no_overlap(out, *bias);
   if (out.is_cpu()) return gemm_cpu(params);
-  [[maybe_unused]] Launch launch(out, tier);
+  [[maybe_unused]] Launch launch(out, {tier});
 #ifdef REPRO_CUDA
   const GemmStrategy strategy = choose_strategy(params, launch.device());
   launch_gemm(strategy, launch.device(), launch.workspace(strategy.workspace()), launch.stream());

@@ -14,6 +14,7 @@
 #include <unordered_set>
 
 #include "binding/exports.h"
+#include "binding/ops.h"
 
 namespace repro::binding {
 namespace {
@@ -23,8 +24,6 @@ using c10::DispatchKeySet;
 using c10::IValue;
 using torch::jit::Stack;
 
-// A thread that excludes this key is left alone. repro/runtime/bypass.py says why it is this one.
-constexpr DispatchKey kBypass = DispatchKey::Metal;
 constexpr DispatchKeySet kBelowHooks(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 constexpr size_t kMaxKinds = 1 << 15;
 constexpr int64_t kAlignment = 16;

@@ -22,16 +22,19 @@ inline void* address_of(const at::Tensor& tensor) {
                           : const_cast<void*>(tensor.const_data_ptr());
 }
 
-// The device to plan for: at its best if `tier` is -1, else lowered to it. Raises if it lacks that tier.
-Device with_tier(Device device, int64_t tier);
+// Lowers a GPU's limits, to plan for another card. Raises if it lacks the tier.
+struct Limits {
+  int64_t tier = -1;         // -1 for its best
+  int64_t shared_bytes = 0;  // 0 for all that it has
+};
 
-// A GPU for plans made without one: an H100's multiprocessors and shared memory, at `tier`.
-Device model_device(int64_t tier);
+// A GPU for plans made without one: an H100, within these limits.
+Device model_device(Limits limits);
 
 // One op's use of a GPU: while it lives, the tensor's GPU is the current one. Raises in a build without CUDA.
 class Launch {
  public:
-  explicit Launch(const at::Tensor& tensor, int64_t tier = -1);
+  explicit Launch(const at::Tensor& tensor, Limits limits = {});
 
   const Device& device() const { return device_; }
   Stream stream() const { return stream_; }  // torch's current stream

@@ -38,6 +38,17 @@ Stream current_stream(c10::DeviceIndex index) {
   return static_cast<Stream>(stream);
 }
 
+Device within(Device device, Limits limits) {
+  const auto highest = static_cast<int64_t>(device.tier);
+  TORCH_CHECK_VALUE(limits.tier >= -1 && limits.tier <= highest, "tier is ", limits.tier,
+                    ", but this GPU and build have tiers 0 to ", highest,
+                    " (0 general, 1 sm80, 2 sm90), or -1 for the best");
+  if (limits.tier >= 0) device.tier = static_cast<Tier>(limits.tier);
+  if (limits.shared_bytes > 0)
+    device.shared_bytes = std::min<int64_t>(device.shared_bytes, limits.shared_bytes);
+  return device;
+}
+
 }  // namespace
 
 DType dtype_of(const at::Tensor& tensor, const char* op) {
@@ -63,21 +74,11 @@ void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& l
               " is on ", like.device());
 }
 
-Device with_tier(Device device, int64_t tier) {
-  if (tier == -1) return device;
-  const auto highest = static_cast<int64_t>(device.tier);
-  TORCH_CHECK_VALUE(tier >= 0 && tier <= highest, "tier is ", tier,
-                    ", but this GPU and build have tiers 0 to ", highest,
-                    " (0 general, 1 sm80, 2 sm90), or -1 for the best");
-  device.tier = static_cast<Tier>(tier);
-  return device;
-}
+Device model_device(Limits limits) { return within({Tier::kSm90, 132, 232448}, limits); }
 
-Device model_device(int64_t tier) { return with_tier({Tier::kSm90, 132, 232448}, tier); }
-
-Launch::Launch(const at::Tensor& tensor, int64_t tier)
+Launch::Launch(const at::Tensor& tensor, Limits limits)
     : guard_(tensor.device()),
-      device_(with_tier(current_gpu(), tier)),
+      device_(within(current_gpu(), limits)),
       stream_(current_stream(tensor.get_device())) {}
 
 void* Launch::workspace(int64_t bytes) {

@@ -64,7 +64,7 @@ void add_affine(NormParams& p, const Tensor& x, const Optional& weight, const Op
                 std::string_view activation, double negative_slope) {
   p.weight = vector_of(weight, "weight", p.channels, x);
   p.bias = vector_of(bias, "bias", p.channels, x);
-  p.activation = named<Activation>("activation", activation, {"none", "relu", "leaky_relu", "silu"});
+  p.activation = activation_named(activation);
   p.negative_slope = negative_slope;
 }
 
@@ -112,6 +112,17 @@ void norm_apply(const Tensor& x, int64_t groups, const Optional& weight, const O
                 double negative_slope, int64_t multiprocessors) {
   NormParams p = describe(NormTask::kApply, x, groups, mean, rstd);
   add_affine(p, x, weight, bias, activation, negative_slope);
+  run(p, x, {}, out, multiprocessors);
+}
+
+// out = activation(x * affine[0] + affine[1]), where affine is [2, batch, channels].
+void scale_channels(const Tensor& x, const Tensor& affine, const Tensor& out, std::string_view activation,
+                    double negative_slope, int64_t multiprocessors) {
+  TORCH_CHECK_VALUE(affine.dim() == 3 && affine.size(0) == 2, "affine has shape ", affine.sizes(),
+                    "; expected [2, batch, channels]");
+  NormParams p = describe(NormTask::kApply, x, affine.size(2), affine[1], affine[0]);
+  std::swap(p.mean, p.shift);
+  add_affine(p, x, {}, {}, activation, negative_slope);
   run(p, x, {}, out, multiprocessors);
 }
 
@@ -181,6 +192,7 @@ TORCH_LIBRARY_FRAGMENT(repro_native, m) {
          "bool training, Tensor(a!)? grad_x, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, " +
              options,
          TORCH_FN(norm_backward));
+  define(m, "scale_channels(Tensor x, Tensor affine, Tensor(a!) out, " + options, TORCH_FN(scale_channels));
   define(m, "vector_norm(Tensor x, int dim, bool mean_square, Tensor(a!) out, int multiprocessors=0) -> ()",
          TORCH_FN(vector_norm));
 }

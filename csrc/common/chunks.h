@@ -7,13 +7,6 @@
 #include "common/grid.h"
 #include "transpose/direct.h"  // Chunk, misalignment, shifted
 
-// Keeps a loop rolled on the GPU, where unrolling would only cost registers and compile time.
-#ifdef __CUDA_ARCH__
-#define REPRO_NO_UNROLL _Pragma("unroll 1")
-#else
-#define REPRO_NO_UNROLL
-#endif
-
 namespace repro {
 
 template <class T>

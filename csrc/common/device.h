@@ -22,6 +22,7 @@ struct Device {
 struct Fit {
   const char* refusal = nullptr;  // why not; null if it can
   int64_t workspace = 0;          // scratch bytes, aligned to 256, at most kMaxWorkspace
+  int plans = 1;                  // how many ways it offers
 };
 
 // The current CUDA device. Cached, and safe during graph capture.

@@ -13,11 +13,14 @@
 #define REPRO_HD inline
 #endif
 
-// `#pragma unroll` in code that the host compiles too.
+// `#pragma unroll` in code that the host compiles too, and its opposite, for a loop whose unrolling would
+// only cost registers and compile time.
 #ifdef __CUDA_ARCH__
 #define REPRO_UNROLL _Pragma("unroll")
+#define REPRO_NO_UNROLL _Pragma("unroll 1")
 #else
 #define REPRO_UNROLL
+#define REPRO_NO_UNROLL
 #endif
 
 namespace repro {

@@ -34,6 +34,14 @@ REPRO_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// A named barrier, from 1 to 15, for `threads` in all: some wait at it, and the others only arrive.
+REPRO_DEVICE void barrier_wait(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+REPRO_DEVICE void barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // For kernels started by launch_overlapped(). The wait ends when the previous kernel's writes are visible.
 REPRO_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 REPRO_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -173,6 +181,11 @@ REPRO_DEVICE void tensor_load_multicast(uint32_t target, const CUtensorMap& map,
 
 REPRO_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Adds to two floats in global memory, without waiting for them.
+REPRO_DEVICE void add_to_global(float2* target, float2 pair) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(pair.x), "f"(pair.y));
 }
 
 // The inverse of ldmatrix(), for 2 or 4 matrices.

@@ -114,4 +114,10 @@ REPRO_DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumula
   detail::issue<T, kTransA, kTransB>(d, a, b, accumulate);
 }
 
+// The same for bfloat16 and N = 128, with `a` in registers as mma() takes it.
+REPRO_DEVICE void wgmma_from_registers(float (&d)[64], const uint32_t (&a)[4], uint64_t b, bool accumulate) {
+  REPRO_WGMMA_ASM(128, "k16.f32.bf16.bf16", 64, "{%65,%66,%67,%68}, %69", ", 0", "r"(int{accumulate}),
+                  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
 }  // namespace repro::ptx

@@ -1,6 +1,8 @@
 // Which CUDA kernel runs a convolution.
 #pragma once
 
+#include <vector>
+
 #include "common/device.h"
 #include "conv/params.h"
 
@@ -17,10 +19,19 @@ struct ConvPlan {
   const ConvKernel* kernel;
   const char* name;
   int64_t workspace;
-  const char* refusal;  // why no tensor-core kernel takes the call; null if one does
+  const char* refusal;  // why no tuned kernel takes the call; null if one does
+  int rank;             // for ConvParams
 };
 
-// The first kernel, in order of preference, that the device has and that fits. The general one always does.
-ConvPlan plan_conv(const ConvParams& params, const Device& device);
+constexpr int64_t kGeneralChoice = -1;
+
+// A choice names a kernel and one of its plans. With 0, or one that does not fit, it is the best-looking plan
+// of the first kernel, in order of preference, that the device has and that fits. The general one fits all
+// but a prologue.
+ConvPlan plan_conv(ConvParams params, const Device& device, int64_t choice = 0);
+
+// The choices of the tuned kernels that fit, with up to `plans` for each kernel. The first is what 0 stands
+// for.
+std::vector<int64_t> conv_choices(ConvParams params, const Device& device, int plans);
 
 }  // namespace repro

@@ -71,7 +71,7 @@ const ConvKernel kConvProduct{
       const auto product = as_product(params);
       if (!product) return {"it is not a plain matrix product"};
       const bool narrow = std::min(params.w.size[0], params.w.size[1]) < 64 && params.y.size[4] >= 16;
-      if (narrow && size_of(params.dtype) == 2) return {"most of a GEMM's tile would be empty"};
+      if (narrow) return {"most of a GEMM's tile would be empty"};
       const GemmPlan plan = plan_gemm(*product, device);
       if (plan.refusal) return {"no tensor-core GEMM takes it"};
       return {nullptr, plan.workspace};

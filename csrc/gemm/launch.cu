@@ -20,6 +20,9 @@ void multiply(GemmKernel kernel, const GemmJob& job, [[maybe_unused]] const Devi
     case GemmKernel::kSm90:
       launch_sm90(job, device, stream);
       break;
+    case GemmKernel::kPiecesSm90:
+      launch_pieces_sm90(job, device, stream);
+      break;
 #endif
 #ifdef REPRO_SM80
     case GemmKernel::kSm80:

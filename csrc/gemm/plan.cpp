@@ -34,11 +34,17 @@ GemmParams normalised(GemmParams p) {
   return p;
 }
 
+bool needs_pieces(const GemmParams& p) { return p.dtype == DType::kF32 && !p.tf32; }
+
 // Why tensor cores do not take this product, or null.
 const char* tensor_core_refusal(const GemmParams& p, const Device& device) {
   if (device.tier == Tier::kGeneral) return "this GPU or build has no tensor-core kernels";
-  if (p.dtype == DType::kF64 || (p.dtype == DType::kF32 && !p.tf32))
-    return "it is in float64, or in float32 with TF32 off";
+  if (p.dtype == DType::kF64) return "it is in float64";
+  if (needs_pieces(p) && device.tier != Tier::kSm90)
+    return "it is in float32 with TF32 off, which only Hopper's kernel takes";
+  // With few rows, cutting b takes longer than the product. With few terms, a plain sum is the more accurate.
+  if (needs_pieces(p) && (p.m < kPiecesTile.m || std::min(p.n, p.k) < kPiecesTile.k))
+    return "it is in float32 with TF32 off, and too narrow to gain";
   if (p.bias.data && p.bias.row_stride != 0 && p.bias.col_stride != 0) return "the bias is a whole matrix";
   if (p.k < 8 || p.batch == 0 || p.m * p.n < 256) return "the matrices are too small";
   // Repacking triples the traffic of a product that only streams its larger operand.
@@ -94,7 +100,11 @@ GemmStrategy choose_strategy(const GemmParams& params, const Device& device, con
   GemmStrategy s{normalised(params), GemmKernel::kThin};
   const GemmParams& p = s.params;
   if (s.empty()) return s;
-  if (!tensor_core_refusal(p, device)) {
+  const bool tensor_cores = !tensor_core_refusal(p, device);
+  if (tensor_cores && needs_pieces(p)) {
+    s.kernel = GemmKernel::kPiecesSm90;
+    s.tiling = {kPiecesTile, device.multiprocessors, 4, 5};
+  } else if (tensor_cores) {
     s.kernel = device.tier == Tier::kSm90 ? GemmKernel::kSm90 : GemmKernel::kSm80;
     const TileShape sm80 = p.dtype == DType::kF32 ? TileShape{256, 128, 16} : TileShape{128, 256, 32};
     s.tiling =
@@ -126,6 +136,8 @@ GemmPlan plan_gemm(const GemmParams& params, const Device& device) {
   switch (s.kernel) {
     case GemmKernel::kSm90:
       return {packs ? "gemm_sm90_repacked" : "gemm_sm90", s.workspace()};
+    case GemmKernel::kPiecesSm90:
+      return {"gemm_pieces_sm90", s.workspace()};
     case GemmKernel::kSm80:
       return {packs ? "gemm_sm80_repacked" : "gemm_sm80", s.workspace()};
     default:

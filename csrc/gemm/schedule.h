@@ -77,6 +77,8 @@ struct GemmJob {
   void* parts;  // [part][shape.m][shape.n] sums
   void* carry;  // [tile][shape.m][shape.n] sums
   bool reads_carry, writes_carry;
+  void* pieces;      // room for the bfloat16 pieces of b, for the kernel that multiplies those
+  bool cuts_pieces;  // else an earlier launch has left them there
 };
 
 template <class T>

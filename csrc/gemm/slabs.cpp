@@ -1,5 +1,6 @@
 // Cuts a product into slabs that fit a kernel's extents and the workspace, and walks over them.
 #include <algorithm>
+#include <utility>
 
 #include "gemm/strategy.h"
 
@@ -24,6 +25,11 @@ Lines packed_layout(const Lines& from, int64_t outer, int64_t k, DType dtype) {
 int64_t packed_bytes(const Lines& from, int64_t batch, int64_t outer, int64_t k, DType dtype) {
   const int64_t matrix = (outer < 8 ? outer : padded(outer)) * padded(k) * size_of(dtype);
   return round_up(matrix * (from.batch_stride ? batch : 1), 256);
+}
+
+int64_t bytes_of_pieces(const Lines& b, const Extents& slab) {
+  return 3 * 2 * round_up(slab.n, kPiecesTile.n) * round_up(slab.k, kPiecesTile.k) *
+         (b.batch_stride ? slab.batch : 1);
 }
 
 int64_t halved(int64_t extent) { return round_up(ceil_div(extent, 2), kGrain); }
@@ -55,17 +61,21 @@ class Packer {
   Lines pack(const Lines& from, const GemmParams& p, int64_t outer_at, const Extents& at) {
     Lines to = packed_layout(from, from.outer, p.k, p.dtype);
     to.data = room_;
-    const Extents wanted{from.batch_stride ? at.batch : 0, outer_at, 0, at.k};
-    if (wanted.batch != held_.batch || wanted.m != held_.m || wanted.k != held_.k) {
+    if (moves_on(from, outer_at, at)) {
       copy_({from.data,
              to.data,
              size_of(p.dtype),
              {{from.batch_stride ? p.batch : 1, from.batch_stride, to.batch_stride},
               {from.outer, from.outer_stride, to.outer_stride},
               {p.k, from.k_stride, to.k_stride}}});
-      held_ = wanted;
     }
     return to;
+  }
+
+  // Whether the room must be filled for this slab, which it is then taken to hold.
+  bool moves_on(const Lines& from, int64_t outer_at, const Extents& at) {
+    const Extents before = std::exchange(held_, {from.batch_stride ? at.batch : 0, outer_at, 0, at.k});
+    return before.batch != held_.batch || before.m != held_.m || before.k != held_.k;
   }
 
  private:
@@ -114,7 +124,9 @@ void fit_tensor_cores(GemmStrategy& s, const SlabLimits& limits) {
       s.carry_bytes = area * (p.sum_batch ? 1 : slab.batch) * 4;
     }
     s.a_bytes = packs_a ? packed_bytes(a, slab.batch, slab.m, slab.k, p.dtype) : 0;
-    s.b_bytes = packs_b ? packed_bytes(b, slab.batch, slab.n, slab.k, p.dtype) : 0;
+    s.b_bytes = s.kernel == GemmKernel::kPiecesSm90 ? bytes_of_pieces(b, slab)
+                : packs_b                           ? packed_bytes(b, slab.batch, slab.n, slab.k, p.dtype)
+                                                    : 0;
     // Without a carry, its share of the workspace is free for the operands.
     if (s.a_bytes + s.b_bytes <= limits.packed_bytes + (s.carries ? 0 : limits.packed_bytes / 4)) return;
 
@@ -137,7 +149,8 @@ void fit_tensor_cores(GemmStrategy& s, const SlabLimits& limits) {
 void cut_into_slabs(GemmStrategy& s, const SlabLimits& limits) {
   const GemmParams& p = s.params;
   s.slab = {std::max<int64_t>(p.batch, 1), p.m, p.n, std::max<int64_t>(p.k, 1)};
-  if (s.kernel == GemmKernel::kSm80 || s.kernel == GemmKernel::kSm90) fit_tensor_cores(s, limits);
+  if (s.kernel == GemmKernel::kSm80 || s.kernel == GemmKernel::kSm90 || s.kernel == GemmKernel::kPiecesSm90)
+    fit_tensor_cores(s, limits);
   s.part_bytes = most_part_bytes(s);
 }
 
@@ -147,7 +160,9 @@ void run_slabs(const GemmStrategy& s, void* workspace, const std::function<void(
   const GemmParams& p = s.params;
   char* const parts = static_cast<char*>(workspace);
   char* const carry = parts + s.part_bytes;
-  Packer a_packer(carry + s.carry_bytes, copy), b_packer(carry + s.carry_bytes + s.a_bytes, copy);
+  char* const b_room = carry + s.carry_bytes + s.a_bytes;
+  Packer a_packer(carry + s.carry_bytes, copy), b_packer(b_room, copy);
+  const bool in_pieces = s.kernel == GemmKernel::kPiecesSm90;
 
   const auto run = [&](const Extents& at, bool first, bool last) {
     GemmParams slab = slab_of(p, at, s.slab);
@@ -155,11 +170,12 @@ void run_slabs(const GemmStrategy& s, void* workspace, const std::function<void(
       const Lines a = a_packer.pack(lines_of_a(slab), slab, at.m, at);
       slab.a = {a.data, a.batch_stride, a.outer_stride, a.k_stride};
     }
-    if (s.b_bytes) {
+    if (s.b_bytes && !in_pieces) {
       const Lines b = b_packer.pack(lines_of_b(slab), slab, at.n, at);
       slab.b = {b.data, b.batch_stride, b.k_stride, b.outer_stride};
     }
-    multiply({slab, make_schedule(slab, s.tiling, s.carries), parts, carry, !first, !last});
+    multiply({slab, make_schedule(slab, s.tiling, s.carries), parts, carry, !first, !last, b_room,
+              in_pieces && b_packer.moves_on(lines_of_b(slab), at.n, at)});
   };
   // An empty sum still has a result to write.
   const int64_t results = p.sum_batch ? 1 : p.batch, summed = p.sum_batch ? std::max<int64_t>(p.batch, 1) : 1;

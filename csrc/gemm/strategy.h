@@ -11,7 +11,9 @@
 
 namespace repro {
 
-enum class GemmKernel { kThin, kGeneral, kSm80, kSm90, kCpu };
+enum class GemmKernel { kThin, kGeneral, kSm80, kSm90, kPiecesSm90, kCpu };
+
+constexpr TileShape kPiecesTile{128, 128, 32};
 
 constexpr int kThinItems = 8;  // products that a thread of the thin kernel has in flight
 
@@ -81,5 +83,6 @@ void launch_thin(const GemmJob& job, Stream stream);
 void launch_general(const GemmJob& job, Stream stream);
 void launch_sm80(const GemmJob& job, Stream stream);
 void launch_sm90(const GemmJob& job, const Device& device, Stream stream);
+void launch_pieces_sm90(const GemmJob& job, const Device& device, Stream stream);
 
 }  // namespace repro

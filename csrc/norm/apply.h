@@ -31,16 +31,6 @@ REPRO_HD void write(const NormVector& vector, int64_t i, double value) {
   }
 }
 
-REPRO_HD double sigmoid(double value) { return 1 / (1 + exp(-value)); }
-
-REPRO_HD float sigmoid(float value) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(1, 1 + __expf(-value));
-#else
-  return 1 / (1 + expf(-value));
-#endif
-}
-
 // y = activation((x - mean) * scale + shift), for the elements of a chunk.
 template <class T>
 struct Affine {
@@ -51,7 +41,7 @@ struct Affine {
   };
   using Channels = Array<Channel, kPerChunk<T>>;
 
-  NormVector weight, bias, mean, rstd;
+  NormVector weight, bias, mean, rstd, shift;
   Activation activation;
   Value negative_slope;
 
@@ -60,12 +50,13 @@ struct Affine {
         bias(p.bias),
         mean(p.mean),
         rstd(p.rstd),
+        shift(p.shift),
         activation(p.activation),
         negative_slope(static_cast<Value>(p.negative_slope)) {}
 
   REPRO_HD Channel look_up(int64_t statistic, int64_t channel) const {
     return {read<T>(mean, statistic), read<T>(rstd, statistic) * read<T>(weight, channel, 1),
-            read<T>(bias, channel)};
+            read<T>(bias, channel) + read<T>(shift, statistic)};
   }
 
   // The activation's result or, backward, `grad` times its derivative.

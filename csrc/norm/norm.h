@@ -1,12 +1,11 @@
 // Group, instance and batch norm, and the vector norm over one axis.
 #pragma once
 
+#include "common/activation.h"
 #include "common/dtype.h"
 #include "common/grid.h"
 
 namespace repro {
-
-enum class Activation { kNone, kRelu, kLeakyRelu, kSilu };
 
 // A contiguous vector in the input's dtype or, beside a 16-bit input, in float32. Null if it is absent.
 struct NormVector {
@@ -34,6 +33,7 @@ struct NormParams {
   const void* grad;
   void* out;
   NormVector weight, bias, mean, rstd, running_mean, running_var, grad_weight, grad_bias;
+  NormVector shift;      // kApply: a further bias for each statistic
   bool training = true;  // else the statistics are the running ones, and do not depend on x
   double momentum, eps;
   Activation activation = Activation::kNone;

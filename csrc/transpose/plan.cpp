@@ -6,8 +6,9 @@ namespace repro {
 namespace {
 
 constexpr int kChunk = sizeof(Chunk);
-constexpr int kLine = 128;            // bytes of a cache line, and of all banks of shared memory
-constexpr int kAtom = 64;             // bytes that memory writes at once; a part of one costs a read too
+constexpr int kLine = 128;        // bytes of a cache line, and of all banks of shared memory
+constexpr int kAtom = 32;         // bytes of a sector; writing a part of one costs a read too
+constexpr int kShortLine = 6144;  // bytes; the tiles of a shorter source line share much of their cache lines
 constexpr int kLargeCopy = 16 << 20;  // bytes that give every multiprocessor several large tiles
 constexpr int kSmallestTile = 768;    // bytes; below it a block has too little to do
 constexpr int kShortestRow = 96;      // bytes; below it most chunks of a row are partial
@@ -48,7 +49,8 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
   } else {
     tile.halo = rows_aligned(layout, kAtom) ? 0 : kAtom / e;
     // A narrow source leaves room for longer rows.
-    const int64_t wanted = std::max<int64_t>(2 * kLine, tile_bytes / tile.x.size / kLine * kLine);
+    const int64_t wanted =
+        std::max<int64_t>(e == 1 ? kLine : 2 * kLine, tile_bytes / tile.x.size / kLine * kLine);
     const int64_t chunks =
         std::min(wanted / kChunk, ceil_div(tile.y.size + std::max(tile.halo - 1, 0), per_chunk));
     tile.lane_shift = std::min(log2_ceil(chunks), 4);
@@ -99,9 +101,13 @@ void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   const int64_t across = ceil_div(tile.x.size, tile.width.value);
   const int64_t down = ceil_div(tile.y.size + std::max(tile.halo - 1, 0), tile.height);
   // Tiles run in the destination's order: memory takes scattered reads better than scattered writes.
+  // But a short, unaligned line is read by tiles that run together, so that its sectors are fetched once.
+  const bool x_first = tile.x.size * layout.element_bytes <= kShortLine && tile.y.src_stride % kLine != 0;
+  if (x_first) add(tile.x, across, tile.width.value, 0);
   add(tile.y, down, 0, tile.height);
   for (size_t d = 1; d < layout.axes.size(); ++d) {
-    d == x_axis ? add(tile.x, across, tile.width.value, 0) : plan.places.add(layout.axes[d]);
+    if (d != x_axis) plan.places.add(layout.axes[d]);
+    if (d == x_axis && !x_first) add(tile.x, across, tile.width.value, 0);
   }
   plan.blocks = plan.places.count();
 }

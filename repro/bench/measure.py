@@ -25,7 +25,6 @@ from repro.system import native, timing
 from repro.system.loaded import stack
 
 MAX_CPU_OPERATIONS = 10**11
-_FLAGS = Flags(matmul_tf32=True)
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Options:
     autotune: bool = True  # time cudnn.benchmark=True too
     compile: bool = False  # and torch.compile
     tier: str | None = None
+    shared_kb: int | None = None  # as another card would have
+    tf32: bool = True  # whether float32 runs as TF32
 
     def __post_init__(self) -> None:
         for backend in self.backends:
@@ -50,7 +51,11 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
     rows = []
     tier = {"tier": options.tier} if options.tier else {}
     # torch keeps cuDNN's plans for each thread, whatever cudnn.benchmark was when it made them.
-    with ThreadPoolExecutor(1) as tuner, _FLAGS.applied(), ops.override(**tier):
+    with (
+        ThreadPoolExecutor(1) as tuner,
+        Flags(conv_tf32=options.tf32, matmul_tf32=options.tf32).applied(),
+        ops.override(**tier, shared_bytes=1024 * (options.shared_kb or 0)),
+    ):
         for workload in workloads:
             row = Row(
                 workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
@@ -61,7 +66,12 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
                 row = replace(row, problem=first_line(error))
             rows.append(row)
             yield Benchmark(
-                stack(options.device), tuple(rows), tuple(means(rows, options.backends)), options.tier
+                stack(options.device),
+                tuple(rows),
+                tuple(means(rows, options.backends)),
+                options.tier,
+                options.shared_kb,
+                options.tf32,
             )
 
 
@@ -112,7 +122,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) and x.itemsize > 1:
             x.normal_()
 
-    ours = {name: _as_a_user_calls(function, calls, operands) for name, function in functions.items()}
+    ours = {name: as_a_user_calls(function, calls, operands) for name, function in functions.items()}
     extra = {backend: extra_bytes(function, device) for backend, function in ours.items()}
     samplers = {name: _sampler(function, device) for name, function in ours.items()}
     problems = []
@@ -123,7 +133,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         except RuntimeError as error:
             problems.append(f"torch {name}: {first_line(error)}")
     timings = timing.compare(samplers, options.rounds)
-    kernels = (fit_of(call, device, stack(device), _FLAGS).kernel or "none" for call in calls)
+    kernels = (fit_of(call, device, stack(device), Flags.current()).kernel or "none" for call in calls)
     return replace(
         row,
         floor=floor,
@@ -135,7 +145,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
     )
 
 
-def _as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: Args) -> Callable[[], Any]:
+def as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: Args) -> Callable[[], Any]:
     """The call itself, or for gradients one backward pass through autograd."""
     operation = operation_for(calls[0].op)
     names = filter(None, (operation.gradient_of(Task(call.op, args)) for call in calls))
@@ -160,7 +170,7 @@ def _peers(
         def function(x: Tensor, dims: Sequence[int]) -> Tensor:
             return x.permute(tuple(dims)).clone(memory_format=torch.contiguous_format)
 
-    eager = _sampler(_as_a_user_calls(function, calls, args), options.device)
+    eager = _sampler(as_a_user_calls(function, calls, args), options.device)
     peers = {"eager": eager}
     if options.autotune and calls[0].conv and options.device.type == "cuda":
 
@@ -169,14 +179,14 @@ def _peers(
                 return eager(repeats)
 
         def tuned(repeats: int) -> float:
-            with replace(_FLAGS, benchmark=True).applied():
+            with replace(Flags.current(), benchmark=True).applied():
                 return tuner.submit(in_this_thread, repeats).result()
 
         peers["cudnn.benchmark"] = tuned
     if options.compile:
         torch.compiler.reset()
         compiled = torch.compile(lambda *given: function(*given), dynamic=False)
-        peers["compiled"] = _sampler(_as_a_user_calls(compiled, calls, args), options.device)
+        peers["compiled"] = _sampler(as_a_user_calls(compiled, calls, args), options.device)
     return peers
 
 

@@ -95,6 +95,7 @@ MODELS = {
     model.name: model
     for model in (
         Model("wan", _wan, (1, 16, 3, 90, 160), torch.bfloat16),
+        Model("wan-fp32", _wan, (1, 16, 3, 90, 160), torch.float32),
         Model("flux-vae", _flux_vae, (1, 16, 256, 256), torch.bfloat16),
         Model("dynunet", _dynunet, (2, 4, 128, 128, 128), train=True, autocast=torch.bfloat16),
         Model("dynunet-fp32", _dynunet, (2, 4, 128, 128, 128), train=True),

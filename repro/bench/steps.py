@@ -159,7 +159,7 @@ def _in_float32(model: Model, module: Any, inputs: Sequence[Any], device: torch.
         raise TypeError("only an nn.Module can be run in float32")
     inputs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
     torch.manual_seed(0)
-    with Flags(conv_tf32=False, matmul_tf32=False).applied():
+    with Flags(conv_tf32=False, matmul_tf32=False).applied(), repro.guard():  # its tensors are twice as large
         return _step(replace(model, autocast=None), copy.deepcopy(module).float(), inputs, device)
 
 

@@ -52,6 +52,14 @@ _OTHER_CONV: dict[str, tuple[Sequence[int], Sequence[int], str, dict[str, Any]]]
     "depthwise": ((2, 64, 96, 96, 96), (64, 1, 3, 3, 3), "bfloat16", {"padding": 1, "groups": 64}),
     "image-vae": ((1, 128, 4096, 4096), (128, 128, 3, 3), "float16", {"padding": 1}),
     "unet-tf32": ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), "float32", {"padding": 1}),
+    "vae96-tf32": ((1, 96, 6, 362, 642), (96, 96, 3, 3, 3), "float32", {}),
+    "depthwise-5": ((1, 32, 128, 128, 128), (32, 1, 5, 5, 5), "bfloat16", {"padding": 2, "groups": 32}),
+    "depthwise-up": (
+        (1, 64, 64, 64, 64),
+        (64, 1, 3, 3, 3),
+        "bfloat16",
+        {"stride": 2, "padding": 1, "groups": 64, "transposed": True},
+    ),
 }
 _GEMM = (
     ("aligned", (8192, 6912, 16384), "float16", "TN"),
@@ -76,6 +84,9 @@ _PERMUTE = {
     "from-last": ((1, 124, 1282, 722, 16), (0, 4, 1, 2, 3), "bfloat16"),
     "rgb": ((256, 1024, 1024, 3), (0, 3, 1, 2), "uint8"),
     "bytes": ((70000, 70000), (1, 0), "uint8"),
+    "short-rows": ((786431, 340), (1, 0), "float32"),
+    "odd-half": ((701, 883, 1103), (2, 0, 1), "float16"),
+    "short-runs": ((80, 90, 80, 90, 8), (1, 3, 4, 2, 0), "float32"),
 }
 
 

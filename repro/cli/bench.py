@@ -42,6 +42,10 @@ def _measure(
         typer.Option(help="native (the default, for layers with auto), split or auto. May be repeated."),
     ] = None,
     tier: Annotated[str | None, typer.Option(help="Use kernels up to general, sm80 or sm90.")] = None,
+    shared_kb: Annotated[
+        int | None, typer.Option(min=32, max=1024, help="Plan convolutions for so much shared memory.")
+    ] = None,
+    tf32: Annotated[bool, typer.Option(help="Let float32 run as TF32.")] = True,
     device: Device = "cuda",
     rounds: Rounds = 7,
     autotune: Annotated[bool, typer.Option(help="Time cudnn.benchmark=True too.")] = True,
@@ -61,7 +65,9 @@ def _measure(
         here = stack(device)
         of_layers = not isinstance(rows[0], Workload)
         backends = tuple(backend or ["native", *["auto"] * of_layers])
-        options = measure.Options(torch.device(device), backends, rounds, autotune, compile, tier)
+        options = measure.Options(
+            torch.device(device), backends, rounds, autotune, compile, tier, shared_kb, tf32
+        )
     require_device(here, device)
     result = Benchmark(here, ())
     with contextlib.suppress(KeyboardInterrupt):  # the rows so far are still shown

@@ -25,7 +25,7 @@ def model(
         list[str] | None,
         typer.Argument(
             metavar="[MODEL]...",
-            help="wan, flux-vae, dynunet, dynunet-fp32 or mednext; by default all. "
+            help="wan, wan-fp32, flux-vae, dynunet, dynunet-fp32 or mednext; by default all. "
             "Or module:function, which returns (model, input, ...) and may take the device.",
         ),
     ] = None,

@@ -7,71 +7,52 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from repro.intercept import folding
+from repro.intercept.nodes import CAST, VIEWS, call_function, erase_unused, is_static_on_gpu, value_of
+from repro.ops.conv.fused import shared_padding
 from repro.ops.pad.native import padded_shape
 from repro.runtime import native
 from repro.runtime.bypass import bypass
 from repro.runtime.library import LIBRARY
 from repro.runtime.operation import by_name
-from repro.runtime.plan import stack_of
 
 aten = torch.ops.aten
-_VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+_CHAIN = (
+    4  # so many convolutions gain more from channels-last than the changes of layout at the graph's ends cost
+)
 
 
 def fuse(graph: fx.Graph) -> None:
-    rewrites = {aten.convolution.default: _fold_padding, aten.var_mean.correction: _take_group_statistics}
-    for node in list(graph.nodes):
-        if node.target in rewrites and _is_static_on_gpu(node.args[0]):
-            with graph.inserting_before(node):
-                rewrites[node.target](node)
+    def static(target: Any) -> list[Any]:
+        return [node for node in graph.nodes if node.target is target and is_static_on_gpu(node.args[0])]
 
-
-def _is_static_on_gpu(node: Any) -> bool:
-    x = node.meta.get("val")
-    return isinstance(x, Tensor) and all(type(n) is int for n in x.shape) and stack_of(x.device).has_gpu
-
-
-def _call(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
-    node, values = graph.call_function(operator, args), fx.node.map_arg(args, lambda x: x.meta["val"])
-    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
-        node.meta["val"] = operator(*values)
-    return node
-
-
-def _erase_unused(node: fx.Node) -> None:
-    if not node.users and node.op == "call_function" and not node.is_impure():
-        sources = node.all_input_nodes
-        node.graph.erase_node(node)
-        for source in sources:
-            _erase_unused(source)
+    for node in static(aten.var_mean.correction):
+        with graph.inserting_before(node):
+            _take_group_statistics(node)
+    convolutions = static(aten.convolution.default)
+    # A training graph hands its weights on to the backward pass, which needs the convolutions' inputs too.
+    trains = any(user.op == "output" for conv in convolutions for user in conv.args[1].users)
+    for conv in convolutions:
+        with graph.inserting_before(conv):
+            if trains or not folding.fold(conv, len(convolutions) >= _CHAIN):
+                _fold_padding(conv)
+    folding.write_residuals(graph)
 
 
 def _fold_padding(conv: Any) -> None:
     """The zeros that both ends of a dimension get become the convolution's own padding."""
-    pad, padding, transposed = conv.args[0], conv.args[4], conv.args[6]
-    if pad.target is not aten.constant_pad_nd.default or len(pad.users) > 1 or transposed or pad.kwargs:
-        return
-    args: tuple[Any, ...] = (*pad.args, 0)
-    source, pads, value = args[:3]
-    rank, x = pad.meta["val"].dim() - 2, source.meta["val"]
-    if value != 0 or len(pads) > 2 * rank or not all(type(n) is int and n >= 0 for n in (*pads, *padding)):
-        return
-    pads = [*pads, *[0] * (2 * rank - len(pads))]
-    shared = [min(pair) for pair in zip(pads[::2], pads[1::2], strict=True)]
-    rest = [amount - shared[at // 2] for at, amount in enumerate(pads)]
+    pad, transposed = conv.args[0], conv.args[6]
+    source, pads = folding.zero_padding(conv)
+    shared, rest = shared_padding(pads)
     # The convolution must stay in its layout, which strides do not tell where sizes are 1.
-    if (
-        not any(shared)
-        or not _is_static_on_gpu(source)
-        or min(padded_shape(x.shape, rest)[-2:]) < 2
-        or not x.numel()
-    ):
+    if source is pad or transposed or min(padded_shape(value_of(source).shape, rest)[-2:]) < 2:
         return
-    conv.update_arg(0, _call(conv.graph, aten.constant_pad_nd.default, source, rest) if any(rest) else source)
-    own = padding * rank if len(padding) == 1 else padding
-    conv.update_arg(4, [a + b for a, b in zip(own, shared[::-1], strict=True)])
+    conv.update_arg(
+        0, call_function(conv.graph, aten.constant_pad_nd.default, source, rest) if any(rest) else source
+    )
+    conv.update_arg(4, shared)
     conv.meta.pop("eager_input_vals", None)
-    _erase_unused(pad)
+    erase_unused(pad)
 
 
 def _take_group_statistics(node: Any) -> None:
@@ -88,10 +69,8 @@ def _take_group_statistics(node: Any) -> None:
     if rows.dim() != 4 or rows.dtype is not torch.float32 or options != ([2, 3], 0, True):
         return
     source, viewed = node.args[0], False
-    while source.target in _VIEWS or (
-        source.target is torch.ops.prims.convert_element_type.default and source.args[1] is torch.float32
-    ):
-        source, viewed = source.args[0], viewed or source.target in _VIEWS
+    while source.target in VIEWS or (source.target is CAST and source.args[1] is torch.float32):
+        source, viewed = source.args[0], viewed or source.target in VIEWS
     if source.target is aten.clone.default:  # torch makes the input contiguous, which ours need not be
         source = source.args[0]
     x, (batch, groups, members, _) = source.meta["val"], rows.shape
@@ -105,9 +84,9 @@ def _take_group_statistics(node: Any) -> None:
     large = x.numel() * x.itemsize >= by_name["aten.native_group_norm"].least_bytes  # type: ignore[attr-defined]
     if large and not native.refusal(x.device):
         node.replace_all_uses_with(
-            _call(node.graph, torch.ops.repro.group_statistics.default, source, groups)
+            call_function(node.graph, torch.ops.repro.group_statistics.default, source, groups)
         )
-        _erase_unused(node)
+        erase_unused(node)
 
 
 def _blanks(x: Tensor, groups: int) -> tuple[Tensor, ...]:

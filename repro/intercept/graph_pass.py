@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import repro
 from repro.intercept import fusion
+from repro.intercept.nodes import value_of
 from repro.intercept.state import cannot_cover, state
 from repro.records import Flags
 from repro.runtime import signature
@@ -25,7 +26,7 @@ from repro.runtime.operation import Operation, by_overload, operation_for, opera
 from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 
-_REVISION = 5  # of this pass, for Inductor's cache
+_REVISION = 6  # of this pass, for Inductor's cache
 _CONV_BACKWARD = "aten::convolution_backward"
 _library = torch.library.Library("repro", "FRAGMENT")
 
@@ -63,10 +64,6 @@ def _exists(overload: str) -> bool:
     return bool(torch._C._dispatch_has_kernel(overload))
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
 def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> bool:
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
     if not tensors or not (stack := stack_of(tensors[0].device)).has_gpu:
@@ -100,23 +97,23 @@ class GuardPass(CustomGraphModulePass):
             self.earlier(module)
         if _is_fast():
             fusion.fuse(module.graph)
-        tensors = [x for x in map(_value, module.graph.nodes) if isinstance(x, Tensor)]
+        tensors = [x for x in map(value_of, module.graph.nodes) if isinstance(x, Tensor)]
         if any(stack_of(device).has_gpu for device in {x.device for x in tensors}):
             for operation in operations:
                 operation.mend_graph(module.graph)
         for node in module.graph.nodes:
-            values = fx.node.map_arg((node.args, node.kwargs), _value)
+            values = fx.node.map_arg((node.args, node.kwargs), value_of)
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
             if overload in self._opaque and _at_risk(by_overload[overload], overload, *values):
                 node.target = self._opaque[overload]
                 if overload == _CONV_BACKWARD and node.args[3] is None:
                     node.update_arg(3, [])
-                    values = fx.node.map_arg((node.args, node.kwargs), _value)
+                    values = fx.node.map_arg((node.args, node.kwargs), value_of)
                 node.meta["eager_input_vals"] = (
                     values  # so the operands keep the layouts that they were traced with
                 )
             elif getattr(node.target, "_inductor_lowering_function", False) and _is_large(
-                (values, _value(node))
+                (values, value_of(node))
             ):
                 cannot_cover(
                     f"Inductor has fused a large call into {node.target.__name__}, which is not covered"

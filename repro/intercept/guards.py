@@ -105,6 +105,8 @@ def _largest_bytes(plan: Plan) -> int:
 def _why_left(plan: Plan) -> str:
     if plan.refusal:
         return plan.refusal
+    if plan.measured:
+        return "it was timed, and no native kernel is clearly faster"
     if not stack_of(plan.device).has_gpu:
         return "it runs on a CPU"
     if _largest_bytes(plan) < getattr(plan.operation, "least_bytes", SMALL_BYTES):

@@ -95,7 +95,8 @@ class _Step:
 
     def __init__(self, task: Task, guards: tuple[Guard, ...]) -> None:
         self.task, self.guards = task, guards
-        plan = plan_for(task, fast=any(guard.fast and guard.active for guard in guards))
+        fast = any(guard.fast and guard.active for guard in guards)
+        plan = plan_for(task, fast, tune=fast)
         verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
         self.plan = verdict or (plan if guards else _unguarded(plan))
         watchers: list[Any] = [*guards, *state.audits]
@@ -118,7 +119,7 @@ class _Step:
     @property
     def settled(self) -> bool:
         done = all((self.plan.kind, "torch") in ledger.done for ledger in self._ledgers)
-        return done and not self._open and self.plan.backend == "torch"
+        return done and not self._open and not self.plan.provisional and self.plan.backend == "torch"
 
 
 def _unguarded(plan: Plan) -> Plan:

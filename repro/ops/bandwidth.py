@@ -14,7 +14,7 @@ from repro.records import Call, Flags, TensorSpec
 from repro.records.calls import FLOATS
 from repro.runtime import signature
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import Declined, Fit, Task
+from repro.runtime.operation import Declined, Fit, Target, Task
 from repro.runtime.operator import Operator
 from repro.runtime.plan import Plan
 from repro.system.loaded import Stack
@@ -43,11 +43,11 @@ class MemoryBound(Operator):
     def size_in_bytes(self, call: Call) -> int:
         return max((spec.numel * spec.itemsize for _, spec in call.tensors()), default=0)
 
-    def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:
+    def fit(self, call: Call, flags: Flags, target: Target | None) -> Fit:
         refusal = self._refusal(call)
         return Fit(None if refusal else self.kernel, refusal)
 
-    def faster_on(self, call: Call, stack: Stack) -> str | None:
+    def faster_on(self, call: Call, stack: Stack, flags: Flags) -> str | None:
         return (
             self.slow_kind(call) if stack.has_gpu and self.size_in_bytes(call) >= self.least_bytes else None
         )

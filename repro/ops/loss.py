@@ -65,7 +65,7 @@ class Loss(Operator):
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
         batch = _Batch(task.args)
-        return _gradient(batch) if "grad_output" in task.args else _loss(batch, kernel)
+        return _gradient(batch, kernel.has_results) if "grad_output" in task.args else _loss(batch, kernel)
 
     def roundings(self, task: Task) -> float:
         return 4 + min(task.args.input.shape[0], 256) * ("2d_forward" in task.name)
@@ -131,7 +131,7 @@ def _loss(batch: _Batch, kernel: Kernel) -> Axes:
     return axes
 
 
-def _gradient(batch: _Batch) -> Axes:
+def _gradient(batch: _Batch, in_place: bool) -> Axes:
     args, x = batch.args, batch.x
     grad = args.grad_output.unsqueeze(1) if args.grad_output.numel() > 1 else args.grad_output.reshape(())
 
@@ -149,7 +149,7 @@ def _gradient(batch: _Batch) -> Axes:
         return [part.zero_().scatter_(1, index.clamp(0, length(box[1]) - 1), values.to(part.dtype))]
 
     def elements(tile: Tile) -> list[float]:
-        return [math.prod(tile.values()) * max(5, _TEMPORARIES / tile[1])]
+        return [math.prod(tile.values()) * max(0 if in_place else 5, _TEMPORARIES / tile[1])]
 
     # The classes are cut last, since each part of them reads all targets again.
     extents: Tile = {dim: x.shape[dim] for dim in (0, *range(2, x.dim()), 1)}

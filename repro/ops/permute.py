@@ -15,7 +15,7 @@ from repro.runtime import native, overlap
 from repro.runtime.arguments import check_alike, check_tensors, dimension
 from repro.runtime.labels import formula
 from repro.runtime.library import define, is_plain, needs_grad
-from repro.runtime.operation import Draw, Fit, Operation, Task, register
+from repro.runtime.operation import Draw, Fit, Operation, Target, Task, register
 from repro.runtime.plan import Plan, execute
 from repro.runtime.settings import check_backend
 from repro.runtime.split import split
@@ -27,10 +27,10 @@ class Permute(Operation):
     signatures = ("permute", "transpose")
     share = 0.8
 
-    def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:
+    def fit(self, call: Call, flags: Flags, target: Target | None) -> Fit:
         return Fit("copy")
 
-    def faster_on(self, call: Call, stack: Stack) -> str | None:
+    def faster_on(self, call: Call, stack: Stack, flags: Flags) -> str | None:
         steps = [call.input.strides[dim] for dim in call.dims or () if call.input.shape[dim] > 1]
         large = call.input.numel * call.input.itemsize >= native.SMALL_BYTES
         return "a large copy that reorders memory" if large and steps != sorted(steps, reverse=True) else None

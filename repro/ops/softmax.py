@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from repro.ops.lines import NativeSoftmax
 from repro.records import Args
 from repro.records.sketch import Sketch
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import Operator
 from repro.runtime.rows import Reduce, Result, rows
 from repro.runtime.split import Axes, Kernel
 
@@ -19,7 +19,7 @@ def _first(args: Args) -> Any:
     return args.input if "input" in args else args.grad_output
 
 
-class Softmax(Operator):
+class Softmax(NativeSoftmax):
     operators = tuple(f"aten::_{log}softmax{form}" for log in ("", "log_") for form in ("", "_backward_data"))
     share = 0.6
 

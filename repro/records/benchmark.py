@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from repro.records.codec import OMIT_DEFAULT
 from repro.records.summary import Summary
 from repro.system.loaded import Stack
 from repro.system.timing import Timing
@@ -86,6 +87,8 @@ class Benchmark:
     rows: tuple[Row, ...]
     means: tuple[Mean, ...] = ()
     tier: str | None = None  # the family of kernels that was forced
+    shared_kb: int | None = field(default=None, metadata=OMIT_DEFAULT)  # the shared memory that was imposed
+    tf32: bool = field(default=True, metadata=OMIT_DEFAULT)  # whether float32 ran as TF32
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from repro.records import TensorSpec
 from repro.records.flags import tf32
+from repro.runtime.operation import Target
 from repro.runtime.settings import BEST_TIER, TIERS, overrides
 from repro.system import native as binding
 from repro.system.loaded import Stack
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 SMALL_BYTES = 4 * 2**20  # below this a call is over in about the time that either side takes to launch it
+
+# What a block may use, by compute capability. A launch reads it from the device.
+_SHARED_KB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227}
 
 load = functools.cache(binding.load)
 
@@ -50,27 +54,34 @@ def require(like: Tensor, operation: str) -> None:
 
 
 def on_hopper(stack: Stack) -> bool:
-    """The tensor-core kernels were measured on no other generation."""
+    """The priors were measured on no other generation."""
     return stack.has_gpu and stack.capability == (9, 0)
 
 
-def tier(device: torch.device, stack: Stack) -> int | None:
-    """The family of GPU kernels that a call is planned for, or None where only the CPU's run."""
+def target(device: torch.device, stack: Stack) -> Target | None:
+    """The GPU that a call is planned for, or None where only the CPU's kernels run."""
     if device.type == "cpu" or not binding.architectures() or stack.capability is None:
         return None
     if overrides().tier != BEST_TIER:
-        return overrides().tier
-    if device.type == "cuda":
-        return int(load().best_tier(torch.cuda.current_device() if device.index is None else device.index))
-    return TIERS[
-        "sm90" if stack.capability == (9, 0) else "sm80" if stack.capability >= (8, 0) else "general"
-    ]
+        tier = overrides().tier
+    elif device.type == "cuda":
+        tier = load().best_tier(torch.cuda.current_device() if device.index is None else device.index)
+    else:
+        tier = TIERS[
+            "sm90" if stack.capability == (9, 0) else "sm80" if stack.capability >= (8, 0) else "general"
+        ]
+    own = 1024 * _SHARED_KB.get(stack.capability, 227 if stack.capability[0] in (10, 11) else 99)
+    return Target(tier, min(overrides().shared_bytes or own, own))
 
 
-def settings(like: Tensor, family: str, plan: Plan | None = None) -> tuple[bool, int]:
-    """The last two arguments of a "conv" or "matmul" kernel: whether it may use TF32, and its tier."""
-    general = plan is not None and plan.backend == "general"
-    return like.dtype is torch.float32 and like.is_cuda and tf32(family), 0 if general else overrides().tier
+def settings(like: Tensor, family: str, plan: Plan | None = None) -> tuple[bool, int, int]:
+    """What follows a call's own arguments for a "conv" or "matmul" kernel: TF32, and the limits imposed."""
+    general, now = plan is not None and plan.backend == "general", overrides()
+    return (
+        like.dtype is torch.float32 and like.is_cuda and tf32(family),
+        0 if general else now.tier,
+        now.shared_bytes,
+    )
 
 
 def meta_tensor(spec: TensorSpec) -> Tensor:

@@ -38,11 +38,19 @@ class Description(NamedTuple):
     finish: Callable[[Tensor], Tensor] | None = None  # what the operator does to its task's result
 
 
+class Target(NamedTuple):
+    """What a native kernel's plan needs to know of a GPU."""
+
+    tier: int  # the highest family of kernels that it runs
+    shared_bytes: int
+
+
 class Fit(NamedTuple):
     """The native kernel that would run a call, if any."""
 
     kernel: str | None = None
     refusal: str | None = None  # why there is none, or only a general one that is slower than torch
+    choices: tuple[int, ...] = ()  # its plans that are worth timing against torch, if the call is
 
     @property
     def tuned(self) -> bool:
@@ -99,16 +107,16 @@ class Operation:
 
     # Planning. These are pure functions of a description.
 
-    def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:
-        """``tier`` is that of the GPU's kernels, or None for the CPU's."""
+    def fit(self, call: Call, flags: Flags, target: Target | None) -> Fit:
+        """With no ``target`` it is for the CPU's kernels."""
         return Fit(refusal="there is no native kernel for this operation")
 
-    def faster_on(self, call: Call, stack: Stack) -> str | None:
-        """The kind of this call, in words, if a tuned native kernel runs that kind faster than torch."""
+    def faster_on(self, call: Call, stack: Stack, flags: Flags) -> str | None:
+        """The prior: this call's kind, in words, if a tuned native kernel beats torch on that kind."""
         return None
 
-    def split_is_faster(self, call: Call) -> bool:
-        """Than a tuned native kernel."""
+    def is_worth_timing(self, call: Call, flags: Flags) -> bool:
+        """Whether a measurement should decide in place of the prior. Such a task only reads its arguments."""
         return False
 
     def gradient_calls(self, call: Call) -> Sequence[Call]:

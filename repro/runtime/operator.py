@@ -161,7 +161,9 @@ class Operator(Operation):
             doubles = any(x.dtype is torch.float64 for x in tensors_of(task.args))
             # A formula's budget counts its temporaries, so each of its slabs stays under the limit.
             plain = Kernel(
-                dtype=torch.float64 if doubles else torch.float32, budget=min(16 * limit, SLAB_BYTES)
+                dtype=torch.float64 if doubles else torch.float32,
+                budget=min(16 * limit, SLAB_BYTES),
+                has_results=True,
             )
             if formula := self.formula(reading, plain):
                 axes, kernel, allocates = formula, plain, True

@@ -19,6 +19,8 @@ BEST_TIER = -1
 @dataclasses.dataclass(frozen=True, eq=False)
 class Overrides:
     tier: int = BEST_TIER  # the highest family of native kernels to use
+    shared_bytes: int = 0  # the most shared memory that a convolution may plan for; 0 for all of the GPU's
+    autotune: bool = True  # whether "auto" and fast=True choose by measuring
     limit: int = LIMIT  # stands for 2^31 in the rules and the split backend
     stack: Stack | None = None  # what selection takes the machine for, whatever the device
 
@@ -44,6 +46,11 @@ def override(**changes: Any) -> Iterator[None]:
         changes["tier"] = TIERS.get(changes["tier"], changes["tier"])
         if changes["tier"] not in (BEST_TIER, *TIERS.values()):
             raise ValueError(f"unknown tier {changes['tier']!r}; expected one of {', '.join(TIERS)}")
+    shared = changes.get("shared_bytes", 0)
+    if type(shared) is not int or not (shared == 0 or 2**15 <= shared < 2**31):
+        raise ValueError(
+            f"shared_bytes is {shared!r}; expected a number of bytes from 32768 on, or 0 for all"
+        )
     before, _current = _current, dataclasses.replace(_current, **changes)
     try:
         announce_change()

@@ -48,6 +48,7 @@ class Kernel:
     dtype: torch.dtype | None = None  # that floating-point slabs are cast to
     budget: int = field(default_factory=lambda: overrides().limit // 4)  # bytes; torch wants workspace on top
     into: Sequence[Tensor | None] = ()  # where the parts of the current box may be written at once
+    has_results: bool = False  # whether ``into`` will be there for every box that makes whole parts
     nudge: int = 0  # 1 or -1 in a check's other fair answers: which way a formula rounds what is in doubt
 
     def load(self, slab: Tensor) -> Tensor:

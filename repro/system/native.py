@@ -68,6 +68,11 @@ def nvcc_version() -> str | None:
     return _manifest(folder()).get("nvcc")
 
 
+def build_id() -> str:
+    """A digest of the kernels that are in use."""
+    return _digest([folder() / KERNELS])
+
+
 @functools.cache
 def folder() -> Path:
     """The build in use: the installed one, or that of `repro build` if it is newer or alone has GPU code."""

@@ -24,9 +24,11 @@ from repro.cases import catalogue, runner
 from repro.oracle import Check
 from repro.process.child import Ending, Environment, Reply
 from repro.records import Result, Status, Trial
+from repro.records.benchmark import Benchmark, ModelRow, ModelRun, Outcome, Row
 from repro.records.files import RESULT_MIME_TYPE
 from repro.records.summary import Finding, Reroute, Summary
 from repro.system.loaded import Stack, release
+from repro.system.timing import Timing
 from repro.versions import cache, compiling, disassembly
 from repro.versions.library import SKIP_CHECK, Library
 
@@ -151,6 +153,16 @@ class RecordedChild:
         # The memory, the difference, the reroutes and the one layer are made up.
         runs = {way: models.Run(step, 10**9, 0.0, 0, {"conv": ms}) for way, (step, ms) in times}
         return runs, Summary(checked=25)
+
+    def time_model(self, build, device, ways):
+        """This is made up."""
+        run = ModelRun(Timing.of([12.0]), 900.0, 10**9, 0.01, kernels={"a kernel": 7.0})
+        return ModelRow(build.__name__, runs=dict.fromkeys(ways, run))
+
+    def time_layers(self, device, shape):
+        """And so is this."""
+        ours = {"native": Outcome(Timing.of([1.0]), True)}
+        return Benchmark(self._stack, (Row("pad", "forward", "", 0.9, {"eager": Timing.of([2.0])}, ours),))
 
     def decode(self, build, device, way, reference):
         """Plain torch's error is recorded. All else is made up."""

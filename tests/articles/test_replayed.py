@@ -146,6 +146,11 @@ def test_06_times_both_models(run_each):
     assert "repro.guard(fast=True) | 369 | 107 |" in done.text
 
 
+def test_06_shows_both_benchmarks(run):
+    text = run("06_real_models", H100, compile="true").text
+    assert "both | a kernel | 7" in text and "pad | forward | 90% | 2.0×" in text
+
+
 def test_07_draws_a_fault_and_compares_workarounds(run_each):
     done = run_each("07_case", OLD_CUDNN, case="cudnn-conv3d")
     assert done.verdicts == ["affected"]

@@ -1,12 +1,15 @@
 """Runs a convolution through the binding, and compares all three passes with float64 on exact inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 
+from repro.system import native
+
 FORWARD, GRAD_INPUT, GRAD_WEIGHT = PASSES = range(3)
+GENERAL = -1  # the choice of the kernel that takes any call
 
 
 @dataclass
@@ -18,6 +21,9 @@ class Conv:
     dilation: tuple = (1, 1, 1)
     groups: int = 1
     tier: int = 0
+    choice: int = GENERAL
+    tf32: bool = False
+    shared_bytes: int = 0
 
     @property
     def args(self):
@@ -25,10 +31,42 @@ class Conv:
         return self.stride[:rank], self.padding[:rank], self.dilation[:rank], self.groups
 
     def run(self, tensors, which, bias=None):
-        torch.ops.repro_native.conv(*tensors, bias, which, *self.args, False, self.tier)
+        torch.ops.repro_native.conv(*self.arguments(tensors, which, bias), self.choice)
+
+    def arguments(self, tensors, which, bias):
+        return *tensors, bias, which, *self.args, self.tf32, self.tier, self.shared_bytes
 
     def reference(self, x, w, bias=None):
         return getattr(F, f"conv{len(self.x) - 2}d")(x, w, bias, *self.args)
+
+
+@dataclass
+class Tuned(Conv):
+    """On a GPU one of the tuned kernels' best plans, and on the CPU the emulation of any of them."""
+
+    choice: int = 0  # 0 for the usual one
+    taken: list = field(default_factory=list, repr=False)
+
+    def run(self, tensors, which, bias=None):
+        arguments = self.arguments(tensors, which, bias)
+        planner = native.load().ConvPlanner(*arguments)
+        choices = planner.choices(32 if self.choice else 1) if tensors[0].is_cuda else []
+        self.taken.append(bool(choices) if tensors[0].is_cuda else planner.emulate(self.choice))
+        if tensors[0].is_cuda or not self.taken[-1]:
+            torch.ops.repro_native.conv(
+                *arguments, choices[self.choice % len(choices)] if choices else GENERAL
+            )
+
+
+def placed(layout, dtype, device, rng=None):
+    def place(values):
+        if layout == "scattered":
+            return scattered(values, rng, dtype, device)
+        last = layout == "channels-last" and values.dim() > 2
+        values = values.to(device, dtype)
+        return values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values.clone()
+
+    return place
 
 
 def integers(shape):

@@ -195,6 +195,8 @@ def test_the_general_plan_takes_any_size_within_the_workspace_limit(which):
         x = torch.empty(2, channels, size, size, size, dtype=torch.float64, device="meta")
         w = x.new_empty(channels, channels, 3, 3, 3)
         ones = [1, 1, 1]
-        name, workspace = native.load().conv_kernel(x, w, x, None, which, ones, ones, ones, 1, False, -1)
+        name, workspace, _ = (
+            native.load().ConvPlanner(x, w, x, None, which, ones, ones, ones, 1, False, -1, 0).plan(0)
+        )
         assert name == "general"
         assert workspace <= 240e6

@@ -2,30 +2,27 @@
 
 import math
 import random
-from dataclasses import dataclass, field
 
 import pytest
 import torch
 
+from repro.bench import workloads
+from repro.ops.conv.operation import CONVOLUTION
+from repro.records import Flags
+from repro.runtime.operation import Target
 from repro.system import native
-from tests.csrc.convolutions import FORWARD, GRAD_WEIGHT, PASSES, Conv, check_all_passes, integers, scattered
+from tests.csrc.convolutions import (
+    FORWARD,
+    GRAD_WEIGHT,
+    PASSES,
+    Conv,
+    Tuned,
+    check_all_passes,
+    integers,
+    placed,
+)
 
 pytestmark = pytest.mark.native
-
-
-@dataclass
-class Tiled(Conv):
-    choice: int = 0  # among the tilings, where it is emulated
-    taken: list = field(default_factory=list, repr=False)
-
-    def run(self, tensors, which, bias=None):
-        arguments = (*tensors, bias, which, *self.args)
-        if tensors[0].is_cuda:
-            self.taken.append("general" not in native.load().conv_kernel(*arguments, False, self.tier)[0])
-        else:
-            self.taken.append(native.load().emulate_conv(*arguments, self.tier, self.choice))
-        if tensors[0].is_cuda or not self.taken[-1]:
-            super().run(tensors, which, bias)
 
 
 @pytest.fixture(params=[1, 2], ids=["sm80", "sm90"])
@@ -43,7 +40,7 @@ def random_conv(rng, tier):
     inputs, outputs = rng.choice([1, 3, 8, 16, 20, 32]), rng.choice([3, 8, 16, 32, 40])
     padding = [rng.randint(0, 2) for _ in range(3)]
     x, w = (rng.randint(1, 2), inputs * groups, *sizes), (outputs * groups, inputs, *taps)
-    return Tiled(x, w, stride, padding, dilation, groups, tier, rng.choice([0, rng.randrange(1000)]))
+    return Tuned(x, w, stride, padding, dilation, groups, tier, rng.choice([0, rng.randrange(1000)]))
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels-last", "scattered"])
@@ -51,25 +48,102 @@ def test_random_calls(device, tier, layout):
     rng = random.Random(f"{tier} {layout}")
     torch.manual_seed(0)
     taken = []
-    for _ in range(20):
-        conv, dtype = random_conv(rng, tier), rng.choice([torch.float16, torch.bfloat16])
-
-        def place(values, dtype=dtype):
-            if layout == "scattered":
-                return scattered(values, rng, dtype, device)
-            last = layout == "channels-last" and values.dim() == 5
-            return values.to(
-                device, dtype, memory_format=torch.channels_last_3d if last else torch.contiguous_format
-            )
-
-        check_all_passes(conv, dtype, device, place)
+    for _ in range(20 if device == "cpu" else 60):
+        conv, dtype = (
+            random_conv(rng, tier),
+            rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float32]),
+        )
+        conv.tf32, conv.shared_bytes = rng.random() < 0.7, rng.choice([0, 0, 99 * 1024])
+        check_all_passes(conv, dtype, device, placed(layout, dtype, device, rng))
         taken += conv.taken
-    assert sum(taken) > 0.9 * len(taken)
+    assert sum(taken) > 0.85 * len(taken)
+
+
+def results_of(conv, tensors, device):
+    """Of the three passes, from x, w and the gradient of y."""
+    found = []
+    for which, slot in zip(PASSES, (2, 0, 1), strict=True):
+        given = [x.to(device, copy=True) for x in tensors]
+        conv.run(given, which)
+        found.append(given[slot].cpu())
+    return found
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize(("tf32", "most"), [(True, 3.2e-4), (False, 4e-7)])
+def test_float32_is_as_accurate_as_its_mode(device, tier, layout, tf32, most):
+    """Rounding both operands to TF32 gives 2.9e-4, and truncating them 7.7e-4."""
+    torch.manual_seed(0)
+    conv = Tuned((1, 24, 3, 8, 34), (24, 24, 3, 3, 3), padding=(1, 1, 1), tier=tier, tf32=tf32)
+    tensors = [placed(layout, torch.float32, "cpu")(torch.randn(shape)) for shape in (conv.x, conv.w, conv.x)]
+    exact = results_of(Conv(conv.x, conv.w, padding=conv.padding), [x.double() for x in tensors], "cpu")
+    for got, expected in zip(results_of(conv, tensors, device), exact, strict=True):
+        assert (got - expected).norm() < most * expected.norm()
+    assert all(conv.taken)
+
+
+def test_full_float32_keeps_every_bit_and_infinity(device, tier):
+    conv, big = Tuned((1, 8, 1, 4, 32), (8, 8, 1, 3, 3), padding=(0, 1, 1), tier=tier), torch.finfo().max
+    x, w = torch.randn(conv.x) * 10.0 ** torch.randint(-20, 20, conv.x), torch.zeros(conv.w)
+    w[..., 0, 1, 1], x[0, 0, 0, 0, :2] = torch.eye(8), torch.tensor([big, -big])
+    assert torch.equal(results_of(conv, [x, w, x], device)[FORWARD], x)
+    x[0, 0, 0, 0, :2], x[0, 3, 0, 2, 9], x[0, 5, 0, 1, 20] = 0, math.inf, -math.inf
+    w = torch.randn(conv.w)
+    w[2] = w[2].bfloat16()  # so that its other pieces are zero
+    got, expected = results_of(conv, [x, w, x], device)[FORWARD], conv.reference(x.double(), w.double())
+    assert expected.isinf().sum() == 144 and torch.equal(got[expected.isinf()], expected[expected.isinf()])
+    assert got[expected.isfinite()].isfinite().all() and all(conv.taken)
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "silu"])
+def test_a_prologue_changes_the_input_but_not_its_padding(device, tier, layout, activation):
+    rng = random.Random(f"{layout} {activation}")
+    torch.manual_seed(0)
+    for dtype, channels in ((torch.float16, 8), (torch.bfloat16, 24)):
+        place, stride = placed(layout, dtype, device), [rng.choice([1, 1, 2])] * 3
+        x, w = (
+            place(torch.randn(2, channels, 3, 7, rng.choice([21, 22]))),
+            place(torch.randn(20, channels, 3, 3, 3)),
+        )
+        affine = torch.randn(2, 2, channels, device=device)
+        scale, shift = affine[..., None, None, None]
+        function = getattr(torch.nn.functional, activation, torch.clone)
+        expected = torch.conv3d(function(x * scale + shift).to(dtype).double(), w.double(), None, stride, 1)
+        y, choice = place(expected.clone().fill_(math.nan)), rng.randrange(1000) * (device == "cpu")
+        torch.ops.repro_native.fused_conv(
+            x, w, y, None, stride, [1] * 3, [1] * 3, affine, activation, 0.01, tier, 0, choice
+        )
+        assert (y - expected).norm() < torch.finfo(dtype).eps / 2 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_offered_weight_gradient_of_a_layer_that_takes_several_slabs(dtype):
+    x, y = (
+        torch.randint(-1, 2, (2, 96, 5, 290 + halo, 300 + halo), device="cuda").to(dtype) for halo in (2, 0)
+    )
+    w = x.new_empty(96, 96, 1, 3, 3)
+    expected = torch.nn.grad.conv3d_weight(x.float(), w.shape, y.float()).to(dtype)
+    arguments = Conv(x.shape, w.shape, tier=-1, tf32=True).arguments((x, w, y), GRAD_WEIGHT, None)
+    for choice in native.load().ConvPlanner(*arguments).choices(16):
+        w.fill_(math.nan)
+        torch.ops.repro_native.conv(*arguments, choice)
+        assert torch.equal(w, expected)
+
+
+@pytest.mark.parametrize("shared_kb", [99, 163])
+def test_a_card_with_less_shared_memory_has_a_tuned_kernel_for_every_benchmark_row(shared_kb):
+    if not native.architectures():
+        pytest.skip("built without CUDA")
+    calls = [call for row in workloads.conv_rows() for call in row.calls]
+    fits = {call: CONVOLUTION.fit(call, Flags(), Target(1, 1024 * shared_kb)) for call in calls}
+    assert [str(call) for call, fit in fits.items() if not fit.tuned] == []
 
 
 @pytest.mark.parametrize("channels", [(3, 96), (64, 64), (24, 128), (16, 200), (96, 3)], ids=str)
 def test_wide_layers(device, tier, channels):
-    conv = Tiled((1, channels[0], 4, 9, 36), (*channels[::-1], 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    conv = Tuned((1, channels[0], 4, 9, 36), (*channels[::-1], 3, 3, 3), padding=(1, 1, 1), tier=tier)
     check_all_passes(conv, torch.bfloat16, device, lambda t: t.to(device, torch.bfloat16))
     assert all(conv.taken)
 
@@ -85,7 +159,7 @@ def test_channels_last_layers_in_many_tilings(device, tier, stride, inputs, grou
     rng = random.Random(inputs)
     shapes = (2, inputs * groups, 3, 11, 21), (16 * groups, inputs, 3, 3, 3)
     for choice in (0, *rng.sample(range(1000), 3 if device == "cpu" else 0)):
-        conv = Tiled(*shapes, (stride,) * 3, (1, 1, 1), (1, 1, 1), groups, tier, choice)
+        conv = Tuned(*shapes, (stride,) * 3, (1, 1, 1), (1, 1, 1), groups, tier, choice)
         check_all_passes(conv, torch.bfloat16, device, lambda values: channels_last(values, device))
         assert all(conv.taken)
 
@@ -97,13 +171,13 @@ def test_channels_last_results_with_ragged_runs_of_channels(device, tier, output
     rng = random.Random(outputs)
     shapes = (1, 12 * groups, 3, 5, 19), (outputs * groups, 12, 3, 3, 3)
     for choice in (0, *rng.sample(range(1000), 3 if device == "cpu" else 0)):
-        conv = Tiled(*shapes, (1, 1, 1), (1, 1, 1), (1, 1, 1), groups, tier, choice)
+        conv = Tuned(*shapes, (1, 1, 1), (1, 1, 1), (1, 1, 1), groups, tier, choice)
         check_all_passes(conv, torch.bfloat16, device, lambda values: channels_last(values, device))
         assert all(conv.taken)
 
 
 def test_a_nan_in_one_group_stays_out_of_the_next(device, tier):
-    conv = Tiled((1, 48, 3, 9, 20), (32, 24, 3, 3, 3), groups=2, tier=tier)
+    conv = Tuned((1, 48, 3, 9, 20), (32, 24, 3, 3, 3), groups=2, tier=tier)
     x, w, y = (channels_last(torch.ones(shape), device) for shape in (conv.x, conv.w, (1, 32, 1, 7, 18)))
     x[:, 24:] = math.nan
     conv.run([x, w, y], FORWARD)
@@ -112,7 +186,7 @@ def test_a_nan_in_one_group_stays_out_of_the_next(device, tier):
 
 @pytest.mark.parametrize("dim", [0, 2])
 def test_channels_last_strides_past_2_to_the_32(device, tier, dim):
-    conv = Tiled((2 if dim == 0 else 1, 16, 2, 8, 32), (16, 16, 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    conv = Tuned((2 if dim == 0 else 1, 16, 2, 8, 32), (16, 16, 3, 3, 3), padding=(1, 1, 1), tier=tier)
     x, w = (channels_last(integers(shape), device) for shape in (conv.x, conv.w))
     strides = [2**32 + 8 if d == dim else stride for d, stride in enumerate(x.stride())]
     far, y = x.new_empty(2**32 + 2**20).as_strided(x.shape, strides).copy_(x), torch.empty_like(x)
@@ -123,7 +197,7 @@ def test_channels_last_strides_past_2_to_the_32(device, tier, dim):
 @pytest.mark.parametrize("which", PASSES)
 @pytest.mark.parametrize("corner", [0, -1])
 def test_a_nan_reaches_only_the_results_that_it_is_a_term_of(device, tier, which, corner):
-    conv = Tiled((1, 3, 4, 11, 22), (5, 3, 3, 3, 3), tier=tier)
+    conv = Tuned((1, 3, 4, 11, 22), (5, 3, 3, 3, 3), tier=tier)
     tensors = [torch.ones(shape, dtype=torch.bfloat16) for shape in (conv.x, conv.w, (1, 5, 2, 9, 20))]
     tensors[0 if which in (FORWARD, GRAD_WEIGHT) else 2][(0, corner, corner, corner, corner)] = math.nan
     expected, tensors = [t.clone() for t in tensors], [t.to(device) for t in tensors]
@@ -146,7 +220,7 @@ def test_strides_past_2_to_the_32(device, tier, dim):
         strides = [2**32 + 8 if far and d == dim else stride for d, stride in enumerate(values.stride())]
         return store.new_empty(0).set_(store.untyped_storage(), used, values.shape, strides).copy_(values)
 
-    conv = Tiled((2, 2, 2, 8, 32), (2, 2, 3, 3, 3), padding=(1, 1, 1), tier=tier)
+    conv = Tuned((2, 2, 2, 8, 32), (2, 2, 3, 3, 3), padding=(1, 1, 1), tier=tier)
     check_all_passes(conv, torch.bfloat16, device, place)
     assert all(conv.taken)
 
@@ -166,6 +240,6 @@ def test_plain_products(device, tier, layout, shapes):
         values = values.to(device, torch.float16)
         return values.contiguous(memory_format=layout) if values.dim() == 5 else values
 
-    conv = Tiled(*shapes, tier=tier)
+    conv = Tuned(*shapes, tier=tier)
     check_all_passes(conv, torch.float16, device, place)
     assert conv.taken[FORWARD] and conv.taken[GRAD_WEIGHT]

@@ -111,6 +111,63 @@ def test_no_plan_passes_the_workspace_limit():
         (8191, 6911, 8191),
     ]:
         a, b, out = (torch.empty(1, *s, dtype=torch.float16, device="meta") for s in ((m, k), (k, n), (m, n)))
-        name, workspace = native.load().gemm_kernel(a, b, None, out, False, -1)
+        name, workspace, _ = native.load().gemm_plan(a, b, None, out, False, -1)
         assert name == "gemm_sm90_repacked"
         assert 0 < workspace <= 240e6
+
+
+def test_full_float32_takes_the_tensor_cores_within_the_workspace_limit():
+    for m, n, k in [(8192, 8192, 8192), (129, 2**31 + 1, 33), (257, 257, 2**33 + 1)]:
+        a, b, out = (torch.empty(s, device="meta") for s in ((m, k), (k, n), (m, n)))
+        name, workspace, _ = native.load().gemm_plan(a, b, None, out, False, -1)
+        assert name == "gemm_pieces_sm90" and workspace <= 240e6
+        assert native.load().gemm_plan(a, b, None, out, False, 1)[0] == "gemm_general"
+
+
+def full_float32(a, b, bias=None):
+    out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
+    if a.is_cuda:
+        torch.ops.repro_native.gemm(a, b, bias, out, False, -1)
+    else:
+        native.load().emulate_gemm(a, b, bias, out, False, -1, 256, 600_000)
+    return out
+
+
+def test_random_products_in_full_float32(device):
+    rng = random.Random(0)
+    for _ in range(8 if device == "cpu" else 40):
+        batch, m, n, k = (
+            rng.choice([1, 3]),
+            rng.randint(128, 400),
+            rng.randint(32, 300),
+            rng.choice([32, 77, 600]),
+        )
+        a, b = (
+            torch.randint(-(2**e), 2**e, s, device=device).float()
+            for e, s in ((12, (batch, m, k)), (2, (batch, k, n)))
+        )
+        a, b = (x.mT.contiguous().mT if rng.random() < 0.5 else x for x in (a, b))
+        b = b[:1].expand_as(b) if rng.random() < 0.3 else b
+        bias = rng.choice([None, b[0, 0], a[0, :, :1]])
+        expected = a.double() @ b.double() + (0 if bias is None else bias)
+        assert torch.equal(full_float32(a, b, bias).double(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [32, 256, 4096, 200_000])
+@pytest.mark.parametrize("mean", [0, 1])
+def test_full_float32_is_as_accurate_as_cublas(k, mean):
+    torch.manual_seed(0)
+    a, b = torch.randn(1024, k, device="cuda") + mean, torch.randn(k, 1024, device="cuda") + mean
+    exact = a.double() @ b.double()
+    assert (full_float32(a, b) - exact).norm() <= (a @ b - exact).norm()
+
+
+@pytest.mark.gpu
+def test_full_float32_keeps_every_bit_and_infinity():
+    a = torch.randn(256, 256, device="cuda") * 10.0 ** torch.randint(-20, 20, (256, 256), device="cuda")
+    a[0, 0], eye = torch.finfo().max, torch.eye(256, device="cuda")
+    assert torch.equal(full_float32(a, eye), a) and torch.equal(full_float32(eye, a), a)
+    a, b = torch.randn_like(a), torch.randint_like(a, -2, 3)
+    a[3, 4], a[9, 1], a[20, 20], b[4, 7] = torch.inf, -torch.inf, torch.nan, -torch.inf
+    torch.testing.assert_close(full_float32(a, b), a @ b, equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -238,3 +238,49 @@ def test_compiled_code_folds_padding_and_takes_group_statistics(device):
         got, (code,) = run_and_get_code(torch.compile(block, fullgraph=True), x)
         assert_like(got, block(x), rtol=1e-4, atol=1e-4)
     assert "group_statistics.default(" in code and code.count("padding=(0, 1, 1)") == 1
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("dim", [1, -1])
+def test_normalize_is_one_call_with_gradients_of_any_order(device, layout, dim):
+    x, original = randn([2, 8, 5, 16], torch.float32, device, layout), F.normalize
+    x[0, :, 0] = 0
+    x.requires_grad_()
+
+    def results():
+        y = F.normalize(x, dim=dim, eps=0.5)
+        first = [
+            torch.autograd.grad(y, x, x.detach().cos(), retain_graph=True, create_graph=graph)[0]
+            for graph in (False, True)
+        ]
+        return [y, *first, torch.autograd.grad(first[1][1].square().sum(), x)[0][1]]
+
+    expected = results()
+    with repro.guard(fast=True) as guard:
+        got = results()
+        assert torch.equal(F.normalize(x, p=1), original(x, p=1))
+        traced = torch.fx.symbolic_trace(lambda x: F.normalize(x))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert got[0].stride() == expected[0].stride() and F.normalize is original
+    assert any("all of normalize" in each.reason for each in guard.reroutes)
+    assert original in [node.target for node in traced.graph.nodes]
+
+
+def test_an_activation_in_place_after_an_instance_norm_costs_no_copies(device):
+    net = nn.Sequential(nn.InstanceNorm2d(4, affine=True), nn.LeakyReLU(inplace=True)).to(device)
+    x = torch.randn(2, 4, 5, 6, device=device, requires_grad=True)
+
+    def results():
+        y = net(x)
+        return y.grad_fn.name(), [y, *torch.autograd.grad(y, [x, *net.parameters()], x.detach().cos())]
+
+    theirs, expected = results()
+    with repro.guard(fast=True):
+        ours, got = results()
+        assert torch.equal(torch.jit.script(_normalized)(x), F.instance_norm(x.detach()))
+    assert "AsStrided" in theirs and "LeakyRelu" in ours
+    assert_like(got, expected, rtol=1e-4, atol=1e-4)
+
+
+def _normalized(x):
+    return F.instance_norm(x)

@@ -14,7 +14,7 @@ constexpr int kBoxRank = 5;
 struct Boxes {
   int phases;  // boxes in a window; 0 if threads stage it
   int rows, row_slots;
-  int64_t size[kBoxRank], stride[kBoxRank];
+  int64_t size[kBoxRank], stride[kBoxRank];  // strides count bytes
 };
 
 // The high bits of a wgmma descriptor for places of 2, 4 or 8 slots.

@@ -19,8 +19,10 @@ class Stage {
     std::fill(slots_.begin() + size_, slots_.end(), kPoison);
   }
 
-  void copy(const Window& window, const Placement& at, int first) {
-    for (int thread = 0; thread < kWarpgroup; ++thread) stage<48>(window, at, thread, &slots_[first], [] {});
+  // Runs stage(thread, slots) for a warpgroup.
+  template <class Fill>
+  void fill(int first, const Fill& stage) {
+    for (int thread = 0; thread < kWarpgroup; ++thread) stage(thread, &slots_[first]);
     for (size_t i = size_; i < slots_.size(); ++i) {
       if (slots_[i].word[0] != kPoison.word[0]) throw std::logic_error("a window was staged past its stage");
     }
@@ -33,8 +35,8 @@ class Stage {
     if (first % 8 || first + p.box_slots() / b.phases > p.window_slots)
       throw std::logic_error("a box is misaligned, or ends past its window");
     for (int i = 0; i < b.rows * b.row_slots * groups; ++i) {
-      const int within[kBoxRank] = {i % groups * 8, i / groups % b.row_slots * b.phases,
-                                    i / groups / b.row_slots};
+      const int within[kBoxRank] = {i % groups * (p.chunk_channels / groups),
+                                    i / groups % b.row_slots * b.phases, i / groups / b.row_slots};
       int64_t offset = 0;
       bool inside = true;
       for (int d = 0; d < kBoxRank; ++d) {
@@ -43,27 +45,32 @@ class Stage {
         offset += inside ? index * b.stride[d] : 0;
       }
       slots_[first + i] = inside ? *reinterpret_cast<const Slot*>(p.source.data + offset) : Slot{};
+      for (uint32_t& word : slots_[first + i].word)
+        word = p.source.window.format == Format::kTf32 ? round_to_tf32(word) : word;
     }
   }
 
   Slot* at(int slot) { return &slots_[slot]; }
 
-  // Adds a product of 64 x width x 16 to sums[row][column]. See Tile and Engine in pipeline.cuh.
-  template <class T>
+  // Adds a product of 64 rows by `width` to sums[row][column]. See Tile and Engine in pipeline.cuh.
+  template <class T, Format kFormat>
   void multiply(float* sums, int width, bool across, uint32_t a, uint32_t a_step, uint32_t b,
                 uint32_t b_step) const {
+    constexpr int kGroup = group_channels(kFormat);
+    using Operand = std::conditional_t<std::is_same_v<T, Half>, Half, BFloat16>;
     const auto read = [&](uint32_t start, uint32_t step, int outer, int k) {
       const int row_slots = step >> 30 ? 16 >> (step >> 30) : 1;
-      const int slot = (start & 0xffff) + outer / 8 * (step & 0x3fff) + k / 8 * (start >> 16) +
+      const int slot = (start & 0xffff) + outer / 8 * (step & 0x3fff) + k / kGroup * (start >> 16) +
                        (across ? k : outer) % 8 * row_slots;
       if (slot >= size_) throw std::logic_error("a product reads past its stage");
-      const int element = (across ? outer : k) % 8;
-      return widen(T{static_cast<uint16_t>(slots_[slot].word[element / 2] >> element % 2 * 16)});
+      const int element = (across ? outer : k) % kGroup;
+      if (kFormat == Format::kTf32) return bit_cast<float>(slots_[slot].word[element] & 0xffffe000);
+      return widen(Operand{static_cast<uint16_t>(slots_[slot].word[element / 2] >> element % 2 * 16)});
     };
     if (std::max<int>((a & 0xffff) + dense_slots(64), (b & 0xffff) + dense_slots(width)) > size_)
       throw std::logic_error("an operand starts too near the end of its stage");
     std::vector<float> right(width);
-    for (int k = 0; k < 16; ++k) {
+    for (int k = 0; k < 2 * kGroup; ++k) {
       for (int n = 0; n < width; ++n) right[n] = read(b, b_step, n, k);
       for (int m = 0; m < 64; ++m) {
         const float left = read(a, a_step, m, k);
@@ -83,18 +90,22 @@ int product_index(int thread, int i, int width) {
          i % 2;
 }
 
-template <class T, class Sums>
+template <class T, Format kFormat, class Sums>
 void multiply_stage(const Stencil& p, const StencilWork& work, const Stage& stage,
                     std::vector<Sums>& threads) {
   constexpr int kWidth = Sums::kWidth;
   for (int half = 0; half < kStencilConsumers; ++half) {
     for (int j = 0; j < p.shape.tiles; ++j) {
       std::vector<float> product(64 * kWidth);
-      for (int step = 0; step < p.ends[2]; ++step) {
-        if (step >= p.ends[0] && (step >= p.ends[1]) != j % 2) continue;
-        stage.multiply<T>(product.data(), kWidth, false, p.corner_slot(work, half) + p.steps[step][j],
-                          p.strips, p.window_slots + step * 2 * kWidth + (kWidth << 16), 8);
-      }
+      for_each_product<pieces_of(kFormat)>([&](int a, int b) {
+        const int window = p.corner_slot(work, half) + a * p.source.window.piece_step;
+        const int weights = p.window_slots + b * (p.weight_slots / pieces_of(kFormat));
+        for (int step = 0; step < p.ends[2]; ++step) {
+          if (step >= p.ends[0] && (step >= p.ends[1]) != j % 2) continue;
+          stage.multiply<T, kFormat>(product.data(), kWidth, false, window + p.steps[step][j], p.strips,
+                                     weights + step * 2 * kWidth + (kWidth << 16), 8);
+        }
+      });
       for (int thread = half * kWarpgroup; thread < (half + 1) * kWarpgroup; ++thread) {
         for (int i = 0; i < kWidth / 2; ++i)
           threads[thread].sum[j][i] += product[product_index(thread, i, kWidth)];
@@ -103,7 +114,7 @@ void multiply_stage(const Stencil& p, const StencilWork& work, const Stage& stag
   }
 }
 
-template <class T, int kChannels, int kTiles, bool kRolling>
+template <class T, Format kFormat, int kChannels, int kTiles, bool kRolling>
 void run_stencil(const Stencil& p) {
   Stage stage(p.stage_slots(), p.source.window.groups == 1 ? Slot{} : kPoison);
   std::vector<StencilSums<T, kChannels, kTiles, kRolling>> threads(kStencilConsumers * kWarpgroup);
@@ -113,12 +124,15 @@ void run_stencil(const Stencil& p) {
     for (int t = 0; t < count; ++t) threads[t].template start<0>(p, work, t);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0; chunk < p.chunks_of(work, i); ++chunk) {
-        if (!p.boxes.phases) stage.copy(p.source.window, p.place(work, i, chunk), 0);
+        if (!p.boxes.phases)
+          stage.fill(0, [&](int thread, Slot* slots) {
+            p.fill<T, kFormat, 8>(work, i, chunk, thread, slots, [] {});
+          });
         p.for_each_box(work, i, chunk,
                        [&](int slot, const auto& corner) { stage.copy_box(p, slot, corner); });
         std::copy_n(p.weights + int64_t{p.weight_block(work, i, chunk)} * p.weight_slots, p.weight_slots,
                     stage.at(p.window_slots));
-        multiply_stage<T>(p, work, stage, threads);
+        multiply_stage<T, kFormat>(p, work, stage, threads);
       }
       for (int t = 0; t < count && kRolling; ++t) threads[t].finish_plane(p, work, i, t);
     }
@@ -126,71 +140,96 @@ void run_stencil(const Stencil& p) {
   }
 }
 
-template <class T, size_t... kIndex>
+template <Tier kTier, class T, Format kFormat, size_t... kIndex>
 void run_piece(const StencilPiece& piece, std::index_sequence<kIndex...>) {
-  for (int i = 0; i < std::max(piece.packing.slots, piece.packing.biases); ++i) piece.packing.pack<T>(i);
-  constexpr auto& kShapes = StencilShapes<Tier::kSm90>::kAll;  // which include the other tier's
-  const StencilShape shape = piece.stencil.shape;
-  const auto run_if = [&](StencilShape other, void (*run)(const Stencil&)) {
-    if (shape.channels == other.channels && shape.tiles == other.tiles && shape.rolling == other.rolling)
-      run(piece.stencil);
-  };
-  (run_if(kShapes[kIndex],
-          run_stencil<T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>),
-   ...);
+  for (int i = 0; i < std::max(piece.packing.slots, piece.packing.biases); ++i)
+    piece.packing.pack<T, kFormat>(i);
+  constexpr auto& kShapes = StencilShapes<kTier, kFormat>::kAll;
+  void (*const kernels[])(const Stencil&) = {
+      run_stencil<T, kFormat, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
+  kernels[piece.kernel](piece.stencil);
 }
 
-template <class T>
-void run_gradient(const Gradient& p, const View& w) {
+template <class T, Format kFormat>
+void run_gradient(const Gradient& p) {
   Stage stage(p.stage_slots(), kPoison);
-  for (int index = 0; index < p.works; ++index) {
+  for (int index = 0; index < p.works && p.tiles; ++index) {
     const GradientWork work = p.work(index);
     float* sums = p.part(index, 0);
-    std::fill_n(sums, p.part_size(), 0.f);
+    if (p.prestaged.current.first == 0) std::fill_n(sums, p.part_size(), 0.f);
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value) {
-      p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int slot) {
-        stage.copy(window, at, slot);
-      });
+      if (p.prestaged.pillars) {
+        p.for_each_prestaged(work, tile, [&](const Slot* from, int first, int slots) {
+          std::copy_n(from, slots, stage.at(first));
+        });
+      } else {
+        p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int first) {
+          stage.fill(first, [&](int thread, Slot* slots) {
+            halo::stage<kFormat, 48>(window, at, thread, slots, [] {});
+          });
+        });
+      }
       for (int warpgroup = 0; warpgroup < kGradientConsumers; ++warpgroup) {
         const int tap = p.tap_slot(work, warpgroup);
-        for (int row = 0; row < p.row_steps && tap >= 0; ++row) {
-          for (int column = 0; column < 16 * p.column_steps; column += 16) {
-            stage.multiply<T>(sums + warpgroup * 64 * p.width, p.width, true,
-                              (p.apart[0] << 16) + row * p.row_advance[0] + column, p.y.window.group_step,
-                              (p.apart[1] << 16) + tap + row * p.row_advance[1] + column,
-                              p.x.window.group_step);
+        for_each_product<pieces_of(kFormat)>([&](int a, int b) {
+          for (int row = 0; row < p.row_steps && tap >= 0; ++row) {
+            for (int column = 0; column < 16 * p.column_steps; column += 16) {
+              stage.multiply<T, kFormat>(
+                  sums + warpgroup * 64 * p.width, p.width, true,
+                  (p.apart[0] << 16) + a * p.y.window.piece_step + row * p.row_advance[0] + column,
+                  p.y.window.group_step,
+                  (p.apart[1] << 16) + b * p.x.window.piece_step + tap + row * p.row_advance[1] + column,
+                  p.x.window.group_step);
+            }
           }
-        }
+        });
       }
     }
   }
-  for (int64_t index = 0; index < w.size[0] * w.size[1] * w.size[2] * w.size[3] * w.size[4]; ++index) {
-    int64_t offset;
-    const float sum = p.reduce(static_cast<uint32_t>(index), 0, 1, w.stride, offset);
-    static_cast<T*>(w.data)[offset] = round_to<T>(sum);
-  }
+  for (int lane = 0; lane < 32 * p.prestaged.next.count * p.prestaged.windows; ++lane)
+    p.prestage<kFormat, 8>(lane / 32, lane % 32);
 }
 
-template <class T>
-bool emulate_as(const ConvParams& params, const Device& device, int64_t choice) {
-  std::vector<Slot> workspace;
-  const auto scratch = [&](int64_t bytes) {
-    workspace.assign(bytes / sizeof(Slot) + 1, kPoison);
-    return workspace.data();
-  };
-  if (params.pass == ConvPass::kGradWeight) {
-    if (plan_gradient(params, device).fit.refusal) return false;
-    const auto all = gradient_candidates(params, device);
-    const GradientPlan& plan = all[choice % all.size()];
-    run_gradient<T>(plan.bind(params, scratch(plan.fit.workspace)).gradient, params.w);
-    return true;
-  }
-  if (plan_stencil(params, device).fit.refusal) return false;
+class Workspace {
+ public:
+  void* of(int64_t bytes) { return slots_.assign(bytes / sizeof(Slot) + 1, kPoison), slots_.data(); }
+
+ private:
+  std::vector<Slot> slots_;
+};
+
+bool emulate_gradient(const ConvParams& params, const Device& device, int64_t choice, int64_t slab_bytes) {
+  if (plan_gradient(params, device).refusal) return false;
+  const auto all = gradient_candidates(params, device, slab_bytes);
+  const GradientPlan plan = choice ? all[choice % all.size()] : shortlist(all, 0).front();
+  Workspace workspace;
+  dispatch_format<Format::kTwoPieces>(params, [&](auto zero, auto format) {
+    using T = decltype(zero);
+    Gradient last;
+    plan.for_each_launch(params, workspace.of(plan.workspace()),
+                         [&](const Gradient& p) { run_gradient<T, format>(last = p); });
+    const View& w = params.w;
+    for (int64_t index = 0; index < w.size[0] * w.size[1] * w.size[2] * w.size[3] * w.size[4]; ++index) {
+      int64_t offset;
+      const float sum = last.reduce(static_cast<uint32_t>(index), 0, 1, w.stride, offset);
+      static_cast<T*>(w.data)[offset] = round_to<T>(sum);
+    }
+  });
+  return true;
+}
+
+template <Tier kTier>
+bool emulate_stencil(const ConvParams& params, const Device& device, int64_t choice) {
+  if (plan_stencil(params, device).refusal) return false;
+  Workspace workspace;
   for (const Lowered& lowered : lower(params)) {
     const auto all = stencil_candidates(lowered, device);
-    const StencilPiece& piece = all[choice % all.size()];
-    run_piece<T>(piece.bind(params, scratch(piece.workspace())),
-                 std::make_index_sequence<std::size(StencilShapes<Tier::kSm90>::kAll)>());
+    const StencilPiece piece = choice ? all[choice % all.size()] : shortlist(all, 0).front();
+    dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
+      run_piece<kTier, decltype(zero), format>(
+          piece.bind(params, workspace.of(piece.workspace())),
+          std::make_index_sequence<std::size(StencilShapes<kTier, format>::kAll)>());
+    });
   }
   return true;
 }
@@ -198,7 +237,10 @@ bool emulate_as(const ConvParams& params, const Device& device, int64_t choice) 
 }  // namespace
 
 bool emulate(const ConvParams& params, const Device& device, int64_t choice) {
-  return (params.dtype == DType::kF16 ? emulate_as<Half> : emulate_as<BFloat16>)(params, device, choice);
+  // Small slabs, so that small tensors take several.
+  if (params.pass == ConvPass::kGradWeight) return emulate_gradient(params, device, choice, 300'000);
+  return (device.tier == Tier::kSm90 ? emulate_stencil<Tier::kSm90>
+                                     : emulate_stencil<Tier::kSm80>)(params, device, choice);
 }
 
 }  // namespace repro::halo

@@ -1,6 +1,6 @@
 // The weight gradient on tensor cores.
 // Tiling: see gradient.h. The sums stay in registers over all the tiles of a split.
-// Bound: the staging of both operands, which wide layers use for only nine taps.
+// Bound: the staging of both operands; where they are prestaged, the tensor cores.
 // Limits: see plan_gradient().
 #pragma once
 
@@ -11,7 +11,7 @@
 
 namespace repro::halo {
 
-template <Tier kTier, int kProducers, int kWords>
+template <Tier kTier, Format kFormat, int kProducers, int kWords>
 REPRO_DEVICE void produce(const Gradient& p, Ring<kTier>& ring, int producer) {
   int turn = 0;
   for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
@@ -19,7 +19,7 @@ REPRO_DEVICE void produce(const Gradient& p, Ring<kTier>& ring, int producer) {
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value, ring.advance()) {
       if (kProducers > 1 && (turn ^= 1) == producer) continue;
       p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int slot) {
-        stage<kWords>(window, at, threadIdx.x % kWarpgroup, ring.slots() + slot, [&] {
+        stage<kFormat, kWords>(window, at, threadIdx.x % kWarpgroup, ring.slots() + slot, [&] {
           if (slot == 0) ring.wait_empty();
         });
       });
@@ -28,50 +28,91 @@ REPRO_DEVICE void produce(const Gradient& p, Ring<kTier>& ring, int producer) {
   }
 }
 
-template <Tier kTier, class T, int kWidth>
+template <class HopperRing>
+REPRO_DEVICE void fetch_prestaged(const Gradient& p, HopperRing& ring) {
+  for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
+    const GradientWork work = p.work(index);
+    for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value, ring.advance()) {
+      ring.wait_empty();
+      ptx::mbarrier_arrive_expect(ring.full(), p.stage_slots() * sizeof(Slot));
+      p.for_each_prestaged(work, tile, [&](const Slot* from, int first, int slots) {
+        ptx::bulk_load(ptx::shared_address(ring.slots() + first), from, slots * sizeof(Slot), ring.full());
+      });
+    }
+  }
+}
+
+// One of `warps` warps that prestage the next slab.
+template <Format kFormat, int kWords>
+REPRO_DEVICE void prestage_windows(const Gradient& p, int warp, int warps) {
+  for (int index = warp; index < p.prestaged.next.count * p.prestaged.windows; index += warps)
+    p.prestage<kFormat, kWords>(index, threadIdx.x % 32);
+}
+
+// For the first slab, beside which nothing is multiplied.
+template <Format kFormat>
+__global__ void __launch_bounds__(kWarpgroup, 5) prestage_kernel(const __grid_constant__ Gradient p) {
+  prestage_windows<kFormat, 48>(p, blockIdx.x * 4 + threadIdx.x / 32, gridDim.x * 4);
+}
+
+template <Tier kTier, class T, Format kFormat, int kWidth>
 REPRO_DEVICE void consume(const Gradient& p, Ring<kTier>& ring, int warpgroup) {
   const uint32_t y_step = p.y.window.group_step, x_step = p.x.window.group_step;
   for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
     const GradientWork work = p.work(index);
     const int tap = p.tap_slot(work, warpgroup), row_steps = tap < 0 ? 0 : p.row_steps;
-    float sums[kWidth / 2] = {};
+    float sums[1][kWidth / 2] = {};
     for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value, ring.advance()) {
-      uint32_t y = ring.first_slot() + (p.apart[0] << 16), x = ring.first_slot() + tap + (p.apart[1] << 16);
-      ring.wait_full();
+      add_stage<kTier, kFormat>(sums, [&](auto& into) {
+        ring.wait_full();
+        for_each_product<pieces_of(kFormat)>([&](int a, int b) {
+          uint32_t y = ring.first_slot() + a * p.y.window.piece_step + (p.apart[0] << 16);
+          uint32_t x = ring.first_slot() + b * p.x.window.piece_step + tap + (p.apart[1] << 16);
 #pragma unroll 1
-      for (int row = 0; row < row_steps; ++row, y += p.row_advance[0], x += p.row_advance[1]) {
+          for (int row = 0; row < row_steps; ++row, y += p.row_advance[0], x += p.row_advance[1]) {
 #pragma unroll 1
-        for (int column = 0; column < 16 * p.column_steps; column += 16) {
-          Engine<kTier>::begin();
-          Engine<kTier>::template multiply<T, true>(sums, {y + column, y_step}, {x + column, x_step});
-          Engine<kTier>::end();
-        }
-      }
-      Engine<kTier>::drain();
-      ptx::pin_registers(sums);
+            for (int column = 0; column < 16 * p.column_steps; column += 16) {
+              Engine<kTier>::begin();
+              Engine<kTier>::template multiply<Operands<T, kFormat>, true>(
+                  into, [&](int) { return Tile{y + column, y_step}; }, {x + column, x_step});
+              Engine<kTier>::end();
+            }
+          }
+        });
+      });
       ring.release();
     }
     if (tap < 0) continue;
     float* part = p.part(index, threadIdx.x);
+    const bool adds = kTier == Tier::kSm90 && p.prestaged.current.first > 0;
 #pragma unroll
     for (int i = 0; i < kWidth / 4; ++i) {
-      *reinterpret_cast<float2*>(part + i % 2 * 8 * kWidth + i / 2 * 8) = {sums[2 * i], sums[2 * i + 1]};
+      float2* to = reinterpret_cast<float2*>(part + i % 2 * 8 * kWidth + i / 2 * 8);
+      const float2 pair{sums[0][2 * i], sums[0][2 * i + 1]};
+      adds ? ptx::add_to_global(to, pair) : void(*to = pair);  // only this thread does, so the order is fixed
     }
   }
 }
 
-template <Tier kTier, class T, int kWidth>
-__global__ void __launch_bounds__((kGradientConsumers + gradient_producers(kTier, kWidth).warpgroups) *
-                                      kWarpgroup,
-                                  1) gradient_kernel(const __grid_constant__ Gradient p) {
-  constexpr Producers kProducers = gradient_producers(kTier, kWidth);
-  Ring<kTier> ring(p.stages, p.stage_slots(), Ring<kTier>::kArrivals, kGradientConsumers, false);
+template <Tier kTier, class T, Format kFormat, int kWidth>
+__global__ void __launch_bounds__(
+    (kGradientConsumers + gradient_producers(kTier, kFormat, kWidth).warpgroups) * kWarpgroup, 1)
+    gradient_kernel(const __grid_constant__ Gradient p) {
+  constexpr Producers kProducers = gradient_producers(kTier, kFormat, kWidth);
+  Ring<kTier> ring(p.stages, p.stage_slots(), p.prestaged.pillars ? 1 : Ring<kTier>::kArrivals,
+                   kGradientConsumers, false);
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
-  if (role >= kGradientConsumers) {
-    produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kGradientConsumers);
-  } else {
-    consume<kTier, T, kWidth>(p, ring, role);
+  if (role < kGradientConsumers) return consume<kTier, T, kFormat, kWidth>(p, ring, role);
+  if constexpr (kTier == Tier::kSm90) {
+    if (p.prestaged.pillars) {
+      const int warp = ptx::warp_index() - 4 * kGradientConsumers, others = 4 * kProducers.warpgroups - 1;
+      if (warp < others)
+        return prestage_windows<kFormat, kProducers.words>(p, blockIdx.x * others + warp, gridDim.x * others);
+      if (ptx::elect_one()) fetch_prestaged(p, ring);
+      return;
+    }
   }
+  produce<kTier, kFormat, kProducers.warpgroups, kProducers.words>(p, ring, role - kGradientConsumers);
 }
 
 constexpr int kReduceThreads = 256;
@@ -93,22 +134,34 @@ __global__ void reduce_kernel(const __grid_constant__ Gradient p, const __grid_c
   static_cast<T*>(w.data)[offset] = round_to<T>(sum);
 }
 
-template <Tier kTier, class T, size_t... kIndex>
-void launch_gradient_as(const GradientPlan& plan, const Device& device, Stream stream,
-                        std::index_sequence<kIndex...>) {
-  void (*const kernels[])(Gradient) = {gradient_kernel<kTier, T, GradientWidths<kTier>::kAll[kIndex]>...};
-  const int producers = gradient_producers(kTier, plan.gradient.width).warpgroups;
-  launch_persistent(kernels[plan.kernel], kGradientConsumers + producers, device, stream, plan.gradient);
+template <Tier kTier, class T, Format kFormat, size_t... kIndex>
+auto gradient_kernel_at(int index, std::index_sequence<kIndex...>) {
+  void (*const kernels[])(Gradient) = {
+      gradient_kernel<kTier, T, kFormat, GradientWidths<kTier, kFormat>::kAll[kIndex]>...};
+  return kernels[index];
 }
 
-template <Tier kTier, class T>
-void launch_gradient(const GradientPlan& plan, const View& w, const Device& device, Stream stream) {
-  launch_gradient_as<kTier, T>(plan, device, stream,
-                               std::make_index_sequence<std::size(GradientWidths<kTier>::kAll)>());
+template <Tier kTier, class T, Format kFormat>
+void launch_gradient(const GradientPlan& plan, const ConvParams& params, const Device& device,
+                     void* workspace, Stream stream) {
+  const auto kernel = gradient_kernel_at<kTier, T, kFormat>(
+      plan.kernel, std::make_index_sequence<std::size(GradientWidths<kTier, kFormat>::kAll)>());
+  const int warpgroups =
+      kGradientConsumers + gradient_producers(kTier, kFormat, plan.gradient.width).warpgroups;
+  Gradient last;
+  plan.for_each_launch(params, workspace, [&](const Gradient& p) {
+    last = p;
+    if (p.tiles) return launch_persistent(kernel, warpgroups, device, stream, p);
+    if constexpr (kTier == Tier::kSm90) {
+      prestage_kernel<kFormat>
+          <<<ceil_div(p.prestaged.next.count * p.prestaged.windows, 4), kWarpgroup, 0, stream>>>(p);
+    }
+  });
+  const View& w = params.w;
   const int elements = narrow(w.size[0] * w.size[1] * w.size[2] * w.size[3] * w.size[4], "the weight's size");
-  const int shares = plan.gradient.splits < 16 ? 1 : elements < 1 << 14 ? 32 : 8;
+  const int shares = last.splits < 16 ? 1 : elements < 1 << 14 ? 32 : 8;
   const dim3 block(kReduceThreads / shares, shares);
-  reduce_kernel<kTier, T><<<ceil_div(elements, block.x), block, 0, stream>>>(plan.gradient, w, elements);
+  reduce_kernel<kTier, T><<<ceil_div(elements, block.x), block, 0, stream>>>(last, w, elements);
   check_launch("the weight gradient's reduction");
 }
 

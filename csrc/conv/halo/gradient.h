@@ -5,9 +5,13 @@
 // its columns are rows, planes and channels of x. Each block of it belongs to one tap, or to none and is
 // dropped. Each of three warpgroups takes one tap along the width. A job is one such product; it is split
 // over the positions, and the parts are added in a fixed order.
+//
+// In a wide layer many jobs read each window, and the producers cannot keep up. There the windows are
+// prestaged: written once to the workspace just as a stage holds them, from where the jobs fetch them with
+// bulk copies. That takes one launch for each slab of pillars, and each launch prestages the next slab while
+// it multiplies its own. A pillar is one tile of every plane.
 #pragma once
 
-#include "common/element.h"
 #include "conv/halo/window.h"
 
 namespace repro::halo {
@@ -17,6 +21,25 @@ constexpr int kGradientConsumers = 3;
 struct GradientWork {
   int group, y_channel, x_channel, tap[3];  // the first of each
   int first_tile, end_tile;
+};
+
+// Where a tile lies in y. One that would pass the edge moves back, and its y is zero where the last one has
+// been. So every product of x is one that its tap really has, and a NaN in x reaches no other.
+struct GradientTile {
+  int64_t sample, plane, first_row, first_column, row, column;
+};
+
+// A pillar in the workspace is [plane][y block] windows of y, and then [plane][x block] windows of x.
+struct Slab {
+  Slot* slots;
+  int first, count;  // pillars
+};
+
+struct Prestaging {
+  int pillars, slab_pillars;  // 0 if the producers stage the windows themselves
+  int y_windows, windows;     // in a pillar
+  IndexDivisor y_blocks, x_blocks;
+  Slab current, next;
 };
 
 struct Gradient {
@@ -33,13 +56,15 @@ struct Gradient {
 
   int tile_rows, tile_columns;
   IndexDivisor column_tiles, row_tiles, planes;
-  int tiles;
+  int tiles;  // of one launch
   // Splits that run together, `lanes` of them, take neighbouring tiles, `length` each.
   IndexDivisor lanes;
   int length, splits, works;
 
-  int stages, y_slots, x_slots;
-  int row_steps, column_steps;  // a step is 16 positions: 16 columns, or 8 of two rows
+  Prestaging prestaged;
+
+  int stages, y_slots, x_slots;  // of all pieces
+  int row_steps, column_steps;   // a step is 16 positions: 16 columns, or 8 of two rows
   // In slots, for y and for x: between row steps, and between the halves of a step.
   int row_advance[2], apart[2];
 
@@ -66,35 +91,92 @@ struct Gradient {
     return tap < taps[2] ? y_slots + x.window.slot(0, 0, shift + tap * dilation[2]) : -1;
   }
 
+  REPRO_HD GradientTile tile_at(int64_t sample, int64_t plane, int row_tile, int column_tile) const {
+    const int64_t row = int64_t{row_tile} * tile_rows, column = int64_t{column_tile} * tile_columns;
+    return {sample,
+            plane,
+            row,
+            column,
+            lesser(row, y.extent[1] - tile_rows),
+            lesser(column, y.extent[2] - tile_columns)};
+  }
+
+  REPRO_HD Placement place_y(const GradientTile& t, int group, int channel) const {
+    Placement at = y.place(t.sample, group, channel, t.plane, t.row, t.column);
+    at.rows = clip(t.row, t.first_row, y.extent[1]);
+    at.columns = clip(t.column, t.first_column, y.extent[2]);
+    return at;
+  }
+
+  // `plane` counts from the start of the padding.
+  REPRO_HD Placement place_x(const GradientTile& t, int group, int channel, int64_t plane,
+                             int row_tap) const {
+    return x.place(t.sample, group, channel, plane - padding[0],
+                   t.row * stride[1] + row_tap * dilation[1] - padding[1],
+                   t.column * stride[2] - padding[2] - shift);
+  }
+
   // Calls stage(window, placement, first slot) for y, and for each plane of x.
-  //
-  // A tile that would pass the edge moves back, and its y is zero where the last one has been. So every
-  // product of x is one that its tap really has, and a NaN in x reaches no other.
   template <class Stage>
   REPRO_HD void for_each_window(const GradientWork& w, uint32_t index, Stage&& stage) const {
-    const int64_t first_column = int64_t{column_tiles.peel(index)} * tile_columns;
+    const int column_tile = column_tiles.peel(index);
     int64_t plane = taps[0] > 1 ? planes.peel(index) : 0;
-    const int64_t first_row = int64_t{row_tiles.peel(index)} * tile_rows;
+    const int row_tile = row_tiles.peel(index);
     if (taps[0] == 1) plane = planes.peel(index);
-    const int64_t last_row = y.extent[1] - tile_rows, last_column = y.extent[2] - tile_columns;
-    const int64_t row = first_row < last_row ? first_row : last_row;
-    const int64_t column = first_column < last_column ? first_column : last_column;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    const GradientTile at = tile_at(index, plane, row_tile, column_tile);
+    REPRO_NO_UNROLL
     for (int t = -1; t < tile[2]; ++t) {
-      Placement at;
-      if (t < 0) {
-        at = y.place(index, w.group, w.y_channel, plane, row, column);
-        at.rows = clip(row, first_row, y.extent[1]);
-        at.columns = clip(column, first_column, y.extent[2]);
-      } else {
-        at = x.place(
-            index, w.group, w.x_channel, plane * stride[0] + (w.tap[0] + t) * dilation[0] - padding[0],
-            row * stride[1] + w.tap[1] * dilation[1] - padding[1], column * stride[2] - padding[2] - shift);
-      }
-      stage((t < 0 ? y : x).window, at, t < 0 ? 0 : y_slots + t * plane_slots());
+      stage((t < 0 ? y : x).window,
+            t < 0 ? place_y(at, w.group, w.y_channel)
+                  : place_x(at, w.group, w.x_channel, plane * stride[0] + (w.tap[0] + t) * dilation[0],
+                            w.tap[1]),
+            t < 0 ? 0 : y_slots + t * plane_slots());
     }
+  }
+
+  // The slots of a pillar before one of its windows.
+  REPRO_HD int64_t slots_before(int window) const {
+    const int of_y = lesser(window, prestaged.y_windows);
+    return int64_t{of_y} * y_slots + int64_t{window - of_y} * x_slots;
+  }
+
+  REPRO_HD Slot* prestaged_at(const Slab& slab, int pillar, int window) const {
+    return slab.slots + pillar * slots_before(prestaged.windows) + slots_before(window);
+  }
+
+  // One lane's share of one window of the next slab.
+  template <Format kFormat, int kWords>
+  REPRO_HD void prestage(uint32_t index, int lane) const {
+    const Slab& slab = prestaged.next;
+    const int within = index % slab.count, window = index / slab.count;
+    uint32_t pillar = slab.first + within;
+    const int column_tile = column_tiles.peel(pillar), row_tile = row_tiles.peel(pillar);
+    const bool of_y = window < prestaged.y_windows;
+    uint32_t plane = of_y ? window : window - prestaged.y_windows;
+    uint32_t block = (of_y ? prestaged.y_blocks : prestaged.x_blocks).peel(plane);
+    const int row_tap = of_y ? 0 : job_tiles[3].peel(block) * tile[3];
+    const int channel = job_tiles[!of_y].peel(block) * tile[!of_y];
+    const GradientTile at = tile_at(pillar, plane, row_tile, column_tile);
+    stage<kFormat, kWords, 32>(
+        (of_y ? y : x).window,
+        of_y ? place_y(at, block, channel) : place_x(at, block, channel, plane, row_tap), lane,
+        prestaged_at(slab, within, window), [] {});
+  }
+
+  // Calls copy(source, first slot, slots) for the two windows of a tile of the current slab.
+  template <class Copy>
+  REPRO_HD void for_each_prestaged(const GradientWork& w, uint32_t index, Copy&& copy) const {
+    const int plane = planes.peel(index),
+              x_plane = static_cast<int>(plane * stride[0]) + w.tap[0] * dilation[0];
+    const auto block = [&](int side, int channel) {
+      return w.group * job_tiles[side].value + channel / tile[side];
+    };
+    const int x_block = block(1, w.x_channel) * job_tiles[3].value + w.tap[1] / tile[3];
+    copy(prestaged_at(prestaged.current, index, plane * prestaged.y_blocks.value + block(0, w.y_channel)), 0,
+         y_slots);
+    copy(prestaged_at(prestaged.current, index,
+                      prestaged.y_windows + x_plane * prestaged.x_blocks.value + x_block),
+         y_slots, x_slots);
   }
 
   // Where a consumer thread's sums 4n and 4n + 1 go for n = 0. The next two lie 8 rows on; then come 8

@@ -1,14 +1,13 @@
 #include "conv/halo/gradient_plan.h"
 
-#include <algorithm>
+#include <sstream>
 
 #include "conv/halo/cost.h"
 
 namespace repro::halo {
 namespace {
 
-// The tensor cores truncate as they add, so a part is kept to this many steps where the workspace allows.
-constexpr int64_t kAccurateSteps = 1 << 14;
+constexpr int64_t kPrestagedPartBytes = kMaxWorkspace - 2 * kSlabBytes;
 
 int x_rows(const Gradient& p, int y_rows) {
   return static_cast<int>((y_rows - 1) * p.stride[1]) + (p.tile[3] - 1) * p.dilation[1] + 1;
@@ -16,9 +15,9 @@ int x_rows(const Gradient& p, int y_rows) {
 
 Gradient describe(const ConvParams& params) {
   Gradient p{};
-  p.y = input_of(params.y, params.groups);
+  p.y = input_of(params.y, format_of(params), params.groups);
   // The last tile of a row starts wherever y ends, which must not split a pair of x.
-  p.x = input_of(params.x, params.groups, params.y.size[4] * params.stride[2] % 2 == 0);
+  p.x = input_of(params.x, format_of(params), params.groups, params.y.size[4] * params.stride[2] % 2 == 0);
   p.shift = static_cast<int>(params.padding[2] % columns_per_item(p.x.window.load));
   for (int d = 0; d < 3; ++d) {
     p.stride[d] = params.stride[d];
@@ -61,9 +60,11 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   y.row_step = y.groups * y.group_step;
   x.row_step = p.tile[2] * p.plane_slots();
   // The rows and columns of the product that are dropped still read, so the stage has room for them.
-  p.y_slots = round_up((rows - p.fold) * y.row_step + 8 * y.group_step, 8);
+  y.piece_step = round_up((rows - p.fold) * y.row_step + 8 * y.group_step, 8);
   const int x_reach = std::max(p.width / 8 * x.group_step, x.group_step + dense_slots(p.width));
-  p.x_slots = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + x_reach, 8);
+  x.piece_step = round_up((x_rows(p, rows) - x_rows(p, p.fold)) * x.row_step + x_reach, 8);
+  p.y_slots = pieces_of(y.format) * y.piece_step;
+  p.x_slots = pieces_of(x.format) * x.piece_step;
   p.stages = std::min(stages_that_fit(p.stage_slots(), device), 3);
 
   p.row_steps = rows / rows_in_step;
@@ -84,18 +85,44 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   return true;
 }
 
+// Cuts the pillars into slabs of about equal size. False if one alone is too large.
+bool prestage(const ConvParams& params, int64_t slab_bytes, Gradient& p) {
+  const int64_t planes = p.planes.value,
+                x_planes = (planes - 1) * p.stride[0] + (p.taps[0] - 1) * p.dilation[0] + 1;
+  const int64_t y_blocks = params.groups * p.job_tiles[0].value;
+  const int64_t x_blocks = params.groups * p.job_tiles[1].value * p.job_tiles[3].value;
+  const int64_t most =
+      slab_bytes / sizeof(Slot) / (planes * y_blocks * p.y_slots + x_planes * x_blocks * p.x_slots);
+  if (most == 0 || p.tile[2] > 1 || p.jobs.value * sizeof(float) * p.part_size() > kPrestagedPartBytes)
+    return false;
+  Prestaging& s = p.prestaged;
+  s.pillars = static_cast<int>(p.tiles / planes);
+  s.slab_pillars = static_cast<int>(ceil_div(s.pillars, ceil_div(s.pillars, most)));
+  s.y_windows = static_cast<int>(planes * y_blocks);
+  s.windows = static_cast<int>(s.y_windows + x_planes * x_blocks);
+  s.y_blocks = y_blocks, s.x_blocks = x_blocks;
+  p.tiles = static_cast<int>(s.slab_pillars * planes);
+  return true;
+}
+
 // Picks the number of splits, and returns the whole time.
 double split_positions(const Device& device, Gradient& p) {
-  const double stage = stage_cycles(p, device), part_bytes = p.part_size() * sizeof(float);
-  const int64_t jobs = p.jobs.value, most = std::min<int64_t>(p.tiles, kMaxWorkspace / (jobs * part_bytes));
-  double best = 1e300;
+  const GradientCost cost(p, device);
+  const int64_t room = p.prestaged.pillars ? kPrestagedPartBytes : kMaxWorkspace, jobs = p.jobs.value;
+  const int64_t most = std::min<int64_t>(p.tiles, room / (jobs * p.part_size() * sizeof(float)));
+  // The tensor cores truncate as they add, so a part is kept short enough for the result's precision, where
+  // that costs little.
+  const Format format = p.y.window.format;
+  const double accurate_steps = format == Format::k16Bit       ? 1 << 14
+                                : format == Format::kTwoPieces ? 1 << 10
+                                                               : INFINITY;
+  double best = INFINITY;
   for (const int64_t together : {device.multiprocessors / jobs, device.multiprocessors / jobs + 1}) {
     const int64_t lanes = std::clamp<int64_t>(together, 1, most);
     for (int64_t splits = lanes; splits <= std::min(most, 16 * lanes); splits += lanes) {
       const int64_t length = ceil_div(p.tiles, splits);
-      const double excess = static_cast<double>(length) * p.row_steps * p.column_steps / kAccurateSteps;
-      const double cycles = ceil_div(jobs * splits, device.multiprocessors) *
-                            (length * stage + 1000 + part_bytes / 8) * std::clamp(excess, 1.0, 1.2);
+      const double excess = length / accurate_steps * p.row_steps * p.column_steps;
+      const double cycles = cost.cycles(splits) * std::clamp(excess, 1.0, 1.2);
       if (cycles >= best) continue;
       best = cycles;
       p.lanes = lanes;
@@ -107,16 +134,19 @@ double split_positions(const Device& device, Gradient& p) {
   return best;
 }
 
-void add_tilings(const ConvParams& params, const Device& device, int kernel, Gradient p,
+void add_tilings(const ConvParams& params, const Device& device, int64_t slab_bytes, int kernel, Gradient p,
                  std::vector<GradientPlan>& all) {
+  const auto add = [&](Gradient& each) {
+    const double cycles = split_positions(device, each);
+    all.push_back({kernel, each, cycles});
+  };
   for (p.tile_columns = 8; p.tile_columns <= 256; p.tile_columns *= 2) {
     for (const int rows : {1, 2, 4, 6, 8, 16}) {
       p.tile_rows = rows;
       if (!lay_out_tile(params, device, p)) continue;
+      if (Gradient other = p; device.tier == Tier::kSm90 && prestage(params, slab_bytes, other)) add(other);
       for (; p.stages >= 2; --p.stages) {
-        if (!gradient_producers(device.tier, p.width).can_fill(p.stages)) continue;
-        const double cycles = split_positions(device, p);
-        all.push_back({{nullptr, p.works * int64_t{sizeof(float)} * p.part_size()}, kernel, p, cycles});
+        if (gradient_producers(device.tier, p.y.window.format, p.width).can_fill(p.stages)) add(p);
       }
     }
   }
@@ -137,22 +167,56 @@ std::vector<Gradient> jobs_of(Gradient p) {
 }
 
 template <Tier kTier>
-std::vector<int> widths_of() {
-  return {std::begin(GradientWidths<kTier>::kAll), std::end(GradientWidths<kTier>::kAll)};
+std::vector<int> widths_of(const ConvParams& params) {
+  return dispatch_format<Format::kTwoPieces>(params, [](auto, auto format) {
+    const auto& all = GradientWidths<kTier, format>::kAll;
+    return std::vector(std::begin(all), std::end(all));
+  });
+}
+
+int64_t part_bytes(const Gradient& p) { return p.works * int64_t{sizeof(float)} * p.part_size(); }
+int64_t slab_slots(const Gradient& p) {
+  return p.prestaged.slab_pillars * p.slots_before(p.prestaged.windows);
 }
 
 }  // namespace
 
-GradientPlan GradientPlan::bind(const ConvParams& params, void* workspace) const {
-  GradientPlan bound = *this;
-  bound.gradient.x.data = static_cast<const uint16_t*>(params.x.data);
-  bound.gradient.y.data = static_cast<const uint16_t*>(params.y.data);
-  bound.gradient.parts = static_cast<float*>(workspace);
-  return bound;
+std::string GradientPlan::name() const {
+  const Gradient& p = gradient;
+  std::ostringstream text;
+  text << "n" << p.width << (p.prestaged.pillars ? " prestaged" : "") << " k" << p.tile[0] << "x" << p.fold
+       << " t" << p.tile[2] << "x" << p.tile[3] << " " << p.tile_rows << "x" << p.tile_columns << " s"
+       << p.stages;
+  return text.str();
 }
 
-std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device) {
-  const auto widths = device.tier == Tier::kSm90 ? widths_of<Tier::kSm90>() : widths_of<Tier::kSm80>();
+int64_t GradientPlan::workspace() const {
+  const Prestaging& s = gradient.prestaged;
+  return part_bytes(gradient) + (s.pillars > s.slab_pillars ? 2 : 1) * slab_slots(gradient) * sizeof(Slot);
+}
+
+void GradientPlan::for_each_launch(const ConvParams& params, void* workspace,
+                                   const std::function<void(const Gradient&)>& launch) const {
+  Gradient p = gradient;
+  p.x.data = static_cast<const char*>(params.x.data);
+  p.y.data = static_cast<const char*>(params.y.data);
+  p.parts = static_cast<float*>(workspace);
+  Prestaging& s = p.prestaged;
+  if (!s.pillars) return launch(p);
+  Slot* const slabs = static_cast<Slot*>(workspace) + part_bytes(p) / sizeof(Slot);
+  for (int first = 0; first < s.pillars + s.slab_pillars; first += s.slab_pillars) {
+    s.current = s.next;
+    s.next = {slabs + first / s.slab_pillars % 2 * slab_slots(p), first,
+              std::clamp(s.pillars - first, 0, s.slab_pillars)};
+    p.tiles = s.current.count * p.planes.value;
+    launch(p);
+  }
+}
+
+std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,
+                                              int64_t slab_bytes) {
+  const auto widths =
+      device.tier == Tier::kSm90 ? widths_of<Tier::kSm90>(params) : widths_of<Tier::kSm80>(params);
   std::vector<GradientPlan> all;
   for (Gradient p : jobs_of(describe(params))) {
     int channels = 0;
@@ -160,23 +224,18 @@ std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const De
       p.width = widths[kernel];
       if (!divide_weight(params, p) || p.tile[1] == channels) continue;  // a narrower product held as much
       channels = p.tile[1];
-      add_tilings(params, device, kernel, p, all);
+      add_tilings(params, device, slab_bytes, kernel, p, all);
     }
-  }
-  if (!all.empty()) {
-    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(),
-                                                 [](auto& a, auto& b) { return a.cycles < b.cycles; }));
   }
   return all;
 }
 
-GradientPlan plan_gradient(const ConvParams& params, const Device& device) {
+GradientPlans plan_gradient(const ConvParams& params, const Device& device) {
   const char* refusal =
       params.pass == ConvPass::kGradWeight ? out_of_range(params) : "it is not a weight gradient";
-  if (refusal) return {{refusal}, 0, {}, 0};
-  const auto candidates = gradient_candidates(params, device);
-  return candidates.empty() ? GradientPlan{{"no tile holds these taps and strides"}, 0, {}, 0}
-                            : candidates.front();
+  if (refusal) return {refusal, {}};
+  const auto best = shortlist(gradient_candidates(params, device), params.rank);
+  return {best.empty() ? "no tile holds these taps and strides" : nullptr, best};
 }
 
 }  // namespace repro::halo

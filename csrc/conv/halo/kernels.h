@@ -7,33 +7,41 @@
 
 namespace repro::halo {
 
+inline Device at_tier(Device device, Tier tier) { return device.tier = tier, device; }
+
 template <Tier kTier>
 constexpr ConvKernel kStencil{
     kTier == Tier::kSm90 ? "stencil_sm90" : "stencil_sm80", kTier,
-    [](const ConvParams& params, const Device& device) {
-      return cached(plan_stencil, params, {kTier, device.multiprocessors, device.shared_bytes}).fit;
+    [](const ConvParams& params, const Device& device) -> Fit {
+      const StencilPlans& plans = cached(plan_stencil, params, at_tier(device, kTier));
+      if (plans.refusal) return {plans.refusal};
+      Fit fit{nullptr, 0, static_cast<int>(plans.ranked.size())};
+      for (const StencilPiece& piece : plans.ranked[params.rank % fit.plans])
+        fit.workspace = std::max(fit.workspace, piece.workspace());
+      return fit;
     },
     [](const ConvParams& params, const Device& device, void* workspace, Stream stream) {
-      const auto launch =
-          params.dtype == DType::kF16 ? launch_stencil<kTier, Half> : launch_stencil<kTier, BFloat16>;
-      for (const StencilPiece& piece :
-           cached(plan_stencil, params, {kTier, device.multiprocessors, device.shared_bytes}).pieces) {
-        launch(piece.bind(params, workspace), device, stream);
-      }
+      const auto& ranked = cached(plan_stencil, params, at_tier(device, kTier)).ranked;
+      dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
+        for (const StencilPiece& piece : ranked[params.rank % ranked.size()])
+          launch_stencil<kTier, decltype(zero), format>(piece.bind(params, workspace), device, stream);
+      });
     }};
 
 template <Tier kTier>
 constexpr ConvKernel kGradient{
     kTier == Tier::kSm90 ? "gradient_sm90" : "gradient_sm80", kTier,
-    [](const ConvParams& params, const Device& device) {
-      return cached(plan_gradient, params, {kTier, device.multiprocessors, device.shared_bytes}).fit;
+    [](const ConvParams& params, const Device& device) -> Fit {
+      const auto& [refusal, ranked] = cached(plan_gradient, params, at_tier(device, kTier));
+      if (refusal) return {refusal};
+      return {nullptr, ranked[params.rank % ranked.size()].workspace(), static_cast<int>(ranked.size())};
     },
     [](const ConvParams& params, const Device& device, void* workspace, Stream stream) {
-      const auto launch =
-          params.dtype == DType::kF16 ? launch_gradient<kTier, Half> : launch_gradient<kTier, BFloat16>;
-      const GradientPlan& plan =
-          cached(plan_gradient, params, {kTier, device.multiprocessors, device.shared_bytes});
-      launch(plan.bind(params, workspace), params.w, device, stream);
+      const auto& ranked = cached(plan_gradient, params, at_tier(device, kTier)).ranked;
+      dispatch_format<Format::kTwoPieces>(params, [&](auto zero, auto format) {
+        launch_gradient<kTier, decltype(zero), format>(ranked[params.rank % ranked.size()], params, device,
+                                                       workspace, stream);
+      });
     }};
 
 }  // namespace repro::halo

@@ -5,10 +5,6 @@
 namespace repro::halo {
 namespace {
 
-int64_t distance(const void* from, const void* to) {
-  return static_cast<const uint16_t*>(to) - static_cast<const uint16_t*>(from);
-}
-
 // An input gradient meets its taps backwards, so those are turned round.
 Taps taps_along(const Correlation& c, int d) {
   const Axis &positions = c.result.axis, &terms = c.weight.axis;
@@ -28,6 +24,9 @@ std::vector<Lowered> lower(const ConvParams& params) {
   const bool forward = params.pass == ConvPass::kForward;
   const View& written = forward ? params.y : params.x;
   const int fused = !forward && params.stride[2] == 2 && written.size[4] >= 2 ? 2 : 1;
+  const auto distance = [&](const void* from, const void* to) {
+    return (static_cast<const char*>(to) - static_cast<const char*>(from)) / size_of(params.dtype);
+  };
   std::vector<Lowered> all;
   for (int64_t index = 0; index < correlation_count(params); index += fused) {
     const Correlation c = correlation(params, index);
@@ -38,7 +37,9 @@ std::vector<Lowered> lower(const ConvParams& params) {
               c.weight.group_stride,
               c.weight.channel_stride,
               c.weight.axis.stride[0],
+              format_of(params),
               params.bias != nullptr,
+              params.prologue.scale != nullptr,
               taps_along(c, 0),
               taps_along(c, 1),
               {}};

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "conv/params.h"
+#include "conv/halo/planning.h"
 
 namespace repro::halo {
 
@@ -20,7 +20,8 @@ struct Lowered {
   int64_t result_offset;  // in elements, from the start of the written tensor
   int64_t groups;
   int64_t weight_group_stride, weight_result_stride, weight_source_stride;
-  bool has_bias;
+  Format format;
+  bool has_bias, has_prologue;
   Taps depth, rows;
   // One, or two for an input gradient at stride 2: the taps of the even columns and those of the odd ones.
   std::vector<Taps> columns;

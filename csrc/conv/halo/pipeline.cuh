@@ -9,12 +9,13 @@
 
 namespace repro::halo {
 
-template <class T>
-using Operands = std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>;
+template <class T, Format kFormat>
+using Operands = std::conditional_t<kFormat == Format::kTf32, ptx::TF32,
+                                    std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>>;
 
 // A matrix in shared memory, in slots. Its two words are those of a wgmma descriptor.
 struct Tile {
-  uint32_t start;  // its first slot; in the high half, how far on the second half of the sum's 16 terms lies
+  uint32_t start;  // its first slot; in the high half, how far on the second half of the sum's terms lies
   uint32_t step;   // between groups of 8 rows or columns; for boxes, with their swizzle_bits()
 };
 
@@ -30,11 +31,15 @@ struct Engine<Tier::kSm90> {
   static REPRO_DEVICE void end() { ptx::wgmma_commit(); }
   static REPRO_DEVICE void drain() { ptx::wgmma_wait<0>(); }
 
+  // Adds a(j) * b to the sums j = kFirst, kFirst + kEvery, ...
   // A slot runs along the sum, or with kAcross along the rows of a and the columns of b.
-  template <class T, bool kAcross, int kCount>
-  static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {
-    ptx::wgmma<Operands<T>, 2 * kCount, kAcross, kAcross>(sums, uint64_t{a.step} << 32 | a.start,
-                                                          uint64_t{b.step} << 32 | b.start);
+  template <class Mma, bool kAcross, int kFirst = 0, int kEvery = 1, int kTiles, int kCount, class Left>
+  static REPRO_DEVICE void multiply(float (&sums)[kTiles][kCount], const Left& a, Tile b) {
+#pragma unroll
+    for (int j = kFirst; j < kTiles; j += kEvery) {
+      ptx::wgmma<Mma, 2 * kCount, kAcross, kAcross>(sums[j], uint64_t{a(j).step} << 32 | a(j).start,
+                                                    uint64_t{b.step} << 32 | b.start);
+    }
   }
 };
 
@@ -55,23 +60,54 @@ struct Engine<Tier::kSm80> {
   static REPRO_DEVICE void end() {}
   static REPRO_DEVICE void drain() {}
 
-  template <class T, bool kAcross, int kCount>
-  static REPRO_DEVICE void multiply(float (&sums)[kCount], Tile a, Tile b) {
+  template <class Mma, bool kAcross, int kFirst = 0, int kEvery = 1, int kTiles, int kCount, class Left>
+  static REPRO_DEVICE void multiply(float (&sums)[kTiles][kCount], const Left& a, Tile b) {
     static_assert(kCount % 8 == 0);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, odd = lane / 8 % 2, late = lane / 16;
     const auto row = [&](Tile tile, int group, int half) {
       return 16 * ((tile.start & 0xffff) + group * tile.step + half * (tile.start >> 16) + lane % 8);
     };
-    uint32_t left[4], right[4];
-    ptx::ldmatrix<kAcross>(left, row(a, 2 * warp + odd, late));
+    uint32_t left[kTiles][4], right[4];
+#pragma unroll
+    for (int j = kFirst; j < kTiles; j += kEvery)
+      ptx::ldmatrix<kAcross>(left[j], row(a(j), 2 * warp + odd, late));
 #pragma unroll
     for (int n = 0; n < kCount / 4; ++n) {
       if (n % 2 == 0) ptx::ldmatrix<kAcross>(right, row(b, n + late, odd));
-      ptx::mma<Operands<T>>(reinterpret_cast<float (&)[4]>(sums[4 * n]), left, right[n % 2 * 2],
-                            right[n % 2 * 2 + 1]);
+#pragma unroll
+      for (int j = kFirst; j < kTiles; j += kEvery) {
+        ptx::mma<Mma>(reinterpret_cast<float (&)[4]>(sums[j][4 * n]), left[j], right[n % 2 * 2],
+                      right[n % 2 * 2 + 1]);
+      }
     }
   }
 };
+
+template <int kTiles, int kCount>
+REPRO_DEVICE void pin_all(float (&sums)[kTiles][kCount]) {
+#pragma unroll
+  for (auto& tile : sums) ptx::pin_registers(tile);
+}
+
+// Runs multiply(sums) for one stage, and waits for it. The tensor cores truncate as they add, so where
+// float32's accuracy is wanted they sum this stage alone, and plain additions do the rest.
+template <Tier kTier, Format kFormat, int kTiles, int kCount, class Multiply>
+REPRO_DEVICE void add_stage(float (&sums)[kTiles][kCount], const Multiply& multiply) {
+  const auto run = [&](auto& into) {
+    pin_all(into);
+    multiply(into);
+    Engine<kTier>::drain();
+    pin_all(into);
+  };
+  if constexpr (kFormat == Format::kThreePieces) {
+    float own[kTiles][kCount] = {};
+    run(own);
+#pragma unroll
+    for (int i = 0; i < kTiles * kCount; ++i) sums[i / kCount][i % kCount] += own[i / kCount][i % kCount];
+  } else {
+    run(sums);
+  }
+}
 
 // The start of a block's shared memory. The stages follow it.
 struct alignas(128) Control {
@@ -147,7 +183,7 @@ void launch_persistent(void (*kernel)(Params, More...), int warpgroups, const De
                        const Params& p, const More&... more) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
              "a convolution's set-up");
-  const int blocks = p.works < device.multiprocessors ? p.works : device.multiprocessors;
+  const int blocks = lesser(p.works, device.multiprocessors);
   kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p, more...);
   check_launch("a tensor-core convolution");
 }

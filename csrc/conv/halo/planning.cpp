@@ -13,7 +13,7 @@ int64_t pad_to(int64_t value, int remainder, int modulus) {
 }  // namespace
 
 const char* out_of_range(const ConvParams& params) {
-  if (size_of(params.dtype) != 2) return "the dtype is not float16 or bfloat16";
+  if (params.dtype == DType::kF64) return "it is in float64";
   int64_t span = 1;
   for (int d = 0; d < 5; ++d) span += (params.w.size[d] - 1) * params.w.stride[d];
   if (span > kMaxIndex) return "the weight spans more than 2^31 elements";
@@ -26,33 +26,36 @@ const char* out_of_range(const ConvParams& params) {
   return nullptr;
 }
 
-bool is_vectorised(const View& view, int axis, int count) {
+bool is_vectorised(const View& view, Format format, int axis, int count) {
   bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 &&
-                 reinterpret_cast<uintptr_t>(view.data) % (2 * count) == 0;
+                 reinterpret_cast<uintptr_t>(view.data) % std::min(element_bytes(format) * count, 16) == 0;
   for (int d = 0; d < 5; ++d) aligned &= d == axis || view.size[d] == 1 || view.stride[d] % count == 0;
   return aligned;
 }
 
-Input input_of(const View& view, int64_t groups, bool allow_pairs) {
+Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs) {
+  const int bytes = element_bytes(format);
   Input input{nullptr,
-              {},
+              {format},
               {view.size[2], view.size[3], view.size[4]},
-              view.stride[0],
-              view.stride[2],
+              view.stride[0] * bytes,
+              view.stride[2] * bytes,
               narrow(view.size[1] / groups, "the channels")};
-  const bool whole = input.channels % 8 == 0;
-  input.window.channel_stride = view.stride[1];
-  input.window.load = whole && is_vectorised(view, 1, 8)           ? Load::kSlots
-                      : !allow_pairs || !is_vectorised(view, 4, 2) ? Load::kScalars
-                      : whole                                      ? Load::kPairs
-                                                                   : Load::kRaggedPairs;
+  const bool whole = input.channels % group_channels(format) == 0;
+  const bool pairs = allow_pairs && pieces_of(format) == 1 && is_vectorised(view, format, 4, 2);
+  input.window.channel_stride = view.stride[1] * bytes;
+  input.window.load = whole && is_vectorised(view, format, 1, 16 / bytes) ? Load::kSlots
+                      : !pairs                                            ? Load::kScalars
+                      : whole                                             ? Load::kPairs
+                                                                          : Load::kRaggedPairs;
   return input;
 }
 
 bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
                   int64_t phase_slots) {
-  const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3],
-                column_stride = view.size[4] == 1 ? 0 : view.stride[4];
+  const int bytes = element_bytes(input.window.format);
+  const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3] * bytes,
+                column_stride = view.size[4] == 1 ? 0 : view.stride[4] * bytes;
   if ((places / columns + 2) * row_stride + columns * column_stride > kMaxIndex) return false;
   if (phases > 16 || (phases & (phases - 1)) || groups * phases * phase_slots > 1 << 14) return false;
 
@@ -61,7 +64,8 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.row_stride = static_cast<int>(row_stride);
   w.column_stride = static_cast<int>(column_stride);
   w.groups = groups;
-  const int side_by_side = w.load == Load::kSlots ? ceil_div(groups, 2) : 1;  // items at one place
+  const int side_by_side =
+      w.load == Load::kSlots ? ceil_div(groups, groups_per_item(w.format)) : 1;  // items at one place
   w.items = static_cast<int>(w.load == Load::kSlots ? side_by_side * places : groups * places / width);
   w.inner = w.load == Load::kSlots ? side_by_side : places / width;
   w.row_items = columns / width;
@@ -73,14 +77,23 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.phase_step =
       static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
   w.group_step =
-      static_cast<int>(across == 8 ? phases * w.phase_step : pad_to(phases * w.phase_step, across / 2, 4));
+      static_cast<int>(across == 8 ? phases * w.phase_step
+                                   : pad_to(phases * w.phase_step, across / groups_per_item(w.format),
+                                            8 / groups_per_item(w.format)));
   return true;
 }
 
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {
-  std::vector<int64_t> key{
-      static_cast<int>(params.pass), size_of(params.dtype),  params.bias != nullptr, params.groups,
-      static_cast<int>(device.tier), device.multiprocessors, device.shared_bytes};
+  std::vector<int64_t> key{static_cast<int>(params.pass),
+                           static_cast<int>(format_of(params)),
+                           size_of(params.dtype),
+                           params.bias != nullptr,
+                           params.prologue.scale != nullptr,
+                           params.groups,
+                           shortlist_length(params.rank),
+                           static_cast<int>(device.tier),
+                           device.multiprocessors,
+                           device.shared_bytes};
   key.reserve(64);
   for (const View* view : {&params.x, &params.w, &params.y}) {
     key.push_back(reinterpret_cast<uintptr_t>(view->data) % sizeof(Slot));

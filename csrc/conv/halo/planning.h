@@ -1,7 +1,9 @@
 // What the planners of both tensor-core convolutions share: laying out a window, and a cache.
 #pragma once
 
+#include <algorithm>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -38,16 +40,51 @@ inline int stages_that_fit(int64_t stage_slots, const Device& device) {
 // Why no tensor-core kernel takes this call, whatever its tiling; or null.
 const char* out_of_range(const ConvParams& params);
 
+// A weight gradient reads its slots across, which the tensor cores cannot do with TF32.
+inline Format format_of(const ConvParams& params) {
+  if (size_of(params.dtype) == 2) return Format::k16Bit;
+  if (!params.tf32) return Format::kThreePieces;
+  return params.pass == ConvPass::kGradWeight ? Format::kTwoPieces : Format::kTf32;
+}
+
+// Calls body(an element, the format as a constant). kRounded is the format of a call that allows TF32.
+template <Format kRounded, class Body>
+auto dispatch_format(const ConvParams& params, const Body& body) {
+  using Plain = std::integral_constant<Format, Format::k16Bit>;
+  if (params.dtype == DType::kF16) return body(Half{}, Plain{});
+  if (params.dtype == DType::kBF16) return body(BFloat16{}, Plain{});
+  if (params.tf32) return body(float{}, std::integral_constant<Format, kRounded>{});
+  return body(float{}, std::integral_constant<Format, Format::kThreePieces>{});
+}
+
 // Whether `count` elements along `axis`, from any multiple of `count`, are one aligned access.
-bool is_vectorised(const View& view, int axis, int count);
+bool is_vectorised(const View& view, Format format, int axis, int count);
 
 // A tensor with the widest loads that it allows. shape_window() does the rest.
-Input input_of(const View& view, int64_t groups, bool allow_pairs = true);
+Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs = true);
 
 // Sets the items of a window with `places` columns in all, `columns` to a row, and spaces phases of
 // `phase_slots` and then groups so that stores avoid bank conflicts. False if it spans more than 32 bits.
 bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
                   int64_t phase_slots);
+
+constexpr int shortlist_length(int rank) { return rank < 8 ? 8 : round_up(rank + 1, 64); }
+
+// The candidates to offer, as far as `rank` and a few more. The first looks fastest. Estimates err alike for
+// one family of kernel, so the later ones favour families that have not had their turn.
+template <class Candidate>
+std::vector<Candidate> shortlist(const std::vector<Candidate>& all, int rank) {
+  std::vector<Candidate> best;
+  std::vector<double> scores;
+  for (const Candidate& each : all) scores.push_back(each.cycles);
+  while (best.size() < std::min<size_t>(all.size(), shortlist_length(rank))) {
+    const size_t pick = std::min_element(scores.begin(), scores.end()) - scores.begin();
+    best.push_back(all[pick]);
+    for (size_t i = 0; i < all.size(); ++i) scores[i] *= all[i].family() == all[pick].family() ? 1.06 : 1;
+    scores[pick] = INFINITY;
+  }
+  return best;
+}
 
 // Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not hold
 // addresses: only their alignment is in the key.

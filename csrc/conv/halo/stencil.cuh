@@ -55,7 +55,7 @@ REPRO_DEVICE void produce_boxes(const Stencil& p, const CUtensorMap& source, Hop
   }
 }
 
-template <Tier kTier, int kProducers, int kWords>
+template <Tier kTier, class T, Format kFormat, int kProducers, int kWords>
 REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
   const int thread = threadIdx.x % kWarpgroup;
   int turn = 0;
@@ -70,7 +70,7 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
         keep_in_place(again);
         const StencilWork same = kProducers > 1 ? work : p.work(again);
         const int block = p.weight_block(same, i, chunk);
-        stage<kWords>(p.source.window, p.place(same, i, chunk), thread, ring.slots(), [&] {
+        p.fill<T, kFormat, kWords>(same, i, chunk, thread, ring.slots(), [&] {
           ring.wait_empty();
           fetch_weights(p, ring, block, thread);
         });
@@ -82,17 +82,14 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
 }
 
 // Steps `first` to `end`, for the products kFirst, kFirst + kEvery, ...
-template <Tier kTier, class T, int kFirst, int kEvery, int kTiles, int kCount>
+template <Tier kTier, class Mma, int kFirst, int kEvery, int kTiles, int kCount>
 REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount], uint32_t window,
                                  uint32_t weights, int first, int end) {
   constexpr uint32_t kWidth = 2 * kCount;
   const auto multiply = [&](int step) {
     const Tile b{weights + step * 2 * kWidth + (kWidth << 16), 8};
-#pragma unroll
-    for (int j = kFirst; j < kTiles; j += kEvery) {
-      const Tile a{window + p.steps[step][j], p.strips};
-      Engine<kTier>::template multiply<T, false>(sums[j], a, b);
-    }
+    const auto a = [&](int j) { return Tile{window + p.steps[step][j], p.strips}; };
+    Engine<kTier>::template multiply<Mma, false, kFirst, kEvery>(sums, a, b);
   };
   int step = first;
   // While one warpgroup stores, the other must keep the tensor cores busy alone, so its loop has to be lean.
@@ -112,27 +109,29 @@ REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount]
   }
 }
 
-template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
+template <Tier kTier, class T, Format kFormat, int kChannels, int kTiles, bool kRolling>
 REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
+  using Mma = Operands<T, kFormat>;
   StencilSums<T, kChannels, kTiles, kRolling> sums;
   for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
     const StencilWork work = p.work(p.in_order(index));
     sums.template start<0>(p, work, threadIdx.x);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = p.chunks_of(work, i); chunk > 0; --chunk, ring.advance()) {
-        const uint32_t window = ring.first_slot() + p.corner_slot(work, half),
-                       weights = ring.first_slot() + p.window_slots;
-#pragma unroll
-        for (auto& tile : sums.sum) ptx::pin_registers(tile);
-        ring.wait_full();
-        multiply_steps<kTier, T, 0, 1>(p, sums.sum, window, weights, 0, p.ends[0]);
-        if constexpr (!kRolling) {
-          multiply_steps<kTier, T, 0, 2>(p, sums.sum, window, weights, p.ends[0], p.ends[1]);
-          multiply_steps<kTier, T, 1, 2>(p, sums.sum, window, weights, p.ends[1], p.ends[2]);
-        }
-        Engine<kTier>::drain();
-#pragma unroll
-        for (auto& tile : sums.sum) ptx::pin_registers(tile);
+        add_stage<kTier, kFormat>(sums.sum, [&](auto& into) {
+          ring.wait_full();
+          for_each_product<pieces_of(kFormat)>([&](int a, int b) {
+            const uint32_t window =
+                ring.first_slot() + p.corner_slot(work, half) + a * p.source.window.piece_step;
+            const uint32_t weights =
+                ring.first_slot() + p.window_slots + b * (p.weight_slots / pieces_of(kFormat));
+            multiply_steps<kTier, Mma, 0, 1>(p, into, window, weights, 0, p.ends[0]);
+            if constexpr (!kRolling) {
+              multiply_steps<kTier, Mma, 0, 2>(p, into, window, weights, p.ends[0], p.ends[1]);
+              multiply_steps<kTier, Mma, 1, 2>(p, into, window, weights, p.ends[1], p.ends[2]);
+            }
+          });
+        });
         ring.release();
       }
       if (kRolling) sums.finish_plane(p, work, i, threadIdx.x);
@@ -141,7 +140,7 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
   }
 }
 
-template <Tier kTier, class T, int kChannels, int kTiles, bool kRolling>
+template <Tier kTier, class T, Format kFormat, int kChannels, int kTiles, bool kRolling>
 __global__ void __launch_bounds__(
     (kStencilConsumers + stencil_producers(kTier, {kChannels, kTiles, kRolling}).warpgroups) * kWarpgroup, 1)
     stencil_kernel(const __grid_constant__ Stencil p, const __grid_constant__ CUtensorMap source) {
@@ -154,54 +153,56 @@ __global__ void __launch_bounds__(
   if (role >= kStencilConsumers) {
     if constexpr (kHopper) {
       ptx::setmaxnreg_dec<kTwo ? 96 : 56>();
-      if (p.boxes.phases) {
+      if (pieces_of(kFormat) == 1 && p.boxes.phases) {
         if (ptx::warp_index() == 4 * kStencilConsumers && ptx::elect_one()) produce_boxes(p, source, ring);
         return;
       }
     }
-    produce<kTier, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
+    produce<kTier, T, kFormat, kProducers.warpgroups, kProducers.words>(p, ring, role - kStencilConsumers);
   } else {
     if constexpr (kHopper) ptx::setmaxnreg_inc<kTwo ? 160 : 224>();
-    consume<kTier, T, kChannels, kTiles, kRolling>(p, ring, role);
+    consume<kTier, T, kFormat, kChannels, kTiles, kRolling>(p, ring, role);
   }
 }
 
-template <Tier kTier, class T>
+template <Tier kTier, class T, Format kFormat>
 __global__ void pack_kernel(const __grid_constant__ Packing packing) {
-  packing.pack<T>(blockIdx.x * blockDim.x + threadIdx.x);
+  packing.pack<T, kFormat>(blockIdx.x * blockDim.x + threadIdx.x);
 }
 
 inline CUtensorMap map_of_source(const Stencil& p) {
   const Boxes& b = p.boxes;
   if (!b.phases) return {};
   const auto axis = [&](int i, int box, int step = 1) {
-    return TensorMapAxis{b.size[i], 2 * b.stride[i], box, step};
+    return TensorMapAxis{b.size[i], b.stride[i], box, step};
   };
-  const int channels = 8 * p.source.window.groups;
-  return make_tensor_map(
-      p.source.data, CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      {axis(0, channels), axis(1, b.row_slots * b.phases, b.phases), axis(2, b.rows), axis(3, 1), axis(4, 1)},
-      2 * channels);
+  const bool tf32 = p.source.window.format == Format::kTf32;
+  return make_tensor_map(p.source.data,
+                         tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                         {axis(0, p.chunk_channels), axis(1, b.row_slots * b.phases, b.phases),
+                          axis(2, b.rows), axis(3, 1), axis(4, 1)},
+                         p.source.window.groups * sizeof(Slot));
 }
 
-template <Tier kTier, class T, size_t... kIndex>
+template <Tier kTier, class T, Format kFormat, size_t... kIndex>
 void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream stream,
                        std::index_sequence<kIndex...>) {
-  constexpr auto& kShapes = StencilShapes<kTier>::kAll;
-  void (*const kernels[])(Stencil, CUtensorMap) = {
-      stencil_kernel<kTier, T, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
+  constexpr auto& kShapes = StencilShapes<kTier, kFormat>::kAll;
+  void (*const kernels[])(Stencil,
+                          CUtensorMap) = {stencil_kernel<kTier, T, kFormat, kShapes[kIndex].channels,
+                                                         kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
   if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
-    pack_kernel<kTier, T><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
+    pack_kernel<kTier, T, kFormat><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
   }
   const int producers = stencil_producers(kTier, piece.stencil.shape).warpgroups;
   launch_persistent(kernels[piece.kernel], kStencilConsumers + producers, device, stream, piece.stencil,
                     map_of_source(piece.stencil));
 }
 
-template <Tier kTier, class T>
+template <Tier kTier, class T, Format kFormat>
 void launch_stencil(const StencilPiece& piece, const Device& device, Stream stream) {
-  launch_stencil_as<kTier, T>(piece, device, stream,
-                              std::make_index_sequence<std::size(StencilShapes<kTier>::kAll)>());
+  launch_stencil_as<kTier, T, kFormat>(
+      piece, device, stream, std::make_index_sequence<std::size(StencilShapes<kTier, kFormat>::kAll)>());
 }
 
 }  // namespace repro::halo

@@ -6,8 +6,8 @@
 // directly. A stage holds one plane's window for a chunk of channels, and the weights that meet it.
 #pragma once
 
-#include "common/element.h"
 #include "conv/halo/boxes.h"
+#include "conv/halo/prologue.h"
 
 namespace repro::halo {
 
@@ -46,15 +46,17 @@ struct Stencil {
   StencilShape shape;
   Input source;
   Boxes boxes;
-  uint16_t* result;
-  const Slot* weights;  // [channel tile][depth tap][chunk][step][2][width]
+  Prologue prologue;
+  void* result;
+  const Slot* weights;  // [channel tile][depth tap][chunk][piece][step][2][width]
   const float* bias;    // [channel tile][channels], or null
 
   int64_t result_extent[3], result_stride[5];
-  int result_channels;               // in a group
-  int64_t origin[3];                 // the source coordinates of the first tile's corner
-  int64_t plane_step, tap_step;      // source planes between output planes, and between depth taps
-  int depth_taps, chunks, row_step;  // source rows between output rows
+  int result_channels;           // in a group
+  int64_t origin[3];             // the source coordinates of the first tile's corner
+  int64_t plane_step, tap_step;  // source planes between output planes, and between depth taps
+  int depth_taps, chunks, chunk_channels;
+  int row_step;  // source rows between output rows
   Store store;
   bool some_quads;  // with kPairs: a row that is aligned in one channel is so in all
   uint32_t zero;    // which the compiler cannot know
@@ -77,11 +79,11 @@ struct Stencil {
   IndexDivisor blocks;
   bool planes_first;  // neighbouring planes run together, since they share their source through L2
 
-  int stages, window_slots, weight_slots;
+  int stages, window_slots, weight_slots;  // of all pieces
   // Steps up to ends[0] serve all products. For an input gradient at stride 2, those up to ends[1] serve the
   // even ones, and the rest the odd ones.
   int ends[3];
-  // For each product, the first slot of a step's first 8 channels; in the high half, how far on the rest lie.
+  // For each product, the first slot of a step's first group; in the high half, how far on its second lies.
   // Aligned, so that one load fetches a step.
   alignas(16) uint32_t steps[kMaxSteps][kMaxTiles];
 
@@ -130,16 +132,28 @@ struct Stencil {
   }
 
   REPRO_HD Placement place(const StencilWork& w, int i, int chunk) const {
-    Placement at = source.place(w.sample, w.group, 8 * source.window.groups * chunk, source_plane(w, i),
-                                source_row(w), source_column(w));
+    Placement at = source.place(w.sample, w.group, chunk_channels * chunk, source_plane(w, i), source_row(w),
+                                source_column(w));
     at.skip = w.skip;
     return at;
+  }
+
+  // A producer thread's share of a stage's window. See stage() for `ready`.
+  template <class T, Format kFormat, int kWords, class Ready>
+  REPRO_HD void fill(const StencilWork& w, int i, int chunk, int thread, Slot* slots, Ready&& ready) const {
+    stage<kFormat, kWords>(source.window, place(w, i, chunk), thread, slots, ready);
+    if constexpr (kFormat == Format::k16Bit) {
+      if (!prologue.scale) return;
+      keep_in_place(chunk);
+      apply_prologue<T>(prologue, source.window, place(w, i, chunk),
+                        w.sample * source.channels + chunk * chunk_channels, thread, slots);
+    }
   }
 
   // Calls copy(first slot, corner) for each box of a window. The plan has checked that they fit 32 bits.
   template <class Copy>
   REPRO_HD void for_each_box(const StencilWork& w, int i, int chunk, Copy copy) const {
-    int corner[kBoxRank] = {w.group * source.channels + 8 * source.window.groups * chunk,
+    int corner[kBoxRank] = {w.group * source.channels + chunk_channels * chunk,
                             static_cast<int>(source_column(w)), static_cast<int>(source_row(w)),
                             static_cast<int>(source_plane(w, i)), static_cast<int>(w.sample)};
     for (int phase = 0; phase < boxes.phases; ++phase, ++corner[1])
@@ -165,7 +179,7 @@ struct alignas(4 * kCount) Words {
   uint32_t word[kCount];
 
   // nvcc splits a plain assignment into single words, and channels-last results then take far longer.
-  REPRO_HD void write(uint16_t* to) const {
+  REPRO_HD void write(void* to) const {
 #ifdef __CUDA_ARCH__
     if constexpr (kCount == 4) {
       asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
@@ -180,16 +194,28 @@ struct alignas(4 * kCount) Words {
   }
 };
 
-// Rounds value(0), ..., value(kCount - 1) and writes them with one access.
-template <class T, int kCount, class Value>
-REPRO_HD void write_run(uint16_t* to, Value value) {
+// Rounds value(0), ..., value(kCount - 1) and writes them with one access, or with one for each 16 bytes.
+template <int kCount, class T, class Value>
+REPRO_HD void write_run(T* to, Value value) {
+  constexpr int kEach = lesser(kCount, kPerChunk<T>);
   if constexpr (kCount == 1) {
-    *to = round_to<T>(value(0)).bits;
+    *to = round_to<T>(value(0));
   } else {
-    Words<kCount / 2> words;
     REPRO_UNROLL
-    for (int i = 0; i < kCount / 2; ++i) words.word[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
-    words.write(to);
+    for (int first = 0; first < kCount; first += kEach) {
+      Words<kEach * sizeof(T) / 4> words;
+      REPRO_UNROLL
+      for (int i = 0; i < kEach * int{sizeof(T)} / 4; ++i) {
+        if constexpr (sizeof(T) == 2) {
+          words.word[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
+        } else {
+          // The addition makes a copy. Without it ptxas moves the sums themselves to adjacent registers, and
+          // spills.
+          words.word[i] = bit_cast<uint32_t>(value(first + i) + 0.f);
+        }
+      }
+      words.write(to + first);
+    }
   }
 }
 
@@ -242,14 +268,14 @@ struct StencilSums {
   }
 
   template <int kColumns>
-  REPRO_HD void store_columns(const Stencil& p, uint16_t* to, int strip, int channels, int columns) {
+  REPRO_HD void store_columns(const Stencil& p, T* to, int strip, int channels, int columns) {
     const int64_t column_stride = kColumns == 1 ? p.result_stride[4] : 1;
     REPRO_UNROLL
     for (int i = 0; i < kChannels / 4; ++i) {
       REPRO_UNROLL
       for (int j = 0; j < kTiles; j += kColumns) {
         if (offset(i) < channels && (j == 0 || j < columns)) {
-          write_run<T, kColumns>(to + j * column_stride, [&](int k) { return at(j + k, strip, i); });
+          write_run<kColumns>(to + j * column_stride, [&](int k) { return at(j + k, strip, i); });
         }
       }
       to += (offset(i + 1) - offset(i)) * p.result_stride[1];
@@ -257,13 +283,13 @@ struct StencilSums {
   }
 
   template <int kCount>
-  REPRO_HD void store_runs(const Stencil& p, uint16_t* to, int strip, int channels, int columns) {
+  REPRO_HD void store_runs(const Stencil& p, T* to, int strip, int channels, int columns) {
     REPRO_UNROLL
     for (int j = 0; j < kTiles; ++j, to += p.result_stride[4]) {
       REPRO_UNROLL
       for (int i = 0; i < kChannels / 4; i += kCount) {
         if (offset(i) < channels && j < columns) {
-          write_run<T, kCount>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
+          write_run<kCount>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
         }
       }
     }
@@ -281,17 +307,18 @@ struct StencilSums {
       const int64_t left = p.result_extent[2] - column;
       if (slot >= p.tile_slots || row >= p.result_extent[1] || left <= 0) continue;
       const int columns = left < kTiles ? static_cast<int>(left) : kTiles;
-      uint16_t* to = p.result + w.sample * p.result_stride[0] +
-                     (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] +
-                     plane * p.result_stride[2] + row * p.result_stride[3] + column * p.result_stride[4];
+      T* to = static_cast<T*>(p.result) + w.sample * p.result_stride[0] +
+              (int64_t{w.group} * p.result_channels + channel) * p.result_stride[1] +
+              plane * p.result_stride[2] + row * p.result_stride[3] + column * p.result_stride[4];
       if (p.store == Store::kRuns) {
         store_runs<kRun>(p, to, strip, channels, columns);
       } else if (kHalves && p.store == Store::kHalfRuns) {
         store_runs<kRun / 2>(p, to, strip, channels, columns);
       } else if (p.store == Store::kScalars) {
         store_columns<1>(p, to, strip, channels, columns);
-      } else if (kTiles == 2 || (p.store == Store::kPairs && !(p.some_quads && columns == 4 &&
-                                                               reinterpret_cast<uintptr_t>(to) % 8 == 0))) {
+      } else if (kTiles == 2 ||
+                 (p.store == Store::kPairs && !(p.some_quads && columns == 4 &&
+                                                reinterpret_cast<uintptr_t>(to) % (4 * sizeof(T)) == 0))) {
         store_columns<2>(p, to, strip, channels, columns);
       } else {
         store_columns<kTiles>(p, to, strip, channels, columns);
@@ -304,42 +331,48 @@ struct StencilSums {
 // miss weights that change in place.
 struct Packing {
   StencilShape shape;
-  const uint16_t *weight, *bias;
+  const void *weight, *bias;
   Slot* packed;
   float* wide_bias;
   int64_t group_stride, result_stride, source_stride, depth_stride;  // of the weight
   int source_channels, result_channels, chunk_channels;
-  int slots, biases;
+  int slots, biases;  // of one piece
   IndexDivisor halves, columns, chunks, depth_blocks, group_tiles;
-  // The two halves of each step: 8 source channels of one tap.
+  // The two halves of each step: a group of source channels of one tap.
   struct Half {
     int offset;   // of the tap in the weight
     int channel;  // in the chunk, or -1 for zeros
   } table[2 * kMaxSteps];
 
-  template <class T>
+  template <class T, Format kFormat>
   REPRO_HD void pack(uint32_t index) const {
     if (index < static_cast<uint32_t>(biases)) {
       uint32_t group = index / shape.channels;
       const int channel = group_tiles.peel(group) * shape.channels + index % shape.channels;
-      wide_bias[index] =
-          channel < result_channels ? widen(T{bias[int64_t{group} * result_channels + channel]}) : 0;
+      wide_bias[index] = channel < result_channels
+                             ? widen(static_cast<const T*>(bias)[int64_t{group} * result_channels + channel])
+                             : 0;
     }
     if (index >= static_cast<uint32_t>(slots)) return;
     const int half = halves.peel(index), column = columns.peel(index);
-    Slot& to = packed[(index * halves.value + half) * columns.value + column];
+    Slot* to = packed + (index * pieces_of(kFormat) * halves.value + half) * columns.value + column;
     const int chunk = chunks.peel(index), block = depth_blocks.peel(index);
     const int result = group_tiles.peel(index) * shape.channels + shape.channel(column % shape.channels);
     const int depth_tap = shape.rolling ? 2 - column / shape.channels : block;
     const int first = chunk * chunk_channels + table[half].channel;
-    const uint16_t* from = weight + index * group_stride + result * result_stride + depth_tap * depth_stride +
-                           table[half].offset;
-    uint32_t values[8];
-    for (int c = 0; c < 8; ++c) {
+    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
+    const Bits* from = static_cast<const Bits*>(weight) + index * group_stride + result * result_stride +
+                       depth_tap * depth_stride + table[half].offset;
+    uint32_t values[8] = {};
+    for (int c = 0; c < group_channels(kFormat); ++c) {
       const bool exists = table[half].channel >= 0 && result < result_channels && first + c < source_channels;
       values[c] = exists ? from[(first + c) * source_stride] : 0;
     }
-    to = halo::halves(values, false);
+    if constexpr (pieces_of(kFormat) > 1) {
+      write_pieces<pieces_of(kFormat)>(values, to, halves.value * columns.value);
+    } else {
+      *to = sizeof(T) == 2 ? halo::halves(values, false) : slot_from<kFormat>(values, 0, 1);
+    }
   }
 };
 

@@ -1,6 +1,6 @@
 #include "conv/halo/stencil_plan.h"
 
-#include <algorithm>
+#include <sstream>
 
 #include "conv/correlation.h"
 #include "conv/halo/cost.h"
@@ -20,11 +20,12 @@ struct Tiling {
 // TMA takes nested strides below 2^40 bytes, and 32-bit coordinates.
 bool suits_boxes(const Lowered& l, const Device& device) {
   constexpr int64_t kFar = 1 << 29;
-  if (device.tier != Tier::kSm90 || input_of(l.source, l.groups).window.load != Load::kSlots) return false;
+  if (device.tier != Tier::kSm90 || pieces_of(l.format) > 1 || l.has_prologue) return false;
+  if (input_of(l.source, l.format, l.groups).window.load != Load::kSlots) return false;
   int64_t inner = l.source.size[1];
   for (const int d : {4, 3, 2, 0}) {
     if (l.source.size[d] == 1) continue;
-    if (l.source.size[d] > kFar || l.source.stride[d] < inner || l.source.stride[d] >> 39) return false;
+    if (l.source.size[d] > kFar || l.source.stride[d] < inner || l.source.stride[d] >> 38) return false;
     inner = l.source.size[d] * l.source.stride[d];
   }
   const auto is_near = [&](const Taps& taps, int d) {
@@ -57,7 +58,7 @@ bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
   Window& window = p.source.window;
   const int groups = window.groups, phases = 1 << window.phase_bits;
   // Past the last channel of all, TMA gives zeros. Past a group's, it would give the next group's.
-  if (l.groups > 1 && p.source.channels % (8 * groups)) return false;
+  if (l.groups > 1 && p.source.channels % p.chunk_channels) return false;
   if ((groups != 2 && groups != 4 && groups != 8) || phases > 8 ||
       std::max(window.row_step * phases, rows) > 256)
     return false;
@@ -65,7 +66,7 @@ bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
   const int axes[] = {1, 4, 3, 2, 0};
   for (int i = 0; i < kBoxRank; ++i) {
     p.boxes.size[i] = l.source.size[axes[i]];
-    p.boxes.stride[i] = p.boxes.size[i] == 1 ? 8 : l.source.stride[axes[i]];
+    p.boxes.stride[i] = p.boxes.size[i] == 1 ? 16 : l.source.stride[axes[i]] * element_bytes(l.format);
   }
   window.phase_step = round_up(rows * window.row_step, 4);  // a box starts at a multiple of 128 bytes
   p.window_slots = phases * window.phase_step * groups;
@@ -76,7 +77,8 @@ bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
 }
 
 bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
-  p.source = input_of(l.source, l.groups);
+  p.source = input_of(l.source, l.format, l.groups);
+  p.chunk_channels = groups * group_channels(l.format);
   const int width = columns_per_item(p.source.window.load);
   std::optional<int64_t> low, high;
   for (int j = 0; j < p.shape.tiles; ++j) {
@@ -105,7 +107,8 @@ bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
   if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots))
     return false;
   p.source.window.row_step = static_cast<int>(row_slots);
-  p.window_slots = round_up(std::max(groups, 2) * p.source.window.group_step, 8);
+  p.source.window.piece_step = round_up(std::max(groups, 2) * p.source.window.group_step, 8);
+  p.window_slots = pieces_of(l.format) * p.source.window.piece_step;
 
   p.pitch = pitch;
   p.tile_slots = tiling.slots;
@@ -119,10 +122,11 @@ bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
          lay_out_boxes(l, static_cast<int>(ceil_div(most_skipped + phase_slots, row_slots)), p);
 }
 
-// A step is 16 terms: two groups of channels at one tap, or with one group the same column of two rows.
+// A step is two groups of channels at one tap, or with one group the same column of two rows.
 bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
   const Window& window = p.source.window;
   const int phases = static_cast<int>(l.columns.size());
+  const int channels = group_channels(l.format);
   int count = 0;
   for (int phase = 0; phase < phases; ++phase) {
     const Taps& columns = l.columns[phase];
@@ -135,10 +139,10 @@ bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
                              row * l.rows.weight_stride + tap * columns.weight_stride);
         for (int group = 0; group < window.groups; group += 2, ++count) {
           if (count == kMaxSteps) return false;
-          packing.table[2 * count] = {offset, 8 * group};
+          packing.table[2 * count] = {offset, channels * group};
           packing.table[2 * count + 1] =
               two_rows ? Packing::Half{offset + static_cast<int>(l.rows.weight_stride), 0}
-                       : Packing::Half{offset, window.groups == 1 ? -1 : 8 * group + 8};
+                       : Packing::Half{offset, window.groups == 1 ? -1 : channels * (group + 1)};
           for (int j = phase; j < p.shape.tiles; j += phases) {
             const int place = window.slot(0, static_cast<int>(row * l.rows.tap_step),
                                           static_cast<int>(source_column(l, j, tap) - p.origin[2]));
@@ -150,8 +154,8 @@ bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
     }
     std::fill(p.ends + phases - 1 + phase, p.ends + 3, count);
   }
-  p.weight_slots = count * 2 * p.shape.width();
-  p.chunks = count && l.depth.count ? ceil_div(p.source.channels, 8 * window.groups) : 0;
+  p.weight_slots = pieces_of(l.format) * count * 2 * p.shape.width();
+  p.chunks = count && l.depth.count ? ceil_div(p.source.channels, p.chunk_channels) : 0;
   return true;
 }
 
@@ -161,12 +165,12 @@ void describe_result(const Lowered& l, Stencil& p) {
   p.result_channels = narrow(l.result.size[1] / l.groups, "the channels");
   const int run = p.shape.run();
   const auto in_runs_of = [&](int count) {
-    return p.result_channels % count == 0 && is_vectorised(l.result, 1, count);
+    return p.result_channels % count == 0 && is_vectorised(l.result, l.format, 1, count);
   };
   p.store = in_runs_of(run)                                  ? Store::kRuns
             : p.shape.has_half_runs() && in_runs_of(run / 2) ? Store::kHalfRuns
-            : is_vectorised(l.result, 4, 4)                  ? Store::kQuads
-            : is_vectorised(l.result, 4, 2)                  ? Store::kPairs
+            : is_vectorised(l.result, l.format, 4, 4)        ? Store::kQuads
+            : is_vectorised(l.result, l.format, 4, 2)        ? Store::kPairs
                                                              : Store::kScalars;
   p.some_quads = l.result.stride[1] % 4 == 0;
 }
@@ -220,8 +224,8 @@ bool describe_packing(const Lowered& l, const Stencil& p, Packing& packing) {
   packing.depth_stride = l.depth.weight_stride;
   packing.source_channels = p.source.channels;
   packing.result_channels = p.result_channels;
-  packing.chunk_channels = 8 * p.source.window.groups;
-  packing.slots = static_cast<int>(slots);
+  packing.chunk_channels = p.chunk_channels;
+  packing.slots = static_cast<int>(slots / pieces_of(l.format));
   packing.biases = static_cast<int>(biases);
   packing.halves = 2 * p.ends[2];
   packing.columns = p.shape.width();
@@ -244,7 +248,7 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
   p.row_step = static_cast<int>(l.rows.step);
   describe_result(l, p);
   if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
-  if (stages_that_fit(p.stage_slots(), device) < 2 || !divide_work(l, device, p) ||
+  if (stages_that_fit(p.stage_slots(), device) < 1 || !divide_work(l, device, p) ||
       !describe_packing(l, p, piece.packing))
     return {};
   piece.result_offset = l.result_offset;
@@ -252,8 +256,11 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
 }
 
 template <Tier kTier>
-std::vector<StencilShape> shapes_of() {
-  return {std::begin(StencilShapes<kTier>::kAll), std::end(StencilShapes<kTier>::kAll)};
+std::vector<StencilShape> shapes_of(Format format) {
+  const auto listed = [](const auto& all) { return std::vector(std::begin(all), std::end(all)); };
+  return format == Format::k16Bit  ? listed(StencilShapes<kTier, Format::k16Bit>::kAll)
+         : format == Format::kTf32 ? listed(StencilShapes<kTier, Format::kTf32>::kAll)
+                                   : listed(StencilShapes<kTier, Format::kThreePieces>::kAll);
 }
 
 int64_t bias_bytes(const Packing& packing) { return round_up(packing.biases * int64_t{sizeof(float)}, 256); }
@@ -261,27 +268,40 @@ int64_t bias_bytes(const Packing& packing) { return round_up(packing.biases * in
 }  // namespace
 
 int64_t StencilPiece::workspace() const {
-  return bias_bytes(packing) + round_up(packing.slots * int64_t{sizeof(Slot)}, 256);
+  return bias_bytes(packing) +
+         round_up(pieces_of(stencil.source.window.format) * int64_t{sizeof(Slot)} * packing.slots, 256);
+}
+
+std::string StencilPiece::name() const {
+  const Stencil& p = stencil;
+  std::ostringstream text;
+  text << "n" << p.shape.channels << "x" << p.shape.tiles << (p.shape.rolling ? " rolling" : "")
+       << (p.boxes.phases ? " tma" : "") << " c" << p.chunk_channels << " w" << p.tile_slots << " a"
+       << p.advance << " s" << p.stages;
+  return text.str();
 }
 
 StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const {
   const bool forward = params.pass == ConvPass::kForward;
   StencilPiece bound = *this;
-  bound.stencil.source.data = static_cast<const uint16_t*>((forward ? params.x : params.y).data);
-  bound.stencil.result = static_cast<uint16_t*>((forward ? params.y : params.x).data) + result_offset;
+  bound.stencil.source.data = static_cast<const char*>((forward ? params.x : params.y).data);
+  bound.stencil.prologue = params.prologue;
+  bound.stencil.result =
+      static_cast<char*>((forward ? params.y : params.x).data) + result_offset * size_of(params.dtype);
   bound.stencil.bias = bound.packing.wide_bias = params.bias ? static_cast<float*>(workspace) : nullptr;
   bound.stencil.weights = bound.packing.packed =
       static_cast<Slot*>(workspace) + bias_bytes(packing) / sizeof(Slot);
-  bound.packing.weight = static_cast<const uint16_t*>(params.w.data);
-  bound.packing.bias = static_cast<const uint16_t*>(params.bias);
+  bound.packing.weight = params.w.data;
+  bound.packing.bias = params.bias;
   return bound;
 }
 
 std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
-  const auto shapes = device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>() : shapes_of<Tier::kSm80>();
+  const auto shapes =
+      device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>(l.format) : shapes_of<Tier::kSm80>(l.format);
   const bool can_roll =
       l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
-  const int64_t needed = ceil_div(l.source.size[1] / l.groups, 8);
+  const int64_t needed = ceil_div(l.source.size[1] / l.groups, group_channels(l.format));
   const bool boxes = suits_boxes(l, device);
   std::vector<StencilPiece> all;
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
@@ -294,33 +314,34 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
         Stencil& p = piece->stencil;
         piece->kernel = kernel;
         const int most = std::min(stages_that_fit(p.stage_slots(), device), tiling.boxed ? 6 : 4);
-        for (p.stages = 2; p.stages <= most; ++p.stages) {
-          if (!tiling.boxed && !stencil_producers(device.tier, p.shape).can_fill(p.stages)) continue;
-          piece->cycles = estimate(p, device);
+        // A single stage, which cannot be filled while it is read, is for windows too large for two.
+        for (p.stages = std::min(most, 2); p.stages <= most; ++p.stages) {
+          if (tiling.boxed ? p.stages == 1 : !stencil_producers(device.tier, p.shape).can_fill(p.stages))
+            continue;
+          piece->cycles = estimate(p, l.has_prologue, device);
           all.push_back(*piece);
         }
       }
     }
   }
-  if (!all.empty()) {
-    std::iter_swap(all.begin(), std::min_element(all.begin(), all.end(),
-                                                 [](auto& a, auto& b) { return a.cycles < b.cycles; }));
-  }
   return all;
 }
 
-StencilPlan plan_stencil(const ConvParams& params, const Device& device) {
-  if (params.pass == ConvPass::kGradWeight) return {{"it is a weight gradient"}, {}};
-  if (const char* reason = out_of_range(params)) return {{reason}, {}};
-  if (correlation_count(params) > 64) return {{"the stride has more than 64 phases"}, {}};
-  StencilPlan plan;
+StencilPlans plan_stencil(const ConvParams& params, const Device& device) {
+  if (params.pass == ConvPass::kGradWeight) return {"it is a weight gradient", {}};
+  if (const char* reason = out_of_range(params)) return {reason, {}};
+  if (correlation_count(params) > 64) return {"the stride has more than 64 phases", {}};
+  if (params.prologue.scale && (size_of(params.dtype) != 2 || params.groups > 1 || params.x.size[1] % 8))
+    return {"a prologue needs 16 bits, one group and a multiple of 8 channels", {}};
+  StencilPlans plans{};
   for (const Lowered& lowered : lower(params)) {
-    const auto candidates = stencil_candidates(lowered, device);
-    if (candidates.empty()) return {{"no tile holds these taps and strides"}, {}};
-    plan.pieces.push_back(candidates.front());
-    plan.fit.workspace = std::max(plan.fit.workspace, candidates.front().workspace());
+    const auto best = shortlist(stencil_candidates(lowered, device), params.rank);
+    if (best.empty()) return {"no tile holds these taps and strides", {}};
+    if (plans.ranked.empty()) plans.ranked.resize(best.size());
+    for (size_t rank = 0; rank < plans.ranked.size(); ++rank)
+      plans.ranked[rank].push_back(best[rank % best.size()]);
   }
-  return plan;
+  return plans;
 }
 
 }  // namespace repro::halo

@@ -7,17 +7,29 @@
 
 namespace repro::halo {
 
-// The kernels that each tier compiles.
-template <Tier kTier>
+// The kernels that each tier compiles for each format.
+template <Tier kTier, Format kFormat>
 struct StencilShapes {
-  static constexpr StencilShape kAll[] = {{16, 4, false}, {64, 2, false}};
+  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 2, false}, {64, 2, false}, {64, 4, false}};
 };
 
 template <>
-struct StencilShapes<Tier::kSm90> {
+struct StencilShapes<Tier::kSm90, Format::k16Bit> {
   static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false},  {64, 2, false},  {64, 4, false},
                                           {96, 2, false}, {128, 2, false}, {192, 2, false}, {8, 4, true},
                                           {16, 4, true},  {32, 2, true},   {64, 2, true}};
+};
+
+template <>
+struct StencilShapes<Tier::kSm90, Format::kTf32> {
+  static constexpr StencilShape kAll[] = {{16, 4, false},  {32, 4, false}, {64, 2, false}, {96, 2, false},
+                                          {128, 2, false}, {8, 4, true},   {32, 2, true}};
+};
+
+// These keep two sets of sums.
+template <Tier kTier>
+struct StencilShapes<kTier, Format::kThreePieces> {
+  static constexpr StencilShape kAll[] = {{32, 2, false}, {64, 2, false}};
 };
 
 // The registers that the sums leave go to the producers.
@@ -33,23 +45,25 @@ struct StencilPiece {
   int64_t result_offset;
   double cycles;
 
+  int family() const { return 2 * kernel + (stencil.boxes.phases > 0); }
+  std::string name() const;
   int64_t workspace() const;
   StencilPiece bind(const ConvParams& params, void* workspace) const;
 };
 
-// Every tiling that can do it, the one that looks fastest first.
+// Every tiling that can do it.
 std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Device& device);
 
-struct StencilPlan {
-  Fit fit;
-  std::vector<StencilPiece> pieces;
+struct StencilPlans {
+  const char* refusal;
+  std::vector<std::vector<StencilPiece>> ranked;  // the launches of each plan
 };
 
-// Takes 16-bit dtypes, a forward stride of 1, 2, 4 or 8 along the width, and up to 64 taps in a plane.
-StencilPlan plan_stencil(const ConvParams& params, const Device& device);
+// Takes a forward stride of 1, 2, 4 or 8 along the width, and up to 64 taps in a plane.
+StencilPlans plan_stencil(const ConvParams& params, const Device& device);
 
-// Defined in stencil.cuh, and compiled for each tier and each of Half and BFloat16.
-template <Tier kTier, class T>
+// Defined in stencil.cuh.
+template <Tier kTier, class T, Format kFormat>
 void launch_stencil(const StencilPiece& piece, const Device& device, Stream stream);
 
 }  // namespace repro::halo

@@ -2,7 +2,8 @@
 
 namespace repro::halo {
 
-template void launch_stencil<Tier::kSm90, Half>(const StencilPiece&, const Device&, Stream);
-template void launch_stencil<Tier::kSm90, BFloat16>(const StencilPiece&, const Device&, Stream);
+template void launch_stencil<Tier::kSm90, Half, Format::k16Bit>(const StencilPiece&, const Device&, Stream);
+template void launch_stencil<Tier::kSm90, BFloat16, Format::k16Bit>(const StencilPiece&, const Device&,
+                                                                    Stream);
 
 }  // namespace repro::halo

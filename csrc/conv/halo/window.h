@@ -1,12 +1,13 @@
-// The one staging step of the tensor-core convolutions: a window of a 16-bit tensor, in any layout, goes to
-// shared memory as slots of 8 channels. A tap is then only another first slot, and nothing is copied per tap.
+// The one staging step of the tensor-core convolutions: a window of a tensor, in any layout, goes to
+// shared memory as slots of channels. A tap is then only another first slot, and nothing is copied per tap.
 //
 //        . . . . . . . . . .      tile    the output positions that one block computes together (T)
 //        . T T T T T T T T .      halo    the further input positions that their taps read (.)
 //        . T T T T T T T T .      window  a tile and its halo, in one input plane
 //        . . . . . . . . . .      tap     one position of the kernel; here a 3 x 3 kernel has nine
 //
-//   slot    16 bytes of shared memory: 8 channels of one position
+//   slot    16 bytes of shared memory: a group of 8 channels of one position, or of 4 in TF32
+//   piece   one of the bfloat16 parts of a float32 value (common/pieces.h); each has a window of its own
 //   strip   8 slots side by side, which are 8 rows of a tensor-core product
 //   phase   columns are dealt into phases, so that a strip holds columns that lie 1, 2, 4, ... apart
 //   run     neighbouring channels or columns that one thread stores together
@@ -15,6 +16,7 @@
 #pragma once
 
 #include "common/divisor.h"
+#include "common/pieces.h"
 
 namespace repro::halo {
 
@@ -24,25 +26,40 @@ struct alignas(16) Slot {
   uint32_t word[4];
 };
 
-// What one access reads: a value, two neighbouring columns, or 8 neighbouring channels.
+// What the slots hold. All but the first are made from float32.
+enum class Format { k16Bit, kTf32, kTwoPieces, kThreePieces };
+
+REPRO_HD constexpr int element_bytes(Format format) { return format == Format::k16Bit ? 2 : 4; }
+REPRO_HD constexpr int group_channels(Format format) { return format == Format::kTf32 ? 4 : 8; }
+REPRO_HD constexpr int pieces_of(Format format) {
+  return format < Format::kTwoPieces ? 1 : static_cast<int>(format);
+}
+REPRO_HD constexpr int products_of(Format format) { return pieces_of(format) * (pieces_of(format) + 1) / 2; }
+
+// What one access reads: a value, two neighbouring columns, or 16 bytes of neighbouring channels.
 enum class Load { kScalars, kRaggedPairs, kPairs, kSlots };
 
 REPRO_HD constexpr int columns_per_item(Load load) {
   return load == Load::kPairs || load == Load::kRaggedPairs ? 2 : 1;
 }
 
-// An item is one thread's unit of work: 8 channels of one or two columns, or for kSlots 16 channels of one.
+// The groups in an item of kSlots, which is 32 bytes of the tensor.
+REPRO_HD constexpr int groups_per_item(Format format) { return pieces_of(format) == 1 ? 2 : 1; }
+
+// An item is one thread's unit of work: a group of one or two columns, or for kSlots one or two groups of one
+// column. Strides count bytes.
 struct Window {
+  Format format;
   Load load;
   int64_t channel_stride;
   int row_stride, column_stride;
-  int groups;  // of 8 channels
-  int items;   // in all groups
+  int groups;
+  int items;  // in all groups
   IndexDivisor
       inner;  // the faster of an item's two indices: its channels for kSlots, else its place in the plane
   IndexDivisor row_items;  // places in a row
   int phase_bits;
-  int group_step, row_step, phase_step;  // in slots
+  int group_step, row_step, phase_step, piece_step;  // in slots
 
   REPRO_HD int slot(int group, int row, int column) const {
     return group * group_step + row * row_step + (column & ((1 << phase_bits) - 1)) * phase_step +
@@ -70,7 +87,7 @@ REPRO_HD Range clip(int64_t origin, int64_t first, int64_t end) {
 
 // Where a window lies for one stage.
 struct Placement {
-  const uint16_t* origin;  // its corner, which may be outside the tensor
+  const char* origin;  // its corner, which may be outside the tensor
   Range rows, columns;
   int channels;  // that exist, from the corner on
   int skip;      // slots of each phase before the first one that is staged
@@ -78,11 +95,11 @@ struct Placement {
 
 // A tensor that is staged.
 struct Input {
-  const uint16_t* data;
+  const char* data;
   Window window;
   int64_t extent[3];
-  int64_t sample_stride, plane_stride;
-  int channels;  // in a group of the convolution
+  int64_t sample_stride, plane_stride;  // in bytes
+  int channels;                         // in a group of the convolution
 
   REPRO_HD bool has_plane(int64_t plane) const {
     return static_cast<uint64_t>(plane) < static_cast<uint64_t>(extent[0]);
@@ -101,14 +118,13 @@ struct Item {
   int group, row, column;
 };
 
-template <Load kLoad>
-REPRO_HD Item item_at(const Window& window, int index, int skip) {
-  constexpr int kColumns = columns_per_item(kLoad);
+REPRO_HD Item item_at(const Window& window, Load load, int item_groups, int index, int skip) {
+  const int columns = columns_per_item(load);
   const int slow = window.inner.quotient(index), fast = index - slow * window.inner.value;
-  const int place = (kLoad == Load::kSlots ? slow : fast) + (skip << window.phase_bits) / kColumns;
+  const int place = (load == Load::kSlots ? slow : fast) + ((skip << window.phase_bits) >> (columns - 1));
   const int row = window.row_items.quotient(place);
-  return {kLoad == Load::kSlots ? 2 * fast : slow, row,
-          (place - row * static_cast<int>(window.row_items.value)) * kColumns};
+  return {load == Load::kSlots ? item_groups * fast : slow, row,
+          (place - row * static_cast<int>(window.row_items.value)) * columns};
 }
 
 template <class T>
@@ -121,7 +137,7 @@ REPRO_HD T read_only(const void* address) {
 }
 
 // The rest of the line holds channels for the next stages, so L2 fetches it too.
-REPRO_HD void read_slot(uint32_t* to, const uint16_t* address) {
+REPRO_HD void read_slot(uint32_t* to, const char* address) {
 #ifdef __CUDA_ARCH__
   asm("ld.global.nc.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
       : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -145,51 +161,97 @@ REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
   return slot;
 }
 
+// The words `first`, `first + every`, ... as TF32, or else as they are.
+template <Format kFormat>
+REPRO_HD Slot slot_from(const uint32_t (&words)[8], int first, int every) {
+  Slot slot;
+  REPRO_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t word = words[first + i * every];
+    slot.word[i] = kFormat == Format::kTf32 ? round_to_tf32(word) : word;
+  }
+  return slot;
+}
+
+// Writes each piece of 8 float32 values as a slot.
+template <int kPieces>
+REPRO_HD void write_pieces(const uint32_t (&words)[8], Slot* to, int64_t step) {
+  uint32_t cut[4][kPieces];
+  REPRO_UNROLL
+  for (int i = 0; i < 4; ++i)
+    cut_into_pieces(bit_cast<float>(words[2 * i]), bit_cast<float>(words[2 * i + 1]), cut[i]);
+  REPRO_UNROLL
+  for (int piece = 0; piece < kPieces; ++piece)
+    to[piece * step] = {{cut[0][piece], cut[1][piece], cut[2][piece], cut[3][piece]}};
+}
+
+// A group's channels, one at a time. In TF32 each takes two words, for its two columns.
+template <Format kFormat, Load kLoad>
+REPRO_HD void read_channels(uint32_t (&words)[8], const char* from, int64_t stride, bool exists,
+                            int channels) {
+  struct alignas(8) Two {
+    uint32_t first, second;
+  };
+  REPRO_UNROLL
+  for (int c = 0; c < group_channels(kFormat); ++c, from += stride) {
+    if (!exists || (kLoad != Load::kPairs && c >= channels)) continue;
+    if constexpr (kFormat == Format::kTf32 && kLoad != Load::kScalars) {
+      const Two two = bit_cast<Two>(read_only<unsigned long long>(from));
+      words[2 * c] = two.first, words[2 * c + 1] = two.second;
+    } else if constexpr (kFormat == Format::k16Bit && kLoad == Load::kScalars) {
+      words[c] = read_only<uint16_t>(from);
+    } else {
+      words[c * 8 / group_channels(kFormat)] = read_only<uint32_t>(from);
+    }
+  }
+}
+
 // Items of one thread that are in flight together, given room for `words` registers of data.
 REPRO_HD constexpr int batch_items(int words) { return words / 8; }
 
-template <Load kLoad, int kWords, class Ready>
+template <Format kFormat, Load kLoad, int kWords, int kThreads, class Ready>
 REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
-  constexpr int kBatch = batch_items(kWords);
+  constexpr int kBatch = batch_items(kWords), kGroup = group_channels(kFormat), kPieces = pieces_of(kFormat);
   const int next_column = window.slot(0, 0, 1);
   // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
-  const bool swapped = columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
-  for (int first = 0; first < window.items; first += kBatch * kWarpgroup) {
+  const bool swapped =
+      kFormat == Format::k16Bit && columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
+  for (int first = 0; first < window.items; first += kBatch * kThreads) {
     uint32_t words[kBatch][8] = {};
     int targets[kBatch] = {};
     REPRO_UNROLL
     for (int b = 0; b < kBatch; ++b) {
-      const int index = first + b * kWarpgroup + thread;
+      const int index = first + b * kThreads + thread;
       if (index >= window.items) break;
-      const Item item = item_at<kLoad>(window, index, at.skip);
+      const Item item = item_at(window, kLoad, groups_per_item(kFormat), index, at.skip);
       targets[b] = window.slot(item.group, item.row, item.column) - at.skip;
-      const int channels = at.channels - 8 * item.group;
+      const int channels = at.channels - kGroup * item.group;
       const bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
-      const int64_t channel_stride = kLoad == Load::kSlots ? 1 : window.channel_stride;
-      const uint16_t* from = at.origin + 8 * item.group * channel_stride +
-                             (item.row * window.row_stride + item.column * window.column_stride);
+      const int64_t channel_stride = kLoad == Load::kSlots ? element_bytes(kFormat) : window.channel_stride;
+      const char* from = at.origin + kGroup * item.group * channel_stride +
+                         (item.row * window.row_stride + item.column * window.column_stride);
       if constexpr (kLoad == Load::kSlots) {
         if (exists) read_slot(words[b], from);
-        if (exists & (channels > 8) & (item.group + 1 < window.groups)) read_slot(words[b] + 4, from + 8);
+        if (exists & (kPieces > 1 || (channels > kGroup) & (item.group + 1 < window.groups)))
+          read_slot(words[b] + 4, from + 16);
         // With an odd number of groups the last item is one slot, which its sign tells.
-        if (item.group + 1 == window.groups) targets[b] = ~targets[b];
+        if (kPieces == 1 && item.group + 1 == window.groups) targets[b] = ~targets[b];
       } else {
-        REPRO_UNROLL
-        for (int c = 0; c < 8; ++c, from += channel_stride) {
-          if (!exists || (kLoad != Load::kPairs && c >= channels)) continue;
-          words[b][c] = kLoad == Load::kScalars ? read_only<uint16_t>(from) : read_only<uint32_t>(from);
-        }
+        read_channels<kFormat, kLoad>(words[b], from, channel_stride, exists, channels);
       }
     }
     if (first == 0) ready();
     REPRO_UNROLL
     for (int b = 0; b < kBatch; ++b) {
-      if (first + b * kWarpgroup + thread >= window.items) break;
-      if constexpr (kLoad == Load::kSlots) {
-        slots[targets[b] < 0 ? ~targets[b] : targets[b]] = {
-            {words[b][0], words[b][1], words[b][2], words[b][3]}};
-        if (targets[b] >= 0)
-          slots[targets[b] + window.group_step] = {{words[b][4], words[b][5], words[b][6], words[b][7]}};
+      if (first + b * kThreads + thread >= window.items) break;
+      if constexpr (kPieces > 1) {
+        write_pieces<kPieces>(words[b], slots + targets[b], window.piece_step);
+      } else if constexpr (kLoad == Load::kSlots) {
+        slots[targets[b] < 0 ? ~targets[b] : targets[b]] = slot_from<kFormat>(words[b], 0, 1);
+        if (targets[b] >= 0) slots[targets[b] + window.group_step] = slot_from<kFormat>(words[b], 4, 1);
+      } else if constexpr (kFormat == Format::kTf32) {
+        slots[targets[b]] = slot_from<kFormat>(words[b], 0, 2);
+        if (kLoad != Load::kScalars) slots[targets[b] + next_column] = slot_from<kFormat>(words[b], 1, 2);
       } else {
         slots[targets[b] + (swapped ? next_column : 0)] = halves(words[b], swapped);
         if (kLoad != Load::kScalars)
@@ -199,21 +261,20 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
   }
 }
 
-// One thread's share of a warpgroup's copy. It calls ready() once, when its first loads are in flight and
-// before it writes a slot.
-template <int kWords, class Ready>
+// One thread's share of the copy that kThreads make together. It calls ready() once, when its first loads are
+// in flight and before it writes a slot.
+template <Format kFormat, int kWords, int kThreads = kWarpgroup, class Ready>
 REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
   keep_in_place(thread);
-  switch (window.load) {
-    case Load::kPairs:
-      return stage_as<Load::kPairs, kWords>(window, at, thread, slots, ready);
-    case Load::kSlots:
-      return stage_as<Load::kSlots, kWords>(window, at, thread, slots, ready);
-    case Load::kRaggedPairs:
-      return stage_as<Load::kRaggedPairs, kWords>(window, at, thread, slots, ready);
-    default:
-      return stage_as<Load::kScalars, kWords>(window, at, thread, slots, ready);
+  if constexpr (pieces_of(kFormat) == 1) {
+    if (window.load == Load::kPairs)
+      return stage_as<kFormat, Load::kPairs, kWords, kThreads>(window, at, thread, slots, ready);
+    if (window.load == Load::kRaggedPairs)
+      return stage_as<kFormat, Load::kRaggedPairs, kWords, kThreads>(window, at, thread, slots, ready);
   }
+  if (window.load == Load::kSlots)
+    return stage_as<kFormat, Load::kSlots, kWords, kThreads>(window, at, thread, slots, ready);
+  stage_as<kFormat, Load::kScalars, kWords, kThreads>(window, at, thread, slots, ready);
 }
 
 }  // namespace repro::halo

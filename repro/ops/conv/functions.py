@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repro.ops.conv.operation import compute, new_result, prepared, task_of
+from repro.ops.conv.operation import compute, new_result, prepared, prepared_by_auto, task_of
 from repro.ops.conv.shapes import conv_args
 from repro.records import ConvArgs, Op
+from repro.runtime import native
 from repro.runtime.arguments import check_alike, check_tensors, integer, per_dimension
 from repro.runtime.library import autocast, define, is_plain, needs_grad
 from repro.runtime.operation import Task
-from repro.runtime.plan import execute, plan_for
+from repro.runtime.plan import all_to_torch, execute, plan_for
 from repro.runtime.settings import check_backend
 
 Ints = int | Sequence[int]
@@ -217,11 +218,17 @@ def _convolve(call: Arguments, backend: str) -> Tensor:
     tensors, same, output = call[:3], any(call.behind), None
     if not same and is_plain(*tensors):
         task = task_of(Op.CONV, *tensors, _shared_args(*call.args))
-        plan = plan_for(task)
-        if backend == "native" and (run := prepared(task, plan)):
-            output = run(*tensors)
-        elif not needs_grad(*tensors) or (backend == "auto" and plan.all_to_torch):
+        plan = plan_for(task, tune=backend == "auto")
+        if backend == "native":
+            output = made.run(*tensors) if (made := prepared(task, plan)) else None
+        elif not needs_grad(*tensors):
             output = execute(task, backend, plan)
+        elif backend == "auto":
+            plans = plan.with_gradients((call.input.requires_grad, call.weight.requires_grad))
+            if all_to_torch(plans):
+                output = execute(task, backend, plan)
+            elif not native.refusal(plan.device) and (made := prepared_by_auto(task, plan, plans)):
+                output = made.run(*tensors)
     if output is None:
         output = _forward(*tensors, *call.args, same, backend)
     return output if call.batched else output.squeeze(0)
@@ -253,9 +260,9 @@ def _define(
         if same:
             return compute(task(*args), backend, same)
         result = execute(task(*args), backend)
-        wanted = new_result(task(*args), same) if backend in ("auto", "torch") else result
+        wanted = new_result(task(*args), same, "meta") if backend in ("auto", "torch") else result
         # A compiled graph relies on the layout that the fake kernel gave.
-        return result if result.stride() == wanted.stride() else wanted.copy_(result)
+        return result if result.stride() == wanted.stride() else new_result(task(*args), same).copy_(result)
 
     options = (
         "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, "

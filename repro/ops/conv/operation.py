@@ -15,14 +15,18 @@ from repro.ops.conv.axes import SplitConv
 from repro.records import Args, Call, ConvArgs, Flags, Op, TensorSpec
 from repro.records.calls import FLOATS
 from repro.records.sketch import Sketch
-from repro.runtime import native
+from repro.runtime import native, tuning
 from repro.runtime.arguments import check_alike
 from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Description, Fit, Task, register
+from repro.runtime.operation import Description, Fit, Target, Task, register
 from repro.runtime.plan import Plan
-from repro.system.loaded import Stack
 
-PASSES = {Op.CONV: 0, Op.CONV_GRAD_INPUT: 1, Op.CONV_GRAD_WEIGHT: 2}  # as the kernels number them
+PASSES: dict[str, int] = {
+    Op.CONV: 0,
+    Op.CONV_GRAD_INPUT: 1,
+    Op.CONV_GRAD_WEIGHT: 2,
+}  # as the kernels number them
+_GENERAL, _BY_TORCH = -1, -2  # as choices: the kernel that takes any call, and torch's
 _COMPUTED = {Op.CONV_GRAD_INPUT.value: "input", Op.CONV_GRAD_WEIGHT.value: "weight"}
 
 
@@ -34,7 +38,7 @@ def task_of(
 
 class Convolution(SumOfProducts):
     family = "conv"
-    names = tuple(op.value for op in PASSES)
+    names = tuple(Op(op).value for op in PASSES)
     overloads = (
         "aten::convolution",
         "aten::convolution_backward",
@@ -47,7 +51,7 @@ class Convolution(SumOfProducts):
     share = 8.0
 
     contraction = staticmethod(reference.contraction)  # type: ignore[assignment]
-    split_is_faster = staticmethod(speed.split_is_faster)  # type: ignore[assignment]
+    faster_on = staticmethod(speed.kind_that_wins)  # type: ignore[assignment]
     draw = staticmethod(sketches.draw_sketch)  # type: ignore[assignment]
     build = staticmethod(sketches.build)  # type: ignore[assignment]
 
@@ -97,21 +101,20 @@ class Convolution(SumOfProducts):
         )
         return (args.input, args.weight, args.bias, conv.stride, conv.padding, *last), {}
 
-    def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:
-        assert call.weight is not None and call.conv is not None
+    def fit(self, call: Call, flags: Flags, target: Target | None) -> Fit:
         if call.dtype not in FLOATS or 0 in (call.input.numel, math.prod(call.output_shape)):
             return Fit(refusal="it is empty, or not in float16, bfloat16, float32 or float64")
-        if tier is None:
+        if target is None:
             return Fit("general", "only the kernel for the CPU runs there")
-        dense = TensorSpec.channels_last if shapes.runs_channels_last(call) else TensorSpec.dense
-        specs = call.args.but(**{_COMPUTED.get(call.op, "grad_output"): dense(call.result_shape, call.dtype)})
-        input, w, output = (native.meta_tensor(specs[name]) for name in ("input", "weight", "grad_output"))
-        bias = native.meta_tensor(call.bias) if call.bias and call.op is Op.CONV else None
-        arguments = *_kernel_arguments(call.op, input, w, output, bias, call.conv), flags.conv_tf32, tier
-        return Fit(native.load().conv_kernel(*arguments)[0], native.load().conv_refusal(*arguments))
+        found = planner(call, flags, target)
+        kernel, _, refusal = found.plan(0)
+        return Fit(kernel, refusal, tuple(found.choices(tuning.PLANS)))
 
-    def faster_on(self, call: Call, stack: Stack) -> str | None:
-        return next((kind for kind, matches in speed.KINDS.items() if matches(call, stack)), None)
+    def is_worth_timing(self, call: Call, flags: Flags) -> bool:
+        """cuDNN's slow calls start at small sizes, above all for groups and for float32."""
+        assert call.conv is not None
+        slowness = 8 if call.conv.groups > 1 or call.dtype == "float32" else 1
+        return slowness * max(shapes.largest_conv_bytes(call), call.work // 512) >= native.SMALL_BYTES // 2
 
     def gradient_calls(self, call: Call) -> Sequence[Call]:
         if call.op is not Op.CONV:
@@ -132,8 +135,10 @@ class Convolution(SumOfProducts):
         return compute(task, "split")
 
     def native(self, task: Task, plan: Plan) -> Any:
-        if task.name == Op.CONV and (run := prepared(task, plan)):
-            return run(task.args.input.detach(), task.args.weight.detach(), _detached(task.args.bias))
+        args = task.args
+        if made := prepared(task, plan, (_choice(plan),) * 3):
+            other = args.bias if task.name == Op.CONV else args.grad_output
+            return made.compute(PASSES[plan.call.op], args.input, args.weight, other)
         return compute(task, "native", plan=plan)
 
     def size_names(self, sketch: Sketch) -> Sequence[str]:
@@ -163,24 +168,41 @@ class Convolution(SumOfProducts):
         return call.work * (max(8 / c, 1) * max(16 / k, 1) if gpu and call.conv.groups == 1 else 1)
 
 
-def _detached(x: Tensor | None) -> Tensor | None:
-    return x if x is None else x.detach()
+def _choice(plan: Plan | None) -> int:
+    return 0 if plan is None else _GENERAL if plan.backend == "general" else plan.choice
 
 
-def prepared(task: Task, plan: Plan) -> Any:
-    """The whole native call, with its gradients, as a C++ function of the three tensors.
+def planner(call: Call, flags: Flags, target: Target) -> Any:
+    """The native planner's view of a described call."""
+    assert call.conv is not None
+    dense = TensorSpec.channels_last if shapes.runs_channels_last(call) else TensorSpec.dense
+    specs = call.args.but(**{_COMPUTED.get(call.op, "grad_output"): dense(call.result_shape, call.dtype)})
+    input, w, output = (native.meta_tensor(specs[name]) for name in ("input", "weight", "grad_output"))
+    bias = native.meta_tensor(call.bias) if call.bias and call.op is Op.CONV else None
+    return native.load().ConvPlanner(
+        *_kernel_arguments(call.op, input, w, output, bias, call.conv), flags.conv_tf32, *target
+    )
 
-    None for a rare kind.
-    """
-    if "run" not in plan.prepared:
+
+def prepared(task: Task, plan: Plan, choices: tuple[int, ...] = (0, 0, 0), automatic: bool = False) -> Any:
+    """The call and its gradients as a C++ object, with a choice for each. None for a rare kind."""
+    if (key := (choices, automatic)) not in plan.prepared:
         x, w, conv = task.args.input, task.args.weight, task.args.conv
         native.require(x, "convolution")
         last = shapes.result_format(x, w, conv) is not torch.contiguous_format
         shape, settings = plan.call.output_shape, native.settings(x, "conv", plan)
         usual = x.numel() and math.prod(shape) and not (last and x.dim() == 3)
-        made = usual and native.load().Convolution(*shapes.aten_arguments(conv), shape, last, *settings)
-        plan.prepared["run"] = made.run if made else None
-    return plan.prepared["run"]
+        arguments = *shapes.aten_arguments(conv), shape, last, *settings, *key
+        plan.prepared[key] = native.load().Convolution(*arguments) if usual else None
+    return plan.prepared[key]
+
+
+def prepared_by_auto(task: Task, plan: Plan, plans: Sequence[Plan | None]) -> Any:
+    """The same, once the plans of all three are settled. A gradient that is not needed has None."""
+    if any(each and (each.provisional or each.backend == "split") for each in plans):
+        return None
+    choices = tuple([each.choice if each and each.backend == "native" else _BY_TORCH for each in plans])
+    return prepared(task, plan, choices, True)
 
 
 def compute(task: Task, backend: str, same: bool = False, plan: Plan | None = None) -> Tensor:
@@ -199,11 +221,13 @@ def compute(task: Task, backend: str, same: bool = False, plan: Plan | None = No
     else:
         stored = input.resolve_neg(), weight.resolve_neg(), output.resolve_neg()
         arguments = _kernel_arguments(task.name, *stored, args.bias, conv)
-        native.operator("conv", input.device)(*arguments, *native.settings(input, "conv", plan))
+        native.operator("conv", input.device)(
+            *arguments, *native.settings(input, "conv", plan), _choice(plan)
+        )
     return result
 
 
-def new_result(task: Task, same: bool) -> Tensor:
+def new_result(task: Task, same: bool, device: str | None = None) -> Tensor:
     """In the layout that torch gives it. A forward call is checked too."""
     x, w, conv = (
         task.args.input,
@@ -215,7 +239,9 @@ def new_result(task: Task, same: bool) -> Tensor:
         shape = (*shape[:2], *x.shape[2:]) if same else shape
     else:
         shape = task.args[_COMPUTED[task.name]].shape
-    return shapes.empty(x, shape, shapes.result_format(x, w, conv))
+    return shapes.empty(
+        x.new_empty(0, device=device) if device else x, shape, shapes.result_format(x, w, conv)
+    )
 
 
 def _kernel_arguments(

@@ -55,11 +55,14 @@ def _multiply(tensors: Operands, backend: str) -> Tensor:
     if is_plain(*tensors):
         a = tensors[0]
         if backend == "native" and a.dtype in native.DTYPES:
-            result = native.load(a.device).simple_product(*tensors, *native.settings(a, "matmul"))
+            result = native.load(a.device).simple_product(*tensors, *native.settings(a, "matmul")[:2])
             if result is not None:
                 return result  # type: ignore[no-any-return]
-        plan = plan_for(task := task_of(*tensors))
-        if not needs_grad(*tensors) or (backend == "auto" and plan.all_to_torch):
+        plan = plan_for(task := task_of(*tensors), tune=backend == "auto")
+        # The gradients have the product's own sizes, so they are timed only where ours wins that.
+        if not needs_grad(*tensors) or (
+            backend == "auto" and all(each and each.backend == "torch" for each in plan.with_gradients())
+        ):
             return execute(task, backend, plan)  # type: ignore[no-any-return]
     return _product(*tensors, backend)  # type: ignore[no-any-return]
 

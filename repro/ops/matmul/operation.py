@@ -16,7 +16,7 @@ from repro.records.calls import FLOATS, HALF
 from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, SIZES, Sketch
 from repro.runtime import native, overlap, signature
 from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Declined, Description, Draw, Fit, Task, register
+from repro.runtime.operation import Declined, Description, Draw, Fit, Target, Task, register
 from repro.runtime.plan import Plan
 from repro.runtime.split import Axes, Box, Kernel, Tile, split
 from repro.system.loaded import Stack
@@ -78,34 +78,35 @@ class Matmul(SumOfProducts):
     def contraction(self, task: Task) -> reference.Product:
         return reference.Product(task.args)
 
-    def fit(self, call: Call, flags: Flags, tier: int | None) -> Fit:
+    def fit(self, call: Call, flags: Flags, target: Target | None) -> Fit:
         assert call.weight is not None
         if call.dtype not in FLOATS or 0 in (call.input.numel, math.prod(call.output_shape)):
             return Fit(refusal="it is empty, or not in float16, bfloat16, float32 or float64")
         if _is_scaled(call.args):
             return Fit(refusal="the native GEMM has no alpha, beta, activation or sum over the batch")
-        if tier is None:
+        if target is None:
             return Fit("general", "only the kernel for the CPU runs there")
         a, b = native.meta_tensor(call.input), native.meta_tensor(call.weight)
         bias = None if call.bias is None else native.meta_tensor(call.bias)
         (a, b, out, bias), _ = gemm.operands(*_matrices(a, b, bias, a.new_empty(call.output_shape)))
-        arguments = a, b, bias, out, flags.matmul_tf32, tier
-        return Fit(native.load().gemm_kernel(*arguments)[0], native.load().gemm_refusal(*arguments))
+        kernel, _, refusal = native.load().gemm_plan(a, b, bias, out, flags.matmul_tf32, target.tier)
+        return Fit(kernel, refusal, () if refusal else (0,))
 
-    def faster_on(self, call: Call, stack: Stack) -> str | None:
-        assert call.weight is not None
+    def faster_on(self, call: Call, stack: Stack, flags: Flags) -> str | None:
         _, m, n, k, _ = shapes.as_gemm(call)
-        steps = [*shapes.matrix_strides(call.input), *shapes.matrix_strides(call.weight), n]
-        unaligned = any(step > 1 and step % 8 for step in steps)
-        if (
-            native.on_hopper(stack)
-            and call.dtype in HALF
-            and unaligned
-            and min(m, n, k) >= 256
-            and m * n * k >= 2**32
-        ):
-            return "a large matmul whose rows are not 16-byte aligned"
-        return None
+        if not native.on_hopper(stack) or min(m, n, k) < 256 or m * n * k < 2**32:
+            return None
+        if _is_full_float32(call, flags):
+            return "a large float32 matmul with TF32 off" if min(m, n) >= 1024 else None
+        return (
+            "a large matmul whose rows are not 16-byte aligned"
+            if call.dtype in HALF and _is_unaligned(call)
+            else None
+        )
+
+    def is_worth_timing(self, call: Call, flags: Flags) -> bool:
+        """On all others cuBLAS is at the tensor cores' limit."""
+        return call.work >= 2**30 and (_is_full_float32(call, flags) or _is_unaligned(call))
 
     def gradient_calls(self, call: Call) -> Sequence[Call]:
         count, m, n, k, batched = shapes.as_gemm(call)
@@ -128,7 +129,7 @@ class Matmul(SumOfProducts):
         native.require(task.args.input, "matmul")
         if _is_scaled(task.args):
             raise Declined("the native GEMM has no alpha, beta, activation or sum over the batch")
-        settings = native.settings(task.args.input, "matmul", plan)
+        settings = native.settings(task.args.input, "matmul", plan)[:2]
         return _deliver(task.args, lambda a, b, bias, out: gemm.multiply(a, b, bias, out, settings))
 
     def function_of(self, call: Call) -> tuple[str, str]:
@@ -172,6 +173,16 @@ class Matmul(SumOfProducts):
     def growing(self, sketch: Sketch, measure: str) -> Sequence[int]:
         fixed = len(sketch.sizes) - {"input": 1, "output": 2, "right operand": 3}[measure]
         return [axis for axis in range(len(sketch.sizes)) if axis != fixed]
+
+
+def _is_full_float32(call: Call, flags: Flags) -> bool:
+    return call.dtype == "float32" and not flags.matmul_tf32
+
+
+def _is_unaligned(call: Call) -> bool:
+    assert call.weight is not None
+    steps = [*shapes.matrix_strides(call.input), *shapes.matrix_strides(call.weight), shapes.as_gemm(call).n]
+    return any(step > 1 and step * call.input.itemsize % 16 for step in steps)
 
 
 def _is_scaled(args: Args) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.ops.lines import NativeLayerNorm
 from repro.ops.norm import formulas
 from repro.ops.norm.native import NativeNorm
 from repro.records import Args, Call, Flags, TensorSpec
@@ -51,7 +52,7 @@ def _statistics_dtype(sketch: Sketch, gpu: bool) -> str:
     return "float32" if gpu and sketch.dtype in HALF else sketch.dtype
 
 
-class LayerNorm(_Norm):
+class LayerNorm(NativeLayerNorm, _Norm):
     operators = tuple(
         f"aten::{name}{form}"
         for name in ("native_layer_norm", "_fused_rms_norm")

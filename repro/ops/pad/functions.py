@@ -15,7 +15,7 @@ from repro.runtime import native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.library import define, is_plain, needs_grad
 from repro.runtime.operation import Task
-from repro.runtime.plan import execute, plan_for
+from repro.runtime.plan import all_to_torch, execute, plan_for
 from repro.runtime.settings import check_backend
 
 _AUTOCAST = bandwidth.autocast_devices(
@@ -50,7 +50,7 @@ def pad(
     (input,) = bandwidth.autocast_to_float32(_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)], input)
     args = input, pads, mode, float(value or 0)
     if is_plain(input):
-        if backend == "auto" and plan_for(_task(*args)).all_to_torch:
+        if backend == "auto" and all_to_torch(plan_for(_task(*args)).with_gradients()):
             return bandwidth.call_torch(F.pad, input, pads, mode, value)
         if not needs_grad(input):
             return _pad(*args, backend)

@@ -17,7 +17,7 @@ from repro.runtime import native
 from repro.runtime.arguments import check_tensors, per_dimension
 from repro.runtime.library import define, is_plain, needs_grad
 from repro.runtime.operation import Task
-from repro.runtime.plan import execute, plan_for
+from repro.runtime.plan import all_to_torch, execute, plan_for
 from repro.runtime.settings import check_backend, overrides
 
 # torch's operator, by the mode, the number of spatial dimensions and whether it antialiases.
@@ -64,7 +64,7 @@ def interpolate(
     (input,) = bandwidth.autocast_to_float32(_AUTOCAST[name], input)
     args = input, name, list(input.shape[2:]), sizes, bool(align_corners), scales
     if is_plain(input):
-        if backend == "auto" and plan_for(_task(*args)).all_to_torch:
+        if backend == "auto" and all_to_torch(plan_for(_task(*args)).with_gradients()):
             return bandwidth.call_torch(F.interpolate, input, *given)
         if not needs_grad(input):
             return _resized(*args, backend)

@@ -56,9 +56,11 @@ def slabs(
             if name in args:
                 slab[name] = [length(piece) for piece in pieces]
         shape, starts = [length(piece) for piece in inputs[lead:]], [piece.start for piece in inputs[lead:]]
-        if "indices" in args:
-            slab["indices"] = _reindexed(slab.indices, whole, shape, [-start for start in starts])
         made, wanted = inputs if backward else outputs, place(extents, labels[not backward], box)
+        if "indices" in args:
+            slab["indices"] = _reindexed(
+                slab.indices, whole, shape, [-start for start in starts], made != wanted
+            )
         parts = list(run(slab, kernel, made == wanted))
         if made != wanted:
             crop = [slice(b.start - a.start, b.stop - a.start) for a, b in zip(made, wanted, strict=True)]
@@ -66,7 +68,7 @@ def slabs(
         if shape[1:] == whole[1:]:  # the usual cut, in one pass over the indices
             shift = starts[0] * math.prod(whole[1:])
             return [parts[0], *(x.add_(shift) if shift else x for x in parts[1:])]
-        return [parts[0], *(_reindexed(indices, shape, whole, starts) for indices in parts[1:])]
+        return [parts[0], *(_reindexed(indices, shape, whole, starts, False) for indices in parts[1:])]
 
     def elements(tile: Tile) -> list[float]:
         box: Box = {dim: slice(at := (extents[dim] - tile[dim]) // 2, at + tile[dim]) for dim in dims}
@@ -78,12 +80,15 @@ def slabs(
     return Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype)
 
 
-def _reindexed(indices: Tensor, old: Sequence[int], new: Sequence[int], shifts: Sequence[int]) -> Tensor:
+def _reindexed(
+    indices: Tensor, old: Sequence[int], new: Sequence[int], shifts: Sequence[int], has_halo: bool
+) -> Tensor:
     """From flat indices in one shape to those in another. One that falls outside moves to the halo's edge."""
     if old == new:
         return indices
     if old[1:] == new[1:]:
-        return (indices + shifts[0] * math.prod(new[1:])).clamp_(0, math.prod(new) - 1)
+        moved = indices + shifts[0] * math.prod(new[1:])
+        return moved.clamp_(0, math.prod(new) - 1) if has_halo else moved
     moved = torch.zeros_like(indices)
     for dim, shift in enumerate(shifts):
         along = (indices // math.prod(old[dim + 1 :])).remainder_(old[dim]).add_(shift)

@@ -1,0 +1,238 @@
+// The three passes of a depthwise convolution. Tiling: see walk.h.
+// Bound: instructions, about three for each multiply-add; with few taps, memory.
+#pragma once
+
+#include "conv/depthwise/walk.h"
+#include "conv/params.h"
+
+namespace repro::depthwise {
+
+// Both directions between the weight and float32 values in the workspace, which are [part][taps][result
+// channel] if channels lie side by side, else [part][result channel][taps]. The taps count the group's source
+// channels too.
+template <class T>
+struct Weights {
+  static constexpr const char* kName = "a depthwise convolution's weights";
+  static constexpr int kResident = 4;
+
+  View w;
+  float* values;
+  int count, parts;  // with no parts, the weight is read
+  int channel_stride, tap_stride;
+  bool transposed;  // the result's channels are those of x
+  IndexDivisor sizes[4], group_filters;
+
+  REPRO_HD void operator()(const Block& block) const {
+    block.threads([&](int thread) {
+      uint32_t index = static_cast<uint32_t>(block.index) * kBlockThreads + thread;
+      if (index >= static_cast<uint32_t>(count)) return;
+      int tap = 0, taps = 1;
+      T* element = static_cast<T*>(w.data);
+      REPRO_UNROLL
+      for (int d = 3; d > 0; --d) {
+        const int at = sizes[d].peel(index);
+        element += at * w.stride[d + 1], tap += at * taps, taps *= sizes[d].value;
+      }
+      const int channel = sizes[0].peel(index), filter = index;
+      element += channel * w.stride[1] + filter * w.stride[0];
+      const int within = group_filters.peel(index);
+      float* value = values + (transposed ? (index * sizes[0].value + channel) * channel_stride +
+                                                (within * taps + tap) * tap_stride
+                                          : filter * channel_stride + (channel * taps + tap) * tap_stride);
+      if (!parts) return void(*value = widen(*element));
+      float sum = 0;
+      for (int part = 0; part < parts; ++part) sum += value[int64_t{part} * count];
+      *element = round_to<T>(sum);
+    });
+  }
+};
+
+struct Tensors {
+  const char* source;
+  char* result;  // which a weight gradient reads
+  const void* bias;
+  float* weights;
+  int channel_stride, source_channel_stride;  // of `weights`
+};
+
+// A forward pass or an input gradient.
+template <class T, int kTaps, int kStride>
+struct Correlate {
+  static constexpr const char* kName = "a depthwise convolution";
+  static constexpr int kResident = 4, kLoads = Shape{kTaps, kStride}.loads();
+
+  Walk walk;
+  Tensors tensors;
+  uint32_t threads;
+
+  REPRO_HD void operator()(const Block& block) const {
+    block.threads([&](int thread) {
+      uint32_t index = static_cast<uint32_t>(block.index) * kBlockThreads + thread;
+      if (index >= threads) return;
+      const int lane = walk.lanes.peel(index);
+      Place at = walk.place(index);
+      const int channel = walk.lane_tiles.peel(at.rest) * walk.lanes.value + lane,
+                results = walk.results_from(at.result[2]);
+      if (channel >= walk.result_channels || results == 0) return;
+
+      float sums[kRun];
+      const float bias = tensors.bias ? widen(static_cast<const T*>(tensors.bias)[channel]) : 0;
+      REPRO_UNROLL
+      for (float& sum : sums) sum = bias;
+      const Axis& axis = walk.axes[2];
+      const Reach inner = walk.axes[0].reach(at.result[0]), outer = walk.axes[1].reach(at.result[1]);
+      REPRO_NO_UNROLL
+      for (Reach run = axis.reach(at.result[2]); run.count > 0;
+           run = {run.source + kTaps * axis.source_step, run.tap + kTaps * axis.tap_step,
+                  run.count - kTaps}) {
+        const char* source =
+            tensors.source + walk.source_offset(at.rest, channel) + run.source * axis.source_stride;
+        const int weight = channel * tensors.channel_stride + run.tap * axis.weight_stride;
+        const uint32_t inside = walk.inside<kLoads>(run.source);
+        if (inside == (1 << kLoads) - 1 && run.count >= kTaps) {
+          add_taps(sums, source, weight, inner, outer, ~0u, kTaps);
+        } else {
+          add_taps(sums, source, weight, inner, outer, inside, run.count);
+        }
+      }
+      char* to = tensors.result + walk.result_offset(at, at.rest, channel);
+      REPRO_UNROLL
+      for (int j = 0; j < kRun; ++j) {
+        if (j < results) *reinterpret_cast<T*>(to + int64_t{walk.result_bytes} * j) = round_to<T>(sums[j]);
+      }
+    });
+  }
+
+ private:
+  // All source channels and all taps of the other two axes, with up to kTaps `taps` along the run.
+  REPRO_HD void add_taps(float (&sums)[kRun], const char* source, int weight, Reach inner, Reach outer,
+                         uint32_t inside, int taps) const {
+    const Axis &a = walk.axes[0], &b = walk.axes[1];
+    const int weight_step = walk.axes[2].tap_step * walk.axes[2].weight_stride * int{sizeof(float)};
+    REPRO_NO_UNROLL
+    for (int c = 0; c < walk.group_sources;
+         ++c, source += walk.source_strides[1], weight += tensors.source_channel_stride) {
+      REPRO_NO_UNROLL
+      for (Reach row = outer; row.count > 0;
+           row = {row.source + b.source_step, row.tap + b.tap_step, row.count - 1}) {
+        if (!b.holds(row.source)) continue;
+        const char* from = source + row.source * b.source_stride + inner.source * a.source_stride;
+        const float* first_weight =
+            tensors.weights + (weight + row.tap * b.weight_stride + inner.tap * a.weight_stride);
+        REPRO_NO_UNROLL
+        for (int left = inner.count, column = inner.source; left > 0; --left, column += a.source_step,
+                 from += a.source_step * a.source_stride, first_weight += a.tap_step * a.weight_stride) {
+          if (!a.holds(column)) continue;
+          const auto values = load_run<T, kLoads>(from, walk.load_bytes, inside);
+          const auto weights = load_run<float, kTaps>(reinterpret_cast<const char*>(first_weight),
+                                                      weight_step, (1 << lesser(taps, +kTaps)) - 1);
+          REPRO_UNROLL
+          for (int t = 0; t < kTaps; ++t) {
+            if (t > 0 && t >= taps) break;
+            REPRO_UNROLL
+            for (int j = 0; j < kRun; ++j) sums[j] += values[j * kStride + t] * weights[t];
+          }
+        }
+      }
+    }
+  }
+};
+
+// The taps of the other two axes whose sums a thread of the weight gradient keeps.
+REPRO_HD constexpr int other_taps(int run_taps) { return lesser(28 / run_taps, 9); }
+
+// A block takes one job: some taps of one source channel, for its lanes' result channels. It adds them up
+// over one part of the places.
+template <class T, int kTaps, int kStride>
+struct WeightGradient {
+  static constexpr const char* kName = "a depthwise convolution's weight gradient";
+  static constexpr int kResident = 3, kLoads = Shape{kTaps, kStride}.loads(), kOthers = other_taps(kTaps);
+  static constexpr int kPitch = kBlockThreads + 1, kSharedBytes = kOthers * kTaps * kPitch * sizeof(float);
+
+  Walk walk;
+  Tensors tensors;
+  IndexDivisor jobs[3], inner_taps;  // blocks of other taps, blocks of the run's taps, source channels
+  uint32_t places, part_places;
+  int part_stride;
+
+  REPRO_HD void operator()(const Block& block) const {
+    uint32_t part = static_cast<uint32_t>(block.index);
+    const int first_other = jobs[0].peel(part) * kOthers, first_tap = jobs[1].peel(part) * kTaps;
+    const int source_channel = jobs[2].peel(part),
+              first_channel = walk.lane_tiles.peel(part) * walk.lanes.value;
+    const int others = walk.axes[0].taps * walk.axes[1].taps - first_other;
+    const int lanes = walk.lanes.value, teams = walk.lanes.quotient(kBlockThreads);
+    float* shared = reinterpret_cast<float*>(block.shared);
+
+    block.threads_then_sync([&](int thread) {
+      uint32_t team = thread;
+      const int channel = first_channel + walk.lanes.peel(team);
+      if (static_cast<int>(team) >= teams || channel >= walk.result_channels) return;
+      float sums[kOthers][kTaps] = {};
+      REPRO_NO_UNROLL
+      for (uint32_t index = part * part_places + team; index < lesser((part + 1) * part_places, places);
+           index += teams) {
+        const Place at = walk.place(index);
+        const Axis& axis = walk.axes[2];
+        const int first = at.result[2] * axis.multiplier + axis.origin + first_tap * axis.source_step;
+        const char* source = tensors.source + walk.source_offset(at.rest, channel) +
+                             source_channel * walk.source_strides[1] + first * axis.source_stride;
+        const char* result = tensors.result + walk.result_offset(at, at.rest, channel);
+        const uint32_t inside = walk.inside<kLoads>(first);
+        const int results = walk.results_from(at.result[2]);
+        if (inside == (1 << kLoads) - 1 && results == kRun) {
+          add_run(sums, at, source, result, first_other, others, ~0u, kRun);
+        } else {
+          add_run(sums, at, source, result, first_other, others, inside, results);
+        }
+      }
+      REPRO_UNROLL
+      for (int i = 0; i < kOthers * kTaps; ++i) shared[i * kPitch + thread] = sums[i / kTaps][i % kTaps];
+    });
+
+    block.threads([&](int thread) {
+      REPRO_NO_UNROLL
+      for (int i = thread; i < kOthers * kTaps * lanes; i += kBlockThreads) {
+        uint32_t sum_index = i;
+        const int lane = walk.lanes.peel(sum_index), tap = first_tap + sum_index % kTaps;
+        uint32_t other = first_other + sum_index / kTaps;
+        if (static_cast<int>(other) - first_other >= others || tap >= walk.axes[2].taps ||
+            first_channel + lane >= walk.result_channels)
+          continue;
+        float sum = 0;
+        for (int team = 0; team < teams; ++team) sum += shared[sum_index * kPitch + team * lanes + lane];
+        const int inner = inner_taps.peel(other);
+        tensors.weights[int64_t{part} * part_stride + (first_channel + lane) * tensors.channel_stride +
+                        source_channel * tensors.source_channel_stride + inner * walk.axes[0].weight_stride +
+                        other * walk.axes[1].weight_stride + tap * walk.axes[2].weight_stride] = sum;
+      }
+    });
+  }
+
+ private:
+  REPRO_HD void add_run(float (&sums)[kOthers][kTaps], const Place& at, const char* source,
+                        const char* result, uint32_t other, int others, uint32_t inside, int results) const {
+    const Axis &a = walk.axes[0], &b = walk.axes[1];
+    const auto grads = load_run<T, kRun>(result, walk.result_bytes, (1 << results) - 1);
+    int inner = inner_taps.peel(other);
+    const int first_column = at.result[0] * a.multiplier + a.origin;
+    int row = at.result[1] * b.multiplier + b.origin + other * b.source_step;
+    REPRO_UNROLL
+    for (int i = 0; i < kOthers; ++i) {
+      const int column = first_column + inner * a.source_step;
+      if (i < others && a.holds(column) && b.holds(row)) {
+        const auto values = load_run<T, kLoads>(source + row * b.source_stride + column * a.source_stride,
+                                                walk.load_bytes, inside);
+        REPRO_UNROLL
+        for (int j = 0; j < kRun; ++j) {
+          REPRO_UNROLL
+          for (int t = 0; t < kTaps; ++t)
+            sums[i][t] = j < results ? sums[i][t] + values[j * kStride + t] * grads[j] : sums[i][t];
+        }
+      }
+      if (++inner == a.taps) inner = 0, row += b.source_step;
+    }
+  }
+};
+
+}  // namespace repro::depthwise

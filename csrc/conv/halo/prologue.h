@@ -1,0 +1,49 @@
+// Applies a call's Prologue to a window that has been staged. Each thread changes only the slots that it
+// wrote, so no barrier is needed. Padding stays zero.
+#pragma once
+
+#include "common/chunks.h"
+#include "conv/halo/window.h"
+#include "conv/params.h"
+
+namespace repro::halo {
+
+// `first` is the index of the window's first channel among those of all samples.
+template <class T>
+REPRO_HD void apply_prologue(const Prologue& prologue, const Window& window, const Placement& at,
+                             int64_t first, int thread, Slot* slots) {
+  const bool two_groups = window.load == Load::kSlots;
+  const int count = two_groups ? 2 : columns_per_item(window.load);
+  REPRO_NO_UNROLL
+  for (int index = thread; index < window.items; index += kWarpgroup) {
+    const Item item = item_at(window, window.load, 2, index, at.skip);
+    if (!at.rows.holds(item.row) || !at.columns.holds(item.column)) continue;
+    REPRO_NO_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const int group = item.group + (two_groups ? i : 0);
+      if (group == window.groups || 8 * group >= at.channels) break;
+      Chunk& slot = reinterpret_cast<Chunk&>(
+          slots[window.slot(group, item.row, item.column + (two_groups ? 0 : i)) - at.skip]);
+      Values<T> values = unpack<T>(Chunk(slot));
+      REPRO_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const Values<float> scale = unpack<float>(load_chunk(prologue.scale + first + 8 * group + 4 * half));
+        const Values<float> shift = unpack<float>(load_chunk(prologue.shift + first + 8 * group + 4 * half));
+        REPRO_UNROLL
+        for (int j = 0; j < 4; ++j) values[4 * half + j] = values[4 * half + j] * scale[j] + shift[j];
+      }
+      if (prologue.activation == Activation::kSilu) {
+        REPRO_UNROLL
+        for (int j = 0; j < 8; ++j) values[j] *= sigmoid(values[j]);
+      } else if (prologue.activation != Activation::kNone) {
+        const bool leaks = prologue.activation == Activation::kLeakyRelu;
+        REPRO_UNROLL
+        for (int j = 0; j < 8; ++j)
+          values[j] = values[j] < 0 ? (leaks ? values[j] * prologue.negative_slope : 0) : values[j];
+      }
+      slot = pack<T>(values);
+    }
+  }
+}
+
+}  // namespace repro::halo

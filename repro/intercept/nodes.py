@@ -1,0 +1,39 @@
+"""Reading and rewriting the nodes of Inductor's graphs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from repro.runtime.plan import stack_of
+
+aten = torch.ops.aten
+VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
+
+
+def value_of(node: Any) -> Any:
+    """Its fake tensor."""
+    return node.meta.get("val")
+
+
+def is_static_on_gpu(node: Any) -> bool:
+    x = value_of(node)
+    return isinstance(x, Tensor) and all(type(n) is int for n in x.shape) and stack_of(x.device).has_gpu
+
+
+def call_function(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
+    node, values = graph.call_function(operator, args), fx.node.map_arg(args, value_of)
+    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+        node.meta["val"] = operator(*values)
+    return node
+
+
+def erase_unused(node: fx.Node) -> None:
+    if not node.users and node.op == "call_function" and not node._erased and not node.is_impure():
+        sources = node.all_input_nodes
+        node.graph.erase_node(node)
+        for source in sources:
+            erase_unused(source)

@@ -1,0 +1,141 @@
+"""Times random convolutions on this GPU.
+
+python -m tools.survey tilings 160    # many tilings of each layer, for tools/fit_costs.py
+python -m tools.survey calls 300      # torch, "native" and "auto", for the prior in repro/ops/conv/speed.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import pkgutil
+import random
+import statistics
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+
+from repro import ops
+from repro.bench.measure import as_a_user_calls
+from repro.ops.conv.fused import Fused, at_once
+from repro.ops.conv.operation import CONVOLUTION
+from repro.ops.conv.shapes import runs_channels_last
+from repro.oracle.inputs import allocate
+from repro.records import Args, Call, Op
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan
+from repro.system import timing
+from repro.system.loaded import stack
+from tools import layers
+from tools.layers import Row
+
+GPU = torch.device("cuda")
+SHORTEST_MS = 0.1  # of torch's, in the survey of calls
+TILINGS = 20  # of each layer
+
+
+def operands(call: Call) -> Args:
+    return call.args.but(**{name: allocate(spec, GPU).normal_() for name, spec in call.tensors()})
+
+
+def _launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[], object]:
+    if not prologue:
+        plan = Plan("native", None, "", choice=choice, call=call)
+        return functools.partial(CONVOLUTION.native, Task(call.op, args), plan)
+    conv, affine = args.conv, torch.rand(2, *call.input.shape[:2], device=GPU)
+    pads = [amount for amount in conv.padding[::-1] for _ in range(2)]
+    whole = Fused(
+        args.input,
+        args.weight,
+        None,
+        affine,
+        "silu",
+        0.0,
+        conv.stride,
+        pads,
+        conv.dilation,
+        runs_channels_last(call),
+    )
+    return functools.partial(at_once, whole, choice)
+
+
+def tilings(rng: random.Random) -> Iterator[list[Row]]:
+    """An input gradient is the same kernel as a forward pass. One layer in six is timed as on an RTX card."""
+    while True:
+        row = layers.draw(rng, depthwise=0)
+        row["op"] = Op.CONV.value if row["op"] == Op.CONV_GRAD_INPUT else row["op"]
+        row |= rng.choice([{"tier": 2, "shared_bytes": 0}] * 5 + [{"tier": 1, "shared_bytes": 99 * 1024}])
+        row["prologue"] = int(row["op"] == Op.CONV and rng.random() < 0.15)
+        call, found = layers.call_of(row), layers.planner_of(row)
+        kernel = ("stencil" if call.op is Op.CONV else "gradient") + (
+            "_sm90" if row["tier"] == 2 else "_sm80"
+        )
+        choices = [choice for choice in found.choices(64) if found.plan(choice)[0] == kernel]
+        if row["transposed"] or not choices:
+            continue
+        best, others = choices[: TILINGS // 2], choices[TILINGS // 2 :]
+        args, rows = operands(call), []
+        with layers.flags_of(row).applied(), ops.override(tier=row["tier"], shared_bytes=row["shared_bytes"]):
+            for choice in best + rng.sample(others, min(TILINGS // 2, len(others))):
+                run = _launch(call, args, row["prologue"], choice)
+                run()
+                ms = min(timing.sample(run, GPU) for _ in range(2))
+                rows.append(row | {"tiling": found.tiling(choice), "ms": round(ms, 4)})
+        yield rows
+
+
+def calls(rng: random.Random) -> Iterator[list[Row]]:
+    """As a user makes them, and so a gradient through autograd."""
+    while True:
+        row = layers.draw(rng)
+        call, flags = layers.call_of(row), layers.flags_of(row)
+        args, ours = operands(call), getattr(ops, call.function)
+        ways = {"torch": pkgutil.resolve_name(f"torch.nn.functional:{call.function}")}
+        ways |= {backend: functools.partial(ours, backend=backend) for backend in ("native", "auto")}
+        with flags.applied():
+            by_torch = as_a_user_calls(ways["torch"], [call], args)
+            by_torch()
+            if timing.sample(by_torch, GPU) < SHORTEST_MS:
+                continue
+            as_a_user_calls(ways["auto"], [call], args)()  # the first meeting, at which it is tuned
+            runs = {name: as_a_user_calls(function, [call], args) for name, function in ways.items()}
+            runs["native"]()
+            times = timing.compare(
+                {name: functools.partial(timing.sample, run, GPU) for name, run in runs.items()}, 3, budget=10
+            )
+            plan = ops.decide(call, GPU)
+        yield [
+            row
+            | {name: round(each.least, 4) for name, each in times.items()}
+            | {"auto_takes": plan.backend, "measured": int(bool(plan.measured))}
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("survey", choices=("tilings", "calls"))
+    parser.add_argument("layers", type=int)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, help="by default, the survey's file in tools/data")
+    args = parser.parse_args()
+    found = itertools.islice(
+        (tilings if args.survey == "tilings" else calls)(random.Random(args.seed)), args.layers
+    )
+    rows = list(
+        layers.written(args.out or layers.DATA / f"{args.survey}.csv", itertools.chain.from_iterable(found))
+    )
+    print(f"{len(rows)} rows on {stack(GPU).gpu}")
+    for way in ("native", "auto") if args.survey == "calls" else ():
+        gains = [row["torch"] / row[way] for row in rows]
+        print(
+            f"{way}: {statistics.geometric_mean(gains):.2f} times torch's speed, "
+            f"worst {min(gains):.2f}, {sum(gain < 0.95 for gain in gains)} under 0.95"
+        )
+
+
+if __name__ == "__main__":
+    main()
