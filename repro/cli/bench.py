@@ -152,7 +152,7 @@ def gemm(
     form: Annotated[str, typer.Option(help="NN, NT, TN or TT: which operands are stored transposed.")] = "NT",
     dtype: Dtype = "bfloat16",
 ) -> Sequence[Workload]:
-    """Matrix products. float32 runs as TF32."""
+    """Matrix products. float32 runs as TF32, unless --no-tf32 is given."""
     yours = [workloads.gemm("your", sizes("mnk", text), dtype, form.upper()) for text in mnk or ()]
     return yours or workloads.gemm_rows()
 
