@@ -2,6 +2,8 @@
 
 python -m tools.fit_costs            # how well the present coefficients choose
 python -m tools.fit_costs --write    # fit them, and rewrite csrc/conv/halo/coefficients.h
+
+Keep a new fit only if it chooses better on the layers that it was not fitted to.
 """
 
 from __future__ import annotations

@@ -24,6 +24,7 @@ from repro.ops.conv.operation import CONVOLUTION
 from repro.ops.conv.shapes import runs_channels_last
 from repro.oracle.inputs import allocate
 from repro.records import Args, Call, Op
+from repro.runtime import tuning
 from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
 from repro.system import timing
@@ -61,6 +62,23 @@ def _launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[],
     return functools.partial(at_once, whole, choice)
 
 
+def _timed_tilings(row: Row, rng: random.Random) -> list[Row]:
+    """Those that look best, and as many of the others."""
+    call, found = layers.call_of(row), layers.planner_of(row)
+    family = "gradient" if call.op is Op.CONV_GRAD_WEIGHT else "stencil"
+    kernel = f"{family}_sm90" if row["tier"] == 2 else f"{family}_sm80"
+    choices = [choice for choice in found.choices(64) if found.plan(choice)[0] == kernel]
+    best, others = choices[: TILINGS // 2], choices[TILINGS // 2 :]
+    args, rows = operands(call), []
+    with layers.flags_of(row).applied(), ops.override(tier=row["tier"], shared_bytes=row["shared_bytes"]):
+        for choice in best + rng.sample(others, min(TILINGS // 2, len(others))):
+            run = _launch(call, args, row["prologue"], choice)
+            run()
+            ms = min(timing.sample(run, GPU) for _ in range(2))
+            rows.append(row | {"tiling": found.tiling(choice), "ms": round(ms, 4)})
+    return rows
+
+
 def tilings(rng: random.Random) -> Iterator[list[Row]]:
     """An input gradient is the same kernel as a forward pass. One layer in six is timed as on an RTX card."""
     while True:
@@ -68,22 +86,8 @@ def tilings(rng: random.Random) -> Iterator[list[Row]]:
         row["op"] = Op.CONV.value if row["op"] == Op.CONV_GRAD_INPUT else row["op"]
         row |= rng.choice([{"tier": 2, "shared_bytes": 0}] * 5 + [{"tier": 1, "shared_bytes": 99 * 1024}])
         row["prologue"] = int(row["op"] == Op.CONV and rng.random() < 0.15)
-        call, found = layers.call_of(row), layers.planner_of(row)
-        kernel = ("stencil" if call.op is Op.CONV else "gradient") + (
-            "_sm90" if row["tier"] == 2 else "_sm80"
-        )
-        choices = [choice for choice in found.choices(64) if found.plan(choice)[0] == kernel]
-        if row["transposed"] or not choices:
-            continue
-        best, others = choices[: TILINGS // 2], choices[TILINGS // 2 :]
-        args, rows = operands(call), []
-        with layers.flags_of(row).applied(), ops.override(tier=row["tier"], shared_bytes=row["shared_bytes"]):
-            for choice in best + rng.sample(others, min(TILINGS // 2, len(others))):
-                run = _launch(call, args, row["prologue"], choice)
-                run()
-                ms = min(timing.sample(run, GPU) for _ in range(2))
-                rows.append(row | {"tiling": found.tiling(choice), "ms": round(ms, 4)})
-        yield rows
+        if not row["transposed"] and (rows := _timed_tilings(row, rng)):
+            yield rows
 
 
 def calls(rng: random.Random) -> Iterator[list[Row]]:
@@ -96,9 +100,9 @@ def calls(rng: random.Random) -> Iterator[list[Row]]:
         ways |= {backend: functools.partial(ours, backend=backend) for backend in ("native", "auto")}
         with flags.applied():
             by_torch = as_a_user_calls(ways["torch"], [call], args)
-            by_torch()
-            if timing.sample(by_torch, GPU) < SHORTEST_MS:
+            if min(timing.sample(by_torch, GPU, 3) for _ in range(2)) < SHORTEST_MS:
                 continue
+            tuning.renew_allowance()
             as_a_user_calls(ways["auto"], [call], args)()  # the first meeting, at which it is tuned
             runs = {name: as_a_user_calls(function, [call], args) for name, function in ways.items()}
             runs["native"]()

@@ -168,7 +168,7 @@ std::optional<Tensor> simple_product(const Tensor& a, const Tensor& b, const Bia
                                 : multiply(a, b, bias, tf32, tier);
 }
 
-const Exports exports([](py::module_& m) {
+const Exports autograd_exports([](py::module_& m) {
   py::class_<Convolution>(m, "Convolution",
                           "One kind of native convolution, ready to be called with its tensors.")
       .def(py::init<Ints, Ints, Ints, bool, Ints, int64_t, Ints, bool, bool, int64_t, int64_t, Ints, bool>())

@@ -161,7 +161,7 @@ void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const
   conv_cpu_with_int32_offsets(params);
 }
 
-const Exports exports([](py::module_& m) {
+const Exports conv_exports([](py::module_& m) {
   py::class_<Planner>(m, "ConvPlanner", "Takes the arguments of `conv`, but for `choice`.")
       .def(py::init<Tensor, Tensor, Tensor, const std::optional<Tensor>&, int64_t, const Ints&, const Ints&,
                     const Ints&, int64_t, bool, int64_t, int64_t>())

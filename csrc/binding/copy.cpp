@@ -45,7 +45,7 @@ void emulate_copy(const Tensor& source, const Tensor& out) {
   emulate_copy_cuda(describe(source, out));
 }
 
-const Exports exports([](py::module_& m) {
+const Exports copy_exports([](py::module_& m) {
   m.def("copy_kernel", &copy_kernel, "The CUDA kernel that `copy` would run with these arguments.");
   m.def("emulate_copy", &emulate_copy, "Runs the code of that kernel on CPU tensors, thread by thread.");
 });

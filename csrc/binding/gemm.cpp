@@ -54,7 +54,7 @@ void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tens
   run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device({tier}), {extent, packed_bytes}));
 }
 
-const Exports exports([](py::module_& m) {
+const Exports gemm_exports([](py::module_& m) {
   m.def("gemm_plan", &plan_for,
         "For the arguments of `gemm`: the CUDA kernel that would run, its workspace in bytes, and why that "
         "is no tensor-core kernel, or None. Tensors that are not on a GPU get the plan for an H100.");

@@ -276,7 +276,7 @@ class Hooks {
   std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries_;
 };
 
-const Exports exports([](py::module_& m) {
+const Exports hooks_exports([](py::module_& m) {
   py::class_<Hooks, std::shared_ptr<Hooks>>(m, "Hooks").def(py::init()).def("add", &Hooks::add);
   m.def(
       "watch",

@@ -156,7 +156,9 @@ struct TiledResample : Tile<T> {
       const int first = static_cast<int>((plane * depth.map.sources() + outer.source) * height.map.sources());
       REPRO_NO_UNROLL
       for (int k = 0; k < high; ++k) {
-        const Tap<Value> inner = height.taps[k * height.size + y];
+        // In a gradient, neighbouring rows share half of their sources. If every other row takes them
+        // backward, both load them at the same time, and the L1 cache serves one.
+        const Tap<Value> inner = height.taps[(high > 2 && y % 2 ? high - 1 - k : k) * height.size + y];
         *next++ = {first + inner.source, outer.weight * inner.weight};
       }
     }

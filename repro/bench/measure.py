@@ -19,6 +19,7 @@ from repro.bench.workloads import OUTLIER, Workload
 from repro.cases.functions import through
 from repro.records import Args, Call, Flags
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row
+from repro.runtime import tuning
 from repro.runtime.operation import Task, operation_for
 from repro.runtime.plan import fit_of
 from repro.system import native, timing
@@ -60,6 +61,7 @@ def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Bench
             row = Row(
                 workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
             )
+            tuning.renew_allowance()
             try:
                 row = _measure(row, workload.calls, options, tuner)
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:

@@ -41,8 +41,11 @@ class _Allowance:
     """The seconds that tuning may still take."""
 
     def __init__(self) -> None:
-        self._left, self._since = _MOST_SECONDS, time.monotonic()
+        self.renew()
         self.uses = 0
+
+    def renew(self) -> None:
+        self._left, self._since = _MOST_SECONDS, time.monotonic()
 
     def left(self) -> float:
         return min(self._left + _SHARE * (time.monotonic() - self._since), _MOST_SECONDS)
@@ -76,6 +79,11 @@ def must_wait(device: torch.device) -> bool:
 def _is_capturing(device: torch.device) -> bool:
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def renew_allowance() -> None:
+    """For a benchmark, each of whose rows stands for a program of its own."""
+    _allowance.renew()
 
 
 def measurements() -> int:

@@ -233,6 +233,16 @@ def binding_tag() -> str:
     return f"torch-{torch.__version__}-{sys.implementation.cache_tag}"
 
 
+def _bundles(sources: Sequence[Path], folder: Path) -> list[str]:
+    """Two files that include all the sources, since parsing torch's headers is most of the work."""
+    bundles = [folder / f"bundle{number}.cpp" for number in range(2)]
+    for number, bundle in enumerate(bundles):
+        text = "".join(f'#include "binding/{source.name}"\n' for source in sources[number :: len(bundles)])
+        if not bundle.exists() or bundle.read_text() != text:
+            bundle.write_text(text)
+    return list(map(str, bundles))
+
+
 def build_binding(csrc: Path, kernels: Path, folder: Path, verbose: bool = False) -> ModuleType:
     """Bring the binding in `folder` up to date for the running torch, and import it."""
     import pybind11
@@ -251,7 +261,7 @@ def build_binding(csrc: Path, kernels: Path, folder: Path, verbose: bool = False
         (folder / "lock").unlink(missing_ok=True)  # torch would wait for ever on one that a killed build left
         return cpp_extension.load(
             BINDING,
-            [str(source) for source in sorted((csrc / "binding").glob("*.cpp"))],
+            _bundles(sorted((csrc / "binding").glob("*.cpp")), folder),
             extra_cflags=[*flags, *(f"-D{macro}" for macro in macros)],
             extra_ldflags=[shlex.quote(str(kernels / KERNELS)), "-s"],
             extra_include_paths=[str(csrc)],

@@ -6,7 +6,16 @@ import random
 import pytest
 import torch
 
-from tests.csrc.convolutions import FORWARD, GRAD_WEIGHT, PASSES, Conv, Tuned, check_all_passes, placed
+from tests.csrc.convolutions import (
+    FORWARD,
+    GRAD_INPUT,
+    GRAD_WEIGHT,
+    PASSES,
+    Conv,
+    Tuned,
+    check_all_passes,
+    placed,
+)
 
 pytestmark = pytest.mark.native
 
@@ -50,6 +59,18 @@ def test_a_stride_with_a_dilation_leaves_only_the_input_gradient_to_the_general_
     conv = Tuned((1, 4, 40, 41), (4, 1, 3, 3), (2, 2), (1, 1), (2, 3), 4)
     check_all_passes(conv, torch.float32, device, placed("contiguous", torch.float32, device))
     assert conv.taken == [True, False, True]
+
+
+@pytest.mark.parametrize("which", [FORWARD, GRAD_INPUT])
+@pytest.mark.parametrize("choice", range(3))
+def test_an_infinite_weight_meets_no_zero_from_outside(device, which, choice):
+    shapes = (1, 3, 14, 12, 9), (3, 1, 3, 3, 3)
+    tensors = [torch.ones(shape) for shape in (*shapes, shapes[0])]
+    tensors[1][0, 0, 0, 0, 0] = math.inf
+    expected, tensors = [t.clone() for t in tensors], [t.to(device) for t in tensors]
+    Conv(*shapes, padding=(1, 1, 1), groups=3).run(expected, which)
+    Tuned(*shapes, padding=(1, 1, 1), groups=3, choice=choice).run(tensors, which)
+    torch.testing.assert_close([t.cpu() for t in tensors], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("which", PASSES)

@@ -92,6 +92,7 @@ def test_images_keep_torch_s_layouts(device, layout):
         ys += [
             F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "nearest-exact", "bilinear")
         ]
+        ys += [F.pad(x, (0, 0, 0, 0), mode) for mode in ("constant", "replicate")]
         ys += [F.pad(x, (-1, 0)), F.pad(x, (1,) * 6, "replicate"), F.group_norm(x, 2), F.normalize(x)]
         return [*ys, *(torch.autograd.grad(y, x, y.detach().sin())[0] for y in ys)]
 

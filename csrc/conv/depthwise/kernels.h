@@ -130,7 +130,10 @@ struct Correlate {
           for (int t = 0; t < kTaps; ++t) {
             if (t > 0 && t >= taps) break;
             REPRO_UNROLL
-            for (int j = 0; j < kRun; ++j) sums[j] += values[j * kStride + t] * weights[t];
+            for (int j = 0; j < kRun; ++j) {
+              // An infinite weight would make NaN of a zero from outside.
+              if (inside >> (j * kStride + t) & 1) sums[j] += values[j * kStride + t] * weights[t];
+            }
           }
         }
       }

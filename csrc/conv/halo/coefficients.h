@@ -1,5 +1,5 @@
-// The coefficients of cost.cpp. tools/fit_costs.py writes the values, from the times in
-// tools/data/tilings.csv.
+// The coefficients of cost.cpp. tools/fit_costs.py judges them against the times in tools/data/tilings.csv,
+// and can fit them anew.
 #pragma once
 
 // clang-format off

@@ -76,7 +76,8 @@ class NativePad(MemoryBound):
         return None
 
     def slow_kind(self, call: Call) -> str | None:
-        return "a large padding" if any(_pads(call.args)) else None
+        """Only a constant padding by nothing is a plain copy in torch."""
+        return "a large padding" if any(_pads(call.args)) or mode_of(call.op) != "constant" else None
 
     def launch(self, task: Task, plan: Plan) -> Any:
         x, grad, pads, mode = task.args.input, task.args.grad_output, _pads(task.args), mode_of(task.name)
