@@ -22,8 +22,9 @@ run: install
 	$(BIN)/repro check $(FINDINGS)
 	$(BIN)/repro run 01_cudnn_conv3d --again --ignore-verdicts --out "$(OUT)"
 
+# The tests start hundreds of processes, so let Python keep its bytecode.
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(TOOL) ruff check

@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+# Else Inductor tries out each of the CPU's vector extensions, in a process of its own that imports torch.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

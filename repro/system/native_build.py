@@ -196,6 +196,8 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
             continue
         if source.suffix == ".cpp":
             command = [*cxx, *flags, "-fPIC", "-Wall"]
+            if source.is_relative_to(csrc / "conv"):  # on a CPU it only serves tests; this halves its build
+                command.append("-O2")
         elif cuda and (gencode := cuda.gencode(source.name)):
             command = [*nvcc, *flags, *nvcc_flags, *gencode]
         else:

@@ -17,6 +17,7 @@ from repro.records.files import RESULT_MIME_TYPE
 from repro.system import native
 from repro.versions import cache, disassembly
 from tests.commands import environment
+from tests.marks import slow
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available(), reason="on a GPU these take minutes: use `repro run`"
@@ -52,7 +53,7 @@ def test_conv3d_shows_its_model_and_gives_no_verdict(tmp_path):
         assert "32 bits | wrong" in text and "the first, at (0, 0, 72," in text and "64 bits | right" in text
 
 
-@pytest.mark.parametrize("name", ["02_cudnn_upgrade", "03_gpu_and_toolkit", "04_compiler_speedup"])
+@pytest.mark.parametrize("name", [slow("02_cudnn_upgrade"), "03_gpu_and_toolkit", "04_compiler_speedup"])
 def test_with_nothing_downloaded_they_name_the_parameter(tmp_path, monkeypatch, name):
     monkeypatch.setenv("REPRO_CACHE", str(tmp_path / "cache"))
     verdicts, text = run(tmp_path, name)
@@ -71,6 +72,7 @@ def test_int32_counts(tmp_path):
     assert "marked bytes are right" in text and "of torch.fft.fftn" in text
 
 
+@pytest.mark.slow
 def test_the_model_of_narrowed_counts_corrupts_rank_0():
     from repro.cases import catalogue, narrowed
 
@@ -87,6 +89,7 @@ def test_real_models(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_case_file(tmp_path):
     setup = Setup(conv_call((2, 3, 9, 9), (4, 3, 3, 3), "float32", op=Op.CONV_GRAD_WEIGHT))
     records.save(Case("mine", "<b>title</b>", setup, device="cpu"), tmp_path / "mine.json")

@@ -79,6 +79,7 @@ def interrupted(folder, number, *words):
     return process.wait()
 
 
+@pytest.mark.slow
 def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
     (folder / "grid.csv").write_text('act\na\nkilled\nb\n"\'); raise #"\n')
     words, gpus = ["run", "mine.ipynb", "--grid", "grid.csv", "--out", "out"], "3,GPU-8932f937,-1,5"
@@ -100,6 +101,7 @@ def test_pretend_gpus_a_killed_job_and_a_resumed_run(folder):
     assert [entry[0] for entry in log(folder)[3:]] == ["killed"]
 
 
+@pytest.mark.slow
 def test_a_time_limit_and_an_early_exit_are_failures(folder):
     (folder / "grid.yaml").write_text("act: [hang, exit]")
     done = command(

@@ -89,6 +89,7 @@ def test_bisect_takes_a_script(tmp_path):
     assert "First bad: ./new, after ./old." in done.stdout
 
 
+@pytest.mark.slow
 def test_bisect_takes_the_function_of_a_hunts_case(tmp_path):
     (tmp_path / "myops.py").write_text("def mm(a, b):\n    return a @ b + 1")
     pythons = ("--python", sys.executable) * 2

@@ -18,6 +18,7 @@ from tests.csrc.convolutions import (
     integers,
     scattered,
 )
+from tests.marks import slow
 
 pytestmark = pytest.mark.native
 
@@ -125,6 +126,7 @@ def test_tiny_views_whose_strides_pass_2_to_the_31(device, dim):
     check_all_passes(Conv((2, 2, 2), (2, 2, 2), padding=(1,), stride=(2,)), torch.float16, device, place)
 
 
+@pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_convolution_past_2_to_the_31_bytes(device):
     rows, width = 2**14 + 5, 2**16
     pattern = (torch.arange(251)[:, None] * 7 + torch.arange(width)) % 13  # 251 rows, so no wrap can match

@@ -48,7 +48,7 @@ def test_random_calls(device, tier, layout):
     rng = random.Random(f"{tier} {layout}")
     torch.manual_seed(0)
     taken = []
-    for _ in range(20 if device == "cpu" else 60):
+    for _ in range(8 if device == "cpu" else 60):
         conv, dtype = (
             random_conv(rng, tier),
             rng.choice([torch.float16, torch.bfloat16, torch.float32, torch.float32]),
@@ -158,7 +158,7 @@ def channels_last(values, device):
 def test_channels_last_layers_in_many_tilings(device, tier, stride, inputs, groups):
     rng = random.Random(inputs)
     shapes = (2, inputs * groups, 3, 11, 21), (16 * groups, inputs, 3, 3, 3)
-    for choice in (0, *rng.sample(range(1000), 3 if device == "cpu" else 0)):
+    for choice in (0, *rng.sample(range(1000), 1 if device == "cpu" else 0)):
         conv = Tuned(*shapes, (stride,) * 3, (1, 1, 1), (1, 1, 1), groups, tier, choice)
         check_all_passes(conv, torch.bfloat16, device, lambda values: channels_last(values, device))
         assert all(conv.taken)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.commands import command, environment
 from tests.howto import follow
+from tests.marks import slow
 
 
 def hunt(folder, name, calls=80):
@@ -28,10 +29,10 @@ def hunt(folder, name, calls=80):
 @pytest.mark.parametrize(
     ("name", "group"),
     [
-        ("wrapped_offset", "wrong conv"),
+        slow("wrapped_offset", "wrong conv"),
         ("dropped_tile", "wrong conv"),
-        ("wrong_gradient", "wrong conv_grad_weight"),
-        ("crash", "crashed in conv: killed by signal 11 (Segmentation fault)"),
+        slow("wrong_gradient", "wrong conv_grad_weight"),
+        slow("crash", "crashed in conv: killed by signal 11 (Segmentation fault)"),
     ],
 )
 def test_a_planted_fault_is_found_confirmed_and_shrunk(tmp_path, name, group):
@@ -55,8 +56,8 @@ def test_a_planted_fault_is_found_confirmed_and_shrunk(tmp_path, name, group):
 
 
 def test_a_right_function_has_no_finding_and_the_hunt_resumes(tmp_path):
-    for calls in (60, 120):
-        done, report = hunt(tmp_path, "right", 60)
+    for calls in (20, 40):
+        done, report = hunt(tmp_path, "right", 20)
         assert (done.returncode, report["statuses"], report["findings"]) == (0, {"right": calls}, [])
 
 

@@ -40,6 +40,7 @@ if __name__ == "__main__":
     assert "by rule conv-size" in done.stderr
 
 
+@pytest.mark.slow
 def test_two_ranks_of_ddp_under_torchrun(tmp_path):
     (tmp_path / "ddp.py").write_text(
         PRELUDE

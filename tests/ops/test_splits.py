@@ -23,6 +23,7 @@ from repro.runtime import slices
 from repro.runtime.operation import Declined, Task, operations
 from repro.runtime.settings import Overrides
 from repro.system.loaded import Stack
+from tests.marks import slow
 
 aten = torch.ops.aten
 H100 = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
@@ -210,7 +211,7 @@ def fused(backend, causal):
     return attend
 
 
-@pytest.mark.parametrize("backend", ["flash", "efficient", "cudnn"])
+@pytest.mark.parametrize("backend", [slow("flash"), "efficient", slow("cudnn")])
 def test_the_gpu_attention_operators_on_simulated_kernels(simulated_gpu_kernels, backend):
     for seed in range(2):
         torch.manual_seed(seed)

@@ -17,6 +17,7 @@ def test_two_percent_of_a_long_sum_are_caught():
     assert verdicts == [False, False, True]
 
 
+@pytest.mark.slow
 def test_a_zeroed_gradient_of_a_long_sum_is_caught(tmp_path):
     layer = torch.nn.Conv3d(1, 2, 1)
     y = layer(torch.rand(1, 1, 64, 512, 512))

@@ -10,6 +10,7 @@ import pytest
 from repro.pencil import launcher
 from repro.pencil.geometry import grids
 from tests.commands import environment
+from tests.marks import slow
 from tests.pencil import ranks as each_rank
 
 MPI_BACKENDS = ["auto", "mpi", "mpi-alltoall", "mpi-alltoallv"]
@@ -27,13 +28,14 @@ def test_one_rank_with_no_launcher(monkeypatch):
     assert each_rank.everything(["auto"]) == 4
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [slow(1), slow(2), slow(3), 4])
 def test_transposes_halos_gradients_and_bad_input(mpi, ranks):
     backends = [*MPI_BACKENDS, "gloo"] if mpi else ["auto"]
     checked = launcher.launch("tests.pencil.ranks:everything", ranks, backends, mpi=mpi, timeout=300)
     assert checked == [4 * len(backends) * len(grids(ranks))] * ranks
 
 
+@pytest.mark.slow
 def test_a_count_and_an_offset_past_2_to_the_31(mpi):
     if psutil.virtual_memory().available < 14 * 2**30:
         pytest.skip("needs 14 GiB of free memory")
