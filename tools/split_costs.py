@@ -33,7 +33,7 @@ LAYERS: dict[str, tuple[Sequence[int], Callable[[Tensor], Tensor]]] = {
     "replicate": (_VOLUME, lambda x: F.pad(x, [1] * 6, "replicate")),
     "reflect": (_IMAGE, lambda x: F.pad(x, [1] * 4, "reflect")),
     "max_pool3d": (_VOLUME, lambda x: F.max_pool3d(x, 2)),
-    "adaptive_avg_pool2d": (_IMAGE, lambda x: F.adaptive_avg_pool2d(x, [n // 2 for n in x.shape[2:]])),
+    "adaptive_avg_pool2d": (_IMAGE, lambda x: F.adaptive_avg_pool2d(x, (x.size(2) // 2, x.size(3) // 2))),
     "softmax": (_VOLUME, lambda x: x.softmax(1)),
     "layer_norm": (_VOLUME, lambda x: F.layer_norm(x, x.shape[-1:])),
     "rms_norm": (_VOLUME, lambda x: F.rms_norm(x, x.shape[-1:])),

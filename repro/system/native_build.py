@@ -310,3 +310,9 @@ def build(csrc: Path, work: Path, target: Path, verbose: bool = False, cuda: Cud
         install_file(source, destination)
     for stale in [path for path in target.rglob("*") if path.is_file() and path not in files]:
         stale.unlink()
+
+
+if __name__ == "__main__":  # in a clone: only the kernels, where setup.py will look for them
+    root, nvcc = Path(__file__).resolve().parents[2], find_nvcc()
+    cuda = configure_cuda(nvcc) if nvcc else None
+    build_kernels(root / "csrc", root / "build/native/kernels", find_cxx() or ["c++"], cuda)

@@ -53,7 +53,9 @@ def test_conv3d_shows_its_model_and_gives_no_verdict(tmp_path):
         assert "32 bits | wrong" in text and "the first, at (0, 0, 72," in text and "64 bits | right" in text
 
 
-@pytest.mark.parametrize("name", [slow("02_cudnn_upgrade"), "03_gpu_and_toolkit", "04_compiler_speedup"])
+@pytest.mark.parametrize(
+    "name", [slow("02_cudnn_upgrade"), slow("03_gpu_and_toolkit"), "04_compiler_speedup"]
+)
 def test_with_nothing_downloaded_they_name_the_parameter(tmp_path, monkeypatch, name):
     monkeypatch.setenv("REPRO_CACHE", str(tmp_path / "cache"))
     verdicts, text = run(tmp_path, name)

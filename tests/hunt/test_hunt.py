@@ -30,9 +30,9 @@ def hunt(folder, name, calls=80):
     ("name", "group"),
     [
         slow("wrapped_offset", "wrong conv"),
-        ("dropped_tile", "wrong conv"),
+        slow("dropped_tile", "wrong conv"),
         slow("wrong_gradient", "wrong conv_grad_weight"),
-        slow("crash", "crashed in conv: killed by signal 11 (Segmentation fault)"),
+        ("crash", "crashed in conv: killed by signal 11 (Segmentation fault)"),
     ],
 )
 def test_a_planted_fault_is_found_confirmed_and_shrunk(tmp_path, name, group):
