@@ -139,10 +139,10 @@ struct Stencil {
   }
 
   // A producer thread's share of a stage's window. See stage() for `ready`.
-  template <class T, Format kFormat, int kWords, class Ready>
+  template <class T, Format kFormat, int kWords, bool kWithPrologue, class Ready>
   REPRO_HD void fill(const StencilWork& w, int i, int chunk, int thread, Slot* slots, Ready&& ready) const {
     stage<kFormat, kWords>(source.window, place(w, i, chunk), thread, slots, ready);
-    if constexpr (kFormat == Format::k16Bit) {
+    if constexpr (kFormat == Format::k16Bit && kWithPrologue) {
       if (!prologue.scale) return;
       keep_in_place(chunk);
       apply_prologue<T>(prologue, source.window, place(w, i, chunk),

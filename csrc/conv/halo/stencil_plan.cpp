@@ -306,6 +306,7 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& dev
   std::vector<StencilPiece> all;
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
     if (shapes[kernel].rolling && !can_roll) continue;
+    if (l.has_prologue && !stencil_producers(device.tier, shapes[kernel]).fits_prologue()) continue;
     for (const int groups : {1, 2, 4, 6, 8}) {
       if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
       for (const Tiling tiling : tilings(l, shapes[kernel].tiles, boxes)) {
