@@ -57,7 +57,9 @@ bool shape_runs(Walk& walk, bool side_by_side) {
                                 kShapes);
   if (std::max(load_step * axis.source_stride, spacing * axis.result_stride) > INT32_MAX) return false;
   walk.spacing = spacing;
-  walk.counts[2] = ceil_div(axis.results, spacing * kRun) * spacing;
+  const int64_t runs = ceil_div(axis.results, spacing * kRun) * spacing;
+  walk.first_count = side_by_side ? runs : 1;
+  walk.counts[2] = side_by_side ? 1 : runs;
   walk.load_step = static_cast<int>(load_step);
   walk.load_bytes = static_cast<int>(load_step * axis.source_stride);
   walk.result_bytes = static_cast<int>(spacing * axis.result_stride);
@@ -104,7 +106,8 @@ std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors
   walk.result_channels = channels;
   walk.group_results = channels / p.groups;
   walk.group_sources = static_cast<int>(source.size[1] / p.groups);
-  plan.places = result.size[0] * walk.counts[0].value * walk.counts[1].value * walk.counts[2].value;
+  plan.places = result.size[0] * walk.first_count.value * walk.counts[0].value * walk.counts[1].value *
+                walk.counts[2].value;
   if (plan.places * walk.lanes.value * walk.lane_tiles.value > INT32_MAX) return {};
   if (p.pass == ConvPass::kGradWeight) divide_gradient(plan, multiprocessors);
 

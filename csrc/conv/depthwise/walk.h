@@ -61,6 +61,7 @@ struct Walk {
   Axis axes[3];  // the innermost other axis, the outer one, and the run's
   int shape;     // in kShapes
   IndexDivisor counts[3], spacing;
+  IndexDivisor first_count;  // takes over counts[2] where neighbours in memory lie along the run's axis
   int load_step, load_bytes, result_bytes;  // between a run's loads in the source, and between its results
   IndexDivisor lanes, lane_tiles;           // result channels that lie side by side, and how many such sets
   IndexDivisor group_results;
@@ -69,8 +70,10 @@ struct Walk {
 
   REPRO_HD Place place(uint32_t index) const {
     Place at;
+    const int first = first_count.peel(index);
     REPRO_UNROLL
     for (int d = 0; d < 3; ++d) at.result[d] = counts[d].peel(index);
+    at.result[2] += first;
     at.result[2] += spacing.quotient(at.result[2]) * spacing.value * (kRun - 1);
     at.rest = index;
     return at;
