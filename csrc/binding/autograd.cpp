@@ -36,6 +36,12 @@ Tensor call_op(const char* name, torch::jit::Stack stack) {
   return stack.back().toTensor();
 }
 
+Tensor bias_gradient(const Tensor& grad) {
+  Ints others{0, 2, 3, 4};
+  others.resize(grad.dim() - 1);
+  return grad.sum(others, false, grad.scalar_type());
+}
+
 constexpr int64_t kByTorch = -2;  // as a choice
 
 // All about a convolution but its tensors, which Python has checked.
@@ -77,6 +83,14 @@ struct Convolution {
     return result;
   }
 
+  // As aten::convolution_backward gives them, with no autograd.
+  std::tuple<Tensor, Tensor, Tensor> gradients(const Tensor& grad, const Tensor& input, const Tensor& weight,
+                                               std::array<bool, 3> wanted) const {
+    return {wanted[0] ? compute(1, input, weight, grad) : Tensor(),
+            wanted[1] ? compute(2, input, weight, grad) : Tensor(),
+            wanted[2] ? bias_gradient(grad) : Tensor()};
+  }
+
   Tensor gradient(int64_t pass, const Tensor& grad, const Tensor& input, const Tensor& weight) const {
     if (is_plain(grad) && (!automatic || grad.is_contiguous(format())))
       return compute(pass, input, weight, grad);
@@ -107,11 +121,7 @@ struct NativeConvolution : torch::autograd::Function<NativeConvolution> {
     for (const int i : {0, 1}) {
       if (ctx->needs_input_grad(i)) results[i] = c.gradient(i + 1, grads[0], saved[0], saved[1]);
     }
-    if (rest[7] && ctx->needs_input_grad(2)) {
-      Ints others{0, 2, 3, 4};
-      others.resize(grads[0].dim() - 1);
-      results[2] = grads[0].sum(others, false, grads[0].scalar_type());
-    }
+    if (rest[7] && ctx->needs_input_grad(2)) results[2] = bias_gradient(grads[0]);
     return results;
   }
 };
@@ -174,6 +184,7 @@ const Exports autograd_exports([](py::module_& m) {
       .def(py::init<Ints, Ints, Ints, bool, Ints, int64_t, Ints, bool, bool, int64_t, int64_t, Ints, bool>())
       .def("compute", &Convolution::compute, py::call_guard<py::gil_scoped_release>(),
            "One pass, with no autograd.")
+      .def("gradients", &Convolution::gradients, py::call_guard<py::gil_scoped_release>())
       .def(
           "run",
           [](const Convolution& c, const Tensor& input, const Tensor& weight, const Bias& bias) {

@@ -1,5 +1,5 @@
 // The guard's hook in torch's dispatcher, just above the CPU and CUDA kernels. The first call of each kind
-// goes to Python (repro/intercept/hooks.py), which says whether later ones may go straight to torch.
+// goes to Python (repro/intercept/hooks.py), which may send later ones straight to torch or to a shortcut.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/_convolution_ops.h>
@@ -11,7 +11,7 @@
 #include <torch/version.h>
 
 #include <shared_mutex>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "binding/exports.h"
 #include "binding/ops.h"
@@ -28,6 +28,16 @@ constexpr DispatchKeySet kBelowHooks(DispatchKeySet::FULL_AFTER, DispatchKey::Ba
 constexpr size_t kMaxKinds = 1 << 15;
 constexpr int64_t kAlignment = 16;
 
+// A Python function that runs one kind of call. Any thread may drop the last reference.
+using Shortcut = std::shared_ptr<py::object>;
+
+Shortcut shortcut_to(py::object function) {
+  return {new py::object(std::move(function)), [](py::object* kept) {
+            const py::gil_scoped_acquire gil;
+            delete kept;
+          }};
+}
+
 // What Python wants to see. It is replaced as a whole, so an answer for old watchers never outlives them.
 struct Interest {
   py::handle on_call, on_large;
@@ -38,7 +48,7 @@ struct Interest {
   std::vector<std::pair<uint64_t, uint64_t>> nodes;
 
   std::shared_mutex mutex;
-  std::unordered_set<std::string> passing;  // kinds of call that go straight to torch
+  std::unordered_map<std::string, Shortcut> settled;  // by kind of call; a null one goes straight to torch
 
   int64_t range_of_current_node() const {
     const auto node = nodes.empty() ? nullptr : torch::autograd::get_current_node();
@@ -103,7 +113,8 @@ class Kind {
     if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) return add(INT64_MIN);
     has_float32_ |= tensor.scalar_type() == at::kFloat;
     add(tensor.dim() | static_cast<int64_t>(tensor.scalar_type()) << 16 | (tensor.get_device() + 1) << 24 |
-        tensor.storage_offset() % kAlignment << 40 | int64_t{tensor.requires_grad()} << 48);
+        tensor.storage_offset() % kAlignment << 40 | int64_t{tensor.requires_grad()} << 48 |
+        int64_t{tensor.unsafeGetTensorImpl()->is_wrapped_number()} << 49);
     words_.append(tensor.sizes().begin(), tensor.sizes().end());
     words_.append(tensor.strides().begin(), tensor.strides().end());
   }
@@ -131,6 +142,19 @@ py::object to_python(const IValue& value, const c10::Argument& argument) {
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
   if (value.isInt() && type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
   return torch::jit::toPyObject(value);
+}
+
+py::tuple to_python(const Stack& arguments, const c10::FunctionSchema& schema) {
+  py::tuple values(arguments.size());
+  for (size_t i = 0; i < arguments.size(); ++i) values[i] = to_python(arguments[i], schema.arguments()[i]);
+  return values;
+}
+
+void push_results(const py::object& result, const c10::FunctionSchema& schema, Stack* stack) {
+  const auto& returns = schema.returns();
+  for (size_t i = 0; i < returns.size(); ++i)
+    stack->push_back(
+        torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
 }
 
 class Hook final : public c10::OperatorKernel {
@@ -171,15 +195,20 @@ class Hook final : public c10::OperatorKernel {
       kind.add_argument(arguments[i], !in_table_ && takes_scalars(schema.arguments()[i]));
     }
     const std::string& bytes = kind.finish();
-    if (std::shared_lock lock(wanted->mutex); wanted->passing.count(bytes)) {
-      lock.unlock();
-      return run(op, keys, stack);
+    std::shared_lock reading(wanted->mutex);
+    if (const auto found = wanted->settled.find(bytes); found != wanted->settled.end()) {
+      const Shortcut shortcut = found->second;
+      reading.unlock();
+      return shortcut ? take(*shortcut, schema, stack) : run(op, keys, stack);
     }
+    reading.unlock();
     std::string kept = bytes;  // the calls that Python makes reuse that buffer
-    if (!ask_python(*wanted, op, keys, stack)) return;
-    const std::unique_lock lock(wanted->mutex);
-    if (wanted->passing.size() >= kMaxKinds) wanted->passing.clear();
-    wanted->passing.insert(std::move(kept));
+    const std::optional<Shortcut> later = ask_python(*wanted, op, keys, stack);
+    if (!later) return;
+    decltype(wanted->settled) forgotten;  // freed after the lock, since that takes the GIL
+    const std::unique_lock writing(wanted->mutex);
+    if (wanted->settled.size() >= kMaxKinds) forgotten.swap(wanted->settled);
+    wanted->settled.try_emplace(std::move(kept), *later);
   }
 
  private:
@@ -194,9 +223,15 @@ class Hook final : public c10::OperatorKernel {
     op.redispatchBoxed(keys, stack);
   }
 
-  // Leaves the results on the stack. True if later calls of this kind may pass.
-  bool ask_python(const Interest& wanted, const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-    const auto& returns = op.schema().returns();
+  static void take(const py::object& shortcut, const c10::FunctionSchema& schema, Stack* stack) {
+    const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+    const py::gil_scoped_acquire gil;
+    push_results(shortcut(to_python(arguments, schema)), schema, stack);
+  }
+
+  // Leaves the results on the stack. Returns what to do with later calls of this kind, if that is settled.
+  std::optional<Shortcut> ask_python(const Interest& wanted, const c10::OperatorHandle& op,
+                                     DispatchKeySet keys, Stack* stack) {
     const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
     Stack results;
     std::exception_ptr failure;  // of torch's kernel, to be raised again as it was
@@ -214,25 +249,21 @@ class Hook final : public c10::OperatorKernel {
       }
       return from_torch = torch::jit::createPyObjectForStack(Stack(results));
     });
-    py::tuple values(arguments.size()), answer;
-    for (size_t i = 0; i < arguments.size(); ++i)
-      values[i] = to_python(arguments[i], op.schema().arguments()[i]);
+    py::tuple answer;
     try {
-      answer = wanted.on_call(name_, values, original);
+      answer = wanted.on_call(name_, to_python(arguments, op.schema()), original);
     } catch (const py::error_already_set&) {
       if (failure) std::rethrow_exception(failure);
       throw;
     }
-    const py::object result = answer[0];
-    for (size_t i = 0; i < returns.size(); ++i) {
-      if (result.is(from_torch)) {
-        stack->push_back(std::move(results[i]));
-      } else {
-        stack->push_back(
-            torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
-      }
+    const py::object result = answer[0], later = answer[1];
+    if (from_torch && result.is(from_torch)) {
+      std::move(results.begin(), results.end(), std::back_inserter(*stack));
+    } else {
+      push_results(result, op.schema(), stack);
     }
-    return answer[1].cast<bool>();
+    if (!py::isinstance<py::bool_>(later)) return shortcut_to(later);
+    return later.cast<bool>() ? std::optional(Shortcut()) : std::nullopt;
   }
 
   const std::string name_;
@@ -286,7 +317,7 @@ const Exports hooks_exports([](py::module_& m) {
             new Interest{on_call, on_large, watched, every_kind, limit, std::move(nodes)});
         std::atomic_store(&interest, std::move(next));
       },
-      "Says what the hooks hand to Python from now on, and forgets the kinds that pass. The two functions "
+      "Says what the hooks hand to Python from now on, and forgets the settled kinds. The two functions "
       "must live as long as the process.");
 });
 

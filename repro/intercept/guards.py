@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 import torch
 
@@ -22,6 +23,14 @@ from repro.system import native
 _NEAR = 64  # autograd nodes; closer ranges are joined
 
 
+@dataclass
+class Taken:
+    """A kind of call that did not go to torch."""
+
+    plan: Plan
+    times: int = 0
+
+
 class Guard(Watcher):
     def __init__(self, fast: bool = False, verify: bool = False) -> None:
         for name, value in (("fast", fast), ("verify", verify)):
@@ -32,8 +41,7 @@ class Guard(Watcher):
         self.fast, self.verify = fast, verify
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
-        self._counts: Counter[Hashable] = Counter()
-        self._taken: dict[Hashable, Plan] = {}  # by the same keys
+        self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Plan] = {}  # the largest call, by function and reason
         self._backward_at_risk = verify
         if fast and torch.cuda.is_available() and (advice := native.gpu_advice()):
@@ -69,11 +77,13 @@ class Guard(Watcher):
             return True
         return plan.gradients_at_risk
 
+    def taken(self, plan: Plan) -> Taken:
+        return self._taken.setdefault((plan.kind, plan.backend, plan.reason), Taken(plan))
+
     def count(self, plan: Plan) -> None:
-        key = plan.kind, plan.backend, plan.reason
-        self._taken.setdefault(key, plan)
-        self._counts[key] += 1
-        if self._counts[key] == 1:
+        taken = self.taken(plan)
+        taken.times += 1
+        if taken.times == 1:
             announce()
 
     def _leave(self, plan: Plan) -> None:
@@ -85,8 +95,8 @@ class Guard(Watcher):
     def reroutes(self) -> tuple[Reroute, ...]:
         """Each kind of call that did not go to torch."""
         merged: Counter[tuple[str, Plan]] = Counter()
-        for key, times in list(self._counts.items()):
-            merged[str(self._taken[key].call), self._taken[key]] += times
+        for each in list(self._taken.values()):
+            merged[str(each.plan.call), each.plan] += each.times
         return tuple(Reroute(call, p.backend, p.rule, p.reason, times) for (call, p), times in merged.items())
 
     def summary(self) -> Summary:

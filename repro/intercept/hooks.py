@@ -124,8 +124,9 @@ def _has_own_kernel(overload: str) -> bool:
         return False
 
 
-def _on_call(overload: str, values: Any, original: Callable[[], Any]) -> tuple[Any, bool]:
-    answer = shortcuts.on_call(overload, values, original) or routing.on_call(overload, values, original)
+def _on_call(overload: str, values: Any, original: Callable[[], Any]) -> tuple[Any, routing.Later]:
+    small = shortcuts.is_too_small(overload, values)
+    answer = (original(), True) if small else routing.on_call(overload, values, original)
     installed = _installed
     if (
         installed
@@ -161,6 +162,6 @@ def _python_hook(overload: str, in_table: bool) -> Callable[..., Any]:
 
 
 # Around a graph break, torch.compile would try to compile these frames and all that they call.
-for _code in (_on_call.__code__, routing.on_large.__code__, _python_hook("", False).__code__):
+for _entry in (_on_call, routing.on_large, shortcuts.run, _python_hook("", False)):
     _skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(_code, eval_frame._FrameExecStrategy(_skip, _skip))
+    eval_frame.set_code_exec_strategy(_entry.__code__, eval_frame._FrameExecStrategy(_skip, _skip))

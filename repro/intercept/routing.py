@@ -10,17 +10,21 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from repro.intercept import shortcuts
 from repro.intercept.inspection import Inspection
 from repro.intercept.state import cannot_cover, state
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import ANY, Declined, Task, by_name, by_overload
+from repro.runtime.operation import ANY, Declined, Shortcut, Task, by_name, by_overload
 from repro.runtime.plan import Plan, execute, plan_for, stack_of
 from repro.runtime.settings import overrides
 
 if TYPE_CHECKING:
     from repro.intercept.guards import Guard
+
+
+Later = bool | Shortcut  # True sends them straight to torch, and False back here
 
 
 def on_large(overload: str, on_gpu: bool) -> None:
@@ -42,8 +46,8 @@ def _report_large(overload: str, values: Any) -> None:
     return None
 
 
-def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, bool]:
-    """The call's result, and whether later calls of its kind may go straight to torch."""
+def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, Later]:
+    """The call's result, and what to do with later calls of its kind."""
     args, guards = Args(zip(signature.of(overload).names, values, strict=True)), state.guards_here()
     operation = by_overload.get(overload, by_name[ANY])
     with torch._C.DisableTorchFunction():
@@ -60,7 +64,10 @@ def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -
         result = _run(steps, description.finish, original)
         if not operation.rules:
             _report_large(overload, result)
-    return result, all(step.settled for step in steps if step)
+        if all(step.settled for step in steps if step):
+            return result, True
+        plans = [step and step.plan for step in steps]
+        return result, shortcuts.for_later_calls(overload, description.tasks, plans) or False
 
 
 def _run(

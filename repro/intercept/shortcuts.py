@@ -1,42 +1,48 @@
 """Keeps the host's time for ``fast=True`` short, since it takes calls that the GPU ends in microseconds.
 
-Where nothing is checked, a call that is taken for speed runs from a table, and a small one is not planned.
+Where nothing is checked, a small call is not planned. One that is taken for speed is planned once, and the
+C++ hook keeps a shortcut for the later calls of its kind.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from repro.intercept.state import state
 from repro.ops.bandwidth import MemoryBound
-from repro.records import Args
-from repro.runtime import signature
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import Task, by_overload
-from repro.runtime.plan import MAX_PLANS, Plan, plan_for
+from repro.runtime.operation import Shortcut, Task, by_overload
+from repro.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from repro.intercept.guards import Taken
 
 only_for_speed: dict[str, MemoryBound] = {}  # by overload: those that the plain guard does not hook
-_memory_bound: dict[str, MemoryBound] = {}  # empty unless a guard is fast and nothing checks
-_plans: dict[Hashable, Plan | None] = {}  # None sends a kind of call the long way
+_wanted = False  # a guard is fast, and nothing checks
 
 
 def reset() -> None:
     """After any change of the guards, the overrides or the table of operations."""
-    global _memory_bound, only_for_speed
-    found = {name: each for name, each in by_overload.items() if isinstance(each, MemoryBound)}
-    only_for_speed = {name: each for name, each in found.items() if each.vouches_for(name)}
-    _memory_bound = found if any(guard.fast for guard in state.guards) and not state.checking else {}
-    _plans.clear()
+    global only_for_speed, _wanted
+    only_for_speed = {
+        name: each
+        for name, each in by_overload.items()
+        if isinstance(each, MemoryBound) and each.vouches_for(name)
+    }
+    _wanted = any(guard.fast for guard in state.guards) and not state.checking
 
 
-def _kind_of(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
-    return tuple(map(_kind_of, value)) if type(value) is list else value
+def is_too_small(overload: str, values: Sequence[Any]) -> bool:
+    """Whether the call can go to torch with no plan."""
+    if not _wanted or (operation := only_for_speed.get(overload)) is None:
+        return False
+    with DisableTorchFunction():
+        return _is_small(values, operation.least_bytes)
 
 
 def _is_small(values: Sequence[Any], least_bytes: int) -> bool:
@@ -46,33 +52,23 @@ def _is_small(values: Sequence[Any], least_bytes: int) -> bool:
     )
 
 
-def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -> tuple[Any, bool] | None:
-    """As ``routing.on_call``, or None to leave the call to that."""
-    if (operation := _memory_bound.get(overload)) is None:
+def for_later_calls(
+    overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+) -> Shortcut | None:
+    """For a call that has just run by these plans. One that a rule touches always takes the long way."""
+    given = [plan for plan in plans if plan]
+    if not _wanted or state.guards_here() != state.guards or overload not in by_overload:
         return None
-    with DisableTorchFunction():
-        key = overload, *map(_kind_of, values)
-        args = Args(zip(signature.of(overload).names, values, strict=True))
-        if key not in _plans:
-            if overload in only_for_speed and _is_small(values, operation.least_bytes):
-                return original(), True
-            if len(_plans) >= MAX_PLANS:
-                _plans.clear()
-            _plans[key] = _plan(operation, overload, args)
-        if (plan := _plans.get(key)) is None:
-            return None
-        with bypass():
-            result = operation.launch(Task(plan.call.op, args), plan)
-    for guard in state.guards:
-        guard.count(plan)
-    return result, False
+    if any(plan.rule or plan.provisional or plan.gradients_at_risk for plan in given):
+        return None
+    taken = [guard.taken(plan) for plan in given if plan.backend == "native" for guard in state.guards]
+    compute = by_overload[overload].shortcut(overload, tasks, plans) if taken else None
+    return functools.partial(run, compute, taken) if compute else None
 
 
-def _plan(operation: MemoryBound, overload: str, args: Args) -> Plan | None:
-    try:
-        with bypass():
-            description = operation.describe(overload, args)
-            plan = plan_for(task) if description and (task := description.tasks[0]) else None
-    except (TypeError, ValueError, IndexError, RuntimeError):  # torch can refuse it in its own words
-        return None
-    return plan if plan and plan.backend == "native" and not (plan.rule or plan.gradients_at_risk) else None
+def run(compute: Shortcut, taken: Sequence[Taken], values: Sequence[Any]) -> Any:
+    with DisableTorchFunction(), bypass():
+        result = compute(values)
+    for each in taken:
+        each.times += 1
+    return result

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from repro.ops.conv.shapes import suggests_channels_last
-from repro.records import Call, Flags, TensorSpec
+from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.calls import FLOATS
 from repro.runtime import signature
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import Declined, Fit, Target, Task
+from repro.runtime.operation import Declined, Fit, Shortcut, Target, Task
 from repro.runtime.operator import Operator
 from repro.runtime.plan import Plan
 from repro.system.loaded import Stack
@@ -58,6 +58,13 @@ class MemoryBound(Operator):
         if plan.prepared["refusal"]:
             raise Declined(plan.prepared["refusal"])
         return self.launch(task, plan)
+
+    def shortcut(
+        self, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+    ) -> Shortcut | None:
+        (plan,), names = plans, signature.of(overload).names
+        assert plan is not None
+        return lambda values: self.launch(Task(plan.call.op, Args(zip(names, values, strict=True))), plan)
 
     def _refusal(self, call: Call) -> str | None:
         return "it writes to out=" if signature.of(call.op).outs else self.refusal(call)

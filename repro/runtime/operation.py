@@ -38,6 +38,9 @@ class Description(NamedTuple):
     finish: Callable[[Tensor], Tensor] | None = None  # what the operator does to its task's result
 
 
+Shortcut = Callable[[Sequence[Any]], Any]  # runs one kind of call, given the operator's arguments in order
+
+
 class Target(NamedTuple):
     """What a native kernel's plan needs to know of a GPU."""
 
@@ -133,6 +136,12 @@ class Operation:
 
     def native(self, task: Task, plan: Plan) -> Any:
         raise Declined("there is no native kernel for this operation")
+
+    def shortcut(
+        self, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+    ) -> Shortcut | None:
+        """The quickest way to repeat a call that a native kernel has taken. It must keep no tensor alive."""
+        return None
 
     def by_reference(self, task: Task) -> Any:
         """Slow and sure. ``verify=True`` takes it when no other backend is right."""

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -11,10 +12,11 @@ from torch import nn
 
 import repro
 from repro import ops
-from repro.intercept import hooks
+from repro.intercept import hooks, routing
 from repro.ops import wide_attention
 from repro.ops.bandwidth import MemoryBound
 from repro.records import Args
+from repro.runtime import plan
 from repro.runtime.operation import operations
 from tests.csrc.views import FLOATS, any_layout, randn
 from tests.intercept.conftest import GPU, remove_idle_hooks
@@ -162,6 +164,35 @@ def test_rare_operands_and_bad_calls_behave_as_in_torch(device):
         with repro.guard(fast=True):
             got = outcome(call)
         assert got == expected if isinstance(expected, str) else not torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("by_torch", [None, "conv_grad_input", "conv_grad_weight"])
+@pytest.mark.parametrize("layer", [nn.Conv3d, nn.ConvTranspose3d])
+def test_later_calls_of_a_kind_take_a_shortcut(device, layer, by_torch, monkeypatch):
+    def select(call, *args):
+        if call.conv:
+            return plan.Plan("torch" if call.op == by_torch else "native", None, "the test says so")
+        return by_prior(call, *args)
+
+    def step(x):
+        y = model(x.requires_grad_())
+        return [y, *torch.autograd.grad(y, [x, *model.parameters()], y.detach().sin())]
+
+    by_prior, planned, on_call = plan.select, [], routing.on_call
+    monkeypatch.setattr(plan, "select", select)
+    monkeypatch.setattr(routing, "on_call", lambda *args: planned.append(args[0]) or on_call(*args))
+    model = nn.Sequential(layer(2, 4, 3, 2, 1), nn.GroupNorm(2, 4)).to(device, torch.float64)
+    first, later = (torch.randn(2, 2, 5, 6, 7, dtype=torch.float64, device=device) for _ in range(2))
+    expected = step(later)
+    with repro.guard(fast=True) as guard:
+        step(first)
+        once, seen = [each.times for each in guard.reroutes], weakref.ref(first)
+        del first, planned[:]
+        got = step(later)
+    assert_like(got, expected)
+    assert not planned and seen() is None
+    assert [each.times for each in guard.reroutes] == [2 * times for times in once]
+    assert sum("conv" in each.call for each in guard.reroutes) == 3 - bool(by_torch)
 
 
 def test_only_fast_hooks_arithmetic_and_checks_still_see_it():

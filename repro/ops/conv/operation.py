@@ -18,7 +18,7 @@ from repro.records.sketch import Sketch
 from repro.runtime import native, tuning
 from repro.runtime.arguments import check_alike
 from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Description, Fit, Target, Task, register
+from repro.runtime.operation import Description, Fit, Shortcut, Target, Task, register
 from repro.runtime.plan import Plan
 
 PASSES: dict[str, int] = {
@@ -140,6 +140,18 @@ class Convolution(SumOfProducts):
             other = args.bias if task.name == Op.CONV else args.grad_output
             return made.compute(PASSES[plan.call.op], args.input, args.weight, other)
         return compute(task, "native", plan=plan)
+
+    def shortcut(
+        self, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+    ) -> Shortcut | None:
+        first = next((task, plan) for task, plan in zip(tasks, plans, strict=True) if task and plan)
+        if overload == "aten::convolution" and (made := prepared_by_auto(*first, [*plans, None, None])):
+            return lambda values: made.compute(0, *values[:3])
+        if overload == "aten::convolution_backward" and (
+            made := prepared_by_auto(*first, [None, *plans[:2]])
+        ):
+            return lambda values: made.gradients(*values[:3], values[-1])
+        return None
 
     def size_names(self, sketch: Sketch) -> Sequence[str]:
         each, extents = (
