@@ -34,7 +34,7 @@ def perturbed(values: Tensor, noise: float, rng: np.random.Generator) -> Tensor:
         return values
     generator = torch.Generator(values.device).manual_seed(int(rng.integers(2**31)))
     factors = torch.empty(values.shape, dtype=torch.float64, device=values.device)
-    return values * factors.uniform_(1 - noise, 1 + noise, generator=generator)
+    return values * (1 + noise * factors.uniform_(-1, 1, generator=generator))
 
 
 class Interpreter(TorchDispatchMode):
@@ -77,7 +77,7 @@ class Interpreter(TorchDispatchMode):
         """A whole number may be a position, which noise would move to its neighbour."""
         if not self._noise or x.dtype.kind != "f":
             return x
-        factors = self._rng.uniform(1 - self._noise, 1 + self._noise, x.shape)
+        factors = 1 + self._noise * self._rng.uniform(-1, 1, x.shape)
         return np.where((x == x.round()) & (abs(x) < 2**24), x, x * factors)
 
     def _by_numpy(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:

@@ -34,6 +34,10 @@ class Tolerance:
         stored = 2 * eps * math.sqrt(roundings)
         return cls(working + stored, working + stored, min(working, 256 * eps))
 
+    def reversed(self) -> Tolerance:
+        """With each random error going the other way."""
+        return Tolerance(self.relative, -self.input_noise, -self.step_noise)
+
     def allowed(self, expected: Tensor, dtype: torch.dtype) -> Tensor:
         sizes = expected.abs().nan_to_num(0, 0, 0)
         sample = sizes.flatten()[:: sizes.numel() // _TYPICAL_SAMPLE | 1].tolist()

@@ -254,6 +254,8 @@ class _Checker:
             float, lambda x: torch.tensor(x, device="cpu").to(dtype).item(), dict(task.args)
         )
         noisy = [_Reference(*about, self.tolerance, seed) for seed in range(_NOISY_RUNS)]
+        # With the first run's noise reversed, a value beside a jump of the function is seen from both sides.
+        noisy.append(_Reference(*about, self.tolerance.reversed()))
         return [_Reference(self._operation, Task(task.name, Args(rounded)), self._outputs), *noisy]
 
     def checks(self) -> Iterator[Check]:

@@ -63,3 +63,39 @@ def test_a_long_sum_that_cancels_in_a_pattern_may_round_as_its_partial_sums_do()
     # The even columns add up to 32,768, where a last place of bfloat16 is 256.
     assert CONVOLUTION.check(task, [(right + 256).bfloat16()]).ok
     assert not CONVOLUTION.check(task, [(right + 2048).bfloat16()]).ok
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "scale", "corners"),
+    [
+        ("linear", (4, 16, 4273), 1.5, False),
+        ("linear", (1, 4, 4273), 8.3, True),
+        ("bilinear", (1, 1, 9, 9001), 1.7, True),
+        ("bilinear", (1, 1, 700, 701), 1.3, False),
+        ("bicubic", (2, 2, 9001, 9), 0.37, False),
+    ],
+)
+def test_an_interpolation_may_round_each_position_its_own_way(mode, shape, scale, corners):
+    torch.manual_seed(0)
+    x = torch.randn(shape)
+    y = F.interpolate(x, scale_factor=scale, mode=mode, align_corners=corners)
+    name, scales = f"upsample_{mode}{x.dim() - 2}d", [scale] * (x.dim() - 2)
+    for operator, args in (
+        (getattr(torch.ops.aten, name), (x, y.shape[2:], corners, *scales)),
+        (
+            getattr(torch.ops.aten, f"{name}_backward"),
+            (torch.randn_like(y), y.shape[2:], shape, corners, *scales),
+        ),
+    ):
+        assert repro.verify(operator, operator(*args), *args).ok
+        assert not repro.verify(operator, 1.02 * operator(*args), *args).ok
+
+
+def test_a_value_beside_a_jump_may_fall_on_either_side():
+    """These places are the edges between pixels, up to rounding."""
+    torch.manual_seed(0)
+    x, grid = torch.randn(1, 1, 99, 99), 2 * torch.randint(1, 40, (1, 20, 20, 2)) / 99 - 1
+    grid[..., 1] = 0
+    options = {"mode": "nearest", "align_corners": False}
+    assert repro.verify(F.grid_sample, F.grid_sample(x, grid, **options), x, grid, **options).ok
+    assert not repro.verify(F.grid_sample, F.grid_sample(x, grid + 0.04, **options), x, grid, **options).ok

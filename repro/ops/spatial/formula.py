@@ -21,17 +21,22 @@ _SHORT = 64  # a longer window is read in parts
 _NONE = torch.iinfo(torch.int64).max
 
 
-def formula(args: Args, windows: Sequence[Windows], results: int) -> Axes:
-    """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either."""
-    return _Formula(args, windows, results).axes()
+def formula(args: Args, windows: Sequence[Windows], nudged: Sequence[Windows], results: int) -> Axes:
+    """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either.
+
+    Where the ``nudged`` windows differ, a sum is as far off as those can put a fair kernel's.
+    """
+    return _Formula(args, windows, nudged, results).axes()
 
 
 class _Formula:
-    def __init__(self, args: Args, windows: Sequence[Windows], results: int) -> None:
+    def __init__(
+        self, args: Args, windows: Sequence[Windows], nudged: Sequence[Windows], results: int
+    ) -> None:
         self._args, self._maxima, self._backward = args, results == 2, args.grad_output is not None
         self._source = source = args.grad_output if self._backward else args.input
         lead = source.dim() - len(windows)
-        self._windows = dict(enumerate(windows, lead))
+        self._windows, self._nudged = dict(enumerate(windows, lead)), dict(enumerate(nudged, lead))
         shape = [*source.shape[:lead], *(w.inputs if self._backward else w.outputs for w in windows)]
         self._ratios = [size / made for size, made in zip(source.shape, shape, strict=True)]
         self._widths = [
@@ -51,8 +56,9 @@ class _Formula:
         if dim not in self._windows:
             return piece
         with _disable_current_modes():  # a check adds noise to values, and these are positions
-            windows = self._windows[dim]
-            return windows.outputs_of(piece) if self._backward else windows.inputs_of(piece)
+            both = {self._windows[dim], self._nudged[dim]}
+            read = [each.outputs_of(piece) if self._backward else each.inputs_of(piece) for each in both]
+        return slice(min(each.start for each in read), max(each.stop for each in read))
 
     def _elements(self, tile: Tile) -> list[float]:
         read = {dim: (n - 1) * self._ratios[dim] + min(self._widths[dim], _SHORT) for dim, n in tile.items()}  # type: ignore[call-overload]
@@ -74,12 +80,12 @@ class _Formula:
             starts = {dim: read[dim].start for dim in self._windows}
             yield read | {d: slice(at + part[d].start, at + part[d].stop) for d, at in starts.items()}  # type: ignore[misc]
 
-    def _links(self, dim: int, box: Box, part: Box, device: torch.device) -> Links:
+    def _links(self, windows: Windows, made: slice, read: slice, device: torch.device) -> Links:
         """With the result's places first, and then the source's."""
         with _disable_current_modes():
             if not self._backward:
-                return self._windows[dim].links(box[dim], part[dim], device)
-            outputs, inputs, weights = self._windows[dim].links(part[dim], box[dim], device)
+                return windows.links(made, read, device)
+            outputs, inputs, weights = windows.links(read, made, device)
             return Links(inputs, outputs, weights)
 
     def _compute(self, box: Box, kernel: Kernel) -> Sequence[Tensor]:
@@ -94,13 +100,24 @@ class _Formula:
         return values, torch.where(ranks < 0, -1 - ranks, ranks)
 
     def _summed(self, x: Tensor, box: Box, part: Box, _: Kernel) -> Any:
-        for dim in self._windows:
-            made, read, weights = self._links(dim, box, part, x.device)
-            terms = x.index_select(dim, read)
-            if weights is not None:
-                terms = terms * _along(weights.to(x.dtype), dim, x)
-            x = x.new_zeros(_resized(x, dim, box[dim])).index_add_(dim, made, terms)
-        return x
+        error = None
+        for dim, windows in self._windows.items():
+            source, links = x, self._links(self._nudged[dim], box[dim], part[dim], x.device)
+            x = _weighted(source, dim, box[dim], links)
+            if self._nudged[dim] == windows or links.weights is None:
+                continue
+            # A kernel rounds each position by itself, so no error may cancel another: not those of two
+            # dimensions, nor those of the outputs whose gradients are added.
+            exact = _weighted(source, dim, box[dim], self._links(windows, box[dim], part[dim], x.device))
+            x, own = exact, (x - exact).abs()
+            with _disable_current_modes():
+                if self._backward:
+                    doubt = windows.doubt(links.inputs + part[dim].start)
+                    own += _weighted(source.abs(), dim, box[dim], links._replace(weights=doubt))
+                if error is not None:
+                    own += _weighted(error, dim, box[dim], links._replace(weights=links.weights.abs()))
+            error = own
+        return x if error is None else x + error
 
     def _largest(self, x: Tensor, box: Box, part: Box, _: Kernel) -> Any:
         """Of equal values the lowest rank wins: the first, or the last NaN, as in torch."""
@@ -110,8 +127,8 @@ class _Formula:
             flat = flat * windows.inputs + _along(places, dim, x)
         ranks = torch.where(x.isnan(), -1 - flat, flat)
         x = x if x.is_floating_point() else x.double()
-        for dim in self._windows:
-            made, read, _weights = self._links(dim, box, part, x.device)
+        for dim, windows in self._windows.items():
+            made, read, _weights = self._links(windows, box[dim], part[dim], x.device)
             values, ranks, shape = (
                 x.index_select(dim, read),
                 ranks.index_select(dim, read),
@@ -136,6 +153,14 @@ class _Formula:
         sums = grad.new_zeros([length(box[dim]) for dim in range(grad.dim())])
         sums.flatten(lead).scatter_add_(lead, flat.flatten(lead), grad.flatten(lead))
         return sums
+
+
+def _weighted(x: Tensor, dim: int, piece: slice, links: Links) -> Tensor:
+    made, read, weights = links
+    terms = x.index_select(dim, read)
+    if weights is not None:
+        terms = terms * _along(weights.to(x.dtype), dim, x)
+    return x.new_zeros(_resized(x, dim, piece)).index_add_(dim, made, terms)
 
 
 def _larger(a: Sequence[Tensor], b: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -100,7 +100,7 @@ class Spatial(Operator):
         return args.but(**{name: sizes.get(name) for name in args if name in sizes or "scales" in name})
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
-        return formula(task.args, self.windows(task, kernel.nudge), _results(task))
+        return formula(task.args, self.windows(task), self.windows(task, kernel.nudge), _results(task))
 
     def terms(self, task: Task) -> float:
         """How many outputs' gradients are added to a typical input's."""
