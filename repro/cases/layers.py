@@ -125,6 +125,27 @@ def _long_rows_gradient(width: int) -> Setup:
     return _aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
 
 
+def _mean_loss(dtype: str) -> Setup:
+    """Every log-probability is near -1.7."""
+    x, target = _DENSE((512, 4, 32, 32), dtype), _DENSE((512, 32, 32), "int64")
+    args: dict[str, Any] = {"weight": None, "reduction": 1, "ignore_index": -100}
+    return _aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
+
+
+def _batch_norm_gradient(dtype: str) -> Setup:
+    """As instance norm calls it. The incoming gradient is near 1, as that of a sum is."""
+    x, each = _DENSE((1, 8, 64, 64, 64), dtype), _DENSE((8,), "float32")
+    args: dict[str, Any] = dict.fromkeys(
+        ("weight", "running_mean", "running_var", "save_mean", "save_invstd"), each
+    )
+    args |= {"train": True, "eps": 1e-5, "output_mask": (True,) * 3}
+    return _aten("native_batch_norm_backward", {"grad_output": 1.0}, grad_output=x, input=x, **args)
+
+
+def _mode(shape: Shape) -> Setup:
+    return _aten("mode", input=_DENSE(shape, "float16"), dim=1)
+
+
 def _loss_gradient(shape: Shape) -> Setup:
     x, one = _DENSE(shape, "float16"), _DENSE((), "float16")
     target = _DENSE((shape[0], *shape[2:]), "int64")
@@ -269,6 +290,22 @@ SILENT = (
         104157,
         f"Interpolate in float32. Or: {_GUARD}",
     ),
+    _case(
+        "loss-half-sum",
+        "The mean of a spatial nll_loss, and so of cross_entropy, is wrong in bfloat16 with a large batch",
+        _mean_loss(_BF16),
+        _mean_loss("float32"),
+        "float32",
+        advice=f"Compute the loss in float32. Or: {_GUARD}",
+    ),
+    _case(
+        "batch-norm-half-sum",
+        "The gradient of batch and instance norm is infinite in float16, once a channel's sum passes 65,504",
+        _batch_norm_gradient("float16"),
+        _batch_norm_gradient("float32"),
+        "float32",
+        advice=f"Normalize in bfloat16 or float32. Or: {_GUARD}",
+    ),
 )
 
 # Calls that torch refuses, or that crash.
@@ -359,6 +396,13 @@ OTHERS = (
         "The gradient of a spatial nll_loss makes an illegal access past 2^31 elements",
         _loss_gradient,
         (768, 18, 415, 375),
+    ),
+    _case(
+        "mode-hang",
+        "mode takes its rows one by one past 2^31 elements, and seems to hang",
+        _mode((6100806, 352)),
+        _mode((2**16, 352)),
+        "2^16 rows",
     ),
     _case(
         "grouped-conv2d-refused",

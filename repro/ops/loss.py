@@ -68,7 +68,9 @@ class Loss(Operator):
         return _gradient(batch, kernel.has_results) if "grad_output" in task.args else _loss(batch, kernel)
 
     def roundings(self, task: Task) -> float:
-        return 4 + min(task.args.input.shape[0], 256) * ("2d_forward" in task.name)
+        """Once for each sample, but not so often that the fault of ``loss-half-sum`` would pass."""
+        most = 8 if task.args.input.dtype is torch.bfloat16 else 256
+        return 4 + min(task.args.input.shape[0], most) * ("2d_forward" in task.name)
 
     def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
         return outputs if task.args.reduction != _NONE else outputs[:1]

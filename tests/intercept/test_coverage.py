@@ -1,5 +1,6 @@
 """Calls that could slip past the guard are covered, or warned of."""
 
+import contextlib
 import math
 import threading
 
@@ -237,6 +238,35 @@ def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
     with repro.guard() as guard:
         loss = F.cross_entropy(x, torch.zeros(600, 3, 3, dtype=torch.int64, device=device))
     assert loss.item() == pytest.approx(math.log(4), rel=0.01) and rules(guard) == {"loss-half-sum"}
+
+
+def test_a_loss_that_has_lost_terms_fails_its_check():
+    """As a GPU gives it: once the sum is 1, a sample's share is under half a unit of bfloat16."""
+    x, target = (
+        torch.full((512, 4, 2, 2), -1.7, dtype=torch.bfloat16),
+        torch.zeros(512, 2, 2, dtype=torch.int64),
+    )
+    assert repro.verify(F.nll_loss, x.new_tensor(1.7), x, target).ok
+    assert not repro.verify(F.nll_loss, x.new_tensor(1.0), x, target).ok
+
+
+@pytest.mark.parametrize("by_guard", [True, False])
+def test_a_norm_s_gradient_whose_sum_passes_float16(pretend_gpu, device, by_guard):
+    def gradient(x, norm):
+        with repro.guard() if by_guard and x.dtype is torch.half else contextlib.nullcontext() as guard:
+            y = norm(x.requires_grad_())
+        return torch.autograd.grad(y, x, grad.to(x)[:, :, : x.shape[2]])[0], guard
+
+    x, grad = torch.randn(2, 1, 2, 512, 512, device=device).half()
+    grad += 1
+    norm = F.instance_norm if by_guard else repro.instance_norm
+    got, guard = gradient(x.clone(), norm)
+    torch.testing.assert_close(got.double(), gradient(x.double(), F.instance_norm)[0], rtol=2e-3, atol=2e-3)
+    if by_guard:
+        assert rules(guard) == {"batch-norm-half-sum"}
+        assert not gradient(x[:, :, :127].clone(), norm)[1].reroutes
+    else:
+        assert type(norm(x.requires_grad_()).grad_fn) is not type(F.instance_norm(x).grad_fn)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(90_000, 30_000), (90_001, 30_001)])

@@ -114,7 +114,8 @@ def attention_inputs(rng, masked, grouped=True, dtype=None):
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("device", ["cpu"])
 def test_attention_on_a_cpu(rng, masked):
-    options = {"is_causal": rng.random() < 0.5, "scale": rng.choice([None, 0.3]), "enable_gqa": True}
+    causal = rng.random() < 0.5 and not (masked and torch.__version__ >= "2.14")  # which refuses both at once
+    options = {"is_causal": causal, "scale": rng.choice([None, 0.3]), "enable_gqa": True}
 
     def attend(q, k, v, mask):
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):

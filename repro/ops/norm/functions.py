@@ -109,24 +109,29 @@ def _goes_to_torch(x: Tensor, groups: int, training: bool, backend: str) -> bool
         backend == "auto"
         and is_plain(x)
         and x.dim() > 1
-        and _backend(x, groups, training, backend) == "torch"
+        and _backends(x, groups, training, backend) == ("torch", "torch")
     )
 
 
-def _backend(x: Tensor, groups: int, training: bool, asked: str) -> str:
-    return _decided(x.shape, x.dtype, x.device, groups, training, overrides()) if asked == "auto" else asked
+def _backends(x: Tensor, groups: int, training: bool, asked: str) -> tuple[str, str]:
+    """Of the forward and of the backward pass."""
+    if asked != "auto":
+        return asked, asked
+    return _decided(x.shape, x.dtype, x.device, groups, training, overrides())
 
 
 @functools.lru_cache(4096)
 def _decided(
     shape: Any, dtype: torch.dtype, device: torch.device, groups: int, training: bool, _: Any
-) -> str:
-    """For both passes, whose tensors are alike."""
+) -> tuple[str, str]:
+    """The passes have like tensors, and so one backend, unless a rule forbids only the gradient."""
     name = str(dtype).removeprefix("torch.")
     x = TensorSpec.dense(_torch_shape(shape, groups, training), name)
     running = None if training else TensorSpec.dense(shape[1:2], name)
     task = _task(x, None, None, running, running, groups, 1e-5)
-    return decide(Call.of(task.name, **task.args), device).backend
+    plans = decide(Call.of(task.name, **task.args), device).with_gradients()
+    backends = [plan.backend for plan in plans if plan]
+    return backends[0], backends[-1]
 
 
 def _torch_shape(shape: Sequence[int], groups: int, training: bool) -> tuple[int, ...]:
@@ -172,7 +177,7 @@ def _forward(
 ) -> tuple[Tensor, ...]:
     """The result, and each group's mean and rstd. A given mean and variance stand for the input's own."""
     training, last = mean is None, _channels_last(x, groups, backend)
-    chosen = _backend(x, groups, training, backend)
+    chosen = _backends(x, groups, training, backend)[0]
     if chosen == "native":
         native.require(x, "norm")
         if not training:
@@ -208,7 +213,7 @@ def _backward(
     backend: str,
 ) -> tuple[Tensor, ...]:
     """The gradients of the input, the weight and the bias."""
-    chosen = _backend(x, groups, training, backend)
+    chosen = _backends(x, groups, training, backend)[1]
     if chosen == "native":
         args = Args(grad_output=grad, input=x, weight=weight, mean=mean, rstd=rstd, train=training)
         return kernels.backward(args, (groups or x.shape[1]) * training, _gradient_blanks(grad, x))

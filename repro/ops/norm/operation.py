@@ -20,9 +20,11 @@ from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
 from repro.runtime.operator import Operator, shrunk
 from repro.runtime.rows import Result
+from repro.runtime.rules import Rule
 from repro.runtime.split import Axes, Kernel
 
 _EPS = 1e-5
+_HALF_RANGE = 2**16  # so many terms of size 1 overflow float16
 
 
 def _views(shape: Sequence[int], *tensors: Tensor | None) -> list[Any]:
@@ -133,11 +135,28 @@ def _is_training(task: Task) -> bool:
     return next((bool(task.args[key]) for key in ("training", "train", "update") if key in task.args), True)
 
 
+def _sums_overflow(call: Call, flags: Flags, limit: int) -> bool:
+    """Only the kernel for small channels-last tensors keeps its partial sums in float32."""
+    x, grad = call.input, call.grad_output
+    if grad is None or "cudnn" in call.op or x.dtype != "float16" or x.numel // x.shape[1] < _HALF_RANGE:
+        return False
+    return x.span >= limit - 1 or not all(
+        each.strides[1] == 1 and each.span == each.numel for each in (x, grad)
+    )
+
+
 class BatchNorm(NativeNorm, _Norm):
     operators = (
         *("aten::native_batch_norm", "aten::native_batch_norm_backward"),
         *("aten::_native_batch_norm_legit", "aten::_batch_norm_with_update", "aten::batch_norm_backward"),
         *("aten::cudnn_batch_norm", "aten::cudnn_batch_norm_backward"),
+    )
+    small_rules = (
+        Rule(
+            "batch-norm-half-sum",
+            "torch rounds this gradient's partial sums to float16, where they can overflow",
+            _sums_overflow,
+        ),
     )
 
     def __init__(self) -> None:
@@ -148,6 +167,18 @@ class BatchNorm(NativeNorm, _Norm):
         """It is measured right past 2^32 elements, but not with so many in one channel."""
         shape = call.input.shape
         return max(call.input.numel // shape[1], shape[1]) >= limit - 1
+
+    def gradient_calls(self, call: Call) -> Sequence[Call]:
+        x = call.input
+        if call.grad_output or "cudnn" in call.op or x.dtype != "float16":
+            return ()
+        saved = TensorSpec.dense(x.shape[1:2], "float32")
+        args = Args(
+            grad_output=TensorSpec.dense(x.shape, x.dtype), input=x, save_mean=saved, save_invstd=saved
+        )
+        return [
+            Call.of("aten.native_batch_norm_backward", **args, train=True, eps=_EPS, output_mask=(True,) * 3)
+        ]
 
     def updated(self, task: Task) -> Sequence[str]:
         """Most schemas do not say so."""
