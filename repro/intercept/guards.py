@@ -75,7 +75,7 @@ class Guard(Watcher):
                 self._cover(node, node + 1)
                 apply_state()
             return True
-        return plan.gradients_at_risk
+        return plan.gradients_at_risk and torch.is_grad_enabled()
 
     def taken(self, plan: Plan) -> Taken:
         return self._taken.setdefault((plan.kind, plan.backend, plan.reason), Taken(plan))

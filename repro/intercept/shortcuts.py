@@ -10,6 +10,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
@@ -59,7 +60,10 @@ def for_later_calls(
     given = [plan for plan in plans if plan]
     if not _wanted or state.guards_here() != state.guards or overload not in by_overload:
         return None
-    if any(plan.rule or plan.provisional or plan.gradients_at_risk for plan in given):
+    if any(
+        plan.rule or plan.provisional or (plan.gradients_at_risk and torch.is_grad_enabled())
+        for plan in given
+    ):
         return None
     taken = [guard.taken(plan) for plan in given if plan.backend == "native" for guard in state.guards]
     compute = by_overload[overload].shortcut(overload, tasks, plans) if taken else None

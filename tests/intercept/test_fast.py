@@ -195,6 +195,17 @@ def test_later_calls_of_a_kind_take_a_shortcut(device, layer, by_torch, monkeypa
     assert sum("conv" in each.call for each in guard.reroutes) == 3 - bool(by_torch)
 
 
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_rule_on_the_gradient_costs_inference_no_planning(fast, monkeypatch):
+    planned, on_call = [], routing.on_call
+    monkeypatch.setattr(routing, "on_call", lambda *args: planned.append(args[0]) or on_call(*args))
+    norm, x = nn.BatchNorm2d(2).half().eval(), torch.randn(1, 2, 256, 256).half()
+    with repro.guard(fast=fast), torch.no_grad():
+        for _ in range(3):
+            norm(x)
+    assert planned.count("aten::native_batch_norm") == 1
+
+
 def test_only_fast_hooks_arithmetic_and_checks_still_see_it():
     x, row = torch.randn(8, 64), torch.randn(64)
     remove_idle_hooks()
