@@ -15,7 +15,7 @@ from torch import Tensor
 
 import repro
 from repro.bench import floors
-from repro.bench.measure import Options, extra_bytes, first_line, means
+from repro.bench.measure import Options, extra_bytes, first_line, gradient_edge, means
 from repro.cases.instruments import free_bytes
 from repro.ops.bandwidth import memory_format
 from repro.records.benchmark import Benchmark, Outcome, Row
@@ -125,7 +125,7 @@ def _step(
     if grad is None:
         return functools.partial(function, *operands)
     leaves = [x.detach().requires_grad_() for x in operands]
-    edge = torch.autograd.graph.get_gradient_edge(function(*leaves))  # the output itself is freed
+    edge = gradient_edge(function(*leaves))
     return lambda: torch.autograd.grad([edge], leaves, [grad], retain_graph=True)[0]
 
 

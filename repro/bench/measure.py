@@ -156,10 +156,15 @@ def as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: A
     positional, _ = operation.arguments_like(Task(calls[0].op, args.but(**leaves)), like)
     if not leaves:
         return functools.partial(function, *positional)
-    edge = torch.autograd.graph.get_gradient_edge(function(*positional))  # the output itself is freed
+    edge = gradient_edge(function(*positional))
     return functools.partial(
         torch.autograd.grad, [edge], list(leaves.values()), [args.grad_output], retain_graph=True
     )
+
+
+def gradient_edge(output: Tensor) -> Any:
+    """Where a backward pass starts, so that the output can be freed. Before 2.9 that frees the graph too."""
+    return output if torch.__version__ < "2.9" else torch.autograd.graph.get_gradient_edge(output)
 
 
 def _peers(

@@ -6,6 +6,7 @@ and a kind of call that needs nothing never comes to Python again. Without it, t
 
 from __future__ import annotations
 
+import importlib
 import threading
 import time
 from collections.abc import Callable
@@ -78,6 +79,8 @@ def update() -> None:
         _installed.remove()
         _installed = None
     if wanted:
+        if torch.__version__ < "2.9":  # there the import fails if a kernel first asks for it inside a hook
+            importlib.import_module("torch._dynamo")
         _installed = _installed or _Installed()
         if fast > _installed.fast:
             _installed.fast = True

@@ -18,9 +18,9 @@ from repro.batch.jobs import Job
 from repro.cases import catalogue, layers
 from repro.pencil import launcher
 from repro.process.child import Ending, Reply
-from repro.records import Op
 from repro.records.summary import Summary
 from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, RecordedChild, replay
+from tests.cases.known import needs_its_operator
 from tests.commands import ROOT
 
 RELEASED = ROOT / "tests/release/c7bc735/notebooks"
@@ -170,8 +170,7 @@ def test_07_without_a_gpu_gives_the_true_reason_in_every_section(run):
 
 @pytest.mark.parametrize("case", layers.SILENT + layers.OTHERS, ids=lambda case: case.name)
 def test_07_shows_a_layer_s_call_as_pytorch_that_runs(case, capsys):
-    if not isinstance(op := case.trigger.call.op, Op) and not hasattr(torch.ops.aten, op.split(".")[1]):
-        pytest.skip(f"this torch has no {op}")
+    needs_its_operator(case.trigger.call)
     faults.show_as_torch(case)
     exec(capsys.readouterr().out.replace("'cuda'", "'meta'"), names := {"torch": torch})
     assert tree_leaves(names["y"])[0].is_meta

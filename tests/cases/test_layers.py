@@ -1,13 +1,13 @@
 """The catalogue's layer faults, as far as a machine with no GPU can judge them."""
 
 import pytest
-import torch
 
 import repro.ops  # noqa: F401 (it fills the table)
 from repro import records
 from repro.cases import layers
-from repro.records import Case, Op
+from repro.records import Case
 from repro.runtime.operation import operation_for
+from tests.cases.known import needs_its_operator
 
 CASES = {case.name: case for case in (*layers.SILENT, *layers.OTHERS)}
 
@@ -15,11 +15,6 @@ CASES = {case.name: case for case in (*layers.SILENT, *layers.OTHERS)}
 @pytest.fixture(params=CASES)
 def case(request):
     return CASES[request.param]
-
-
-def needs_its_operator(call):
-    if not isinstance(call.op, Op) and not hasattr(torch.ops.aten, call.op.split(".")[1]):
-        pytest.skip(f"torch {torch.__version__} has no {call.op}")
 
 
 def test_torch_accepts_both_calls_and_a_file_keeps_them(case, tmp_path):

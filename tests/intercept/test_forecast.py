@@ -121,6 +121,7 @@ def test_fused_attention_makes_no_matrix_of_scores(gpu, mode):
     assert any("attention" in each.call for each in forecast.findings)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="torch fuses rms_norm from 2.9")
 def test_rms_norm_is_the_gpus_fused_operator():
     with repro.forecast(A100) as forecast:
         nn.RMSNorm(1024, device="meta", dtype=torch.bfloat16)(meta(2**22, 1024)).sum().backward()

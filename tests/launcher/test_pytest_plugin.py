@@ -3,6 +3,9 @@
 import subprocess
 import sys
 
+import pytest
+import torch
+
 from tests.commands import environment
 
 TESTS = """
@@ -18,6 +21,7 @@ def test_wrong():
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="planting a fault needs torch.library.get_kernel")
 def test_only_the_test_with_a_wrong_result_fails(tmp_path):
     (tmp_path / "test_mine.py").write_text(TESTS)
     words = [sys.executable, "-m", "pytest", "--repro-audit", "--repro-out", "kept"]

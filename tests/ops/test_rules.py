@@ -12,6 +12,7 @@ from repro.records import Call, Flags, Op, TensorSpec, conv_call, matmul_call
 from repro.runtime import plan
 from repro.runtime.operation import Fit, operation_for
 from repro.system.loaded import Stack
+from tests.cases.known import needs_its_operator
 
 H100 = Stack(torch="2.11.0+cu130", cudnn="9.14.0", gpu="H100", capability=(9, 0))
 RULE = {rule.name: rule for rule in (*operation_for("conv").rules, *operation_for("matmul").rules)}
@@ -194,6 +195,7 @@ def test_the_bias_of_a_thin_product(m, k, dtype, bias, order, fires):
 
 @pytest.mark.parametrize("case", [*catalogue.CORE, *catalogue.FOUND], ids=lambda case: case.name)
 def test_every_live_fault_is_forbidden(case):
+    needs_its_operator(case.trigger.call)
     assert plan.forbidding(case.trigger.call, H100)
 
 

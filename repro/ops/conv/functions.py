@@ -215,7 +215,7 @@ def _convolve(call: Arguments, backend: str) -> Tensor:
         return _convolve_complex(call, backend)
     if backend in ("auto", "torch"):
         call = call.evenly_padded()
-    tensors, same, output = call[:3], any(call.behind), None
+    tensors, same, output = (call.input, call.weight, call.bias), any(call.behind), None
     if not same and is_plain(*tensors):
         task = task_of(Op.CONV, *tensors, _shared_args(*call.args))
         plan = plan_for(task, tune=backend == "auto")
@@ -244,7 +244,9 @@ def _convolve_complex(call: Arguments, backend: str) -> Tensor:
         (x.imag, w.imag, None),
         (x.real + x.imag, w.real + w.imag, summed_bias),
     )
-    a, b, c = [_convolve(Arguments(*tensors, *call[3:]), backend) for tensors in parts]
+    a, b, c = [
+        _convolve(Arguments(*tensors, call.args, call.batched, call.behind), backend) for tensors in parts
+    ]
     return torch.complex(a - b, c - a - b)
 
 
