@@ -142,6 +142,8 @@ def test_an_infinite_weight_and_a_bias_that_broadcasts(backend, device):
         [[torch.inf, torch.inf, 1]]
     ]
     args = ones(3), ones(2, 3), ones(1, 2)
-    if torch.__version__ < "2.9":
-        pytest.skip("torch takes such a bias from 2.9")
-    assert torch.equal(repro.linear(*args, backend=backend), torch.nn.functional.linear(*args))
+    try:
+        expected = torch.nn.functional.linear(*args)
+    except RuntimeError:
+        pytest.skip(f"torch {torch.__version__} refuses such a bias")
+    assert torch.equal(repro.linear(*args, backend=backend), expected)
