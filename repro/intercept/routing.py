@@ -66,7 +66,7 @@ def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -
             _report_large(overload, result)
         if all(step.settled for step in steps if step):
             return result, True
-        plans = [step and step.plan for step in steps]
+        plans = [step.plan if step else None for step in steps]
         return result, shortcuts.for_later_calls(overload, description.tasks, plans) or False
 
 
