@@ -17,7 +17,7 @@ from repro.records import Args, TensorSpec
 from repro.runtime import signature
 from repro.runtime.bypass import bypass
 from repro.runtime.operation import ANY, Declined, Shortcut, Task, by_name, by_overload
-from repro.runtime.plan import Plan, execute, plan_for, stack_of
+from repro.runtime.plan import Plan, all_to_torch, execute, plan_for, stack_of
 from repro.runtime.settings import overrides
 
 if TYPE_CHECKING:
@@ -64,10 +64,12 @@ def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -
         result = _run(steps, description.finish, original)
         if not operation.rules:
             _report_large(overload, result)
-        if all(step.settled for step in steps if step):
-            return result, True
+        if not all(step.settled for step in steps if step):
+            return result, False
         plans = [step.plan if step else None for step in steps]
-        return result, shortcuts.for_later_calls(overload, description.tasks, plans) or False
+        if all_to_torch(plans):
+            return result, True
+        return result, shortcuts.for_later_calls(operation, overload, description.tasks, plans) or False
 
 
 def _run(
@@ -125,8 +127,9 @@ class _Step:
 
     @property
     def settled(self) -> bool:
+        """Whether its plan is final, and no watcher needs to see later calls of its kind."""
         done = all((self.plan.kind, "torch") in ledger.done for ledger in self._ledgers)
-        return done and not self._open and not self.plan.provisional and self.plan.backend == "torch"
+        return done and not self._open and not self.plan.provisional
 
 
 def _unguarded(plan: Plan) -> Plan:

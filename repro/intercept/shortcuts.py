@@ -10,14 +10,13 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
 from repro.intercept.state import state
 from repro.ops.bandwidth import MemoryBound
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import Shortcut, Task, by_overload
+from repro.runtime.operation import Operation, Shortcut, Task, by_overload
 from repro.runtime.plan import Plan
 
 if TYPE_CHECKING:
@@ -54,19 +53,14 @@ def _is_small(values: Sequence[Any], least_bytes: int) -> bool:
 
 
 def for_later_calls(
-    overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+    operation: Operation, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
 ) -> Shortcut | None:
-    """For a call that has just run by these plans. One that a rule touches always takes the long way."""
+    """For a call that has just run by these settled plans. One that a rule forbids takes the long way."""
     given = [plan for plan in plans if plan]
-    if not _wanted or state.guards_here() != state.guards or overload not in by_overload:
-        return None
-    if any(
-        plan.rule or plan.provisional or (plan.gradients_at_risk and torch.is_grad_enabled())
-        for plan in given
-    ):
+    if not _wanted or state.guards_here() != state.guards or any(plan.rule for plan in given):
         return None
     taken = [guard.taken(plan) for plan in given if plan.backend == "native" for guard in state.guards]
-    compute = by_overload[overload].shortcut(overload, tasks, plans) if taken else None
+    compute = operation.shortcut(overload, tasks, plans) if taken else None
     return functools.partial(run, compute, taken) if compute else None
 
 

@@ -1,6 +1,5 @@
 """Calls that could slip past the guard are covered, or warned of."""
 
-import contextlib
 import math
 import threading
 
@@ -250,23 +249,31 @@ def test_a_loss_that_has_lost_terms_fails_its_check():
     assert not repro.verify(F.nll_loss, x.new_tensor(1.0), x, target).ok
 
 
-@pytest.mark.parametrize("by_guard", [True, False])
-def test_a_norm_s_gradient_whose_sum_passes_float16(pretend_gpu, device, by_guard):
-    def gradient(x, norm):
-        with repro.guard() if by_guard and x.dtype is torch.half else contextlib.nullcontext() as guard:
-            y = norm(x.requires_grad_())
-        return torch.autograd.grad(y, x, grad.to(x)[:, :, : x.shape[2]])[0], guard
+def assert_gradient_of_instance_norm(y, x):
+    """The incoming gradient is near 1, so its sum over a large channel passes float16."""
+    grad, wide = torch.randn_like(y) + 1, x.detach().double().requires_grad_()
+    [got], [right] = (
+        torch.autograd.grad(y, x, grad),
+        torch.autograd.grad(F.instance_norm(wide), wide, grad.double()),
+    )
+    torch.testing.assert_close(got.double(), right, rtol=2e-3, atol=2e-3)
 
-    x, grad = torch.randn(2, 1, 2, 512, 512, device=device).half()
-    grad += 1
-    norm = F.instance_norm if by_guard else repro.instance_norm
-    got, guard = gradient(x.clone(), norm)
-    torch.testing.assert_close(got.double(), gradient(x.double(), F.instance_norm)[0], rtol=2e-3, atol=2e-3)
-    if by_guard:
-        assert rules(guard) == {"batch-norm-half-sum"}
-        assert not gradient(x[:, :, :127].clone(), norm)[1].reroutes
-    else:
-        assert type(norm(x.requires_grad_()).grad_fn) is not type(F.instance_norm(x).grad_fn)
+
+def test_a_norm_s_gradient_whose_sum_passes_float16(pretend_gpu, device):
+    x, short = (torch.randn(1, 2, rows, 512, device=device).half().requires_grad_() for rows in (512, 127))
+    with repro.guard() as guard:
+        F.instance_norm(short).sum().backward()
+        assert not guard.reroutes
+        y = F.instance_norm(x)
+    assert_gradient_of_instance_norm(y, x)
+    assert rules(guard) == {"batch-norm-half-sum"}
+
+
+def test_our_own_instance_norm_keeps_that_gradient_from_torch(pretend_gpu, device):
+    x = torch.randn(1, 2, 512, 512, device=device).half().requires_grad_()
+    y = repro.instance_norm(x)
+    assert_gradient_of_instance_norm(y, x)
+    assert type(y.grad_fn) is not type(F.instance_norm(x).grad_fn)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(90_000, 30_000), (90_001, 30_001)])
