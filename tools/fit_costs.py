@@ -3,7 +3,7 @@
 python -m tools.fit_costs            # how well the present coefficients choose
 python -m tools.fit_costs --write    # fit them, and rewrite csrc/conv/halo/coefficients.h
 
-Keep a new fit only if it chooses better on the layers that it was not fitted to.
+A fit starts from the present values, and stays near them where the data says little.
 """
 
 from __future__ import annotations

@@ -21,8 +21,8 @@ Row = dict[str, Any]
 _CHANNELS = (3, 4, 8, 16, 24, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 
 
-def draw(rng: random.Random, depthwise: float = 0.12) -> Row:
-    """A layer whose largest tensor has 8 to 500 MB, and that takes a few milliseconds at most."""
+def draw(rng: random.Random, depthwise: float = 0.12, work: tuple[float, float] = (0, 6e11)) -> Row:
+    """A layer whose largest tensor has 8 to 500 MB. ``work`` bounds its time, as 16-bit multiply-adds."""
     while True:
         rank, inputs = rng.choice((2, 3)), rng.choice(_CHANNELS)
         outputs = rng.choice((inputs, inputs, 2 * inputs, max(inputs // 2, 1), rng.choice(_CHANNELS)))
@@ -53,7 +53,7 @@ def draw(rng: random.Random, depthwise: float = 0.12) -> Row:
         call = call_of(row)
         largest = max(call.input.numel, math.prod(call.output_shape)) * call.input.itemsize
         slowness = 32 if groups > 1 else 1 if dtype != "float32" else 2 if tf32 else 8
-        if 8e6 < largest < 5e8 and call.work * slowness < 6e11:
+        if 8e6 < largest < 5e8 and work[0] < call.work * slowness < work[1]:
             return row
 
 

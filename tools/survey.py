@@ -1,6 +1,6 @@
 """Times random convolutions on this GPU.
 
-python -m tools.survey tilings 160    # many tilings of each layer, for tools/fit_costs.py
+python -m tools.survey tilings 700    # many tilings of each layer, for tools/fit_costs.py
 python -m tools.survey calls 300      # torch, "native" and "auto", for the prior in repro/ops/conv/speed.py
 """
 
@@ -12,6 +12,7 @@ import itertools
 import pkgutil
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -41,7 +42,7 @@ def operands(call: Call) -> Args:
     return call.args.but(**{name: allocate(spec, GPU).normal_() for name, spec in call.tensors()})
 
 
-def _launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[], object]:
+def launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[], object]:
     if not prologue:
         plan = Plan("native", None, "", choice=choice, call=call)
         return functools.partial(CONVOLUTION.native, Task(call.op, args), plan)
@@ -72,17 +73,21 @@ def _timed_tilings(row: Row, rng: random.Random) -> list[Row]:
     args, rows = operands(call), []
     with layers.flags_of(row).applied(), ops.override(tier=row["tier"], shared_bytes=row["shared_bytes"]):
         for choice in best + rng.sample(others, min(TILINGS // 2, len(others))):
-            run = _launch(call, args, row["prologue"], choice)
+            run = launch(call, args, row["prologue"], choice)
             run()
             ms = min(timing.sample(run, GPU) for _ in range(2))
+            time.sleep(3 * ms / 1000)  # or the later tilings would meet a card at its power limit
             rows.append(row | {"tiling": found.tiling(choice), "ms": round(ms, 4)})
     return rows
 
 
 def tilings(rng: random.Random) -> Iterator[list[Row]]:
-    """An input gradient is the same kernel as a forward pass. One layer in six is timed as on an RTX card."""
+    """An input gradient is the same kernel as a forward pass. One layer in six is timed as on an RTX card.
+
+    One in three has so much arithmetic that the tensor cores bound it.
+    """
     while True:
-        row = layers.draw(rng, depthwise=0)
+        row = layers.draw(rng, 0, rng.choice([(0, 6e11), (0, 6e11), (2e11, 1.5e12)]))
         row["op"] = Op.CONV.value if row["op"] == Op.CONV_GRAD_INPUT else row["op"]
         row |= rng.choice([{"tier": 2, "shared_bytes": 0}] * 5 + [{"tier": 1, "shared_bytes": 99 * 1024}])
         row["prologue"] = int(row["op"] == Op.CONV and rng.random() < 0.15)

@@ -7,6 +7,7 @@
 #include "conv/halo/emulate.h"
 #include "conv/halo/survey.h"
 #include "conv/product.h"
+#include "conv/stem/stem.h"
 #include "gemm/plan.h"
 
 namespace repro::binding {
@@ -137,16 +138,32 @@ struct Planner {
         params(describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32)),
         device(x.is_cuda() ? Launch(x, {tier, shared_bytes}).device() : model_device({tier, shared_bytes})) {}
 
-  bool emulate(int64_t choice) {
+  void check_emulable() const {
     TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the emulation runs on the CPU only");
     TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
+  }
+
+  template <class Run>
+  bool run_on_cpu_grid(const Fit& fit, int64_t rank, const Run& run) {
+    if (fit.refusal) return false;
+    params.rank = narrow(rank, "choice");
+    with_grid(x, 0, [&](const auto& grid) {
+      if constexpr (std::is_same_v<decltype(grid), const CpuGrid&>) run(grid);
+    });
+    return true;
+  }
+
+  bool emulate_stem(int64_t rank) {
+    check_emulable();
+    return run_on_cpu_grid(fit_stem(params, device), rank,
+                           [&](const CpuGrid& grid) { run_stem(params, device, grid); });
+  }
+
+  bool emulate(int64_t choice) {
+    check_emulable();
     if (device.tier == Tier::kGeneral) {
-      if (fit_depthwise(params, device.multiprocessors).refusal) return false;
-      params.rank = narrow(choice, "choice");
-      with_grid(x, 0, [&](const auto& grid) {
-        if constexpr (std::is_same_v<decltype(grid), const CpuGrid&>) run_depthwise(params, grid);
-      });
-      return true;
+      return run_on_cpu_grid(fit_depthwise(params, device.multiprocessors), choice,
+                             [&](const CpuGrid& grid) { run_depthwise(params, grid); });
     }
     if (const auto product = choice == 0 ? as_product(params) : std::nullopt) return gemm_cpu(*product), true;
     return halo::emulate(params, device, choice);
@@ -194,7 +211,9 @@ const Exports conv_exports([](py::module_& m) {
           "The cycles of those tilings, for each list of coefficients.")
       .def("emulate", &Planner::emulate,
            "Follows a GPU's kernel on CPU tensors, thread by thread; false if none takes the call. Tier 0 "
-           "has the depthwise kernel. The argument picks among all tilings, and 0 is the planned one.");
+           "has the depthwise kernel. The argument picks among all tilings, and 0 is the planned one.")
+      .def("emulate_stem", &Planner::emulate_stem,
+           "The same for the stem kernel, and the plan of this rank.");
   m.def("conv_forward_int32", &conv_forward_int32, py::call_guard<py::gil_scoped_release>(),
         "A model of a faulty library: the CPU kernel, with its byte offsets into x kept in 32 bits.");
 });

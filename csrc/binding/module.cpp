@@ -3,10 +3,12 @@
 #include <ATen/ops/empty.h>
 #include <dlfcn.h>
 
+#include <map>
 #include <vector>
 
 #include "binding/exports.h"
 #include "binding/launch.h"
+#include "common/constants.h"
 #include "common/parallel.h"
 
 namespace repro::binding {
@@ -47,6 +49,25 @@ Device within(Device device, Limits limits) {
   if (limits.shared_bytes > 0)
     device.shared_bytes = std::min<int64_t>(device.shared_bytes, limits.shared_bytes);
   return device;
+}
+
+std::map<std::string, double> scale_constants(const std::map<std::string, double>& factors) {
+  Constants scaled;
+  std::map<std::string, double*> fields;
+#define REPRO_FIELD(name, value) fields[#name] = &scaled.name;
+  REPRO_CONSTANTS(REPRO_FIELD)
+#undef REPRO_FIELD
+  for (const auto& [name, factor] : factors) {
+    TORCH_CHECK_VALUE(fields.count(name), "there is no constant '", name, "'");
+    TORCH_CHECK_VALUE(factor >= 0.5 && factor <= 2, "the factor of ", name, " is ", factor,
+                      "; expected 0.5 to 2");
+    *fields[name] *= factor;
+  }
+  scaled.changes = constants().changes + 1;
+  constants() = scaled;
+  std::map<std::string, double> values;
+  for (const auto& [name, field] : fields) values[name] = *field;
+  return values;
 }
 
 }  // namespace
@@ -102,5 +123,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
         return static_cast<int>(binding::current_gpu().tier);
       },
       py::arg("index"), "The highest tier that runs on this GPU. Raises if no kernel of this build does.");
+  m.def("scale_constants", &binding::scale_constants,
+        "For tools/constants.py, while no other thread makes a call. Sets the planners' constants to their "
+        "built values times these factors, and returns all of them by name.");
   for (const auto define : binding::definitions()) define(m);
 }

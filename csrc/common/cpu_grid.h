@@ -9,7 +9,8 @@
 namespace repro {
 
 template <class Kernel>
-void launch(const CpuGrid&, const Kernel& kernel, int64_t blocks, int shared_bytes = 0) {
+void launch(const CpuGrid&, const Kernel& kernel, int64_t blocks, int shared_bytes = 0,
+            bool /*overlapped*/ = false) {
   expect(shared_bytes <= kMaxSharedBytes, "a kernel asks for too much shared memory");
   parallel_for(blocks, 4, [&](int64_t begin, int64_t end) {
     // Filled with NaNs, so that a read of what no thread wrote shows.

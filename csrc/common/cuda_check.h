@@ -25,29 +25,33 @@ inline dim3 grid_of(int64_t blocks) {
   return dim3(narrow(ceil_div(blocks, rows), "a grid's width"), narrow<uint16_t>(rows, "a grid's height"));
 }
 
+// A kernel must opt in to more than 48 KB. Threads share the setting, so it should not vary with the call.
+template <class Kernel>
+void allow_shared_bytes(Kernel kernel, const char* name, int bytes) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), name);
+}
+
 struct LaunchShape {
-  unsigned blocks;
+  dim3 blocks;
   int threads, shared_bytes;
-  int cluster;  // blocks in one; 0 for none
+  // For sm_90: the kernel may start while the one before it on the stream is ending. It must call
+  // ptx::wait_for_previous_kernel() before it touches what that one may.
+  bool overlapped;
+  int cluster = 0;  // blocks in one; 0 for none
 };
 
-// For sm_90: the kernel may start while the one before it on the stream is ending. It must call
-// ptx::wait_for_previous_kernel() before it touches global memory.
-template <class Arguments>
-void launch_overlapped(void (*kernel)(Arguments), const char* name, const LaunchShape& shape,
-                       cudaStream_t stream, const Arguments& arguments) {
-  if (shape.shared_bytes > 0) {
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-               name);
-  }
+template <class... Arguments>
+void launch_kernel(void (*kernel)(Arguments...), const char* name, const LaunchShape& shape,
+                   cudaStream_t stream, const Arguments&... arguments) {
   cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                        {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  const cudaLaunchConfig_t config{
-      dim3(shape.blocks), dim3(shape.threads),        static_cast<size_t>(shape.shared_bytes), stream,
-      attributes,         shape.cluster > 0 ? 2u : 1u};
-  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments), name);
+  cudaLaunchConfig_t config{shape.blocks, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                            stream};
+  config.attrs = attributes + !shape.overlapped;
+  config.numAttrs = shape.overlapped + (shape.cluster > 0);
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);
 }
 
 }  // namespace repro

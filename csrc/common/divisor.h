@@ -68,7 +68,11 @@ struct TileDivisor {
       : value(positive), magic(static_cast<uint32_t>(ceil_div(int64_t{1} << 31, positive))) {}
 
   REPRO_HD Division<int> divide(int dividend) const {
+#ifdef __CUDA_ARCH__
+    const auto quotient = static_cast<int>(__umulhi(2u * dividend, magic));
+#else
     const auto quotient = static_cast<int>(uint64_t{2u * dividend} * magic >> 32);
+#endif
     return {quotient, dividend - quotient * value};
   }
 };

@@ -15,10 +15,11 @@ __global__ void __launch_bounds__(kBlockThreads, Kernel::kResident)
 }
 
 template <class Kernel>
-void launch(const GpuGrid& grid, const Kernel& kernel, int64_t blocks, int shared_bytes = 0) {
+void launch(const GpuGrid& grid, const Kernel& kernel, int64_t blocks, int shared_bytes = 0,
+            bool overlapped = false) {
   if (blocks == 0) return;
-  run_blocks<<<grid_of(blocks), kBlockThreads, shared_bytes, grid.stream>>>(kernel, blocks);
-  check_launch(Kernel::kName);
+  launch_kernel(run_blocks<Kernel>, Kernel::kName, {grid_of(blocks), kBlockThreads, shared_bytes, overlapped},
+                grid.stream, kernel, blocks);
 }
 
 }  // namespace repro

@@ -22,6 +22,20 @@ REPRO_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// For an overlapped launch (cuda_check.h), and nothing before sm_90. The wait ends when the previous kernel's
+// writes are visible.
+REPRO_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+REPRO_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Copies kBytes (4, 8 or 16) to shared memory: the first `valid_bytes` from `source`, and zeros for the rest.
 template <int kBytes = 16>
 REPRO_DEVICE void cp_async(unsigned target, const void* source, int valid_bytes = kBytes) {

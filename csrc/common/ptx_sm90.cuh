@@ -42,10 +42,6 @@ REPRO_DEVICE void barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// For kernels started by launch_overlapped(). The wait ends when the previous kernel's writes are visible.
-REPRO_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-REPRO_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 // ---- Clusters
 
 REPRO_DEVICE uint32_t cluster_rank() {

@@ -7,6 +7,7 @@
 #include "conv/general.h"
 #include "conv/halo/kernels.h"
 #include "conv/product.h"
+#include "conv/stem/stem.h"
 
 namespace repro {
 namespace {
@@ -18,6 +19,9 @@ const std::vector<const ConvKernel*> kKernels = {
 #endif
 #ifdef REPRO_CUDA
     &kConvDepthwise,
+#endif
+#ifdef REPRO_SM80
+    &kConvStem,
 #endif
 #ifdef REPRO_SM90
     &halo::kStencil<Tier::kSm90>,

@@ -83,8 +83,7 @@ void multiply(const GemmJob& job) {
   in_parallel(0, s.whole, s.steps);
   in_parallel(s.whole, s.parts(), s.split_steps);
   parallel_for(s.split_tiles * s.area(), 1 << 14, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i)
-      finish<T>(job, i, __builtin_ctz(s.area()), __builtin_ctz(s.shape.n));
+    for (int64_t i = begin; i < end; ++i) finish<T>(job, static_cast<uint32_t>(i));
   });
 }
 

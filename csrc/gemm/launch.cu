@@ -11,7 +11,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) gemm_finish(const __grid_constant__ GemmJob job) {
   const Schedule& s = job.schedule;
   const int64_t element = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (element < s.split_tiles * s.area()) finish<T>(job, element, __ffs(s.area()) - 1, __ffs(s.shape.n) - 1);
+  if (element < s.split_tiles * s.area()) finish<T>(job, static_cast<uint32_t>(element));
 }
 
 void multiply(GemmKernel kernel, const GemmJob& job, [[maybe_unused]] const Device& device, Stream stream) {

@@ -1,6 +1,7 @@
 // Chooses the kernel and the tile for a product.
 #include <algorithm>
 
+#include "common/constants.h"
 #include "gemm/strategy.h"
 
 namespace repro {
@@ -62,23 +63,28 @@ Tiling thin_tiling(const GemmParams& p, const Device& device) {
   if (large.k_stride <= large.outer_stride || large.outer < 8) {
     while (lanes < 32 && lanes * kThinItems < p.k) lanes *= 2;
   }
-  return {{1, 1, lanes * kThinItems}, device.multiprocessors * int64_t{1536} / lanes, 8, 2};
+  const Constants& c = constants();
+  return {{1, 1, lanes * kThinItems},
+          static_cast<int64_t>(device.multiprocessors * c.gemm_thin_threads) / lanes,
+          c.gemm_thin_split,
+          c.gemm_thin_parts};
 }
 
-// The costs are in steps of the widest tile, about 0.6 microseconds each.
 Tiling sm90_tiling(const GemmParams& p, const Device& device) {
+  const Constants& c = constants();
   Tiling best{};
   double least = 0;
-  for (const int width : {256, 128}) {
+  for (const int width : {256, 192, 128}) {
     for (const int cluster : {2, 1}) {
       if (cluster == 2 && (p.m <= 128 || device.multiprocessors < 2)) continue;
       const Tiling tiling{{128 * cluster, width, 128 / size_of(p.dtype)},
                           device.multiprocessors / cluster,
-                          5 * 256 / width,
-                          14};
+                          c.gemm_sm90_split * 256 / width,
+                          c.gemm_sm90_parts};
       // Narrow tiles and lone blocks load more for each product.
-      const double step = (width == 256 ? 1 : 0.57) * (cluster == 2 ? 1 : 1.05);
-      const double time = (duration(make_schedule(p, tiling, false), tiling) + 3) * step;
+      const double step = (width / 256.0 + (256 - width) / 128.0 * c.gemm_narrow_extra) *
+                          (cluster == 2 ? 1 : 1 + c.gemm_lone_extra);
+      const double time = (duration(make_schedule(p, tiling, false), tiling) + c.gemm_start) * step;
       if (least == 0 || time < least) best = tiling, least = time;
     }
   }
@@ -100,21 +106,23 @@ GemmStrategy choose_strategy(const GemmParams& params, const Device& device, con
   GemmStrategy s{normalised(params), GemmKernel::kThin};
   const GemmParams& p = s.params;
   if (s.empty()) return s;
+  const Constants& c = constants();
   const bool tensor_cores = !tensor_core_refusal(p, device);
   if (tensor_cores && needs_pieces(p)) {
     s.kernel = GemmKernel::kPiecesSm90;
-    s.tiling = {kPiecesTile, device.multiprocessors, 4, 5};
+    s.tiling = {kPiecesTile, device.multiprocessors, c.gemm_pieces_split, c.gemm_pieces_parts};
   } else if (tensor_cores) {
     s.kernel = device.tier == Tier::kSm90 ? GemmKernel::kSm90 : GemmKernel::kSm80;
     const TileShape sm80 = p.dtype == DType::kF32 ? TileShape{256, 128, 16} : TileShape{128, 256, 32};
-    s.tiling =
-        s.kernel == GemmKernel::kSm90 ? sm90_tiling(p, device) : Tiling{sm80, device.multiprocessors, 8, 20};
+    s.tiling = s.kernel == GemmKernel::kSm90
+                   ? sm90_tiling(p, device)
+                   : Tiling{sm80, device.multiprocessors, c.gemm_sm80_split, c.gemm_sm80_parts};
   } else if (std::min(p.m, p.n) <= 4 || p.m * p.n <= 1024) {
     s.tiling = thin_tiling(p, device);
   } else {
     s.kernel = GemmKernel::kGeneral;
     const int side = p.dtype == DType::kF64 ? 64 : 128;
-    s.tiling = {{side, side, 8}, 2 * device.multiprocessors, 4, 8};
+    s.tiling = {{side, side, 8}, 2 * device.multiprocessors, c.gemm_general_split, c.gemm_general_parts};
   }
   cut_into_slabs(s, limits);
   return s;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "common/constants.h"
+
 namespace repro {
 namespace {
 
@@ -19,17 +21,18 @@ void set_splits(Schedule& s, int64_t split_tiles, int64_t splits) {
 int64_t band_height(const GemmParams& p, const Tiling& tiling) {
   if (tiling.shape.m == 1) return 1;
   const auto square = static_cast<int64_t>(std::sqrt(tiling.workers * tiling.shape.n / tiling.shape.m));
-  const int64_t cached = (int64_t{8} << 20) / (tiling.shape.m * std::max<int64_t>(p.k, 1) * size_of(p.dtype));
+  const int64_t cached = static_cast<int64_t>(constants().gemm_band) /
+                         (tiling.shape.m * std::max<int64_t>(p.k, 1) * size_of(p.dtype));
   return std::max<int64_t>({square, std::min(cached, 2 * square), 1});
 }
 
 }  // namespace
 
-int64_t duration(const Schedule& s, const Tiling& tiling) {
+double duration(const Schedule& s, const Tiling& tiling) {
   const int64_t whole = ceil_div(s.whole, tiling.workers) * s.steps;
   if (s.split_tiles == 0) return whole;
   return whole + ceil_div(s.parts(), tiling.workers) * s.split_steps + tiling.split_cost +
-         ceil_div(s.parts() * tiling.part_cost, tiling.workers);
+         std::ceil(s.parts() * tiling.part_cost / tiling.workers);
 }
 
 Schedule make_schedule(const GemmParams& p, const Tiling& tiling, bool all_split) {

@@ -103,14 +103,14 @@ REPRO_HD void store_sum(const GemmJob& job, const Work& work, int row, int col, 
   static_cast<Accumulator<T>*>(job.parts)[work.part * s.area() + row * s.shape.n + col] = sum;
 }
 
-// Adds up the parts of one element of the split tiles, of which there are split_tiles * area().
-// A tile's sides are powers of two.
+// Adds up the parts of one element of the split tiles, of which there are split_tiles * area(). They fit the
+// workspace.
 template <class T>
-REPRO_HD void finish(const GemmJob& job, int64_t element, int area_bits, int width_bits) {
+REPRO_HD void finish(const GemmJob& job, uint32_t element) {
   const Schedule& s = job.schedule;
-  const Tile tile = s.tile(s.whole + (element >> area_bits));
-  const int64_t row = tile.row + ((element >> width_bits) & (s.shape.m - 1));
-  const int64_t col = tile.col + (element & (s.shape.n - 1));
+  const uint32_t line = element / s.shape.n;
+  const Tile tile = s.tile(s.whole + line / s.shape.m);
+  const int64_t row = tile.row + line % s.shape.m, col = tile.col + element % s.shape.n;
   if (row >= job.params.m || col >= job.params.n) return;
   auto* carry = static_cast<Accumulator<T>*>(job.carry);
   const auto* parts = static_cast<const Accumulator<T>*>(job.parts) + element;
@@ -118,7 +118,7 @@ REPRO_HD void finish(const GemmJob& job, int64_t element, int area_bits, int wid
 #ifdef __CUDA_ARCH__
 #pragma unroll 8
 #endif
-  for (int64_t split = 0; split < s.splits; ++split) sum += parts[split * s.split_tiles << area_bits];
+  for (int64_t split = 0; split < s.splits; ++split) sum += parts[split * s.split_tiles * s.area()];
   if (job.writes_carry) {
     carry[element] = sum;
   } else {
@@ -129,16 +129,16 @@ REPRO_HD void finish(const GemmJob& job, int64_t element, int area_bits, int wid
 // What a kernel tells the scheduler of itself.
 struct Tiling {
   TileShape shape;
-  int64_t workers;     // tiles that run at once
-  int64_t split_cost;  // the time of the second pass, in steps
-  int64_t part_cost;   // the time to write and read back one round of parts, in steps
+  int64_t workers;    // tiles that run at once
+  double split_cost;  // the time of the second pass, in steps
+  double part_cost;   // the time to write and read back one round of parts, in steps
 };
 
 // `params` has work to do. With `all_split`, every tile goes through the workspace.
 Schedule make_schedule(const GemmParams& params, const Tiling& tiling, bool all_split);
 
 // The time that a schedule takes, in steps.
-int64_t duration(const Schedule& schedule, const Tiling& tiling);
+double duration(const Schedule& schedule, const Tiling& tiling);
 
 // The most bytes of parts that make_schedule() asks for, unless `all_split` forces more.
 constexpr int64_t kMaxPartBytes = 36 << 20;

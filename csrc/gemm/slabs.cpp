@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kPitch = 64;          // elements; packed lines start on cache lines
 constexpr int64_t kCarriedSide = 2048;  // the widest slab whose sums are carried
-constexpr int64_t kGrain = 256;  // slabs start at multiples of this, which keeps alignment and whole tiles
+constexpr int64_t kGrain = 256;         // slabs start at multiples of this, which keeps alignment
 
 int64_t padded(int64_t extent) { return round_up(extent, extent < 4 * kPitch ? 8 : kPitch); }
 
@@ -120,7 +120,7 @@ void fit_tensor_cores(GemmStrategy& s, const SlabLimits& limits) {
       slab.m = std::min(slab.m, kCarriedSide);
       slab.n = std::min(slab.n, kCarriedSide);
       const int64_t area = round_up(slab.m, s.tiling.shape.m) * round_up(slab.n, s.tiling.shape.n);
-      if (!p.sum_batch) slab.batch = std::min(slab.batch, kCarriedSide * kCarriedSide / area);
+      if (!p.sum_batch) slab.batch = std::clamp<int64_t>(kCarriedSide * kCarriedSide / area, 1, slab.batch);
       s.carry_bytes = area * (p.sum_batch ? 1 : slab.batch) * 4;
     }
     s.a_bytes = packs_a ? packed_bytes(a, slab.batch, slab.m, slab.k, p.dtype) : 0;

@@ -109,7 +109,7 @@ void launch_type(const GemmJob& job, Stream stream) {
     if (a && !b) kernel = gemm_sm80<T, true, false>;
   }
   constexpr int kBytes = TileFor<T, true, true>::kSharedBytes;
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes), "gemm_sm80");
+  allow_shared_bytes(kernel, "gemm_sm80", kBytes);
   kernel<<<grid_of(job.schedule.items()), kThreads, kBytes, stream>>>(job);
   check_launch("gemm_sm80");
 }

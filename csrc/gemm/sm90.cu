@@ -1,7 +1,8 @@
 // The Hopper GEMM, for float16, bfloat16 and TF32.
-// Tiling: persistent blocks of 128 x 256 or 128 x 128, in steps of 128 bytes of k. One thread feeds a ring of
-//   stages through TMA; two warpgroups multiply 64 rows each. In a cluster of two, each block loads half of
-//   their common panel of b for both.
+// Tiling: persistent blocks of 128 rows by 256, 192 or 128 columns, in steps of 128 bytes of k. One thread
+// feeds a ring of
+//   stages through TMA; two warpgroups multiply 64 rows each. In a cluster of two, each block loads its share
+//   of their common panel of b for both.
 // Bound: the tensor cores, and the power they draw.
 // Limits: aligned operands and extents up to 2^30, which slabs.cpp sees to.
 #include "common/cuda_check.h"
@@ -27,7 +28,7 @@ struct Layout {
   using Bias = StagedBias<T, kWidth>;
   static constexpr int kBoxesA = kRows / kBoxSide, kBoxesB = kWidth / kBoxSide;
   static constexpr int kStageBytes = (kBoxesA + kBoxesB) * kBoxBytes;
-  static constexpr int kStages = 24 / (kBoxesA + kBoxesB);
+  static constexpr int kStages = 25 / (kBoxesA + kBoxesB);
   using Ring = ptx::StageRing<kStages>;
   static constexpr int kHeld = kStages * kStageBytes;
   static constexpr int kBias = kHeld + kConsumerWarps * Held::kSharedBytes;
@@ -206,15 +207,19 @@ void launch_width(const GemmJob& job, const Device& device, Stream stream) {
   }
   const Arguments args{map_of(a, job.params), map_of(b, job.params), job, job.schedule.shape.m / kRows};
   const auto clusters = std::min<int64_t>(job.schedule.items(), device.multiprocessors / args.cluster);
-  launch_overlapped(
-      kernel, "gemm_sm90",
-      {static_cast<unsigned>(clusters * args.cluster), kThreads, Layout<T, kWidth>::kBytes, args.cluster},
-      stream, args);
+  constexpr int kBytes = Layout<T, kWidth>::kBytes;
+  allow_shared_bytes(kernel, "gemm_sm90", kBytes);
+  launch_kernel(kernel, "gemm_sm90",
+                {static_cast<unsigned>(clusters * args.cluster), kThreads, kBytes, true, args.cluster},
+                stream, args);
 }
 
 template <class T>
 void launch_type(const GemmJob& job, const Device& device, Stream stream) {
-  (job.schedule.shape.n == 256 ? launch_width<T, 256> : launch_width<T, 128>)(job, device, stream);
+  const int width = job.schedule.shape.n;
+  (width == 256   ? launch_width<T, 256>
+   : width == 192 ? launch_width<T, 192>
+                  : launch_width<T, 128>)(job, device, stream);
 }
 
 }  // namespace

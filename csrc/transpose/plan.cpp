@@ -2,16 +2,14 @@
 
 #include <algorithm>
 
+#include "common/constants.h"
+
 namespace repro {
 namespace {
 
 constexpr int kChunk = sizeof(Chunk);
-constexpr int kLine = 128;        // bytes of a cache line, and of all banks of shared memory
-constexpr int kAtom = 32;         // bytes of a sector; writing a part of one costs a read too
-constexpr int kShortLine = 6144;  // bytes; the tiles of a shorter source line share much of their cache lines
-constexpr int kLargeCopy = 16 << 20;  // bytes that give every multiprocessor several large tiles
-constexpr int kSmallestTile = 768;    // bytes; below it a block has too little to do
-constexpr int kShortestRow = 96;      // bytes; below it most chunks of a row are partial
+constexpr int kLine = 128;  // bytes of a cache line, and of all banks of shared memory
+constexpr int kAtom = 32;   // bytes of a sector; writing a part of one costs a read too
 
 int log2_ceil(int64_t value) {
   int bits = 0;
@@ -38,8 +36,9 @@ void choose_extents(const CopyLayout& layout, CopyPlan& plan) {
   int64_t bytes = e;
   for (const CopyAxis& axis : layout.axes) bytes *= axis.size;
   // Small tiles keep more blocks in flight, which pays unless both sides of a tile are short runs of memory.
-  const bool small = e > 4 || std::min(tile.x.size, tile.y.size) * e < kLine || bytes < kLargeCopy;
-  const int tile_bytes = small ? 8192 : 32768;
+  const bool small =
+      e > 4 || std::min(tile.x.size, tile.y.size) * e < kLine || bytes < constants().copy_large;
+  const auto tile_bytes = static_cast<int>(small ? constants().copy_small_tile : constants().copy_large_tile);
   const bool to_narrow = tile.x.dst_stride == tile.y.size * e && tile.y.size * e < 2 * kLine &&
                          tile.y.size * e != kLine && tile.y.size <= kLine;
   plan.kernel = to_narrow ? CopyKernel::kInterleave : CopyKernel::kTiles;
@@ -102,7 +101,8 @@ void plan_tiles(const CopyLayout& layout, size_t x_axis, CopyPlan& plan) {
   const int64_t down = ceil_div(tile.y.size + std::max(tile.halo - 1, 0), tile.height);
   // Tiles run in the destination's order: memory takes scattered reads better than scattered writes.
   // But a short, unaligned line is read by tiles that run together, so that its sectors are fetched once.
-  const bool x_first = tile.x.size * layout.element_bytes <= kShortLine && tile.y.src_stride % kLine != 0;
+  const bool x_first =
+      tile.x.size * layout.element_bytes <= constants().copy_short_line && tile.y.src_stride % kLine != 0;
   if (x_first) add(tile.x, across, tile.width.value, 0);
   add(tile.y, down, 0, tile.height);
   for (size_t d = 1; d < layout.axes.size(); ++d) {
@@ -119,11 +119,12 @@ CopyPlan plan_copy(const CopyLayout& layout) {
   const int e = layout.element_bytes;
   const CopyAxis& inner = layout.axes[0];
   const size_t x_axis = layout.source_axis();
-  if (x_axis && inner.dst_stride == e && inner.size * layout.axes[x_axis].size * e >= kSmallestTile) {
+  if (x_axis && inner.dst_stride == e &&
+      inner.size * layout.axes[x_axis].size * e >= constants().copy_least_tile) {
     plan_tiles(layout, x_axis, plan);
     return plan;
   }
-  if (layout.keeps_rows() && e < kChunk && inner.size * e >= kShortestRow) {
+  if (layout.keeps_rows() && e < kChunk && inner.size * e >= constants().copy_least_row) {
     plan.kernel = CopyKernel::kRows;
     plan.row_bytes = inner.size * e;
     plan.row_chunks =

@@ -13,6 +13,7 @@ from repro.runtime.operation import Target
 from repro.system import native
 from tests.csrc.convolutions import (
     FORWARD,
+    GRAD_INPUT,
     GRAD_WEIGHT,
     PASSES,
     Conv,
@@ -259,3 +260,49 @@ def test_plain_products(device, tier, layout, shapes):
     conv = Tuned(*shapes, tier=tier)
     check_all_passes(conv, torch.float16, device, place)
     assert conv.taken[FORWARD] and conv.taken[GRAD_WEIGHT]
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
+@pytest.mark.parametrize("outputs", [1, 3, 4, 7])
+def test_results_of_few_channels_in_many_tilings(device, tier, layout, outputs):
+    """Most of these fold the taps of a row into the columns of the product."""
+    rng = random.Random(f"{layout} {outputs}")
+    for choice in (0, *rng.sample(range(1000), 2 if device == "cpu" else 10)):
+        inputs, dtype = rng.choice([5, 16, 24]), rng.choice([torch.float16, torch.float32])
+        shapes = (1, inputs, 4, 7, rng.randint(30, 70)), (outputs, inputs, *rng.choices([1, 3, 3], k=2), 3)
+        conv = Tuned(*shapes, padding=rng.choices([0, 1], k=3), tier=tier, choice=choice, tf32=True)
+        check_all_passes(conv, dtype, device, placed(layout, dtype, device))
+        assert all(conv.taken)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_wide_layer_whose_source_is_first_repacked_as_channels_last(device, dtype):
+    """Rows of an odd length make threads stage one value at a time, so the copy pays."""
+    conv = Tuned((2, 64, 2, 5, 9), (64, 64, 3, 3, 3), padding=(1, 1, 1), tier=2, tf32=True)
+    x, w = (torch.empty(shape, dtype=dtype, device="meta") for shape in (conv.x, conv.w))
+    if not native.architectures() or (device == "cuda" and native.load().best_tier(0) < 2):
+        pytest.skip("needs Hopper's kernels")
+    for which in (FORWARD, GRAD_INPUT):
+        planner = native.load().ConvPlanner(*conv.arguments((x, w, x), which, None))
+        assert "repacked" in planner.tiling(0)
+    check_all_passes(conv, dtype, device, placed("contiguous", dtype, device))
+
+
+def test_a_source_too_large_for_the_workspace_is_not_repacked():
+    if not native.architectures():
+        pytest.skip("built without CUDA")
+    conv = Tuned((1, 512, 3, 279, 279), (512, 512, 3, 3, 3), padding=(1, 1, 1), tier=2)
+    x, w = (torch.empty(shape, dtype=torch.half, device="meta") for shape in (conv.x, conv.w))
+    planner = native.load().ConvPlanner(*conv.arguments((x, w, x), FORWARD, None))
+    assert 2 * x.numel() < 240e6 < 2 * (x.numel() + w.numel())
+    assert max(planner.plan(choice)[1] for choice in planner.choices(64)) < 20e6
+
+
+def test_more_tiles_than_blocks_with_few_planes_between_padding(device, tier):
+    """A block would meet the same plane in every turn, so the plan rotates them."""
+    conv = Tuned((70, 8, 4, 2, 8), (8, 8, 3, 1, 2), padding=(3, 0, 0), dilation=(2, 1, 1), tier=tier)
+    x, w = integers(conv.x), integers(conv.w)
+    expected = conv.reference(x, w).half()
+    tensors = [t.to(device, torch.half) for t in (x, w, expected * math.nan)]
+    conv.run(tensors, FORWARD)
+    assert conv.taken == [True] and torch.equal(tensors[2].cpu(), expected)

@@ -34,11 +34,14 @@ def test_random_copies(kernel, dtype):
     device, copy = kernel
     rng, used = random.Random(str(dtype)), set()
     torch.manual_seed(0)
-    for _ in range(80):
+    wanted = {"elements", "tiles", "interleave"}
+    for done in range(400):
+        if done >= 80 and used >= wanted:
+            break
         rank = rng.randint(1, 5)
         shape = [rng.choice([1, 2, 3, 5]) for _ in range(rank)]
         for dim in rng.sample(range(rank), min(rank, 2)):
-            shape[dim] = rng.choice([3, 16, 64, 128, rng.randint(1, 400)])
+            shape[dim] = rng.choice([3, 16, 64, 128, rng.randint(1, 800 // min(dtype.itemsize, 2))])
         source, _ = padded(shape, dtype, device, rng)
         source.copy_(torch.randint(GAP, shape))
         if rng.random() < 0.15:
@@ -49,7 +52,7 @@ def test_random_copies(kernel, dtype):
         assert torch.equal(out, source), (source.shape, source.stride(), out.stride())
         assert store.ne(GAP).sum() == out.numel()
         used.add(native.load().copy_kernel(source, out))
-    assert used >= {"elements", "tiles", "interleave"}
+    assert used >= wanted
 
 
 @pytest.mark.parametrize("stride", [2**31 + 5, 2**32 + 16])

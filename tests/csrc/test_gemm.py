@@ -66,6 +66,18 @@ def test_deep_and_skinny_products_give_the_same_bits_each_time(device, tier, mnk
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("mnk", [(128, 190, 4000), (256, 384, 4000), (16_896, 192, 72)], ids=str)
+def test_widths_that_suit_a_tile_of_192_columns(device, tier, dtype, mnk):
+    m, n, k = mnk
+    a, b, bias = integers((1, m, k)), integers((1, k, n)), integers((1, n))
+    expected = (a @ b + bias).to(device, dtype)
+    for right in (b, b.mT.contiguous().mT):
+        out = torch.full_like(expected, math.nan)
+        gemm(*(x.to(device, dtype) for x in (a, right, bias)), out, tier)
+        assert torch.equal(out, expected)
+
+
 @pytest.mark.parametrize("stride", [2**31 + 8, 2**32 + 3])
 @pytest.mark.parametrize("far", range(3), ids=["a", "b", "out"])
 def test_batches_that_lie_past_32_bits(device, tier, stride, far):
@@ -108,6 +120,7 @@ def test_no_plan_passes_the_workspace_limit():
         (2**31 + 1, 9, 9),
         (100_001, 100_001, 100_001),
         (257, 257, 2**33 + 1),
+        (2048, 2112, 2**33 + 1),  # whose carried tiles of 192 columns pass the side of a slab
         (8191, 6911, 8191),
     ]:
         a, b, out = (torch.empty(1, *s, dtype=torch.float16, device="meta") for s in ((m, k), (k, n), (m, n)))

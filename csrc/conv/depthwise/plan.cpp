@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "common/constants.h"
+
 namespace repro {
 namespace depthwise {
 namespace {
 
 constexpr int64_t kMaxIndex = 1 << 30;  // coordinates and counts of threads have 32 bits
-constexpr int kMaxLanes = 64;           // more channels would leave a block too few positions to share a halo
 
 int64_t count_of(const View& view) {
   return std::accumulate(view.size, view.size + 5, int64_t{1}, std::multiplies());
@@ -74,9 +75,11 @@ void divide_gradient(Plan& plan, int multiprocessors) {
   plan.jobs[1] = ceil_div(walk.axes[2].taps, taps);
   plan.jobs[2] = walk.group_sources;
   const int64_t jobs = plan.jobs[0] * plan.jobs[1] * plan.jobs[2] * walk.lane_tiles.value;
-  const int64_t most = std::min<int64_t>(plan.places * walk.lanes.value / (4 * kBlockThreads),
-                                         kMaxWorkspace / sizeof(float) / plan.weights);
-  plan.parts = std::max<int64_t>(std::min<int64_t>(24 * multiprocessors / jobs, most), 1);
+  const int64_t most =
+      std::min<int64_t>(plan.places * walk.lanes.value / (constants().depthwise_runs * kBlockThreads),
+                        kMaxWorkspace / sizeof(float) / plan.weights);
+  plan.parts =
+      std::max<int64_t>(std::min<int64_t>(constants().depthwise_blocks * multiprocessors / jobs, most), 1);
 }
 
 std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors) {
@@ -101,7 +104,8 @@ std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors
     walk.source_strides[d] = source.stride[d] * bytes;
     walk.result_strides[d] = result.stride[d] * bytes;
   }
-  walk.lanes = channels_last ? std::min(channels, channels % kMaxLanes ? kMaxLanes / 2 : kMaxLanes) : 1;
+  const auto lanes = static_cast<int>(constants().depthwise_lanes);
+  walk.lanes = channels_last ? std::min(channels, channels % lanes ? lanes / 2 : lanes) : 1;
   walk.lane_tiles = ceil_div(channels, walk.lanes.value);
   walk.result_channels = channels;
   walk.group_results = channels / p.groups;
@@ -115,8 +119,8 @@ std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors
   const auto taps = [](const Axis& axis) { return ceil_div(axis.taps, std::abs(axis.tap_step)); };
   const int64_t steps =
       int64_t{taps(walk.axes[0])} * taps(walk.axes[1]) * ceil_div(taps(walk.axes[2]), shape.taps);
-  plan.instructions =
-      static_cast<double>(plan.places) * (steps + 2) * (3 * shape.loads() + kRun * shape.taps);
+  plan.instructions = static_cast<double>(plan.places) * (steps + constants().depthwise_start) *
+                      (constants().depthwise_load * shape.loads() + kRun * shape.taps);
   return plan;
 }
 

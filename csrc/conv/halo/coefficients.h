@@ -1,57 +1,63 @@
-// The coefficients of cost.cpp. tools/fit_costs.py judges them against the times in tools/data/tilings.csv,
-// and can fit them anew.
+// The coefficients of cost.cpp. `python -m tools.fit_costs --write` fitted them to the times in
+// tools/data/tilings.csv.
 #pragma once
 
 // clang-format off
 #define REPRO_COEFFICIENTS(X) \
-  X(overlap, 3.3) \
-  X(handover, 150) \
-  X(mma_slowdown, 1.6) \
-  X(slot_round, 310) \
-  X(pair_round, 290) \
-  X(tf32_round, 1) \
-  X(piece_round, 100) \
-  X(prologue_round, 500) \
-  X(slot_batch, 720) \
-  X(pair_batch, 1500) \
-  X(round_after_wait, 29) \
-  X(ragged_lines, 1.6) \
-  X(bytes_per_run, 34) \
-  X(shared_per_slot_item, 0.85) \
-  X(shared_per_pair_item, 0.66) \
-  X(shared_per_line, 0.61) \
-  X(box_producer, 1.3) \
-  X(box_latency, 6900) \
-  X(box_filling, 5.3) \
-  X(box_bytes_per_slot, 24.5) \
-  X(box_bytes_per_place, 2.2) \
-  X(box_handover, 14) \
-  X(wide_swizzle, 1.07) \
-  X(l1_per_line, 13) \
-  X(turn, 0.23) \
-  X(single_stage, 0.7) \
-  X(l2_bytes, 40) \
-  X(exposed_shared, 0.064) \
-  X(narrow_store, 4.7) \
-  X(run_store, 8) \
-  X(half_run_store, 4) \
-  X(store_start, 92) \
-  X(ragged_store, 6.4) \
-  X(scattered_store, 1.25) \
-  X(float_store, 1.5) \
-  X(per_sum, 6.2) \
-  X(per_spilled_sum, 13) \
-  X(per_rolling_sum, 2.4) \
-  X(shared_per_weight, 0.066) \
-  X(bytes_per_weight, 4.8) \
-  X(work_start, 810) \
-  X(wrapped_band, 1.09) \
-  X(per_row_step, 21) \
-  X(split_start, 1000) \
-  X(part_bytes, 8) \
-  X(bulk_latency, 2000) \
-  X(bulk_bytes_per_slot, 16) \
-  X(prestage_slowdown, 1) \
-  X(memory_bytes, 12) \
-  X(launch, 8000)
+  X(overlap, 2.49) \
+  X(handover, 198) \
+  X(mma_slowdown, 1.94) \
+  X(slot_round, 205) \
+  X(pair_round, 267) \
+  X(double_pair_round, 344) \
+  X(tf32_round, 1.05) \
+  X(piece_round, 40.6) \
+  X(prologue_round, 992) \
+  X(slot_batch, 1110) \
+  X(pair_batch, 1040) \
+  X(round_after_wait, 22.8) \
+  X(ragged_lines, 1.44) \
+  X(bytes_per_run, 8.71) \
+  X(shared_per_slot_item, 0.741) \
+  X(shared_per_pair_item, 0.569) \
+  X(shared_per_line, 0.28) \
+  X(box_producer, 1.01) \
+  X(box_latency, 4810) \
+  X(box_filling, 3.5) \
+  X(box_bytes_per_slot, 24.4) \
+  X(box_bytes_per_place, 2.18) \
+  X(box_handover, 8.13) \
+  X(wide_swizzle, 1) \
+  X(l1_per_line, 12.2) \
+  X(turn, 0.161) \
+  X(single_stage, 0.703) \
+  X(l2_bytes, 78.2) \
+  X(exposed_shared, 0.0218) \
+  X(narrow_store, 8.43) \
+  X(run_store, 22.3) \
+  X(half_run_store, 4.12) \
+  X(store_start, 104) \
+  X(ragged_store, 3.14) \
+  X(split_sector_store, 1.35) \
+  X(split_line_store, 0.187) \
+  X(scattered_store, 1.32) \
+  X(float_store, 1.48) \
+  X(per_sum, 9.57) \
+  X(per_spilled_sum, 4.73) \
+  X(per_rolling_sum, 1.79) \
+  X(shared_per_weight, 0.0222) \
+  X(bytes_per_weight, 4.39) \
+  X(work_start, 296) \
+  X(wrapped_band, 1.01) \
+  X(wrapped_boxes, 1.01) \
+  X(repack_start, 2800) \
+  X(repack_bytes, 5.72) \
+  X(per_row_step, 21.8) \
+  X(split_start, 1400) \
+  X(part_bytes, 4.89) \
+  X(bulk_latency, 4960) \
+  X(bulk_bytes_per_slot, 14) \
+  X(prestage_slowdown, 1.18) \
+  X(memory_bytes, 15) \
+  X(launch, 10000)
 // clang-format on

@@ -39,22 +39,25 @@ struct StageCost {
 
   void add_window(const Window& w, Producers producers, bool has_prologue = false) {
     const int64_t rounds = ceil_div(w.items, kWarpgroup);
-    const int64_t batches = ceil_div(rounds, batch_items(producers.words));
+    const int64_t batches = ceil_div(rounds, batch_items(producers.words, w.load));
     const bool slots = w.load == Load::kSlots;
-    const int pieces = pieces_of(w.format), element = element_bytes(w.format);
-    const double converting = (w.format == Format::kTf32 ? c.tf32_round
-                               : pieces > 1              ? pieces * c.piece_round
-                                                         : 0) +
-                              has_prologue * c.prologue_round;
-    const double time = batches * (slots ? c.slot_batch : c.pair_batch) +
-                        rounds * ((slots ? c.slot_round : c.pair_round) + converting);
-    filling += filling > 0
-                   ? time
-                   : time * (batches - 1) / batches + rounds * (c.round_after_wait + converting / batches);
+    const int sets = item_words(w.load) / 8, pieces = pieces_of(w.format), element = element_bytes(w.format);
+    const double converting = sets * ((w.format == Format::kTf32 ? c.tf32_round
+                                       : pieces > 1              ? pieces * c.piece_round
+                                                                 : 0) +
+                                      has_prologue * c.prologue_round);
+    const double time =
+        batches * (slots ? c.slot_batch : c.pair_batch) + rounds * ((slots       ? c.slot_round
+                                                                     : sets == 2 ? c.double_pair_round
+                                                                                 : c.pair_round) +
+                                                                    converting);
+    filling += filling > 0 ? time
+                           : time * (batches - 1) / batches +
+                                 rounds * (sets * c.round_after_wait + converting / batches);
     producer += time / producers.warpgroups;
     // A run is what lies side by side in memory: some channels of a position, or a row of one channel.
     const int group_bytes = group_channels(w.format) * element, place_bytes = w.groups * group_bytes;
-    const double item_bytes = slots ? 2 * sizeof(Slot) : columns_per_item(w.load) * group_bytes,
+    const double item_bytes = slots ? 2 * sizeof(Slot) : sets * columns_per_item(w.load) * group_bytes,
                  all = w.items * item_bytes;
     const bool whole = w.column_stride <= place_bytes && (slots || w.column_stride > element);
     const double run = slots && !whole
@@ -64,8 +67,8 @@ struct StageCost {
         all / run * (slots && !whole ? std::max(run / 128, 1.0) : run / 128 + c.ragged_lines);
     lines += touched;
     bytes += all + all / run * c.bytes_per_run;
-    shared +=
-        w.items * (slots ? c.shared_per_slot_item : c.shared_per_pair_item) + touched * c.shared_per_line;
+    shared += w.items * (slots ? c.shared_per_slot_item : sets * c.shared_per_pair_item) +
+              touched * c.shared_per_line;
   }
 
   // After the products. Those that start inside a wide swizzle's pattern take a little longer.
@@ -118,8 +121,15 @@ double store_cycles(const Stencil& p, const Coefficients& c) {
                       : p.store == Store::kRuns             ? c.run_store
                                                             : c.half_run_store * p.shape.tiles;
   double cycles = c.store_start + values / (8.0 * lanes * together) * each;
-  if (p.store == Store::kPairs || p.store == Store::kScalars) {  // each row ends in parts of sectors
-    cycles += channels * (128.0 / p.tile_slots) * c.ragged_store;
+  if (p.store < Store::kHalfRuns) {
+    // Each row of a tile ends in parts of cache lines, and perhaps in parts of sectors.
+    const int64_t edges =
+        (p.result_stride[3] | p.tile_slots * p.shape.tiles) * element_bytes(p.source.window.format);
+    const double each_row = p.store != Store::kQuads ? c.ragged_store
+                            : edges % 32             ? c.split_sector_store
+                            : edges % 128            ? c.split_line_store
+                                                     : 0;
+    cycles += channels * (128.0 / p.tile_slots) * each_row;
   }
   // In channels-last each value touches a sector. With an odd number of channels, that holds for every shape.
   if (p.store == Store::kScalars && p.result_stride[1] == 1 && p.result_channels % 2 == 0) {
@@ -134,12 +144,13 @@ double store_cycles(const Stencil& p, const Coefficients& c) {
 
 }  // namespace
 
-double estimate(const Stencil& p, bool has_prologue, const Device& device, const Coefficients& c) {
+double estimate(const StencilPiece& piece, bool has_prologue, const Device& device, const Coefficients& c) {
+  const Stencil& p = piece.stencil;
   const int blocks = p.chunks * (p.shape.rolling ? 1 : p.depth_taps);
   StageCost stage{c};
-  stage.add_products(
-      products_of(p.source.window.format) * kStencilConsumers * (p.ends[0] + p.ends[2]) * p.shape.tiles / 2,
-      p.shape.width(), p.shape.tiles, device.tier);
+  stage.add_products(products_of(p.source.window.format) * kStencilConsumers * (p.ends[0] + p.ends[2]) *
+                         p.shape.products() / 2,
+                     p.shape.width(), p.shape.products(), device.tier);
   p.boxes.phases ? stage.add_boxes(p)
                  : stage.add_window(p.source.window, stencil_producers(device.tier, p.shape), has_prologue);
   if (device.tier != Tier::kSm90 || p.channel_tiles.value > 1 || (blocks && p.stages % blocks)) {
@@ -149,8 +160,14 @@ double estimate(const Stencil& p, bool has_prologue, const Device& device, const
   const double stages = (p.segment + p.depth_taps - 1.0) * p.chunks * staged_share(p);
   const double sums = stages * stage.cycles(p.stages, shared_bytes(p)),
                stores = p.segment * store_cycles(p, c);
-  const double work = (sums + stores + c.work_start) * (p.advance % p.pitch.value ? c.wrapped_band : 1);
-  return ceil_div(p.works, device.multiprocessors) * work;
+  const double work = (sums + stores + c.work_start) * (p.advance % p.pitch.value == 0 ? 1
+                                                        : p.boxes.phases               ? c.wrapped_boxes
+                                                                                       : c.wrapped_band);
+  const double repacking =
+      piece.repacked_bytes()
+          ? c.repack_start + piece.repacked_bytes() / (c.repack_bytes * device.multiprocessors)
+          : 0;
+  return repacking + ceil_div(p.works, device.multiprocessors) * work;
 }
 
 GradientCost::GradientCost(const Gradient& p, const Device& device, const Coefficients& c)

@@ -95,14 +95,14 @@ void multiply_stage(const Stencil& p, const StencilWork& work, const Stage& stag
                     std::vector<Sums>& threads) {
   constexpr int kWidth = Sums::kWidth;
   for (int half = 0; half < kStencilConsumers; ++half) {
-    for (int j = 0; j < p.shape.tiles; ++j) {
+    for (int j = 0; j < p.shape.products(); ++j) {
       std::vector<float> product(64 * kWidth);
       for_each_product<pieces_of(kFormat)>([&](int a, int b) {
         const int window = p.corner_slot(work, half) + a * p.source.window.piece_step;
         const int weights = p.window_slots + b * (p.weight_slots / pieces_of(kFormat));
         for (int step = 0; step < p.ends[2]; ++step) {
           if (step >= p.ends[0] && (step >= p.ends[1]) != j % 2) continue;
-          stage.multiply<T, kFormat>(product.data(), kWidth, false, window + p.steps[step][j], p.strips,
+          stage.multiply<T, kFormat>(product.data(), kWidth, false, window + p.step_of(step, j), p.strips,
                                      weights + step * 2 * kWidth + (kWidth << 16), 8);
         }
       });
@@ -126,7 +126,7 @@ void run_stencil(const Stencil& p) {
       for (int chunk = 0; chunk < p.chunks_of(work, i); ++chunk) {
         if (!p.boxes.phases)
           stage.fill(0, [&](int thread, Slot* slots) {
-            p.fill<T, kFormat, 8, true>(work, i, chunk, thread, slots, [] {});
+            p.fill<T, kFormat, 32, true>(work, i, chunk, thread, slots, [] {});
           });
         p.for_each_box(work, i, chunk,
                        [&](int slot, const auto& corner) { stage.copy_box(p, slot, corner); });
@@ -142,6 +142,7 @@ void run_stencil(const Stencil& p) {
 
 template <Tier kTier, class T, Format kFormat, size_t... kIndex>
 void run_piece(const StencilPiece& piece, std::index_sequence<kIndex...>) {
+  if (piece.repacked_bytes()) copy_cpu(piece.repacking);
   for (int i = 0; i < std::max(piece.packing.slots, piece.packing.biases); ++i)
     piece.packing.pack<T, kFormat>(i);
   constexpr auto& kShapes = StencilShapes<kTier, kFormat>::kAll;
@@ -187,7 +188,7 @@ void run_gradient(const Gradient& p) {
     }
   }
   for (int lane = 0; lane < 32 * p.prestaged.next.count * p.prestaged.windows; ++lane)
-    p.prestage<kFormat, 8>(lane / 32, lane % 32);
+    p.prestage<kFormat, 32>(lane / 32, lane % 32);
 }
 
 class Workspace {
@@ -224,7 +225,8 @@ bool emulate_stencil(const ConvParams& params, const Device& device, int64_t cho
   Workspace workspace;
   for (const Lowered& lowered : lower(params)) {
     const auto all = stencil_candidates(lowered, device);
-    const StencilPiece piece = choice ? all[choice % all.size()] : shortlist(all, 0).front();
+    StencilPiece piece = choice ? all[choice % all.size()] : shortlist(all, 0).front();
+    balance_blocks(piece.stencil, device);
     dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
       run_piece<kTier, decltype(zero), format>(
           piece.bind(params, workspace.of(piece.workspace())),

@@ -151,7 +151,7 @@ void launch_gradient(const GradientPlan& plan, const ConvParams& params, const D
   Gradient last;
   plan.for_each_launch(params, workspace, [&](const Gradient& p) {
     last = p;
-    if (p.tiles) return launch_persistent(kernel, warpgroups, device, stream, p);
+    if (p.tiles) return launch_persistent(kernel, warpgroups, false, device, stream, p);
     if constexpr (kTier == Tier::kSm90) {
       prestage_kernel<kFormat>
           <<<ceil_div(p.prestaged.next.count * p.prestaged.windows, 4), kWarpgroup, 0, stream>>>(p);

@@ -50,10 +50,11 @@ bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   const int64_t x_columns =
       round_up(p.shift + (columns - 1) * p.stride[2] + (p.taps[2] - 1) * p.dilation[2] + 1,
                columns_per_item(p.x.window.load));
+  const Producers producers = gradient_producers(device.tier, p.y.window.format, p.width);
   if (x_columns * x_rows(p, rows) > 1 << 14 ||
-      !shape_window(p.y, params.y, p.tile[0] / 8, columns, rows * columns, 1, columns) ||
+      !shape_window(p.y, params.y, p.tile[0] / 8, columns, rows * columns, 1, columns, producers) ||
       !shape_window(p.x, params.x, p.tile[1] / 8, x_columns, x_rows(p, rows) * x_columns, p.stride[2],
-                    ceil_div(x_columns, p.stride[2]))) {
+                    ceil_div(x_columns, p.stride[2]), producers)) {
     return false;
   }
   Window &y = p.y.window, &x = p.x.window;

@@ -179,13 +179,13 @@ class Ring {
 
 // Launches one block for each multiprocessor, or for each unit of work if those are fewer.
 template <class Params, class... More>
-void launch_persistent(void (*kernel)(Params, More...), int warpgroups, const Device& device, Stream stream,
-                       const Params& p, const More&... more) {
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes),
-             "a convolution's set-up");
-  const int blocks = lesser(p.works, device.multiprocessors);
-  kernel<<<blocks, warpgroups * kWarpgroup, shared_bytes(p), stream>>>(p, more...);
-  check_launch("a tensor-core convolution");
+void launch_persistent(void (*kernel)(Params, More...), int warpgroups, bool overlapped, const Device& device,
+                       Stream stream, const Params& p, const More&... more) {
+  constexpr const char* kName = "a tensor-core convolution";
+  allow_shared_bytes(kernel, kName, device.shared_bytes);
+  const unsigned blocks = lesser(p.works, device.multiprocessors);
+  launch_kernel(kernel, kName, {blocks, warpgroups * kWarpgroup, shared_bytes(p), overlapped}, stream, p,
+                more...);
 }
 
 }  // namespace repro::halo

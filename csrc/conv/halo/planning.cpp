@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/constants.h"
+
 namespace repro::halo {
 namespace {
 
@@ -45,14 +47,13 @@ Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs
   const bool pairs = allow_pairs && pieces_of(format) == 1 && is_vectorised(view, format, 4, 2);
   input.window.channel_stride = view.stride[1] * bytes;
   input.window.load = whole && is_vectorised(view, format, 1, 16 / bytes) ? Load::kSlots
-                      : !pairs                                            ? Load::kScalars
-                      : whole                                             ? Load::kPairs
-                                                                          : Load::kRaggedPairs;
+                      : pairs                                             ? Load::kPairs
+                                                                          : Load::kScalars;
   return input;
 }
 
 bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
-                  int64_t phase_slots) {
+                  int64_t phase_slots, Producers producers) {
   const int bytes = element_bytes(input.window.format);
   const int64_t row_stride = view.size[3] == 1 ? 0 : view.stride[3] * bytes,
                 column_stride = view.size[4] == 1 ? 0 : view.stride[4] * bytes;
@@ -64,11 +65,15 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
   w.row_stride = static_cast<int>(row_stride);
   w.column_stride = static_cast<int>(column_stride);
   w.groups = groups;
-  const int side_by_side =
-      w.load == Load::kSlots ? ceil_div(groups, groups_per_item(w.format)) : 1;  // items at one place
-  w.items = static_cast<int>(w.load == Load::kSlots ? side_by_side * places : groups * places / width);
-  w.inner = w.load == Load::kSlots ? side_by_side : places / width;
-  w.row_items = columns / width;
+  if (width == 2) {
+    const bool whole = groups % 2 == 0 && input.channels % group_channels(w.format) == 0;
+    w.load = whole && fits_double_pairs(producers.words) ? Load::kDoublePairs : Load::kPairs;
+  }
+  const int item_groups = groups_per_item(w.format, w.load), at_a_place = ceil_div(groups, item_groups);
+  const int side_by_side = w.load == Load::kSlots ? at_a_place : 1;
+  w.items = static_cast<int>(at_a_place * places / width);
+  w.inner = TileDivisor(w.load == Load::kSlots ? side_by_side : static_cast<int>(places / width));
+  w.row_items = TileDivisor(static_cast<int>(columns / width));
   w.phase_bits = __builtin_ctzll(phases);
 
   // Eight lanes store together. They hold `across` places, which fall into `hit` phases.
@@ -78,8 +83,7 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
       static_cast<int>(hit == 1 ? phase_slots : pad_to(phase_slots, across / hit / width, 8 / width));
   w.group_step =
       static_cast<int>(across == 8 ? phases * w.phase_step
-                                   : pad_to(phases * w.phase_step, across / groups_per_item(w.format),
-                                            8 / groups_per_item(w.format)));
+                                   : pad_to(phases * w.phase_step, across / item_groups, 8 / item_groups));
   return true;
 }
 
@@ -93,7 +97,8 @@ std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {
                            shortlist_length(params.rank),
                            static_cast<int>(device.tier),
                            device.multiprocessors,
-                           device.shared_bytes};
+                           device.shared_bytes,
+                           constants().changes};
   key.reserve(64);
   for (const View* view : {&params.x, &params.w, &params.y}) {
     key.push_back(reinterpret_cast<uintptr_t>(view->data) % sizeof(Slot));

@@ -68,7 +68,7 @@ Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs
 // Sets the items of a window with `places` columns in all, `columns` to a row, and spaces phases of
 // `phase_slots` and then groups so that stores avoid bank conflicts. False if it spans more than 32 bits.
 bool shape_window(Input& input, const View& view, int groups, int64_t columns, int64_t places, int64_t phases,
-                  int64_t phase_slots);
+                  int64_t phase_slots, Producers producers);
 
 constexpr int shortlist_length(int rank) { return rank < 8 ? 8 : round_up(rank + 1, 64); }
 

@@ -12,18 +12,17 @@ namespace repro::halo {
 template <class T>
 REPRO_HD void apply_prologue(const Prologue& prologue, const Window& window, const Placement& at,
                              int64_t first, int thread, Slot* slots) {
-  const bool two_groups = window.load == Load::kSlots;
-  const int count = two_groups ? 2 : columns_per_item(window.load);
+  const int groups = groups_per_item(Format::k16Bit, window.load), columns = columns_per_item(window.load);
   REPRO_NO_UNROLL
   for (int index = thread; index < window.items; index += kWarpgroup) {
-    const Item item = item_at(window, window.load, 2, index, at.skip);
+    const Item item = item_at(window, Format::k16Bit, window.load, index, at.skip);
     if (!at.rows.holds(item.row) || !at.columns.holds(item.column)) continue;
     REPRO_NO_UNROLL
-    for (int i = 0; i < count; ++i) {
-      const int group = item.group + (two_groups ? i : 0);
+    for (int i = 0; i < groups * columns; ++i) {
+      const int group = item.group + (i >> (columns - 1));
       if (group == window.groups || 8 * group >= at.channels) break;
       Chunk& slot = reinterpret_cast<Chunk&>(
-          slots[window.slot(group, item.row, item.column + (two_groups ? 0 : i)) - at.skip]);
+          slots[window.slot(group, item.row, item.column + (i & (columns - 1))) - at.skip]);
       Values<T> values = unpack<T>(Chunk(slot));
       REPRO_UNROLL
       for (int half = 0; half < 2; ++half) {

@@ -60,7 +60,7 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
   const int thread = threadIdx.x % kWarpgroup;
   int turn = 0;
   for (uint32_t index = blockIdx.x; index < p.works; index += gridDim.x) {
-    // A lone producer has no registers to spare for runs, so its plan has none.
+    // A lone producer has no registers to spare for runs or a rotation, so its plan has neither.
     const StencilWork work = p.work(kProducers > 1 ? p.in_order(index) : index);
     for (int i = 0; i < work.planes; ++i) {
       for (int chunk = 0, chunks = p.chunks_of(work, i); chunk < chunks; ++chunk, ring.advance()) {
@@ -89,12 +89,12 @@ REPRO_DEVICE void multiply_steps(const Stencil& p, float (&sums)[kTiles][kCount]
   constexpr uint32_t kWidth = 2 * kCount;
   const auto multiply = [&](int step) {
     const Tile b{weights + step * 2 * kWidth + (kWidth << 16), 8};
-    const auto a = [&](int j) { return Tile{window + p.steps[step][j], p.strips}; };
+    const auto a = [&](int j) { return Tile{window + p.step_of(step, j), p.strips}; };
     Engine<kTier>::template multiply<Mma, false, kFirst, kEvery>(sums, a, b);
   };
   int step = first;
   // While one warpgroup stores, the other must keep the tensor cores busy alone, so its loop has to be lean.
-  constexpr int kRun = kWidth > 16 ? 9 : 3;
+  constexpr int kRun = kWidth > 16 && kTiles <= kMaxTiles ? 9 : 3;
 #pragma unroll 1
   for (; kTier == Tier::kSm90 && kEvery == 1 && step + kRun <= end; step += kRun) {
     Engine<kTier>::begin();
@@ -127,7 +127,7 @@ REPRO_DEVICE void consume(const Stencil& p, Ring<kTier>& ring, int half) {
             const uint32_t weights =
                 ring.first_slot() + p.window_slots + b * (p.weight_slots / pieces_of(kFormat));
             multiply_steps<kTier, Mma, 0, 1>(p, into, window, weights, 0, p.ends[0]);
-            if constexpr (!kRolling) {
+            if constexpr (!kRolling && sums.kParts == 1) {
               multiply_steps<kTier, Mma, 0, 2>(p, into, window, weights, p.ends[0], p.ends[1]);
               multiply_steps<kTier, Mma, 1, 2>(p, into, window, weights, p.ends[1], p.ends[2]);
             }
@@ -150,6 +150,7 @@ __global__ void __launch_bounds__(
   // With one group of channels, a step that has no second tap reads zeros.
   Ring<kTier> ring(p.stages, p.stage_slots(), p.boxes.phases ? 1 : Ring<kTier>::kArrivals + kHopper,
                    kStencilConsumers, p.source.window.groups == 1);
+  if constexpr (kHopper) ptx::wait_for_previous_kernel();
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kStencilConsumers) {
     if constexpr (kHopper) {
@@ -168,6 +169,7 @@ __global__ void __launch_bounds__(
 
 template <Tier kTier, class T, Format kFormat>
 __global__ void pack_kernel(const __grid_constant__ Packing packing) {
+  ptx::let_next_kernel_start();
   packing.pack<T, kFormat>(blockIdx.x * blockDim.x + threadIdx.x);
 }
 
@@ -192,12 +194,13 @@ void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream s
   void (*const kernels[])(Stencil,
                           CUtensorMap) = {stencil_kernel<kTier, T, kFormat, kShapes[kIndex].channels,
                                                          kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
+  if (piece.repacked_bytes()) copy_cuda(piece.repacking, stream);
   if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
     pack_kernel<kTier, T, kFormat><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
   }
   const int producers = stencil_producers(kTier, piece.stencil.shape).warpgroups;
-  launch_persistent(kernels[piece.kernel], kStencilConsumers + producers, device, stream, piece.stencil,
-                    map_of_source(piece.stencil));
+  launch_persistent(kernels[piece.kernel], kStencilConsumers + producers, kTier == Tier::kSm90, device,
+                    stream, piece.stencil, map_of_source(piece.stencil));
 }
 
 template <Tier kTier, class T, Format kFormat>

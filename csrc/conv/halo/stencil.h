@@ -15,20 +15,35 @@ constexpr int kMaxSteps = 64, kMaxTiles = 4, kStencilConsumers = 2;
 
 // What a kernel is compiled for. A rolling one walks along the depth and keeps three output planes, so it
 // stages a plane once for its three depth taps, and multiplies three times as wide.
+//
+// With 4 channels, reading the window would take far longer than multiplying it. That kernel folds: the three
+// taps along a row are further columns of the product. Product j then reads source column j once for the
+// results j, j - 1 and j - 2, and a thread adds the three parts of each result as it stores.
 struct StencilShape {
   int channels, tiles;
   bool rolling;
 
-  REPRO_HD constexpr int width() const { return rolling ? 3 * channels : channels; }
-  REPRO_HD constexpr int sums() const { return tiles * width() / 2; }              // in a thread
+  REPRO_HD constexpr int parts() const { return channels == 4 ? 3 : 1; }  // of a result
+  REPRO_HD constexpr int planes() const { return rolling ? 3 : 1; }
+  REPRO_HD constexpr int products() const { return tiles + parts() - 1; }
+  REPRO_HD constexpr int width() const { return round_up(planes() * parts() * channels, 8); }
+  REPRO_HD constexpr int sums() const { return products() * width() / 2; }         // in a thread
   REPRO_HD constexpr int run() const { return channels < 32 ? channels / 4 : 8; }  // channels side by side
   // The widest kernels have no registers to spare for another way to store.
   REPRO_HD constexpr bool has_half_runs() const { return run() > 2 && sums() <= 128; }
 
-  // The channel of a column of the product. A thread has columns 2 * (lane % 4) and the next, of each 8.
-  REPRO_HD constexpr int channel(int column) const {
-    const int block = column / 8, blocks = run() / 2;
-    return block / blocks * 4 * run() + column % 8 / 2 * run() + block % blocks * 2 + column % 2;
+  // A thread's sums of one position are [plane][part][channel]. Its channels, counted from its first one, are
+  // offset(0), offset(1), ...
+  REPRO_HD constexpr int offset(int i) const { return i / run() * 4 * run() + i % run(); }
+
+  struct Column {
+    int plane, part, channel;  // the plane is planes() in a column that only rounds up the width
+  };
+
+  // A thread has the columns 2 * (lane % 4) and the next, of each 8.
+  REPRO_HD constexpr Column column(int index) const {
+    const int sum = index / 8 * 2 + index % 2, block = sum / (channels / 4);
+    return {block / parts(), block % parts(), index % 8 / 2 * run() + offset(sum % (channels / 4))};
   }
 };
 
@@ -76,6 +91,9 @@ struct Stencil {
   // Up to `in_runs`, a block takes 2^run_bits neighbouring works in a row, and so completes its own cache
   // lines.
   int run_bits, in_runs;
+  // Up to there too, each turn moves the blocks on by so many works. Planes beside the padding have fewer
+  // stages, and a block that met the same plane in every turn would end early or late.
+  int rotation;
   IndexDivisor blocks;
   bool planes_first;  // neighbouring planes run together, since they share their source through L2
 
@@ -89,10 +107,16 @@ struct Stencil {
 
   REPRO_HD int stage_slots() const { return window_slots + weight_slots; }
 
+  // The further products of a kernel that folds read one place on from the first ones.
+  REPRO_HD uint32_t step_of(int step, int product) const {
+    return steps[step][product % kMaxTiles] + product / kMaxTiles * (boxes.phases ? source.window.groups : 1);
+  }
+
   // The work that has this place in the order of the blocks.
   REPRO_HD uint32_t in_order(uint32_t index) const {
     const uint32_t turn = blocks.quotient(index), within = turn & ((1 << run_bits) - 1);
-    const uint32_t block = index - turn * blocks.value;
+    uint32_t moved = index + turn * rotation;
+    const uint32_t block = blocks.peel(moved);
     return index < static_cast<uint32_t>(in_runs)
                ? (turn - within) * blocks.value + (block << run_bits) + within
                : index;
@@ -222,14 +246,26 @@ REPRO_HD void write_run(T* to, Value value) {
 // A consumer thread's sums.
 template <class T, int kChannels, int kTiles, bool kRolling>
 struct StencilSums {
-  static constexpr int kWidth = StencilShape{kChannels, kTiles, kRolling}.width();
-  static constexpr int kRun = StencilShape{kChannels, kTiles, kRolling}.run();
-  static constexpr bool kHalves = StencilShape{kChannels, kTiles, kRolling}.has_half_runs();
-  float sum[kTiles][kWidth / 2] = {};
+  static REPRO_HD constexpr StencilShape shape() { return {kChannels, kTiles, kRolling}; }
+  static constexpr int kWidth = shape().width(), kRun = shape().run(), kParts = shape().parts();
+  static constexpr bool kHalves = shape().has_half_runs();
+  float sum[shape().products()][kWidth / 2] = {};
 
-  // This thread's channels, counted from its first one, are offset(0), offset(1), ...
-  REPRO_HD static constexpr int offset(int i) { return i / kRun * 4 * kRun + i % kRun; }
-  REPRO_HD float& at(int tile, int strip, int i) { return sum[tile][i / 2 * 4 + 2 * strip + i % 2]; }
+  REPRO_HD static constexpr int offset(int i) { return shape().offset(i); }
+
+  // One part of the result for this thread's channel i.
+  REPRO_HD float& at(int tile, int strip, int plane, int part, int i) {
+    const int index = (plane * kParts + part) * kChannels / 4 + i;
+    return sum[tile + part][index / 2 * 4 + 2 * strip + index % 2];
+  }
+
+  // A result of the first plane.
+  REPRO_HD float total(int tile, int strip, int i) {
+    if constexpr (kParts == 1)
+      return at(tile, strip, 0, 0, i);
+    else
+      return at(tile, strip, 0, 0, i) + at(tile, strip, 0, 1, i) + at(tile, strip, 0, 2, i);
+  }
 
   // ptxas would turn a plain assignment into a renaming of registers, and then run the products one by one.
   static REPRO_HD void overwrite(const Stencil& p, float& sum, float value) {
@@ -244,11 +280,12 @@ struct StencilSums {
       const float bias =
           p.bias ? read_only<float>(p.bias + w.channel_tile * kChannels + thread % 4 * kRun + offset(i)) : 0;
       REPRO_UNROLL
-      for (int plane = kFirst; plane < kWidth / kChannels; ++plane) {
+      for (int plane = kFirst; plane < shape().planes(); ++plane) {
         REPRO_UNROLL
-        for (int j = 0; j < 2 * kTiles; ++j) {
-          float& to = at(j / 2, j % 2, plane * kChannels / 4 + i);
-          kRolling ? overwrite(p, to, bias) : void(to = bias);
+        for (int j = 0; j < 2 * kTiles * kParts; ++j) {
+          const int part = j / (2 * kTiles);
+          float& to = at(j / 2 % kTiles, j % 2, plane, part, i);
+          kRolling || kParts > 1 ? overwrite(p, to, part ? 0 : bias) : void(to = bias);
         }
       }
     }
@@ -259,9 +296,13 @@ struct StencilSums {
     if (i >= p.depth_taps - 1) store(p, w, w.first_plane + i - (p.depth_taps - 1), thread);
     if constexpr (kRolling) {
       REPRO_UNROLL
-      for (int j = 0; j < kTiles; ++j) {
+      for (int j = 0; j < 2 * kTiles * kParts; ++j) {
+        const int tile = j / 2 % kTiles, strip = j % 2, part = j / (2 * kTiles);
         REPRO_UNROLL
-        for (int k = 0; k < kChannels; ++k) overwrite(p, sum[j][k], sum[j][k + kChannels / 2]);
+        for (int k = 0; k < kChannels / 2; ++k) {
+          const int plane = k / (kChannels / 4), channel = k % (kChannels / 4);
+          overwrite(p, at(tile, strip, plane, part, channel), at(tile, strip, plane + 1, part, channel));
+        }
       }
       start<2>(p, w, thread);
     }
@@ -275,7 +316,7 @@ struct StencilSums {
       REPRO_UNROLL
       for (int j = 0; j < kTiles; j += kColumns) {
         if (offset(i) < channels && (j == 0 || j < columns)) {
-          write_run<kColumns>(to + j * column_stride, [&](int k) { return at(j + k, strip, i); });
+          write_run<kColumns>(to + j * column_stride, [&](int k) { return total(j + k, strip, i); });
         }
       }
       to += (offset(i + 1) - offset(i)) * p.result_stride[1];
@@ -289,7 +330,7 @@ struct StencilSums {
       REPRO_UNROLL
       for (int i = 0; i < kChannels / 4; i += kCount) {
         if (offset(i) < channels && j < columns) {
-          write_run<kCount>(to + offset(i), [&](int k) { return at(j, strip, i + k); });
+          write_run<kCount>(to + offset(i), [&](int k) { return total(j, strip, i + k); });
         }
       }
     }
@@ -313,7 +354,7 @@ struct StencilSums {
       if (p.store == Store::kRuns) {
         store_runs<kRun>(p, to, strip, channels, columns);
       } else if (kHalves && p.store == Store::kHalfRuns) {
-        store_runs<kRun / 2>(p, to, strip, channels, columns);
+        store_runs<ceil_div(kRun, 2)>(p, to, strip, channels, columns);
       } else if (p.store == Store::kScalars) {
         store_columns<1>(p, to, strip, channels, columns);
       } else if (kTiles == 2 ||
@@ -334,7 +375,7 @@ struct Packing {
   const void *weight, *bias;
   Slot* packed;
   float* wide_bias;
-  int64_t group_stride, result_stride, source_stride, depth_stride;  // of the weight
+  int64_t group_stride, result_stride, source_stride, depth_stride, column_stride;  // of the weight
   int source_channels, result_channels, chunk_channels;
   int slots, biases;  // of one piece
   IndexDivisor halves, columns, chunks, depth_blocks, group_tiles;
@@ -357,15 +398,17 @@ struct Packing {
     const int half = halves.peel(index), column = columns.peel(index);
     Slot* to = packed + (index * pieces_of(kFormat) * halves.value + half) * columns.value + column;
     const int chunk = chunks.peel(index), block = depth_blocks.peel(index);
-    const int result = group_tiles.peel(index) * shape.channels + shape.channel(column % shape.channels);
-    const int depth_tap = shape.rolling ? 2 - column / shape.channels : block;
+    const auto [plane, part, channel] = shape.column(column);
+    const int result = group_tiles.peel(index) * shape.channels + channel;
+    const int depth_tap = shape.rolling ? 2 - plane : block;
     const int first = chunk * chunk_channels + table[half].channel;
     using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
     const Bits* from = static_cast<const Bits*>(weight) + index * group_stride + result * result_stride +
-                       depth_tap * depth_stride + table[half].offset;
+                       depth_tap * depth_stride + part * column_stride + table[half].offset;
     uint32_t values[8] = {};
     for (int c = 0; c < group_channels(kFormat); ++c) {
-      const bool exists = table[half].channel >= 0 && result < result_channels && first + c < source_channels;
+      const bool exists = table[half].channel >= 0 && plane < shape.planes() && result < result_channels &&
+                          first + c < source_channels;
       values[c] = exists ? from[(first + c) * source_stride] : 0;
     }
     if constexpr (pieces_of(kFormat) > 1) {

@@ -76,7 +76,7 @@ bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
   return true;
 }
 
-bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
+bool lay_out_tile(const Lowered& l, const Device& device, int groups, Tiling tiling, Stencil& p) {
   p.source = input_of(l.source, l.format, l.groups);
   p.chunk_channels = groups * group_channels(l.format);
   const int width = columns_per_item(p.source.window.load);
@@ -104,7 +104,8 @@ bool lay_out_tile(const Lowered& l, int groups, Tiling tiling, Stencil& p) {
     phase_slots = kTileSlots + l.rows.reach() * row_slots + reach / phases;
     places = phase_slots * phases;
   }
-  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots))
+  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots,
+                                       stencil_producers(device.tier, p.shape)))
     return false;
   p.source.window.row_step = static_cast<int>(row_slots);
   p.source.window.piece_step = round_up(std::max(groups, 2) * p.source.window.group_step, 8);
@@ -133,7 +134,7 @@ bool list_steps(const Lowered& l, Stencil& p, Packing& packing) {
     for (int64_t row = 0; row < l.rows.count; row += window.groups == 1 ? 2 : 1) {
       const bool two_rows = window.groups == 1 && row + 1 < l.rows.count;
       const int apart = two_rows ? static_cast<int>(l.rows.tap_step) * window.row_step : window.group_step;
-      for (int64_t tap = 0; tap < columns.count; ++tap) {
+      for (int64_t tap = 0; tap < columns.count; tap += p.shape.parts()) {
         const int offset =
             static_cast<int>(l.depth.weight_offset + l.rows.weight_offset + columns.weight_offset +
                              row * l.rows.weight_stride + tap * columns.weight_stride);
@@ -222,6 +223,7 @@ bool describe_packing(const Lowered& l, const Stencil& p, Packing& packing) {
   packing.result_stride = l.weight_result_stride;
   packing.source_stride = l.weight_source_stride;
   packing.depth_stride = l.depth.weight_stride;
+  packing.column_stride = l.columns.front().weight_stride;
   packing.source_channels = p.source.channels;
   packing.result_channels = p.result_channels;
   packing.chunk_channels = p.chunk_channels;
@@ -247,7 +249,7 @@ std::optional<StencilPiece> build(const Lowered& l, const Device& device, Stenci
   p.depth_taps = std::max(static_cast<int>(l.depth.count), 1);
   p.row_step = static_cast<int>(l.rows.step);
   describe_result(l, p);
-  if (!lay_out_tile(l, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
+  if (!lay_out_tile(l, device, groups, tiling, p) || !list_steps(l, p, piece.packing)) return {};
   if (stages_that_fit(p.stage_slots(), device) < 1 || !divide_work(l, device, p) ||
       !describe_packing(l, p, piece.packing))
     return {};
@@ -263,12 +265,71 @@ std::vector<StencilShape> shapes_of(Format format) {
                                    : listed(StencilShapes<kTier, Format::kThreePieces>::kAll);
 }
 
+std::vector<StencilPiece> candidates(const Lowered& l, const Device& device, const CopyParams& repacking) {
+  const auto shapes =
+      device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>(l.format) : shapes_of<Tier::kSm80>(l.format);
+  const bool can_roll =
+      l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
+  const Taps& columns = l.columns.front();
+  const bool can_fold = l.columns.size() == 1 && columns.count == 3 && columns.step == 1 &&
+                        columns.tap_step == 1 && l.result.size[1] <= 8 * l.groups;
+  const int64_t needed = ceil_div(l.source.size[1] / l.groups, group_channels(l.format));
+  const bool boxes = suits_boxes(l, device);
+  std::vector<StencilPiece> all;
+  for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
+    if ((shapes[kernel].rolling && !can_roll) || (shapes[kernel].parts() > 1 && !can_fold)) continue;
+    if (l.has_prologue && !stencil_producers(device.tier, shapes[kernel]).fits_prologue()) continue;
+    for (const int groups : {1, 2, 4, 6, 8}) {
+      if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
+      for (const Tiling tiling : tilings(l, shapes[kernel].tiles, boxes)) {
+        if (!repacking.axes.empty() && !tiling.boxed) continue;
+        auto piece = build(l, device, shapes[kernel], groups, tiling);
+        if (!piece) continue;
+        Stencil& p = piece->stencil;
+        piece->kernel = kernel;
+        piece->repacking = repacking;
+        if (piece->workspace() > kMaxWorkspace) continue;
+        const int most = std::min(stages_that_fit(p.stage_slots(), device), tiling.boxed ? 6 : 4);
+        // A single stage, which cannot be filled while it is read, is for windows too large for two.
+        for (p.stages = std::min(most, 2); p.stages <= most; ++p.stages) {
+          if (tiling.boxed ? p.stages == 1 : !stencil_producers(device.tier, p.shape).can_fill(p.stages))
+            continue;
+          piece->cycles = estimate(*piece, l.has_prologue, device);
+          all.push_back(*piece);
+        }
+      }
+    }
+  }
+  return all;
+}
+
+// Makes `view` dense and channels-last, and gives the copy that does so. It has no axes if no workspace could
+// hold the result.
+CopyParams repack(View& view, int element_bytes) {
+  CopyParams copy{nullptr, nullptr, element_bytes, {}};
+  int64_t stride = 1;
+  for (const int d : {1, 4, 3, 2, 0}) {
+    if (view.size[d] > kMaxWorkspace / element_bytes / stride) return {};
+    copy.axes.push_back({view.size[d], view.stride[d], stride});
+    view.stride[d] = stride;
+    stride *= view.size[d];
+  }
+  view.data = nullptr;
+  return copy;
+}
+
 int64_t bias_bytes(const Packing& packing) { return round_up(packing.biases * int64_t{sizeof(float)}, 256); }
 
 }  // namespace
 
+int64_t StencilPiece::repacked_bytes() const {
+  int64_t bytes = repacking.element_bytes;
+  for (const CopyAxis& axis : repacking.axes) bytes *= axis.size;
+  return round_up(bytes, 256);
+}
+
 int64_t StencilPiece::workspace() const {
-  return bias_bytes(packing) +
+  return repacked_bytes() + bias_bytes(packing) +
          round_up(pieces_of(stencil.source.window.format) * int64_t{sizeof(Slot)} * packing.slots, 256);
 }
 
@@ -276,15 +337,18 @@ std::string StencilPiece::name() const {
   const Stencil& p = stencil;
   std::ostringstream text;
   text << "n" << p.shape.channels << "x" << p.shape.tiles << (p.shape.rolling ? " rolling" : "")
-       << (p.boxes.phases ? " tma" : "") << " c" << p.chunk_channels << " w" << p.tile_slots << " a"
-       << p.advance << " s" << p.stages;
+       << (repacked_bytes() ? " repacked" : "") << (p.boxes.phases ? " tma" : "") << " c" << p.chunk_channels
+       << " w" << p.tile_slots << " a" << p.advance << " s" << p.stages;
   return text.str();
 }
 
 StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const {
   const bool forward = params.pass == ConvPass::kForward;
   StencilPiece bound = *this;
-  bound.stencil.source.data = static_cast<const char*>((forward ? params.x : params.y).data);
+  bound.repacking.src = (forward ? params.x : params.y).data;
+  bound.repacking.dst = workspace;
+  bound.stencil.source.data = static_cast<const char*>(repacked_bytes() ? workspace : bound.repacking.src);
+  workspace = static_cast<char*>(workspace) + repacked_bytes();
   bound.stencil.prologue = params.prologue;
   bound.stencil.result =
       static_cast<char*>((forward ? params.y : params.x).data) + result_offset * size_of(params.dtype);
@@ -297,35 +361,37 @@ StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const
 }
 
 std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
-  const auto shapes =
-      device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>(l.format) : shapes_of<Tier::kSm80>(l.format);
-  const bool can_roll =
-      l.depth.count == 3 && l.depth.step == 1 && l.depth.tap_step == 1 && l.columns.size() == 1;
-  const int64_t needed = ceil_div(l.source.size[1] / l.groups, group_channels(l.format));
-  const bool boxes = suits_boxes(l, device);
-  std::vector<StencilPiece> all;
-  for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
-    if (shapes[kernel].rolling && !can_roll) continue;
-    if (l.has_prologue && !stencil_producers(device.tier, shapes[kernel]).fits_prologue()) continue;
-    for (const int groups : {1, 2, 4, 6, 8}) {
-      if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
-      for (const Tiling tiling : tilings(l, shapes[kernel].tiles, boxes)) {
-        auto piece = build(l, device, shapes[kernel], groups, tiling);
-        if (!piece) continue;
-        Stencil& p = piece->stencil;
-        piece->kernel = kernel;
-        const int most = std::min(stages_that_fit(p.stage_slots(), device), tiling.boxed ? 6 : 4);
-        // A single stage, which cannot be filled while it is read, is for windows too large for two.
-        for (p.stages = std::min(most, 2); p.stages <= most; ++p.stages) {
-          if (tiling.boxed ? p.stages == 1 : !stencil_producers(device.tier, p.shape).can_fill(p.stages))
-            continue;
-          piece->cycles = estimate(p, l.has_prologue, device);
-          all.push_back(*piece);
-        }
-      }
-    }
+  std::vector<StencilPiece> all = candidates(l, device, {});
+  Lowered repacked = l;
+  const CopyParams repacking = repack(repacked.source, element_bytes(l.format));
+  if (!repacking.axes.empty() && !suits_boxes(l, device) && suits_boxes(repacked, device)) {
+    const auto more = candidates(repacked, device, repacking);
+    all.insert(all.end(), more.begin(), more.end());
   }
   return all;
+}
+
+void balance_blocks(Stencil& p, const Device& device) {
+  constexpr int kMostPlanes = 64, kTurns = 32;
+  const int planes = p.segments.value, blocks = p.blocks.value;
+  const bool lone = stencil_producers(device.tier, p.shape).warpgroups == 1 && !p.boxes.phases;
+  if (!p.planes_first || lone || planes > kMostPlanes || p.works > kMaxIndex / 2) return;
+  std::vector<int> stages(planes);
+  for (int i = 0; i < planes * p.depth_taps; ++i)
+    stages[i % planes] +=
+        p.source.has_plane(p.origin[0] + i % planes * p.plane_step + i / planes * p.tap_step);
+  if (std::count(stages.begin(), stages.end(), stages[0]) == planes) return;
+  const uint32_t in_a_plane = p.channel_tiles.value * p.column_tiles.value;
+  std::pair best{INT32_MAX, 0};
+  for (const uint32_t rotation : {0u, 1u, in_a_plane, 2 * in_a_plane}) {
+    p.rotation = static_cast<int>(rotation % blocks);
+    std::vector<int> of_block(blocks);
+    for (int index = 0; index < std::min(p.works, kTurns * blocks); ++index)
+      of_block[index % blocks] += stages[p.work(p.in_order(index)).first_plane];
+    best = std::min(best, {*std::max_element(of_block.begin(), of_block.end()), p.rotation});
+    if (best.first * blocks < 1.03 * std::accumulate(of_block.begin(), of_block.end(), 0)) break;
+  }
+  p.rotation = best.second;
 }
 
 StencilPlans plan_stencil(const ConvParams& params, const Device& device) {
@@ -336,8 +402,9 @@ StencilPlans plan_stencil(const ConvParams& params, const Device& device) {
     return {"a prologue needs 16 bits, one group and a multiple of 8 channels", {}};
   StencilPlans plans{};
   for (const Lowered& lowered : lower(params)) {
-    const auto best = shortlist(stencil_candidates(lowered, device), params.rank);
+    auto best = shortlist(stencil_candidates(lowered, device), params.rank);
     if (best.empty()) return {"no tile holds these taps and strides", {}};
+    for (StencilPiece& piece : best) balance_blocks(piece.stencil, device);
     if (plans.ranked.empty()) plans.ranked.resize(best.size());
     for (size_t rank = 0; rank < plans.ranked.size(); ++rank)
       plans.ranked[rank].push_back(best[rank % best.size()]);

@@ -4,26 +4,30 @@
 #include "conv/halo/lowering.h"
 #include "conv/halo/planning.h"
 #include "conv/halo/stencil.h"
+#include "transpose/copy.h"
 
 namespace repro::halo {
 
 // The kernels that each tier compiles for each format.
 template <Tier kTier, Format kFormat>
 struct StencilShapes {
-  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 2, false}, {64, 2, false}, {64, 4, false}};
+  static constexpr StencilShape kAll[] = {
+      {16, 4, false}, {32, 2, false}, {64, 2, false}, {64, 4, false}, {4, 4, false}};
 };
 
 template <>
 struct StencilShapes<Tier::kSm90, Format::k16Bit> {
   static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false},  {64, 2, false},  {64, 4, false},
                                           {96, 2, false}, {128, 2, false}, {192, 2, false}, {8, 4, true},
-                                          {16, 4, true},  {32, 2, true},   {64, 2, true}};
+                                          {16, 4, true},  {32, 2, true},   {64, 2, true},   {4, 4, false},
+                                          {4, 4, true}};
 };
 
 template <>
 struct StencilShapes<Tier::kSm90, Format::kTf32> {
-  static constexpr StencilShape kAll[] = {{16, 4, false},  {32, 4, false}, {64, 2, false}, {96, 2, false},
-                                          {128, 2, false}, {8, 4, true},   {32, 2, true}};
+  static constexpr StencilShape kAll[] = {{16, 4, false}, {32, 4, false},  {64, 2, false},
+                                          {96, 2, false}, {128, 2, false}, {8, 4, true},
+                                          {32, 2, true},  {4, 4, false},   {4, 4, true}};
 };
 
 // These keep two sets of sums.
@@ -43,9 +47,12 @@ struct StencilPiece {
   Stencil stencil;
   Packing packing;
   int64_t result_offset;
+  // If it has axes, the source is first copied to the workspace, as channels-last, for TMA to stage.
+  CopyParams repacking;
   double cycles;
 
   int family() const { return 2 * kernel + (stencil.boxes.phases > 0); }
+  int64_t repacked_bytes() const;
   std::string name() const;
   int64_t workspace() const;
   StencilPiece bind(const ConvParams& params, void* workspace) const;
@@ -53,6 +60,10 @@ struct StencilPiece {
 
 // Every tiling that can do it.
 std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Device& device);
+
+// Sets the rotation that gives the busiest block the fewest stages in its first turns.
+// It takes too long for every candidate.
+void balance_blocks(Stencil& p, const Device& device);
 
 struct StencilPlans {
   const char* refusal;

@@ -36,18 +36,24 @@ REPRO_HD constexpr int pieces_of(Format format) {
 }
 REPRO_HD constexpr int products_of(Format format) { return pieces_of(format) * (pieces_of(format) + 1) / 2; }
 
-// What one access reads: a value, two neighbouring columns, or 16 bytes of neighbouring channels.
-enum class Load { kScalars, kRaggedPairs, kPairs, kSlots };
+// What one access reads: a value, two neighbouring columns, or 16 bytes of neighbouring channels. A
+// producer's time goes with its instructions, so with kDoublePairs two groups share the arithmetic of their
+// place.
+enum class Load { kScalars, kPairs, kDoublePairs, kSlots };
 
+// An item is one thread's unit of work: one or two groups, of one or two columns.
 REPRO_HD constexpr int columns_per_item(Load load) {
-  return load == Load::kPairs || load == Load::kRaggedPairs ? 2 : 1;
+  return load == Load::kPairs || load == Load::kDoublePairs ? 2 : 1;
 }
 
-// The groups in an item of kSlots, which is 32 bytes of the tensor.
-REPRO_HD constexpr int groups_per_item(Format format) { return pieces_of(format) == 1 ? 2 : 1; }
+REPRO_HD constexpr int groups_per_item(Format format, Load load) {
+  return load == Load::kDoublePairs || (load == Load::kSlots && pieces_of(format) == 1) ? 2 : 1;
+}
 
-// An item is one thread's unit of work: a group of one or two columns, or for kSlots one or two groups of one
-// column. Strides count bytes.
+// The registers that hold an item.
+REPRO_HD constexpr int item_words(Load load) { return load == Load::kDoublePairs ? 16 : 8; }
+
+// Strides count bytes.
 struct Window {
   Format format;
   Load load;
@@ -55,9 +61,9 @@ struct Window {
   int row_stride, column_stride;
   int groups;
   int items;  // in all groups
-  IndexDivisor
-      inner;  // the faster of an item's two indices: its channels for kSlots, else its place in the plane
-  IndexDivisor row_items;  // places in a row
+  // The faster of an item's two indices: its channels for kSlots, else its place in the plane.
+  TileDivisor inner;
+  TileDivisor row_items;  // places in a row
   int phase_bits;
   int group_step, row_step, phase_step, piece_step;  // in slots
 
@@ -118,13 +124,12 @@ struct Item {
   int group, row, column;
 };
 
-REPRO_HD Item item_at(const Window& window, Load load, int item_groups, int index, int skip) {
+REPRO_HD Item item_at(const Window& window, Format format, Load load, int index, int skip) {
   const int columns = columns_per_item(load);
-  const int slow = window.inner.quotient(index), fast = index - slow * window.inner.value;
-  const int place = (load == Load::kSlots ? slow : fast) + ((skip << window.phase_bits) >> (columns - 1));
-  const int row = window.row_items.quotient(place);
-  return {load == Load::kSlots ? item_groups * fast : slow, row,
-          (place - row * static_cast<int>(window.row_items.value)) * columns};
+  const auto [slow, fast] = window.inner.divide(index);
+  const auto [row, within] = window.row_items.divide((load == Load::kSlots ? slow : fast) +
+                                                     ((skip << window.phase_bits) >> (columns - 1)));
+  return {groups_per_item(format, load) * (load == Load::kSlots ? fast : slow), row, within * columns};
 }
 
 template <class T>
@@ -144,6 +149,17 @@ REPRO_HD void read_slot(uint32_t* to, const char* address) {
       : "l"(address));
 #else
   for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->word[i];
+#endif
+}
+
+// Neighbouring tiles soon want the rest of the row, so L2 fetches more of it.
+REPRO_HD uint32_t read_pair(const char* address) {
+#ifdef __CUDA_ARCH__
+  uint32_t pair;
+  asm("ld.global.nc.L2::256B.b32 %0, [%1];" : "=r"(pair) : "l"(address));
+  return pair;
+#else
+  return read_only<uint32_t>(address);
 #endif
 }
 
@@ -185,77 +201,90 @@ REPRO_HD void write_pieces(const uint32_t (&words)[8], Slot* to, int64_t step) {
     to[piece * step] = {{cut[0][piece], cut[1][piece], cut[2][piece], cut[3][piece]}};
 }
 
-// A group's channels, one at a time. In TF32 each takes two words, for its two columns.
+// A group's channels, one at a time, after which `from` is at the next group. In TF32 each takes two words,
+// for its two columns.
 template <Format kFormat, Load kLoad>
-REPRO_HD void read_channels(uint32_t (&words)[8], const char* from, int64_t stride, bool exists,
+REPRO_HD void read_channels(uint32_t (&words)[8], const char*& from, int64_t stride, bool exists,
                             int channels) {
   struct alignas(8) Two {
     uint32_t first, second;
   };
   REPRO_UNROLL
   for (int c = 0; c < group_channels(kFormat); ++c, from += stride) {
-    if (!exists || (kLoad != Load::kPairs && c >= channels)) continue;
-    if constexpr (kFormat == Format::kTf32 && kLoad != Load::kScalars) {
+    if (!exists || (kLoad == Load::kDoublePairs ? 0 : c) >= channels) continue;
+    if constexpr (kLoad == Load::kScalars) {
+      using Bits = std::conditional_t<kFormat == Format::k16Bit, uint16_t, uint32_t>;
+      words[c * 8 / group_channels(kFormat)] = read_only<Bits>(from);
+    } else if constexpr (kFormat == Format::kTf32) {
       const Two two = bit_cast<Two>(read_only<unsigned long long>(from));
       words[2 * c] = two.first, words[2 * c + 1] = two.second;
-    } else if constexpr (kFormat == Format::k16Bit && kLoad == Load::kScalars) {
-      words[c] = read_only<uint16_t>(from);
     } else {
-      words[c * 8 / group_channels(kFormat)] = read_only<uint32_t>(from);
+      words[c] = read_pair(from);
     }
   }
 }
 
 // Items of one thread that are in flight together, given room for `words` registers of data.
-REPRO_HD constexpr int batch_items(int words) { return words / 8; }
+REPRO_HD constexpr int batch_items(int words, Load load) { return words / item_words(load); }
+
+// With less room, too much of it would be left over.
+REPRO_HD constexpr bool fits_double_pairs(int words) { return words >= 32; }
 
 template <Format kFormat, Load kLoad, int kWords, int kThreads, class Ready>
 REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
-  constexpr int kBatch = batch_items(kWords), kGroup = group_channels(kFormat), kPieces = pieces_of(kFormat);
+  constexpr int kBatch = batch_items(kWords, kLoad), kSets = item_words(kLoad) / 8;
+  constexpr int kGroup = group_channels(kFormat), kPieces = pieces_of(kFormat);
   const int next_column = window.slot(0, 0, 1);
   // With one phase, lanes 4 apart would write to the same banks, so every other four go in reverse.
   const bool swapped =
       kFormat == Format::k16Bit && columns_per_item(kLoad) == 2 && window.phase_bits == 0 && (thread & 4);
   for (int first = 0; first < window.items; first += kBatch * kThreads) {
-    uint32_t words[kBatch][8] = {};
+    uint32_t words[kBatch][kSets][8] = {};
     int targets[kBatch] = {};
     REPRO_UNROLL
     for (int b = 0; b < kBatch; ++b) {
-      const int index = first + b * kThreads + thread;
-      if (index >= window.items) break;
-      const Item item = item_at(window, kLoad, groups_per_item(kFormat), index, at.skip);
+      // Hidden, or this becomes a `break`, before each of which the compiler clears all later items again.
+      int index = first + b * kThreads + thread;
+      keep_in_place(index);
+      if (index >= window.items) continue;
+      const Item item = item_at(window, kFormat, kLoad, index, at.skip);
       targets[b] = window.slot(item.group, item.row, item.column) - at.skip;
-      const int channels = at.channels - kGroup * item.group;
+      const uint32_t channel = kGroup * item.group;
+      const int channels = at.channels - static_cast<int>(channel);
       const bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
       const int64_t channel_stride = kLoad == Load::kSlots ? element_bytes(kFormat) : window.channel_stride;
-      const char* from = at.origin + kGroup * item.group * channel_stride +
-                         (item.row * window.row_stride + item.column * window.column_stride);
+      const char* from =
+          at.origin + channel * channel_stride +
+          static_cast<uint32_t>(item.row * window.row_stride + item.column * window.column_stride);
       if constexpr (kLoad == Load::kSlots) {
-        if (exists) read_slot(words[b], from);
+        if (exists) read_slot(words[b][0], from);
         if (exists & (kPieces > 1 || (channels > kGroup) & (item.group + 1 < window.groups)))
-          read_slot(words[b] + 4, from + 16);
+          read_slot(words[b][0] + 4, from + 16);
         // With an odd number of groups the last item is one slot, which its sign tells.
         if (kPieces == 1 && item.group + 1 == window.groups) targets[b] = ~targets[b];
       } else {
-        read_channels<kFormat, kLoad>(words[b], from, channel_stride, exists, channels);
+        REPRO_UNROLL
+        for (int set = 0; set < kSets; ++set)
+          read_channels<kFormat, kLoad>(words[b][set], from, channel_stride, exists, channels - set * kGroup);
       }
     }
     if (first == 0) ready();
     REPRO_UNROLL
-    for (int b = 0; b < kBatch; ++b) {
-      if (first + b * kThreads + thread >= window.items) break;
+    for (int i = 0; i < kBatch * kSets; ++i) {
+      if (first + i / kSets * kThreads + thread >= window.items) break;
+      const auto& values = words[i / kSets][i % kSets];
+      const int target = targets[i / kSets] + i % kSets * window.group_step;
       if constexpr (kPieces > 1) {
-        write_pieces<kPieces>(words[b], slots + targets[b], window.piece_step);
+        write_pieces<kPieces>(values, slots + target, window.piece_step);
       } else if constexpr (kLoad == Load::kSlots) {
-        slots[targets[b] < 0 ? ~targets[b] : targets[b]] = slot_from<kFormat>(words[b], 0, 1);
-        if (targets[b] >= 0) slots[targets[b] + window.group_step] = slot_from<kFormat>(words[b], 4, 1);
+        slots[target < 0 ? ~target : target] = slot_from<kFormat>(values, 0, 1);
+        if (target >= 0) slots[target + window.group_step] = slot_from<kFormat>(values, 4, 1);
       } else if constexpr (kFormat == Format::kTf32) {
-        slots[targets[b]] = slot_from<kFormat>(words[b], 0, 2);
-        if (kLoad != Load::kScalars) slots[targets[b] + next_column] = slot_from<kFormat>(words[b], 1, 2);
+        slots[target] = slot_from<kFormat>(values, 0, 2);
+        if (kLoad != Load::kScalars) slots[target + next_column] = slot_from<kFormat>(values, 1, 2);
       } else {
-        slots[targets[b] + (swapped ? next_column : 0)] = halves(words[b], swapped);
-        if (kLoad != Load::kScalars)
-          slots[targets[b] + (swapped ? 0 : next_column)] = halves(words[b], !swapped);
+        slots[target + (swapped ? next_column : 0)] = halves(values, swapped);
+        if (kLoad != Load::kScalars) slots[target + (swapped ? 0 : next_column)] = halves(values, !swapped);
       }
     }
   }
@@ -266,11 +295,13 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
 template <Format kFormat, int kWords, int kThreads = kWarpgroup, class Ready>
 REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
   keep_in_place(thread);
+  if constexpr (pieces_of(kFormat) == 1 && fits_double_pairs(kWords)) {
+    if (window.load == Load::kDoublePairs)
+      return stage_as<kFormat, Load::kDoublePairs, kWords, kThreads>(window, at, thread, slots, ready);
+  }
   if constexpr (pieces_of(kFormat) == 1) {
     if (window.load == Load::kPairs)
       return stage_as<kFormat, Load::kPairs, kWords, kThreads>(window, at, thread, slots, ready);
-    if (window.load == Load::kRaggedPairs)
-      return stage_as<kFormat, Load::kRaggedPairs, kWords, kThreads>(window, at, thread, slots, ready);
   }
   if (window.load == Load::kSlots)
     return stage_as<kFormat, Load::kSlots, kWords, kThreads>(window, at, thread, slots, ready);

@@ -1,0 +1,6 @@
+#include "common/constants.h"
+
+repro::Constants& repro::constants() {
+  static Constants values;
+  return values;
+}

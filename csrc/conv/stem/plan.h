@@ -1,0 +1,60 @@
+// Chooses the tiles of a stem convolution, and launches it.
+#pragma once
+
+#include "conv/halo/planning.h"
+#include "conv/stem/kernels.h"
+#include "conv/stem/stem.h"
+
+namespace repro::stem {
+
+// Its addresses are null.
+struct Plan {
+  Geometry geometry;
+  Packing packing;
+  int64_t blocks;
+  int shared_bytes;
+};
+
+struct Plans {
+  const char* refusal;
+  std::vector<Plan> ranked;
+};
+
+// Takes one group of up to 4 channels and up to 256 terms, in 16 bits or TF32, and an input gradient only at
+// stride 1. The result must have aligned runs, of channels or of columns.
+Plans plan_stem(const ConvParams& params, const Device& device);
+
+// The chunks of the workspace that come before the bias and before the terms, and all of them.
+struct PackedSizes {
+  int64_t bias, terms, all;
+
+  explicit PackedSizes(const Geometry& g)
+      : bias(int64_t{g.channel_tiles} * g.steps * 64),
+        terms(bias + g.channel_tiles * 16),
+        all(terms + 2 * g.steps) {}
+};
+
+}  // namespace repro::stem
+
+template <class AnyGrid>
+void repro::run_stem(const ConvParams& params, const Device& device, const AnyGrid& grid) {
+  const auto& ranked = halo::cached(stem::plan_stem, params, device).ranked;
+  stem::Plan plan = ranked[params.rank % ranked.size()];
+  const bool forward = params.pass == ConvPass::kForward;
+  const stem::PackedSizes sizes(plan.geometry);
+  auto* workspace = static_cast<Chunk*>(grid.workspace(sizes.all * sizeof(Chunk)));
+  plan.geometry.source.data = (forward ? params.x : params.y).data;
+  plan.geometry.result.data = (forward ? params.y : params.x).data;
+  plan.geometry.packed = plan.packing.packed = {workspace, workspace + sizes.bias,
+                                                reinterpret_cast<stem::LaneTerms*>(workspace + sizes.terms)};
+  plan.packing.weight = params.w.data;
+  plan.packing.bias = params.bias;
+  dispatch(params.dtype, [&](auto zero) {
+    using T = decltype(zero);
+    if constexpr (sizeof(T) <= 4) {
+      launch(grid, stem::Pack<T>{plan.packing}, plan.geometry.channel_tiles);
+      launch(grid, stem::Convolve<T>{plan.geometry}, plan.blocks, plan.shared_bytes,
+             device.tier == Tier::kSm90);
+    }
+  });
+}
