@@ -1,7 +1,7 @@
 """Times random calls with each constant of csrc/common/constants.h at half and at twice its value.
 
 python -m tools.constants              # what tools/data/constants.csv says
-python -m tools.constants --calls 150  # measure it anew on this GPU, with so many calls for each planner
+python -m tools.constants --calls 120  # measure it anew on this GPU, with so many calls for each planner
 
 A constant should move where a column shows a gain of more than the noise, which is about 1%.
 """

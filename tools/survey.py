@@ -115,6 +115,8 @@ def calls(rng: random.Random) -> Iterator[list[Row]]:
                 {name: functools.partial(timing.sample, run, GPU) for name, run in runs.items()}, 3, budget=10
             )
             plan = ops.decide(call, GPU)
+        if times["torch"].least < SHORTEST_MS:  # the first samples can include a wait for the host
+            continue
         yield [
             row
             | {name: round(each.least, 4) for name, each in times.items()}

@@ -88,8 +88,8 @@ std::vector<Candidate> shortlist(const std::vector<Candidate>& all, int rank) {
   return best;
 }
 
-// Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not hold
-// addresses: only their alignment is in the key.
+// Planning takes up to a few milliseconds, so each thread remembers the calls it has met. A plan must not
+// hold addresses: only their alignment is in the key.
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device);
 
 template <class Plan>

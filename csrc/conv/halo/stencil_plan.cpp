@@ -265,7 +265,8 @@ std::vector<StencilShape> shapes_of(Format format) {
                                    : listed(StencilShapes<kTier, Format::kThreePieces>::kAll);
 }
 
-std::vector<StencilPiece> candidates(const Lowered& l, const Device& device, const CopyParams& repacking) {
+void add_candidates(const Lowered& l, const Device& device, const CopyParams& repacking,
+                    std::vector<StencilPiece>& all) {
   const auto shapes =
       device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>(l.format) : shapes_of<Tier::kSm80>(l.format);
   const bool can_roll =
@@ -275,7 +276,6 @@ std::vector<StencilPiece> candidates(const Lowered& l, const Device& device, con
                         columns.tap_step == 1 && l.result.size[1] <= 8 * l.groups;
   const int64_t needed = ceil_div(l.source.size[1] / l.groups, group_channels(l.format));
   const bool boxes = suits_boxes(l, device);
-  std::vector<StencilPiece> all;
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
     if ((shapes[kernel].rolling && !can_roll) || (shapes[kernel].parts() > 1 && !can_fold)) continue;
     if (l.has_prologue && !stencil_producers(device.tier, shapes[kernel]).fits_prologue()) continue;
@@ -300,7 +300,6 @@ std::vector<StencilPiece> candidates(const Lowered& l, const Device& device, con
       }
     }
   }
-  return all;
 }
 
 // Makes `view` dense and channels-last, and gives the copy that does so. It has no axes if no workspace could
@@ -361,13 +360,13 @@ StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const
 }
 
 std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
-  std::vector<StencilPiece> all = candidates(l, device, {});
+  std::vector<StencilPiece> all;
+  all.reserve(1024);  // they are large, and growing would take longer than planning
+  add_candidates(l, device, {}, all);
   Lowered repacked = l;
   const CopyParams repacking = repack(repacked.source, element_bytes(l.format));
-  if (!repacking.axes.empty() && !suits_boxes(l, device) && suits_boxes(repacked, device)) {
-    const auto more = candidates(repacked, device, repacking);
-    all.insert(all.end(), more.begin(), more.end());
-  }
+  if (!repacking.axes.empty() && !suits_boxes(l, device) && suits_boxes(repacked, device))
+    add_candidates(repacked, device, repacking, all);
   return all;
 }
 

@@ -2,11 +2,12 @@
 // Tiling: a block stages a window in three dimensions, and each warp then multiplies 64 positions by 32
 //   channels at a time, with mma.sync. The terms of the product are all taps of all channels, without the
 //   empty channels that a slot of conv/halo would hold.
-// Bound: writing the result. Many warps take turns at that, and each lane writes 16 aligned bytes.
+// Bound: writing the result, 16 aligned bytes from each lane; from about 50 terms on, the data path of L1.
 // Limits: see plan_stem().
 //
 //   word   4 bytes of the window: two channels of one position, or one in TF32
 //   term   a word at one tap; a step of the product takes 8, and a lane two of those
+//   item   some rows of one column of the window, which one thread stages
 //   run    the neighbouring columns, or channels, that fill 16 bytes of the result
 #pragma once
 
@@ -21,10 +22,8 @@
 namespace repro::stem {
 
 constexpr int kMaxWords = 2, kMaxTerms = 256;  // at a place of the window; in all
-constexpr int kItemsInFlight = 3;
 constexpr int kWarps = kBlockThreads / 32, kWarpColumns = 64, kWarpChannels = 32;
-constexpr int kItemRows =
-    6;  // an item is so many rows of one column of a window, which a thread stages together
+constexpr int kItemRows = 6, kItemsInFlight = 3;
 
 // Where in a window the two terms of a lane lie, in bytes; negative for none.
 struct alignas(8) LaneTerms {
@@ -92,7 +91,7 @@ struct Pack : Packing {
         Chunk chunk;
         REPRO_UNROLL
         for (int i = 0; i < 4; ++i) {
-          // As mma() takes it: column lane / 4 of a product is held by the lanes that leave lane / 8.
+          // A lane gives mma() column lane / 4, whose sums go to the lanes that equal lane / 8 modulo 4.
           chunk.words[i] = word(terms[half / 2 * 8 + i % 2 * 4 + lane % 4],
                                 first + channel_of<T>(lane / 8, half % 2 * 4 + i / 2 * 2 + lane / 4 % 2));
         }

@@ -126,6 +126,7 @@ const char* refusal_of(const ConvParams& params) {
   if ((forward ? params.y : params.x).size[1] < kWarpChannels / 2) return "its result has too few channels";
   if (!forward && params.stride[0] * params.stride[1] * params.stride[2] > 1)
     return "it is a strided input gradient";
+  if (*std::max_element(params.stride, params.stride + 3) > 3) return "its windows would be too large";
   if (params.dtype == DType::kF32 && !params.tf32) return "it needs full float32";
   return halo::out_of_range(params);
 }
@@ -142,7 +143,6 @@ Plans plan_stem(const ConvParams& params, const Device& device) {
   layer.steps = static_cast<int>(ceil_div(terms, 8));
   layer.channel_tiles = static_cast<int>(ceil_div(l.result.size[1], kWarpChannels));
   if (layer.channel_tiles > 1 << 10) return {"its result has too many channels", {}};
-
   if (l.source.size[3] > 1 && l.source.stride[3] > halo::kMaxIndex)
     return {"its rows lie 2^31 elements apart", {}};
 

@@ -20,8 +20,9 @@ struct Plans {
   std::vector<Plan> ranked;
 };
 
-// Takes one group of up to 4 channels and up to 256 terms, in 16 bits or TF32, and an input gradient only at
-// stride 1. The result must have aligned runs, of channels or of columns.
+// Takes one group of up to 4 channels in 16 bits or 2 in TF32, up to 256 terms, and strides up to 3; an input
+// gradient only at stride 1. The result must have 16 channels or more, and aligned runs of channels or
+// columns.
 Plans plan_stem(const ConvParams& params, const Device& device);
 
 // The chunks of the workspace that come before the bias and before the terms, and all of them.
