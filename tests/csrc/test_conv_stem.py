@@ -86,6 +86,16 @@ def test_random_calls(device, dtype, which):
         assert (~store.isnan()).sum() == out.numel(), f"wrote outside the output: {conv}"
 
 
+@pytest.mark.parametrize("dim", range(3))
+def test_an_input_with_one_position_between_its_padding(device, dim):
+    sizes = [1 if d == dim else 8 for d in range(3)]
+    conv = Stem((2, 3, *sizes), (16, 3, 3, 3, 3), padding=(2, 2, 2))
+    x, w = integers(conv.x), integers(conv.w)
+    expected = conv.reference(x, w)
+    y = placed("channels-last", torch.half, device)(expected * math.nan)
+    assert conv.run([x.to(y), w.to(y), y], FORWARD) and torch.equal(y.cpu(), expected.half())
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_value_that_is_not_finite_reaches_only_the_results_that_it_is_a_term_of(device, value, channels):

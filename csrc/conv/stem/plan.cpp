@@ -52,7 +52,8 @@ std::optional<Geometry> lay_out(const Layer& layer, const int (&tile)[3], int ch
   g.most_shift = layer.most_shift;
   g.window_rows = static_cast<int>(window[1]);
   g.column_items = TileDivisor(ceil_div(g.window_rows, kItemRows));
-  g.source_row_stride = l.source.size[3] == 1 ? 0 : static_cast<int>(l.source.stride[3]);
+  if (l.source.size[3] == 1) g.source.stride[3] = 0;  // which may have been anything
+  g.source_row_stride = static_cast<int>(g.source.stride[3]);
   g.window_columns = TileDivisor(static_cast<int>(window[2]));
   g.phases = TileDivisor(g.stride[2]);
   g.items = static_cast<int>(window[0] * g.column_items.value * window[2]);
