@@ -23,7 +23,7 @@ HEADER = Path(__file__).parents[1] / "csrc/conv/halo/coefficients.h"
 _ENTRY = re.compile(r"X\((\w+), ([\d.e+-]+)\)")
 _CYCLES_PER_MS, _LAUNCH_MS = 1.7e6, 0.008
 _STEP = 0.02  # of a coefficient's logarithm, for the derivatives
-_PULL = 0.5  # toward the present values, which keeps those that the data says little about
+_PULL = 0.15  # toward the present values, which keeps those that the data says little about
 
 
 class Layer:

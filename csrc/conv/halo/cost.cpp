@@ -78,9 +78,7 @@ struct StageCost {
     filling += c.box_latency + places * c.box_filling;
     bytes += p.box_slots() * c.box_bytes_per_slot + places * c.box_bytes_per_place;
     handover = c.box_handover;
-    // With few stages, the two consumers cannot drift apart to cover each other's pauses.
-    const double slower = (p.source.window.groups > 2 ? 1 + c.wide_swizzle : 1) + c.shallow_ring / p.stages;
-    tensor *= slower, shared *= slower;
+    if (p.source.window.groups > 2) tensor *= c.wide_swizzle, shared *= c.wide_swizzle;
   }
 
   void add_bulk_copies(int slots) {
