@@ -19,10 +19,6 @@ def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -
     if check.ok or len(check.shape) < 2:
         page.say(f"There is no picture, since {check.summary()}." if check.ok else check.summary(), "muted")
         return
-    if check.sampled is not None:
-        where = f"The wrong values among them lie from {check.first} to {check.last}, in {check.shape}."
-        page.say(f"There is no picture, since only slices of this result were compared. {where}", "muted")
-        return
     rank = len(check.shape)
     if call.conv is not None and call.op is not Op.CONV_GRAD_WEIGHT and rank > 3:
         names, down, across = ["sample", "channel", *["depth", "height", "width"][5 - rank :]], 3, 2

@@ -6,7 +6,6 @@ These are not in the table, since the guard never sees them: it sees the operato
 from __future__ import annotations
 
 import contextlib
-import math
 import pkgutil
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -23,19 +22,20 @@ from repro.oracle import Check, inputs
 from repro.records import Args, Call, TensorSpec
 from repro.records.functions import ANY_FUNCTION, FUNCTIONS, MODULES, POINTWISE, function_call, op_named
 from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, Sketch
-from repro.runtime import native, signature, slices
+from repro.runtime import native, signature
+from repro.runtime.checking import ByDefinition
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Declined, Draw, Task, by_overload
 from repro.runtime.operator import Operator, small_sizes
 from repro.runtime.plan import execute
-from repro.runtime.split import Axes, Box, Kernel, length
 
 _INVALID = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError)
+_MAGNITUDES = {1: 3.0, 64: 1.0}  # factors for the values; the exponential of 128 overflows float32
 _LOSSES = ("cross_entropy", "nll_loss")
 
 
 class Function(Operator):
-    """Its reference is torch's own function in float64 on the CPU, where the table has no better one."""
+    """Its reference is torch's own function in float64, with the oracle's definitions for its operators."""
 
     def __init__(self, name: str) -> None:
         self.name, self.names, self.signatures = name, (op_named(name),), (name,)
@@ -67,7 +67,24 @@ class Function(Operator):
             result = self._function(*self.arguments_like(Task(task.name, args), self.name)[0])
             return torch.autograd.grad(result, args[leaf], args.grad_output)[0] if leaf else result
 
-    reference = by_torch
+    def reference(self, task: Task) -> Any:
+        with ByDefinition():
+            return self.by_torch(task)
+
+    def reference_needs_cpu(self, task: Task) -> bool:
+        return False
+
+    def temporaries(self, task: Task) -> float:
+        """Attention's scores."""
+        args = task.args
+        return (
+            1
+            if args.query is None
+            else max(min(args.query.shape[-2], args.key.shape[-2]) / args.key.shape[-1], 1)
+        )
+
+    def why_unchecked(self, task: Task) -> str | None:
+        return "its result is random" if task.args.dropout_p else None
 
     def by_backend(self, task: Task, backend: str) -> Any:
         with _OnBackend(backend) as mode:
@@ -145,24 +162,14 @@ class Function(Operator):
             labels["target"] = (
                 own if len(args.target.shape) == len(own) else [*own[:1], *own[2:]][: len(args.target.shape)]
             )
-        return Cut(labels[args.gradient] if args.gradient else [] if self.name in _LOSSES else own, **labels)
+        result = labels[args.gradient] if args.gradient else [] if self.name in _LOSSES else own
+        return Cut(result, averaged=self.name in _LOSSES, **labels)
 
-    def axes(self, task: Task) -> Axes | None:
-        axes = self.cut(task).axes(task.args)
-        if self.name in _LOSSES:  # a mean, in which each slab counts as much as it has rows
-            compute, total = axes.compute, math.prod(axes.extents.values())
-
-            def weighted(box: Box, kernel: Kernel) -> Sequence[Any]:
-                return [part * math.prod(map(length, box.values())) / total for part in compute(box, kernel)]
-
-            axes.compute = weighted
-        return axes
-
-    def check(self, task: Task, outputs: Sequence[Any]) -> Check:
+    def check(self, task: Task, outputs: Sequence[Any], quick: bool = False) -> Check:
         if not task.args.gradient:
             with contextlib.suppress(ValueError):
                 return verify(self._function, outputs[0], *self.arguments_like(task, self.name)[0])
-        return slices.check(self, task, outputs, few_may_cancel=bool(task.args.gradient))
+        return super().check(task, outputs, quick)
 
     # Hunting.
 
@@ -173,6 +180,8 @@ class Function(Operator):
         sizes = small_sizes(draw, rank)
         if draw.pick("long rows", {False: 3, True: 1}):
             sizes = draws.with_long_rows(self.name, sizes, options, draw)
+        if (magnitude := draw.pick("magnitude", _MAGNITUDES)) != 1:
+            options["magnitude"] = magnitude
         return Sketch(self.names[0], dtype, sizes, layout).with_options(**options)
 
     def _draw_options(self, draw: Draw) -> tuple[int, dict[str, Any]]:

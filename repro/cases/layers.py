@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ _GUARD = "Call repro.guard() once, or start the script with `repro guard`."
 _DENSE: Layout = TensorSpec.dense
 _CHANNELS_LAST: Layout = TensorSpec.channels_last
 _BF16 = "bfloat16"
+_EFFICIENT = "_scaled_dot_product_efficient_attention"
 
 # One sample each. The first two have 2.3e9 and 2.6e9 elements, and the third 4.8e9.
 _IMAGE, _VOLUME, _LARGE_VOLUME = (1, 128, 4256, 4240), (1, 128, 288, 264, 264), (1, 128, 352, 328, 328)
@@ -62,8 +64,7 @@ def _norm(name: str, shape: Shape, dtype: str = _BF16) -> Setup:
 def _masked_attention(length: int) -> Setup:
     """torch turns a boolean mask into such a bias before this call."""
     x, bias = _DENSE((1, 1, length, 64), _BF16), _DENSE((1, 1, length, length), _BF16)
-    name = "_scaled_dot_product_efficient_attention"
-    return _aten(name, query=x, key=x, value=x, attn_bias=bias, compute_log_sumexp=False)
+    return _aten(_EFFICIENT, query=x, key=x, value=x, attn_bias=bias, compute_log_sumexp=False)
 
 
 def _attention_gradient(length: int) -> Setup:
@@ -84,6 +85,80 @@ def _attention_gradient(length: int) -> Setup:
         dropout_p=0.0,
         is_causal=False,
     )
+
+
+def _shared_keys(length: int) -> Setup:
+    """As grouped-query attention gives them, with a mask whose rows are aligned."""
+    query, shape = _DENSE((1, 8, length, 512), _BF16), (1, 8, length, length)
+    key, row = replace(query, strides=(length * 512, 0, 512, 1)), length + -length % 16
+    mask = TensorSpec(shape, (length * row, 0, row, 1), _BF16)
+    return _aten(_EFFICIENT, query=query, key=key, value=key, attn_bias=mask, compute_log_sumexp=False)
+
+
+def _efficient_gradient(
+    shape: Shape, dtype: str, saved: int, mask: bool = False, dropout: float = 0.0
+) -> Setup:
+    """``saved`` is the length of a row of the logsumexp."""
+    x, scalar = TensorSpec.dense(shape, dtype, (0, 2, 1, 3)), _DENSE((), "int64")
+    return _aten(
+        f"{_EFFICIENT}_backward",
+        **dict.fromkeys(("grad_output", "query", "key", "value", "out"), x),
+        attn_bias=_DENSE((*shape[:3], shape[2]), dtype) if mask else None,
+        logsumexp=_DENSE((*shape[:2], saved), "float32"),
+        philox_seed=scalar,
+        philox_offset=scalar,
+        dropout_p=dropout,
+        grad_input_mask=(not mask, not mask, not mask, mask),
+    )
+
+
+def _flash_gradient(batch: int) -> Setup:
+    """Its workspace rounds 129 queries up to 256, and a depth of 16 up to 32."""
+    query, key = (TensorSpec.dense((batch, 8, rows, 16), _BF16, (0, 2, 1, 3)) for rows in (129, 32))
+    return _aten(
+        "_scaled_dot_product_flash_attention_backward",
+        **dict.fromkeys(("grad_output", "query", "out"), query),
+        key=key,
+        value=key,
+        logsumexp=_DENSE((batch, 8, 129), "float32"),
+        cum_seq_q=None,
+        cum_seq_k=None,
+        max_q=129,
+        max_k=32,
+        dropout_p=0.0,
+        is_causal=False,
+        philox_seed=_DENSE((2,), "uint64"),
+        philox_offset=_DENSE((), "uint64"),
+    )
+
+
+def _solve(sides: int) -> Setup:
+    matrix = _DENSE((2, 2, 2), "float32")
+    return _aten("linalg_solve_triangular", input=matrix, B=_DENSE((2, 2, sides), "float32"), upper=False)
+
+
+def _prod(dtype: str) -> Setup:
+    return _aten("prod.dim_int", input=_DENSE((2, 2**31), dtype), dim=0)
+
+
+def _flip(strides: Shape) -> Setup:
+    return _aten("flip", input=TensorSpec((2**20, 1024), strides, "int32"), dims=(0,))
+
+
+def _bernoulli(count: int) -> Setup:
+    return _aten("bernoulli_.Tensor", {"p": 0.5}, input=_DENSE((count,), _BF16), p=_DENSE((count,), _BF16))
+
+
+def _reflect_gradient(rows: int) -> Setup:
+    x, padded = _DENSE((rows, 2), "float32"), _DENSE((rows, 4), "float32")
+    return _aten("reflection_pad1d_backward", grad_output=padded, input=x, padding=(1, 1))
+
+
+def _synchronized_sums(dtype: str) -> Setup:
+    x, each = _DENSE((1, 8, 64, 64, 64), dtype), _DENSE((8,), "float32")
+    args: dict[str, Any] = dict.fromkeys(("mean", "invstd", "weight"), each)
+    args |= dict.fromkeys(("input_g", "weight_g", "bias_g"), True)
+    return _aten("batch_norm_backward_reduce", {"grad_output": 1.0}, grad_output=x, input=x, **args)
 
 
 def _arange(length: int) -> Setup:
@@ -132,14 +207,14 @@ def _mean_loss(dtype: str) -> Setup:
     return _aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
 
 
-def _batch_norm_gradient(dtype: str) -> Setup:
-    """As instance norm calls it. The incoming gradient is near 1, as that of a sum is."""
-    x, each = _DENSE((1, 8, 64, 64, 64), dtype), _DENSE((8,), "float32")
+def _batch_norm_gradient(dtype: str, shape: Shape = (1, 8, 64, 64, 64), mean: float = 1.0) -> Setup:
+    """The incoming gradient has large terms of both signs, around this mean. That of a sum has 1."""
+    x, each = _DENSE(shape, dtype), _DENSE(shape[1:2], "float32")
     args: dict[str, Any] = dict.fromkeys(
         ("weight", "running_mean", "running_var", "save_mean", "save_invstd"), each
     )
     args |= {"train": True, "eps": 1e-5, "output_mask": (True,) * 3}
-    return _aten("native_batch_norm_backward", {"grad_output": 1.0}, grad_output=x, input=x, **args)
+    return _aten("native_batch_norm_backward", {"grad_output": mean}, grad_output=x, input=x, **args)
 
 
 def _mode(shape: Shape) -> Setup:
@@ -172,10 +247,11 @@ def _case(
     trigger: Setup,
     control: Setup,
     difference: str,
-    issue: int = 0,
+    issue: int | str = 0,
     advice: str = _GUARD,
 ) -> Case:
-    source = f"{_TORCH}{issue}" if issue else ""
+    """``issue`` is a number in torch's tracker, or an address."""
+    source = issue if isinstance(issue, str) else f"{_TORCH}{issue}" if issue else ""
     return Case(name, title, trigger, control, difference, source=source, advice=advice)
 
 
@@ -306,10 +382,100 @@ SILENT = (
         "float32",
         advice=f"Normalize in bfloat16 or float32. Or: {_GUARD}",
     ),
+    _case(
+        "batch-norm-bias-gradient",
+        "The gradient of a bfloat16 batch norm's bias is wrong where its terms cancel",
+        _batch_norm_gradient(_BF16, (128, 32, 56, 56), 0.0),
+        _batch_norm_gradient("float32", (128, 32, 56, 56), 0.0),
+        "float32",
+        advice=f"Normalize in float32, or a channels-last tensor. Or: {_GUARD}",
+    ),
+    _case(
+        "sync-batch-norm-half-sum",
+        "The gradient of SyncBatchNorm is infinite in float16, once a channel's sum passes 65,504",
+        _synchronized_sums("float16"),
+        _synchronized_sums("float32"),
+        "float32",
+        advice=f"Normalize in float32, or a channels-last tensor. Or: {_GUARD}",
+    ),
+    _case(
+        "attention-shared-keys",
+        "Memory-efficient attention masks its last query wrongly, with expanded keys and 32 n + 1 queries",
+        _shared_keys(289),
+        _shared_keys(290),
+        "290 tokens",
+        191937,
+        f"Make the keys or the values contiguous. Or: {_GUARD}",
+    ),
+    _case(
+        "attention-dropout",
+        "Past 2^32 scores, the two passes of memory-efficient attention drop different ones",
+        _efficient_gradient((5, 4, 16384, 64), _BF16, 16384, dropout=0.5),
+        _efficient_gradient((1, 4, 16384, 64), _BF16, 16384, dropout=0.5),
+        "batch 1",
+        188015,
+    ),
+    _case(
+        "flip-expanded",
+        "The flip of an expanded tensor is wrong past 2^31 bytes of its result",
+        _flip((1, 0)),
+        _flip((1024, 1)),
+        "contiguous",
+        advice=f"Flip before you expand. Or: {_GUARD}",
+    ),
+    _case(
+        "bernoulli-repeats",
+        "bernoulli with a tensor of probabilities repeats its draws past 2^32 elements",
+        _bernoulli(2**32 + 2**27),
+        _bernoulli(2**27),
+        "2^27 elements",
+    ),
 )
 
-# Calls that torch refuses, or that crash.
+# Calls that torch refuses, or that crash or hang.
 OTHERS = (
+    _case(
+        "prod-half",
+        "prod in half precision is wrong, or makes an illegal access, past 2^31 bytes",
+        _prod(_BF16),
+        _prod("float32"),
+        "float32",
+        190964,
+        f"Pass dtype=torch.float32. Or: {_GUARD}",
+    ),
+    _case(
+        "attention-mask-gradient",
+        "The gradient of attention makes an illegal access when only its mask needs one",
+        _efficient_gradient((1, 1, 64, 16), "float32", 0, mask=True),
+        _efficient_gradient((1, 1, 64, 16), "float32", 64, mask=True),
+        "a saved logsumexp, as when the query needs a gradient too",
+        148476,
+        f"Let the query require a gradient too. Or: {_GUARD}",
+    ),
+    _case(
+        "attention-workspace",
+        "The gradient of flash attention makes an illegal access once its padded workspace has 2^31 elements",
+        _flash_gradient(34816),
+        _flash_gradient(1024),
+        "batch 1,024",
+        "https://github.com/PriorLabs/TabPFN/pull/1184",
+    ),
+    _case(
+        "reflect-pad1d-gradient",
+        "The gradient of 1-D reflect padding fails to launch with more than 65,535 rows",
+        _reflect_gradient(65536),
+        _reflect_gradient(65535),
+        "65,535 rows",
+        185024,
+    ),
+    _case(
+        "solve-many-sides",
+        "A batched triangular solve seems to hang with more than 524,280 right-hand sides",
+        _solve(524281),
+        _solve(524280),
+        "524,280 right-hand sides",
+        187717,
+    ),
     _by_size(
         "max-pool3d",
         "A channels-last max_pool3d makes an illegal access past 2^31 elements",

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from repro.oracle import CannotCheck, Check
+from repro.oracle import CannotCheck
+from repro.oracle.slabwise import MAX_SLAB
 from repro.records import Args
-from repro.runtime import slices
+from repro.runtime.checking import UNCUT
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Operation, Task
 from repro.runtime.operator import Operator, tensors_of
@@ -45,12 +46,21 @@ class Referenced(Operator):
         with torch.enable_grad():
             return self._compute(task.args)
 
-    def check(self, task: Task, outputs: Sequence[Any]) -> Check:
-        return slices.check(self, task, outputs, few_may_cancel=bool(self._base.gradient_of(task)))
+    def reference_needs_cpu(self, task: Task) -> bool:
+        return True
+
+    def temporaries(self, task: Task) -> float:
+        return self._base.temporaries(task) if isinstance(self._base, Operator) else 1
+
+    def why_unchecked(self, task: Task) -> None:
+        return None
+
+    def gradient_of(self, task: Task) -> str | None:
+        return self._base.gradient_of(task)
 
     def on_meta(self, task: Task) -> list[Any]:
         """The reference need not take meta tensors, so only a small call's shapes are known."""
-        if max(x.numel() for x in tensors_of(task.args)) > slices.SMALL:
+        if max(x.numel() for x in tensors_of(task.args)) > UNCUT:
             return []
         try:
             return tree_leaves(self.reference(Task(task.name, _widened(task.args))))
@@ -90,8 +100,8 @@ class Referenced(Operator):
             return x[tuple(box.get(axis, slice(None)) if size > 1 else slice(None) for axis, size in dims)]
 
         args = Args({name: slab(name, x) for name, x in task.args.items()})
-        if max(x.numel() for x in tensors_of(args)) > slices.MAX_SLICE:
-            raise CannotCheck("it cannot be cut into slices that the reference could take")
+        if max(x.numel() for x in tensors_of(args)) > MAX_SLAB:
+            raise CannotCheck("it cannot be cut into slabs that the reference could take")
         return tree_leaves(self.reference(Task(task.name, _widened(args))))
 
     def _place(

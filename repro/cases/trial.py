@@ -28,9 +28,11 @@ from repro.runtime.bypass import bypass
 from repro.runtime.contractions import SumOfProducts
 from repro.runtime.operation import Declined, Operation, Task
 from repro.runtime.operator import Operator, tensors_of
+from repro.runtime.plan import describe
 from repro.system import timing
 
 _ORACLE_BYTES = 2**27
+_SPOILED = 0x5A  # in every byte, this is a large number of any dtype
 
 
 def run(setup: Setup, device: str, target: Target, **options: Any) -> Trial:
@@ -67,6 +69,8 @@ def observe(
     free = instruments.free_bytes(place)
     task = Task(call.op, operands)
     with setup.flags.applied():
+        operands = operation.after_forward(task, lambda each: computation(describe(each), target)(each.args))
+        task = Task(call.op, operands)
         if setup.compile_mode:
             announce("compile")
             torch.compiler.reset()
@@ -84,6 +88,8 @@ def observe(
         results = sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
         extra = None if held is None or check is None else max(held - results, 0)
         trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
+        if not repeats:  # an operand may be among the results
+            spoil(result)
         del result
         if repeats:
             announce("call")
@@ -91,6 +97,14 @@ def observe(
             milliseconds, spread = timing.timed(lambda: compute(operands), place, repeats)
             trial = replace(trial, milliseconds=milliseconds, spread=spread)
     return trial, check
+
+
+def spoil(result: Any) -> None:
+    """Before it is freed, so that a later kernel which skips elements does not find right ones there."""
+    with bypass(), torch.no_grad():
+        for x in tree_leaves(result):
+            if isinstance(x, torch.Tensor) and x.is_cuda and x.layout == torch.strided:
+                x.untyped_storage().fill_(_SPOILED)
 
 
 def inputs_of(setup: Setup, device: torch.device) -> Args:
@@ -106,6 +120,8 @@ def inputs_of(setup: Setup, device: torch.device) -> Args:
             torch.manual_seed(setup.seed)
             for x in (distinct(x) for x in tensors_of(args) if x.is_floating_point() and x.itemsize > 1):
                 x.mul_(torch.empty_like(x).uniform_(1 - 2**-8, 1 + 2**-8))
+        if setup.scale != 1:
+            distinct(tensors_of(args)[0]).mul_(setup.scale)
     return args
 
 

@@ -43,7 +43,14 @@ def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:
     """On real values TF32 is off, since its rounding would hide that of bfloat16."""
     real = bool(sketch.options.real)
     flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and sketch.kernel))
-    return Setup(call_of(sketch), flags, seed=sketch.seed, memory=memory, real=real)
+    return Setup(
+        call_of(sketch),
+        flags,
+        seed=sketch.seed,
+        memory=memory,
+        real=real,
+        scale=sketch.options.magnitude or 1,
+    )
 
 
 def with_real_values(sketch: Sketch, real: bool) -> Sketch:

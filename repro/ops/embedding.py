@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops.indexing import Entries, Scatter
 from repro.oracle import inputs
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.sketch import Sketch
@@ -29,16 +28,6 @@ def _warped(features: int) -> int:
 
 def _grad(args: Args) -> Any:
     return args.grad if "grad" in args else args.grad_output
-
-
-def _bags(args: Args) -> Tensor:
-    """The bag of each index. One that is past the last bag gets the next number."""
-    places = torch.arange(len(args.indices), device=args.indices.device)
-    return torch.searchsorted(args.offsets[1:].long().contiguous(), places, right=True)
-
-
-def _rows(table: Tensor, rows: Tensor) -> Entries:
-    return Entries(table, (len(rows), table.shape[1]), [rows[:, None], 1])
 
 
 class _Lookup(Operator):
@@ -109,25 +98,10 @@ class _Lookup(Operator):
 
 class Bag(_Lookup):
     operators = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
-    safe = "its CUDA source computes offsets in 64 bits; see docs/coverage.md"
+    safe = True
 
     def result_elements(self, task: Task) -> int:
         return int(task.args.offsets.shape[0] * task.args.weight.shape[1])
-
-    def formula(self, task: Task, kernel: Kernel) -> Axes:
-        args = task.args
-        count, features = len(args.offsets) - args.include_last_offset, args.weight.shape[1]
-        bags = _bags(args).masked_fill(args.indices == args.padding_idx, count)
-        return Scatter(
-            _rows(args.weight.new_zeros(()).expand(count, features), bags),
-            _rows(args.weight, args.indices),
-            ("sum", "mean", "amax")[args.mode],
-            include_self=False,
-            weights=None if args.per_sample_weights is None else args.per_sample_weights[:, None],
-        ).axes()
-
-    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        return outputs[:1]  # the others differ from one kernel to the next
 
 
 class Embedding(_Lookup):
@@ -138,6 +112,8 @@ class Embedding(_Lookup):
         "aten::_embedding_bag_dense_backward",
         "aten::_embedding_bag_per_sample_weights_backward",
     )
+
+    meta_strides = True
 
     def result_elements(self, task: Task) -> int:
         return int((task.args.num_weights or 0) * _grad(task.args).shape[-1])
@@ -166,11 +142,13 @@ class Embedding(_Lookup):
             math.prod(factors[1:], start=factors[0]) if factors else None,
         )
 
-    def axes(self, task: Task) -> Axes | None:
+    def axes(self, task: Task) -> Axes:
         """A slab is some rows of the table. torch's kernel adds up their terms, a piece at a time."""
         args = task.args
-        if args.mode == _MAX or "num_weights" not in args:
-            return None
+        if "num_weights" not in args:
+            return _of_sample_weights(args)
+        if args.mode == _MAX:
+            return _of_maxima(args)
         grad, rows, factors = self._terms(args)
         wide = torch.promote_types(grad.dtype, torch.float32)
 
@@ -196,39 +174,43 @@ class Embedding(_Lookup):
         extents: dict[Any, int] = {"row": args.num_weights, "feature": grad.shape[1]}
         return Axes(extents, [("row", "feature")], compute, elements, grad.dtype)
 
-    def formula(self, task: Task, kernel: Kernel) -> Axes:
-        args = task.args
-        if "num_weights" not in args:
-            return self._of_sample_weights(args)
-        table = _grad(args).new_zeros(()).expand(args.num_weights, _grad(args).shape[-1])
-        if args.mode == _MAX:
-            rows = args.maximum_indices
-            empty = args.bag_size[: len(rows), None] == 0
-            rows = rows.masked_fill(empty | (rows < 0) | (rows == args.padding_idx), args.num_weights)
-            return Scatter(
-                Entries(table, rows.shape, [rows, 1]), Entries.all_of(args.grad, rows.shape)
-            ).axes()
-        grad, rows, factors = self._terms(args)
-        values = Entries.all_of(grad, grad.shape) if args.offset2bag is None else _rows(grad, args.offset2bag)
-        return Scatter(
-            _rows(table, rows), values, weights=None if factors is None else factors[:, None]
-        ).axes()
 
-    def _of_sample_weights(self, args: Args) -> Axes:
-        factors = (
-            _rows(args.grad, _bags(args).clamp(max=len(args.grad) - 1)),
-            _rows(args.weight, args.indices),
-        )
+def _of_maxima(args: Args) -> Axes:
+    """Each value of the gradient goes to the row that had its bag's maximum."""
+    grad = args.grad
 
-        def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
-            grad, weight = (kernel.load(each.read((box["index"], box["feature"]))) for each in factors)
-            padding = kernel.load(args.indices[box["index"]]) == args.padding_idx
-            return [(grad * weight).sum(1).masked_fill(padding, 0)]
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        count, features = length(box["row"]), length(box["feature"])
+        total = grad.new_zeros(count, features, dtype=torch.promote_types(grad.dtype, torch.float32))
+        for start in range(0, len(grad), step := max(kernel.budget // (32 * features), 1)):
+            bags = slice(start, min(start + step, len(grad)))
+            rows = args.maximum_indices[bags, box["feature"]].long()
+            used = (rows != args.padding_idx) & (args.bag_size[bags, None] > 0)
+            used &= (rows >= box["row"].start) & (rows < box["row"].stop)
+            terms = torch.where(used, grad[bags, box["feature"]], 0).to(total.dtype)
+            total.scatter_add_(0, (rows - box["row"].start).clamp_(0, count - 1), terms)
+        return [total.to(grad.dtype)]
 
-        extents: dict[Any, int] = {"index": len(args.indices), "feature": args.grad.shape[1]}
-        return Axes(
-            extents, [("index",)], compute, lambda tile: [8 * math.prod(tile.values())], args.grad.dtype
-        )
+    extents: dict[Any, int] = {"feature": grad.shape[1], "row": args.num_weights}
+    return Axes(
+        extents, [("row", "feature")], compute, lambda tile: [4 * math.prod(tile.values())], grad.dtype
+    )
+
+
+def _of_sample_weights(args: Args) -> Axes:
+    grad, wide = args.grad, torch.promote_types(args.grad.dtype, torch.float32)
+    starts = args.offsets[1:].long().contiguous()
+
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        rows, features = args.indices[box["index"]], box["feature"]
+        places = torch.arange(box["index"].start, box["index"].stop, device=grad.device)
+        bags = torch.searchsorted(starts, places, right=True).clamp_(max=len(grad) - 1)
+        terms = grad[:, features][bags].to(wide) * args.weight[:, features][rows]
+        sums = terms.sum(1).masked_fill_(rows == args.padding_idx, 0)
+        return [sums]
+
+    extents: dict[Any, int] = {"index": len(args.indices), "feature": grad.shape[1]}
+    return Axes(extents, [("index",)], compute, lambda tile: [8 * math.prod(tile.values())], grad.dtype)
 
 
 register(Bag())

@@ -72,9 +72,6 @@ class Loss(Operator):
         most = 8 if task.args.input.dtype is torch.bfloat16 else 256
         return 4 + min(task.args.input.shape[0], most) * ("2d_forward" in task.name)
 
-    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        return outputs if task.args.reduction != _NONE else outputs[:1]
-
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         sketch = self.sketch(draw, like, gpu, 4)
         reduction = draw.pick("reduction", {0: 1, 1: 3, 2: 1})
@@ -118,7 +115,7 @@ def _loss(batch: _Batch, kernel: Kernel) -> Axes:
 
     labels = [None if dim == 1 else dim for dim in range(batch.x.dim())]
     extents: Tile = {dim: size for dim, size in enumerate(batch.shape) if dim != 1}
-    axes = Axes(extents, [labels, None], compute, elements, batch.x.dtype, [(batch.x, labels)])
+    axes = Axes(extents, [labels, None], compute, elements, batch.x.dtype)
     if batch.args.reduction == _NONE:
         axes.arrange = lambda results: [results[0].view(batch.shape), *results[1:], None][:2]
         axes.known = {1: batch.x.new_zeros(())}

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from repro.oracle import CannotCheck, Check, boxes
+from repro.oracle import boxes
 from repro.records import Args, Call
 from repro.records.sketch import Sketch
-from repro.runtime.operation import Draw, Task, register
+from repro.runtime.operation import Declined, Draw, Task, register
 from repro.runtime.operator import Operator
 from repro.runtime.split import Axes, Box, Kernel, split
 
@@ -21,6 +22,13 @@ _LONGEST_RUN = 2**24
 
 class Nonzero(Operator):
     operators = ("aten::nonzero",)
+
+    def result_elements(self, task: Task) -> int:
+        """As if no value were zero."""
+        return math.prod(task.args.input.shape) * len(task.args.input.shape)
+
+    def measures(self, call: Call) -> dict[str, int]:
+        return {"input": call.input.span}
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
         x = task.args.input
@@ -50,7 +58,8 @@ class Nonzero(Operator):
     def split(self, task: Task) -> Any:
         x, kernel = task.args.input, Kernel(dtype=torch.float64)
         axes = self.formula(task, kernel)
-        assert axes is not None
+        if axes is None:
+            raise Declined("a scalar has no slabs")
         blanks = [torch.empty(x.dim(), axes.extents["row"], dtype=torch.int64, device="meta").t()]
 
         def compute(into: Any) -> Any:
@@ -58,16 +67,6 @@ class Nonzero(Operator):
             return split(axes, kernel, results) if axes.extents["row"] else results
 
         return self.write(task, blanks, compute)
-
-    def check(self, task: Task, outputs: Sequence[Any]) -> Check:
-        x, result = task.args.input, outputs[0]
-        try:
-            count = sum(int((x[run] != 0).sum()) for run in boxes.runs(x.shape, _LONGEST_RUN))
-        except RuntimeError as error:
-            raise CannotCheck(str(error)) from error
-        if count != len(result):
-            return Check((), 1, True, (), (), len(result), count, abs(len(result) - count), counts=(1,))
-        return super().check(task, outputs)
 
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         return self.sketch(draw, like, gpu, rank=draw.pick("rank", {1: 1, 2: 2, 3: 1}))

@@ -92,7 +92,7 @@ class Pool(Spatial):
         ),
     )
 
-    def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
+    def windows(self, task: Task) -> Sequence[Windows]:
         args, rank, found = task.args, rank_of(task.name), []
         options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
         divisors = [args.divisor_override, *[args.divisor_override and 1] * (rank - 1)]
@@ -147,7 +147,7 @@ class AdaptivePool(Spatial):
         ),
     )
 
-    def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
+    def windows(self, task: Task) -> Sequence[Windows]:
         return _adaptive_windows(task)
 
     def longest(self, task: Task) -> float:

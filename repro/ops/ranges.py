@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from repro.runtime.operation import Declined, Draw, Task, register
 from repro.runtime.operator import Operator
 from repro.runtime.split import Axes, Box, Kernel, length, split
 
+_TEMPORARIES = 8
 _FORMS = {"arange": "start_out", "linspace": "out", "logspace": "out"}
 
 
@@ -48,6 +48,29 @@ def _axes(count: int, compute: Callable[[Box, Kernel], Sequence[Tensor]], dtype:
     return Axes({"place": count}, [["place"]], compute, lambda tile: [tile["place"]], dtype)
 
 
+def _spaced_integers(args: Args) -> Axes:
+    """As torch's kernels make them: from whole ends towards the middle, on a GPU in float32."""
+    out, count = args.out, args.steps
+    start, end = int(args.start), int(args.end)
+    dtype = torch.float32 if out.is_cuda else torch.float64
+
+    def rounded(x: Any) -> Tensor:
+        return torch.as_tensor(x, dtype=torch.float64, device=out.device).to(dtype).double()
+
+    step = rounded(rounded(end - start) / rounded(max(count - 1, 1)))
+
+    def compute(box: Box, _: Kernel) -> Sequence[Tensor]:
+        places = torch.arange(box["place"].start, box["place"].stop, device=out.device)
+        front = places < max(count // 2, 1)
+        distances = rounded(torch.where(front, places, places + 1 - count))
+        values = torch.addcmul(torch.where(front, rounded(start), rounded(end)), step, distances).to(dtype)
+        return [torch.pow(values.new_tensor(args.base), values) if "base" in args else values]
+
+    return Axes(
+        {"place": count}, [["place"]], compute, lambda tile: [_TEMPORARIES * tile["place"]], torch.float64
+    )
+
+
 class Range(Operator):
     operators = tuple(f"aten::{name}" for name in _FORMS)
 
@@ -61,16 +84,6 @@ class Range(Operator):
         except (ArithmeticError, ValueError, TypeError):  # torch refuses it
             return 0
 
-    def formula(self, task: Task, kernel: Kernel) -> Axes:
-        start, step, count = _progression(task.args)
-        first, stride = (kernel.load(torch.from_numpy(np.array(x))) for x in (start, step))
-
-        def compute(box: Box, _: Kernel) -> Sequence[Tensor]:
-            values = first + stride * torch.from_numpy(np.arange(box["place"].start, box["place"].stop))
-            return [task.args.base**values if "base" in task.args else values]
-
-        return _axes(count, compute, torch.float64)
-
     def split(self, task: Task) -> Any:
         args, blanks = task.args, self.on_meta(task)
         if (args.out.dim() > 1 and args.out.numel()) or ("step" in args and _truncates(args)):
@@ -79,6 +92,11 @@ class Range(Operator):
             )
         start, step, count = _progression(args)
         dtype = args.out.dtype
+        if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):
+            self.by_torch(
+                Task(task.name, args.but(steps=2, out=args.out.new_empty(2)))
+            )  # which may refuse it
+            return self.write(task, blanks, lambda into: split(_spaced_integers(args), out=into))
         if "steps" in args and dtype not in (torch.float32, torch.complex64, torch.complex128):
             dtype = torch.float64  # the kernel counts its steps in the result's dtype
         elif not dtype.is_floating_point and "step" in args:

@@ -19,13 +19,9 @@ from repro.runtime.operation import Draw, Task, register
 from repro.runtime.operator import Operator, family_of
 from repro.runtime.split import Axes, Box, Kernel, Tile, length
 
-# How a slab is reduced, and how its scan is joined to the total of all before it.
-_TOTALS: dict[str, tuple[Any, Any]] = {
-    "cumsum": (torch.sum, torch.add),
-    "cumprod": (torch.prod, torch.mul),
-    "_logcumsumexp": (torch.logsumexp, torch.logaddexp),
-}
-_EXTREMES: dict[str, tuple[Any, Any]] = {"cummax": (torch.max, torch.ge), "cummin": (torch.min, torch.le)}
+# How a slab's scan is joined to the total of all before it, or when its value replaces their extreme.
+_TOTALS: dict[str, Any] = {"cumsum": torch.add, "cumprod": torch.mul, "_logcumsumexp": torch.logaddexp}
+_EXTREMES: dict[str, Any] = {"cummax": torch.ge, "cummin": torch.le}
 
 Parts = Sequence[Tensor]  # values, and for an extreme their indices
 
@@ -44,23 +40,14 @@ class _Carried:
         if carry is None:
             return parts
         if self.name in _TOTALS:
-            return [_TOTALS[self.name][1](parts[0], carry[0])]
-        later = _EXTREMES[self.name][1](parts[0], carry[0]) | parts[0].isnan()  # it wins a tie
+            return [_TOTALS[self.name](parts[0], carry[0])]
+        later = _EXTREMES[self.name](parts[0], carry[0]) | parts[0].isnan()  # it wins a tie
         return [torch.where(later, new, old) for new, old in zip(parts, carry, strict=True)]
-
-    def _total(self, box: Box) -> Parts:
-        if self.name in _TOTALS:
-            return [_TOTALS[self.name][0](self._load(box), self.dim, True)]
-        values, indices = _EXTREMES[self.name][0](self._load(box).flip(self.dim), self.dim, True)
-        return values, box[self.dim].stop - 1 - indices
 
     def compute(self, box: Box, kernel: Kernel) -> Parts:
         dim, piece = self.dim, box[self.dim]
         others = {axis: (each.start, each.stop) for axis, each in box.items() if axis != dim}
         carry = self._carries.pop((piece.start, *sorted(others.items())), None)
-        step = max(kernel.budget // 32 // math.prod(stop - start for start, stop in others.values()), 1)
-        for at in range(0, piece.start if carry is None else 0, step):  # a check starts anywhere
-            carry = self._join(carry, self._total(box | {dim: slice(at, min(at + step, piece.start))}))
         found = signature.of(f"aten.{self.name}").operator(self._load(box), dim)
         parts = self._join(carry, [found] if self.name in _TOTALS else [found[0], found[1] + piece.start])
         if piece.stop < self.x.shape[dim]:
@@ -97,7 +84,6 @@ class Scan(Operator):
             scan.compute,
             lambda tile: [4 * results**2 * math.prod(tile.values())],
             x.dtype,
-            [(x, labels)],
         )
 
     def split(self, task: Task) -> Any:
@@ -112,6 +98,8 @@ class Scan(Operator):
     def roundings(self, task: Task) -> float:
         """On a GPU the running total is kept in the tensor's own dtype."""
         x = task.args.input
+        if family_of(task) in _EXTREMES:
+            return 0
         return 2 + min(x.shape[task.args.dim], 64) if x.is_cuda and x.dim() else 2
 
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:

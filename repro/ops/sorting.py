@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor
-
-from repro.ops.generic import across, dimensions
+from repro.ops.generic import across
 from repro.records import Args, Call
 from repro.records.sketch import Sketch
 from repro.runtime.labels import Cut
@@ -23,12 +19,6 @@ def _has_indices(args: Args) -> bool:
     return args.dim is not None and len(args.input.shape) > 0
 
 
-def _occurrences(values: Tensor, args: Args) -> Tensor:
-    """In its row. Any of the most frequent values is a right mode, and devices differ in their pick."""
-    kept = values if values.dim() == args.input.dim() else values.unsqueeze(args.dim)
-    return (args.input == kept).sum(args.dim).view(values.shape)
-
-
 class Sorting(Operator):
     operators = tuple(f"aten::{name}" for name in ("sort", "topk", "kthvalue", "median", "nanmedian", "mode"))
 
@@ -37,7 +27,7 @@ class Sorting(Operator):
         if not _has_indices(args):
             return None
         return across(
-            Args(input=args.input), dimensions(args, len(args.input.shape)), 2, args.get("keepdim", True)
+            Args(input=args.input), [args.dim % len(args.input.shape)], 2, args.get("keepdim", True)
         )
 
     def axes(self, task: Task) -> Axes | None:
@@ -45,29 +35,6 @@ class Sorting(Operator):
             return None
         factor = 1 + _WORKSPACE / axes.dtype.itemsize / 2
         return replace(axes, elements=lambda tile: [factor * size for size in axes.elements(tile)])
-
-    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        """Among equal values any index is right, so the values that the indices pick are compared."""
-        args = task.args
-        if not _has_indices(args) or outputs[1] is None or not args.input.numel():
-            return outputs[:1]
-        values, indices = outputs[:2]
-        index = indices if indices.dim() == args.input.dim() else indices.unsqueeze(args.dim)
-        picked = args.input.gather(args.dim, index.clamp(0, args.input.shape[args.dim] - 1)).view(
-            indices.shape
-        )
-        if family_of(task) == "mode":
-            return [_occurrences(x, args) for x in (values, picked)]
-        return [
-            x.sort(args.dim, args.largest)[0] if x is not None and args.sorted is False else x
-            for x in (values, picked)
-        ]
-
-    def reference(self, task: Task) -> Any:
-        if not _has_indices(task.args):
-            return super().reference(task)
-        values = super().reference(Task(task.name, task.args.but(sorted=True)))[0]
-        return [_occurrences(values, task.args) if family_of(task) == "mode" else values] * 2
 
     def roundings(self, task: Task) -> float:
         return 0

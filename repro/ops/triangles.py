@@ -31,6 +31,9 @@ class Triangle(Operator):
 
         return replace(self.cut(task).axes(args), compute=compute)
 
+    def roundings(self, task: Task) -> float:
+        return 0
+
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         sketch = self.sketch(draw, like, gpu, rank=draw.pick("rank", {2: 2, 3: 1, 4: 1}))
         return sketch.with_options(diagonal=draw.rng.randint(-2, 2))

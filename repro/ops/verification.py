@@ -6,20 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.ops.tracing import own_task, traced
 from repro.oracle import CannotCheck, Check
 from repro.oracle.checks import check_form
 from repro.records import Args
-from repro.runtime import signature, slices
 from repro.runtime.bypass import bypass
-from repro.runtime.operation import Task, by_overload, operation_for
+from repro.runtime.checking import ByDefinition
+from repro.runtime.operation import Task, operation_for
 from repro.runtime.operator import Operator, family_of
-from repro.runtime.split import Kernel, split
+
+_MOST_RESULTS = 16  # of one operator
 
 
 def verify(op: Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) -> Check:
@@ -64,17 +63,17 @@ def _check_traced(
     for task, operation in zip(tasks, operations, strict=True):
         if isinstance(operation, Operator) and (reason := operation.why_unchecked(task)):
             raise CannotCheck(reason)
-    if len(tasks) == 1 and len(places) == len(results):  # one operator, which can be checked on slices
-        outputs: list[Any] = [None] * 16
+    if len(tasks) == 1 and len(places) == len(results):  # one operator, which is checked at any size
+        outputs: list[Any] = [None] * _MOST_RESULTS
         for (place, shape), result in zip(places, results, strict=True):
             check_form(result, shape, result.device)
             outputs[place] = result
         return operations[0].check(tasks[0], outputs)
-    return slices.check(_Function(op, tasks), Task("", Args(args=list(args), kwargs=kwargs)), results)
+    return _Function(op, tasks).check(Task("", Args(args=list(args), kwargs=kwargs)), results)
 
 
 class _Function(Operator):
-    """Any function of torch operators, as one operation that cannot be cut."""
+    """Any function of torch operators, as one operation."""
 
     def __init__(self, function: Callable[..., Any], tasks: Sequence[Task]) -> None:
         self._function, self._tasks = function, [task for task in tasks if "." in task.name]
@@ -82,31 +81,15 @@ class _Function(Operator):
     def judged(self, task: Task) -> set[str]:
         return {family_of(each) for each in self._tasks}
 
+    def why_unchecked(self, task: Task) -> None:
+        return None
+
     def outs(self, task: Task) -> Sequence[str]:
         return ()
 
     def roundings(self, task: Task) -> float:
-        return sum(operation_for(each.name).roundings(each) for each in self._tasks) or 2  # type: ignore[attr-defined]
+        return max(sum(operation_for(each.name).roundings(each) for each in self._tasks), 2)  # type: ignore[attr-defined,no-any-return]
 
     def reference(self, task: Task) -> Any:
-        with _Formulas():
+        with ByDefinition():
             return self._function(*task.args.args, **task.args.kwargs)
-
-
-class _Formulas(TorchDispatchMode):
-    """Runs an operator of the table by its formula, if it has one."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, operation = kwargs or {}, by_overload.get(func.name())
-        if signature.has_kernel(func.name(), "CompositeImplicitAutograd"):
-            with self:
-                return func.decompose(*args, **kwargs)
-        if isinstance(operation, Operator):
-            task = Task(signature.name_of(func.name()), signature.of(func.name()).bind(args, kwargs))
-            kernel = Kernel(dtype=torch.float64, budget=2**27)
-            if axes := operation.formula(operation.without_outs(task), kernel):
-                blanks = operation.on_meta(task)
-                return operation.write(
-                    task, blanks, lambda into: split(axes, kernel, into or operation.allocate(task, blanks))
-                )
-        return func(*args, **kwargs)

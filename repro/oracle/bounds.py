@@ -44,12 +44,14 @@ class Bound:
 
     The scale is |result| + |bias| + the root of the sum of its squared terms. The last is the size
     of the partial sums when the terms cancel. A transform spreads its rounding over a whole plane, so
-    such a kernel may also be off by ``spread`` times that scale and the plane's largest value.
+    such a kernel may also be off by ``spread`` times that scale and the plane's largest value. All elements
+    may be off the same way by ``steady`` times their scale: rounding to nearest has next to no part in that.
     """
 
     relative: float
     absolute: float
     spread: float
+    steady: float
 
     @classmethod
     def of(cls, dtype: torch.dtype, length: int, stores: int, precision: Precision) -> Bound:
@@ -64,4 +66,6 @@ class Bound:
         operands = 4 * precision.operands if dtype is torch.float32 else 0.0
         subnormal = pieces * info.tiny * info.eps + (length + 1) * accumulator.tiny
         unsquarable = math.sqrt(torch.finfo(torch.float64).tiny) if dtype is torch.float64 else 0.0
-        return cls(storing + summing + operands, subnormal + unsquarable, _TRANSFORM * accumulator.eps)
+        spread = _TRANSFORM * accumulator.eps
+        steady = storing / 4 / math.sqrt(min(pieces, _MOST_PIECES)) + summing + operands / 4 + spread
+        return cls(storing + summing + operands, subnormal + unsquarable, spread, steady)

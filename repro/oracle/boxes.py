@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 Box = tuple[slice, ...]
@@ -12,15 +13,37 @@ Sizes = tuple[int, ...]
 
 _CPU_BUDGET = 2**21  # near the cache's size: larger boxes are slower
 _GPU_BUDGET = 2**26  # large enough to hide the launches
+_CPU_SLAB, _GPU_SLAB = 2**18, 2**25
+_SLABS_ALIVE = 32  # at most, while a formula is evaluated and compared
 
 
 def budget(device: torch.device) -> int:
     """How many float64 values may be alive at once."""
     if device.type != "cuda":
         return _CPU_BUDGET
+    return max(_CPU_BUDGET, min(_GPU_BUDGET, _free_bytes(device) // 32))
+
+
+def slab(device: torch.device) -> int:
+    """How many elements of one float64 array a formula computes at once."""
+    if device.type != "cuda":
+        return _CPU_SLAB
+    return max(_CPU_SLAB, min(_GPU_SLAB, _free_bytes(device) // (8 * _SLABS_ALIVE)))
+
+
+def _free_bytes(device: torch.device) -> int:
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    return max(_CPU_BUDGET, min(_GPU_BUDGET, free // 32))
+    return int(torch.cuda.mem_get_info(device)[0] + cached)
+
+
+def broadcast(*shapes: Sequence[int]) -> Sizes:
+    """torch's own function imports sympy, which takes a second."""
+    return tuple(np.broadcast_shapes(*shapes))
+
+
+def relative(box: Box, region: Box) -> Box:
+    """A box, counted from the corner of a region that holds it."""
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, region, strict=True))
 
 
 def whole(sizes: Sequence[int]) -> Box:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from repro.oracle import boxes
+from repro.oracle import bias, boxes
 from repro.oracle.bounds import FULL, Bound, Precision
 from repro.oracle.boxes import Box, Sizes
 from repro.oracle.contraction import Contraction, Load
@@ -56,7 +56,9 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
         scale = total.abs() + _evaluate(sums, box, terms, squared, power=2).sqrt()
         expected, allowed = sums.finish(total), scale * bound.relative + bound.absolute
         wrong = _outside(got, expected, allowed)
-        if not wrong.any():
+        fair = bias.sample(scale) * bound.steady + bound.absolute
+        steady = bias.steady_bias(bias.sample(got), bias.sample(expected), fair, result.dtype)
+        if not steady and not wrong.any():
             continue
         if sums.plane:
             allowed += bound.spread * (scale + _largest_in_plane(arranged[box[: -sums.plane]], sums.plane))
@@ -65,7 +67,7 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
             allowed = allowed.maximum(_partial_sums(sums, box, terms, as_cast) * bound.relative)
             wrong &= _outside(got, expected, allowed)
         wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
-        tally.add(sums.locate(box), wrong, got, expected)
+        tally.add(sums.locate(box), wrong, got, expected, None if wrong.any() else steady)
     return tally.check()
 
 
@@ -102,7 +104,7 @@ def _excused(
 ) -> torch.Tensor:
     """Where NaN or Inf came in with the operands, or the right answer overflows."""
     poisoned = ~expected.isfinite()
-    if sums.must_keep_nan():
+    if sums.must_keep_nan() and sums.alpha != 0:  # BLAS then need not read the operands
         poisoned &= ~got.isfinite()
     return poisoned | (got.isinf() & (got.sign() * expected + allowed > most))
 

@@ -140,11 +140,11 @@ def _fill_factors(first: Factor, second: Factor, seed: int) -> None:
     _fill_sparse(sparse, dense.tensor, count, seed + 2)
 
 
-def boundary_indices(tensor: torch.Tensor, limit: int, step: int = 0, multiples: int = 2) -> Iterator[Sizes]:
-    """The elements ``step`` past those whose offset, in bytes or in elements, is a multiple of the limit."""
+def boundary_indices(tensor: torch.Tensor, limit: int) -> Iterator[Sizes]:
+    """The elements whose offset, in bytes or in elements, is once or twice the limit."""
     span = _span(tuple(tensor.shape), tensor.stride())
     units = (1, tensor.element_size())
-    for offset in sorted({n * limit // unit + step for n in range(1, multiples + 1) for unit in units}):
+    for offset in sorted({n * limit // unit for n in (1, 2) for unit in units}):
         if offset < span:
             index = [0] * tensor.dim()
             for dim in _outermost_first(tensor):

@@ -1,112 +1,196 @@
 """Runs torch code on float64 tensors without the kernel that is being judged.
 
-Primitive operators on a CPU run in numpy. So does the judged operator on any device, or else it runs as
-torch's decomposition of it into others. With ``noise``, each step is off by a random relative error, which
-shows how far a fair kernel's rounding can move the result.
+That operator runs as its twin, in numpy, as torch's decomposition of it, or by its kernel for the CPU,
+whichever comes first. With ``Rounding``, each step is a little off, which shows how far a fair kernel's
+rounding can move the result.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
+from repro.oracle.twins import TWINS
 
-_WRITES_ONLY = ("copy", "fill", "zero")
 _COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
+_FLOAT32 = torch.finfo(torch.float32)
+
+without_rounding = _disable_current_modes  # for positions and weights, which are not the kernel's arithmetic
 
 
+@functools.cache
 def family(operator: Any) -> str:
     """The name that an operator shares with its in-place and ``out=`` forms."""
     name = operator._schema.name.partition("::")[2]
     return str(name if name.endswith("__") else name.removesuffix("_"))
 
 
-def perturbed(values: Tensor, noise: float, rng: np.random.Generator) -> Tensor:
-    if not noise or not (values.is_floating_point() or values.is_complex()):
-        return values
-    generator = torch.Generator(values.device).manual_seed(int(rng.integers(2**31)))
-    factors = torch.empty(values.shape, dtype=torch.float64, device=values.device)
-    return values * (1 + noise * factors.uniform_(-1, 1, generator=generator))
+@dataclass(frozen=True)
+class Rounding:
+    """One way in which a fair kernel could differ from float64."""
+
+    inputs: float = 0.0  # the largest random relative error of a value that is loaded
+    steps: float = 0.0  # and of the result of each step
+    seed: int = 0
+    float32_range: bool = False  # each step overflows and underflows where float32 does
 
 
 class Interpreter(TorchDispatchMode):
-    def __init__(self, judged: Container[str] = (), noise: float = 0.0, seed: int = 0) -> None:
+    def __init__(self, judged: Collection[str] = (), rounding: Rounding = Rounding()) -> None:
         super().__init__()
-        self._judged, self._noise, self._rng = judged, noise, np.random.default_rng(seed)
+        self.judged, self._rounding = judged, rounding
+        self._rng = np.random.default_rng(rounding.seed)
         self._expanding: list[Any] = []
+        self.distrusts_all = False  # on a CPU, every primitive operator then runs in numpy
         self.used_judged_kernel = False  # there was no other way
+
+    def plain(self) -> Interpreter:
+        """The same, with no rounding."""
+        other = Interpreter(self.judged)
+        other.distrusts_all = self.distrusts_all
+        return other
+
+    def loaded(self, values: Tensor) -> Tensor:
+        if not self._rounding.inputs:
+            return values
+        with without_rounding(), self.plain():
+            return self._perturbed(values, self._rounding.inputs)
+
+    def _perturbed(self, values: Tensor, noise: float) -> Tensor:
+        if not (values.is_floating_point() or values.is_complex()):
+            return values
+        generator = torch.Generator(values.device).manual_seed(int(self._rng.integers(2**31)))
+        factors = torch.empty(values.shape, dtype=torch.float64, device=values.device)
+        return (values * (1 + noise * factors.uniform_(-1, 1, generator=generator))).to(values.dtype)
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        if x.dtype is not torch.float64:
+            return x
+        if self._rounding.float32_range:
+            return torch.where(x.abs() < _FLOAT32.tiny, 0, torch.where(x.abs() > _FLOAT32.max, x * np.inf, x))
+        # A whole number may be a position, which noise would move to its neighbour.
+        return torch.where((x == x.round()) & (x.abs() < 2**24), x, self._perturbed(x, self._rounding.steps))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, family(func)
         if func.is_view or name.startswith(("empty", "_local_scalar")):
             return func(*args, **kwargs)
-        if func.namespace == "aten" and name in PRIMITIVES:
+        if steps := _made_of_others(func):
+            with self:
+                return steps(*args, **kwargs)
+        result = self._run(func, name, args, kwargs)
+        if not (self._rounding.steps or self._rounding.float32_range) or not _is_arithmetic(func):
+            return result
+        with self.plain():
+            return tree_map_only(Tensor, self._rounded, result)
+
+    def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name not in self.judged and not self.distrusts_all:
+            return func(*args, **kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        device = next((x.device for x in tensors if not x.is_cpu), None)
+        ours = func.namespace == "aten"
+        if (
+            ours
+            and name in self.judged
+            and name in TWINS
+            and (device or not self.distrusts_all or name not in PRIMITIVES)
+        ):
+            with contextlib.suppress(TypeError, RuntimeError):  # a form that the twin lacks
+                return _deliver(func, args, kwargs, [TWINS[name](*args, **_options(func, kwargs))])
+        if ours and name in PRIMITIVES and tensors and (name in self.judged or not device):
             with contextlib.suppress(TypeError, ValueError, IndexError):  # a form that numpy lacks
-                return self._by_numpy(func, name, args, kwargs)
-        if steps := self._steps(func, name):
+                found = _by_numpy(name, args, _options(func, kwargs))
+                return _deliver(func, args, kwargs, [x.to(device or "cpu") for x in found])
+        if name not in self.judged:
+            return func(*args, **kwargs)
+        if func not in self._expanding and (steps := _decomposition(func, name)):
             self._expanding.append(func)
             try:
                 with self:
                     return steps(*args, **kwargs)
             finally:
                 self._expanding.pop()
-        self.used_judged_kernel |= name in self._judged
-        return func(*args, **kwargs)
+        self.used_judged_kernel |= device is None
+        return _on_cpu(func, args, kwargs, device) if device else func(*args, **kwargs)
 
-    def _steps(self, func: Any, name: str) -> Any:
-        """A function that does the operator's work with other operators, if one is wanted."""
-        if func.namespace == "prims":
-            return getattr(func, "impl_aten", None)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-            return func.decompose
-        if name not in self._judged or func in self._expanding:
-            return None
-        from torch._decomp import decomposition_table
 
-        return decomposition_table.get(func)
+@functools.cache
+def _made_of_others(func: Any) -> Any:
+    if func.namespace == "prims":
+        return getattr(func, "impl_aten", None)
+    composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+    return func.decompose if composite else None
 
-    def _rounded(self, x: np.ndarray) -> np.ndarray:
-        """A whole number may be a position, which noise would move to its neighbour."""
-        if not self._noise or x.dtype.kind != "f":
-            return x
-        factors = 1 + self._noise * self._rng.uniform(-1, 1, x.shape)
-        return np.where((x == x.round()) & (abs(x) < 2**24), x, x * factors)
 
-    def _by_numpy(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-        device = next((x.device for x in tensors if not x.is_cpu), None)
-        if not tensors or (device and name not in self._judged):
-            raise TypeError
-        if any(x.is_complex() for x in tensors) and not name.startswith(_COMPLEX):
-            raise TypeError
-        outs = [kwargs[each.name] for each in func._schema.arguments if each.is_out]
-        written = {each.name for each in func._schema.arguments if each.is_out}
-        options = {key: value for key, value in kwargs.items() if key not in written and value is not None}
-        with np.errstate(all="ignore"):
-            found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
-            arrays = [np.array(x, order="C") for x in (found if isinstance(found, tuple) else [found])]
-            if name not in _WRITES_ONLY:
-                arrays[0] = self._rounded(arrays[0])
-        results = [torch.from_numpy(x).to(device or "cpu") for x in arrays]
-        if targets := outs or (args[:1] if func._schema.is_mutable else ()):
-            for target, result in zip(targets, results, strict=True):
-                (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
-            return targets[0] if len(targets) == 1 else tuple(targets)
-        floats = [x.dtype for x in tensors if x.is_floating_point()]
-        if dtype := options.get("dtype"):
-            results[0] = results[0].to(dtype)
-        elif floats and results[0].is_floating_point() and name not in OWN_DTYPE:
-            results[0] = results[0].to(max(floats, key=lambda each: each.itemsize))
-        return results[0] if len(results) == 1 else tuple(results)
+@functools.cache
+def _is_arithmetic(func: Any) -> bool:
+    rounds = torch.Tag.pointwise in func.tags or family(func) in ("sum", "mean", "mm", "bmm", "cumsum")
+    return rounds and not func._schema.is_mutable and family(func) not in ("clone", "where", "masked_fill")
+
+
+def _decomposition(func: Any, name: str) -> Any:
+    if name.startswith("_foreach_"):  # this kernel calls the plain operator for each item
+        return functools.partial(func._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(func)
+
+
+def _options(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    outs = {each.name for each in func._schema.arguments if each.is_out}
+    return {key: value for key, value in kwargs.items() if key not in outs and value is not None}
+
+
+def _deliver(func: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> Any:
+    """Return as the operator does."""
+    outs = [kwargs[each.name] for each in func._schema.arguments if each.is_out]
+    if targets := outs or (args[:1] if func._schema.is_mutable else ()):
+        for target, result in zip(targets, results, strict=True):
+            (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
+        results = list(targets)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _by_numpy(name: str, args: Any, options: dict[str, Any]) -> list[Tensor]:
+    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    if any(x.is_complex() for x in tensors) and not name.startswith(_COMPLEX):
+        raise TypeError
+    with np.errstate(all="ignore"):
+        found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
+        if getattr(found, "dtype", None) in (np.float16, np.float32):  # as numpy answers narrow integers
+            found = PRIMITIVES[name](*tree_map_only(Tensor, lambda x: _array(x.double()), args), **options)
+    results = [
+        torch.from_numpy(np.array(x, order="C")) for x in (found if isinstance(found, tuple) else [found])
+    ]
+    floats = [x.dtype for x in tensors if x.is_floating_point()]
+    if dtype := options.get("dtype"):
+        results[0] = results[0].to(dtype)
+    elif floats and results[0].is_floating_point() and name not in OWN_DTYPE:
+        results[0] = results[0].to(max(floats, key=lambda each: each.itemsize))
+    return results
 
 
 def _array(tensor: Tensor) -> np.ndarray:
     return (tensor.double() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+def _on_cpu(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
+    moved = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
+    result = func(*moved[0], **moved[1])
+    pairs = [
+        (x, y) for x, y in zip(*map(tree_leaves, ((args, kwargs), moved)), strict=True) if torch.is_tensor(x)
+    ]
+    for x, copy in pairs if func._schema.is_mutable else ():
+        (x if x.shape == copy.shape else x.resize_(copy.shape)).copy_(copy)
+    return tree_map_only(Tensor, lambda y: next((x for x, copy in pairs if copy is y), y).to(device), result)

@@ -28,7 +28,7 @@ class Check:
     # The wrong elements in each cell of a coarse grid over the result, in row-major order.
     cell: tuple[int, ...] = field(default=(), repr=False)
     counts: tuple[int, ...] = field(default=(), repr=False)
-    sampled: int | None = None  # how many elements were compared, if only slices were
+    note: str = ""  # such as a steady bias, in words
     output: int = 0  # which of the call's results this is about
 
     def __bool__(self) -> bool:
@@ -40,7 +40,7 @@ class Check:
 
     @property
     def total(self) -> int:
-        return math.prod(self.shape) if self.sampled is None else self.sampled
+        return math.prod(self.shape)
 
     @property
     def fraction(self) -> float:
@@ -55,14 +55,13 @@ class Check:
         return self.exact and not self.ok and self.max_error < 0.5
 
     def summary(self) -> str:
-        values = f"{self.total:,} {'values' if self.sampled is None else 'sampled values'}"
-        values += f" of result {self.output}" if self.output else ""
+        values = f"{self.total:,} values" + (f" of result {self.output}" if self.output else "")
         if self.ok:
             return f"all {values} are {'exact' if self.exact else 'within rounding'}"
         return (
             f"{self.wrong:,} of {values} are wrong ({100 * self.fraction:.3g}%); "
             f"the first, at {self.first}, is {self.got:.6g} instead of {self.expected:.6g}"
-        )
+        ) + (f"; {self.note}" if self.note else "")
 
     def map(self, rows: int, columns: int) -> npt.NDArray[np.float64]:
         """The wrong fraction over two dimensions. A pixel is ``cell[rows]`` by ``cell[columns]``."""

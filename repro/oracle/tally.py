@@ -6,6 +6,7 @@ import math
 
 import torch
 
+from repro.oracle.bias import Bias
 from repro.oracle.boxes import Box, Sizes, sizes_of
 from repro.oracle.outcome import Check
 
@@ -36,16 +37,33 @@ def _number(value: torch.Tensor) -> float:
 
 class Tally:
     def __init__(self, shape: Sizes, exact: bool) -> None:
-        self._shape, self._exact = shape, exact
+        self.shape, self._exact = shape, exact
         self._cell = _cell_sizes(shape)
         grid = [-(-n // c) for n, c in zip(shape, self._cell, strict=True)]
         self._counts = torch.zeros(grid, dtype=torch.int64, device="cpu")
         self._first: tuple[Sizes, float, float] | None = None
         self._last: Sizes = ()
+        self._bias: Bias | None = None
         self.max_error = 0.0
 
-    def add(self, box: Box, wrong: torch.Tensor, got: torch.Tensor, expected: torch.Tensor) -> None:
-        """The three tensors hold the elements of ``box`` in row-major order, in any shape."""
+    @property
+    def found(self) -> bool:
+        return self._first is not None
+
+    def add(
+        self,
+        box: Box,
+        wrong: torch.Tensor,
+        got: torch.Tensor,
+        expected: torch.Tensor,
+        bias: Bias | None = None,
+    ) -> None:
+        """The three tensors hold the elements of ``box`` in row-major order, in any shape.
+
+        With a ``bias``, the elements that show it are wrong too.
+        """
+        if bias:
+            wrong, self._bias = wrong | bias.shown_by(got, expected), self._bias or bias
         if not wrong.any():
             return
         flags = wrong.reshape(-1).to(torch.uint8)
@@ -76,10 +94,10 @@ class Tally:
 
     def check(self) -> Check:
         if self._first is None:
-            return Check(self._shape, exact=self._exact, cell=self._cell)
+            return Check(self.shape, exact=self._exact, cell=self._cell)
         first, got, expected = self._first
         return Check(
-            shape=self._shape,
+            shape=self.shape,
             wrong=int(self._counts.sum()),
             exact=self._exact,
             first=first,
@@ -87,6 +105,7 @@ class Tally:
             got=got,
             expected=expected,
             max_error=self.max_error,
+            note=str(self._bias or ""),
             cell=self._cell,
             counts=tuple(self._counts.reshape(-1).tolist()),
         )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-_TYPICAL_SAMPLE = 4096
+from repro.oracle.interpreter import Rounding
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ class Tolerance:
 
     @classmethod
     def of(cls, dtypes: Iterable[torch.dtype], length: int, roundings: float) -> Tolerance:
-        """For sums of up to ``length`` terms, and a result that is rounded to its dtype so many times."""
+        """For sums of up to ``length`` terms, and a result that is rounded to its dtype so many times.
+
+        With no roundings the operator only moves or picks values, and must be exact.
+        """
+        if not roundings:
+            return cls(0.0, 0.0, 0.0)
         floats = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
         eps = max((torch.finfo(dtype).eps for dtype in floats), default=2.0**-23)
         # Kernels compute in float32 or better, but some keep a constant or a scale in float32 always.
@@ -34,16 +40,21 @@ class Tolerance:
         stored = 2 * eps * math.sqrt(roundings)
         return cls(working + stored, working + stored, min(working, 256 * eps))
 
-    def reversed(self) -> Tolerance:
-        """With each random error going the other way."""
-        return Tolerance(self.relative, -self.input_noise, -self.step_noise)
+    def noises(self, count: int) -> Iterator[Rounding]:
+        """The second has the first one's errors reversed, to see both sides of a function's jump."""
+        yield Rounding(self.input_noise, self.step_noise)
+        yield Rounding(-self.input_noise, -self.step_noise)
+        yield from (Rounding(self.input_noise, self.step_noise, seed) for seed in range(1, count - 1))
 
-    def allowed(self, expected: Tensor, dtype: torch.dtype) -> Tensor:
-        sizes = expected.abs().nan_to_num(0, 0, 0)
-        sample = sizes.flatten()[:: sizes.numel() // _TYPICAL_SAMPLE | 1].tolist()
-        typical = sorted(sample)[(len(sample) - 1) * 3 // 4] if sample else 0
-        tiny = torch.finfo(dtype).tiny  # kernels may flush what float32 holds as a subnormal number
-        return (sizes + (typical + tiny)) * self.relative + min(tiny, torch.finfo(torch.float32).tiny)
+    def floor(self, dtype: torch.dtype) -> float:
+        """The error that is fair at any size. Kernels may flush what float32 holds as a subnormal number."""
+        tiny = torch.finfo(dtype).tiny
+        return tiny * self.relative + min(tiny, torch.finfo(torch.float32).tiny)
+
+    def absolute(self, sample: np.ndarray, dtype: torch.dtype) -> float:
+        """The part of the bound that all elements share, given a sample of them."""
+        sizes = np.sort(np.nan_to_num(np.abs(sample), posinf=0))
+        return float(sizes[(len(sizes) - 1) * 3 // 4]) * self.relative + self.floor(dtype)
 
 
 def mismatches(got: Tensor, expected: Tensor, allowed: Tensor, dtype: torch.dtype) -> Tensor:

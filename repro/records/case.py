@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from repro.records import shorthand
-from repro.records.calls import Argument, Call
+from repro.records.calls import Argument, Call, Op
 from repro.records.codec import OMIT_DEFAULT, RecordError
 from repro.records.flags import Flags
 from repro.records.validation import require, validate_call
@@ -30,6 +30,7 @@ class Setup:
     # For a fault that only some values show: tensors, by name, whose values lie close around a number.
     near: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)
     real: bool = field(default=False, metadata=OMIT_DEFAULT)  # the inputs use every bit of their dtype
+    scale: int = field(default=1, metadata=OMIT_DEFAULT)  # of the first tensor's values, which are under 2
 
     def __post_init__(self) -> None:
         try:
@@ -37,6 +38,9 @@ class Setup:
         except RecordError as error:
             raise error.within("call") from None
         require(0 <= self.seed < 2**31, "seed", f"expected 0 to 2^31 - 1, got {self.seed}")
+        require(0 < self.scale <= 2**14, "scale", f"expected 1 to 16,384, got {self.scale}")
+        problem = "is not for a convolution, matmul or permute, whose inputs are exact"
+        require(self.scale == 1 or not isinstance(self.call.op, Op), "scale", problem)
         require(self.memory is None or self.memory > 0, "memory", f"expected bytes, got {self.memory}")
 
     def __str__(self) -> str:
@@ -44,6 +48,7 @@ class Setup:
         compiled = [f"torch.compile {self.compile_mode}"] if self.compile_mode else []
         capped = [f"within {self.memory / 2**30:.3g} GiB"] if self.memory else []
         near = [f"{each.name} near {each.value}" for each in self.near]
+        near += [f"values up to {2 * self.scale}"] * (self.scale != 1)
         return ", ".join([str(self.call), *near, *["real values"] * self.real, *changed, *compiled, *capped])
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from repro.records import Args
-from repro.runtime.split import Axes, Box, Kernel, Labels, Tile, split
+from repro.runtime.split import Axes, Box, Kernel, Labels, Tile, length, split
 
 _TEMPORARIES = 6  # of a formula, each as large as its largest slab
 _COMBINE: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
@@ -20,11 +20,14 @@ class Cut:
     """Labels for a call's tensors: ``Cut("r.", input="r.", scale="r")`` cuts the rows, and no column.
 
     The positional arguments are the results' labels. A dimension that is labelled "." or None is never cut,
-    nor is one of size 1 that broadcasts. A result that lacks an axis is the ``combine`` of its parts.
+    nor is one of size 1 that broadcasts. A result that lacks an axis is the ``combine`` of its parts,
+    or if it is ``averaged`` their mean.
     """
 
-    def __init__(self, *results: Labels | None, combine: Any = torch.add, **operands: Any) -> None:
-        self.results, self.operands, self.combine = results, operands, combine
+    def __init__(
+        self, *results: Labels | None, combine: Any = torch.add, averaged: bool = False, **operands: Any
+    ) -> None:
+        self.results, self.operands, self.combine, self.averaged = results, operands, combine, averaged
 
     def tensors(self, args: Args) -> list[tuple[Any, Labels]]:
         """Each labelled tensor, or its description, with its labels. A list's are given as a list."""
@@ -47,7 +50,10 @@ class Cut:
 
         def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
             slabs = {name: _slab(x, self.operands.get(name), box, kernel) for name, x in args.items()}
-            return kernel.run(Args(slabs), True)
+            if not self.averaged:
+                return kernel.run(Args(slabs), True)
+            share = math.prod(map(length, box.values())) / math.prod(extents.values())
+            return [part * share for part in kernel.run(Args(slabs))]
 
         def elements(tile: Tile) -> list[float]:
             operands = sum(_count(x, labels, tile) * x.itemsize for x, labels in tensors) / dtype.itemsize
@@ -56,7 +62,7 @@ class Cut:
             return [operands + max(largest, *results)]
 
         dtype = max((x for x, _ in tensors), key=Tensor.numel).dtype
-        return Axes(extents, self.results, compute, elements, dtype, tensors, self.combine)
+        return Axes(extents, self.results, compute, elements, dtype, self.combine)
 
 
 def _slab(x: Any, labels: Any, box: Box, kernel: Kernel) -> Any:
@@ -122,7 +128,6 @@ def formula(
         compute,
         lambda tile: [_TEMPORARIES * math.prod(tile.values())],
         given[0].dtype,
-        operands,
         _COMBINE[reduce],
     )
 

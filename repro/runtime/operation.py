@@ -177,6 +177,10 @@ class Operation:
         """Values for a described call, which depend on nothing but these arguments."""
         raise NotImplementedError
 
+    def after_forward(self, task: Task, run: Callable[[Task], Any]) -> Args:
+        """Those inputs, with what only a real forward pass can give its gradient. ``run`` runs a task."""
+        return task.args
+
     def check_own_inputs(self, task: Task, outputs: Sequence[Any], quick: bool = False) -> Check:
         """Judge the outputs of ``inputs``. A ``quick`` check may stop at the first wrong values."""
         return self.check(task, outputs)

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from repro.oracle import CannotCheck, Check, inputs
+from repro.oracle import CannotCheck, Check, inputs, judging
 from repro.oracle.interpreter import family
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, SIZES, Sketch
-from repro.runtime import native, overlap, signature, slices
+from repro.runtime import native, overlap, signature
+from repro.runtime.checking import subject_of
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Declined, Description, Draw, Operation, Task
 from repro.runtime.rules import Rule
@@ -31,8 +32,9 @@ class Operator(Operation):
     """
 
     operators: Sequence[str] = ()  # such as "aten::cumsum"; in-place and ``out=`` forms come with it
-    safe: str = ""  # the evidence that torch's kernel is right at any size, so that it is never split
+    safe = False  # the sweep finds torch's kernel right at any size, so it is never split for its size
     small_rules: Sequence[Rule] = ()
+    meta_strides = False  # its meta kernel gives the very strides of torch's results
 
     def __init__(self) -> None:
         forms = [form.operator.name() for each in self.operators for form in signature.forms_of(each)]
@@ -65,7 +67,7 @@ class Operator(Operation):
         return cut.axes(task.args) if cut else None
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
-        """The same in plain arithmetic, cut anywhere: for rows too long for a slab, and as a reference."""
+        """The same in plain arithmetic, cut anywhere, for rows too long for a slab. No check uses it."""
         return None
 
     def miniature(self, task: Task) -> Args | None:
@@ -73,9 +75,17 @@ class Operator(Operation):
         return None
 
     def reference(self, task: Task) -> Any:
-        """The result for float64 tensors on the CPU."""
+        """The result for float64 tensors on the CPU, where the oracle has no definition of the operator."""
         own = signature.of(task.name)
         return own.functional(task.args) if own.functional else self.outputs(task, own(task.args))
+
+    def reference_needs_cpu(self, task: Task) -> bool:
+        """If not, the reference runs on the device of the call."""
+        return not task.name.startswith("aten.")
+
+    def temporaries(self, task: Task) -> float:
+        """The largest tensor that the reference makes, relative to the call's largest."""
+        return 1
 
     def result_elements(self, task: Task) -> int:
         """Of the largest result, where that can exceed every argument."""
@@ -85,11 +95,11 @@ class Operator(Operation):
         return max((math.prod(extents.get(axis, 1) for axis in each or ()) for each in results), default=0)
 
     def roundings(self, task: Task) -> float:
-        """How often a fair kernel rounds one value to the result's dtype."""
+        """How often a fair kernel rounds one value to the result's dtype. 0 if it only moves values."""
         return 2
 
     def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        """The outputs as the reference gives them. None stands for one that holds no defined values."""
+        """Views of the outputs' defined values. None stands for one that holds none."""
         return outputs
 
     def example(self, sketch: Sketch) -> Args:
@@ -155,7 +165,7 @@ class Operator(Operation):
     def split(self, task: Task) -> Any:
         blanks, reading, limit = self.on_meta(task), self.without_outs(task), overrides().limit
         kernel = Kernel(lambda args, into: self._on_slabs(task, args, into), budget=slab_bytes())
-        axes, allocates = self.axes(reading), self.miniature(reading) is not None
+        axes, allocates = self.axes(reading), self.meta_strides or self.miniature(reading) is not None
         slab = max(axes.elements(axes.tile(kernel.budget / axes.dtype.itemsize))) if axes else math.inf
         if not axes or slab >= min(limit, 2 * SLAB_BYTES / axes.dtype.itemsize):
             doubles = any(x.dtype is torch.float64 for x in tensors_of(task.args))
@@ -168,6 +178,8 @@ class Operator(Operation):
             if formula := self.formula(reading, plain):
                 axes, kernel, allocates = formula, plain, True
             elif not axes or slab >= limit:
+                if self.safe:
+                    return self.by_torch(task)
                 raise Declined("it cannot be cut into slabs that are small enough")
         assert axes is not None
 
@@ -188,10 +200,12 @@ class Operator(Operation):
 
     def allocate(self, task: Task, blanks: Sequence[Any]) -> list[Any]:
         device, models = tensors_of(task.args)[0].device, blanks
+        if self.meta_strides:
+            return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device) for x in blanks]
         if (small := self.miniature(self.without_outs(task))) is not None:
             models = self._on_slabs(task, small, ())
         return [
-            torch.empty_permuted(blank.shape, _order(like, blank), dtype=like.dtype, device=device)
+            _empty(blank, like, device)
             if isinstance(blank, Tensor) and like is not None
             else (None if like is None else blank)
             for blank, like in zip(blanks, models, strict=False)
@@ -210,6 +224,8 @@ class Operator(Operation):
             for target, blank in zip(targets, blanks, strict=False):
                 if target.shape != blank.shape:
                     target.resize_(blank.shape).as_strided_(blank.shape, blank.stride())
+            if any(map(overlap.overlaps_itself, targets)):
+                raise Declined("it writes to a tensor whose elements may share memory")
             read = [x for x in tensors_of(self.without_outs(task).args) if own.outs or x is not targets[0]]
             shared = any(overlap.overlaps(x, target) for x in read for target in targets)
             computed = compute(None if shared else targets)
@@ -226,23 +242,30 @@ class Operator(Operation):
                 return tree_leaves(form(args.but(**dict(zip(form.outs, into, strict=True)))))
         return tree_leaves((own.functional or own)(args))
 
+    def is_random(self, task: Task) -> bool:
+        seeded = torch.Tag.nondeterministic_seeded in signature.of(task.name).operator.tags
+        return seeded and bool(task.args.get("dropout_p", 1))
+
     def why_unchecked(self, task: Task) -> str | None:
-        random = torch.Tag.nondeterministic_seeded in signature.of(task.name).operator.tags
-        return "its result is random" if random and task.args.get("dropout_p", 1) else None
+        return "its result is random" if self.is_random(task) else None
 
     def judged(self, task: Task) -> set[str]:
         """The operators whose kernels the reference must not run."""
         return {family_of(task)}
 
-    def check(self, task: Task, outputs: Sequence[Any]) -> Check:
+    def check(self, task: Task, outputs: Sequence[Any], quick: bool = False) -> Check:
         if reason := self.why_unchecked(task):
             raise CannotCheck(reason)
-        return slices.check(self, task, self.comparable(task, outputs))
+        subject = subject_of(self, task, self.comparable(task, outputs))
+        return judging.judge(subject, quick, few_may_cancel=bool(self.gradient_of(task)))
+
+    def check_own_inputs(self, task: Task, outputs: Sequence[Any], quick: bool = False) -> Check:
+        return self.check(task, outputs, quick)
 
     def by_reference(self, task: Task) -> Any:
         before = self.snapshot(task)
         result = self.by_torch(task)  # for the form of its results
-        slices.overwrite(self, before, self.outputs(task, result))
+        judging.overwrite(subject_of(self, before, self.comparable(task, self.outputs(task, result))))
         return result
 
     def proves_nothing(self, task: Task, blank: set[str], blank_result: bool) -> bool:
@@ -309,13 +332,19 @@ def shrunk(args: Args, full: int = 0) -> Args:
 
     def small(x: Tensor) -> Tensor:
         shape = [2 if dim >= x.dim() - full else min(size, 2) for dim, size in enumerate(x.shape)]
-        return torch.empty_permuted(shape, TensorSpec.of(x).order, dtype=x.dtype, device=x.device).zero_()
+        stored = [size if step else 1 for size, step in zip(shape, x.stride(), strict=True)]
+        zeros = torch.empty_permuted(stored, TensorSpec.of(x).order, dtype=x.dtype, device=x.device).zero_()
+        steps = [own if step else 0 for own, step in zip(zeros.stride(), x.stride(), strict=True)]
+        return (zeros.conj() if x.is_conj() else zeros).as_strided(shape, steps)
 
     return Args(tree_map_only(Tensor, small, dict(args)))
 
 
-def _order(like: Tensor, blank: Tensor) -> list[int]:
-    return TensorSpec.of(like if like.dim() == blank.dim() else blank).order
+def _empty(blank: Tensor, like: Tensor, device: torch.device) -> Tensor:
+    """Of the blank's shape, and otherwise like the miniature's result, which may be left empty."""
+    shape = like.shape if like.shape == (0,) else blank.shape
+    order = TensorSpec.of(like if like.dim() == len(shape) else blank).order
+    return torch.empty_permuted(shape, order, dtype=like.dtype, device=device)
 
 
 def small_sizes(draw: Draw, rank: int) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from repro.runtime.settings import LIMIT
 from repro.system.loaded import Stack, release
 
 DEFAULT_FLAGS = Flags()
+GRID = 65535  # blocks along the second or third dimension of a launch
 # From so many terms on, a sum that is kept in half precision is off by several percent.
 HALF_TERMS = {"bfloat16": 32, "float16": 256}
 

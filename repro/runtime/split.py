@@ -42,14 +42,13 @@ Labels = Sequence[Hashable]  # for each dimension of a tensor: its axis, an ``Al
 
 @dataclass
 class Kernel:
-    """What computes on slabs: torch's operator when a call is split, and a reference when it is checked."""
+    """What computes on slabs."""
 
     call: Callable[..., Sequence[Any]] | None = None
     dtype: torch.dtype | None = None  # that floating-point slabs are cast to
     budget: int = field(default_factory=lambda: overrides().limit // 4)  # bytes; torch wants workspace on top
     into: Sequence[Tensor | None] = ()  # where the parts of the current box may be written at once
     has_results: bool = False  # whether ``into`` will be there for every box that makes whole parts
-    nudge: int = 0  # 1 or -1 in a check's other fair answers: which way a formula rounds what is in doubt
 
     def load(self, slab: Tensor) -> Tensor:
         """The slab without gaps, since a view's own strides may pass the limit. A broadcast stays one."""
@@ -82,10 +81,12 @@ class Axes:
     compute: Callable[[Box, Kernel], Sequence[Any]]  # one box's part of each result
     elements: Callable[[Tile], Sequence[float]]  # sizes that must each fit the budget
     dtype: torch.dtype  # of those elements
-    operands: Sequence[tuple[Tensor, Labels]] = ()  # a check looks where their offsets reach the limit
     combine: Callable[[Tensor, Tensor], Tensor] = torch.add
     widens: bool = False  # in half precision, a sum that is cut is computed in float32
     known: Mapping[int, Tensor] = field(default_factory=dict)  # results that an earlier pass has finished
+    most: Tile = field(
+        default_factory=dict
+    )  # the largest size of a box along some axes, as for a launch's grid
     arrange: Callable[[Sequence[Any]], Sequence[Any]] = tuple  # views of the results that suit their labels
 
     def kept(self, index: int) -> list[Hashable]:
@@ -102,6 +103,7 @@ class Axes:
         ``start`` gives some axes their first size, and they are then the first to be cut.
         """
         tile = (start or {}) | self.extents | (start or {})
+        tile = {axis: min(size, self.most.get(axis, size)) for axis, size in tile.items()}
         while large := [index for index, size in enumerate(self.elements(tile)) if size > budget]:
             cuts = [{**tile, axis: (size + 1) // 2} for axis, size in tile.items() if size > 1]
             before, *after = (sum(self.elements(each)[index] for index in large) for each in (tile, *cuts))

@@ -13,7 +13,7 @@ from torch import nn
 import repro
 from repro import ops
 from repro.intercept import hooks, routing
-from repro.ops import wide_attention
+from repro.ops.attention import wide as wide_attention
 from repro.ops.bandwidth import MemoryBound
 from repro.records import Args
 from repro.runtime import plan

@@ -1,4 +1,4 @@
-"""Attention, scans, ranges, indexing and embeddings: split under a small limit, against float64."""
+"""Scans, ranges, indexing and embeddings: split under a small limit, against float64."""
 
 import contextlib
 import gc
@@ -11,19 +11,15 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import repro
 from repro import ops
 from repro.hunt.guide import Guide
-from repro.intercept.state import CoverageWarning, WrongResultWarning, state
-from repro.ops import attention
-from repro.runtime import slices
+from repro.intercept.state import CoverageWarning, state
 from repro.runtime.operation import Declined, Task, operations
-from repro.runtime.settings import Overrides
 from repro.system.loaded import Stack
-from tests.marks import slow
+from tests.oracle.slabs import in_small_slabs
 
 aten = torch.ops.aten
 H100 = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
@@ -91,161 +87,6 @@ def shuffled(rng, *shape, dtype=None):
     """Random values, with the dimensions in any order in memory."""
     dtype = dtype or rng.choice([torch.float32, torch.float32, torch.float64, torch.bfloat16])
     return torch.empty_permuted(shape, rng.sample(range(len(shape)), len(shape)), dtype=dtype).normal_()
-
-
-def attention_inputs(rng, masked, grouped=True, dtype=None):
-    dtype = dtype or rng.choice([torch.float32, torch.float64, torch.bfloat16])
-    batch, heads, group = rng.randint(1, 2), rng.randint(1, 2), rng.randint(1, 2) if grouped else 1
-    queries, keys = rng.sample([rng.randint(129, 150), rng.randint(20, 70)], 2)
-    order = rng.choice([(0, 1, 2, 3), (0, 2, 1, 3)])
-    q, k, v = (
-        torch.empty_permuted((batch, *sizes, 32), order, dtype=dtype).normal_()
-        for sizes in ((heads * group, queries), (heads, keys), (heads, keys))
-    )
-    mask = None
-    if masked:
-        shape = [rng.choice([1, n]) for n in (batch, heads * group, queries)]
-        mask = torch.randn(*shape, keys, dtype=dtype)
-        mask[torch.rand(mask.shape) < 0.3] = -math.inf
-        mask[..., : keys // 2] = -math.inf  # so that some blocks, and some causal rows, see nothing
-    return q, k, v, mask
-
-
-@pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("device", ["cpu"])
-def test_attention_on_a_cpu(rng, masked):
-    causal = rng.random() < 0.5 and not (masked and torch.__version__ >= "2.14")  # which refuses both at once
-    options = {"is_causal": causal, "scale": rng.choice([None, 0.3]), "enable_gqa": True}
-
-    def attend(q, k, v, mask):
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            return F.scaled_dot_product_attention(q, k, v, mask, **options)
-
-    q, k, v, mask = attention_inputs(rng, masked, grouped=torch.__version__ >= "2.9")
-    assert_split(with_gradients(attend, 3), q, k, v, mask, calls=2, limit=max(q.numel(), k.numel()))
-
-
-def plain_attention(q, k, v, mask, shift):
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if mask is None else mask)
-    if shift is not None:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(shift + 1) > 0, -math.inf)
-    return aten._safe_softmax(scores, -1) @ v, scores.logsumexp(-1).nan_to_num(0, 0, 0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("mask", ["none", "causal", "given", "causal and given"])
-@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT", "CUDNN"])
-def test_attention_on_a_gpu(rng, backend, mask):
-    if ("given" in mask and backend == "FLASH") or ("and" in mask and backend == "CUDNN"):
-        pytest.skip("this kernel takes no such mask")
-    dtype = rng.choice([torch.bfloat16, torch.float16, *[torch.float32] * (backend == "EFFICIENT")])
-    q, k, v, bias = attention_inputs(rng, "given" in mask, backend != "EFFICIENT", dtype)
-    causal, count = "causal" in mask, 3 + (backend == "EFFICIENT" and "given" in mask)
-    if causal:  # flash takes only a square, and kernels differ on a query that sees no key
-        q, k, v = (x[:, :, : min(q.shape[2], k.shape[2])].repeat(1, 1, 2, 1) for x in (q, k, v))
-        bias = None if bias is None else q.new_empty(q.shape[2], q.shape[2]).normal_()
-
-    def attend(q, k, v, bias):
-        if q.dtype is torch.float64:
-            return plain_attention(q, k, v, bias, 0 if causal else None)[0]
-        if causal and bias is not None:
-            return fused("efficient", causal)(q, k, v, bias)
-        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
-            grouped = q.shape[1] > k.shape[1]
-            return F.scaled_dot_product_attention(q, k, v, bias, is_causal=causal, enable_gqa=grouped)
-
-    assert_split(with_gradients(attend, count), q, k, v, bias, calls=2, limit=max(q.numel(), k.numel()))
-
-
-@pytest.fixture
-def simulated_gpu_kernels():
-    """Stand-ins on the CPU for the three CUDA operators, which insist on what their source insists on."""
-
-    def shift_of(name, args):
-        return (args.key.shape[2] - args.query.shape[2]) * ("flash" in name) if args.is_causal else None
-
-    def kernel_of(name):
-        own = attention.signature.of(f"aten.{name}")
-
-        def kernel(*positional, **keywords):
-            args = own.bind(positional, keywords)
-            q, k, v, mask = (args.get(each) for each in ("query", "key", "value", "attn_bias"))
-            results = operation.allocate(task := Task(f"aten.{name}", args), operation.on_meta(task))
-            if mask is not None and "efficient" in name:
-                assert mask.shape[:2] == q.shape[:2] and mask.stride(-1) == 1 and mask.data_ptr() % 16 == 0
-                assert not any(step % 8 for step in mask.stride()[:-1])
-            out, lse = plain_attention(q, k, v, mask, shift_of(name, args))
-            if "backward" not in name:
-                results[0].copy_(out)
-                attention._unpadded(results[1].fill_(math.inf), q.shape[2]).copy_(lse)
-                return tuple(results)
-            assert args.logsumexp.is_contiguous() and args.max_k in (None, k.shape[2])
-            assert args.logsumexp.shape[2] == q.shape[2] + -q.shape[2] % 32 * ("efficient" in name)
-            formula = attention._Attention(Task(name, args), attention.Kernel(budget=2**30), plain=True)
-            attention.split(formula.axes(), formula.kernel, results)
-            if "cudnn" in name and mask is not None and k.shape[2] % 128 in nan_at:
-                results[0].fill_(math.nan)  # a simulated #196678
-            return tuple(results)
-
-        return kernel
-
-    operation, nan_at = attention.Attention(), {64}
-    library = torch.library.Library("aten", "IMPL")
-    for backend in ("flash", "efficient", "cudnn"):
-        for way in ("", "_backward"):
-            name = f"_scaled_dot_product_{backend}_attention{way}"
-            library.impl(name, kernel_of(name), "CPU")
-    yield nan_at
-    library._destroy()
-
-
-def fused(backend, causal):
-    def attend(q, k, v, mask):
-        if backend == "flash":
-            return aten._scaled_dot_product_flash_attention(q, k, v, is_causal=causal)[0]
-        if backend == "efficient":
-            mask = F.pad(mask, (0, -k.shape[2] % 16))[..., : k.shape[2]].expand(*q.shape[:3], -1)
-        return getattr(aten, f"_scaled_dot_product_{backend}_attention")(q, k, v, mask, True, 0.0, causal)[0]
-
-    return attend
-
-
-@pytest.mark.parametrize("backend", [slow("flash"), "efficient", slow("cudnn")])
-def test_the_gpu_attention_operators_on_simulated_kernels(simulated_gpu_kernels, backend):
-    for seed in range(2):
-        torch.manual_seed(seed)
-        rng, causal = random.Random(seed), bool(seed)
-        args = attention_inputs(rng, backend != "flash", backend != "efficient", torch.float32)
-        shift = (args[1].shape[2] - args[0].shape[2]) * (backend == "flash") if causal else None
-        count, limit = 3 + (backend == "efficient"), max(x.numel() for x in args[:2])
-        got, split = guarded(with_gradients(fused(backend, causal), count), *copies(args), limit=limit)
-        plain = with_gradients(lambda *args, shift=shift: plain_attention(*args, shift)[0], count)
-        assert len(split) == 2
-        assert_close(got, plain(*copies(args, wide=True)))
-
-
-@pytest.mark.parametrize("keys", [192, 100])
-def test_a_simulated_nan_gradient_is_mended_by_its_rule_or_else_by_verify(simulated_gpu_kernels, keys):
-    simulated_gpu_kernels.add(100)
-    args = [*torch.randn(3, 1, 1, keys, 8), torch.zeros(1, 1, keys, keys)]
-    expected = with_gradients(lambda *args: plain_attention(*args, None)[0], 3)(*copies(args, wide=True))
-    run = with_gradients(fused("cudnn", False), 3)
-    assert run(*copies(args))[1].isnan().all()
-    with ops.override(stack=H100), repro.guard(verify=keys == 100) as guard, warnings.catch_warnings():
-        warnings.simplefilter("ignore", WrongResultWarning)
-        for _ in range(2):
-            assert_close(run(*copies(args)), expected)
-    assert [each.rule for each in guard.reroutes] == ["verify" if keys == 100 else "attention-half-tile"]
-
-
-def test_attention_with_dropout_is_declined_and_a_broadcast_mask_is_not_large(simulated_gpu_kernels):
-    q = torch.randn(1, 2, 64, 8)
-    mask = torch.zeros(64).expand(1, 2, 64, 64)
-    assert not guarded(aten._scaled_dot_product_efficient_attention, q, q, q, mask, True)[1]
-    with pytest.raises(CoverageWarning, match="dropout"):
-        guarded(aten._scaled_dot_product_efficient_attention, q, q, q, mask.contiguous(), True, 0.1)
 
 
 @pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"])
@@ -353,7 +194,7 @@ MODULES = (
 DRAWN = [
     (each, like)
     for each in operations
-    if type(each).__module__.rpartition(".")[2] in MODULES
+    if type(each).__module__.split(".")[2] in MODULES
     for like in each.signatures
 ]
 
@@ -363,9 +204,8 @@ def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, lik
     if "attention" in like and ("cpu" in like) != (device == "cpu"):
         pytest.skip("this operator is for the other device")
     for seed in range(2):
-        if seed:  # on slices
-            monkeypatch.setattr(slices, "SMALL", 4)
-            monkeypatch.setattr(slices, "overrides", lambda: Overrides(limit=1024))
+        if seed:
+            in_small_slabs(monkeypatch)
         sketch = operation.draw(Guide().draw(random.Random(f"{like} {seed}")), like, device == "cuda")
         sketch = type(sketch)(**vars(sketch) | {"sizes": tuple(n % 7 + 2 for n in sketch.sizes)})
         call = operation.build(sketch)
@@ -388,7 +228,7 @@ def test_neither_a_split_nor_a_check_keeps_a_tensor_alive(operation, like, monke
     """A large tensor must not wait for the garbage collector."""
     if "attention" in like and "cpu" not in like:
         pytest.skip("this operator is for the other device")
-    monkeypatch.setattr(slices, "SMALL", 4)
+    in_small_slabs(monkeypatch)
     sketch = operation.draw(Guide().draw(random.Random(like)), like, False)
     call = operation.build(type(sketch)(**vars(sketch) | {"sizes": tuple(n % 3 + 2 for n in sketch.sizes)}))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from repro.ops.lines import NativeLayerNorm
 from repro.ops.norm import formulas
 from repro.ops.norm.native import NativeNorm
+from repro.ops.norm.rules import HALF_SUM
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.calls import HALF
 from repro.records.sketch import Sketch
@@ -20,11 +21,9 @@ from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
 from repro.runtime.operator import Operator, shrunk
 from repro.runtime.rows import Result
-from repro.runtime.rules import Rule
 from repro.runtime.split import Axes, Kernel
 
 _EPS = 1e-5
-_HALF_RANGE = 2**16  # so many terms of size 1 overflow float16
 
 
 def _views(shape: Sequence[int], *tensors: Tensor | None) -> list[Any]:
@@ -135,29 +134,13 @@ def _is_training(task: Task) -> bool:
     return next((bool(task.args[key]) for key in ("training", "train", "update") if key in task.args), True)
 
 
-def _sums_overflow(call: Call, flags: Flags, limit: int) -> bool:
-    """Only the kernel for small channels-last tensors keeps its partial sums in float32."""
-    x, grad = call.input, call.grad_output
-    if grad is None or "cudnn" in call.op or x.dtype != "float16" or x.numel // x.shape[1] < _HALF_RANGE:
-        return False
-    return x.span >= limit - 1 or not all(
-        each.strides[1] == 1 and each.span == each.numel for each in (x, grad)
-    )
-
-
 class BatchNorm(NativeNorm, _Norm):
     operators = (
         *("aten::native_batch_norm", "aten::native_batch_norm_backward"),
         *("aten::_native_batch_norm_legit", "aten::_batch_norm_with_update", "aten::batch_norm_backward"),
         *("aten::cudnn_batch_norm", "aten::cudnn_batch_norm_backward"),
     )
-    small_rules = (
-        Rule(
-            "batch-norm-half-sum",
-            "torch rounds this gradient's partial sums to float16, where they can overflow",
-            _sums_overflow,
-        ),
-    )
+    small_rules = (HALF_SUM,)
 
     def __init__(self) -> None:
         super().__init__()
@@ -170,15 +153,14 @@ class BatchNorm(NativeNorm, _Norm):
 
     def gradient_calls(self, call: Call) -> Sequence[Call]:
         x = call.input
-        if call.grad_output or "cudnn" in call.op or x.dtype != "float16":
+        if call.grad_output or "cudnn" in call.op or x.dtype not in HALF:
             return ()
         saved = TensorSpec.dense(x.shape[1:2], "float32")
         args = Args(
             grad_output=TensorSpec.dense(x.shape, x.dtype), input=x, save_mean=saved, save_invstd=saved
         )
-        return [
-            Call.of("aten.native_batch_norm_backward", **args, train=True, eps=_EPS, output_mask=(True,) * 3)
-        ]
+        mask = True, call.weight is not None, call.bias is not None
+        return [Call.of("aten.native_batch_norm_backward", **args, train=True, eps=_EPS, output_mask=mask)]
 
     def updated(self, task: Task) -> Sequence[str]:
         """Most schemas do not say so."""
@@ -220,11 +202,6 @@ class BatchNorm(NativeNorm, _Norm):
             lambda into: compute([*(into or self.allocate(task, blanks)), *running])[: len(blanks)],
         )
 
-    def comparable(self, task: Task, outputs: Sequence[Any]) -> Sequence[Any]:
-        if "grad_output" not in task.args and not _is_training(task):
-            return outputs[:1]
-        return [x if x is None or x.is_floating_point() else None for x in outputs]
-
     def arguments(self, sketch: Sketch, gpu: bool) -> dict[str, Any]:
         each = TensorSpec.dense(sketch.sizes[1:2], _statistics_dtype(sketch, gpu))
         names = ("weight", "bias", "running_mean", "running_var", "save_mean", "save_invstd")
@@ -235,6 +212,10 @@ class BatchNorm(NativeNorm, _Norm):
         return call.input.numel > call.input.shape[1] and super().accepts(call)
 
     def prepare(self, task: Task, seed: int) -> None:
+        """The incoming gradient gets large terms that cancel, as it has behind another norm."""
+        if (grad := task.args.grad_output) is not None and 0 not in grad.stride():
+            grad[..., 0::2].add_(1)
+            grad[..., 1::2].sub_(1)
         if task.args.running_var is not None:
             task.args.running_var.abs_().add_(0.5)
 

@@ -16,6 +16,7 @@ from repro.records import Args, Call
 from repro.records.sketch import Sketch
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
+from repro.runtime.rules import GRID, Rule
 from repro.runtime.split import Axes, Kernel
 
 
@@ -55,7 +56,16 @@ class Pad(NativePad, Spatial):
         *(f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3))
     )
 
-    def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
+    small_rules = (
+        Rule(
+            "pad-grid",
+            "a 1-D reflect pad launches one block for each sample and channel, and a grid holds 65,535",
+            lambda call, *_: "reflection_pad1d" in call.op and max(call.input.shape[:-1], default=0) > GRID,
+            url="https://github.com/pytorch/pytorch/pull/185024",
+        ),
+    )
+
+    def windows(self, task: Task) -> Sequence[Windows]:
         rank = rank_of(task.name)
         sides = zip(input_shape(task.args)[-rank:], _pairs(task.args.padding), strict=True)
         return [_Padded(size, size + sum(pair), pair[0], "reflection" in task.name) for size, pair in sides]
@@ -76,8 +86,11 @@ class Pad(NativePad, Spatial):
 
 class ConstantPad(NativePad):
     operators = ("aten::constant_pad_nd",)
-    safe = "it is a fill and a copy, which run on TensorIterator"
+    safe = True
     share = 0.1
+
+    def roundings(self, task: Task) -> float:
+        return 0
 
     def result_elements(self, task: Task) -> int:
         shape, pairs = task.args.input.shape, _pairs(task.args.pad)
@@ -107,9 +120,7 @@ class ConstantPad(NativePad):
 
         extents: Any = {dim: x.shape[dim] + sum(pair) for dim, pair in enumerate(pairs)}
         labels = range(x.dim())
-        return Axes(
-            extents, [labels], compute, lambda tile: [2 * math.prod(tile.values())], x.dtype, [(x, labels)]
-        )
+        return Axes(extents, [labels], compute, lambda tile: [2 * math.prod(tile.values())], x.dtype)
 
     def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
         rank = draw.pick("dimensions", {3: 1, 4: 2, 5: 2})

@@ -15,11 +15,6 @@ FLOAT32_POSITIONS = 2**22  # from here on, float32 no longer holds a quarter of 
 _MAX_PERIOD = 1024
 
 
-def _rounding(positions: Tensor) -> Tensor:
-    """How far off they can be, when they are computed in float32."""
-    return (positions / FLOAT32_POSITIONS).clamp(max=1)
-
-
 @dataclass(frozen=True)
 class Filter(Windows):
     taps: int  # 1 is nearest, 2 linear and 4 cubic
@@ -27,7 +22,6 @@ class Filter(Windows):
     antialias: bool
     align_corners: bool
     scale: float | None  # outputs for each input, if the caller gave that
-    nudge: int = 0
 
     @property
     def folds(self) -> bool:  # type: ignore[override]
@@ -38,9 +32,7 @@ class Filter(Windows):
         """Inputs for each output."""
         if self.align_corners:
             return (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0.0
-        # Some of torch's kernels ignore the scale where the size stays or doubles.
-        ignored = self.nudge > 0 and self.outputs in (self.inputs, 2 * self.inputs)
-        return 1 / self.scale if self.scale and self.scale > 0 and not ignored else self.inputs / self.outputs
+        return 1 / self.scale if self.scale and self.scale > 0 else self.inputs / self.outputs
 
     @property
     def _is_dyadic(self) -> bool:
@@ -56,9 +48,7 @@ class Filter(Windows):
         corners = self.align_corners and not self.antialias
         places = outputs.double() + (0.5 if self.centres and not corners else 0)
         positions = places * self._step
-        if self.nudge and not self._is_dyadic:
-            positions = positions + self.nudge * _rounding(positions)
-        elif self.taps == 1 and max(self.inputs, self.outputs) <= FLOAT32_POSITIONS:
+        if self.taps == 1 and max(self.inputs, self.outputs) <= FLOAT32_POSITIONS:
             positions = (places.float() * self._step).double()  # a tie must fall as it does in torch
         return positions + 0.5 * corners
 
@@ -87,9 +77,6 @@ class Filter(Windows):
         a = -0.5 if self.antialias else -0.75  # Keys' cubic, with Pillow's constant or OpenCV's
         outer = a * (x - 1) * (x.clamp(max=2) - 2) ** 2
         return torch.where(x < 1, 1 + x * x * ((a + 2) * x - a - 3), outer)
-
-    def doubt(self, outputs: Tensor) -> Tensor:
-        return _rounding(self._positions(outputs)) * (not self._is_dyadic) / self._stretch
 
     def period(self) -> Period | None:
         if self.align_corners or (self.taps == 1 and not self._is_dyadic):

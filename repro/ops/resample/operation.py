@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from repro.ops.resample.compiled import widen_positions
 from repro.ops.resample.filters import FLOAT32_POSITIONS, Filter
@@ -15,20 +16,21 @@ from repro.ops.spatial.operation import Spatial, input_shape, is_backward, rank_
 from repro.records import Args, Call, Flags
 from repro.records.calls import HALF
 from repro.records.sketch import Sketch
+from repro.runtime import signature
 from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import tensors_of
 from repro.runtime.rules import HALF_TERMS, Rule
-from repro.runtime.split import Kernel
+from repro.runtime.split import Axes, Kernel
 
+_PROBE = 130  # elements along a dimension; the CPU chooses another kernel for fewer
 _ISSUES = "https://github.com/pytorch/pytorch/issues/"
 
 
-def filters(task: Task, nudge: int = 0) -> list[Filter]:
+def filters(task: Task) -> list[Filter]:
     name, args, rank = task.name, task.args, rank_of(task.name)
     taps = 1 if "nearest" in name else 4 if "cubic" in name else 2
     kind = taps, taps > 1 or "exact" in name, "_aa" in name, bool(args.align_corners)
     sides = zip(input_shape(args)[-rank:], args.output_size, SCALES[rank], strict=True)
-    return [Filter(inputs, outputs, *kind, args.get(scale), nudge) for inputs, outputs, scale in sides]
+    return [Filter(inputs, outputs, *kind, args.get(scale)) for inputs, outputs, scale in sides]
 
 
 def _loses_positions(call: Call, flags: Flags, limit: int) -> bool:
@@ -43,6 +45,36 @@ def _loses_positions(call: Call, flags: Flags, limit: int) -> bool:
 def _sums_in_half(name: str, dtype: str, found: Sequence[Filter]) -> bool:
     terms = math.prod(max(each.outputs / max(each.inputs, 1), 1) for each in found)
     return is_backward(name) and found[0].taps > 1 and dtype in HALF and terms >= HALF_TERMS[dtype]
+
+
+def _doubtful_scales(task: Task) -> list[str]:
+    """Where a size stays or doubles though the scale is not quite 1 or 2, some kernels go by the size."""
+    pairs = zip(SCALES[rank_of(task.name)], filters(task), strict=True)
+    return [
+        name
+        for name, each in pairs
+        if each.scale
+        and each.outputs in (each.inputs, 2 * each.inputs)
+        and each.scale * each.inputs != each.outputs
+    ]
+
+
+def _ignores_scale(task: Task, name: str) -> bool:
+    """Asks torch, with a small call of the same kind: does another scale change the result?"""
+    args, found = task.args, filters(task)
+    source = args.input if args.grad_output is None else args.grad_output
+    inputs = [min(each.inputs, _PROBE) for each in found]
+    outputs = [
+        max(-(-each.outputs * size // each.inputs), 1) for each, size in zip(found, inputs, strict=True)
+    ]
+    lead = [1, min(source.shape[1], 4)]
+    shape = [*lead, *(inputs if args.grad_output is None else outputs)]
+    values = torch.arange(math.prod(shape), device=source.device).remainder_(61).view(shape).to(source.dtype)
+    values = values.contiguous(memory_format=suggest_memory_format(source))
+    small = args.but(input=values, grad_output=values, output_size=outputs, input_size=[*lead, *inputs])
+    own = signature.of(task.name).functional
+    assert own is not None
+    return torch.equal(own(small.but(**{name: 1.5 * args[name]})), own(small.but(**{name: None})))
 
 
 class Resample(NativeResample, Spatial):
@@ -67,11 +99,21 @@ class Resample(NativeResample, Spatial):
     )
     share = 1.2
 
-    def windows(self, task: Task, nudge: int = 0) -> Sequence[Filter]:
-        return filters(task, nudge)
+    def windows(self, task: Task) -> Sequence[Filter]:
+        return filters(task)
 
     def mend_graph(self, graph: torch.fx.Graph) -> None:
         widen_positions(graph)
+
+    def split(self, task: Task) -> Any:
+        for name in _doubtful_scales(task):
+            if _ignores_scale(task, name):
+                task = Task(task.name, task.args.but(**{name: None}))
+        return super().split(task)
+
+    def axes(self, task: Task) -> Axes | None:
+        """A slab may go to another of torch's kernels than the whole call, and that may ignore the scale."""
+        return None if _doubtful_scales(task) and not self.rounds_to_integers(task) else super().axes(task)
 
     def longest(self, task: Task) -> float:
         return FLOAT32_POSITIONS / 2
@@ -85,7 +127,7 @@ class Resample(NativeResample, Spatial):
         return kernel.run(slab.but(grad_output=grad.float()))
 
     def why_unchecked(self, task: Task) -> str | None:
-        rounds = "nearest" not in task.name and tensors_of(task.args)[0].dtype is torch.uint8
+        rounds = self.rounds_to_integers(task)
         return "it rounds to whole numbers between its passes" if rounds else None
 
     def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:

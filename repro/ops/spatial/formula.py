@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from repro.ops.spatial.windows import Links, Windows
 from repro.records import Args, TensorSpec
-from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length
+from repro.runtime.split import Axes, Box, Kernel, Tile, length
 
 _TEMPORARIES = 8  # each as large as a slab
 _INDEX_TEMPORARIES = 48  # and each as long as one dimension of a slab
@@ -21,22 +20,17 @@ _SHORT = 64  # a longer window is read in parts
 _NONE = torch.iinfo(torch.int64).max
 
 
-def formula(args: Args, windows: Sequence[Windows], nudged: Sequence[Windows], results: int) -> Axes:
-    """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either.
-
-    Where the ``nudged`` windows differ, a sum is as far off as those can put a fair kernel's.
-    """
-    return _Formula(args, windows, nudged, results).axes()
+def formula(args: Args, windows: Sequence[Windows], results: int) -> Axes:
+    """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either."""
+    return _Formula(args, windows, results).axes()
 
 
 class _Formula:
-    def __init__(
-        self, args: Args, windows: Sequence[Windows], nudged: Sequence[Windows], results: int
-    ) -> None:
+    def __init__(self, args: Args, windows: Sequence[Windows], results: int) -> None:
         self._args, self._maxima, self._backward = args, results == 2, args.grad_output is not None
         self._source = source = args.grad_output if self._backward else args.input
         lead = source.dim() - len(windows)
-        self._windows, self._nudged = dict(enumerate(windows, lead)), dict(enumerate(nudged, lead))
+        self._windows = dict(enumerate(windows, lead))
         shape = [*source.shape[:lead], *(w.inputs if self._backward else w.outputs for w in windows)]
         self._ratios = [size / made for size, made in zip(source.shape, shape, strict=True)]
         self._widths = [
@@ -47,18 +41,15 @@ class _Formula:
     def axes(self) -> Axes:
         source = self._source
         extents: Tile = {dim: self._shape[dim] for dim in TensorSpec.of(source).order}
-        labels = [Along(dim, ratio, source.shape[dim]) for dim, ratio in enumerate(self._ratios)]
         results = [range(source.dim())] * self._results
-        return Axes(extents, results, self._compute, self._elements, source.dtype, [(source, labels)])
+        return Axes(extents, results, self._compute, self._elements, source.dtype)
 
     def _read(self, dim: int, piece: slice) -> slice:
         """The part of the source that this part of the result is made from."""
         if dim not in self._windows:
             return piece
-        with _disable_current_modes():  # a check adds noise to values, and these are positions
-            both = {self._windows[dim], self._nudged[dim]}
-            read = [each.outputs_of(piece) if self._backward else each.inputs_of(piece) for each in both]
-        return slice(min(each.start for each in read), max(each.stop for each in read))
+        windows = self._windows[dim]
+        return windows.outputs_of(piece) if self._backward else windows.inputs_of(piece)
 
     def _elements(self, tile: Tile) -> list[float]:
         read = {dim: (n - 1) * self._ratios[dim] + min(self._widths[dim], _SHORT) for dim, n in tile.items()}  # type: ignore[call-overload]
@@ -82,11 +73,10 @@ class _Formula:
 
     def _links(self, windows: Windows, made: slice, read: slice, device: torch.device) -> Links:
         """With the result's places first, and then the source's."""
-        with _disable_current_modes():
-            if not self._backward:
-                return windows.links(made, read, device)
-            outputs, inputs, weights = windows.links(read, made, device)
-            return Links(inputs, outputs, weights)
+        if not self._backward:
+            return windows.links(made, read, device)
+        outputs, inputs, weights = windows.links(read, made, device)
+        return Links(inputs, outputs, weights)
 
     def _compute(self, box: Box, kernel: Kernel) -> Sequence[Tensor]:
         step = self._largest if self._maxima else self._scattered if "indices" in self._args else self._summed
@@ -100,24 +90,10 @@ class _Formula:
         return values, torch.where(ranks < 0, -1 - ranks, ranks)
 
     def _summed(self, x: Tensor, box: Box, part: Box, _: Kernel) -> Any:
-        error = None
+        empty = 0.0 if self._backward else -0.0  # a sum that starts at -0.0 keeps the sign of a single zero
         for dim, windows in self._windows.items():
-            source, links = x, self._links(self._nudged[dim], box[dim], part[dim], x.device)
-            x = _weighted(source, dim, box[dim], links)
-            if self._nudged[dim] == windows or links.weights is None:
-                continue
-            # A kernel rounds each position by itself, so no error may cancel another: not those of two
-            # dimensions, nor those of the outputs whose gradients are added.
-            exact = _weighted(source, dim, box[dim], self._links(windows, box[dim], part[dim], x.device))
-            x, own = exact, (x - exact).abs()
-            with _disable_current_modes():
-                if self._backward:
-                    doubt = windows.doubt(links.inputs + part[dim].start)
-                    own += _weighted(source.abs(), dim, box[dim], links._replace(weights=doubt))
-                if error is not None:
-                    own += _weighted(error, dim, box[dim], links._replace(weights=links.weights.abs()))
-            error = own
-        return x if error is None else x + error
+            x = _weighted(x, dim, box[dim], self._links(windows, box[dim], part[dim], x.device), empty)
+        return x
 
     def _largest(self, x: Tensor, box: Box, part: Box, _: Kernel) -> Any:
         """Of equal values the lowest rank wins: the first, or the last NaN, as in torch."""
@@ -155,12 +131,12 @@ class _Formula:
         return sums
 
 
-def _weighted(x: Tensor, dim: int, piece: slice, links: Links) -> Tensor:
+def _weighted(x: Tensor, dim: int, piece: slice, links: Links, empty: float) -> Tensor:
     made, read, weights = links
     terms = x.index_select(dim, read)
     if weights is not None:
         terms = terms * _along(weights.to(x.dtype), dim, x)
-    return x.new_zeros(_resized(x, dim, piece)).index_add_(dim, made, terms)
+    return x.new_full(_resized(x, dim, piece), empty).index_add_(dim, made, terms)
 
 
 def _larger(a: Sequence[Tensor], b: Sequence[Tensor]) -> Sequence[Tensor]:

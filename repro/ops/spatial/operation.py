@@ -19,6 +19,7 @@ from repro.runtime.operation import Draw, Task
 from repro.runtime.operator import Operator, family_of, shrunk, small_sizes
 from repro.runtime.split import Axes, Kernel, slab_bytes
 
+_ONLY_PICK = ("max_", "_pad", "nearest")  # in the names of operators whose outputs are some of their inputs
 _MAX_WORK = 8  # times that of the whole call; past it the formula is cheaper than slabs and their halos
 
 
@@ -45,7 +46,7 @@ class Spatial(Operator):
 
     share = 0.7
 
-    def windows(self, task: Task, nudge: int = 0) -> Sequence[Windows]:
+    def windows(self, task: Task) -> Sequence[Windows]:
         raise NotImplementedError
 
     def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
@@ -63,6 +64,12 @@ class Spatial(Operator):
     def needs_planes(self, task: Task) -> bool:
         """Whether torch's kernel gives each plane one block, so that a few planes leave the GPU idle."""
         return False
+
+    def rounds_to_integers(self, task: Task) -> bool:
+        """Whether it weighs integers. Only torch's kernel knows how it rounds them."""
+        x = task.args.input
+        weighs = not any(kind in task.name for kind in _ONLY_PICK)
+        return weighs and x is not None and not (x.is_floating_point() or x.is_complex())
 
     def output_shape(self, task: Task) -> list[int]:
         """Of the forward call."""
@@ -84,7 +91,7 @@ class Spatial(Operator):
         elements, longest = axes.elements(tile)
         boxes = math.prod(math.ceil(axes.extents[axis] / size) for axis, size in tile.items())
         mostly_halo = boxes * elements > _MAX_WORK * axes.elements(axes.extents)[0]
-        return None if mostly_halo or longest > budget else axes
+        return None if (mostly_halo or longest > budget) and not self.rounds_to_integers(task) else axes
 
     def miniature(self, task: Task) -> Args:
         rank = rank_of(task.name)
@@ -100,7 +107,9 @@ class Spatial(Operator):
         return args.but(**{name: sizes.get(name) for name in args if name in sizes or "scales" in name})
 
     def formula(self, task: Task, kernel: Kernel) -> Axes | None:
-        return formula(task.args, self.windows(task), self.windows(task, kernel.nudge), _results(task))
+        if self.rounds_to_integers(task):
+            return None
+        return formula(task.args, self.windows(task), _results(task))
 
     def terms(self, task: Task) -> float:
         """How many outputs' gradients are added to a typical input's."""
@@ -108,6 +117,8 @@ class Spatial(Operator):
 
     def roundings(self, task: Task) -> float:
         """The backward kernels add in the gradient's own dtype."""
+        if not is_backward(task.name) and any(kind in task.name for kind in _ONLY_PICK):
+            return 0
         return 2 + is_backward(task.name) * min(self.terms(task), 256) * 2 ** rank_of(task.name)
 
     def backward_args(self, name: str, args: Args) -> Args:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from repro.ops.spatial.windows import Period, Windows
 from repro.records import Args, TensorSpec
+from repro.runtime.rules import GRID
 from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, place, slab_bytes
 
 Run = Callable[[Args, Kernel, bool], Sequence[Any]]
@@ -77,7 +78,8 @@ def slabs(
         total = math.prod(inputs) + math.prod(outputs) * (1 + indexed * 8 / source.itemsize)
         return [total, max(*inputs[lead:], *outputs[lead:]) / longest * slab_bytes() / source.itemsize]
 
-    return Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype)
+    most: Tile = dict.fromkeys(range(lead), GRID)
+    return Axes(extents, [labels[not backward]] * results, compute, elements, source.dtype, most=most)
 
 
 def _reindexed(

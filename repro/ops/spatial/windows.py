@@ -45,10 +45,6 @@ class Windows:
         """For places in the windows: the input that is read there, or -1 for none, and its float64 weight."""
         return inputs, None
 
-    def doubt(self, outputs: Tensor) -> Tensor:
-        """How far a fair kernel's weights for these outputs may be off. Only nudged windows are asked."""
-        raise NotImplementedError
-
     def period(self) -> Period | None:
         return None
 

@@ -1,0 +1,145 @@
+"""The attention calls that torch's kernels get wrong, most of them for a limit that no tensor shows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from repro.records import Args, Call, Flags, TensorSpec
+from repro.runtime.rules import GRID, Rule, Window
+
+FLASH, EFFICIENT, CUDNN = (f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn"))
+CPU = f"{FLASH}_for_cpu"
+_TORCH = "https://github.com/pytorch/pytorch/"
+
+
+def is_flash_on_gpu(name: str) -> bool:
+    return FLASH in name and CPU not in name
+
+
+def has_half_tile(name: str, mask: Any, keys: int) -> bool:
+    """cuDNN's gradient with a mask scores the missing half of its last tile of keys as 0, not as -inf."""
+    return CUDNN in name and mask is not None and keys % 128 == 64
+
+
+def padded_head(name: str, queries: int, depth: int) -> int:
+    """The elements of one head in the workspace of flash attention's gradient."""
+    return (
+        (queries + -queries % 128) * (depth + -depth % (32 if depth <= 128 else 64)) * is_flash_on_gpu(name)
+    )
+
+
+def _spec(x: Any) -> TensorSpec:
+    return x if isinstance(x, TensorSpec) else TensorSpec.of(x)
+
+
+def is_large(args: Args, limit: int) -> bool:
+    """A broadcast mask counts for as much as it stores. With dropout, both passes must get one answer."""
+    shared = ("query", "key", "value", "attn_mask", "attn_bias")
+    names = shared if args.dropout_p else (*shared, "out", "grad_output")
+    spans = [_spec(args[name]).span for name in names if args.get(name) is not None]
+    return max(result_elements(args, gradients=not args.dropout_p), *spans) >= limit - 1
+
+
+def result_elements(args: Args, gradients: bool = True) -> int:
+    """The gradient of a shared key is computed for each query head."""
+    (batch, heads, queries, depth), keys = args.query.shape, args.key.shape[2]
+    of_mask = gradients and args.grad_input_mask and args.grad_input_mask[3] and args.attn_bias is not None
+    return int(
+        batch
+        * heads
+        * max(max(queries, keys) * max(depth, args.value.shape[3]), queries * keys * bool(of_mask))
+    )
+
+
+def _passes_grid(name: str, args: Args, limit: int) -> bool:
+    return bool(max(args.query.shape[:2]) > GRID)
+
+
+def _passes_workspace(name: str, args: Args, limit: int) -> bool:
+    """Not in the forward pass: slabs of whole heads draw the random numbers that the whole call would."""
+    batch, heads, queries, depth = args.query.shape
+    return "backward" in name and batch * heads * padded_head(name, queries, depth) >= limit
+
+
+def _passes_random_offsets(name: str, args: Args, limit: int) -> bool:
+    scores = math.prod(args.query.shape[:3]) * args.key.shape[2]
+    return bool(EFFICIENT in name and args.dropout_p and scores >= limit)
+
+
+def _meets_half_tile(name: str, args: Args, limit: int) -> bool:
+    """The mend changes which scores are dropped, so with dropout the forward pass gets it too."""
+    return bool("backward" in name or args.dropout_p) and has_half_tile(
+        name, args.attn_bias, args.key.shape[2]
+    )
+
+
+def _shares_keys_with_a_last_query(name: str, args: Args, limit: int) -> bool:
+    """A block with one query left takes the heads for its queries, and loses its row of the mask."""
+    queries, keys = args.query.shape[2], args.key.shape[2]
+    shared = _spec(args.key).strides[1] == _spec(args.value).strides[1] == 0
+    hides = (args.attn_bias is not None and queries > 1) or (args.is_causal and keys > queries)
+    return bool(
+        name.endswith(EFFICIENT) and not args.compute_log_sumexp and shared and queries % 32 == 1 and hides
+    )
+
+
+def _lacks_logsumexp(name: str, args: Args, limit: int) -> bool:
+    return (
+        args.logsumexp is not None
+        and not math.prod(args.logsumexp.shape)
+        and bool(math.prod(args.query.shape))
+    )
+
+
+def needs_slabs(name: str, args: Args, limit: int) -> bool:
+    """Whether the call is too large in some way. The other rules only change how a kernel is called."""
+    limits = _passes_grid, _passes_workspace, _passes_random_offsets
+    return is_large(args, limit) or any(passes(name, args, limit) for passes in limits)
+
+
+def _rule(name: str, reason: str, matches: Any, window: Window | None = None, url: str | None = None) -> Rule:
+    def on_call(call: Call, _: Flags, limit: int) -> bool:
+        return len(call.args.query.shape) == 4 and matches(call.op, call.args, limit)
+
+    return Rule(name, reason, on_call, window, url)
+
+
+RULES = (
+    _rule(
+        "attention-grid",
+        "attention launches one block for each batch and each head, and a grid holds 65,535",
+        _passes_grid,
+    ),
+    _rule(
+        "attention-half-tile",
+        "with a mask and 128 n + 64 keys, cuDNN's gradient is NaN where all logits are below -88",
+        _meets_half_tile,
+        Window("torch", (2, 11), (3,)),
+        f"{_TORCH}issues/196678",
+    ),
+    _rule(
+        "attention-shared-keys",
+        "with keys that are expanded over the heads and 32 n + 1 queries, the last query gets the wrong mask",
+        _shares_keys_with_a_last_query,
+        url=f"{_TORCH}issues/191937",
+    ),
+    _rule(
+        "attention-mask-gradient",
+        "where only the mask needs a gradient, the backward kernel reads a logsumexp that was never saved",
+        _lacks_logsumexp,
+        url=f"{_TORCH}issues/148476",
+    ),
+    _rule(
+        "attention-dropout",
+        "efficient attention numbers its random draws in 32 bits, so its two passes drop different scores",
+        _passes_random_offsets,
+        url=f"{_TORCH}pull/188015",
+    ),
+    _rule(
+        "attention-workspace",
+        "flash attention's gradient indexes a padded workspace of 2^31 elements or more in 32 bits",
+        _passes_workspace,
+        url="https://github.com/PriorLabs/TabPFN/pull/1184",
+    ),
+)

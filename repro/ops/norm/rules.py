@@ -1,0 +1,28 @@
+"""The gradients of batch norm whose sums torch's own kernels round to half precision."""
+
+from __future__ import annotations
+
+from repro.records import Call, Flags
+from repro.records.calls import HALF
+from repro.runtime.rules import Rule
+
+_FLOAT16_RANGE = 2**16  # so many terms of size 1 overflow it
+
+
+def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
+    """The sums are the gradients of the weight and the bias. The input's suffers only if they overflow."""
+    x, grad, args = call.input, call.grad_output, call.args
+    if grad is None or "cudnn" in call.op or x.dtype not in HALF:
+        return False
+    # Only the kernel for small channels-last tensors keeps its partial sums in float32.
+    if x.span < limit - 1 and all(each.strides[1] == 1 and each.span == each.numel for each in (x, grad)):
+        return False
+    overflows = x.dtype == "float16" and x.numel // x.shape[1] >= _FLOAT16_RANGE
+    return overflows or any(args.output_mask[1:] if args.output_mask else (args.weight_g, args.bias_g))
+
+
+HALF_SUM = Rule(
+    "batch-norm-half-sum",
+    "torch rounds this gradient's partial sums to half precision, where they overflow or lose what cancels",
+    _sums_in_half,
+)

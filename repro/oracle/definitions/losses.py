@@ -1,0 +1,58 @@
+"""The negative log likelihood and its gradient."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.oracle.addressing import read
+from repro.oracle.definitions.table import Results, defines
+from repro.oracle.lazy import Evaluation, Lazy, apply
+from repro.records import Args
+
+_NONE, _MEAN = 0, 1  # torch's numbers for a reduction
+
+
+def _targets(args: Args, ev: Evaluation) -> tuple[Tensor, Lazy, Any, Lazy]:
+    """The input with a batch, and for each target whether it counts, its class and its weight."""
+    x = args.input if args.input.dim() > 1 else args.input[None]
+    target = ev.array(args.target, [x.shape[0], 1, *x.shape[2:]])
+    counted = apply(lambda target: target.long() != args.ignore_index, target)
+    classes = apply(lambda target, counted: target.long() * counted, target, counted)
+    weights = ev.full((), 1.0) if args.weight is None else read(args.weight, classes)
+    return (
+        x,
+        counted,
+        classes,
+        apply(lambda counted, weight: torch.where(counted, weight, 0), counted, weights),
+    )
+
+
+@defines("nll_loss_forward", "nll_loss2d_forward")
+def loss(name: str, args: Args, ev: Evaluation) -> Results:
+    x, counted, classes, weights = _targets(args, ev)
+    batch, _, *plane = ev.coordinates(classes.shape)
+    picked = read(x, batch, classes, *plane)
+    losses = apply(
+        lambda counted, value, weight: torch.where(counted, -value * weight, 0), counted, picked, weights
+    )
+    if args.reduction == _NONE:
+        return [losses]
+    total, weight = (each.reduced(range(x.dim())) for each in (losses, weights))
+    return [apply(torch.div, total, weight) if args.reduction == _MEAN else total, weight]
+
+
+@defines("nll_loss_backward", "nll_loss2d_backward")
+def loss_gradient(name: str, args: Args, ev: Evaluation) -> Results:
+    x, counted, classes, weights = _targets(args, ev)
+    grad = ev.array(args.grad_output, classes.shape if args.reduction == _NONE else ())
+    total = ev.array(args.total_weight, ()) if args.reduction == _MEAN else 1
+
+    def gradient(
+        own: Tensor, counted: Tensor, target: Tensor, grad: Tensor, weight: Tensor, total: Any
+    ) -> Tensor:
+        return torch.where(own == target, torch.where(counted, -grad * weight / total, 0), 0)
+
+    return [apply(gradient, ev.coordinates(x.shape)[1], counted, classes, grad, weights, total)]

@@ -1,0 +1,133 @@
+"""A function with no definition here, as lazy arrays: it runs in float64 on slabs of its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from repro.oracle import boxes
+from repro.oracle.boxes import Box, Sizes
+from repro.oracle.lazy import Evaluation, Lazy, assembled
+from repro.oracle.outcome import CannotCheck
+from repro.records import Args
+
+MAX_SLAB = 2**27  # elements that the function takes at once, where its axes cannot be cut smaller
+
+Labels = Sequence[Hashable]  # for each dimension of a tensor: its axis, or None if it is never cut
+
+
+@dataclass(frozen=True)
+class Slabwise:
+    """A formula. With no labels, the function gets its arguments whole."""
+
+    function: Callable[[Args], Any]
+    operands: Mapping[str, Any]  # the labels of each argument, or of each item of a list
+    results: Sequence[Labels | None]
+    combine: Callable[[Tensor, Tensor], Tensor] = torch.add  # the parts of a result that lacks an axis
+    averaged: bool = False  # each part counts as much as its share of the axes
+    on_cpu: bool = False  # the function must get its tensors there
+    temporaries: float = 1  # the memory that it takes, relative to its largest tensor
+
+    def __call__(self, args: Args, evaluation: Evaluation) -> list[Lazy | None]:
+        return self.arrays(args, evaluation, evaluation.results)
+
+    def arrays(self, args: Args, evaluation: Evaluation, like: Sequence[Tensor | None]) -> list[Lazy | None]:
+        """For results in the shapes of these tensors."""
+        call = _Call(self, args, evaluation, like)
+        return [
+            None if result is None else call.array(index, result.shape) for index, result in enumerate(like)
+        ]
+
+
+class _Call:
+    def __init__(self, formula: Slabwise, args: Args, evaluation: Evaluation, like: Sequence[Any]) -> None:
+        self._formula, self._args, self._evaluation, self._key = formula, args, evaluation, object()
+        self._labelled = [pair for name, x in args.items() for pair in _pairs(x, formula.operands.get(name))]
+        self._labelled += [
+            pair for x, labels in zip(like, formula.results, strict=False) for pair in _pairs(x, labels)
+        ]
+        self._extents: dict[Hashable, int] = {}
+        for x, labels in self._labelled:
+            for axis, size in zip(labels, x.shape, strict=True):
+                if axis is not None and self._extents.get(axis, 1) == 1:
+                    self._extents[axis] = size
+        if self._elements((1,) * len(self._extents)) > MAX_SLAB * formula.temporaries:
+            raise CannotCheck(f"it cannot be cut into slabs of under 2^{MAX_SLAB.bit_length() - 1} elements")
+
+    def _elements(self, sizes: Sizes) -> float:
+        tile = dict(zip(self._extents, sizes, strict=True))
+        counts = (
+            math.prod(min(tile.get(axis, size), size) for axis, size in zip(labels, x.shape, strict=True))
+            for x, labels in self._labelled
+        )
+        return max(counts, default=0) * self._formula.temporaries
+
+    def array(self, index: int, shape: Sizes) -> Lazy:
+        given = self._formula.results[index] if index < len(self._formula.results) else None
+        labels = _axes(given, len(shape))
+
+        def compute(box: Box) -> Tensor:
+            region = tuple(
+                piece if axis is not None else slice(0, size)
+                for piece, axis, size in zip(box, labels, shape, strict=True)
+            )
+            parts = self._parts(index, labels, region, repeated=given is None)
+            return assembled(region, parts, self._formula.combine)[boxes.relative(box, region)]
+
+        return Lazy(
+            self._evaluation, shape, compute, [dim for dim, axis in enumerate(labels) if axis is None]
+        )
+
+    def _parts(self, index: int, labels: Labels, region: Box, repeated: bool) -> Iterator[tuple[Box, Tensor]]:
+        """A ``repeated`` result is the same for every slab."""
+        own = dict(zip(labels, region, strict=True))
+        whole = tuple(
+            own.get(axis, slice(0, 1 if repeated else size)) for axis, size in self._extents.items()
+        )
+        room = max(self._evaluation.slab, self._elements((1,) * len(whole)))
+        sizes = boxes.fit(boxes.sizes_of(whole), self._elements, room)
+        for box in boxes.cut(whole, sizes) if all(sizes) else [whole]:
+            named = dict(zip(self._extents, box, strict=True))
+            place = tuple(named.get(axis, piece) for axis, piece in zip(labels, region, strict=True))
+            part = self._results(box)[index]
+            if not isinstance(part, Tensor) or part.shape != boxes.sizes_of(place):
+                raise CannotCheck(f"result {index} and its reference differ in shape")
+            if self._formula.averaged:
+                part = part * (math.prod(boxes.sizes_of(box)) / math.prod(self._extents.values()))
+            yield place, part.to(self._evaluation.device)
+
+    def _results(self, box: Box) -> Sequence[Any]:
+        latest, named = self._evaluation.latest, dict(zip(self._extents, box, strict=True))
+        if self._key not in latest or latest[self._key][0] != box:
+            operands = self._formula.operands
+            slabs = {name: self._slab(x, operands.get(name), named) for name, x in self._args.items()}
+            latest[self._key] = box, tree_leaves(self._formula.function(Args(slabs)))
+        return latest[self._key][1]  # type: ignore[no-any-return]
+
+    def _slab(self, value: Any, labels: Any, box: Mapping[Hashable, slice]) -> Any:
+        if isinstance(value, list | tuple) and labels:
+            return [self._slab(item, own, box) for item, own in zip(value, labels, strict=True)]
+
+        def load(x: Tensor) -> Tensor:
+            dims = zip(_axes(labels, x.dim()), x.shape, strict=True)
+            slab = x[tuple(box.get(axis, slice(None)) if size != 1 else slice(None) for axis, size in dims)]
+            wide = self._evaluation.widen(slab)
+            return wide.cpu() if self._formula.on_cpu else wide
+
+        return tree_map_only(Tensor, load, value)
+
+
+def _axes(labels: Labels | None, rank: int) -> list[Hashable]:
+    return [None if axis == "." else axis for axis in labels] if labels else [None] * rank
+
+
+def _pairs(value: Any, labels: Any) -> list[tuple[Tensor, Labels]]:
+    if isinstance(value, list | tuple) and labels:
+        return [pair for item, own in zip(value, labels, strict=True) for pair in _pairs(item, own)]
+    return [(x, _axes(labels, x.dim())) for x in tree_leaves(value) if isinstance(x, Tensor)]

@@ -1,0 +1,128 @@
+"""Comparing one of our backends with torch on one call: values, dtypes, strides and refusals."""
+
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from repro import ops
+from repro.oracle import CannotCheck
+from repro.records import Args
+from repro.runtime import signature
+from repro.runtime.operation import Declined, by_overload, operation_for
+from repro.runtime.plan import execute
+from tests.opinfo import copied
+
+_NOT_DEFINED = (
+    "_embedding_bag",
+    "attention",
+    "cudnn_batch_norm",
+    "_batch_norm_with_update",
+)  # but their first
+
+
+def by_backend(overload, args, backend, limit):
+    """What the guard would give, or None where it would leave the call to torch."""
+    operation = by_overload[overload]
+    try:
+        described = operation.describe(overload, args)
+        if not described or described.finish:
+            return None
+        with ops.override(limit=limit):
+            parts = [
+                task and execute(task, backend if task.name in operation.names else "torch")
+                for task in described.tasks
+            ]
+    except Declined:
+        return None
+    except TypeError as error:
+        if "the native" in str(error):  # has no such dtype
+            return None
+        raise
+    return parts if len(parts) > 1 else parts[0]
+
+
+def disagreement(overload, args, backend, limit):
+    """In words. "" if they agree, and None if the backend does not take the call."""
+    ours, theirs = Args(copied(dict(args))), Args(copied(dict(args)))
+    refusal = None
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            expected = signature.of(overload)(theirs)
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            refusal = error
+        try:
+            got = by_backend(overload, ours, backend, limit)
+        except Exception as error:
+            return "" if refusal else f"it raises {error!r}"
+        if got is None:
+            return None
+        if refusal:
+            return f"torch refuses it: {refusal}"
+        count = 1 if any(name in overload for name in _NOT_DEFINED) and "backward" not in overload else None
+        pairs = list(zip(tree_leaves(got)[:count], tree_leaves(expected), strict=False))
+        pairs += zip(tree_leaves(dict(ours)), tree_leaves(dict(theirs)), strict=True)
+        wanted = args.output_mask or ()
+        pairs = [pair for at, pair in enumerate(pairs) if at >= len(wanted) or wanted[at]]
+        problem = next(filter(None, (_form(*pair) for pair in pairs)), "")
+        return problem or _values(overload, args, got, pairs)
+
+
+def _form(x, y):
+    if not torch.is_tensor(x) or not torch.is_tensor(y):
+        return (
+            ""
+            if torch.is_tensor(x) == torch.is_tensor(y)
+            else f"{type(x).__name__} in place of {type(y).__name__}"
+        )
+    if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+        return f"{x.dtype} {tuple(x.shape)} in place of {y.dtype} {tuple(y.shape)}"
+    same = not x.numel() or all(
+        a == b for a, b, n in zip(x.stride(), y.stride(), x.shape, strict=True) if n > 1
+    )
+    return "" if same else f"strides {x.stride()} in place of {y.stride()}, for {tuple(x.shape)}"
+
+
+def _values(overload, args, got, pairs):
+    """Where ours are not near torch's, they may only be nearer to float64, which the oracle judges."""
+    operation, exact = by_overload[overload], False
+    [*tasks] = operation.describe(overload, args).tasks
+    if hasattr(operation, "roundings"):
+        if operation.is_random(tasks[0]):
+            return ""
+        exact = not operation.roundings(tasks[0])
+    problem = next(filter(None, (_difference(x, y, exact) for x, y in pairs if torch.is_tensor(x))), "")
+    dtypes = {x.dtype for x, _ in pairs if torch.is_tensor(x)}
+    # torch also multiplies an infinity by weights that are 0, such as those of its padding.
+    coarse = dtypes & {torch.float16, torch.bfloat16, torch.complex32} or problem.endswith("from nan")
+    if not problem or exact or not coarse:
+        return problem
+    try:
+        results = got if len(tasks) > 1 else [got]
+        right = all(
+            operation_for(task.name).check(task, tree_leaves(result)).ok
+            for task, result in zip(tasks, results, strict=True)
+            if task
+        )
+    except CannotCheck:
+        right = False
+    return "" if right else problem
+
+
+def _difference(x, y, exact):
+    if not x.numel() or (x.itemsize == 1 and x.is_floating_point()):
+        return ""
+    if not (x.is_floating_point() or x.is_complex()):
+        return "" if torch.equal(x, y) else f"{int((x != y).sum())} integers differ"
+    wide = torch.complex128 if x.is_complex() else torch.float64
+    close = 0 if exact else max(4 * torch.finfo(x.dtype).eps, 1e-9 if x.dtype is wide else 1e-4)
+    x, y = x.to(wide), y.to(wide)
+    size = float(y.abs().nan_to_num(0, 0, 0).max())
+    near = torch.isclose(x, y, rtol=close, atol=close * max(size, 1), equal_nan=True)
+    if exact and not x.is_complex():
+        near &= (x.signbit() == y.signbit()) | x.isnan()
+    at = int((~near).flatten().byte().argmax())
+    return (
+        "" if near.all() else f"{int((~near).sum())} values differ: {x.flatten()[at]} from {y.flatten()[at]}"
+    )
