@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from repro.records import Status, dumps
 from repro.records.calls import FLOATS
 from repro.records.shorthand import dtype_named
 
+_MINUTES = 3
 _LOG_SECONDS = 20  # between lines of progress, where there is no terminal
 
 
@@ -40,7 +42,17 @@ def hunt(
     ] = None,
     backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
-    minutes: Annotated[float, typer.Option(help="How long to hunt.", callback=positive)] = 3,
+    sweep: Annotated[
+        bool,
+        typer.Option(
+            "--sweep",
+            help="In place of random calls: every operator that is listed as safe, past every limit.",
+        ),
+    ] = False,
+    minutes: Annotated[
+        float | None,
+        typer.Option(help="How long to hunt. Default: 3, and a sweep runs to its end.", callback=positive),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(help="The folder to write, or to resume. Default: in out/.")
     ] = None,
@@ -65,15 +77,33 @@ def hunt(
     with reading_arguments():
         if op and not (like or reference):
             raise ValueError("--op needs --like or --reference; `repro hunt --list` has the names for --like")
-        target = Target(backend, op, like, reference)  # type: ignore[arg-type]
+        if sweep and (op or reference or calls or seed or backend not in ("torch", "guard")):
+            raise ValueError(
+                "--sweep runs fixed calls on torch or the guard; expected no --op, --calls or --seed"
+            )
+        target = Target(backend, op, "" if sweep else like, reference)  # type: ignore[arg-type]
         cap = int(memory * 2**30) if memory else None
         plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []))
-        words = ["hunt", op or backend, like, reference, *plan.dtypes, plan.device, str(seed)]
+        words = [
+            "sweep" if sweep else "hunt",
+            op or backend,
+            like,
+            reference,
+            *plan.dtypes,
+            plan.device,
+            str(seed),
+        ]
         name = "-".join(filter(None, words)).replace(":", ".")
-        limits = search.Limits(60 * minutes, calls, timeout)
+        limits = search.Limits(60 * (minutes or (math.inf if sweep else _MINUTES)), calls, timeout)
+        folder = out or Path("out", name[:200])
         try:
+            if sweep:
+                from repro.cli import sweep as sweeping  # it imports torch
+
+                names = [each.strip() for each in like.split(",") if each.strip()]
+                sweeping.report(sweeping.run(plan, names, limits, folder), folder, as_json)
             with _progress(limits.seconds) as show:
-                journal = search.hunt(plan, limits, out or Path("out", name), show)
+                journal = search.hunt(plan, limits, folder, show)
         except search.CannotHunt as error:
             errors.print(f"not run: {error}", style="yellow", soft_wrap=True)
             finish(fault=False, incomplete=True)

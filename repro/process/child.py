@@ -46,6 +46,7 @@ class Reply:
     detail: str = ""  # one line on why it did not
     output: str = ""  # the end of what the job printed, with any traceback
     stage: str = ""  # the last one that the job announced with ``worker.announce``
+    progress: int = 0  # and with ``worker.count_progress``
 
     @property
     def ok(self) -> bool:
@@ -94,7 +95,7 @@ class Child:
         try:
             connection = self._connect()
             printed_before = os.fstat(self._log.fileno()).st_size
-            ending, payload, stage = self._exchange(connection, job, timeout)
+            ending, payload, news = self._exchange(connection, job, timeout)
         except OSError as error:
             self.close()
             return Reply(Ending.CRASHED, detail=f"could not start: {error}")
@@ -103,10 +104,10 @@ class Child:
             raise
         output = self._output_since(printed_before)
         if ending is Ending.RETURNED:
-            return Reply(ending, value=payload, output=output, stage=stage)
+            return Reply(ending, value=payload, output=output, **news)
         if ending in (Ending.CRASHED, Ending.TIMED_OUT):
             self.renew()
-        return Reply(ending, detail=payload, output=output, stage=stage)
+        return Reply(ending, detail=payload, output=output, **news)
 
     def start(self) -> None:
         """Start importing in the background, if that has not begun. ``call`` does this too."""
@@ -192,21 +193,23 @@ class Child:
             cause = f"no answer within {_START_SECONDS} s"
         return "; ".join([cause, *self._output_since(0).strip().splitlines()[-1:]])
 
-    def _exchange(self, connection: Connection, job: bytes, timeout: float) -> tuple[Ending, Any, str]:
-        deadline, stage = time.monotonic() + timeout, ""
+    def _exchange(
+        self, connection: Connection, job: bytes, timeout: float
+    ) -> tuple[Ending, Any, dict[str, Any]]:
+        deadline, news = time.monotonic() + timeout, dict[str, Any]()
         with contextlib.suppress(EOFError, OSError):
             connection.send_bytes(job)
             # A grandchild may hold the pipe open, so only the supervisor can tell that the worker has died.
             while connection in wait([connection, self._control], max(deadline - time.monotonic(), 0)):
                 kind, payload = pickle.loads(connection.recv_bytes())
-                if kind != "stage":
-                    return Ending(kind), payload, stage
-                stage = payload
+                if kind not in ("stage", "progress"):
+                    return Ending(kind), payload, news
+                news[kind] = payload
         code = self._read_supervisor(max(deadline - time.monotonic(), 0))
         if code is None:
-            return Ending.TIMED_OUT, f"no answer within {timeout:.3g} s", stage
+            return Ending.TIMED_OUT, f"no answer within {timeout:.3g} s", news
         self._kill_worker()
-        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, describe_exit(code), stage
+        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, describe_exit(code), news
 
     def _output_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _OUTPUT_TAIL_BYTES)

@@ -39,6 +39,12 @@ def announce(stage: str) -> None:
         _parent.send_bytes(pickle.dumps(("stage", stage), PICKLE_PROTOCOL))
 
 
+def count_progress(done: int) -> None:
+    """The same for a job of several parts: how many of them are done."""
+    if _parent is not None:
+        _parent.send_bytes(pickle.dumps(("progress", done), PICKLE_PROTOCOL))
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0][:400]
 

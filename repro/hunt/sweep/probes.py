@@ -1,0 +1,187 @@
+"""The sweep's calls. Each probe is one form of an operator, in one layout, at a few sizes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from repro.hunt.guide import Guide
+from repro.hunt.sketches import is_valid, setup_of, table
+from repro.hunt.sweep import forms
+from repro.hunt.sweep.forms import WIDTH, Variant
+from repro.oracle.interpreter import family
+from repro.records import Args, Call, Setup, TensorSpec
+from repro.records.calls import ITEMSIZE, Argument
+from repro.records.sketch import Sketch
+from repro.runtime import signature
+from repro.runtime.operation import Operation, Task, operation_for
+from repro.runtime.rules import GRID
+from repro.runtime.signature import Signature
+
+LAYOUTS = ("contiguous", "expanded", "strided")
+_DTYPES = ("bfloat16", "float32", "int16", "bool")  # a probe takes the first that its operator has
+_PERIOD = 14  # rows of the small call. No power of two is a multiple of it, so a wrapped offset shows.
+_PAST = 33 / 32  # of a limit
+_PAST_GRID = 8 * GRID + 17  # since some kernels take 8 rows with one block
+_MOST_WORK = 2e12  # multiply-adds of one call
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str  # such as "flip rows expanded"
+    # For each dtype to try: a small call, and the large ones, of which the largest comes first.
+    choices: tuple[tuple[Setup, tuple[Setup, ...]], ...]
+    periodic: bool = False  # the large calls' inputs may be the small call's, repeated
+    required: bool = False  # the list of safe operators rests on it, so torch must take its small call
+
+    @property
+    def operator(self) -> str:
+        """Without its form, such as "add"."""
+        name = self.name.split()[0].partition(".")[0]
+        return name if name.endswith("__") else name.removesuffix("_")
+
+
+def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = ()) -> list[Probe]:
+    """``limit`` stands for 2^31."""
+    found = [
+        probe
+        for form in forms.forms("CUDA" if gpu else "CPU")
+        for variant in forms.variants(form)
+        for layout in LAYOUTS
+        if (probe := _of_safe_operator(form, variant, layout, limit, dtypes or _DTYPES))
+    ]
+    for operation in table().operations:
+        for like in operation.signatures:
+            found += _of_table(operation, like, gpu, limit, dtypes)
+    return found
+
+
+def _laid_out(layout: str, usual: str) -> forms.Make:
+    def make(*shape: int, dtype: str = usual) -> TensorSpec:
+        dense = TensorSpec.dense(shape, dtype)
+        if layout == "strided":
+            return replace(dense, strides=tuple(2 * step for step in dense.strides))
+        if layout == "expanded" and len(shape) > 1:  # along its rows, or along the shortest dimension
+            dim = 0 if shape[0] == 2 else -1
+            strides = list(
+                TensorSpec.dense(
+                    [1 if at == dim % len(shape) else n for at, n in enumerate(shape)], ""
+                ).strides
+            )
+            strides[dim] = 0
+            return replace(dense, strides=tuple(strides))
+        return dense
+
+    return make
+
+
+def _call(form: Signature, variant: Variant, layout: str, dtype: str, rows: int) -> Call:
+    make = _laid_out(layout, dtype)
+    args = forms.completed(form, variant.arguments(rows, make), rows, make)
+    if layout == "expanded":  # nothing may write to such a tensor
+        make = _laid_out("contiguous", dtype)
+        dense = forms.completed(form, variant.arguments(rows, make), rows, make)
+        args = Args({name: dense[name] if name in form.updated else x for name, x in args.items()})
+    outs = dict.fromkeys(form.outs, TensorSpec.dense((0,), dtype))
+    return Call.of(signature.name_of(form.operator.name()), **args, **outs)
+
+
+def _sizes(limit: int, itemsizes: set[int]) -> list[int]:
+    """The counts of elements at which their offsets, or those of their bytes, reach 2^31 and 2^32."""
+    return sorted({edge // size for edge in (limit, 2 * limit) for size in {1, *itemsizes}}, reverse=True)
+
+
+def _of_safe_operator(
+    form: Signature, variant: Variant, layout: str, limit: int, dtypes: tuple[str, ...]
+) -> Probe | None:
+    name = family(form.operator)
+    near = forms.NEAR | forms.NEAR_BY_FAMILY.get(name.removesuffix("_backward"), {})
+    choices = []
+    for dtype in dtypes:
+        small = _call(form, variant, layout, dtype, _PERIOD)
+        if layout != "contiguous" and small == _call(form, variant, "contiguous", dtype, _PERIOD):
+            return None
+        itemsizes = {
+            ITEMSIZE[dtype],
+            *(spec.itemsize for _, spec in small.tensors() if spec.numel > 2 * WIDTH),
+        }
+        per_period = _PERIOD * WIDTH * (2 if layout == "strided" else 1)  # the gaps count
+        counts = [_PERIOD * math.ceil(size * _PAST / per_period) for size in _sizes(limit, itemsizes)]
+        values = tuple(Argument(*each) for each in near.items() if each[0] in dict(small.tensors()))
+        large = (
+            Setup(_call(form, variant, layout, dtype, rows), near=values) for rows in dict.fromkeys(counts)
+        )
+        choices.append((Setup(small, near=values), tuple(large)))
+    random_draws = operation_for(small.op).is_random(Task(small.op, small.args))  # type: ignore[attr-defined]
+    title = " ".join(filter(None, [small.function, variant.name, layout]))
+    return Probe(title, tuple(choices), variant.periodic and not random_draws, layout == "contiguous")
+
+
+def _of_table(
+    operation: Operation, like: str, gpu: bool, limit: int, dtypes: tuple[str, ...]
+) -> Iterator[Probe]:
+    """Each size in turn past a launch's grid, and the first size past each limit that no size rule covers."""
+    for layout in ("contiguous", "channels-last"):
+        if not (sketch := _small_sketch(operation, like, gpu, layout, dtypes)):
+            continue
+        small = setup_of(sketch)
+        if layout != "contiguous" and small == setup_of(replace(sketch, layout="contiguous")):
+            continue
+        fits: Callable[[Sketch], bool] = functools.partial(_is_affordable, operation, gpu)
+        for axis, name in enumerate(operation.size_names(sketch)):
+            if fits(large := _shrunk(sketch).resized(axis, min(_PAST_GRID, limit // 8))):
+                yield Probe(f"{like} long {name} {layout}", ((small, (setup_of(large),)),))
+        if getattr(operation, "safe", True) or not (wide := _widened(operation, sketch, limit)):
+            continue
+        small, period = setup_of(wide), _largest(operation, wide)
+        counts = (math.ceil(size * _PAST / period) for size in _sizes(limit, {ITEMSIZE[sketch.dtype]}))
+        sketches = (wide.resized(0, wide.sizes[0] * count) for count in counts)
+        setups = [setup_of(each) for each in sketches if fits(each)]
+        unruled = tuple(each for each in setups if not operation.is_large(each.call, each.flags, limit))  # type: ignore[attr-defined]
+        if unruled:
+            yield Probe(f"{like} {layout}", ((small, unruled),), periodic=True)
+
+
+def _small_sketch(
+    operation: Operation, like: str, gpu: bool, layout: str, dtypes: tuple[str, ...]
+) -> Sketch | None:
+    for seed in range(20):
+        drawn = operation.draw(Guide().draw(random.Random(f"{like} {layout} {seed}")), like, gpu)
+        assert drawn is not None
+        sketch = replace(
+            drawn, layout=layout, sizes=tuple(3 + at for at in range(len(drawn.sizes))), benchmark=False
+        )
+        sketch = replace(sketch, dtype=dtypes[0]) if dtypes else sketch
+        if is_valid(sketch) and sketch.dtype != "float64":
+            return sketch
+    return None
+
+
+def _shrunk(sketch: Sketch) -> Sketch:
+    for axis in range(len(sketch.sizes)):
+        sketch = next(filter(is_valid, (sketch.resized(axis, size) for size in (2, 3))), sketch)
+    return sketch
+
+
+def _largest(operation: Operation, sketch: Sketch) -> int:
+    return max(operation.measures(setup_of(sketch).call).values())
+
+
+def _widened(operation: Operation, sketch: Sketch, limit: int) -> Sketch | None:
+    """With larger samples, so that a large call does not need more of them than a grid holds."""
+    if len(sketch.sizes) == 1:
+        return sketch
+    axes = range(1, len(sketch.sizes))
+    for step in range(64):
+        if _largest(operation, sketch) * GRID > 4 * limit * sketch.sizes[0]:
+            break
+        axis = axes[-1 - step % len(axes)]
+        sketch = sketch.resized(axis, 2 * sketch.sizes[axis])
+    return sketch if is_valid(sketch) else None
+
+
+def _is_affordable(operation: Operation, gpu: bool, sketch: Sketch) -> bool:
+    return is_valid(sketch) and operation.cost(setup_of(sketch).call, gpu) <= _MOST_WORK
