@@ -32,7 +32,7 @@ void lines(std::string_view kind, const Tensor& x, const Optional& grad, const O
     return static_cast<float*>(checked(tensor, name, x.size(0) * x.size(2), at::kFloat, x));
   };
   const LineParams p{
-      named<LineKind>("kind", kind, {"softmax", "log_softmax", "layer_norm", "rms_norm", "normalize"}),
+      named<LineKind>("kind", kind, {"softmax", "log_softmax", "layer_norm", "rms_norm"}),  // in its order
       dtype_of(x, "norm or softmax"),
       x.size(0),
       x.size(1),

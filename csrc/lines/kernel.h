@@ -191,21 +191,15 @@ struct LineKernel : LineParams {
     put(shared, 1, thread, sums);
   }
 
-  // The factor that a saved scale stands for.
-  REPRO_HD float factor_of(float saved) const {
-    return kind == LineKind::kNormalize ? 1 / (saved < eps ? eps : saved) : saved;
-  }
-
   REPRO_HD void write_result(const Member& me, const Shared& shared) const {
     const PerLine centre = centres(me, shared);
     const PerLine factor = per_line([&](int i) {
       const float sum = shared[1][i][me.leader];
       if (is_softmax()) return kind == LineKind::kSoftmax ? 1 / sum : logf(sum);
-      const float saved =
-          kind == LineKind::kNormalize ? sqrtf(sum) : 1 / sqrtf(sum / static_cast<int>(length) + eps);
+      const float rstd = 1 / sqrtf(sum / static_cast<int>(length) + eps);
       if (me.lane == 0 && mean) mean[me.line + i] = centre[i];
-      if (me.lane == 0 && scale) scale[me.line + i] = saved;
-      return factor_of(saved);
+      if (me.lane == 0 && scale) scale[me.line + i] = rstd;
+      return rstd;
     });
     walk(me, [&](int at, Vector values, const Vector&) {
       if (kind == LineKind::kSoftmax) {
@@ -228,7 +222,7 @@ struct LineKernel : LineParams {
   template <class Body>
   REPRO_HD void walk_back(const Member& me, const Body& body) const {
     const PerLine centre = per_line([&](int i) { return mean ? mean[me.line + i] : 0; });
-    const PerLine factor = per_line([&](int i) { return scale ? factor_of(scale[me.line + i]) : 1; });
+    const PerLine factor = per_line([&](int i) { return scale ? scale[me.line + i] : 1; });
     walk(me, [&](int at, Vector values, const Vector& grads) {
       kind == LineKind::kLogSoftmax
           ? each([&](int j, int) { values[j] = exponential(values[j]); })
@@ -252,10 +246,8 @@ struct LineKernel : LineParams {
         kind == LineKind::kLayerNorm || kind == LineKind::kRmsNorm ? static_cast<int>(length) : 1;
     const PerLine offset =
         per_line([&](int i) { return kind == LineKind::kLayerNorm ? shared[0][i][me.leader] / count : 0; });
-    const PerLine slope = per_line([&](int i) {
-      const bool clamped = kind == LineKind::kNormalize && scale[me.line + i] < eps;
-      return clamped ? 0 : shared[kind != LineKind::kLogSoftmax][i][me.leader] / count;
-    });
+    const PerLine slope =
+        per_line([&](int i) { return shared[kind != LineKind::kLogSoftmax][i][me.leader] / count; });
     walk_back(me, [&](int at, const Vector& ys, Vector grads, const PerLine& factor) {
       kind == LineKind::kSoftmax
           ? each([&](int j, int i) { grads[j] = ys[j] * (grads[j] - slope[i]); })

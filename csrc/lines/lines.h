@@ -6,7 +6,7 @@
 
 namespace repro {
 
-enum class LineKind { kSoftmax, kLogSoftmax, kLayerNorm, kRmsNorm, kNormalize };
+enum class LineKind { kSoftmax, kLogSoftmax, kLayerNorm, kRmsNorm };
 
 constexpr int64_t kMaxLineLength = 1 << 18;  // one block adds up a line
 
@@ -20,7 +20,7 @@ struct LineParams {
   void* out;
   const void *weight, *bias;  // [length] in x's dtype, or null; only where `inner` is 1
   // [outer, inner], written forward and read backward; null where the kind has none. The scale is a norm's
-  // rstd, or for kNormalize the line's L2 norm.
+  // rstd.
   float *mean, *scale;
   float eps;
 };

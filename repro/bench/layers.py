@@ -25,15 +25,14 @@ from repro.system import native, timing
 from repro.system.loaded import stack
 
 PASSES = ("forward", "backward")
-_NORMS = ("group_norm", "instance_norm", "normalize")
-_GUARDED = ("normalize", "cat")  # they have no public function, so "auto" is torch's under fast=True
+_NORMS = ("group_norm", "instance_norm")
+_GUARDED = ("cat",)  # it has no public function, so "auto" is torch's under fast=True
 _CAUSAL = (1, 1, 1, 1, 2, 0)
 _ROWS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "group-image": ("group_norm", (1, 128, 2048, 2048), {"num_groups": 32}),
     "group-video": ("group_norm", (1, 256, 9, 240, 416), {"num_groups": 32}),
     "instance": ("instance_norm", (2, 32, 128, 128, 128), {}),
     "instance-small": ("instance_norm", (2, 256, 16, 16, 16), {}),
-    "normalize": ("normalize", (1, 96, 4, 720, 1280), {"dim": 1}),
     "pad-constant": ("pad", (1, 96, 4, 720, 1280), {"pad": _CAUSAL, "mode": "constant"}),
     "pad-replicate": ("pad", (1, 128, 9, 480, 832), {"pad": _CAUSAL, "mode": "replicate"}),
     "nearest": ("interpolate", (1, 256, 5, 240, 416), {"scale_factor": 2, "mode": "nearest"}),
@@ -61,7 +60,7 @@ class Layer:
         if self.function == "cat":
             return torch.cat([x, *others], **self.options)
         options = self.options | dict(zip(("weight", "bias"), others, strict=False))
-        if backend is None or self.function in _GUARDED:
+        if backend is None:
             return getattr(F, self.function)(x, **options)  # type: ignore[no-any-return]
         return getattr(repro, self.function)(x, **options, backend=backend)  # type: ignore[no-any-return]
 

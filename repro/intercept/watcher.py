@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from repro.intercept import functions, hooks, inductor, replays
+from repro.intercept import hooks, inductor, replays
 from repro.intercept.state import state
 from repro.runtime import settings
 
@@ -18,7 +18,6 @@ def apply_state() -> None:
             replays.install()
         hooks.update()
         inductor.update()
-        functions.update()
 
 
 settings.on_change.append(apply_state)

@@ -76,7 +76,7 @@ def test_floors_count_bytes_and_operations():
 def test_layers_are_checked_and_timed(device, monkeypatch):
     args = ["layer", "--input", "2,4,3,5,6", "--backend", "native", "--backend", "auto", "--json"]
     monkeypatch.setattr(timing, "_SAMPLE_MS", 0.01)
-    run = bench(*args, "--skip", "normalize", "--skip", "instance-small", device=device)
+    run = bench(*args, "--skip", "instance-small", device=device)
     assert run.exit_code == 0, run.output
     rows = json.loads(run.stdout)["rows"]
     assert len(rows) == 26 and all(row["ours"]["auto"]["exact"] and row["floor"] > 0 for row in rows)

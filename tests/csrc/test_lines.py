@@ -15,7 +15,6 @@ FUNCTIONS = {
     "log_softmax": lambda x, weight, bias: x.log_softmax(1),
     "layer_norm": lambda x, weight, bias: F.layer_norm(x.mT, x.shape[1:2], weight, bias, EPS).mT,
     "rms_norm": lambda x, weight, bias: F.rms_norm(x.mT, x.shape[1:2], weight, EPS).mT,
-    "normalize": lambda x, weight, bias: F.normalize(x, eps=EPS),
 }
 
 
@@ -39,7 +38,6 @@ def test_random_lines(device, kind, dtype):
         x, grad = torch.randn(
             2, rng.choice([1, 5, 70 if length * inner < 999 else 2]), length, inner, device=device
         ).to(dtype)
-        x[0, :, 0] *= 1e-4 if kind == "normalize" else 1  # a line that is shorter than eps
         grad /= 64
         weight, bias = torch.randn(2, length, device=device).to(dtype)
         weight = weight if kind.endswith("_norm") and inner == 1 else None

@@ -1,7 +1,9 @@
 """What fast=True takes of the calls that only move memory. Here small tensors count as large ones."""
 
+import contextlib
 import copy
 import math
+import pickle
 import random
 import weakref
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import repro
 from repro import ops
@@ -283,47 +286,20 @@ def test_compiled_code_folds_padding_and_takes_group_statistics(device):
     assert "group_statistics.default(" in code and code.count("padding=(0, 1, 1)") == 1
 
 
-@pytest.mark.parametrize("layout", ["first", "last"])
-@pytest.mark.parametrize("dim", [1, -1])
-def test_normalize_is_one_call_with_gradients_of_any_order(device, layout, dim):
-    x, original = randn([2, 8, 5, 16], torch.float32, device, layout), F.normalize
-    x[0, :, 0] = 0
-    x.requires_grad_()
-
-    def results():
-        y = F.normalize(x, dim=dim, eps=0.5)
-        first = [
-            torch.autograd.grad(y, x, x.detach().cos(), retain_graph=True, create_graph=graph)[0]
-            for graph in (False, True)
-        ]
-        return [y, *first, torch.autograd.grad(first[1][1].square().sum(), x)[0][1]]
-
-    expected = results()
-    with repro.guard(fast=True) as guard:
-        got = results()
-        assert torch.equal(F.normalize(x, p=1), original(x, p=1))
-        traced = torch.fx.symbolic_trace(lambda x: F.normalize(x))
-    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
-    assert got[0].stride() == expected[0].stride() and F.normalize is original
-    assert any("all of normalize" in each.reason for each in guard.reroutes)
-    assert original in [node.target for node in traced.graph.nodes]
-
-
-def test_an_activation_in_place_after_an_instance_norm_costs_no_copies(device):
-    net = nn.Sequential(nn.InstanceNorm2d(4, affine=True), nn.LeakyReLU(inplace=True)).to(device)
-    x = torch.randn(2, 4, 5, 6, device=device, requires_grad=True)
-
-    def results():
-        y = net(x)
-        return y.grad_fn.name(), [y, *torch.autograd.grad(y, [x, *net.parameters()], x.detach().cos())]
-
-    theirs, expected = results()
+def test_no_function_of_torch_is_replaced():
+    before = dict(vars(F))
     with repro.guard(fast=True):
-        ours, got = results()
-        assert torch.equal(torch.jit.script(_normalized)(x), F.instance_norm(x.detach()))
-    assert "AsStrided" in theirs and "LeakyRelu" in ours
-    assert_like(got, expected, rtol=1e-4, atol=1e-4)
+        assert vars(F) == before
+        assert pickle.loads(pickle.dumps(F.normalize)) is before["normalize"]
 
 
-def _normalized(x):
-    return F.instance_norm(x)
+@pytest.mark.parametrize("function", ["normalize", "instance_norm"])
+@pytest.mark.parametrize("guarded", ["forward", "backward"])
+def test_a_checkpoint_may_be_recomputed_on_the_other_side_of_the_with(device, function, guarded):
+    x, grad = torch.randn(2, 2, 8, 5, 16, device=device)
+    [expected] = torch.autograd.grad(getattr(F, function)(x.requires_grad_()), x, grad)
+    with repro.guard(fast=True) if guarded == "forward" else contextlib.nullcontext():
+        y = checkpoint(lambda x: getattr(F, function)(x), x, use_reentrant=False)
+    with repro.guard(fast=True) if guarded == "backward" else contextlib.nullcontext():
+        [got] = torch.autograd.grad(y, x, grad)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
