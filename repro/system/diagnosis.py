@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repro.system import compatibility as tables
-from repro.system.loaded import Stack, release
+from repro.system.loaded import BY_REPRO, Stack, release
 from repro.system.native import BUILD_COMMAND
 from repro.system.native_build import OLDEST_ARCH
 
@@ -46,10 +46,19 @@ def _pip(stack: Stack, *arguments: str) -> str:
 def _torch(stack: Stack) -> Iterator[Finding]:
     if stack.torch_error:
         message = f"torch does not import: {stack.torch_error}"
-        yield Finding("torch-import", "fault", message, _repair_import(stack, stack.torch_error))
+        if _chosen_cudnn_breaks_import(stack, stack.torch_error):
+            message += f" It was tried with the cuDNN that you chose, in {stack.cudnn_path}; choose another."
+            yield Finding("torch-import", "fault", message)
+        else:
+            yield Finding("torch-import", "fault", message, _repair_import(stack, stack.torch_error))
     elif stack.torch and stack.cuda is None and stack.gpu:
         message = f"torch {stack.torch} was built without CUDA, so it cannot use the {stack.gpu}."
         yield Finding("torch-without-cuda", "warning", message, _install_torch(stack))
+
+
+def _chosen_cudnn_breaks_import(stack: Stack, error: str) -> bool:
+    named = "cudnn" in error.lower() or f"{stack.cudnn_path}/" in error
+    return stack.cudnn_source == BY_REPRO and named
 
 
 def _repair_import(stack: Stack, error: str) -> str | None:
@@ -127,7 +136,15 @@ def _cudnn(stack: Stack) -> Iterator[Finding]:
     loaded, compiled = release(stack.cudnn), release(stack.cudnn_compiled or stack.cudnn)
     pinned = stack.cudnn_pinned.partition("==")[2] if stack.cudnn_pinned else None
     origin = f" It came from {stack.cudnn_path} ({stack.cudnn_source})." if stack.cudnn_path else ""
+    chosen = stack.cudnn_source == BY_REPRO  # for this run only, so the machine needs no repair
     if loaded[0] != compiled[0] or loaded[:2] < compiled[:2]:
+        if chosen:
+            message = (
+                f"cuDNN {stack.cudnn} is loaded for this run, as you asked. "
+                f"torch was built with {stack.cudnn_compiled}, and would refuse it in normal use."
+            )
+            yield Finding("cudnn-chosen", "warning", message)
+            return
         relation = "a downgrade from" if loaded < compiled else "of another major version than"
         effect = (
             'torch raises "cuDNN version incompatibility"'
@@ -141,12 +158,12 @@ def _cudnn(stack: Stack) -> Iterator[Finding]:
         code = "cudnn-downgrade" if loaded < compiled else "cudnn-major"
         yield Finding(code, "fault", message, _reinstall_cudnn(stack))
         return
-    if pinned and release(pinned)[: len(loaded)] != loaded:
+    if pinned and not chosen and release(pinned)[: len(loaded)] != loaded:
         message = f"The loaded cuDNN {stack.cudnn} is not the {pinned} that torch pins.{origin}"
         yield Finding("cudnn-not-pinned", "warning", message, _reinstall_cudnn(stack))
     if stack.capability and stack.capability < (7, 5) and loaded >= tables.CUDNN_NEEDS_TURING:
         message = f"cuDNN {stack.cudnn} has no code for GPUs before Turing, such as the {stack.gpu}."
-        yield Finding("cudnn-too-new", "fault", message, _install_torch(stack))
+        yield Finding("cudnn-too-new", "fault", message, None if chosen else _install_torch(stack))
     elif stack.cudnn_error and stack.gpu_error is None:
         yield Finding("cudnn-refused", "fault", f"torch refuses cuDNN: {stack.cudnn_error}")
 

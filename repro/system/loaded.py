@@ -12,12 +12,17 @@ import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from repro.system import driver
 
 if TYPE_CHECKING:
     import torch
+
+# Where repro makes a child process load another cuDNN, as for `--cudnn`, this variable names its folder.
+CHOSEN_CUDNN = "REPRO_CHOSEN_CUDNN"
+BY_REPRO = "repro"  # the ``cudnn_source`` of that cuDNN
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -148,6 +153,8 @@ def _software() -> Stack:
 
         version, cuda = str(torch.__version__), torch.version.cuda
     except Exception as error:  # a broken install raises OSError, ImportError, ValueError and more
+        if folder := os.environ.get(CHOSEN_CUDNN):
+            base = dataclasses.replace(base, cudnn_path=folder, cudnn_source=BY_REPRO)
         return dataclasses.replace(base, torch=_installed("torch"), torch_error=_describe(error))
     if cuda is None:
         return dataclasses.replace(base, torch=version)
@@ -172,12 +179,15 @@ def _cudnn() -> dict[str, Any]:
 
 
 def library_source(path: str, environ: Mapping[str, str]) -> str:
-    """What brought the library at ``path`` in: one of two variables, "pip", "conda" or "system"."""
+    """What brought the library at ``path`` in: "repro", a variable, "pip", "conda" or "system"."""
     real = os.path.realpath(path)
 
     def entries(variable: str) -> list[str]:
         return [entry for entry in re.split("[: ]", environ.get(variable, "")) if entry]
 
+    chosen = environ.get(CHOSEN_CUDNN)
+    if chosen and any(os.path.realpath(file) == real for file in Path(chosen).glob("libcudnn*")):
+        return BY_REPRO
     soname = re.sub(r"(\.so\.\d+).*", r"\1", os.path.basename(real))
     if any(entry == soname or os.path.realpath(entry) == real for entry in entries("LD_PRELOAD")):
         return "LD_PRELOAD"

@@ -13,7 +13,7 @@ from typing import Any
 
 from repro.process.command import run_command
 from repro.system import native_build
-from repro.system.loaded import release
+from repro.system.loaded import CHOSEN_CUDNN, release
 
 NAMES = {"cudnn": "cuDNN", "nvrtc": "NVRTC", "nvcc": "nvcc"}
 SKIP_CHECK = "PYTORCH_SKIP_CUDNN_COMPATIBILITY_CHECK"
@@ -61,7 +61,8 @@ class Library:
 
         ``skip_check`` also turns off torch's refusal of a cuDNN older than it was built with.
         """
-        return _environment(self.kind, self.folder) | ({SKIP_CHECK: "1"} if skip_check else {})
+        chosen = {CHOSEN_CUDNN: str(self.folder)} if self.kind == "cudnn" else {}
+        return _environment(self.kind, self.folder) | chosen | ({SKIP_CHECK: "1"} if skip_check else {})
 
 
 def _environment(kind: str, folder: Path) -> dict[str, str]:

@@ -4,7 +4,8 @@ import pytest
 
 from repro.system import compatibility as tables
 from repro.system.diagnosis import diagnose
-from repro.system.loaded import Stack
+from repro.system.loaded import BY_REPRO, Stack, library_source
+from repro.versions.library import Library
 
 CU128 = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 HEALTHY = Stack(
@@ -158,6 +159,43 @@ def test_a_downgrade_is_named_with_its_origin(source, fix):
     (finding,) = diagnose(replace(HEALTHY, cudnn="9.2.0", cudnn_source=source))
     assert (finding.code, finding.severity, finding.fix) == ("cudnn-downgrade", "fault", fix)
     assert all(part in finding.message for part in ("9.2.0", "9.19.0", HEALTHY.cudnn_path, source))
+
+
+@pytest.mark.parametrize("name", ["cudnn", "my cudnn"])
+def test_a_cudnn_that_repro_loads_is_told_from_the_user_s_own(tmp_path, name):
+    chosen, own, real = tmp_path / name / "libcudnn.so.9", tmp_path / "libcudnn.so.9", tmp_path / "store"
+    chosen.parent.mkdir()
+    real.touch()
+    chosen.symlink_to(real)
+    variables = Library("cudnn", "9.14.0", 13, chosen.parent, "folder").environment()
+    assert library_source(str(real), variables) == BY_REPRO
+    assert library_source(str(own), variables | {"LD_PRELOAD": str(own)}) == "LD_PRELOAD"
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"cudnn": "9.14.0"}, {"cudnn-chosen": "warning"}),
+        ({"cudnn": "9.14.0", "cudnn_error": "cuDNN version incompatibility"}, {"cudnn-chosen": "warning"}),
+        ({"cudnn": "10.0.0"}, {"cudnn-chosen": "warning"}),
+        ({"cudnn": "9.20.0"}, {}),
+        ({"torch_error": "OSError: /opt/chosen/libcudnn.so.9: undefined symbol"}, {"torch-import": "fault"}),
+        (
+            {"torch_error": "OSError: /opt/chosen/libcublas.so.13: undefined symbol"},
+            {"torch-import": "fault"},
+        ),
+    ],
+)
+def test_a_cudnn_that_repro_loads_needs_no_repair(changes, expected):
+    stack = replace(HEALTHY, cudnn_source=BY_REPRO, cudnn_path="/opt/chosen", **changes)
+    assert found(stack) == expected
+    assert not any(finding.fix or "LD_" in finding.message for finding in diagnose(stack))
+
+
+def test_the_user_s_own_library_is_still_blamed_beside_a_chosen_cudnn():
+    error = "OSError: /usr/local/cuda/lib64/libcublas.so.13: undefined symbol"
+    (finding,) = diagnose(Stack(torch_error=error, cudnn_source=BY_REPRO, cudnn_path="/opt/chosen"))
+    assert finding.fix == "unset LD_LIBRARY_PATH LD_PRELOAD"
 
 
 def test_other_cudnn_mismatches():
