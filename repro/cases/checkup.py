@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 import socket
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from repro.cases.runner import TIMEOUT, run_case, stack_of, torch_child
 from repro.cases.target import Target
 from repro.process.child import Child, Environment
 from repro.records import Case, Result, Verdict
+from repro.records.codec import OMIT_DEFAULT
 from repro.system import native
 from repro.system.diagnosis import Finding, diagnose
 from repro.system.loaded import Stack
@@ -24,6 +26,7 @@ class Report:
     stack: Stack
     findings: tuple[Finding, ...]
     results: tuple[Result, ...]
+    seconds: tuple[float, ...] = field(default=(), metadata=OMIT_DEFAULT)  # that each case took
 
 
 @dataclass(frozen=True)
@@ -81,11 +84,13 @@ def check(
                 stack = stack_of(child, name)
                 findings = tuple(diagnose(stack, native.architectures(), native.nvcc_version()))
                 show(Report(name, stack, findings, ()))
-                results = []
+                results, seconds = [], []
                 for case in cases:
+                    start = time.monotonic()
                     results.append(run_case(child, case, place, target(case), timeout))
+                    seconds.append(round(time.monotonic() - start, 3))
                     show(results[-1])
-                reports.append(Report(name, stack, findings, tuple(results)))
+                reports.append(Report(name, stack, findings, tuple(results), tuple(seconds)))
                 child.renew()  # which frees this GPU
     return Checkup(tuple(reports), socket.gethostname())
 

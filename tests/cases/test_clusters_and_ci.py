@@ -1,6 +1,7 @@
 """Scripts as cases, JUnit, the comparison of nodes, and the commands of the two how-tos."""
 
 import json
+import re
 import shutil
 import socket
 import sys
@@ -114,9 +115,46 @@ def test_junit_has_a_failure_for_a_case_and_for_the_stack():
         report("cuda:2"),
     )
     root = ElementTree.fromstring(junit.render(Checkup(reports, "node1")))
-    counts = [[each.get(name) for name in ("tests", "failures", "skipped")] for each in (root, *root)]
-    assert counts == [["4", "2", "1"], ["1", "1", "0"], ["2", "1", "1"], ["1", "0", "0"]]
+    counts = [[each.get(name) for name in ("tests", "failures", "skipped")] for each in root]
+    assert counts == [["1", "1", "0"], ["2", "1", "1"], ["1", "0", "0"]]
     assert root.find(".//failure").text == "<b>?[0m 41% wrong\nA title\nfix: Upgrade."
+
+
+# What both junit-10.xsd of Jenkins' xUnit plugin and Windy Road's JUnit.xsd accept. For each element: a
+# pattern for its children's tags, and one for each attribute. All but "skipped" and "message" are required.
+TEXT, COUNT, SECONDS = r"(?s).*\S.*", r"\d+", r"\d+\.\d{3}"
+JUNIT = {
+    "testsuites": ("(testsuite )*", {}),
+    "testsuite": (
+        "properties (testcase )*system-out system-err ",
+        dict.fromkeys(("name", "package", "hostname"), TEXT)
+        | dict.fromkeys(("id", "tests", "failures", "errors", "skipped"), COUNT)
+        | {"time": SECONDS, "timestamp": r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d"},
+    ),
+    "properties": ("(property )*", {}),
+    "property": ("", {"name": TEXT, "value": TEXT}),
+    "testcase": ("(skipped |failure )?", {"name": TEXT, "classname": TEXT, "time": SECONDS}),
+    "failure": ("", {"type": TEXT, "message": TEXT}),
+    "skipped": ("", {"message": TEXT}),
+    "system-out": ("", {}),
+    "system-err": ("", {}),
+}
+
+
+def test_junit_follows_its_schemas():
+    findings = Finding("cudnn-downgrade", "fault", "Too old."), Finding("x", "warning", "Hm.")
+    reports = [replace(report(verdict=each, findings=findings), seconds=(1234.5,)) for each in Verdict]
+    stored = records.load(Checkup, RELEASE / "checkup-affected.json").reports
+    root = ElementTree.fromstring(junit.render(Checkup((*reports, *stored, Report("cpu", H100, (), ())))))
+    assert {element.tag for element in root.iter()} == JUNIT.keys()
+    for element in root.iter():
+        children, attributes = JUNIT[element.tag]
+        assert re.fullmatch(children, "".join(f"{child.tag} " for child in element))
+        assert element.attrib.keys() == attributes.keys()
+        assert all(re.fullmatch(attributes[name], value) for name, value in element.items())
+    assert [suite.get("id") for suite in root] == [str(number) for number in range(len(root))]
+    assert root[1].get("time") == root[1].find("testcase[@name='conv']").get("time") == "1234.500"
+    assert "41% wrong" in root[1].findtext("system-out")
 
 
 def test_the_report_names_the_nodes_that_differ_and_in_what(tmp_path):
