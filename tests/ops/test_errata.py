@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import repro
 from repro.cases import catalogue
-from repro.ops.conv import rules
-from repro.records import Flags, Op, conv_call
-from repro.runtime.plan import forbidding
+from repro.ops.conv import shapes
+from repro.ops.conv.operation import task_of
+from repro.records import ConvArgs, Flags, Op, conv_call
+from repro.runtime.plan import execute, forbidding
 
 
 @pytest.mark.parametrize(
@@ -40,8 +42,37 @@ def test_each_case_meets_its_rule_and_its_control_none(case):
     assert "not run by us" in case.title
 
 
+class Seen(TorchDispatchMode):
+    """Notes for each convolution whether it may use cuDNN, and what other threads see meanwhile."""
+
+    def __init__(self):
+        super().__init__()
+        self.may_use_cudnn, self.enabled = set(), set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.enabled.add(torch.backends.cudnn.enabled)
+        if func.namespace == "aten" and "convolution" in func.name():
+            self.may_use_cudnn.add(args[11] if func.name() == "aten::_convolution" else True)
+        return func(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize(("gpu", "cudnn_on"), [("RTX 5090", False), ("H100", True)])
-def test_slabs_keep_away_from_cudnn_under_an_erratum(gpu, cudnn_on):
-    with rules.for_slabs(repro.stack(gpu=gpu, cudnn="9.23.1", torch="2.13.0")):
-        assert torch.backends.cudnn.enabled is cudnn_on
-    assert torch.backends.cudnn.enabled
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(3, 4, 70), (2, 4, 13, 11), (2, 4, 5, 6, 7)])
+def test_slabs_keep_away_from_cudnn_under_an_erratum(device, gpu, cudnn_on, transposed, shape):
+    rank = len(shape) - 2
+    conv = ConvArgs((2, 1, 3)[:rank], (1, 2, 0)[:rank], (1, 2, 1)[:rank], transposed, (0,) * rank, 2)
+    x, w = (
+        torch.randint(-2, 3, each, device=device).double().requires_grad_()
+        for each in (shape, (4, 2, *(3, 2, 2)[:rank]))
+    )
+    y = torch.convolution(x, w, None, *shapes.aten_arguments(conv))
+    grad = torch.randint_like(y, -2, 3)
+    expected = [y, *torch.autograd.grad(y, (x, w), grad)]
+    stack = repro.stack(gpu=gpu, cudnn="9.23.1", torch="2.13.0")
+    with repro.ops.override(stack=stack, limit=2**14), torch.no_grad(), Seen() as seen:
+        got = [execute(task_of(Op.CONV, x, w, None, conv), "split")]
+        for op in (Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT):
+            got.append(execute(task_of(op, x, w, None, conv, grad), "split"))
+    torch.testing.assert_close(got, expected)
+    assert seen.may_use_cudnn == {cudnn_on} and seen.enabled == {True}

@@ -8,6 +8,7 @@ written, and of y otherwise.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -44,6 +45,8 @@ class SplitConv:
 
     def __init__(self, op: Op, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None, conv: ConvArgs) -> None:
         self.op, self.conv, self.dtype = op, conv, x.dtype
+        # Each slab is kept from cuDNN by itself: torch's switch for that would reach all threads.
+        self.avoids_cudnn = rules.slabs_avoid_cudnn(stack_of(x.device))
         self.memory_format = torch.contiguous_format
         if any(suggests_channels_last(TensorSpec.of(tensor)) for tensor in (x, w, y)):
             self.memory_format = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
@@ -61,8 +64,7 @@ class SplitConv:
             Op.CONV_GRAD_INPUT: (self.x, (n, group, c, *places)),
             Op.CONV_GRAD_WEIGHT: (self.w, (group, k, c, *taps)),
         }[self.op]
-        with rules.for_slabs(stack_of(self.x.device)):
-            split(Axes(extents, [labels], self._part, self._elements, self.dtype, widens=True), out=[out])
+        split(Axes(extents, [labels], self._part, self._elements, self.dtype, widens=True), out=[out])
 
     def _part(self, numbered: Box, kernel: Kernel) -> list[Tensor]:
         box, self.dtype = Loops.of(numbered), kernel.dtype or self.x.dtype
@@ -92,16 +94,39 @@ class SplitConv:
             filters * padded_channels(tile.c) * math.prod(tile.taps),
         ]
 
+    def _convolve(self, x: Tensor, w: Tensor, arguments: tuple[Any, ...]) -> Tensor:
+        if not self.avoids_cudnn:
+            return torch.convolution(x, w, None, *arguments)
+        off = dict.fromkeys(("benchmark", "deterministic", "cudnn_enabled", "allow_tf32"), False)
+        return torch._convolution(x, w, None, *arguments, **off)  # type: ignore[no-any-return,call-overload]
+
     def _output(self, box: Loops) -> Tensor:
-        y = torch.convolution(self._x_slab(box), self._w_slab(box), None, *self._arguments(box))
+        y = self._convolve(self._x_slab(box), self._w_slab(box), self._arguments(box))
         return y.unflatten(1, (length(box.group), -1))
 
     def _weight_gradient(self, box: Loops) -> Tensor:
+        if self.avoids_cudnn:
+            return self._weight_gradient_by_taps(box)
         x, y, w = self._x_slab(box), self._y_slab(box), self._w_slab(box)
         gradients = torch.ops.aten.convolution_backward(
             y, x, w, None, *self._arguments(box), (False, True, False)
         )
         return gradients[1].unflatten(0, (length(box.group), -1))
+
+    def _weight_gradient_by_taps(self, box: Loops) -> Tensor:
+        """One matmul for each tap, since ``convolution_backward`` has no argument that turns cuDNN off."""
+        x, y = (
+            slab.unflatten(1, (length(box.group), -1)).movedim(0, 2)  # [group, channel, batch, *positions]
+            for slab in (self._x_slab(box), self._y_slab(box))
+        )
+        taps, rows, parts = [length(piece) for piece in box.taps], y.flatten(2), []
+        for tap in itertools.product(*map(range, taps)):
+            sides = zip(tap, self.conv.dilation, self.conv.stride, y.shape[3:], strict=True)
+            read = [
+                slice(at * gap, at * gap + (count - 1) * step + 1, step) for at, gap, step, count in sides
+            ]
+            parts.append(rows @ x[(..., *read)].flatten(2).mT)
+        return torch.stack(parts, -1).unflatten(-1, taps)
 
     def _input_gradient(self, box: Loops) -> Tensor:
         """Spread the positions of y that reach this box of x, and keep what lands in it."""
@@ -110,7 +135,7 @@ class SplitConv:
             shape = [length(piece) for piece in (box.batch, box.group, box.c, *box.positions)]
             return self.x.new_zeros(shape, dtype=self.dtype)
         arguments = self._arguments(box, transposed=True)
-        spread = torch.convolution(self._y_slab(sources), self._w_slab(box), None, *arguments)
+        spread = self._convolve(self._y_slab(sources), self._w_slab(box), arguments)
         wanted = [
             slice(piece.start - landed.start, piece.stop - landed.start)
             for piece, landed in zip(box.positions, self._read_by(sources), strict=True)

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-
-import torch
 
 from repro.ops.conv import shapes
 from repro.records import Call, Flags, Op
@@ -82,14 +78,6 @@ RULES = (
 )
 
 
-@contextlib.contextmanager
-def for_slabs(stack: Stack) -> Iterator[None]:
+def slabs_avoid_cudnn(stack: Stack) -> bool:
     """Smaller calls do not escape an erratum, so under one the split backend runs without cuDNN."""
-    avoid = torch._C._get_cudnn_enabled() and any(rule.window and rule.window.holds(stack) for rule in ERRATA)
-    if avoid:
-        torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        if avoid:
-            torch._C._set_cudnn_enabled(True)
+    return any(rule.window and rule.window.holds(stack) for rule in ERRATA)
