@@ -53,6 +53,8 @@ def output_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvA
         raise ValueError(
             f"input {x} has {x[1]} channels; expected {channels} for weight {w}, groups {groups}"
         )
+    if min(*conv.padding, *conv.output_padding) < 0 or min(*conv.stride, *conv.dilation) < 1:
+        raise ValueError(f"{conv} is out of range; expected no negative padding, and steps of 1 or more")
     if 0 in w[2:]:
         raise ValueError(f"weight is {w}; expected a kernel of at least one tap")
     if 0 in x[2:] and 0 not in x[:2]:
