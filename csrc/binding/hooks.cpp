@@ -2,6 +2,8 @@
 // goes to Python (repro/intercept/hooks.py), which may send later ones straight to torch or to a shortcut.
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <ATen/ops/_convolution_ops.h>
 #include <ATen/ops/cudnn_convolution_ops.h>
 #include <torch/csrc/autograd/function.h>
@@ -10,11 +12,13 @@
 #include <torch/library.h>
 #include <torch/version.h>
 
+#include <map>
 #include <shared_mutex>
 #include <unordered_map>
 
 #include "binding/exports.h"
 #include "binding/ops.h"
+#include "binding/recorded.h"
 
 namespace repro::binding {
 namespace {
@@ -38,25 +42,61 @@ Shortcut shortcut_to(py::object function) {
           }};
 }
 
+// What to do with the later calls of one kind.
+struct Settled {
+  Shortcut shortcut;     // a null one goes straight to torch
+  bool covers_backward;  // their autograd nodes stay guarded after the guard is removed
+};
+
 // What Python wants to see. It is replaced as a whole, so an answer for old watchers never outlives them.
 struct Interest {
-  py::handle on_call, on_large;
+  py::handle on_call, on_large, cover;
   bool watched = false;     // a guard or an audit is on
   bool every_kind = false;  // also of the operators that are not in the table
-  int64_t limit = 0;        // the span from which a tensor is large
-  // Ranges of autograd sequence numbers: the backward passes that removed guards still cover.
-  std::vector<std::pair<uint64_t, uint64_t>> nodes;
+  // The span from which a tensor is large: by default, and for each override by its address.
+  int64_t limit = 0;
+  std::map<intptr_t, int64_t> limits;
+  // The autograd nodes that removed guards still cover: a thread, and a range of its sequence numbers.
+  std::vector<std::array<uint64_t, 3>> spans;
 
   std::shared_mutex mutex;
-  std::unordered_map<std::string, Shortcut> settled;  // by kind of call; a null one goes straight to torch
+  std::unordered_map<std::string, Settled> settled;  // by kind of call
 
-  int64_t range_of_current_node() const {
-    const auto node = nodes.empty() ? nullptr : torch::autograd::get_current_node();
-    for (int64_t i = node ? nodes.size() : 0; i-- > 0;) {
-      if (nodes[i].first <= node->sequence_nr() && node->sequence_nr() < nodes[i].second) return i;
+  // A digest of the spans that hold the node which this thread is running, or 0 if none does.
+  uint64_t spans_of_current_node() const {
+    const auto node = spans.empty() ? nullptr : torch::autograd::get_current_node();
+    uint64_t digest = 0;
+    for (size_t i = 0; node && i < spans.size(); ++i) {
+      const auto [thread, start, stop] = spans[i];
+      if (thread == node->thread_id() && start <= node->sequence_nr() && node->sequence_nr() < stop)
+        digest = digest * 1000003 + i + 1;
     }
-    return -1;
+    return digest;
   }
+
+  // The address of this thread's override (repro/runtime/settings.py), or 0, and the limit under it.
+  std::pair<intptr_t, int64_t> override_here() const {
+    using Objects = at::impl::ThreadLocalPythonObjects;
+    static const std::string key = "repro.override";
+    if (limits.empty() || !Objects::contains(key)) return {0, limit};
+    const auto& object = Objects::get(key);
+    const auto found = limits.find(reinterpret_cast<intptr_t>(object->ptr(&object->pyinterpreter())));
+    if (found == limits.end()) return {0, limit};
+    return *found;
+  }
+};
+
+// Keeps a shortcut's own calls from the hooks, autocast and __torch_function__, however the shortcut ends.
+class Unseen {
+ public:
+  Unseen() { Functions::set_disabled_state(at::impl::ALL_DISABLED); }
+  ~Unseen() { Functions::set_disabled_state(before_); }
+
+ private:
+  using Functions = at::impl::PythonTorchFunctionTLS;
+  const at::impl::TorchFunctionDisabledState before_ = Functions::get_disabled_state();
+  const at::AutoGradMode grad_mode_{at::GradMode::is_enabled()};
+  const c10::impl::ExcludeDispatchKeyGuard bypass_{c10::autocast_dispatch_keyset.add(kBypass)};
 };
 
 auto& interest = *new std::shared_ptr<Interest>(new Interest);  // never destroyed: threads outlive exit()
@@ -144,7 +184,7 @@ py::object to_python(const IValue& value, const c10::Argument& argument) {
   return torch::jit::toPyObject(value);
 }
 
-py::tuple to_python(const Stack& arguments, const c10::FunctionSchema& schema) {
+py::tuple to_python(at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema) {
   py::tuple values(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) values[i] = to_python(arguments[i], schema.arguments()[i]);
   return values;
@@ -157,7 +197,7 @@ void push_results(const py::object& result, const c10::FunctionSchema& schema, S
         torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
 }
 
-class Hook final : public c10::OperatorKernel {
+class Hook {
  public:
   Hook(std::string name, bool in_table) : name_(std::move(name)), in_table_(in_table) {}
 
@@ -169,14 +209,15 @@ class Hook final : public c10::OperatorKernel {
       return op.redispatchBoxed(keys, stack);
     }
     const std::shared_ptr<Interest> wanted = std::atomic_load(&interest);
-    const int64_t range = wanted->range_of_current_node();
-    if (!wanted->watched && range < 0) return op.redispatchBoxed(keys, stack);
+    const uint64_t spans = wanted->spans_of_current_node();
+    if (!wanted->watched && !spans) return op.redispatchBoxed(keys, stack);
 
     const auto& schema = op.schema();
-    if (!in_table_ && !wanted->every_kind && range < 0) {
+    const std::pair<intptr_t, int64_t> override = wanted->override_here();
+    if (!in_table_ && !wanted->every_kind && !spans) {
       const auto report_if_large = [&](size_t count) {
         for (const IValue& value : torch::jit::last(*stack, count)) {
-          if (!is_large(value, wanted->limit)) continue;
+          if (!is_large(value, override.second)) continue;
           const py::gil_scoped_acquire gil;
           return void(wanted->on_large(name_, backend == DispatchKey::CUDA));
         }
@@ -188,7 +229,8 @@ class Hook final : public c10::OperatorKernel {
 
     Kind kind(in_table_);
     kind.add(reinterpret_cast<intptr_t>(this));
-    kind.add(range);
+    kind.add(spans);
+    kind.add(override.first);
     const auto arguments = torch::jit::last(*stack, schema.arguments().size());
     for (size_t i = 0; i < arguments.size(); ++i) {
       // A Python number in the place of a tensor arrives wrapped, and its value is not in the kind either.
@@ -197,13 +239,14 @@ class Hook final : public c10::OperatorKernel {
     const std::string& bytes = kind.finish();
     std::shared_lock reading(wanted->mutex);
     if (const auto found = wanted->settled.find(bytes); found != wanted->settled.end()) {
-      const Shortcut shortcut = found->second;
+      const auto [shortcut, covers_backward] = found->second;
       reading.unlock();
+      if (covers_backward) cover(*wanted, arguments, schema, spans != 0);
       return shortcut ? take(*shortcut, schema, stack) : run(op, keys, stack);
     }
     reading.unlock();
     std::string kept = bytes;  // the calls that Python makes reuse that buffer
-    const std::optional<Shortcut> later = ask_python(*wanted, op, keys, stack);
+    const std::optional<Settled> later = ask_python(*wanted, op, keys, stack);
     if (!later) return;
     decltype(wanted->settled) forgotten;  // freed after the lock, since that takes the GIL
     const std::unique_lock writing(wanted->mutex);
@@ -217,6 +260,20 @@ class Hook final : public c10::OperatorKernel {
     return (inner.empty() ? argument.type() : inner[0])->kind() == c10::NumberType::Kind;
   }
 
+  // Sees to it that the call's backward pass stays guarded. The usual call needs no Python for that.
+  static void cover(const Interest& wanted, at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema,
+                    bool guard_is_removed) {
+    thread_local uint64_t covered_function = UINT64_MAX;  // as the sequence number stood
+    if (at::GradMode::is_enabled()) {
+      if (!guard_is_removed) return recorded().add(arguments);
+    } else if (!is_in_function_forward() || covered_function == at::sequence_number::peek()) {
+      return;
+    }
+    const py::gil_scoped_acquire gil;
+    wanted.cover(to_python(arguments, schema));
+    if (!at::GradMode::is_enabled()) covered_function = at::sequence_number::peek();
+  }
+
   // The calls that torch's kernel makes on behalf of an operation of the table are not the model's.
   void run(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
     const c10::impl::ExcludeDispatchKeyGuard bypass(in_table_ ? DispatchKeySet(kBypass) : DispatchKeySet());
@@ -225,13 +282,14 @@ class Hook final : public c10::OperatorKernel {
 
   static void take(const py::object& shortcut, const c10::FunctionSchema& schema, Stack* stack) {
     const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+    const Unseen unseen;
     const py::gil_scoped_acquire gil;
     push_results(shortcut(to_python(arguments, schema)), schema, stack);
   }
 
   // Leaves the results on the stack. Returns what to do with later calls of this kind, if that is settled.
-  std::optional<Shortcut> ask_python(const Interest& wanted, const c10::OperatorHandle& op,
-                                     DispatchKeySet keys, Stack* stack) {
+  std::optional<Settled> ask_python(const Interest& wanted, const c10::OperatorHandle& op,
+                                    DispatchKeySet keys, Stack* stack) {
     const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
     Stack results;
     std::exception_ptr failure;  // of torch's kernel, to be raised again as it was
@@ -252,28 +310,46 @@ class Hook final : public c10::OperatorKernel {
     py::tuple answer;
     try {
       answer = wanted.on_call(name_, to_python(arguments, op.schema()), original);
-    } catch (const py::error_already_set&) {
-      if (failure) std::rethrow_exception(failure);
+    } catch (const py::error_already_set& error) {
+      if (failure && error.matches(PyExc_RuntimeError)) std::rethrow_exception(failure);
       throw;
     }
-    const py::object result = answer[0], later = answer[1];
+    const py::object result = answer[0];
     if (from_torch && result.is(from_torch)) {
       std::move(results.begin(), results.end(), std::back_inserter(*stack));
     } else {
       push_results(result, op.schema(), stack);
     }
-    if (!py::isinstance<py::bool_>(later)) return shortcut_to(later);
-    return later.cast<bool>() ? std::optional(Shortcut()) : std::nullopt;
+    if (answer[1].is_none()) return std::nullopt;
+    const py::object shortcut = answer[1].attr("shortcut");
+    return Settled{shortcut.is_none() ? Shortcut() : shortcut_to(shortcut),
+                   answer[1].attr("covers_backward").cast<bool>()};
   }
 
   const std::string name_;
   const bool in_table_;
 };
 
+// What the dispatcher owns. The hook itself is never freed, since a call may be inside it when it is removed.
+class HookKernel final : public c10::OperatorKernel {
+ public:
+  HookKernel(const std::string& name, bool in_table) {
+    static auto& all = *new std::map<std::pair<std::string, bool>, Hook>;
+    hook_ = &all.try_emplace({name, in_table}, name, in_table).first->second;
+  }
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    (*hook_)(op, keys, stack);
+  }
+
+ private:
+  Hook* hook_;
+};
+
 // For an operator that is mostly called by another, whose hook has seen the call. It then passes without
 // boxing its lists of integers, which costs microseconds.
 template <class Op, class Result, class... Args>
-torch::CppFunction inner_hook(std::unique_ptr<Hook> hook, Result (*)(Args...)) {
+torch::CppFunction inner_hook(std::unique_ptr<HookKernel> hook, Result (*)(Args...)) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(hook));
   return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
@@ -283,7 +359,7 @@ torch::CppFunction inner_hook(std::unique_ptr<Hook> hook, Result (*)(Args...)) {
 }
 
 torch::CppFunction hook_for(const std::string& name, bool in_table) {
-  auto hook = std::make_unique<Hook>(name, in_table);
+  auto hook = std::make_unique<HookKernel>(name, in_table);
   using Any = at::_ops::_convolution;
   using Cudnn = at::_ops::cudnn_convolution;
   if (name == "aten::_convolution") return inner_hook<Any>(std::move(hook), &Any::call);
@@ -303,22 +379,39 @@ class Hooks {
     entry->second->impl(name.c_str(), hook_for(name, in_table));
   }
 
+  // `frames` is from sys._current_frames(). No Python code runs here, so no thread moves on after the test.
+  bool remove_unless_moved(const py::dict& frames) {
+    if (!frames.equal(py::module_::import("sys").attr("_current_frames")())) return false;
+    libraries_.clear();
+    return true;
+  }
+
  private:
   std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries_;
 };
 
 const Exports hooks_exports([](py::module_& m) {
-  py::class_<Hooks, std::shared_ptr<Hooks>>(m, "Hooks").def(py::init()).def("add", &Hooks::add);
+  py::class_<Hooks, std::shared_ptr<Hooks>>(m, "Hooks")
+      .def(py::init())
+      .def("add", &Hooks::add)
+      .def("remove_unless_moved", &Hooks::remove_unless_moved);
   m.def(
       "watch",
-      [](py::handle on_call, py::handle on_large, bool watched, bool every_kind, int64_t limit,
-         std::vector<std::pair<uint64_t, uint64_t>> nodes) {
-        std::shared_ptr<Interest> next(
-            new Interest{on_call, on_large, watched, every_kind, limit, std::move(nodes)});
+      [](py::handle on_call, py::handle on_large, py::handle cover, bool watched, bool every_kind,
+         int64_t limit, std::map<intptr_t, int64_t> limits, std::vector<std::array<uint64_t, 3>> spans) {
+        std::shared_ptr<Interest> next(new Interest{on_call, on_large, cover, watched, every_kind, limit,
+                                                    std::move(limits), std::move(spans)});
         std::atomic_store(&interest, std::move(next));
       },
-      "Says what the hooks hand to Python from now on, and forgets the settled kinds. The two functions "
+      "Says what the hooks hand to Python from now on, and forgets the settled kinds. The three functions "
       "must live as long as the process.");
+  m.def(
+      "take_recorded", [](py::list into) { recorded().move_to(into); },
+      "Appends (thread, first, last, anchor) for the calls that were to be covered, and forgets them.");
+  m.def("this_thread", &at::RecordFunction::currentThreadId, "As autograd numbers the threads.");
+  m.def(
+      "thread_of_current_node", [] { return torch::autograd::get_current_node()->thread_id(); },
+      "The thread that made the autograd node which this one is running.");
 });
 
 }  // namespace

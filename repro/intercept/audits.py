@@ -21,6 +21,8 @@ DEFAULT_FOLDER = "repro-cases"
 
 
 class Audit(Watcher):
+    _group = "audits"
+
     def __init__(
         self, out: str | Path = DEFAULT_FOLDER, every: int | None = None, save_all: bool = False
     ) -> None:
@@ -33,7 +35,7 @@ class Audit(Watcher):
         self.ledger = Ledger(every)
         self._recorder = layers.Recorder()
         self._saved: set[object] | None = set() if save_all else None
-        super().__init__("audits")
+        super().__init__()
 
     @property
     def checked(self) -> int:

@@ -145,7 +145,7 @@ def _run(*operands: Any) -> Tensor:
     call = Fused(*operands)
     if state.checking:  # then the convolution must be seen by itself
         return fused.in_steps(call, _through_the_dispatcher)
-    key = _flag_values(), *map(kind_of, operands)
+    key = _flag_values(), settings.overrides(), *map(kind_of, operands)
     with bypass():
         if (plan := _plans.get(key)) is None or (plan.provisional and not tuning.must_wait(call.x.device)):
             if len(_plans) >= MAX_PLANS:

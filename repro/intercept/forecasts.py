@@ -16,7 +16,7 @@ from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from repro.intercept import hooks, layers, meta_gpu
+from repro.intercept import failures, hooks, layers, meta_gpu
 from repro.intercept.state import CoverageWarning
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
@@ -108,9 +108,14 @@ class Forecast:
         self.calls += 1
         operation, whole = by_overload.get(overload, by_name[ANY]), Task(signature.name_of(overload), args)
         self._name_nodes()
-        if overload in by_overload and (description := operation.describe(overload, args)):
-            for task in filter(None, description.tasks):
-                self._plan(task)
+        try:
+            if overload in by_overload and (description := operation.describe(overload, args)):
+                for task in filter(None, description.tasks):
+                    self._plan(task)
+        except Exception as error:  # then it does as the guard would
+            if failures.is_at_risk(overload, args, result, self.stack):
+                raise failures.refusal(overload, error) from error
+            failures.warn(overload, error)
         if (
             not operation.rules
             and not operation.vouches_for(overload)

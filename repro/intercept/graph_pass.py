@@ -16,17 +16,18 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro.intercept import fusion
+from repro.intercept import fusion, inductor
 from repro.intercept.nodes import value_of
-from repro.intercept.state import cannot_cover, state
+from repro.intercept.state import cannot_cover
 from repro.records import Flags
 from repro.runtime import signature
 from repro.runtime.contractions import SumOfProducts
 from repro.runtime.operation import Operation, by_overload, operation_for, operations
 from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
+from repro.system import native
 
-_REVISION = 6  # of this pass, for Inductor's cache
+_REVISION = 7  # of this pass, for Inductor's cache
 _CONV_BACKWARD = "aten::convolution_backward"
 _library = torch.library.Library("repro", "FRAGMENT")
 
@@ -51,13 +52,14 @@ def _opaque(overload: str) -> Any:
     return getattr(torch.ops.repro, name).default
 
 
-def _replaceable() -> list[str]:
+def _opaque_operators() -> dict[str, Any]:
+    """Code from a cache names these, so they are defined by the time that its key is known."""
     forms = {
         name: signature.of(name)
         for name, operation in by_overload.items()
         if operation.rules and _exists(name)
     }
-    return [name for name, form in forms.items() if not form.operator._schema.is_mutable]
+    return {name: _opaque(name) for name, form in forms.items() if not form.operator._schema.is_mutable}
 
 
 def _exists(overload: str) -> bool:
@@ -86,26 +88,31 @@ def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> boo
     return any(rule.applies(call, stack, Flags.current(), overrides().limit) for rule, call in rules)
 
 
+def _must_hide(overload: str, args: Any, kwargs: Any) -> bool:
+    """A call that cannot be judged here is left to the hook, which will see it with its real tensors."""
+    try:
+        return _at_risk(by_overload[overload], overload, args, kwargs)
+    except Exception:
+        return True
+
+
 class GuardPass(CustomGraphModulePass):
     def __init__(self, earlier: CustomGraphModulePass | None) -> None:
         self.earlier = earlier
-        # Code from Inductor's cache names these operators, so they exist before any graph needs them.
-        self._opaque = {name: _opaque(name) for name in _replaceable()}
 
     def __call__(self, module: fx.GraphModule) -> None:
         if self.earlier:
             self.earlier(module)
-        if _is_fast():
+        if not (mode := inductor.mode()):
+            return
+        if mode == "fast":
             fusion.fuse(module.graph)
-        tensors = [x for x in map(value_of, module.graph.nodes) if isinstance(x, Tensor)]
-        if any(stack_of(device).has_gpu for device in {x.device for x in tensors}):
-            for operation in operations:
-                operation.mend_graph(module.graph)
+        opaque = _opaque_operators()
         for node in module.graph.nodes:
             values = fx.node.map_arg((node.args, node.kwargs), value_of)
             overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
-            if overload in self._opaque and _at_risk(by_overload[overload], overload, *values):
-                node.target = self._opaque[overload]
+            if overload in opaque and _must_hide(overload, *values):
+                node.target = opaque[overload]
                 if overload == _CONV_BACKWARD and node.args[3] is None:
                     node.update_arg(3, [])
                     values = fx.node.map_arg((node.args, node.kwargs), value_of)
@@ -120,22 +127,19 @@ class GuardPass(CustomGraphModulePass):
                 )
 
     def uuid(self) -> Any:
-        """Part of the key of Inductor's cache. None turns that off."""
-        theirs = self.earlier.uuid() if self.earlier else ""
+        """Part of the keys of Inductor's and AOTAutograd's caches: all that steers this pass."""
+        theirs = self.earlier.uuid() if self.earlier else None
+        if not (mode := inductor.mode()):
+            return theirs  # as with no guard
+        rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled_rules)]
+        machine = stack_of(torch.device("cpu"))  # the keys have the GPU already
         about = (
-            repro.__version__,
-            _REVISION,
-            _is_fast(),
-            overrides().limit,
-            overrides().stack,
-            sorted(self._opaque),
+            (repro.__version__, _REVISION, mode, sorted(_opaque_operators()), rules),
+            (overrides().limit, overrides().stack, machine.cudnn, Flags.current()),
+            mode == "fast" and (native.available(), native.architectures()),
             theirs,
         )
-        return None if theirs is None else repr(about)
-
-
-def _is_fast() -> bool:
-    return any(guard.fast for guard in state.guards)
+        return repr(about)
 
 
 def _is_large(values: Any) -> bool:

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import threading
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 
-from repro.intercept import layers
+from repro.intercept import backward, inductor
 from repro.intercept.inspection import Ledger
-from repro.intercept.state import MAX_BACKWARD_RANGES, GuardedNodes, announce, cannot_cover, state
-from repro.intercept.watcher import Watcher, apply_state
+from repro.intercept.state import Span, announce, cannot_cover
+from repro.intercept.watcher import Watcher
 from repro.records.calls import ITEMSIZE
 from repro.records.summary import LeftToTorch, Reroute, Summary
 from repro.runtime.native import SMALL_BYTES
 from repro.runtime.operation import Task, by_name
 from repro.runtime.plan import Plan, stack_of
 from repro.system import native
-
-_NEAR = 64  # autograd nodes; closer ranges are joined
 
 
 @dataclass
@@ -32,6 +30,8 @@ class Taken:
 
 
 class Guard(Watcher):
+    _group = "guards"
+
     def __init__(self, fast: bool = False, verify: bool = False) -> None:
         for name, value in (("fast", fast), ("verify", verify)):
             if not isinstance(value, bool):
@@ -43,39 +43,27 @@ class Guard(Watcher):
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
         self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Plan] = {}  # the largest call, by function and reason
-        self._backward_at_risk = verify
+        self.spans: WeakValueDictionary[tuple[int, int], Span] = WeakValueDictionary()  # see backward.py
         if fast and torch.cuda.is_available() and (advice := native.gpu_advice()):
             cannot_cover(advice)
-        super().__init__("guards")
+        super().__init__()
 
-    def _switching(self, on: bool) -> None:
-        """The nodes that this thread has made in between keep the guard for their backward pass."""
-        now = torch.autograd._get_sequence_nr()
+    def _before_switch(self, on: bool) -> None:
+        inductor.count_graphs()
+        backward.collect()
         if on:
-            self._thread, self._first_node = threading.get_ident(), now
-        elif self._backward_at_risk and self._thread == threading.get_ident() and now > self._first_node:
-            self._cover(self._first_node, now)
+            self._began = backward.position()
+        else:
+            backward.outlast(self, self._began)
 
-    def _cover(self, start: int, stop: int) -> None:
-        ranges = state.guarded_backward
-        if ranges and ranges[-1].guard is self and 0 <= start - ranges[-1].stop < _NEAR:
-            start, ranges = ranges[-1].start, ranges[:-1]
-        state.guarded_backward = (*ranges, GuardedNodes(start, stop, self))[-MAX_BACKWARD_RANGES:]
-
-    def notice(self, task: Task, plan: Plan) -> bool:
-        """See to it that a call's backward pass is guarded too. True if its later calls must be seen."""
+    def notice(self, task: Task, plan: Plan) -> None:
+        """Note for the summary why a call was left to torch."""
         if self.fast and self.active and plan.backend == "torch" and task.name in by_name:
             self._leave(plan)
-        at_risk = bool(plan.rule) or plan.gradients_at_risk
-        self._backward_at_risk |= at_risk
-        in_my_range = self.active and self._thread == threading.get_ident()
-        uncovered = (at_risk or self.verify or not self.active) and not in_my_range
-        if uncovered and (node := layers.newest_node(task)) is not None:
-            with state.lock:
-                self._cover(node, node + 1)
-                apply_state()
-            return True
-        return plan.gradients_at_risk and torch.is_grad_enabled()
+
+    def covers_backward(self, plan: Plan) -> bool:
+        """Whether the backward pass of such a call must stay guarded after ``remove()``."""
+        return self.verify or not self.active or bool(plan.rule) or plan.gradients_at_risk
 
     def taken(self, plan: Plan) -> Taken:
         return self._taken.setdefault((plan.kind, plan.backend, plan.reason), Taken(plan))

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -16,9 +15,12 @@ from torch import Tensor
 from torch._C import DispatchKeySet
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.intercept.patches import Patch
+from repro.intercept.state import state
 from repro.ops.conv.shapes import suggests_channels_last
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
+from repro.runtime.bypass import mode_flags, set_mode_flags
 from repro.system.loaded import Stack, release
 
 aten = torch.ops.aten
@@ -40,44 +42,58 @@ CUDA_KERNELS = ("aten::_fused_rms_norm",)  # which a torch without CUDA knows on
 
 @contextlib.contextmanager
 def like_gpu(stack: Stack) -> Iterator[None]:
+    """For this thread."""
     _library()
     token = _stack.set(stack)
-    device_type = torch.utils.checkpoint._infer_device_type
-
-    def checkpointed_on(*args: Any) -> str:
-        """A checkpoint runs again under the autocast of its tensors' device."""
-        found = device_type(*args)
-        return "cuda" if found == "meta" else str(found)
-
     try:
-        with (
-            mock.patch.object(torch.autocast, "__init__", _autocast_init(torch.autocast.__init__)),
-            mock.patch.object(torch.utils.checkpoint, "_infer_device_type", checkpointed_on),
-            torch._C._IncludeDispatchKeyGuard(_KEY),
-            torch._C._SetExcludeDispatchKeyGuard(_KEY, False),
-        ):
+        _count_users(+1)
+        with torch._C._IncludeDispatchKeyGuard(_KEY), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
             yield
     finally:
+        _count_users(-1)
         _stack.reset(token)
 
 
-def _autocast_init(original: Callable[..., None]) -> Callable[..., None]:
+def _count_users(change: int) -> None:
+    global _users, _flags_before
+    with state.lock:
+        if not _users:
+            _flags_before = mode_flags()
+        _users += change
+        if not _users:  # dispatch modes that overlap in two threads leave them set
+            set_mode_flags(_flags_before)
+        for patch in _PATCHES:
+            patch.keep(_users > 0)
+
+
+def _checkpointed_on(original: Callable[..., str], *args: Any) -> str:
+    """A checkpoint runs again under the autocast of its tensors' device."""
+    found = original(*args)
+    return "cuda" if found == "meta" and _stack.get(None) is not None else found
+
+
+def _autocast_init(
+    original: Callable[..., None],
+    self: Any,
+    device_type: str,
+    dtype: Any = None,
+    enabled: bool = True,
+    cache_enabled: Any = None,
+) -> None:
     """torch refuses an autocast for "meta", and turns off one for "cuda" where there is no GPU."""
+    if device_type not in ("cuda", "meta") or _stack.get(None) is None:
+        return original(self, device_type, dtype, enabled, cache_enabled)
+    original(self, "cpu", None, False, cache_enabled)
+    self.device, self.fast_dtype, self._enabled = "cuda", dtype or torch.get_autocast_dtype("cuda"), enabled
+    return None
 
-    def init(
-        self: Any, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
-    ) -> None:
-        if device_type not in ("cuda", "meta"):
-            return original(self, device_type, dtype, enabled, cache_enabled)
-        original(self, "cpu", None, False, cache_enabled)
-        self.device, self.fast_dtype, self._enabled = (
-            "cuda",
-            dtype or torch.get_autocast_dtype("cuda"),
-            enabled,
-        )
-        return None
 
-    return init
+_PATCHES = (
+    Patch("torch.amp.autocast_mode", "autocast.__init__", _autocast_init),
+    Patch("torch.utils.checkpoint", "_infer_device_type", _checkpointed_on),
+)
+_users = 0  # forecasts that are on, in any thread
+_flags_before: list[bool] = []
 
 
 @functools.cache

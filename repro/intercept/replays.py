@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from repro.intercept.imports import when_imported
+from repro.intercept import backward
+from repro.intercept.patches import Patch
 from repro.intercept.state import announce, cannot_cover, state
 from repro.records.summary import Unchecked
 from repro.runtime.settings import overrides
@@ -18,35 +18,26 @@ _GENERATED = "the library calls of compiled code are checked, but not the kernel
 _MARK = "_repro_watched"
 
 
-def _before(owner: Any, name: str, action: Callable[..., None]) -> None:
-    function = getattr(owner, name)
-    if getattr(function, _MARK, False):
-        return
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        action(*args[:2])
-        return function(*args, **kwargs)
-
-    setattr(wrapper, _MARK, True)
-    setattr(owner, name, wrapper)
-
-
-def _capturing(graph: Any, *_: Any) -> None:
+def _capture(capture: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
     setattr(graph, _MARK, state.watched)
+    return capture(graph, *args, **kwargs)
 
 
-def _replaying(graph: Any, *_: Any) -> None:
+def _replay(replay: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
     if state.watched and not getattr(graph, _MARK, False):
         cannot_cover("a CUDA graph that was captured earlier is not covered; capture it again")
+    return replay(graph, *args, **kwargs)
 
 
-def _running_a_package(*_: Any) -> None:
+def _run_package(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if state.watched:
         cannot_cover(_AOTI)
+    return run(*args, **kwargs)
 
 
-def _running_compiled_code(_: Any, inputs: Any = ()) -> None:
+def _run_compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+    if state.guards and not torch._C._is_fwd_grad_enabled():
+        backward.cover(())  # no hook may see this forward pass, and its backward pass still be at risk
     for ledger in state.ledgers:
         large = any(isinstance(x, torch.Tensor) and x.numel() >= overrides().limit for x in inputs)
         if (_GENERATED, large) not in ledger.unchecked:
@@ -55,22 +46,18 @@ def _running_compiled_code(_: Any, inputs: Any = ()) -> None:
             )
             announce()
         cannot_cover(_GENERATED)
+    return run(graph, inputs)
 
 
-def _watch_packages(module: Any) -> None:
-    if model := getattr(module, "AOTICompiledModel", None):
-        _before(model, "__call__", _running_a_package)
+_PATCHES = (
+    Patch("torch.cuda.graphs", "CUDAGraph.capture_begin", _capture),
+    Patch("torch.cuda.graphs", "CUDAGraph.replay", _replay),
+    Patch("torch._inductor", "aoti_load_package", _run_package),
+    Patch("torch.export.pt2_archive._package", "AOTICompiledModel.__call__", _run_package),
+    Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", _run_compiled),
+)
 
 
-@functools.cache
-def install() -> None:
-    """The wrappers stay, and do nothing while nobody watches."""
-    _before(torch.cuda.CUDAGraph, "capture_begin", _capturing)
-    _before(torch.cuda.CUDAGraph, "replay", _replaying)
-    when_imported("torch._inductor", lambda module: _before(module, "aoti_load_package", _running_a_package))
-    when_imported("torch.export.pt2_archive._package", _watch_packages)
-    when_imported("torch._inductor.package.package", _watch_packages)
-    when_imported(
-        "torch._inductor.output_code",
-        lambda module: _before(module.CompiledFxGraph, "__call__", _running_compiled_code),
-    )
+def update() -> None:
+    for patch in _PATCHES:
+        patch.keep(state.watched)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from repro.intercept import shortcuts
+from repro.intercept import backward, failures, shortcuts
 from repro.intercept.inspection import Inspection
 from repro.intercept.state import cannot_cover, state
 from repro.records import Args, TensorSpec
@@ -24,7 +24,11 @@ if TYPE_CHECKING:
     from repro.intercept.guards import Guard
 
 
-Later = bool | Shortcut  # True sends them straight to torch, and False back here
+class Settled(NamedTuple):
+    """What the C++ hook does with the later calls of one kind, which need not come here again."""
+
+    shortcut: Shortcut | None = None  # None sends them straight to torch
+    covers_backward: bool = False  # their backward passes stay guarded after remove()
 
 
 def on_large(overload: str, on_gpu: bool) -> None:
@@ -46,30 +50,42 @@ def _report_large(overload: str, values: Any) -> None:
     return None
 
 
-def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, Later]:
-    """The call's result, and what to do with later calls of its kind."""
+def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, Settled | None]:
+    """The call's result, and what to do with later calls of its kind if that is settled."""
     args, guards = Args(zip(signature.of(overload).names, values, strict=True)), state.guards_here()
     operation = by_overload.get(overload, by_name[ANY])
     with torch._C.DisableTorchFunction():
         if not operation.rules:
             _report_large(overload, list(args.values()))
+        failure = None
         try:
             with bypass():
                 description = operation.describe(overload, args)
                 steps = [task and _Step(task, guards) for task in description.tasks] if description else []
-        except (TypeError, ValueError, IndexError, RuntimeError):  # torch can refuse it in its own words
-            description = None
+        except Warning:  # the user's filter has made an error of it
+            raise
+        except Exception as error:
+            failure = error
+        if failure is not None:
+            try:
+                backward.cover(args.values())
+                return failures.run_unplanned(overload, args, original, failure), None
+            finally:
+                del failure  # its traceback holds this frame, and so the call's tensors
         if description is None:
-            return original(), False
+            return original(), None
+        if covers_backward := any(step.covers_backward for step in steps if step):
+            backward.cover(args.values())
         result = _run(steps, description.finish, original)
         if not operation.rules:
             _report_large(overload, result)
         if not all(step.settled for step in steps if step):
-            return result, False
+            return result, None
         plans = [step.plan if step else None for step in steps]
         if all_to_torch(plans):
-            return result, True
-        return result, shortcuts.for_later_calls(operation, overload, description.tasks, plans) or False
+            return result, Settled(None, covers_backward)
+        shortcut = shortcuts.for_later_calls(operation, overload, description.tasks, plans)
+        return result, Settled(shortcut, covers_backward) if shortcut else None
 
 
 def _run(
@@ -86,6 +102,7 @@ def _run(
     try:
         parts = [step and step.conclude(execute(step.task, "auto", step.plan)) for step in steps]
     except Declined as declined:
+        given[0].open = True
         if str(declined):
             _left_to_torch(given[0].plan.call, str(declined))
         result = original()
@@ -108,10 +125,14 @@ class _Step:
         plan = plan_for(task, fast, tune=fast)
         verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
         self.plan = verdict or (plan if guards else _unguarded(plan))
+        self.covers_backward = any(guard.covers_backward(self.plan) for guard in guards)
+        for guard in guards:
+            guard.notice(task, plan)
+        recording = [audit.notice(task, plan) for audit in state.audits]
         watchers: list[Any] = [*guards, *state.audits]
-        recording = [each.notice(task, plan) for each in watchers]
         ledgers = [each.ledger for each in watchers if each.ledger]
-        self._open = any(recording) or any(ledger.every for ledger in ledgers)
+        # Whether later calls of its kind must come here too.
+        self.open = any(recording) or any(ledger.every for ledger in ledgers)
         self._ledgers = ledgers
         due = [ledger for ledger in ledgers if ledger.is_due(task, self.plan)]
         self.inspection = Inspection(task, self.plan, due, guards) if due else None
@@ -129,7 +150,7 @@ class _Step:
     def settled(self) -> bool:
         """Whether its plan is final, and no watcher needs to see later calls of its kind."""
         done = all((self.plan.kind, "torch") in ledger.done for ledger in self._ledgers)
-        return done and not self._open and not self.plan.provisional
+        return done and not self.open and not self.plan.provisional
 
 
 def _unguarded(plan: Plan) -> Plan:

@@ -1,6 +1,6 @@
 """Keeps the host's time for ``fast=True`` short, since it takes calls that the GPU ends in microseconds.
 
-Where nothing is checked, a small call is not planned. One that is taken for speed is planned once, and the
+Where nothing is checked, a small call is not planned. One that a native kernel takes is planned once, and the
 C++ hook keeps a shortcut for the later calls of its kind.
 """
 
@@ -15,7 +15,6 @@ from torch._C import DisableTorchFunction
 
 from repro.intercept.state import state
 from repro.ops.bandwidth import MemoryBound
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import Operation, Shortcut, Task, by_overload
 from repro.runtime.plan import Plan
 
@@ -39,10 +38,14 @@ def reset() -> None:
 
 def is_too_small(overload: str, values: Sequence[Any]) -> bool:
     """Whether the call can go to torch with no plan."""
-    if not _wanted or (operation := only_for_speed.get(overload)) is None:
+    if not _wanted or (operation := only_for_speed.get(overload)) is None or _under_a_removed_guard():
         return False
     with DisableTorchFunction():
         return _is_small(values, operation.least_bytes)
+
+
+def _under_a_removed_guard() -> bool:
+    return state.guards_here() != state.guards
 
 
 def _is_small(values: Sequence[Any], least_bytes: int) -> bool:
@@ -55,18 +58,23 @@ def _is_small(values: Sequence[Any], least_bytes: int) -> bool:
 def for_later_calls(
     operation: Operation, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
 ) -> Shortcut | None:
-    """For a call that has just run by these settled plans. One that a rule forbids takes the long way."""
+    """For a call that has just run by these settled plans."""
     given = [plan for plan in plans if plan]
-    if not _wanted or state.guards_here() != state.guards or any(plan.rule for plan in given):
+    guards = state.guards_here()
+    # A shortcut leaves the tasks of other operations to torch, such as the sum for a bias's gradient.
+    ruled = [plan for plan in given if plan.rule]
+    if state.audits or any(guard.verify for guard in guards):
         return None
-    taken = [guard.taken(plan) for plan in given if plan.backend == "native" for guard in state.guards]
+    if any(plan.backend != "native" or plan.operation is not operation for plan in ruled):
+        return None
+    taken = [guard.taken(plan) for plan in given if plan.backend == "native" for guard in guards]
     compute = operation.shortcut(overload, tasks, plans) if taken else None
     return functools.partial(run, compute, taken) if compute else None
 
 
 def run(compute: Shortcut, taken: Sequence[Taken], values: Sequence[Any]) -> Any:
-    with DisableTorchFunction(), bypass():
-        result = compute(values)
+    """The C++ hook has turned off the hooks, autocast and ``__torch_function__`` for it."""
+    result = compute(values)
     for each in taken:
         each.times += 1
     return result

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+
+from repro.runtime import bypass, native
 
 if TYPE_CHECKING:
     from repro.intercept.audits import Audit
@@ -16,6 +22,8 @@ if TYPE_CHECKING:
     from repro.intercept.inspection import Ledger
 
 MAX_BACKWARD_RANGES = 256
+_CPU = torch.device("cpu")
+_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 class CoverageWarning(UserWarning):
@@ -26,12 +34,25 @@ class WrongResultWarning(UserWarning):
     """A check found a wrong result."""
 
 
-class GuardedNodes(NamedTuple):
-    """Autograd nodes that were made under a guard, by their sequence numbers."""
+@dataclass(eq=False)
+class Span:
+    """Autograd nodes that one thread has made under a guard, by their sequence numbers."""
 
+    thread: int
     start: int
     stop: int
+
+
+class GuardedNodes(NamedTuple):
+    """What a removed guard still covers. The graph holds the span: see backward.py."""
+
+    span: weakref.ref[Span]
     guard: Guard
+
+
+def binding() -> Any:
+    """The native build, which has the hooks in C++. None if there is none."""
+    return None if native.refusal(_CPU) else native.load()
 
 
 @dataclass
@@ -41,6 +62,7 @@ class State:
     guarded_backward: tuple[GuardedNodes, ...] = ()
     warned: set[str] = field(default_factory=set)
     on_news: Callable[[], None] | None = None  # called when a guard or an audit has something new to report
+    apply: Callable[..., None] = field(init=False)  # watcher.py's apply_state, for the modules below it
     lock: threading.RLock = field(default_factory=threading.RLock)  # held while any of this changes
 
     @property
@@ -53,21 +75,48 @@ class State:
 
     @property
     def checking(self) -> bool:
-        """Whether anybody wants to see the results of all operators."""
-        guards = (*self.guards, *(each.guard for each in self.guarded_backward))
-        return bool(self.audits) or any(guard.verify for guard in guards)
+        """Whether a watcher that is on wants to see the results of all operators."""
+        return bool(self.audits) or any(guard.verify for guard in self.guards)
 
     def guards_here(self) -> tuple[Guard, ...]:
-        """Those that are on, and the removed one whose backward pass this thread is running."""
+        """Those that are on, and the removed ones whose backward pass this thread is running."""
         node = torch._C._current_autograd_node() if self.guarded_backward else None
-        number = -1 if node is None else node._sequence_nr()
-        removed = next(
-            (each.guard for each in self.guarded_backward[::-1] if each.start <= number < each.stop), None
-        )
-        return self.guards if removed is None or removed in self.guards else (*self.guards, removed)
+        if node is None:
+            return self.guards
+        # Only C++ can tell which thread has made a node.
+        number, thread = node._sequence_nr(), (cpp := binding()) and cpp.thread_of_current_node()
+        removed = [
+            guard
+            for reference, guard in self.guarded_backward
+            if (span := reference()) and span.start <= number < span.stop and thread in (None, span.thread)
+        ]
+        return tuple(dict.fromkeys([*self.guards, *removed]))
 
 
 state = State()
+bypass.locks.add(state.lock)
+
+
+@bypass.interrupt_safe
+def expire(_: object = None) -> None:
+    """A graph that a removed guard had to cover is gone. That can happen on any thread, at any moment."""
+    # It must not wait, and whoever holds the lock is about to apply the state anyway.
+    if sys.is_finalizing() or state.lock._is_owned() or not state.lock.acquire(blocking=False):  # type: ignore[attr-defined]
+        return
+    try:
+        state.apply(may_unhook=not is_in_torch(sys._getframe(1).f_back))
+    except KeyboardInterrupt:  # nobody else would finish the work
+        state.apply(may_unhook=not is_in_torch(sys._getframe(1).f_back))
+        raise
+    finally:
+        state.lock.release()
+
+
+def is_in_torch(frame: FrameType | None) -> bool:
+    """Whether torch or a hook is on this stack, so that a call may be on its way through the dispatcher."""
+    while frame and not frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame is not None
 
 
 def cannot_cover(message: str) -> None:

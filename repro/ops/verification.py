@@ -16,12 +16,13 @@ from repro.oracle import CannotCheck, Check
 from repro.oracle.checks import check_form
 from repro.records import Args
 from repro.runtime import signature, slices
-from repro.runtime.bypass import bypass
+from repro.runtime.bypass import bypass, interrupt_safe
 from repro.runtime.operation import Task, by_overload, operation_for
 from repro.runtime.operator import Operator, family_of
 from repro.runtime.split import Kernel, split
 
 
+@interrupt_safe
 def verify(op: Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) -> Check:
     """Is ``result`` what ``op(*args, **kwargs)`` should give, and if not, where is it wrong?
 

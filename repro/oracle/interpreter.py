@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
@@ -43,6 +43,14 @@ class Interpreter(TorchDispatchMode):
         self._judged, self._noise, self._rng = judged, noise, np.random.default_rng(seed)
         self._expanding: list[Any] = []
         self.used_judged_kernel = False  # there was no other way
+
+    # torch's own two also set variables of the whole process, which two threads at once leave set.
+    def __enter__(self) -> Interpreter:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, family(func)

@@ -79,6 +79,9 @@ class Operation:
     overloads: Sequence[str] = ()  # the operators that the guard hooks for it, such as "aten::mm.out"
     rules: Sequence[Rule] = ()  # the narrowest first, so that a plan names the most exact cause
     compiled_rules: Sequence[Rule] = ()  # further calls that Inductor's own kernels must not run
+    # Wrappers for functions of torch._decomp.decompositions, where torch.compile takes the operation apart
+    # wrongly. Each gets torch's function, and then the arguments.
+    decompositions: Mapping[str, Callable[..., Any]] = {}
 
     # From torch's call to ours.
 
@@ -104,9 +107,6 @@ class Operation:
     def vouches_for(self, overload: str) -> bool:
         """Whether torch's kernel is known to be right at any size, so the plain guard need not see it."""
         return False
-
-    def mend_graph(self, graph: torch.fx.Graph) -> None:
-        """Correct a GPU's graph, where torch.compile has written this operation with other operators."""
 
     # Planning. These are pure functions of a description.
 

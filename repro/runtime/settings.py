@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import torch
 
 from repro.system.loaded import Stack
 
@@ -25,7 +28,10 @@ class Overrides:
     stack: Stack | None = None  # what selection takes the machine for, whatever the device
 
 
-_current = Overrides()
+_DEFAULT = Overrides()
+# An override lies in torch's own thread-local state, which a backward pass takes along to autograd's threads.
+_KEY = "repro.override"  # csrc/binding/hooks.cpp reads it too
+open_overrides: dict[int, Overrides] = {}  # of all threads, by address
 on_change: list[Callable[[], None]] = []  # told when the overrides or the table of operations change
 
 
@@ -35,13 +41,25 @@ def announce_change() -> None:
 
 
 def overrides() -> Overrides:
-    return _current
+    """Those of this thread, or of the thread whose backward pass it runs."""
+    if not open_overrides or not torch._C._is_key_in_tls(_KEY):
+        return _DEFAULT
+    return open_overrides.get(id(torch._C._get_obj_in_tls(_KEY)), _DEFAULT)
+
+
+def _set(current: Overrides) -> None:
+    # An object that is left there is freed as its thread ends, when Python may be shutting down.
+    if current is _DEFAULT and hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._remove_obj_from_tls(_KEY)
+    else:
+        # torch 2.8 to 2.11 take over a reference here without adding one. Elsewhere a small object leaks.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
+        torch._C._stash_obj_in_tls(_KEY, current)
 
 
 @contextmanager
 def override(**changes: Any) -> Iterator[None]:
-    """Change fields of ``Overrides``, for all threads, since backward passes run on their own."""
-    global _current
+    """Change fields of ``Overrides``, for this thread and the backward passes that it starts."""
     if "tier" in changes:
         changes["tier"] = TIERS.get(changes["tier"], changes["tier"])
         if changes["tier"] not in (BEST_TIER, *TIERS.values()):
@@ -51,12 +69,17 @@ def override(**changes: Any) -> Iterator[None]:
         raise ValueError(
             f"shared_bytes is {shared!r}; expected a number of bytes from 32768 on, or 0 for all"
         )
-    before, _current = _current, dataclasses.replace(_current, **changes)
+    before = overrides()
+    own = dataclasses.replace(before, **changes)
     try:
+        open_overrides[id(own)] = own
+        _set(own)
         announce_change()
         yield
     finally:
-        _current = before
+        if overrides() is own:  # else a later one is still open, or another thread is closing this one
+            _set(before)
+        open_overrides.pop(id(own), None)
         announce_change()
 
 

@@ -19,7 +19,7 @@ import torch
 
 from repro.records import Flags
 from repro.records.files import write_atomically
-from repro.runtime.bypass import bypass
+from repro.runtime.bypass import bypass, interrupt_safe, locks
 from repro.runtime.settings import overrides
 from repro.system import native, timing
 from repro.system.folders import cache_dir
@@ -63,6 +63,7 @@ class _Allowance:
 _allowance = _Allowance()
 _unsaved: dict[Path, Times] = {}  # where the cache cannot be written
 _lock = threading.RLock()  # two threads that tune at once would time each other
+locks.add(_lock)
 
 
 def is_on(device: torch.device, flags: Flags) -> bool:
@@ -113,6 +114,7 @@ def known(key: str, device: torch.device) -> Times | None:
     return times if valid else None
 
 
+@interrupt_safe
 def measure(key: str, device: torch.device, ways: Ways, needed_bytes: int) -> Times | None:
     """Time each way, and store the times. None if memory is short."""
     if needed_bytes > _free_bytes(device):

@@ -27,7 +27,7 @@ INSTALLED = Path(__file__).resolve().parent.parent / "_native"
 BUILD_COMMAND = "repro build --download"
 
 _HOW = f"With a C++ compiler installed, run `{BUILD_COMMAND}`. Other backends than 'native' need none."
-_lock = threading.Lock()
+lock = threading.RLock()  # held while the binding loads
 
 
 class NativeUnavailable(RuntimeError):
@@ -106,7 +106,7 @@ def _refusal(device: str) -> str | None:
     kind, _, index = device.partition(":")
     if kind not in ("cpu", "cuda"):
         return f"the native kernels run on the CPU and on CUDA, not on {device}"
-    with _lock:
+    with lock:
         binding = _binding()
     if isinstance(binding, str):
         return binding

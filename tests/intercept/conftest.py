@@ -5,7 +5,7 @@ from repro import ops
 from repro.intercept import hooks
 from repro.intercept.state import state
 from repro.intercept.watcher import apply_state
-from repro.system.loaded import Stack
+from repro.system.loaded import Stack, stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
 LIMIT = 4096
@@ -28,8 +28,28 @@ def _nothing_left_on():
     apply_state()
 
 
+def pretending():
+    """In this thread, the rules take this machine for a GPU on which 4096 bytes are too many."""
+    return ops.override(limit=LIMIT, stack=GPU)
+
+
 @pytest.fixture
 def small_limit():
-    """The rules take this machine for a GPU on which 4096 bytes are too many."""
-    with ops.override(limit=LIMIT, stack=GPU):
+    with pretending():
         yield
+
+
+@pytest.fixture
+def pretend_gpu():
+    with ops.override(stack=stack(gpu="H100")):
+        yield
+
+
+@pytest.fixture(params=["as built", "python"])
+def any_hooks(request, monkeypatch):
+    """The hooks in C++, and those of an install with no compiler."""
+    remove_idle_hooks()
+    if request.param == "python":
+        monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
+    yield
+    remove_idle_hooks()

@@ -10,24 +10,14 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import repro
-from repro.intercept import CoverageWarning, WrongResultWarning, hooks
-from tests.intercept.conftest import remove_idle_hooks
+from repro.intercept import CoverageWarning, WrongResultWarning
+from tests.intercept.conftest import pretending
 from tests.intercept.faults import faulty
 from tests.intercept.test_guard import integers
 
 
 def rules(guard):
     return {each.rule for each in guard.reroutes}
-
-
-@pytest.fixture(params=["as built", "python"])
-def any_hooks(request, monkeypatch):
-    """The hooks in C++, and those of an install with no compiler."""
-    remove_idle_hooks()
-    if request.param == "python":
-        monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
-    yield
-    remove_idle_hooks()
 
 
 @pytest.mark.parametrize("form", ["baddbmm", "addmm", "addbmm", "addmv"])
@@ -111,9 +101,10 @@ def test_an_audit_lists_a_finding_once(tmp_path):
     assert len(audit.findings) == 1
 
 
-def test_no_thread_slips_past_a_guard_that_is_on(small_limit):
+def test_no_thread_slips_past_a_guard_that_is_on():
     x, w, called, stop = integers(1, 8, 400), integers(8, 8, 3), threading.Semaphore(0), threading.Event()
 
+    @pretending()
     def work():
         while not stop.is_set():
             F.conv1d(x, w)
@@ -194,12 +185,6 @@ def test_the_padded_gradient_of_a_channels_last_average(small_limit, device):
         [got] = torch.autograd.grad(y.square().sum(), leaf)
         assert rules(guard) == expected and got.is_contiguous(memory_format=layout)
     torch.testing.assert_close(got.cpu(), right)
-
-
-@pytest.fixture
-def pretend_gpu():
-    with repro.ops.override(stack=repro.stack(gpu="H100")):
-        yield
 
 
 def test_positions_past_what_float32_holds(pretend_gpu, device):

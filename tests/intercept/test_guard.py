@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import repro
 from repro.intercept import CoverageWarning, WrongResultWarning
+from tests.intercept.conftest import pretending
 from tests.intercept.faults import faulty, wrong_past
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager matmuls are not covered")
@@ -103,11 +104,11 @@ def test_the_backward_pass_is_guarded_after_the_with_has_ended(small_limit, devi
     assert {each.times for each in guard.reroutes if each.call.startswith("conv3d")} == {1 + recompute}
 
 
-def test_autocast_and_other_threads(small_limit, device):
+def test_autocast_and_other_threads(device):
     model, x = network(device), integers(2, 2, 6, 7, 8, device=device)
 
     def work():
-        with torch.autocast(device, torch.bfloat16):
+        with pretending(), torch.autocast(device, torch.bfloat16):
             step(model, x)
 
     with repro.guard() as guard:

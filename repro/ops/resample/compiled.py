@@ -1,45 +1,60 @@
-"""torch.compile writes an interpolation as index arithmetic, with the kernel's float32 positions."""
+"""torch.compile decomposes an interpolation into index arithmetic, with the kernel's float32 positions.
+
+Under the guard these wrap two helpers of that decomposition, and give a long dimension float64 positions.
+In the finished graph it would be too late: there the user's own arithmetic looks the same, or is shared.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from repro.ops.resample.filters import FLOAT32_POSITIONS
-
-aten, prims = torch.ops.aten, torch.ops.prims
-_CONVERT = prims.convert_element_type.default
-_INDEXING = (aten._unsafe_index.Tensor, aten._unsafe_index_put.default, aten.index_put.default)
+from repro.runtime.plan import stack_of
 
 
-def widen_positions(graph: fx.Graph) -> None:
-    """Compute the positions along a long dimension in float64."""
+def _is_long(inputs: Any, outputs: Any, device: torch.device) -> bool:
+    """The sizes may be symbols."""
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # it imports sympy, which is slow
 
-    ranges: dict[fx.Node, set[fx.Node]] = {}  # for a node that is made from ranges alone, those ranges
-    long: set[fx.Node] = set()
-    for node in graph.nodes:
-        tensors = [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), Tensor)]
-        if node.target is prims.iota.default:
-            ranges[node] = {node}
-        elif node.op == "call_function" and tensors and all(each in ranges for each in tensors):
-            ranges[node] = set().union(*(ranges[each] for each in tensors))
-        elif node.target in _INDEXING:
-            for size, index in zip(node.args[0].meta["val"].shape, node.args[1], strict=False):
-                if index in ranges and guard_or_false(
-                    torch.sym_max(2 * size, index.meta["val"].numel()) > 2 * FLOAT32_POSITIONS
-                ):
-                    long |= ranges[index]
-    positions = [node for node, roots in ranges.items() if roots & long]
-    for node in positions:
-        narrow = node.meta.get("val")
-        if not isinstance(narrow, torch.Tensor) or narrow.dtype is not torch.float32:
-            continue
-        if node.target is _CONVERT:
-            node.update_arg(1, torch.float64)
-        node.meta["val"] = narrow.double()
-        for user in [each for each in node.users if each not in ranges]:
-            with graph.inserting_before(user):
-                rounded = graph.call_function(_CONVERT, (node, torch.float32))
-            rounded.meta["val"] = narrow
-            user.replace_input_with(node, rounded)
+    if device.type == "meta" or not stack_of(device).has_gpu:
+        return False
+    return guard_or_false(outputs > 2 * FLOAT32_POSITIONS) or guard_or_false(inputs >= FLOAT32_POSITIONS + 1)
+
+
+def _places(outputs: Any, device: torch.device) -> Tensor:
+    return torch.arange(outputs, device=device).double()
+
+
+def _source_index(theirs: Callable[..., Tensor], scale: Any, places: Tensor, align_corners: bool) -> Tensor:
+    """For linear and cubic modes. ``places`` counts the outputs, and ``scale`` is the inputs for each."""
+    outputs = places.shape[0]
+    if _is_long(scale * outputs, outputs, places.device):
+        places = _places(outputs, places.device)
+    return theirs(scale, places, align_corners)
+
+
+def _nearest_indices(
+    theirs: Callable[..., list[Tensor]],
+    input: Tensor,
+    output_size: Sequence[Any],
+    scales: Sequence[float | None],
+    exact: bool = False,
+) -> list[Tensor]:
+    indices = theirs(input, output_size, scales, exact=exact)
+    sides = zip(input.shape[2:], output_size, scales, strict=True)
+    for dim, (inputs, outputs, scale) in enumerate(sides):
+        if _is_long(inputs, outputs, input.device):
+            step = 1 / scale if scale is not None and scale > 0 else inputs / outputs
+            positions = (_places(outputs, input.device) + 0.5 * exact) * step
+            indices[dim] = positions.long().view(indices[dim].shape)
+    return indices
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "_compute_source_index": _source_index,
+    "_compute_upsample_nearest_indices": _nearest_indices,
+}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from repro.ops.resample.compiled import widen_positions
+from repro.ops.resample.compiled import DECOMPOSITIONS
 from repro.ops.resample.filters import FLOAT32_POSITIONS, Filter
 from repro.ops.resample.native import SCALES, NativeResample
 from repro.ops.spatial.operation import Spatial, input_shape, is_backward, rank_of, with_backward
@@ -65,13 +65,11 @@ class Resample(NativeResample, Spatial):
             url=_ISSUES + "104157",
         ),
     )
+    decompositions = DECOMPOSITIONS
     share = 1.2
 
     def windows(self, task: Task, nudge: int = 0) -> Sequence[Filter]:
         return filters(task, nudge)
-
-    def mend_graph(self, graph: torch.fx.Graph) -> None:
-        widen_positions(graph)
 
     def longest(self, task: Task) -> float:
         return FLOAT32_POSITIONS / 2
