@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import dataclasses
+import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -32,6 +36,7 @@ _DEFAULT = Overrides()
 # An override lies in torch's own thread-local state, which a backward pass takes along to autograd's threads.
 _KEY = "repro.override"  # csrc/binding/hooks.cpp reads it too
 open_overrides: dict[int, Overrides] = {}  # of all threads, by address
+_cannot_let_go: set[int] = set()  # the threads in whose state an object stays until they end
 on_change: list[Callable[[], None]] = []  # told when the overrides or the table of operations change
 
 
@@ -48,13 +53,23 @@ def overrides() -> Overrides:
 
 
 def _set(current: Overrides) -> None:
-    # An object that is left there is freed as its thread ends, when Python may be shutting down.
-    if current is _DEFAULT and hasattr(torch._C, "_remove_obj_from_tls"):
+    if not hasattr(torch._C, "_remove_obj_from_tls"):
+        _cannot_let_go.add(threading.get_native_id())
+    elif current is _DEFAULT:
         torch._C._remove_obj_from_tls(_KEY)
-    else:
-        # torch 2.8 to 2.11 take over a reference here without adding one. Elsewhere a small object leaks.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
-        torch._C._stash_obj_in_tls(_KEY, current)
+        return
+    # torch 2.8 to 2.11 take over a reference here without adding one. Elsewhere a small object leaks.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
+    torch._C._stash_obj_in_tls(_KEY, current)
+
+
+@atexit.register
+def _wait_for_ended_threads() -> None:
+    """An older torch frees a thread's object only after ``join``, and aborts if Python is finalizing then."""
+    ended = _cannot_let_go - {thread.native_id for thread in threading.enumerate()}
+    deadline = time.monotonic() + 1
+    while any(os.path.exists(f"/proc/self/task/{each}") for each in ended) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 @contextmanager

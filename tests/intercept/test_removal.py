@@ -163,6 +163,7 @@ assert not is_hooked() and not changes_to_torch()
 
 with repro.guard(verify=True):
     alive_at_exit = x.softmax(1)
+threading.Thread(target=repro.ops.override(limit=64)(lambda: None)).start()  # it ends as Python does
 """
 
 
