@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.ops.conv import functions as convolutions
@@ -16,6 +15,7 @@ from repro.ops.conv.operation import Convolution
 from repro.ops.matmul import functions as products
 from repro.ops.permute import as_task as copy_task
 from repro.oracle.boxes import Sizes
+from repro.oracle.interpreter import ThreadMode
 from repro.records import TensorSpec
 from repro.runtime import native, signature
 from repro.runtime.operation import Task, by_overload
@@ -33,7 +33,7 @@ def own_task(op: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Task 
     return _OWN[name](name, *args, **kwargs) if name in _OWN else None
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(ThreadMode):
     """Views are real. Every other operator is noted, and gives meta tensors."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from repro.ops.tracing import own_task, traced
 from repro.oracle import CannotCheck, Check
 from repro.oracle.checks import check_form
 from repro.records import Args
-from repro.runtime.bypass import bypass
+from repro.runtime.bypass import bypass, interrupt_safe
 from repro.runtime.checking import ByDefinition
 from repro.runtime.operation import Task, operation_for
 from repro.runtime.operator import Operator, family_of
@@ -21,6 +21,7 @@ from repro.runtime.operator import Operator, family_of
 _MOST_RESULTS = 16  # of one operator
 
 
+@interrupt_safe
 def verify(op: Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) -> Check:
     """Is ``result`` what ``op(*args, **kwargs)`` should give, and if not, where is it wrong?
 

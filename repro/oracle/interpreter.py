@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
@@ -45,7 +45,18 @@ class Rounding:
     float32_range: bool = False  # each step overflows and underflows where float32 does
 
 
-class Interpreter(TorchDispatchMode):
+class ThreadMode(TorchDispatchMode):
+    """torch's own way to enter a mode also sets variables of the process, which two threads can leave set."""
+
+    def __enter__(self) -> Any:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+
+class Interpreter(ThreadMode):
     def __init__(self, judged: Collection[str] = (), rounding: Rounding = Rounding()) -> None:
         super().__init__()
         self.judged, self._rounding = judged, rounding

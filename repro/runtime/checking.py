@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.oracle import boxes
 from repro.oracle.definitions import definition_of
-from repro.oracle.interpreter import Interpreter, family
+from repro.oracle.interpreter import Interpreter, ThreadMode, family
 from repro.oracle.judging import Formula, Subject
 from repro.oracle.lazy import Evaluation
 from repro.oracle.slabwise import MAX_SLAB, Slabwise
@@ -124,7 +123,7 @@ def _are_independent(
     return True
 
 
-class ByDefinition(TorchDispatchMode):
+class ByDefinition(ThreadMode):
     """For a function's reference: runs each operator of the table by its definition, if it has one."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

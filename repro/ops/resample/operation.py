@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._prims_common import suggest_memory_format
 
-from repro.ops.resample.compiled import widen_positions
+from repro.ops.resample.compiled import DECOMPOSITIONS
 from repro.ops.resample.filters import FLOAT32_POSITIONS, Filter
 from repro.ops.resample.native import SCALES, NativeResample
 from repro.ops.spatial.operation import Spatial, input_shape, is_backward, rank_of, with_backward
@@ -97,13 +97,11 @@ class Resample(NativeResample, Spatial):
             url=_ISSUES + "104157",
         ),
     )
+    decompositions = DECOMPOSITIONS
     share = 1.2
 
     def windows(self, task: Task) -> Sequence[Filter]:
         return filters(task)
-
-    def mend_graph(self, graph: torch.fx.Graph) -> None:
-        widen_positions(graph)
 
     def split(self, task: Task) -> Any:
         for name in _doubtful_scales(task):
