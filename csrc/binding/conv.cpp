@@ -112,6 +112,7 @@ void fused_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::op
                 IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, const Tensor& affine,
                 std::string_view activation, double negative_slope, int64_t tier, int64_t shared_bytes,
                 int64_t choice) {
+  materialize(y);
   const Tensor bias = contiguous(any_bias);
   ConvParams params = describe(x, w, y, bias, 0, stride, padding, dilation, 1, false);
   params.prologue = prologue_of(x, affine, activation, negative_slope);
@@ -138,9 +139,12 @@ struct Planner {
         params(describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32)),
         device(x.is_cuda() ? Launch(x, {tier, shared_bytes}).device() : model_device({tier, shared_bytes})) {}
 
-  void check_emulable() const {
+  void prepare_emulation() {
     TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the emulation runs on the CPU only");
     TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "the emulation takes no empty tensor");
+    materialize(written(x, w, y, static_cast<int64_t>(params.pass)));
+    params.x = view_of(x), params.w = view_of(w), params.y = view_of(y);
+    if (bias.defined()) params.bias = address_of(bias);
   }
 
   template <class Run>
@@ -154,13 +158,13 @@ struct Planner {
   }
 
   bool emulate_stem(int64_t rank) {
-    check_emulable();
+    prepare_emulation();
     return run_on_cpu_grid(fit_stem(params, device), rank,
                            [&](const CpuGrid& grid) { run_stem(params, device, grid); });
   }
 
   bool emulate(int64_t choice) {
-    check_emulable();
+    prepare_emulation();
     if (device.tier == Tier::kGeneral) {
       return run_on_cpu_grid(fit_depthwise(params, device.multiprocessors), choice,
                              [&](const CpuGrid& grid) { run_depthwise(params, grid); });
@@ -173,6 +177,7 @@ struct Planner {
 void conv_forward_int32(const Tensor& x, const Tensor& w, const Tensor& y, const Ints& stride,
                         const Ints& padding, const Ints& dilation, int64_t groups) {
   TORCH_CHECK_VALUE(x.is_cpu(), "x is on ", x.device(), "; the 32-bit model runs on the CPU only");
+  materialize(y);
   const ConvParams params = describe(x, w, y, Tensor(), 0, stride, padding, dilation, groups, false);
   check_writable(x, w, y, 0);
   conv_cpu_with_int32_offsets(params);
@@ -223,6 +228,7 @@ const Exports conv_exports([](py::module_& m) {
 void conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
           int64_t pass, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
           bool tf32, int64_t tier, int64_t shared_bytes, int64_t choice) {
+  materialize(written(x, w, y, pass));
   const Tensor bias = contiguous(any_bias);
   const ConvParams params = describe(x, w, y, bias, pass, stride, padding, dilation, groups, tf32);
   if (written(x, w, y, pass).numel() == 0) return;

@@ -24,6 +24,7 @@ CopyParams describe(const Tensor& source, const Tensor& out) {
 }
 
 void copy(const Tensor& source, const Tensor& out) {
+  materialize(out);
   const CopyParams params = describe(source, out);
   if (out.numel() == 0) return;
   at::assert_no_internal_overlap(out);
@@ -42,6 +43,7 @@ std::string copy_kernel(const Tensor& source, const Tensor& out) {
 
 void emulate_copy(const Tensor& source, const Tensor& out) {
   TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
+  materialize(out);
   emulate_copy_cuda(describe(source, out));
 }
 

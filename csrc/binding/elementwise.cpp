@@ -54,6 +54,7 @@ void run(Arithmetic arithmetic, const Tensor& first, const Tensor& second, doubl
 // out.copy_(source), between any float dtypes. Within one dtype, it is the native `copy`.
 void cast(const Tensor& source, const Tensor& out) {
   check_input(source, "source", out);
+  materialize(out);
   if (source.scalar_type() != out.scalar_type()) return run(Arithmetic::kCast, source, source, 1, out);
   copy_strided(source.sizes() == out.sizes() ? source : source.expand(out.sizes()), out);
 }
@@ -69,6 +70,7 @@ void arithmetic(std::string_view name, const Tensor& a, const Tensor& b, const T
                     "' takes none");
   check_input(a, "a", out);
   check_input(b, "b", out);
+  materialize(out);
   // A tensor with no axes gives way to one that has some.
   const at::ScalarType common = !a.dim() == !b.dim() ? c10::promoteTypes(a.scalar_type(), b.scalar_type())
                                                      : (a.dim() ? a : b).scalar_type();

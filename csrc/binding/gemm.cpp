@@ -51,6 +51,7 @@ void emulate_gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tens
   TORCH_CHECK_VALUE(out.is_cpu(), "out is on ", out.device(), "; the emulation runs on the CPU only");
   TORCH_CHECK_VALUE(extent > 0 && extent % 256 == 0, "extent is ", extent,
                     "; expected a positive multiple of 256");
+  materialize(out);
   run_on_cpu(choose_strategy(describe(a, b, bias, out, tf32), model_device({tier}), {extent, packed_bytes}));
 }
 
@@ -66,6 +67,7 @@ const Exports gemm_exports([](py::module_& m) {
 }  // namespace
 
 void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32, int64_t tier) {
+  materialize(out);
   const GemmParams params = describe(a, b, bias, out, tf32);
   if (out.numel() == 0) return;
   at::assert_no_internal_overlap(out);

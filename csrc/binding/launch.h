@@ -5,6 +5,8 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <optional>
+
 #include "common/device.h"
 #include "common/dtype.h"
 
@@ -16,6 +18,21 @@ DType dtype_of(const at::Tensor& tensor, const char* op);
 // Raises unless `tensor` has the dtype and the device of `like`.
 void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& like, const char* like_name);
 
+// A copy-on-write tensor, as `_lazy_clone()` makes, shares its memory until it is written. This gives each of
+// the tensors memory of its own, and so may move it, with all its views. An op calls it on everything that it
+// writes, before it takes any address: an input may be one of those views.
+void materialize(const at::Tensor& tensor);
+
+inline void materialize(const std::optional<at::Tensor>& tensor) {
+  if (tensor) materialize(*tensor);
+}
+
+template <class... Tensors, class = std::enable_if_t<(sizeof...(Tensors) > 1)>>
+void materialize(const Tensors&... tensors) {
+  (materialize(tensors), ...);
+}
+
+// Leaves a copy-on-write tensor shared, so only a new or a materialized one may be written through it.
 // A meta tensor has no address, but its offset still tells a plan how it would be aligned.
 inline void* address_of(const at::Tensor& tensor) {
   return tensor.is_meta() ? reinterpret_cast<void*>(256 + tensor.storage_offset() * tensor.element_size())

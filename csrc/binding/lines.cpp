@@ -25,6 +25,8 @@ void lines(std::string_view kind, const Tensor& x, const Optional& grad, const O
   TORCH_CHECK_VALUE(
       x.dim() == 3 && x.size(1) <= kMaxLineLength && x.element_size() <= 4, "x is ", x.toString(), x.sizes(),
       "; expected [outer, length, inner] in 16 or 32 bits, with a length of at most ", kMaxLineLength);
+  materialize(out);
+  if (!grad || !grad->defined()) materialize(mean, scale);  // which a gradient only reads
   const auto like_x = [&](const Optional& tensor, const char* name, int64_t count) {
     return checked(tensor, name, count, x.scalar_type(), x);
   };

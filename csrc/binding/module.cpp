@@ -95,6 +95,12 @@ void check_alike(const at::Tensor& tensor, const char* name, const at::Tensor& l
               " is on ", like.device());
 }
 
+void materialize(const at::Tensor& tensor) {
+  if (!tensor.defined() || tensor.is_meta()) return;
+  const c10::DeviceGuard guard(tensor.device());  // torch allocates the copy on the current device
+  tensor.mutable_data_ptr();
+}
+
 Device model_device(Limits limits) { return within({Tier::kSm90, 132, 232448}, limits); }
 
 Launch::Launch(const at::Tensor& tensor, Limits limits)

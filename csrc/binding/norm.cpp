@@ -99,6 +99,8 @@ void norm(const Tensor& x, int64_t groups, const Optional& weight, const Optiona
           const Optional& running_mean, const Optional& running_var, bool training, double momentum,
           double eps, const Optional& out, const Tensor& mean, const Tensor& rstd,
           std::string_view activation, double negative_slope, int64_t multiprocessors) {
+  materialize(out, mean, rstd);
+  if (training) materialize(running_mean, running_var);
   NormParams p = describe(given(out) ? NormTask::kForward : NormTask::kStatistics, x, groups, mean, rstd);
   add_running(p, x, running_mean, running_var, training, momentum, eps);
   add_affine(p, x, weight, bias, activation, negative_slope);
@@ -110,6 +112,7 @@ void norm(const Tensor& x, int64_t groups, const Optional& weight, const Optiona
 void norm_apply(const Tensor& x, int64_t groups, const Optional& weight, const Optional& bias,
                 const Tensor& mean, const Tensor& rstd, const Tensor& out, std::string_view activation,
                 double negative_slope, int64_t multiprocessors) {
+  materialize(out);
   NormParams p = describe(NormTask::kApply, x, groups, mean, rstd);
   add_affine(p, x, weight, bias, activation, negative_slope);
   run(p, x, {}, out, multiprocessors);
@@ -120,6 +123,7 @@ void scale_channels(const Tensor& x, const Tensor& affine, const Tensor& out, st
                     double negative_slope, int64_t multiprocessors) {
   TORCH_CHECK_VALUE(affine.dim() == 3 && affine.size(0) == 2, "affine has shape ", affine.sizes(),
                     "; expected [2, batch, channels]");
+  materialize(out);
   NormParams p = describe(NormTask::kApply, x, affine.size(2), affine[1], affine[0]);
   std::swap(p.mean, p.shift);
   add_affine(p, x, {}, {}, activation, negative_slope);
@@ -133,6 +137,7 @@ void norm_backward(const Tensor& grad, const Tensor& x, int64_t groups, const Op
                    const Optional& bias, const Tensor& mean, const Tensor& rstd, bool training,
                    const Optional& grad_x, const Optional& grad_weight, const Optional& grad_bias,
                    std::string_view activation, double negative_slope, int64_t multiprocessors) {
+  materialize(grad_x, grad_weight, grad_bias);
   NormParams p = describe(NormTask::kBackward, x, groups, mean, rstd);
   add_affine(p, x, weight, bias, activation, negative_slope);
   p.training = training;
@@ -157,6 +162,7 @@ void vector_norm(const Tensor& x, int64_t dim, bool mean_square, const Tensor& o
                x.size(dim)};
   p.mean.dtype = vector_dtype(out, "out", x);
   check_apart(out, x);
+  materialize(out);
   if (x.numel() == 0) return void(out.fill_(mean_square ? NAN : 0.f));
   const Layout layout(x);
   int64_t* side = &p.channels;

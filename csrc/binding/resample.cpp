@@ -15,6 +15,7 @@ using at::Tensor;
 // Runs `maps` on the last axes. Any axes before them are planes, but for innermost channels.
 void resample(const Tensor& source, const Tensor& out, at::ArrayRef<AxisMap> maps, int64_t multiprocessors) {
   ResampleParams p{dtype_of(source, "interpolation")};
+  materialize(out);
   if (source.numel() == 0 || out.numel() == 0) return void(out.zero_());
   const int64_t leading = out.dim() - maps.size();
   const bool channels_last = leading >= 2 && Layout::is_channels_last(out);
@@ -69,6 +70,7 @@ void copy_padded(const Tensor& source, const Tensor& out, IntArrayRef pads, int 
     memcpy(&p.fill, &zero, sizeof(zero));
   });
   if (out.numel() == 0) return;
+  materialize(out);
   const Layout layout(out);
   const auto inner = std::find_if(layout.order().begin(), layout.order().end(),
                                   [&](int64_t d) { return source.size(d) > 1; });

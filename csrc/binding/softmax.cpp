@@ -29,6 +29,7 @@ void softmax_step(const Tensor& scores, int64_t columns, const std::optional<Ten
   const int64_t rows = scores.size(0), pitch = scores.size(1);
   TORCH_CHECK_VALUE(columns >= 1 && columns <= std::min<int64_t>(pitch, kMaxSoftmaxColumns), "columns is ",
                     columns, "; expected 1 to ", std::min<int64_t>(pitch, kMaxSoftmaxColumns));
+  materialize(weights, peaks, totals, sums);
   const at::ScalarType half = weights.scalar_type() == at::kHalf ? at::kHalf : at::kBFloat16;
   const auto floats = [&](const Tensor& tensor, const char* name, at::IntArrayRef shape) {
     return static_cast<float*>(checked(tensor, name, shape, at::kFloat, scores));

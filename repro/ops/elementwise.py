@@ -16,13 +16,16 @@ from repro.ops.bandwidth import MB, NOT_FLOATS, MemoryBound, empty, holds_floats
 from repro.ops.generic import AnyOperator
 from repro.records import Args, Call, TensorSpec
 from repro.records.calls import HALF
-from repro.runtime import native, signature
+from repro.runtime import native, overlap, signature
 from repro.runtime.operation import Description, Task, register
 from repro.runtime.plan import Plan
 
 _SHORTEST_ROW = 32  # elements; in shorter rows, the native kernels spend their time on addresses
 _MOST_DIMENSIONS = 12
 _MOST_PARTS = 8  # of a cat, each of which is a launch
+_SHARED_ELEMENTS = (
+    "elements of its result may share memory"  # which torch refuses, or writes in its own order
+)
 _is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
@@ -130,7 +133,7 @@ class Copy(_OnlyForSpeed):
             return NOT_FLOATS
         if broadcast(out, source) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
             return f"the source does not broadcast to the result, in up to {_MOST_DIMENSIONS} dimensions"
-        return None
+        return _SHARED_ELEMENTS if overlap.repeats_addresses(out.shape, out.strides) else None
 
     def slow_kind(self, call: Call) -> str | None:
         out, source = call.input, call.args.src
@@ -173,6 +176,8 @@ class Arithmetic(_OnlyForSpeed):
             return f"its operands are not floating-point tensors of 1 to {_MOST_DIMENSIONS} dimensions"
         if out.dtype != result_of(out.shape, call.input, call.args.other).dtype:
             return "it rounds its result to a narrower dtype"
+        if overlap.repeats_addresses(out.shape, out.strides):
+            return _SHARED_ELEMENTS
         return None if call.args.get("alpha", 1) == 1 else "alpha is not 1"
 
     def slow_kind(self, call: Call) -> str | None:

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _MAX_WORK = 100_000  # candidate solutions; the problem is NP-complete, and real views take a few
+
+
+def _start(tensor: Tensor) -> int:
+    """The address of its storage. ``data_ptr()`` would make a copy-on-write tensor copy itself."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:
@@ -16,7 +23,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     dims = [(n, step * size) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), True),
+        "data": (_start(tensor) + int(tensor.storage_offset()) * size, True),
         "typestr": f"|V{size}",
         "shape": tuple(n for n, _ in dims),
         "strides": tuple(step for _, step in dims),
@@ -24,24 +31,28 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def overlaps(a: Tensor, b: Tensor) -> bool:
+def overlaps(read: Tensor, written: Tensor) -> bool:
     """Exact, so that interleaved slices of one buffer pass. Views too tangled to decide overlap."""
-    first, second = a.untyped_storage(), b.untyped_storage()
-    apart = second.data_ptr() - first.data_ptr()
-    if apart >= first.nbytes() or -apart >= second.nbytes() or a.numel() == 0 or b.numel() == 0:
+    first, second = read.untyped_storage(), written.untyped_storage()
+    # data_ptr() comes first: it moves a copy-on-write storage to where it will be written.
+    apart = second.data_ptr() - _start(read)
+    if apart >= first.nbytes() or -apart >= second.nbytes() or read.numel() == 0 or written.numel() == 0:
         return False
     try:
-        return bool(np.shares_memory(_addresses(a), _addresses(b), max_work=_MAX_WORK))  # type: ignore[arg-type,unused-ignore]
+        return bool(np.shares_memory(_addresses(read), _addresses(written), max_work=_MAX_WORK))  # type: ignore[arg-type,unused-ignore]
     except RuntimeError:  # numpy's TooHardError
         return True
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
     """False only if every dimension steps over all of the shorter-stepping ones."""
-    if tensor.is_contiguous():
-        return False
+    return not tensor.is_contiguous() and repeats_addresses(tensor.shape, tensor.stride())
+
+
+def repeats_addresses(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """``overlaps_itself`` for a layout."""
     reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+    for step, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and step <= reach:
             return True
         reach += step * (size - 1)
