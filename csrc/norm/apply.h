@@ -116,7 +116,7 @@ struct NormApply {
               for (int j = 0; j < kPerChunk<T>; ++j) {
                 const auto& channel = channels[j];
                 result[j] = result[j] * channel.scale +
-                            (slopes ? (xs[j] - channel.mean) * channel.slope + channel.offset : 0);
+                            (slopes ? (xs[j] - channel.mean) * channel.slope + channel.offset : -0.f);
               }
             }
             const Chunk chunk = pack<T>(result);

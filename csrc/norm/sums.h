@@ -17,6 +17,13 @@ enum class Sum {
   kSquares,   // of x * x, as the second
 };
 
+// The value from which differences are taken. An infinity would make NaN of a mean that is infinite.
+template <class T>
+REPRO_HD Accumulator<T> pivot(T first) {
+  const Accumulator<T> value = widen(first);
+  return std::isfinite(value) ? value : 0;
+}
+
 // Adds up `copies` copies of `width` pairs into the first copy. Each team of `lanes` threads has its own.
 REPRO_HD void add_copies(const Block& block, const TileDivisor& lanes, int width, int copies) {
   const int size = width * copies;
@@ -50,7 +57,9 @@ struct Partials {
 template <class T, Sum kSum>
 struct NormSums {
   static constexpr const char* kName = "norm sums";
-  static constexpr int kResident = kSum == Sum::kGradient ? 2 : kSum == Sum::kMoments ? 3 : 4;
+  static constexpr int kResident = kSum == Sum::kGradient                    ? 2
+                                   : kSum == Sum::kMoments && sizeof(T) != 4 ? 3
+                                                                             : 4;
   static constexpr int kCount = kPerChunk<T>;
   using Value = Accumulator<T>;
 
@@ -127,8 +136,8 @@ struct NormSums {
       typename Affine<T>::Channel found{};
       if constexpr (kSum == Sum::kMoments) {
         const int64_t own = lane.first + j, common = shape.first_element(sample, channel);
-        found.mean = widen(x[own >= 0 && own < lane.end ? lane.origin + own : common]);
-        found.shift = widen(x[common]);
+        found.mean = pivot(x[own >= 0 && own < lane.end ? lane.origin + own : common]);
+        found.shift = pivot(x[common]);
       }
       return found;
     });
@@ -275,7 +284,7 @@ struct NormTotals {
       const double old_mean = mean, old_variance = variance, gap = sum.first / count;
       const Division<int64_t> at = per_sample.divide(i);
       mean =
-          widen(static_cast<const T*>(p.x)[shape.first_element(at.quotient, at.remainder * members.value)]) +
+          pivot(static_cast<const T*>(p.x)[shape.first_element(at.quotient, at.remainder * members.value)]) +
           gap;
       variance = greater(sum.second / count - gap * gap, 0.0);
       write<T>(p.running_mean, i, (1 - p.momentum) * old_mean + p.momentum * mean);

@@ -36,6 +36,9 @@ struct AxisMap {
   double scale = 0;    // as the caller gave it; 0 to take it from the sizes
   double ratio = 1;    // input positions for each output position
   double centre = 0;   // of an element: 0.5 or 0
+  // An output that lies on an input weighs the next one with 0, which makes NaN of an infinity there. So does
+  // torch where its float32 position is exact. From this input on, it may round to either side.
+  double first_inexact = INFINITY;
 
   static AxisMap padding(AxisMode mode, int64_t in, int64_t out, int64_t before) {
     return {mode, true, in, out, before};
@@ -53,6 +56,8 @@ struct AxisMap {
                 scale > 0 ? 1 / scale : static_cast<double>(in) / out};
     if (align_corners) map.ratio = out > 1 ? static_cast<double>(in - 1) / (out - 1) : 0;
     map.centre = mode == AxisMode::kNearest || align_corners ? 0 : 0.5;
+    if (static_cast<float>(map.ratio) != map.ratio)
+      map.first_inexact = map.centre > 0 && map.unclamped(llrint(0.5 / map.ratio - 0.5)) == 0 ? 0 : 1;
     return map;
   }
 
@@ -71,6 +76,10 @@ struct AxisMap {
   REPRO_HD Taps taps(int64_t result) const {
     Taps taps{mode == AxisMode::kReflect ? Span{clamp(before + result), clamp(before + result + 1)}
                                          : window(result, result)};
+    if (!backward && reads_one(result)) taps.run.end = taps.run.begin + 1;
+    while (backward && taps.run.begin < taps.run.end && reads_one(taps.run.begin) &&
+           input_of(taps.run.begin) < result)
+      ++taps.run.begin;
     taps.count = taps.run.end - taps.run.begin;
     if (mode != AxisMode::kReflect) return taps;
     const int64_t left = before - result, right = before + 2 * (in - 1) - result;
@@ -83,6 +92,9 @@ struct AxisMap {
     if (!linear()) return 1;
     return 1 - fabs(position(backward ? source : result) - static_cast<double>(backward ? result : source));
   }
+
+  // What a sum starts from. -0 keeps the sign of a zero; torch adds a gradient's terms to +0.
+  REPRO_HD float start() const { return backward ? 0.f : -0.f; }
 
   // No result has more taps.
   int64_t most_taps() const {
@@ -100,9 +112,22 @@ struct AxisMap {
   REPRO_HD int linear() const { return mode == AxisMode::kLinear; }
   REPRO_HD int64_t clamp(int64_t output) const { return lesser(greater<int64_t>(output, 0), out); }
 
-  // The fused multiply-add is spelled out, so that the planner and the GPU round alike.
+  // The fused multiply-add is spelled out, so that the planner and the GPU round alike. A position that only
+  // the rounding of `ratio` keeps from being whole is made whole.
+  REPRO_HD double unclamped(int64_t output) const {
+    const double found = fma(ratio, output + centre, -centre), whole = rint(found);
+    return fabs(found - whole) <= (whole + 1) * 0x1p-50 ? whole : found;
+  }
+
   REPRO_HD double position(int64_t output) const {
-    return lesser(greater(fma(ratio, output + centre, -centre), 0.0), static_cast<double>(in - 1));
+    return lesser(greater(unclamped(output), 0.0), static_cast<double>(in - 1));
+  }
+
+  // Whether an output's second tap is left out, since its weight is 0 and torch's need not be.
+  REPRO_HD bool reads_one(int64_t output) const {
+    if (!linear()) return false;
+    const double at = position(output);
+    return at >= first_inexact && at == rint(at);
   }
 
   // The first input that an output reads. It never falls as the output rises.

@@ -36,7 +36,7 @@ struct DirectResample {
       const Division<int64_t> y = sizes[1].divide(x.quotient), z = sizes[0].divide(y.quotient);
       const Taps deep = maps[0].taps(z.remainder), high = maps[1].taps(y.remainder),
                  wide = maps[2].taps(x.remainder);
-      double sum = -0.0;
+      double sum = maps[2].start();
       REPRO_NO_UNROLL
       for (int64_t i = 0; i < deep.count; ++i) {
         REPRO_NO_UNROLL

@@ -80,7 +80,7 @@ bool launch_tiled(const ResampleParams& p, const AnyGrid& grid) {
   tile.src = static_cast<const T*>(p.src), tile.dst = static_cast<T*>(p.dst);
   tile.src_end = tile.src + src_rows * src_length;
   tile.src_length = src_length, tile.dst_length = length, tile.all_rows = rows;
-  tile.rows = tile_rows, tile.row_taps = row_taps;
+  tile.rows = tile_rows, tile.row_taps = row_taps, tile.start = p.width.start();
   tile.paired = sizeof(T) > 2 || (length % 2 == 0 && cut.size * p.channels % 2 == 0);
   tile.segments = segments, tile.depth = p.depth.results(), tile.height = p.height.results(),
   tile.channels = p.channels;

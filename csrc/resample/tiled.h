@@ -77,6 +77,7 @@ struct Tile {
   T* dst;
   int src_length, dst_length, all_rows;
   int rows, row_taps;  // of a block; the most that one row has
+  Value start;         // of a sum
   bool paired;         // two 16-bit results are one aligned word
   IndexDivisor segments, depth, height, channels;
   IndexDivisor chunks;   // of a blended row
@@ -185,7 +186,7 @@ struct TiledResample : Tile<T> {
         sources[i] = t.src + (place.origin + columns[i]);
         keep_in_place(sources[i]);
         REPRO_UNROLL
-        for (int j = 0; j < kCount; ++j) sums[i][j] = -Value{0};  // the one start that keeps a -0
+        for (int j = 0; j < kCount; ++j) sums[i][j] = t.start;
       }
       REPRO_NO_UNROLL
       for (int k = 0; k < most; k += kTaps) {

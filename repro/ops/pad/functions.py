@@ -48,7 +48,7 @@ def pad(
     if value and mode != "constant":
         raise ValueError(f"value is {value}; expected none with mode {mode!r}")
     (input,) = bandwidth.autocast_to_float32(_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)], input)
-    args = input, pads, mode, float(value or 0)
+    args = input, pads, mode, 0.0 if value is None else float(value)
     if is_plain(input):
         if backend == "auto" and all_to_torch(plan_for(_task(*args)).with_gradients()):
             return bandwidth.call_torch(F.pad, input, pads, mode, value)

@@ -90,5 +90,6 @@ class NativePad(MemoryBound):
             out = torch.empty_like(x.as_strided(shape, x.stride()))
         else:
             out = empty(x, shape, last)
-        native.operator("pad", x.device)(x, pads, mode, float(task.args.value or 0), out)
+        value = float(task.args.value) if mode == "constant" else 0.0
+        native.operator("pad", x.device)(x, pads, mode, value, out)
         return out
