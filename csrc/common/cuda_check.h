@@ -32,8 +32,8 @@ void allow_shared_bytes(Kernel kernel, const char* name, int bytes) {
 }
 
 struct LaunchShape {
-  dim3 blocks;
-  int threads, shared_bytes;
+  dim3 blocks, threads;
+  int shared_bytes;
   // For sm_90: the kernel may start while the one before it on the stream is ending. It must call
   // ptx::wait_for_previous_kernel() before it touches what that one may.
   bool overlapped;
@@ -47,8 +47,7 @@ void launch_kernel(void (*kernel)(Arguments...), const char* name, const LaunchS
                                        {cudaLaunchAttributeClusterDimension}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  cudaLaunchConfig_t config{shape.blocks, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
-                            stream};
+  cudaLaunchConfig_t config{shape.blocks, shape.threads, static_cast<size_t>(shape.shared_bytes), stream};
   config.attrs = attributes + !shape.overlapped;
   config.numAttrs = shape.overlapped + (shape.cluster > 0);
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...), name);

@@ -34,6 +34,17 @@ struct Block {
     __syncthreads();
 #endif
   }
+
+  // The same, and tells every thread whether the body returned true for any of them.
+  template <class Body>
+  REPRO_HD bool any_thread(const Body& body) const {
+    bool any = false;
+    threads([&](int thread) { any |= body(thread); });
+#ifdef __CUDA_ARCH__
+    any = __syncthreads_or(any);
+#endif
+    return any;
+  }
 };
 
 struct Grid {

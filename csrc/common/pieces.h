@@ -8,18 +8,12 @@
 
 #include "common/element.h"
 
-#ifdef __CUDA_ARCH__
-#include "common/ptx_sm80.cuh"
-#endif
-
 namespace repro {
 
+// To nearest. cvt.rna takes the same three instructions, but makes the largest floats infinite.
 REPRO_HD uint32_t round_to_tf32(uint32_t bits) {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  return ptx::round_tf32(bits);
-#else
-  return (bits & 0x7fffffff) > 0x7f800000 ? 0x7fffe000 : (bits + 0x1000) & 0xffffe000;
-#endif
+  if (fabsf(bit_cast<float>(bits)) < 0x1.ffep127f) bits += 0x1000;
+  return bits & 0xffffe000;
 }
 
 // Each word gets one piece of `low` and one of `high`, the largest first.

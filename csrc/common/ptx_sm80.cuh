@@ -22,6 +22,24 @@ REPRO_DEVICE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// A named barrier, from 1 to 15, for `threads` in all: some wait at it, and the others only arrive.
+REPRO_DEVICE void barrier_wait(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+REPRO_DEVICE void barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
+// Waits at a named barrier, and tells whether any of its threads passed true.
+REPRO_DEVICE bool barrier_any(int name, int threads, bool value) {
+  unsigned any;
+  asm volatile("{.reg .pred p, q; setp.ne.b32 p, %3, 0; bar.red.or.pred q, %1, %2, p; selp.b32 %0, 1, 0, q;}"
+               : "=r"(any)
+               : "r"(name), "r"(threads), "r"(static_cast<unsigned>(value))
+               : "memory");
+  return any;
+}
+
 // For an overlapped launch (cuda_check.h), and nothing before sm_90. The wait ends when the previous kernel's
 // writes are visible.
 REPRO_DEVICE void wait_for_previous_kernel() {

@@ -34,14 +34,6 @@ REPRO_DEVICE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A named barrier, from 1 to 15, for `threads` in all: some wait at it, and the others only arrive.
-REPRO_DEVICE void barrier_wait(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-REPRO_DEVICE void barrier_arrive(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
-
 // ---- Clusters
 
 REPRO_DEVICE uint32_t cluster_rank() {

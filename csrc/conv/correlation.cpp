@@ -97,4 +97,14 @@ Correlation correlation(const ConvParams& params, int64_t index) {
   return c;
 }
 
+Correlation all_phases(const ConvParams& params) {
+  Correlation c = between(params, params.y, params.x, 0);
+  for (int d = 0; d < 3; ++d) {
+    c.result.axis.origin[d] = params.padding[d];
+    c.result.axis.step[d] = 1;
+    c.weight.axis.step[d] = -params.dilation[d];
+  }
+  return c;
+}
+
 }  // namespace repro

@@ -58,9 +58,13 @@ struct Operand {
   int64_t channel_stride;
   Axis axis;
 
+  REPRO_HD int64_t offset(int64_t group, int64_t index) const {
+    return group * group_stride + index * channel_stride;
+  }
+
   template <class T>
   REPRO_HD T* channel(int64_t group, int64_t index) const {
-    return static_cast<T*>(data) + group * group_stride + index * channel_stride;
+    return static_cast<T*>(data) + offset(group, index);
   }
 };
 
@@ -93,5 +97,9 @@ int64_t correlation_count(const ConvParams& params);
 
 // They write disjoint parts of the output, and together all of it.
 Correlation correlation(const ConvParams& params, int64_t index);
+
+// All phases of an input gradient as one. Its coordinates are those in y times the stride, and a term exists
+// only where the stride divides them.
+Correlation all_phases(const ConvParams& params);
 
 }  // namespace repro

@@ -128,13 +128,13 @@ void gather(const Correlation& c, int64_t group, const Strip& strip, const Point
   }
 }
 
-// Adds one term where it lies inside the source. Elsewhere, zero times an infinite weight would make a NaN.
-template <class A>
-void add_inside(const Correlation& c, const Strip& strip, const Point& term, const A* line, A weight,
-                A* sums) {
+// Calls visit(place in the strip) where a term lies inside the source. Elsewhere, zero times an infinite
+// factor would make a NaN.
+template <class Visit>
+void for_each_inside(const Correlation& c, const Strip& strip, const Point& term, const Visit& visit) {
   for (auto [position, first, length] : strip.runs) {
     for (int64_t i = first; i < first + length; ++i, position.coordinate[2] += c.result.axis.step[2]) {
-      if (c.source.holds(position, term)) sums[i] += weight * line[i];
+      if (c.source.holds(position, term)) visit(i);
     }
   }
 }
@@ -188,7 +188,9 @@ void write_result(const Correlation& c) {
             continue;
           }
           for (int64_t t = 0; t < count; ++t) {
-            add_inside(c, strip, terms[first + t], &panel[t * kPositions], weights[t], &sums[k * kPositions]);
+            for_each_inside(c, strip, terms[first + t], [&](int64_t i) {
+              sums[k * kPositions + i] += weights[t] * panel[t * kPositions + i];
+            });
           }
         }
       }
@@ -232,8 +234,15 @@ void write_weight(const Correlation& c) {
             widen_run(result + run.start.offset, c.result.axis.stride[3], run.length, &gradient[run.first]);
           }
           double* sums = &parts[split * outputs + (channels.group * c.channels + k) * depth + first];
-          for (int64_t t = 0; t < count; ++t)
-            sums[t] += dot(gradient.data(), &panel[t * kPositions], strip.length);
+          for (int64_t t = 0; t < count; ++t) {
+            const A* line = &panel[t * kPositions];
+            if (const A sum = dot(gradient.data(), line, strip.length); !std::isnan(sum)) {
+              sums[t] += sum;
+            } else if (!std::isnan(sums[t])) {
+              for_each_inside(c, strip, terms[first + t],
+                              [&](int64_t i) { sums[t] += gradient[i] * line[i]; });
+            }
+          }
         }
       }
     }

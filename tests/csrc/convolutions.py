@@ -58,6 +58,24 @@ class Tuned(Conv):
             )
 
 
+@dataclass
+class Stem(Conv):
+    tier: int = 1
+    choice: int = 0  # among the stem kernel's plans
+    tf32: bool = True
+
+    def run(self, tensors, which, bias=None):
+        """False if the kernel refuses the call."""
+        arguments = self.arguments(tensors, which, bias)
+        planner = native.load().ConvPlanner(*arguments)
+        if tensors[0].is_cpu:
+            return planner.emulate_stem(self.choice)
+        choices = [choice for choice in planner.choices(64) if planner.plan(choice)[0] == "stem"]
+        if choices:
+            torch.ops.repro_native.conv(*arguments, choices[self.choice % len(choices)])
+        return bool(choices)
+
+
 def placed(layout, dtype, device, rng=None):
     def place(values):
         if layout == "scattered":

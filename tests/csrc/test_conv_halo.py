@@ -26,13 +26,6 @@ from tests.csrc.convolutions import (
 pytestmark = pytest.mark.native
 
 
-@pytest.fixture(params=[1, 2], ids=["sm80", "sm90"])
-def tier(request, device):
-    if device == "cuda" and native.load().best_tier(0) < request.param:
-        pytest.skip("this GPU lacks the tier")
-    return request.param
-
-
 def random_conv(rng, tier):
     groups = rng.choice([1, 1, 1, 2])
     taps = [rng.choice([1, 2, 3, 3, 3]) for _ in range(3)]

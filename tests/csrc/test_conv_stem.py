@@ -2,13 +2,12 @@
 
 import math
 import random
-from dataclasses import dataclass
 
 import pytest
 import torch
 
 from repro.system import native
-from tests.csrc.convolutions import FORWARD, GRAD_INPUT, Conv, integers, placed
+from tests.csrc.convolutions import FORWARD, GRAD_INPUT, Stem, integers, placed
 
 pytestmark = pytest.mark.native
 
@@ -17,24 +16,6 @@ pytestmark = pytest.mark.native
 def tensor_cores(device):
     if device == "cuda" and native.load().best_tier(0) < 1:
         pytest.skip("this GPU has no tensor cores")
-
-
-@dataclass
-class Stem(Conv):
-    tier: int = 1
-    choice: int = 0  # among the stem kernel's plans
-    tf32: bool = True
-
-    def run(self, tensors, which, bias=None):
-        """False if the kernel refuses the call."""
-        arguments = self.arguments(tensors, which, bias)
-        planner = native.load().ConvPlanner(*arguments)
-        if tensors[0].is_cpu:
-            return planner.emulate_stem(self.choice)
-        choices = [choice for choice in planner.choices(64) if planner.plan(choice)[0] == "stem"]
-        if choices:
-            torch.ops.repro_native.conv(*arguments, choices[self.choice % len(choices)])
-        return bool(choices)
 
 
 def inside_nan(shape, offset, dtype, device):

@@ -2,6 +2,8 @@
 // Bound: instructions, about three for each multiply-add; with few taps, memory.
 #pragma once
 
+#include <cmath>
+
 #include "conv/depthwise/walk.h"
 #include "conv/params.h"
 
@@ -149,7 +151,8 @@ REPRO_HD constexpr int other_taps(int run_taps) { return lesser(28 / run_taps, 9
 template <class T, int kTaps, int kStride>
 struct WeightGradient {
   static constexpr const char* kName = "a depthwise convolution's weight gradient";
-  static constexpr int kResident = 3, kLoads = Shape{kTaps, kStride}.loads(), kOthers = other_taps(kTaps);
+  static constexpr int kResident = kTaps == 1 ? 4 : 3, kLoads = Shape{kTaps, kStride}.loads(),
+                       kOthers = other_taps(kTaps);
   static constexpr int kPitch = kBlockThreads + 1, kSharedBytes = kOthers * kTaps * kPitch * sizeof(float);
 
   Walk walk;
@@ -171,26 +174,34 @@ struct WeightGradient {
       uint32_t team = thread;
       const int channel = first_channel + walk.lanes.peel(team);
       if (static_cast<int>(team) >= teams || channel >= walk.result_channels) return;
-      float sums[kOthers][kTaps] = {};
-      REPRO_NO_UNROLL
-      for (uint32_t index = part * part_places + team; index < lesser((part + 1) * part_places, places);
-           index += teams) {
-        const Place at = walk.place(index);
-        const Axis& axis = walk.axes[2];
-        const int first = at.result[2] * axis.multiplier + axis.origin + first_tap * axis.source_step;
-        const char* source = tensors.source + walk.source_offset(at.rest, channel) +
-                             source_channel * walk.source_strides[1] + first * axis.source_stride;
-        const char* result = tensors.result + walk.result_offset(at, at.rest, channel);
-        const uint32_t inside = walk.inside<kLoads>(first);
-        const int results = walk.results_from(at.result[2]);
-        if (inside == (1 << kLoads) - 1 && results == kRun) {
-          add_run(sums, at, source, result, first_other, others, ~0u, kRun);
-        } else {
-          add_run(sums, at, source, result, first_other, others, inside, results);
+      // Returns the total of the sums.
+      const auto add_places = [&](auto careful) {
+        float sums[kOthers][kTaps] = {}, total = 0;
+        REPRO_NO_UNROLL
+        for (uint32_t index = part * part_places + team; index < lesser((part + 1) * part_places, places);
+             index += teams) {
+          const Place at = walk.place(index);
+          const Axis& axis = walk.axes[2];
+          const int first = at.result[2] * axis.multiplier + axis.origin + first_tap * axis.source_step;
+          const char* source = tensors.source + walk.source_offset(at.rest, channel) +
+                               source_channel * walk.source_strides[1] + first * axis.source_stride;
+          const char* result = tensors.result + walk.result_offset(at, at.rest, channel);
+          const uint32_t inside = walk.inside<kLoads>(first);
+          const int results = walk.results_from(at.result[2]);
+          if (!careful && inside == (1 << kLoads) - 1 && results == kRun) {
+            add_run<false>(sums, at, source, result, first_other, others, ~0u, kRun);
+          } else {
+            add_run<careful>(sums, at, source, result, first_other, others, inside, results);
+          }
         }
-      }
-      REPRO_UNROLL
-      for (int i = 0; i < kOthers * kTaps; ++i) shared[i * kPitch + thread] = sums[i / kTaps][i % kTaps];
+        REPRO_UNROLL
+        for (int i = 0; i < kOthers * kTaps; ++i)
+          total += shared[i * kPitch + thread] = sums[i / kTaps][i % kTaps];
+        return total;
+      };
+      // A zero from outside makes NaN of an infinite gradient. Skipping those is slower, so it is a second
+      // try.
+      if (std::isnan(add_places(std::false_type{}))) add_places(std::true_type{});
     });
 
     block.threads([&](int thread) {
@@ -213,6 +224,7 @@ struct WeightGradient {
   }
 
  private:
+  template <bool kSkipsOutside>
   REPRO_HD void add_run(float (&sums)[kOthers][kTaps], const Place& at, const char* source,
                         const char* result, uint32_t other, int others, uint32_t inside, int results) const {
     const Axis &a = walk.axes[0], &b = walk.axes[1];
@@ -229,8 +241,10 @@ struct WeightGradient {
         REPRO_UNROLL
         for (int j = 0; j < kRun; ++j) {
           REPRO_UNROLL
-          for (int t = 0; t < kTaps; ++t)
-            sums[i][t] = j < results ? sums[i][t] + values[j * kStride + t] * grads[j] : sums[i][t];
+          for (int t = 0; t < kTaps; ++t) {
+            const bool exists = j < results && (!kSkipsOutside || inside >> (j * kStride + t) & 1);
+            sums[i][t] = exists ? sums[i][t] + values[j * kStride + t] * grads[j] : sums[i][t];
+          }
         }
       }
       if (++inner == a.taps) inner = 0, row += b.source_step;

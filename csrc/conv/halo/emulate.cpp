@@ -12,6 +12,8 @@ namespace {
 // NaN in both dtypes, so that a slot which was never staged spoils whatever reads it.
 constexpr Slot kPoison{{0x7fff7fff, 0x7fff7fff, 0x7fff7fff, 0x7fff7fff}};
 
+const CpuGrid kGrid{{1}};  // so small that a block takes several tiles
+
 // One stage, with room after it in which a stray write shows.
 class Stage {
  public:
@@ -28,7 +30,7 @@ class Stage {
     }
   }
 
-  // What TMA does, without the swizzle that wgmma undoes.
+  // What TMA does, without the swizzle that wgmma undoes. It rounds to TF32 by itself.
   void copy_box(const Stencil& p, int first, const int (&corner)[kBoxRank]) {
     const Boxes& b = p.boxes;
     const int groups = p.source.window.groups;
@@ -143,49 +145,80 @@ void run_stencil(const Stencil& p) {
 template <Tier kTier, class T, Format kFormat, size_t... kIndex>
 void run_piece(const StencilPiece& piece, std::index_sequence<kIndex...>) {
   if (piece.repacked_bytes()) copy_cpu(piece.repacking);
-  for (int i = 0; i < std::max(piece.packing.slots, piece.packing.biases); ++i)
-    piece.packing.pack<T, kFormat>(i);
+  // Earlier pieces have used the same memory.
+  std::fill_n(piece.packing.packed, pieces_of(kFormat) * int64_t{piece.packing.slots}, kPoison);
+  for (int i = 0; i < piece.packing.blocks(); ++i) piece.packing.run<T, kFormat>(Block{i, nullptr});
   constexpr auto& kShapes = StencilShapes<kTier, kFormat>::kAll;
   void (*const kernels[])(const Stencil&) = {
       run_stencil<T, kFormat, kShapes[kIndex].channels, kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
   kernels[piece.kernel](piece.stencil);
 }
 
+// The sums of one work. With `again` they are of stand-ins, and it returns whether a tensor needed one.
 template <class T, Format kFormat>
-void run_gradient(const Gradient& p) {
-  Stage stage(p.stage_slots(), kPoison);
-  for (int index = 0; index < p.works && p.tiles; ++index) {
-    const GradientWork work = p.work(index);
-    float* sums = p.part(index, 0);
-    if (p.prestaged.current.first == 0) std::fill_n(sums, p.part_size(), 0.f);
-    for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value) {
-      if (p.prestaged.pillars) {
-        p.for_each_prestaged(work, tile, [&](const Slot* from, int first, int slots) {
-          std::copy_n(from, slots, stage.at(first));
+bool multiply_work(const Gradient& p, const GradientWork& work, bool again, Stage& stage,
+                   std::vector<float>& sums) {
+  bool found = false;
+  sums.assign(p.part_size(), 0);
+  for (int tile = work.first_tile; tile < work.end_tile; tile += p.lanes.value) {
+    if (p.prestaged.pillars) {
+      p.for_each_prestaged(work, tile, [&](const Slot* from, int first, int slots) {
+        std::copy_n(from, slots, stage.at(first));
+      });
+    } else {
+      p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int first) {
+        stage.fill(first, [&](int thread, Slot* slots) {
+          halo::stage<kFormat, 48>(window, at, thread, slots, [] {});
         });
-      } else {
-        p.for_each_window(work, tile, [&](const Window& window, const Placement& at, int first) {
-          stage.fill(first, [&](int thread, Slot* slots) {
-            halo::stage<kFormat, 48>(window, at, thread, slots, [] {});
-          });
-        });
-      }
-      for (int warpgroup = 0; warpgroup < kGradientConsumers; ++warpgroup) {
-        const int tap = p.tap_slot(work, warpgroup);
-        for_each_product<pieces_of(kFormat)>([&](int a, int b) {
-          for (int row = 0; row < p.row_steps && tap >= 0; ++row) {
-            for (int column = 0; column < 16 * p.column_steps; column += 16) {
-              stage.multiply<T, kFormat>(
-                  sums + warpgroup * 64 * p.width, p.width, true,
-                  (p.apart[0] << 16) + a * p.y.window.piece_step + row * p.row_advance[0] + column,
-                  p.y.window.group_step,
-                  (p.apart[1] << 16) + b * p.x.window.piece_step + tap + row * p.row_advance[1] + column,
-                  p.x.window.group_step);
-            }
-          }
-        });
-      }
+      });
     }
+    for (int i = 0; again && i < p.stage_slots(); ++i)
+      found |= memcmp(stage.at(i), &kPoison, sizeof(Slot)) && stand_in<T>(*stage.at(i));
+    for (int warpgroup = 0; warpgroup < kGradientConsumers; ++warpgroup) {
+      const int tap = p.tap_slot(work, warpgroup);
+      for_each_product<pieces_of(kFormat)>([&](int a, int b) {
+        for (int row = 0; row < p.row_steps && tap >= 0; ++row) {
+          for (int column = 0; column < 16 * p.column_steps; column += 16) {
+            stage.multiply<T, kFormat>(
+                &sums[warpgroup * 64 * p.width], p.width, true,
+                (p.apart[0] << 16) + a * p.y.window.piece_step + row * p.row_advance[0] + column,
+                p.y.window.group_step,
+                (p.apart[1] << 16) + b * p.x.window.piece_step + tap + row * p.row_advance[1] + column,
+                p.x.window.group_step);
+          }
+        }
+      });
+    }
+  }
+  return found;
+}
+
+bool is_spoiled(const Gradient& p, const std::vector<float>& sums) {
+  for (int i = 0; i < p.part_size(); ++i) {
+    if (i / p.width % 64 < p.staged_rows && i % p.width < p.staged_columns && !std::isfinite(sums[i]))
+      return true;
+  }
+  return false;
+}
+
+template <class T, Format kFormat>
+void run_gradient(const Gradient& p, int blocks) {
+  Stage stage(p.stage_slots(), kPoison);
+  std::vector<float> sums;
+  for (int block = 0; block < blocks && p.tiles; ++block) {
+    bool spoiled = false;
+    for (int index = block; index < p.works; index += blocks) {
+      multiply_work<T, kFormat>(p, p.work(index), false, stage, sums);
+      if (p.marks.data && is_spoiled(p, sums)) {
+        spoiled = true;
+        // On a GPU this would only be slow. Sums of float16 products cannot overflow.
+        if (!multiply_work<T, kFormat>(p, p.work(index), true, stage, sums) && std::is_same_v<T, Half>)
+          throw std::logic_error("a slot that was never staged spoils a sum");
+      }
+      float* part = p.part(index, 0);
+      for (int i = 0; i < p.part_size(); ++i) part[i] = sums[i] + (p.prestaged.current.first ? part[i] : 0);
+    }
+    if (p.marks.data) p.marks.set(block, spoiled);
   }
   for (int lane = 0; lane < 32 * p.prestaged.next.count * p.prestaged.windows; ++lane)
     p.prestage<kFormat, 32>(lane / 32, lane % 32);
@@ -206,9 +239,11 @@ bool emulate_gradient(const ConvParams& params, const Device& device, int64_t ch
   Workspace workspace;
   dispatch_format<Format::kTwoPieces>(params, [&](auto zero, auto format) {
     using T = decltype(zero);
-    Gradient last;
-    plan.for_each_launch(params, workspace.of(plan.workspace()),
-                         [&](const Gradient& p) { run_gradient<T, format>(last = p); });
+    const int blocks = persistent_blocks(plan.gradient, device);
+    const Gradient last =
+        plan.for_each_launch(params, blocks, workspace.of(plan.workspace()),
+                             [&](const Gradient& p) { run_gradient<T, format>(p, blocks); });
+    nonfinite::add_to_parts(params, last, kGrid, false);
     const View& w = params.w;
     for (int64_t index = 0; index < w.size[0] * w.size[1] * w.size[2] * w.size[3] * w.size[4]; ++index) {
       int64_t offset;
@@ -222,17 +257,24 @@ bool emulate_gradient(const ConvParams& params, const Device& device, int64_t ch
 template <Tier kTier>
 bool emulate_stencil(const ConvParams& params, const Device& device, int64_t choice) {
   if (plan_stencil(params, device).refusal) return false;
-  Workspace workspace;
+  std::vector<StencilPiece> pieces;
+  int64_t bytes = 0;
   for (const Lowered& lowered : lower(params)) {
     const auto all = stencil_candidates(lowered, device);
     StencilPiece piece = choice ? all[choice % all.size()] : shortlist(all, 0).front();
     balance_blocks(piece.stencil, device);
-    dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
-      run_piece<kTier, decltype(zero), format>(
-          piece.bind(params, workspace.of(piece.workspace())),
-          std::make_index_sequence<std::size(StencilShapes<kTier, format>::kAll)>());
-    });
+    pieces.push_back(piece);
+    bytes = std::max(bytes, piece.workspace());
   }
+  Workspace workspace;
+  const nonfinite::Marks marks =
+      run_pieces(pieces, params, workspace.of(bytes), [&](const StencilPiece& piece) {
+        dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
+          run_piece<kTier, decltype(zero), format>(
+              piece, std::make_index_sequence<std::size(StencilShapes<kTier, format>::kAll)>());
+        });
+      });
+  nonfinite::add_to_results(params, marks, kGrid, false);
   return true;
 }
 

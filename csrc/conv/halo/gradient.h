@@ -10,9 +10,14 @@
 // prestaged: written once to the workspace just as a stage holds them, from where the jobs fetch them with
 // bulk copies. That takes one launch for each slab of pillars, and each launch prestages the next slab while
 // it multiplies its own. A pillar is one tile of every plane.
+//
+// The zeros of the padding, and those of a tile that has moved back, must meet no infinity or NaN. Checking
+// each value would slow the producers, so the consumers check their sums. If one is not finite, the block
+// does its works again with stand-ins, and leaves a mark (conv/nonfinite/nonfinite.h).
 #pragma once
 
 #include "conv/halo/window.h"
+#include "conv/nonfinite/nonfinite.h"
 
 namespace repro::halo {
 
@@ -24,7 +29,7 @@ struct GradientWork {
 };
 
 // Where a tile lies in y. One that would pass the edge moves back, and its y is zero where the last one has
-// been. So every product of x is one that its tap really has, and a NaN in x reaches no other.
+// been. So every product of x is one that its tap really has.
 struct GradientTile {
   int64_t sample, plane, first_row, first_column, row, column;
 };
@@ -42,10 +47,32 @@ struct Prestaging {
   Slab current, next;
 };
 
+// Of the weight. Its channel of y is counted within its group.
+struct WeightElement {
+  int group, index[5];
+};
+
+// Puts stand-ins into a slot that holds T, or pieces of it. Returns whether it did.
+template <class T>
+REPRO_HD bool stand_in(Slot& slot) {
+  using Operand = std::conditional_t<std::is_same_v<T, Half>, Half, BFloat16>;
+  bool found = false;
+  REPRO_UNROLL
+  for (uint32_t& word : slot.word) {
+    uint32_t high = word >> 16;
+    found |= nonfinite::stand_in<Operand>(word) | nonfinite::stand_in<Operand>(high);
+    word = (word & 0xffff) | high << 16;
+  }
+  return found;
+}
+
 struct Gradient {
   Input x, y;
   float* parts;  // [split][job][warpgroup][64][width]
   int width;     // of the product
+  // Its later rows and columns read whatever shared memory holds. Both are multiples of 8.
+  int staged_rows, staged_columns;
+  nonfinite::Marks marks;
   int64_t stride[3], padding[3];
   int dilation[3], taps[3];
   int shift;  // columns staged before the first one needed, so that pairs are aligned
@@ -185,39 +212,45 @@ struct Gradient {
     return parts + index * part_size() + (thread / 32 * 16 + thread % 32 / 4) * width + thread % 4 * 2;
   }
 
-  // The splits `first`, `first + every`, ... of one element, whose channel of y is counted within its group.
-  REPRO_HD float add_parts(int group, const int (&element)[5], int first, int every) const {
-    int job = group, within[5];
-    for (int d = 0; d < 5; ++d) {
-      job = job * job_tiles[d].value + element[d] / tile[d];
-      within[d] = element[d] % tile[d];
+  // The element at a flat index that runs through the channels of x fastest.
+  REPRO_HD WeightElement element_at(uint32_t index) const {
+    WeightElement element;
+    element.index[1] = index % x.channels;
+    index /= x.channels;
+    for (int d = 2; d >= 0; --d) {
+      element.index[d + 2] = index % taps[d];
+      index /= taps[d];
     }
-    const int x_row = tile[2] * tile[1];
-    const float* from = parts + int64_t{job} * part_size() + (within[4] * 64 + within[0]) * width +
-                        within[3] * dilation[1] * x_row + within[2] * tile[1] + within[1];
-    const int64_t fold_step = tile[0] * width + stride[1] * x_row,
+    element.index[0] = index % y.channels;
+    element.group = index / y.channels;
+    return element;
+  }
+
+  // Its sum over the first split, and the first of the rows that are folded.
+  REPRO_HD float* first_part(const WeightElement& element) const {
+    int job = element.group, within[5];
+    for (int d = 0; d < 5; ++d) {
+      job = job * job_tiles[d].value + element.index[d] / tile[d];
+      within[d] = element.index[d] % tile[d];
+    }
+    return parts + int64_t{job} * part_size() + (within[4] * 64 + within[0]) * width +
+           (within[3] * dilation[1] * tile[2] + within[2]) * tile[1] + within[1];
+  }
+
+  // Adds up the splits `first`, `first + every`, ... of the element at a flat index, and says where it goes.
+  REPRO_HD float reduce(uint32_t index, int first, int every, const int64_t (&strides)[5],
+                        int64_t& offset) const {
+    const WeightElement element = element_at(index);
+    offset = int64_t{element.group} * y.channels * strides[0];
+    for (int d = 0; d < 5; ++d) offset += element.index[d] * strides[d];
+    const float* from = first_part(element);
+    const int64_t fold_step = tile[0] * width + stride[1] * tile[2] * tile[1],
                   split_step = int64_t{jobs.value} * part_size();
     float sum = 0;
     for (int f = 0; f < fold; ++f) {
       for (int split = first; split < splits; split += every) sum += from[split * split_step + f * fold_step];
     }
     return sum;
-  }
-
-  // Adds up the element at a flat index that runs through the channels of x fastest, and says where it goes.
-  REPRO_HD float reduce(uint32_t index, int first, int every, const int64_t (&strides)[5],
-                        int64_t& offset) const {
-    int element[5];
-    element[1] = index % x.channels;
-    index /= x.channels;
-    for (int d = 2; d >= 0; --d) {
-      element[d + 2] = index % taps[d];
-      index /= taps[d];
-    }
-    offset = index * strides[0];
-    for (int d = 1; d < 5; ++d) offset += element[d] * strides[d];
-    element[0] = index % y.channels;
-    return add_parts(index / y.channels, element, first, every);
   }
 };
 

@@ -34,6 +34,8 @@ bool divide_weight(const ConvParams& params, Gradient& p) {
   if (room == 0) return false;
   p.tile[1] = 8 * ceil_div(needed, ceil_div(needed, room));
   p.tile[4] = kGradientConsumers;
+  p.staged_rows = p.fold * p.tile[0];
+  p.staged_columns = x_rows(p, p.fold) * p.tile[2] * p.tile[1];
   int64_t jobs = params.groups;
   for (int d = 0; d < 5; ++d) {
     p.job_tiles[d] = ceil_div(d == 0 ? p.y.channels : params.w.size[d], p.tile[d]);
@@ -176,6 +178,8 @@ std::vector<int> widths_of(const ConvParams& params) {
 }
 
 int64_t part_bytes(const Gradient& p) { return p.works * int64_t{sizeof(float)} * p.part_size(); }
+// The bound on the parts leaves room for these.
+int64_t mark_bytes(const Gradient& p) { return round_up(p.works, 256); }
 int64_t slab_slots(const Gradient& p) {
   return p.prestaged.slab_pillars * p.slots_before(p.prestaged.windows);
 }
@@ -193,25 +197,33 @@ std::string GradientPlan::name() const {
 
 int64_t GradientPlan::workspace() const {
   const Prestaging& s = gradient.prestaged;
-  return part_bytes(gradient) + (s.pillars > s.slab_pillars ? 2 : 1) * slab_slots(gradient) * sizeof(Slot);
+  return part_bytes(gradient) + mark_bytes(gradient) +
+         (s.pillars > s.slab_pillars ? 2 : 1) * slab_slots(gradient) * sizeof(Slot);
 }
 
-void GradientPlan::for_each_launch(const ConvParams& params, void* workspace,
-                                   const std::function<void(const Gradient&)>& launch) const {
+Gradient GradientPlan::for_each_launch(const ConvParams& params, int blocks, void* workspace,
+                                       const std::function<void(const Gradient&)>& launch) const {
   Gradient p = gradient;
   p.x.data = static_cast<const char*>(params.x.data);
   p.y.data = static_cast<const char*>(params.y.data);
   p.parts = static_cast<float*>(workspace);
+  if (nonfinite::meets_padding(params) || p.y.extent[1] % p.tile_rows || p.y.extent[2] % p.tile_columns)
+    p.marks.data = static_cast<uint8_t*>(workspace) + part_bytes(p);
+  const auto run = [&] {
+    launch(p);
+    if (p.tiles) p.marks.note_launch(blocks);
+  };
   Prestaging& s = p.prestaged;
-  if (!s.pillars) return launch(p);
-  Slot* const slabs = static_cast<Slot*>(workspace) + part_bytes(p) / sizeof(Slot);
+  if (!s.pillars) return run(), p;
+  Slot* const slabs = static_cast<Slot*>(workspace) + (part_bytes(p) + mark_bytes(p)) / sizeof(Slot);
   for (int first = 0; first < s.pillars + s.slab_pillars; first += s.slab_pillars) {
     s.current = s.next;
     s.next = {slabs + first / s.slab_pillars % 2 * slab_slots(p), first,
               std::clamp(s.pillars - first, 0, s.slab_pillars)};
     p.tiles = s.current.count * p.planes.value;
-    launch(p);
+    run();
   }
+  return p;
 }
 
 std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,

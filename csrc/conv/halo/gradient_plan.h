@@ -39,9 +39,10 @@ struct GradientPlan {
   std::string name() const;
   int64_t workspace() const;
 
-  // Where windows are prestaged, the first launch has no work but that.
-  void for_each_launch(const ConvParams& params, void* workspace,
-                       const std::function<void(const Gradient&)>& launch) const;
+  // Where windows are prestaged, the first launch has no work but that. Any other takes `blocks`.
+  // Returns the parameters of the last one, with the marks of all.
+  Gradient for_each_launch(const ConvParams& params, int blocks, void* workspace,
+                           const std::function<void(const Gradient&)>& launch) const;
 };
 
 // Where windows are prestaged, the workspace holds the parts and two slabs.

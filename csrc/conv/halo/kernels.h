@@ -23,8 +23,12 @@ constexpr ConvKernel kStencil{
     [](const ConvParams& params, const Device& device, void* workspace, Stream stream) {
       const auto& ranked = cached(plan_stencil, params, at_tier(device, kTier)).ranked;
       dispatch_format<Format::kTf32>(params, [&](auto zero, auto format) {
-        for (const StencilPiece& piece : ranked[params.rank % ranked.size()])
-          launch_stencil<kTier, decltype(zero), format>(piece.bind(params, workspace), device, stream);
+        constexpr auto kLaunch = launch_stencil<kTier, decltype(zero), format>;
+        const nonfinite::Marks marks =
+            run_pieces(ranked[params.rank % ranked.size()], params, workspace,
+                       [&](const StencilPiece& piece) { kLaunch(piece, device, stream); });
+        nonfinite::add_to_results(params, marks, GpuGrid{{device.multiprocessors}, stream},
+                                  kTier == Tier::kSm90);
       });
     }};
 

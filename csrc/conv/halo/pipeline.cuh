@@ -177,13 +177,12 @@ class Ring {
   uint32_t phase_ = 0;
 };
 
-// Launches one block for each multiprocessor, or for each unit of work if those are fewer.
 template <class Params, class... More>
 void launch_persistent(void (*kernel)(Params, More...), int warpgroups, bool overlapped, const Device& device,
                        Stream stream, const Params& p, const More&... more) {
   constexpr const char* kName = "a tensor-core convolution";
   allow_shared_bytes(kernel, kName, device.shared_bytes);
-  const unsigned blocks = lesser(p.works, device.multiprocessors);
+  const unsigned blocks = persistent_blocks(p, device);
   launch_kernel(kernel, kName, {blocks, warpgroups * kWarpgroup, shared_bytes(p), overlapped}, stream, p,
                 more...);
 }

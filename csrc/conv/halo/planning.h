@@ -35,6 +35,12 @@ int shared_bytes(const Params& p) {
   return kControlBytes + p.stages * p.stage_slots() * static_cast<int>(sizeof(Slot));
 }
 
+// A kernel has one block for each multiprocessor, or for each unit of work if those are fewer.
+template <class Params>
+int persistent_blocks(const Params& p, const Device& device) {
+  return lesser(p.works, device.multiprocessors);
+}
+
 inline int stages_that_fit(int64_t stage_slots, const Device& device) {
   return static_cast<int>((device.shared_bytes - kControlBytes) / (stage_slots * sizeof(Slot)));
 }

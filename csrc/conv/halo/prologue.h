@@ -8,6 +8,19 @@
 
 namespace repro::halo {
 
+template <int kCount>
+REPRO_HD void activate(const Prologue& prologue, Array<float, kCount>& values) {
+  if (prologue.activation == Activation::kSilu) {
+    REPRO_UNROLL
+    for (int j = 0; j < kCount; ++j) values[j] *= sigmoid(values[j]);
+  } else if (prologue.activation != Activation::kNone) {
+    const bool leaks = prologue.activation == Activation::kLeakyRelu;
+    REPRO_UNROLL
+    for (int j = 0; j < kCount; ++j)
+      values[j] = values[j] < 0 ? (leaks ? values[j] * prologue.negative_slope : 0) : values[j];
+  }
+}
+
 // `first` is the index of the window's first channel among those of all samples.
 template <class T>
 REPRO_HD void apply_prologue(const Prologue& prologue, const Window& window, const Placement& at,
@@ -31,15 +44,7 @@ REPRO_HD void apply_prologue(const Prologue& prologue, const Window& window, con
         REPRO_UNROLL
         for (int j = 0; j < 4; ++j) values[4 * half + j] = values[4 * half + j] * scale[j] + shift[j];
       }
-      if (prologue.activation == Activation::kSilu) {
-        REPRO_UNROLL
-        for (int j = 0; j < 8; ++j) values[j] *= sigmoid(values[j]);
-      } else if (prologue.activation != Activation::kNone) {
-        const bool leaks = prologue.activation == Activation::kLeakyRelu;
-        REPRO_UNROLL
-        for (int j = 0; j < 8; ++j)
-          values[j] = values[j] < 0 ? (leaks ? values[j] * prologue.negative_slope : 0) : values[j];
-      }
+      activate(prologue, values);
       slot = pack<T>(values);
     }
   }

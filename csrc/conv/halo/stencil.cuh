@@ -150,7 +150,10 @@ __global__ void __launch_bounds__(
   // With one group of channels, a step that has no second tap reads zeros.
   Ring<kTier> ring(p.stages, p.stage_slots(), p.boxes.phases ? 1 : Ring<kTier>::kArrivals + kHopper,
                    kStencilConsumers, p.source.window.groups == 1);
-  if constexpr (kHopper) ptx::wait_for_previous_kernel();
+  if constexpr (kHopper) {
+    ptx::wait_for_previous_kernel();
+    if (p.followed) ptx::let_next_kernel_start();
+  }
   const int role = __shfl_sync(0xffffffff, threadIdx.x / kWarpgroup, 0);
   if (role >= kStencilConsumers) {
     if constexpr (kHopper) {
@@ -170,7 +173,7 @@ __global__ void __launch_bounds__(
 template <Tier kTier, class T, Format kFormat>
 __global__ void pack_kernel(const __grid_constant__ Packing packing) {
   ptx::let_next_kernel_start();
-  packing.pack<T, kFormat>(blockIdx.x * blockDim.x + threadIdx.x);
+  packing.run<T, kFormat>(Block{blockIdx.x, nullptr});
 }
 
 inline CUtensorMap map_of_source(const Stencil& p) {
@@ -195,9 +198,8 @@ void launch_stencil_as(const StencilPiece& piece, const Device& device, Stream s
                           CUtensorMap) = {stencil_kernel<kTier, T, kFormat, kShapes[kIndex].channels,
                                                          kShapes[kIndex].tiles, kShapes[kIndex].rolling>...};
   if (piece.repacked_bytes()) copy_cuda(piece.repacking, stream);
-  if (const int threads = std::max(piece.packing.slots, piece.packing.biases)) {
-    pack_kernel<kTier, T, kFormat><<<ceil_div(threads, 256), 256, 0, stream>>>(piece.packing);
-  }
+  if (const int blocks = piece.packing.blocks())
+    pack_kernel<kTier, T, kFormat><<<blocks, kBlockThreads, 0, stream>>>(piece.packing);
   const int producers = stencil_producers(kTier, piece.stencil.shape).warpgroups;
   launch_persistent(kernels[piece.kernel], kStencilConsumers + producers, kTier == Tier::kSm90, device,
                     stream, piece.stencil, map_of_source(piece.stencil));

@@ -8,6 +8,7 @@
 
 #include "conv/halo/boxes.h"
 #include "conv/halo/prologue.h"
+#include "conv/nonfinite/nonfinite.h"
 
 namespace repro::halo {
 
@@ -74,6 +75,7 @@ struct Stencil {
   int row_step;  // source rows between output rows
   Store store;
   bool some_quads;  // with kPairs: a row that is aligned in one channel is so in all
+  bool followed;    // by nonfinite::add_to_results(), which may be launched meanwhile
   uint32_t zero;    // which the compiler cannot know
 
   // A tile, in slots: 8 rows of a product are 8 slots in a row, a strip.
@@ -375,6 +377,7 @@ struct Packing {
   const void *weight, *bias;
   Slot* packed;
   float* wide_bias;
+  nonfinite::Marks marks;
   int64_t group_stride, result_stride, source_stride, depth_stride, column_stride;  // of the weight
   int source_channels, result_channels, chunk_channels;
   int slots, biases;  // of one piece
@@ -385,8 +388,22 @@ struct Packing {
     int channel;  // in the chunk, or -1 for zeros
   } table[2 * kMaxSteps];
 
+  int blocks() const { return ceil_div(greater(slots, biases), kBlockThreads); }
+  REPRO_HD int marking_blocks() const { return ceil_div(slots, kBlockThreads); }
+
   template <class T, Format kFormat>
-  REPRO_HD void pack(uint32_t index) const {
+  REPRO_HD void run(const Block& block) const {
+    const bool found = block.any_thread([&](int thread) {
+      return pack<T, kFormat>(static_cast<uint32_t>(block.index) * kBlockThreads + thread);
+    });
+    block.threads([&](int thread) {
+      if (thread == 0 && marks.data && block.index < marking_blocks()) marks.set(block.index, found);
+    });
+  }
+
+  // Returns whether it packed a stand-in.
+  template <class T, Format kFormat>
+  REPRO_HD bool pack(uint32_t index) const {
     if (index < static_cast<uint32_t>(biases)) {
       uint32_t group = index / shape.channels;
       const int channel = group_tiles.peel(group) * shape.channels + index % shape.channels;
@@ -394,7 +411,7 @@ struct Packing {
                              ? widen(static_cast<const T*>(bias)[int64_t{group} * result_channels + channel])
                              : 0;
     }
-    if (index >= static_cast<uint32_t>(slots)) return;
+    if (index >= static_cast<uint32_t>(slots)) return false;
     const int half = halves.peel(index), column = columns.peel(index);
     Slot* to = packed + (index * pieces_of(kFormat) * halves.value + half) * columns.value + column;
     const int chunk = chunks.peel(index), block = depth_blocks.peel(index);
@@ -411,11 +428,15 @@ struct Packing {
                           first + c < source_channels;
       values[c] = exists ? from[(first + c) * source_stride] : 0;
     }
+    bool found = false;
+    for (int c = 0; c < group_channels(kFormat); ++c)
+      found |= marks.data && nonfinite::stand_in<T>(values[c]);
     if constexpr (pieces_of(kFormat) > 1) {
       write_pieces<pieces_of(kFormat)>(values, to, halves.value * columns.value);
     } else {
       *to = sizeof(T) == 2 ? halo::halves(values, false) : slot_from<kFormat>(values, 0, 1);
     }
+    return found;
   }
 };
 

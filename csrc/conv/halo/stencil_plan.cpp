@@ -9,6 +9,8 @@ namespace repro::halo {
 namespace {
 
 constexpr int kTileSlots = 128;  // rows of the two warpgroups' products
+// The workspace starts with room for the marks of the largest packing, which all pieces of a call share.
+constexpr int64_t kMarkBytes = round_up(kMaxWorkspace / int64_t{sizeof(Slot)} / kBlockThreads + 1, 1024);
 
 // A tile is `rows` by `slots`, or with no rows a run of slots that wraps round a band `slots` wide. The
 // latter wastes the halo's columns, but nothing at the edges of a small plane.
@@ -328,7 +330,7 @@ int64_t StencilPiece::repacked_bytes() const {
 }
 
 int64_t StencilPiece::workspace() const {
-  return repacked_bytes() + bias_bytes(packing) +
+  return kMarkBytes + repacked_bytes() + bias_bytes(packing) +
          round_up(pieces_of(stencil.source.window.format) * int64_t{sizeof(Slot)} * packing.slots, 256);
 }
 
@@ -341,22 +343,30 @@ std::string StencilPiece::name() const {
   return text.str();
 }
 
-StencilPiece StencilPiece::bind(const ConvParams& params, void* workspace) const {
+nonfinite::Marks run_pieces(const std::vector<StencilPiece>& pieces, const ConvParams& params,
+                            void* workspace, const std::function<void(const StencilPiece&)>& launch) {
   const bool forward = params.pass == ConvPass::kForward;
-  StencilPiece bound = *this;
-  bound.repacking.src = (forward ? params.x : params.y).data;
-  bound.repacking.dst = workspace;
-  bound.stencil.source.data = static_cast<const char*>(repacked_bytes() ? workspace : bound.repacking.src);
-  workspace = static_cast<char*>(workspace) + repacked_bytes();
-  bound.stencil.prologue = params.prologue;
-  bound.stencil.result =
-      static_cast<char*>((forward ? params.y : params.x).data) + result_offset * size_of(params.dtype);
-  bound.stencil.bias = bound.packing.wide_bias = params.bias ? static_cast<float*>(workspace) : nullptr;
-  bound.stencil.weights = bound.packing.packed =
-      static_cast<Slot*>(workspace) + bias_bytes(packing) / sizeof(Slot);
-  bound.packing.weight = params.w.data;
-  bound.packing.bias = params.bias;
-  return bound;
+  nonfinite::Marks marks{nonfinite::meets_padding(params) ? static_cast<uint8_t*>(workspace) : nullptr, 0};
+  char* const repacked = static_cast<char*>(workspace) + kMarkBytes;
+  for (StencilPiece piece : pieces) {
+    Stencil& p = piece.stencil;
+    char* const bias = repacked + piece.repacked_bytes();
+    piece.repacking.src = (forward ? params.x : params.y).data;
+    piece.repacking.dst = repacked;
+    p.source.data = piece.repacked_bytes() ? repacked : static_cast<const char*>(piece.repacking.src);
+    p.prologue = params.prologue;
+    p.result = static_cast<char*>((forward ? params.y : params.x).data) +
+               piece.result_offset * size_of(params.dtype);
+    p.bias = piece.packing.wide_bias = params.bias ? reinterpret_cast<float*>(bias) : nullptr;
+    p.weights = piece.packing.packed = reinterpret_cast<Slot*>(bias + bias_bytes(piece.packing));
+    p.followed = marks.data != nullptr;
+    piece.packing.weight = params.w.data;
+    piece.packing.bias = params.bias;
+    piece.packing.marks = marks;
+    launch(piece);
+    marks.note_launch(piece.packing.marking_blocks());
+  }
+  return marks;
 }
 
 std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {

@@ -1,6 +1,8 @@
 // Chooses the kernel and the tiling for a forward pass or an input gradient.
 #pragma once
 
+#include <functional>
+
 #include "conv/halo/lowering.h"
 #include "conv/halo/planning.h"
 #include "conv/halo/stencil.h"
@@ -41,7 +43,7 @@ REPRO_HD constexpr Producers stencil_producers(Tier tier, StencilShape shape) {
   return tier == Tier::kSm80 ? Producers{1, 48} : shape.sums() <= 128 ? Producers{2, 48} : Producers{1, 24};
 }
 
-// One launch. Its addresses are null until bind().
+// One launch. Its addresses are null until run_pieces().
 struct StencilPiece {
   int kernel;  // in StencilShapes
   Stencil stencil;
@@ -55,8 +57,11 @@ struct StencilPiece {
   int64_t repacked_bytes() const;
   std::string name() const;
   int64_t workspace() const;
-  StencilPiece bind(const ConvParams& params, void* workspace) const;
 };
+
+// Calls launch for each piece, with its addresses. Returns the marks for nonfinite::add_to_results().
+nonfinite::Marks run_pieces(const std::vector<StencilPiece>& pieces, const ConvParams& params,
+                            void* workspace, const std::function<void(const StencilPiece&)>& launch);
 
 // Every tiling that can do it.
 std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Device& device);

@@ -13,6 +13,7 @@
 
 #include "common/chunks.h"
 #include "conv/halo/window.h"
+#include "conv/nonfinite/nonfinite.h"
 #include "conv/params.h"
 
 #ifdef __CUDACC__
@@ -35,6 +36,7 @@ struct Packed {
   Chunk* weights;    // [channel tile][step][2][lane]
   Chunk* bias;       // [channel tile][channel / 2][lane % 4], as floats and twice over
   LaneTerms* terms;  // [step][lane % 4]
+  nonfinite::Marks marks;
 };
 
 // The channel, within its tile, of the i-th of the 8 that a lane holds.
@@ -70,13 +72,15 @@ struct Pack : Packing {
   static constexpr const char* kName = "packing a stem's weights";
   static constexpr int kResident = 1;
 
-  REPRO_HD uint32_t word(const Term& term, int64_t channel) const {
+  // Sets `found` if the word holds a stand-in.
+  REPRO_HD uint32_t word(const Term& term, int64_t channel, bool& found) const {
     uint32_t values[2] = {};
     for (int c = 0; c < 4 / int{sizeof(T)}; ++c) {
       if (term.window_offset < 0 || channel >= result_channels || term.channel + c >= source_channels) break;
       values[c] = static_cast<const Bits<T>*>(
           weight)[channel * result_stride + (term.channel + c) * source_stride + term.weight_offset];
     }
+    for (uint32_t& value : values) found |= packed.marks.data && nonfinite::stand_in<T>(value);
     return word_from<T>(values);
   }
 
@@ -84,7 +88,8 @@ struct Pack : Packing {
 #ifdef __CUDA_ARCH__
     ptx::let_next_kernel_start();
 #endif
-    block.threads([&](int thread) {
+    const bool any = block.any_thread([&](int thread) {
+      bool found = false;
       const int lane = thread % 32;
       const int64_t first = block.index * kWarpChannels;
       for (int half = thread / 32; half < 2 * steps; half += kWarps) {
@@ -92,8 +97,9 @@ struct Pack : Packing {
         REPRO_UNROLL
         for (int i = 0; i < 4; ++i) {
           // A lane gives mma() column lane / 4, whose sums go to the lanes that equal lane / 8 modulo 4.
-          chunk.words[i] = word(terms[half / 2 * 8 + i % 2 * 4 + lane % 4],
-                                first + channel_of<T>(lane / 8, half % 2 * 4 + i / 2 * 2 + lane / 4 % 2));
+          chunk.words[i] =
+              word(terms[half / 2 * 8 + i % 2 * 4 + lane % 4],
+                   first + channel_of<T>(lane / 8, half % 2 * 4 + i / 2 * 2 + lane / 4 % 2), found);
         }
         packed.weights[(block.index * 2 * steps + half) * 32 + lane] = chunk;
       }
@@ -106,6 +112,10 @@ struct Pack : Packing {
       }
       if (block.index == 0 && thread < 8 * steps)
         packed.terms[thread / 8 * 4 + thread % 4].offset[thread / 4 % 2] = 4 * terms[thread].window_offset;
+      return found;
+    });
+    block.threads([&](int thread) {
+      if (thread == 0 && packed.marks.data) packed.marks.set(block.index, any);
     });
   }
 };
@@ -393,7 +403,8 @@ struct Convolve : Geometry {
     block.threads_then_sync([&](int thread) {
       stage(corner, thread, window);
 #ifdef __CUDA_ARCH__
-      ptx::wait_for_previous_kernel();  // Pack
+      ptx::wait_for_previous_kernel();                      // Pack
+      if (packed.marks.data) ptx::let_next_kernel_start();  // nonfinite::add_to_results()
 #endif
     });
     block.threads([&](int thread) {

@@ -25,14 +25,15 @@ struct Plans {
 // columns.
 Plans plan_stem(const ConvParams& params, const Device& device);
 
-// The chunks of the workspace that come before the bias and before the terms, and all of them.
+// The chunks of the workspace that come before the bias, the terms and the marks, and all of them.
 struct PackedSizes {
-  int64_t bias, terms, all;
+  int64_t bias, terms, marks, all;
 
   explicit PackedSizes(const Geometry& g)
       : bias(int64_t{g.channel_tiles} * g.steps * 64),
         terms(bias + g.channel_tiles * 16),
-        all(terms + 2 * g.steps) {}
+        marks(terms + 2 * g.steps),
+        all(marks + ceil_div(g.channel_tiles, 16)) {}
 };
 
 }  // namespace repro::stem
@@ -46,16 +47,20 @@ void repro::run_stem(const ConvParams& params, const Device& device, const AnyGr
   auto* workspace = static_cast<Chunk*>(grid.workspace(sizes.all * sizeof(Chunk)));
   plan.geometry.source.data = (forward ? params.x : params.y).data;
   plan.geometry.result.data = (forward ? params.y : params.x).data;
-  plan.geometry.packed = plan.packing.packed = {workspace, workspace + sizes.bias,
-                                                reinterpret_cast<stem::LaneTerms*>(workspace + sizes.terms)};
+  nonfinite::Marks marks{
+      nonfinite::meets_padding(params) ? reinterpret_cast<uint8_t*>(workspace + sizes.marks) : nullptr, 0};
+  plan.geometry.packed = plan.packing.packed = {
+      workspace, workspace + sizes.bias, reinterpret_cast<stem::LaneTerms*>(workspace + sizes.terms), marks};
   plan.packing.weight = params.w.data;
   plan.packing.bias = params.bias;
+  const bool overlapped = device.tier == Tier::kSm90;
   dispatch(params.dtype, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (sizeof(T) <= 4) {
       launch(grid, stem::Pack<T>{plan.packing}, plan.geometry.channel_tiles);
-      launch(grid, stem::Convolve<T>{plan.geometry}, plan.blocks, plan.shared_bytes,
-             device.tier == Tier::kSm90);
+      launch(grid, stem::Convolve<T>{plan.geometry}, plan.blocks, plan.shared_bytes, overlapped);
     }
   });
+  marks.note_launch(plan.geometry.channel_tiles);
+  nonfinite::add_to_results(params, marks, grid, overlapped);
 }
