@@ -13,6 +13,7 @@ from repro.oracle import Check
 from repro.records import Args, Call, Flags
 from repro.records.sketch import Sketch
 from repro.runtime import settings
+from repro.runtime.overlap import storage_address
 from repro.runtime.rules import Rule
 from repro.system.loaded import Stack
 
@@ -153,10 +154,10 @@ class Operation:
         """The task with copies of the tensors that it both reads and overwrites."""
         outs = self.outs(task)
         written = tree_leaves([task.args.get(name) for name in (*outs, *self.updated(task))])
-        storages = {x.untyped_storage().data_ptr() for x in written if isinstance(x, Tensor) and x.numel()}
+        storages = {storage_address(x) for x in written if isinstance(x, Tensor) and x.numel()}
 
         def kept(x: Tensor) -> Tensor:
-            return x.detach().clone() if x.untyped_storage().data_ptr() in storages else x.detach()
+            return x.detach().clone() if storage_address(x) in storages else x.detach()
 
         args = {name: x if name in outs else tree_map_only(Tensor, kept, x) for name, x in task.args.items()}
         return Task(task.name, Args(args))

@@ -12,7 +12,7 @@ from torch import Tensor
 _MAX_WORK = 100_000  # candidate solutions; the problem is NP-complete, and real views take a few
 
 
-def _start(tensor: Tensor) -> int:
+def storage_address(tensor: Tensor) -> int:
     """The address of its storage. ``data_ptr()`` would make a copy-on-write tensor copy itself."""
     return torch._C._data_address(tensor)  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
@@ -23,7 +23,7 @@ def _addresses(tensor: Tensor) -> np.ndarray:
     dims = [(n, step * size) for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
     interface = {
         "version": 3,
-        "data": (_start(tensor) + int(tensor.storage_offset()) * size, True),
+        "data": (storage_address(tensor) + int(tensor.storage_offset()) * size, True),
         "typestr": f"|V{size}",
         "shape": tuple(n for n, _ in dims),
         "strides": tuple(step for _, step in dims),
@@ -35,7 +35,7 @@ def overlaps(read: Tensor, written: Tensor) -> bool:
     """Exact, so that interleaved slices of one buffer pass. Views too tangled to decide overlap."""
     first, second = read.untyped_storage(), written.untyped_storage()
     # data_ptr() comes first: it moves a copy-on-write storage to where it will be written.
-    apart = second.data_ptr() - _start(read)
+    apart = second.data_ptr() - storage_address(read)
     if apart >= first.nbytes() or -apart >= second.nbytes() or read.numel() == 0 or written.numel() == 0:
         return False
     try:

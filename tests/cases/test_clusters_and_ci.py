@@ -40,7 +40,7 @@ def test_the_ci_how_to(tmp_path):
     assert [done.returncode for done in follow("ci.md", tmp_path)] == [3, 0, 0, 0]
     assert any("conv2d" in case.name for case in (tmp_path / "calls").iterdir())
     known, mine = (
-        ElementTree.parse(tmp_path / f"reports/{name}.xml").getroot() for name in ("repro", "mine")
+        ElementTree.parse(tmp_path / f"reports/{name}.xml").getroot()[0] for name in ("repro", "mine")
     )
     assert known.get("tests") == known.get("skipped") != "0"
     assert all("needs a GPU" in each.get("message") for each in known.iter("skipped"))

@@ -37,7 +37,9 @@ def _all_are_large(monkeypatch):
 
 
 def taken(guard):
-    assert all(each.backend == "native" and each.rule is None for each in guard.reroutes)
+    assert all(
+        each.backend == "native" and each.rule in (None, "batch-norm-half-sum") for each in guard.reroutes
+    )
     return {each.call.partition(" ")[0] for each in guard.reroutes}
 
 

@@ -56,7 +56,9 @@ def _within(piece: slice, whole: slice) -> slice:
 
 def _aligned(mask: Tensor) -> Tensor:
     stored = mask[tuple(slice(None if step else 1) for step in mask.stride()[:-1])]
-    if mask.stride(-1) == 1 and not any(x % MASK_ALIGNMENT for x in (mask.data_ptr(), *mask.stride()[:-1])):
+    if mask.stride(-1) == 1 and not any(
+        x % MASK_ALIGNMENT for x in (mask.storage_offset(), *mask.stride()[:-1])
+    ):
         return mask
     width = mask.shape[-1]
     padded = mask.new_empty(*stored.shape[:-1], width + -width % MASK_ALIGNMENT)

@@ -74,7 +74,8 @@ class _Axis:
         if doubtful:
             doubt = self._doubt * grid.abs().clamp(min=1)
             near = (position - index).abs() <= (1, 0.5, 2)[self._mode] + doubt
-            weight = (weight.abs() + (1 if self._mode == _NEAREST else 2 * doubt)).clamp(max=1) * near
+            tied = ((position - index).abs() - 0.5).abs() <= doubt
+            weight = weight.abs() + (tied if self._mode == _NEAREST else 2 * doubt * near)
             # At the border of a cell, a linear weight's slope jumps.
             jumps = ((raw * 2 - (raw * 2).round()).abs() <= 2 * doubt) * 2
             slope, sign = (slope.abs() + (5 * doubt if self._mode == _CUBIC else jumps)) * near, 1
