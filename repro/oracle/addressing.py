@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from repro.oracle.boxes import Box, sizes_of
 from repro.oracle.lazy import JOINS, Lazy, apply
 from repro.records import TensorSpec
 
+_FEW = 16  # values are few if the base has so many elements for each
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -82,12 +83,10 @@ def scattered(
     """
     entries = _Entries(places, values)
 
-    def compute(box: Box) -> Tensor:
-        start = base.at(box).reshape(-1)
+    def merged(start: Tensor, parts: Iterable[tuple[Tensor, Tensor]], wanted: Tensor | None) -> Tensor:
         total, count = torch.zeros_like(start), torch.zeros_like(start, dtype=torch.int64)
-        wanted = None if how or given is None else given.at(box).reshape(-1)
         agreeing = torch.zeros_like(count)
-        for offsets, terms in entries.inside(box):
+        for offsets, terms in parts:
             terms = terms.to(total.dtype)
             if how in (None, "sum", "mean"):
                 entries.write(total, offsets, terms, how and "sum")
@@ -105,9 +104,21 @@ def scattered(
             total = total.div((count + include_base).clamp(min=1), rounding_mode="floor" if whole else None)
         if wanted is not None:
             total = torch.where(agreeing > 0, wanted, total)
-        return torch.where(count > 0, total, start).view(sizes_of(box))
+        return torch.where(count > 0, total, start)
 
-    indexed = [dim for dim, place in enumerate(places) if isinstance(place, Lazy)]
+    def compute(box: Box) -> Tensor:
+        start, parts = base.at(box).reshape(-1), entries.inside(box)
+        wanted = None if how or given is None else given.at(box).reshape(-1)
+        if not few:
+            return merged(start, parts, wanted).view(sizes_of(box))
+        for offsets, terms in parts:  # one at most, and only the elements that it names are worked on
+            named, offsets = offsets.unique(return_inverse=True)
+            changed = merged(start[named], [(offsets, terms)], None if wanted is None else wanted[named])
+            start = entries.write(start.clone(), named, changed, None)
+        return start.view(sizes_of(box))
+
+    few = math.prod(values.shape) <= min(base.evaluation.slab, math.prod(base.shape) // _FEW)
+    indexed = [dim for dim, place in enumerate(places) if isinstance(place, Lazy) and not few]
     return Lazy(base.evaluation, base.shape, compute, indexed)
 
 

@@ -12,7 +12,7 @@ Box = tuple[slice, ...]
 Sizes = tuple[int, ...]
 
 _CPU_BUDGET = 2**21  # near the cache's size: larger boxes are slower
-_GPU_BUDGET = 2**26  # large enough to hide the launches
+_GPU_BUDGET = 2**28  # large enough to hide the launches
 _CPU_SLAB, _GPU_SLAB = 2**18, 2**25
 _SLABS_ALIVE = 32  # at most, while a formula is evaluated and compared
 

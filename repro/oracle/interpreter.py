@@ -42,7 +42,7 @@ class Rounding:
     inputs: float = 0.0  # the largest random relative error of a value that is loaded
     steps: float = 0.0  # and of the result of each step
     seed: int = 0
-    float32_range: bool = False  # each step overflows and underflows where float32 does
+    float32_range: bool = False  # each step gives 0 where float32 underflows, and NaN where it overflows
 
 
 class ThreadMode(TorchDispatchMode):
@@ -88,7 +88,9 @@ class Interpreter(ThreadMode):
         if x.dtype is not torch.float64:
             return x
         if self._rounding.float32_range:
-            return torch.where(x.abs() < _FLOAT32.tiny, 0, torch.where(x.abs() > _FLOAT32.max, x * np.inf, x))
+            return torch.where(
+                x.abs() < _FLOAT32.tiny, 0, torch.where(x.isfinite() & (x.abs() > _FLOAT32.max), np.nan, x)
+            )
         # A whole number may be a position, which noise would move to its neighbour.
         return torch.where((x == x.round()) & (x.abs() < 2**24), x, self._perturbed(x, self._rounding.steps))
 

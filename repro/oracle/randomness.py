@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -17,8 +18,8 @@ from repro.oracle.tally import Tally
 from repro.records import Args, TensorSpec
 
 _SIGMAS = 8
-_WINDOW = 2**16  # draws that are compared with earlier ones
-_HARMLESS_LAG = 4099
+_WINDOW = 2**16  # draws, by which the others are judged
+_RUN = 512  # draws, which no fair generator gives twice
 
 
 def check_draws(result: Tensor) -> Check:
@@ -26,37 +27,48 @@ def check_draws(result: Tensor) -> Check:
     flat = result.permute(TensorSpec.of(result).order).reshape(-1)
     count, window = len(flat), min(_WINDOW, len(flat) // 4)
     right = Check((count,), exact=False, cell=(max(count, 1),))
-    if window < 2 * _HARMLESS_LAG:
+    if window < 16 * _RUN:
         return right
 
-    def wrong(start: int, stop: int, share: float, fair: float, size: int, what: str) -> Check | None:
-        if abs(share - fair) <= _SIGMAS * math.sqrt(
-            2 * max(fair * (1 - fair), 1 / window) / min(size, window)
-        ):
-            return None
-        found = replace(right, wrong=stop - start, first=(start,), last=(stop - 1,), counts=(stop - start,))
-        return replace(found, got=share, expected=fair, note=f"that is the share of draws {what}")
-
-    first = flat[:window].double()
-    middle = float(first.median())
-    above = torch.gt if bool((first > middle).any()) else torch.ge
-    fair, step = float(above(flat[:window], middle).double().mean()), boxes.slab(flat.device)
+    middle = float(flat[:window].double().median())
+    above = torch.gt if bool((flat[:window] > middle).any()) else torch.ge
+    fair, step = float(above(flat[:window], middle).double().mean()), 4 * boxes.slab(flat.device)
     for start in range(0, count, step):
         part = flat[start : start + step]
         share = int(above(part, middle).count_nonzero()) / len(part)
-        if found := wrong(start, start + len(part), share, fair, len(part), "above the median"):
-            return found
-
-    def repeated(lag: int) -> float:
-        return int((flat[-window:] == flat[-window - lag : -lag]).count_nonzero()) / window
-
-    fair = repeated(_HARMLESS_LAG)
-    for lag in (2**power for power in range(16, (count - window).bit_length())):
-        if found := wrong(
-            lag, count, repeated(lag), fair, window, f"that equal the one {lag:,} places before"
+        if abs(share - fair) > _SIGMAS * math.sqrt(
+            2 * max(fair * (1 - fair), 1 / window) / min(len(part), window)
         ):
-            return found
+            found = replace(
+                right, wrong=len(part), first=(start,), last=(start + len(part) - 1,), counts=(len(part),)
+            )
+            return replace(
+                found, got=share, expected=fair, note="that is the share of draws above the median"
+            )
+    varied = int((flat[-window:] != flat[-window - 1 : -1]).count_nonzero()) > window // 8
+    for start in (count // 3, count - _RUN - 8) if varied else ():
+        start -= start % 8
+        if others := [at for at in _places_of(flat, start) if at != start]:
+            first, later = sorted((start, others[0]))
+            note = f"{_RUN} draws in a row from there are the very ones from {first:,}"
+            value = float(flat[later])
+            found = replace(right, wrong=_RUN * len(others), first=(later,), last=(max(others) + _RUN - 1,))
+            return replace(found, got=value, expected=math.nan, note=note, counts=(found.wrong,))
     return right
+
+
+def _places_of(flat: Tensor, start: int) -> Iterator[int]:
+    """Where the run of values from ``start`` occurs, at multiples of 8 bytes."""
+    each = 8 // flat.itemsize
+    words = flat[: len(flat) - len(flat) % each].view(torch.int64)
+    run, step = words[start // each :][: _RUN // each], boxes.slab(flat.device)
+    for at in range(0, len(words) - len(run) + 1, step):
+        count = min(step, len(words) - len(run) + 1 - at)
+        starts_alike = torch.stack([words[at + i :][:count] == run[i] for i in range(4)]).all(0)
+        places = starts_alike.nonzero()[:, 0] + at
+        for part in places.split(max(step // len(run), 1)):
+            rows = words[part[:, None] + torch.arange(len(run), device=flat.device)]
+            yield from (each * place for place in part[(rows == run).all(1)].tolist())
 
 
 def check_same_dropout(args: Args, of_values: Tensor) -> Check:

@@ -9,8 +9,8 @@ from repro import ops
 from repro.oracle import CannotCheck
 from repro.records import Args
 from repro.runtime import signature
-from repro.runtime.operation import Declined, by_overload, operation_for
-from repro.runtime.plan import execute
+from repro.runtime.operation import Declined, Task, by_overload, operation_for
+from repro.runtime.plan import describe, execute
 from tests.opinfo import copied
 
 _NOT_DEFINED = (
@@ -50,12 +50,14 @@ def disagreement(overload, args, backend, limit):
         warnings.simplefilter("ignore")
         try:
             expected = signature.of(overload)(theirs)
+            _wait(args, f"torch's {overload}")
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             refusal = error
         try:
             got = by_backend(overload, ours, backend, limit)
         except Exception as error:
             return "" if refusal else f"it raises {error!r}"
+        _wait(args, f"{backend} {overload}")
         if got is None:
             return None
         if refusal:
@@ -67,6 +69,15 @@ def disagreement(overload, args, backend, limit):
         pairs = [pair for at, pair in enumerate(pairs) if at >= len(wanted) or wanted[at]]
         problem = next(filter(None, (_form(*pair) for pair in pairs)), "")
         return problem or _values(overload, args, got, pairs)
+
+
+def _wait(args, what):
+    """So that a crash on a GPU names its call."""
+    if any(torch.is_tensor(x) and x.is_cuda for x in args.values()):
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            raise AssertionError(f"{what} crashed on {describe(Task('call', args))}") from error
 
 
 def _form(x, y):
@@ -96,6 +107,7 @@ def _values(overload, args, got, pairs):
     dtypes = {x.dtype for x, _ in pairs if torch.is_tensor(x)}
     # torch also multiplies an infinity by weights that are 0, such as those of its padding.
     coarse = dtypes & {torch.float16, torch.bfloat16, torch.complex32} or problem.endswith("from nan")
+    coarse = coarse or ("convolution" in overload and args.input.is_cuda)  # TF32
     if not problem or exact or not coarse:
         return problem
     try:

@@ -16,6 +16,7 @@ from repro.cases.target import Target
 from repro.hunt.guide import Guide
 from repro.hunt.sketches import is_valid, operations_like, setup_of
 from repro.oracle.primitives import PRIMITIVES
+from repro.oracle.randomness import check_draws
 from repro.oracle.twins import TWINS
 from repro.records import Status
 from repro.runtime.operation import operation_for
@@ -70,7 +71,9 @@ def test_a_steady_bias_within_each_values_bound_is_found(device, function, facto
     assert repro.verify(function, right, x).ok
     check = repro.verify(function, (right.float() * factor).bfloat16(), x)
     # Some values of a product are past their own bound too, and a check then names only those.
-    assert not check.ok and check.note.endswith(f"{'large' if factor > 1 else 'small'} on average" * bool(check.note))
+    assert not check.ok and check.note.endswith(
+        f"{'large' if factor > 1 else 'small'} on average" * bool(check.note)
+    )
 
 
 def test_an_audit_finds_a_bias_and_an_offset(tmp_path):
@@ -223,3 +226,12 @@ def test_torchs_layer_norm_is_right_on_rows_of_two():
 
     found = drawn_trials("layer_norm", "torch.nn.functional:layer_norm", 24, rows_of_two)
     assert len(found) > 12 and {each.status for each in found.values()} == {Status.RIGHT}
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+def test_draws_that_repeat_or_are_missing_are_found(device, dtype):
+    draws = torch.empty(2**20 + 3, dtype=dtype, device=device).bernoulli_(0.5)
+    assert check_draws(draws).ok
+    repeating, short = draws[: 8 * 12345].repeat(11), draws.clone()
+    short[-(2**17) :] = 0
+    assert "in a row" in check_draws(repeating).note and "share of draws" in check_draws(short).note

@@ -47,10 +47,13 @@ def normalize_rms(kernel: Kernel, x: Tensor, weight: Maybe, row: Sequence[int], 
     return rows(kernel, [x, weight], row, [Reduce("mean", lambda x, _: x * x)], results)
 
 
-def apply(kernel: Kernel, x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, rstd: Tensor) -> Axes:
-    """With statistics that are given."""
+def apply(
+    kernel: Kernel, x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, rstd: Tensor, row: Sequence[int]
+) -> Axes:
+    """With statistics that are given, and that a GPU returns too."""
     result = Result(lambda x, weight, bias, mean, rstd: _scaled((x - mean) * rstd, weight, bias))
-    return rows(kernel, [x, weight, bias, mean, rstd], (), (), [result])
+    saved = [Result(lambda *values, at=at: values[at], per_row=True) for at in (3, 4)]  # type: ignore[misc]
+    return rows(kernel, [x, weight, bias, mean, rstd], row, (), [result, *saved])
 
 
 def gradients(

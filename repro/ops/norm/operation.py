@@ -176,7 +176,7 @@ class BatchNorm(NativeNorm, _Norm):
             rstd = (kernel.load(var) + eps).rsqrt()
             if "grad_output" in args:
                 return formulas.gradients(kernel, args.grad_output, x, weight, mean, rstd, (), row)
-            return formulas.apply(kernel, x, weight, bias, mean, rstd)
+            return formulas.apply(kernel, x, weight, bias, mean, rstd, row)
         if "grad_output" in args:
             mean, rstd = _views(shape, args.save_mean, args.get("save_invstd", args.save_var))
             return formulas.gradients(kernel, args.grad_output, x, weight, mean, rstd, row, row)

@@ -86,8 +86,16 @@ class _Formula:
         )
         if not self._maxima:
             return [functools.reduce(torch.add, parts)]
-        values, ranks = functools.reduce(_larger, parts)
-        return values, torch.where(ranks < 0, -1 - ranks, ranks)
+        ranks = functools.reduce(_larger, parts)[1]
+        indices, lead = torch.where(ranks < 0, -1 - ranks, ranks), min(self._windows)
+        # The values are read again by their indices, since a maximum does not say which zero it was.
+        places = [
+            _along(torch.arange(box[dim].start, box[dim].stop, device=ranks.device), dim, ranks)
+            for dim in range(lead)
+        ]
+        sizes = self._source.shape[lead:]
+        places += [indices // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes)]
+        return self._source[tuple(places)], indices
 
     def _summed(self, x: Tensor, box: Box, part: Box, _: Kernel) -> Any:
         empty = 0.0 if self._backward else -0.0  # a sum that starts at -0.0 keeps the sign of a single zero
