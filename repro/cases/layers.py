@@ -141,6 +141,19 @@ def _prod(dtype: str) -> Setup:
     return _aten("prod.dim_int", input=_DENSE((2, 2**31), dtype), dim=0)
 
 
+def _antialiased(height: int) -> Setup:
+    return _interpolate("_upsample_bilinear2d_aa", (1, 2, height, 2), dtype="float32", align_corners=False)
+
+
+def _tall_max_pool(height: int) -> Setup:
+    x = _CHANNELS_LAST((1, 2, 2, height, 2), _BF16)
+    return _aten("max_pool3d_with_indices", input=x, kernel_size=(2, 2, 2), stride=(2, 2, 2))
+
+
+def _global_max_pool(dtype: str) -> Setup:
+    return _aten("max_pool2d_with_indices", input=_CHANNELS_LAST((2, 1, 3, 3), dtype), kernel_size=(3, 3))
+
+
 def _flip(strides: Shape) -> Setup:
     return _aten("flip", input=TensorSpec((2**20, 1024), strides, "int32"), dims=(0,))
 
@@ -416,6 +429,13 @@ SILENT = (
         188015,
     ),
     _case(
+        "antialias-tall",
+        "Antialiased interpolation does not write the rows of its result past 524,280",
+        _antialiased(262149),
+        _antialiased(262140),
+        "524,280 rows of result",
+    ),
+    _case(
         "flip-expanded",
         "The flip of an expanded tensor is wrong past 2^31 bytes of its result",
         _flip((1, 0)),
@@ -467,6 +487,20 @@ OTHERS = (
         _reflect_gradient(65535),
         "65,535 rows",
         185024,
+    ),
+    _case(
+        "max-pool3d-tall",
+        "A channels-last max_pool3d fails to launch with more than 262,140 rows of result",
+        _tall_max_pool(524282),
+        _tall_max_pool(524280),
+        "262,140 rows of result",
+    ),
+    _case(
+        "max-pool2d-misaligned",
+        "A channels-last float64 max_pool2d of one channel to one value makes a misaligned access",
+        _global_max_pool("float64"),
+        _global_max_pool("float32"),
+        "float32",
     ),
     _case(
         "solve-many-sides",

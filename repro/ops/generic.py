@@ -98,7 +98,7 @@ class Generic(Operator):
             operands: dict[str, Any] = {
                 key: trailing(x, rank) for key, x in args.items() if torch.is_tensor(x)
             }
-            return Cut(*[result] * count, averaged=name in _LOSSES and args.reduction == _MEAN, **operands)
+            return Cut(*[result] * count, averaged=args.reduction == _MEAN, **operands)
         if name.startswith(_ITEM_BY_ITEM) and name != "_foreach_powsum":
             lists = {key: x for key, x in args.items() if is_list(x) and x and isinstance(x[0], Tensor)}
             count = len([key for key in self.updated(task) if key in lists]) or 1

@@ -19,7 +19,7 @@ from repro.runtime import native
 from repro.runtime.labels import Cut
 from repro.runtime.operation import Draw, Task, register
 from repro.runtime.operator import Operator
-from repro.runtime.rules import Rule
+from repro.runtime.rules import GRID, Rule
 from repro.runtime.split import Kernel
 
 _MANY_PLANES = 4096  # a slab of a large tensor then holds enough of them for every multiprocessor
@@ -79,6 +79,40 @@ def _meets_forgotten_padding(call: Call, flags: Flags, limit: int) -> bool:
     return _forgets_padding(call.op, native.meta_tensor(call.input), call.args.padding or 0)
 
 
+def _passes_grid(task: Task) -> bool:
+    """A block of the 3-D kernels takes 4 rows or more."""
+    return rank_of(task.name) == 3 and task.args.input.shape[-2] > 4 * GRID
+
+
+def _misaligns(name: str, x: Tensor, outputs: Sequence[int]) -> bool:
+    """A block of one thread keeps its float64 maximum in shared memory behind one int32."""
+    alone = x.dim() == 4 and x.shape[1] == 1 and math.prod(outputs) == 1 and x.dtype is torch.float64
+    return (
+        alone
+        and name.endswith(("max_pool2d_with_indices", "max_pool2d_with_indices.out"))
+        and suggest_memory_format(x) == torch.channels_last
+    )
+
+
+def _meets_misalignment(call: Call, flags: Flags, limit: int) -> bool:
+    outputs = [each.outputs for each in _sliding_windows(Task(call.op, call.args))]
+    return _misaligns(call.op, native.meta_tensor(call.input), outputs)
+
+
+def _sliding_windows(task: Task) -> Sequence[Windows]:
+    args, rank, found = task.args, rank_of(task.name), []
+    options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
+    divisors = [args.divisor_override, *[args.divisor_override and 1] * (rank - 1)]
+    sides = zip(args.input.shape[-rank:], *(_each(each, rank) for each in options), divisors, strict=True)
+    for size, taps, stride, padding, dilation, divisor in sides:
+        width = dilation * (taps - 1) + 1
+        steps = (size + 2 * padding - width + (stride - 1) * bool(args.ceil_mode)) // stride
+        outputs = steps + (not args.ceil_mode or steps * stride < size + padding)
+        counts_padding = args.count_include_pad is not False
+        found.append(_Sliding(size, outputs, width, stride, padding, dilation, counts_padding, divisor))
+    return found
+
+
 class Pool(Spatial):
     operators = with_backward(
         *(name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices"))
@@ -90,22 +124,27 @@ class Pool(Spatial):
             _meets_forgotten_padding,
             url="https://github.com/pytorch/pytorch/issues/188344",
         ),
+        Rule(
+            "pool-grid",
+            "3-D pooling launches one block for every 4 or 8 rows, and a grid holds 65,535",
+            lambda call, *_: _passes_grid(Task(call.op, call.args)),
+        ),
+        Rule(
+            "max-pool-alignment",
+            "a channels-last float64 max_pool2d of one channel to one value makes a misaligned access",
+            _meets_misalignment,
+        ),
     )
 
     def windows(self, task: Task) -> Sequence[Windows]:
-        args, rank, found = task.args, rank_of(task.name), []
-        options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
-        divisors = [args.divisor_override, *[args.divisor_override and 1] * (rank - 1)]
-        sides = zip(args.input.shape[-rank:], *(_each(each, rank) for each in options), divisors, strict=True)
-        for size, taps, stride, padding, dilation, divisor in sides:
-            width = dilation * (taps - 1) + 1
-            steps = (size + 2 * padding - width + (stride - 1) * bool(args.ceil_mode)) // stride
-            outputs = steps + (not args.ceil_mode or steps * stride < size + padding)
-            counts_padding = args.count_include_pad is not False
-            found.append(_Sliding(size, outputs, width, stride, padding, dilation, counts_padding, divisor))
-        return found
+        return _sliding_windows(task)
+
+    def longest(self, task: Task) -> float:
+        return GRID if _passes_grid(task) else math.inf
 
     def run(self, task: Task, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
+        if _misaligns(task.name, slab.input, [each.outputs for each in self.windows(Task(task.name, slab))]):
+            return kernel.run(slab.but(input=slab.input.clone(memory_format=torch.contiguous_format)))
         if not _forgets_padding(task.name, task.args.input, task.args.padding):
             return kernel.run(slab, in_place)
         shape_only = slab.input.new_empty(slab.input.shape)

@@ -23,6 +23,7 @@ from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
 from repro.oracle.twins import TWINS
 
 _COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
+_LEAST_NOISE = 0.25  # of the largest, so that every value moves by more than one rounding
 _FLOAT32 = torch.finfo(torch.float32)
 
 without_rounding = _disable_current_modes  # for positions and weights, which are not the kernel's arithmetic
@@ -82,7 +83,8 @@ class Interpreter(ThreadMode):
             return values
         generator = torch.Generator(values.device).manual_seed(int(self._rng.integers(2**31)))
         factors = torch.empty(values.shape, dtype=torch.float64, device=values.device)
-        return (values * (1 + noise * factors.uniform_(-1, 1, generator=generator))).to(values.dtype)
+        factors.uniform_(_LEAST_NOISE - 1, 1 - _LEAST_NOISE, generator=generator)
+        return (values * (1 + noise * (factors + _LEAST_NOISE * factors.sign()))).to(values.dtype)
 
     def _rounded(self, x: Tensor) -> Tensor:
         if x.dtype is not torch.float64:

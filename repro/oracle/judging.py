@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.oracle import bias, boxes
 from repro.oracle.boxes import Box
+from repro.oracle.errors import Errors, Inequalities
 from repro.oracle.interpreter import Interpreter, Rounding
 from repro.oracle.lazy import Evaluation, Lazy
 from repro.oracle.outcome import CannotCheck, Check
 from repro.oracle.tally import Tally
-from repro.oracle.tolerance import Tolerance, mismatches
+from repro.oracle.tolerance import Tolerance
 from repro.records import Args, TensorSpec
 
 Formula = Callable[
@@ -27,8 +28,8 @@ Formula = Callable[
 ]  # None for a result that holds no defined values
 
 ON_HOST = 2**14  # elements; a call with no larger tensor is checked on the CPU, in numpy
-_NOISY_RUNS = 12  # at most; they end when every element is explained
-_ENOUGH_RUNS, _FEW = 5, 1e-3  # so many runs are enough, unless only this share of a box is left unexplained
+_PATIENCE, _PATIENCE_WITH_FEW = 4, 10  # noisy runs in a row that explain next to nothing
+_FEW = 1e-3  # of the elements
 _SMALL_ERROR = 1e-2
 
 
@@ -61,10 +62,10 @@ def _giving_up() -> Iterator[None]:
 class _Run:
     """One evaluation of the formula."""
 
-    def __init__(self, subject: Subject, rounding: Rounding = Rounding()) -> None:  # noqa: B008
+    def __init__(self, subject: Subject, rounding: Rounding = Rounding(), in_numpy: bool = False) -> None:  # noqa: B008
         largest = max(subject.tensors, key=Tensor.numel)
         self.interpreter = Interpreter(subject.judged, rounding)
-        self.interpreter.distrusts_all = largest.numel() <= ON_HOST
+        self.interpreter.distrusts_all = in_numpy or largest.numel() <= ON_HOST
         self.evaluation = Evaluation(
             largest.device, boxes.slab(largest.device), self.interpreter, subject.results
         )
@@ -168,85 +169,54 @@ class _Comparison:
         return within and not bias.steady_bias(bias.sample(got), sample, fair, dtype)
 
     def _look_closely(self, index: int, box: Box, got: Tensor, tally: Tally) -> None:
-        run, array = self.run, self.run.arrays[index]
-        assert array is not None
-        if run.evaluation.device.type == "cpu" and not run.interpreter.distrusts_all and not tally.found:
-            self._recheck_in_numpy(index, box, got, tally)
+        if self.run.evaluation.device.type != "cpu" or self.run.interpreter.distrusts_all or tally.found:
+            self._explain(self.run, index, box, got, tally)
             return
-        self._explain(index, box, got, run.once(array, box), tally)
+        self._explain(self.run, index, box, got, trial := Tally(tally.shape, exact=False))
+        if trial.found:  # the fault may be in another of torch's kernels, which the formula has used
+            self._explain(_Run(self._subject, in_numpy=True), index, box, got, tally)
 
-    def _recheck_in_numpy(self, index: int, box: Box, got: Tensor, tally: Tally) -> None:
-        """The fault may be in another of torch's kernels, which the formula has used."""
-        run, trial = self.run, Tally(tally.shape, exact=False)
-        self._explain(index, box, got, run.once(run.arrays[index], box), trial)
-        if trial.found:
-            self.run = run = _Run(self._subject)
-            run.interpreter.distrusts_all = True
-            self._explain(index, box, got, run.once(run.arrays[index], box), tally)
-            run.interpreter.distrusts_all = False
-
-    def _explain(self, index: int, box: Box, got: Tensor, expected: Tensor, tally: Tally) -> None:
+    def _explain(self, run: _Run, index: int, box: Box, got: Tensor, tally: Tally) -> None:
         """Tally the errors of a box that no fair way of rounding explains."""
-        dtype, tolerance, array = got.dtype, self.tolerance, self.run.arrays[index]
-        plain = self.run.interpreter.plain()
+        array, plain = run.arrays[index], run.interpreter.plain()
         assert array is not None
-        if not _is_inexact(got):
-            with plain:
-                got = got.to(expected.device)
-                wrong = got != expected.to(dtype)
-            for _, other in self._other_answers(index, box, _NOISY_RUNS if not tally.found else 2):
-                if not wrong.any():
-                    return
+        expected, slack = run.once(array, box), array.slack and run.once(array.slack, box)
+        with plain:
+            errors = (Errors if _is_inexact(got) else Inequalities)(
+                run.evaluation, got, expected, slack, self.tolerance
+            )
+        idle = 0  # noisy runs since one has explained something
+        for rounding in self._roundings():
+            count = errors.count
+            # A few errors may be fair ones that noise meets by chance. Many are a fault.
+            patience = _PATIENCE_WITH_FEW if 0 < count <= _FEW * got.numel() + 8 else _PATIENCE
+            if errors.explained or idle >= (2 if tally.found else patience):
+                break
+            other = self._other_run(rounding)
+            if (own := other.arrays[index]) is not None and own.shape == array.shape:
+                answer = other.once(own, box)
                 with plain:
-                    wrong = wrong & (got != other.to(dtype))
-            with plain:
-                tally.add(box, wrong, got.double(), expected.to(dtype).double())
-            return
-        slack = 0 if array.slack is None else self.run.once(array.slack, box)
+                    errors.allow(answer, rounding)
+            idle = idle + bool(rounding and rounding.inputs) if errors.count >= 0.9 * count else 0
         with plain:
-            got = self.run.evaluation.widen(got)
-            expected = expected.to(got.dtype)
-            samples = bias.sample(got), bias.sample(expected)
-            allowed = expected.abs().nan_to_num(0, 0, 0) * tolerance.relative + slack
-            allowed = allowed + tolerance.absolute(samples[1], dtype)
-            wrong = mismatches(got, expected, allowed, dtype)
-        own_share = tolerance.relative * np.abs(samples[1])
-        fair = tolerance.floor(dtype) + (bias.sample(slack) if isinstance(slack, Tensor) else 0)
-        steady = bias.steady_bias(*samples, bias.SHARE * own_share + fair, dtype)
-        moves: list[np.ndarray] = []  # of the sample, under noise
-        others = self._other_answers(index, box, _NOISY_RUNS if not tally.found else 2)
-        while steady or wrong.any():
-            if len(moves) >= _ENOUGH_RUNS and not 0 < int(wrong.count_nonzero()) <= _FEW * wrong.numel() + 8:
-                break
-            if (answer := next(others, None)) is None:
-                break
-            with plain:
-                moved = (answer[1] - expected).abs().nan_to_num(math.inf, math.inf)
-                moved = moved.masked_fill(answer[1] == expected, 0)
-                wrong = wrong & mismatches(got, expected, allowed + 2 * moved, dtype)
-                if answer[0] is not None and answer[0].float32_range:  # then a kernel may give anything
-                    wrong = wrong & (moved <= allowed)
-            if answer[0] is not None and answer[0].inputs:
-                moves.append(bias.sample(moved))
-            else:
-                fair = fair + bias.sample(moved)
-            sensitivity = np.maximum(own_share, np.mean(moves, 0)) if moves else own_share
-            steady = steady and bias.steady_bias(*samples, bias.SHARE * sensitivity + fair, dtype)
-        with plain:
-            tally.add(box, wrong, got, expected, None if wrong.any() else steady)
+            errors.add_to(tally, box)
 
-    def _other_answers(self, index: int, box: Box, noisy: int) -> Iterator[tuple[Rounding | None, Tensor]]:
-        """What fair kernels could give: with rounded scalars, in float32's range, and with noise."""
-        if not self.tolerance.relative:  # it only picks values, and noise would break their ties
-            return
-        single = all(x.dtype not in (torch.float64, torch.complex128) for x in self._subject.tensors)
-        for rounding in (None, *[Rounding(float32_range=True)] * single, *self.tolerance.noises(noisy)):
-            if rounding not in self._other_runs:
-                subject = self._subject if rounding else _with_rounded_scalars(self._subject)
-                self._other_runs[rounding] = _Run(subject, rounding or Rounding())
-            run = self._other_runs[rounding]
-            if (array := run.arrays[index]) is not None and array.shape == self.run.arrays[index].shape:  # type: ignore[union-attr]
-                yield rounding, run.once(array, box)
+    def _roundings(self) -> Iterator[Rounding | None]:
+        """How fair kernels could differ: with rounded scalars, in float32's range, and by noise."""
+        if self.tolerance.relative:  # else it only picks values, and noise would break their ties
+            yield None
+            if all(x.dtype not in (torch.float64, torch.complex128) for x in self._subject.tensors):
+                yield Rounding(float32_range=True)
+            yield from self.tolerance.noises()
+
+    def _other_run(self, rounding: Rounding | None) -> _Run:
+        """The first ones are kept for later boxes, with the statistics that they have computed."""
+        if rounding in self._other_runs:
+            return self._other_runs[rounding]
+        run = _Run(self._subject, rounding) if rounding else _Run(_with_rounded_scalars(self._subject))
+        if len(self._other_runs) < 2 + _PATIENCE:
+            self._other_runs[rounding] = run
+        return run
 
 
 def _is_inexact(x: Tensor) -> bool:

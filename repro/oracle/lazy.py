@@ -18,7 +18,8 @@ from repro.oracle.boxes import Box, Sizes, sizes_of
 from repro.oracle.interpreter import Interpreter
 
 JOINS: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "amax": torch.maximum, "amin": torch.minimum}
-_KEPT_SHARE = 8  # a reduction's result is computed once and kept, if it is so many times smaller than a slab
+# A reduction is computed once and kept if its rows are long and its result is small, as shares of a slab.
+_SHORT_SHARE, _KEPT_SHARE = 64, 8
 
 
 class Evaluation:
@@ -137,7 +138,8 @@ class Lazy:
             )
             return assembled(box, parts, JOINS[how])
 
-        if math.prod(shape) * _KEPT_SHARE > evaluation.slab:
+        length = math.prod(self.shape[dim] for dim in dims)
+        if length * _SHORT_SHARE <= evaluation.slab or math.prod(shape) * _KEPT_SHARE > evaluation.slab:
             return Lazy(evaluation, shape, compute, {*self.rows, *dims})
         kept = functools.cache(lambda: compute(boxes.whole(shape)))
         return Lazy(evaluation, shape, lambda box: kept()[box])

@@ -24,7 +24,7 @@ _RUN = 512  # draws, which no fair generator gives twice
 
 def check_draws(result: Tensor) -> Check:
     """Every stretch of memory holds values that are spread as the first one's are, and no stretch repeats."""
-    flat = result.permute(TensorSpec.of(result).order).reshape(-1)
+    flat = result.permute(TensorSpec.of(result).order).contiguous().view(-1)
     count, window = len(flat), min(_WINDOW, len(flat) // 4)
     right = Check((count,), exact=False, cell=(max(count, 1),))
     if window < 16 * _RUN:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from repro.oracle.interpreter import Rounding
 
@@ -40,11 +40,11 @@ class Tolerance:
         stored = 2 * eps * math.sqrt(roundings)
         return cls(working + stored, working + stored, min(working, 256 * eps))
 
-    def noises(self, count: int) -> Iterator[Rounding]:
-        """The second has the first one's errors reversed, to see both sides of a function's jump."""
-        yield Rounding(self.input_noise, self.step_noise)
-        yield Rounding(-self.input_noise, -self.step_noise)
-        yield from (Rounding(self.input_noise, self.step_noise, seed) for seed in range(1, count - 1))
+    def noises(self) -> Iterator[Rounding]:
+        """Every second one has the errors before it reversed, to see both sides of a function's jump."""
+        for seed in itertools.count():
+            yield Rounding(self.input_noise, self.step_noise, seed)
+            yield Rounding(-self.input_noise, -self.step_noise, seed)
 
     def floor(self, dtype: torch.dtype) -> float:
         """The error that is fair at any size. Kernels may flush what float32 holds as a subnormal number."""
@@ -55,12 +55,3 @@ class Tolerance:
         """The part of the bound that all elements share, given a sample of them."""
         sizes = np.sort(np.nan_to_num(np.abs(sample), posinf=0))
         return float(sizes[(len(sizes) - 1) * 3 // 4]) * self.relative + self.floor(dtype)
-
-
-def mismatches(got: Tensor, expected: Tensor, allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where the reference is NaN nothing is known, and a value that its dtype cannot hold may overflow."""
-    most = torch.finfo(dtype).max
-    too_large = (expected.abs() + allowed >= most) & ~(got.abs() + allowed < most)
-    if not got.is_complex():
-        too_large &= ~(got.sign() * expected < 0)
-    return ~(((got - expected).abs() <= allowed) | expected.isnan() | too_large)

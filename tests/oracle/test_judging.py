@@ -55,6 +55,7 @@ def test_an_audit_finds_zeroed_rows_anywhere(tmp_path):
     "function",
     [
         lambda x: F.layer_norm(x, [256]),
+        lambda x: F.layer_norm(x, [256], x[0], x[1]),
         lambda x: F.group_norm(x, 8),
         lambda x: x.softmax(-1),
         F.silu,
@@ -196,6 +197,13 @@ def test_a_norm_that_overflows_in_torch_too_raises_no_alarm(device, dtype, size,
             F.batch_norm(x, None, None, training=True),
         )
     assert audit.ok, audit.summary()
+
+
+def test_many_values_beside_a_jump_may_fall_on_its_other_side():
+    """As a GPU rounds them: 1.546875 × 10 is 15.5 in bfloat16."""
+    x = torch.full((2**20,), 1.546875).bfloat16()
+    assert repro.verify(torch.round, (x * 10).round() / 10, x, decimals=1).ok
+    assert not repro.verify(torch.round, torch.full_like(x, 1.9), x, decimals=1).ok
 
 
 def naive_softmax(x, dim):

@@ -87,6 +87,7 @@ KERNELS = {
     "_softmax": lambda x: x.softmax(1),
     "_log_softmax_backward_data": gradient(lambda x: x.log_softmax(2)),
     "nll_loss_forward": lambda x: F.nll_loss(x[:, 0], INDEX),
+    "mse_loss_backward": gradient(lambda x: F.mse_loss(x, x.detach().flip(0))),
     "mse_loss": lambda x: F.mse_loss(x, x.flip(0)),
     "native_layer_norm": lambda x: F.layer_norm(x, [8]),
     "native_group_norm": lambda x: F.group_norm(x, 2),

@@ -49,7 +49,6 @@ def _plainest(form: Signature) -> Signature:
 _VALUES: dict[str, Any] = {
     **{"min": -1, "max": 1, "min_val": -1, "max_val": 1, "threshold": 0.5, "lambd": 0.5, "weight": 0.25},
     **{
-        "reduction": 0,
         "rounding_mode": "floor",
         "reduce": "amax",
         "n": 2,
@@ -118,12 +117,9 @@ def variants(form: Signature) -> list[Variant]:
         return _bags() if "bag" in name else _indexing(form)
     if name in safe.OTHERS:
         return _others(name)
-    found = [Variant("", lambda rows, make: Args())]
+    found = [Variant("", lambda rows, make: Args(reduction=0))]
     if "reduction" in form.types and "grad_output" not in form.types:
-        found = [
-            Variant("", lambda rows, make: Args(reduction=0)),
-            Variant("mean", lambda rows, make: Args(reduction=1), periodic=False),
-        ]
+        found.append(Variant("mean", lambda rows, make: Args(reduction=1), periodic=False))
     if name == "copy":
         found.append(Variant("cast", lambda rows, make: Args(src=make(rows, WIDTH, dtype="float32"))))
     return found

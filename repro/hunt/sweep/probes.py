@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from repro.hunt.guide import Guide
 from repro.hunt.sketches import is_valid, setup_of, table
 from repro.hunt.sweep import forms
 from repro.hunt.sweep.forms import WIDTH, Variant
+from repro.ops.spatial.operation import Spatial
 from repro.oracle.interpreter import family
 from repro.records import Args, Call, Setup, TensorSpec
 from repro.records.calls import ITEMSIZE, Argument
 from repro.records.sketch import Sketch
 from repro.runtime import signature
 from repro.runtime.operation import Operation, Task, operation_for
+from repro.runtime.operator import Operator
 from repro.runtime.rules import GRID
 from repro.runtime.signature import Signature
 
@@ -26,6 +27,7 @@ _DTYPES = ("bfloat16", "float32", "int16", "bool")  # a probe takes the first th
 _PERIOD = 14  # rows of the small call. No power of two is a multiple of it, so a wrapped offset shows.
 _PAST = 33 / 32  # of a limit
 _PAST_GRID = 8 * GRID + 17  # since some kernels take 8 rows with one block
+_MOST_STRIDE = 4
 _MOST_WORK = 2e12  # multiply-adds of one call
 
 
@@ -123,38 +125,59 @@ def _of_safe_operator(
 def _of_table(
     operation: Operation, like: str, gpu: bool, limit: int, dtypes: tuple[str, ...]
 ) -> Iterator[Probe]:
-    """Each size in turn past a launch's grid, and the first size past each limit that no size rule covers."""
+    """Each size in turn past a launch's grid, and the first size past each limit that no size rule covers.
+
+    float32 comes first, since it passes 2^32 bytes before it has the 2^31 elements of such a rule.
+    """
     for layout in ("contiguous", "channels-last"):
-        if not (sketch := _small_sketch(operation, like, gpu, layout, dtypes)):
+        if not (drawn := _small_sketch(operation, like, gpu, layout)):
             continue
-        small = setup_of(sketch)
-        if layout != "contiguous" and small == setup_of(replace(sketch, layout="contiguous")):
+        if layout != "contiguous" and setup_of(drawn) == setup_of(replace(drawn, layout="contiguous")):
             continue
-        fits: Callable[[Sketch], bool] = functools.partial(_is_affordable, operation, gpu)
-        for axis, name in enumerate(operation.size_names(sketch)):
-            if fits(large := _shrunk(sketch).resized(axis, min(_PAST_GRID, limit // 8))):
-                yield Probe(f"{like} long {name} {layout}", ((small, (setup_of(large),)),))
-        if getattr(operation, "safe", True) or not (wide := _widened(operation, sketch, limit)):
-            continue
-        small, period = setup_of(wide), _largest(operation, wide)
-        counts = (math.ceil(size * _PAST / period) for size in _sizes(limit, {ITEMSIZE[sketch.dtype]}))
-        sketches = (wide.resized(0, wide.sizes[0] * count) for count in counts)
-        setups = [setup_of(each) for each in sketches if fits(each)]
-        unruled = tuple(each for each in setups if not operation.is_large(each.call, each.flags, limit))  # type: ignore[attr-defined]
-        if unruled:
-            yield Probe(f"{like} {layout}", ((small, unruled),), periodic=True)
+        sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys(("float32", drawn.dtype))]
+        for axis, name in enumerate(operation.size_names(drawn)):
+            pairs = [(each, _past_grid(operation, _shrunk(each), axis, limit)) for each in sketches]
+            choices = [(setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(operation, gpu, b)]
+            if choices:
+                yield Probe(f"{like} long {name} {layout}", tuple(choices))
+        if isinstance(operation, Operator) and not operation.safe:
+            found = (_under_size_rule(operation, each, gpu, limit) for each in sketches)
+            if choices := [(small, large) for small, large in filter(None, found) if large]:
+                yield Probe(f"{like} {layout}", tuple(choices), periodic=True)
 
 
-def _small_sketch(
-    operation: Operation, like: str, gpu: bool, layout: str, dtypes: tuple[str, ...]
-) -> Sketch | None:
+def _past_grid(operation: Operation, sketch: Sketch, axis: int, limit: int) -> Sketch:
+    """The result's size passes it too, where a stride makes that the smaller."""
+    size = min(_PAST_GRID, limit // 8)
+    large = sketch.resized(axis, size)
+    if isinstance(operation, Spatial) and is_valid(large):
+        call = setup_of(large).call
+        outputs = operation.output_shape(Task(call.op, call.args))[axis]
+        large = sketch.resized(axis, size * min(math.ceil(size / outputs), _MOST_STRIDE))
+    return large
+
+
+def _under_size_rule(
+    operation: Operator, sketch: Sketch, gpu: bool, limit: int
+) -> tuple[Setup, tuple[Setup, ...]] | None:
+    if not (wide := _widened(operation, sketch, limit)):
+        return None
+    period = _largest(operation, wide)
+    counts = (math.ceil(size * _PAST / period) for size in _sizes(limit, {ITEMSIZE[sketch.dtype]}))
+    sketches = (wide.resized(0, wide.sizes[0] * count) for count in counts)
+    setups = (setup_of(each) for each in sketches if _is_affordable(operation, gpu, each))
+    return setup_of(wide), tuple(
+        each for each in setups if not operation.is_large(each.call, each.flags, limit)
+    )
+
+
+def _small_sketch(operation: Operation, like: str, gpu: bool, layout: str) -> Sketch | None:
     for seed in range(20):
         drawn = operation.draw(Guide().draw(random.Random(f"{like} {layout} {seed}")), like, gpu)
         assert drawn is not None
         sketch = replace(
             drawn, layout=layout, sizes=tuple(3 + at for at in range(len(drawn.sizes))), benchmark=False
         )
-        sketch = replace(sketch, dtype=dtypes[0]) if dtypes else sketch
         if is_valid(sketch) and sketch.dtype != "float64":
             return sketch
     return None

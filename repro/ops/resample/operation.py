@@ -18,7 +18,7 @@ from repro.records.calls import HALF
 from repro.records.sketch import Sketch
 from repro.runtime import signature
 from repro.runtime.operation import Draw, Task, register
-from repro.runtime.rules import HALF_TERMS, Rule
+from repro.runtime.rules import GRID, HALF_TERMS, Rule
 from repro.runtime.split import Axes, Kernel
 
 _PROBE = 130  # elements along a dimension; the CPU chooses another kernel for fewer
@@ -45,6 +45,11 @@ def _loses_positions(call: Call, flags: Flags, limit: int) -> bool:
 def _sums_in_half(name: str, dtype: str, found: Sequence[Filter]) -> bool:
     terms = math.prod(max(each.outputs / max(each.inputs, 1), 1) for each in found)
     return is_backward(name) and found[0].taps > 1 and dtype in HALF and terms >= HALF_TERMS[dtype]
+
+
+def _passes_grid(task: Task) -> bool:
+    """A block of the antialiased kernels takes 1 to 8 rows of the result, as its shared memory allows."""
+    return "_aa" in task.name and task.args.output_size[0] > GRID
 
 
 def _doubtful_scales(task: Task) -> list[str]:
@@ -96,6 +101,11 @@ class Resample(NativeResample, Spatial):
             lambda call, *_: _sums_in_half(call.op, call.dtype, filters(Task(call.op, call.args))),
             url=_ISSUES + "104157",
         ),
+        Rule(
+            "resample-grid",
+            "antialiased interpolation leaves out the rows that a grid of 65,535 blocks does not reach",
+            lambda call, *_: _passes_grid(Task(call.op, call.args)),
+        ),
     )
     decompositions = DECOMPOSITIONS
     share = 1.2
@@ -114,7 +124,7 @@ class Resample(NativeResample, Spatial):
         return None if _doubtful_scales(task) and not self.rounds_to_integers(task) else super().axes(task)
 
     def longest(self, task: Task) -> float:
-        return FLOAT32_POSITIONS / 2
+        return GRID if _passes_grid(task) else FLOAT32_POSITIONS / 2
 
     def run(self, task: Task, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
         grad = slab.grad_output
