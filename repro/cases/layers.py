@@ -73,7 +73,11 @@ def _attention_gradient(length: int) -> Setup:
     return _aten(
         "_scaled_dot_product_cudnn_attention_backward",
         {"query": 1.0, "key": -15.0},
-        **dict.fromkeys(("grad_output", "query", "key", "value", "out"), x),
+        grad_output=x,
+        query=x,
+        key=x,
+        value=x,
+        out=x,
         logsumexp=_DENSE((1, 1, length, 1), "float32"),
         philox_seed=scalar,
         philox_offset=scalar,
@@ -102,7 +106,11 @@ def _efficient_gradient(
     x, scalar = TensorSpec.dense(shape, dtype, (0, 2, 1, 3)), _DENSE((), "int64")
     return _aten(
         f"{_EFFICIENT}_backward",
-        **dict.fromkeys(("grad_output", "query", "key", "value", "out"), x),
+        grad_output=x,
+        query=x,
+        key=x,
+        value=x,
+        out=x,
         attn_bias=_DENSE((*shape[:3], shape[2]), dtype) if mask else None,
         logsumexp=_DENSE((*shape[:2], saved), "float32"),
         philox_seed=scalar,
@@ -117,7 +125,9 @@ def _flash_gradient(batch: int) -> Setup:
     query, key = (TensorSpec.dense((batch, 8, rows, 16), _BF16, (0, 2, 1, 3)) for rows in (129, 32))
     return _aten(
         "_scaled_dot_product_flash_attention_backward",
-        **dict.fromkeys(("grad_output", "query", "out"), query),
+        grad_output=query,
+        query=query,
+        out=query,
         key=key,
         value=key,
         logsumexp=_DENSE((batch, 8, 129), "float32"),

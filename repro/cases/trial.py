@@ -104,7 +104,7 @@ def spoil(result: Any) -> None:
     with bypass(), torch.no_grad():
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor) and x.is_cuda and x.layout == torch.strided:
-                x.untyped_storage().fill_(_SPOILED)
+                x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()).fill_(_SPOILED)
 
 
 def inputs_of(setup: Setup, device: torch.device) -> Args:

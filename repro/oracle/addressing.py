@@ -135,9 +135,9 @@ class _Entries:
     def inside(self, box: Box) -> Iterator[tuple[Tensor, Tensor]]:
         """Those that fall into the box: their row-major offsets in it, and their values."""
         region = list(boxes.whole(self._values.shape))
-        for place, piece in zip(self._places, box, strict=True):
+        for place, own in zip(self._places, box, strict=True):
             if isinstance(place, int):
-                region[place] = slice(piece.start, max(min(piece.stop, region[place].stop), piece.start))
+                region[place] = slice(own.start, max(min(own.stop, region[place].stop), own.start))
         for piece in self._values.pieces(tuple(region)):
             key = tuple((each.start, each.stop) for each in piece)
             if key not in self._ranges:

@@ -180,7 +180,7 @@ class _Comparison:
         """Tally the errors of a box that no fair way of rounding explains."""
         array, plain = run.arrays[index], run.interpreter.plain()
         assert array is not None
-        expected, slack = run.once(array, box), array.slack and run.once(array.slack, box)
+        expected, slack = run.once(array, box), None if array.slack is None else run.once(array.slack, box)
         with plain:
             errors = (Errors if _is_inexact(got) else Inequalities)(
                 run.evaluation, got, expected, slack, self.tolerance

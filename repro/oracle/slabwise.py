@@ -90,7 +90,7 @@ class _Call:
         whole = tuple(
             own.get(axis, slice(0, 1 if repeated else size)) for axis, size in self._extents.items()
         )
-        room = max(self._evaluation.slab, self._elements((1,) * len(whole)))
+        room = max(self._evaluation.slab, int(self._elements((1,) * len(whole))))
         sizes = boxes.fit(boxes.sizes_of(whole), self._elements, room)
         for box in boxes.cut(whole, sizes) if all(sizes) else [whole]:
             named = dict(zip(self._extents, box, strict=True))

@@ -25,9 +25,8 @@ from repro.runtime.operation import Task, by_overload
 if TYPE_CHECKING:
     from repro.runtime.operator import Operator
 
-UNCUT = (
-    2**21
-)  # elements of the largest tensor, up to which a reference gets the whole call, so a wrong cut shows
+# Elements of the largest tensor, up to which a reference gets the whole call, so that a wrong cut shows.
+UNCUT = 2**21
 _TRIAL = 3  # places along an axis that may be a batch
 
 
@@ -77,6 +76,9 @@ def _by_reference(
 
 def _batch_cut(reference: Any, args: Args, outputs: Sequence[Any], judged: set[str]) -> Cut | None:
     """For an operator that names no axes: its leading dimensions, if a trial shows them to be a batch."""
+    later = tree_leaves(list(args.values())[1:])
+    if any(isinstance(x, Tensor) and x.dtype in (torch.int32, torch.int64) for x in later):
+        return None  # they may be offsets into a tensor, which not every kernel compares with a slab's size
     results = [x for x in outputs if x is not None]
     tensors = [x for x in tree_leaves([*results, *args.values()]) if isinstance(x, Tensor)]
     shape = max(tensors, key=Tensor.numel).shape

@@ -25,7 +25,7 @@ class Cut:
     """
 
     def __init__(
-        self, *results: Labels | None, combine: Any = torch.add, averaged: bool = False, **operands: Any
+        self, *results: Labels | None, combine: Any = torch.add, averaged: Any = False, **operands: Any
     ) -> None:
         self.results, self.operands, self.combine, self.averaged = results, operands, combine, averaged
 

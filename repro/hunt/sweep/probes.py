@@ -137,7 +137,9 @@ def _of_table(
         sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys(("float32", drawn.dtype))]
         for axis, name in enumerate(operation.size_names(drawn)):
             pairs = [(each, _past_grid(operation, _shrunk(each), axis, limit)) for each in sketches]
-            choices = [(setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(operation, gpu, b)]
+            choices: list[tuple[Setup, tuple[Setup, ...]]] = [
+                (setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(operation, gpu, b)
+            ]
             if choices:
                 yield Probe(f"{like} long {name} {layout}", tuple(choices))
         if isinstance(operation, Operator) and not operation.safe:

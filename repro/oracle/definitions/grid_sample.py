@@ -26,7 +26,7 @@ _FAR = 2.0**40  # a position beyond any image, which an integer still holds
 class _Taps(NamedTuple):
     """Along one dimension of the image. Each array has one dimension for the taps of each of the image's."""
 
-    index: Lazy  # -1 outside the image
+    place: Lazy  # -1 outside the image
     weight: Lazy
     slope: Lazy  # of the weight, by the grid's value
 
@@ -107,7 +107,7 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
     def multiplied(*factors: Lazy) -> Lazy:
         return apply(lambda *each: math.prod(x.abs() if sizes else x for x in each), *factors)  # type: ignore[arg-type]
 
-    indices, lead = [each.index for each in taps], ev.coordinates([*x.shape[:2], *[1] * 2 * rank])[:2]
+    indices, lead = [each.place for each in taps], ev.coordinates([*x.shape[:2], *[1] * 2 * rank])[:2]
     values = apply(
         lambda value, *indices: torch.where(functools.reduce(torch.minimum, indices) >= 0, value, 0),
         read(x, *lead, *(apply(lambda index: index.clamp(min=0), each) for each in indices)),
@@ -127,7 +127,7 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
     return [
         of_image,
         apply(
-            lambda at, *each: sum(x.where(at == i, 0) for i, x in enumerate(each)),
+            lambda at, *each: functools.reduce(torch.add, (x.where(at == i, 0) for i, x in enumerate(each))),
             ev.positions(rank),
             *by_dim,
         ),

@@ -118,7 +118,8 @@ def triangle(name: str, args: Args, ev: Evaluation) -> Results:
 @defines("arange", "linspace", "logspace")
 def progression(name: str, args: Args, ev: Evaluation) -> Results:
     numbers: list[Any] = [args.get("start", 0), args.end, args.get("step", 1)]
-    start, end, step = (x.item() if isinstance(x, Tensor) else x for x in numbers)
+    numbers = [x.item() if isinstance(x, Tensor) else x for x in numbers]
+    start, end, step = numbers
     whole = name == "arange" and all(isinstance(x, int) for x in (start, end, step))
     if name == "arange":
         count = len(range(start, end, step)) if whole else math.ceil((end - start) / step)

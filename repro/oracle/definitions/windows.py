@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -213,9 +212,9 @@ def maximum(name: str, args: Args, ev: Evaluation) -> Results:
     sizes = _sizes(name, args)
 
     def ranked(x: Tensor, *places: Tensor) -> Tensor:
-        flat: Any = functools.reduce(
-            lambda flat, pair: flat * pair[1] + pair[0], zip(places, sizes, strict=True), 0
-        )
+        flat = places[0]
+        for place, size in zip(places[1:], sizes[1:], strict=True):
+            flat = flat * size + place
         return torch.complex(
             x.double().nan_to_num(math.inf, math.inf, -math.inf),
             torch.where(x != x, -1 - flat, flat).double(),
