@@ -85,6 +85,8 @@ class Generic(Operator):
         name = family_of(task)
         if name.startswith(_NOT_UNIQUE) and name not in ("linalg_vector_norm", "linalg_cross"):
             return "it has more than one right result"
+        if name == "histc" and task.args.input.itemsize == 2:
+            return "it rounds the edges of its bins to half precision"
         if "dist_backward" in task.name and task.args.p == float("inf"):
             return "it depends on how its forward pass was rounded"
         return super().why_unchecked(task)

@@ -21,15 +21,21 @@ _TEMPORARIES = 8
 _FORMS = {"arange": "start_out", "linspace": "out", "logspace": "out"}
 
 
-def _progression(args: Args) -> tuple[Any, Any, int]:
-    """The first value, the step and the count. A logspace has these as exponents."""
-    numbers: list[Any] = [
+def _numbers(args: Args) -> list[Any]:
+    """The start, the end and the step."""
+    return [
         x.item() if isinstance(x, Tensor) else complex(x) if isinstance(x, str) else x
         for x in (args.get("start", 0), args.end, args.get("step", 1))
     ]
-    start, end, step = numbers
+
+
+def _progression(args: Args) -> tuple[Any, Any, int]:
+    """The first value, the step and the count. A logspace has these as exponents."""
+    start, end, step = _numbers(args)
     if "steps" in args:
         return start, (end - start) / max(args.steps - 1, 1), args.steps
+    if _dtype(args) is torch.int64:  # only this dtype drops the fractions before it counts
+        start, end, step = int(start), int(end), int(step)
     count = -((start - end) // step) if _whole(start, end, step) else math.ceil((end - start) / step)
     return start, step, max(int(count), 0)
 
@@ -38,9 +44,13 @@ def _whole(*numbers: Any) -> bool:
     return all(isinstance(x, int) for x in numbers)
 
 
+def _dtype(args: Args) -> Any:
+    return args.dtype if args.out is None else args.out.dtype
+
+
 def _truncates(args: Args) -> bool:
-    dtype = args.dtype if args.out is None else args.out.dtype
-    fractions = "steps" in args or any(x % 1 for x in _progression(args)[:2])
+    dtype = _dtype(args)
+    fractions = "steps" in args or any(x % 1 for x in _numbers(args))
     return bool(dtype) and not (dtype.is_floating_point or dtype.is_complex) and fractions
 
 
@@ -86,10 +96,8 @@ class Range(Operator):
 
     def split(self, task: Task) -> Any:
         args, blanks = task.args, self.on_meta(task)
-        if (args.out.dim() > 1 and args.out.numel()) or ("step" in args and _truncates(args)):
-            raise Declined(
-                "only a range of whole steps, or of floating-point values, in a vector can be split"
-            )
+        if args.out.dim() > 1 and args.out.numel():
+            raise Declined("only a range in a vector can be split")
         start, step, count = _progression(args)
         dtype = args.out.dtype
         if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):

@@ -61,7 +61,9 @@ class Solve(Operator):
         return replace(self.cut(task).axes(task.args), most={"sides": MOST_SIDES})
 
     def miniature(self, task: Task) -> Args:
-        args = shrunk(task.args)
+        args, name = shrunk(task.args), _names(task.args)[0]
+        if not task.args[name].mT.is_contiguous():  # only then does a conjugate leave the layout as it is
+            args = args.but(**{name: args[name].resolve_conj()})
         return args if args.pivots is None else args.but(pivots=args.pivots + 1)
 
     def roundings(self, task: Task) -> float:

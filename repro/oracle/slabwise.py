@@ -33,6 +33,7 @@ class Slabwise:
     averaged: bool = False  # each part counts as much as its share of the axes
     on_cpu: bool = False  # the function must get its tensors there
     temporaries: float = 1  # the memory that it takes, relative to its largest tensor
+    promotes: bool = False  # it gets integers as float64 too
 
     def __call__(self, args: Args, evaluation: Evaluation) -> list[Lazy | None]:
         return self.arrays(args, evaluation, evaluation.results)
@@ -117,7 +118,7 @@ class _Call:
         def load(x: Tensor) -> Tensor:
             dims = zip(_axes(labels, x.dim()), x.shape, strict=True)
             slab = x[tuple(box.get(axis, slice(None)) if size != 1 else slice(None) for axis, size in dims)]
-            wide = self._evaluation.widen(slab)
+            wide = self._evaluation.widen(slab.double() if self._formula.promotes else slab)
             return wide.cpu() if self._formula.on_cpu else wide
 
         return tree_map_only(Tensor, load, value)

@@ -66,12 +66,26 @@ def _by_reference(
 
     outs, reading = {name: task.args[name] for name in operation.outs(task)}, operation.without_outs(task)
     on_cpu, cut = operation.reference_needs_cpu(task), None
+    promotes = _promotes_integers(reading, outputs)
     temporaries = operation.temporaries(task)
     if max((x.numel() for x in tensors), default=0) * temporaries > UNCUT:
         cut = operation.cut(reading) or _batch_cut(reference, reading.args, outputs, operation.judged(task))
     cut = cut or Cut(*[()] * len(outputs))
-    slabwise = Slabwise(reference, cut.operands, cut.results, cut.combine, cut.averaged, on_cpu, temporaries)
+    slabwise = Slabwise(
+        reference, cut.operands, cut.results, cut.combine, cut.averaged, on_cpu, temporaries, promotes
+    )
     return formula
+
+
+def _promotes_integers(task: Task, outputs: Sequence[Any]) -> bool:
+    """As ``sin`` does. Given integers, its reference would compute in float32."""
+    given = [x for x in task.args.values() if isinstance(x, Tensor)]
+    return (
+        task.name.startswith("aten.")
+        and torch.Tag.pointwise in signature.of(task.name).operator.tags
+        and not any(x.is_floating_point() or x.is_complex() or x.dtype is torch.bool for x in given)
+        and outputs[0].is_floating_point()
+    )
 
 
 def _batch_cut(reference: Any, args: Args, outputs: Sequence[Any], judged: set[str]) -> Cut | None:

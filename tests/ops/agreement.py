@@ -5,20 +5,17 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves
 
+import repro
 from repro import ops
 from repro.oracle import CannotCheck
 from repro.records import Args
 from repro.runtime import signature
 from repro.runtime.operation import Declined, Task, by_overload, operation_for
-from repro.runtime.plan import describe, execute
+from repro.runtime.plan import describe, execute, forbidding
 from tests.opinfo import copied
 
-_NOT_DEFINED = (
-    "_embedding_bag",
-    "attention",
-    "cudnn_batch_norm",
-    "_batch_norm_with_update",
-)  # but their first
+# Only the first result of these is defined.
+_NOT_DEFINED = ("_embedding_bag", "attention", "cudnn_batch_norm", "_batch_norm_with_update")
 
 
 def by_backend(overload, args, backend, limit):
@@ -62,7 +59,10 @@ def disagreement(overload, args, backend, limit):
             return None
         if refusal:
             return f"torch refuses it: {refusal}"
-        count = 1 if any(name in overload for name in _NOT_DEFINED) and "backward" not in overload else None
+        undefined = any(name in overload for name in _NOT_DEFINED) or (
+            "nll" in overload and not args.reduction
+        )
+        count = 1 if undefined and "backward" not in overload else None
         pairs = list(zip(tree_leaves(got)[:count], tree_leaves(expected), strict=False))
         pairs += zip(tree_leaves(dict(ours)), tree_leaves(dict(theirs)), strict=True)
         wanted = args.output_mask or ()
@@ -108,6 +108,7 @@ def _values(overload, args, got, pairs):
     # torch also multiplies an infinity by weights that are 0, such as those of its padding.
     coarse = dtypes & {torch.float16, torch.bfloat16, torch.complex32} or problem.endswith("from nan")
     coarse = coarse or ("convolution" in overload and args.input.is_cuda)  # TF32
+    coarse = coarse or (args.input is not None and args.input.is_cuda and _torch_is_wrong(tasks[0]))
     if not problem or exact or not coarse:
         return problem
     try:
@@ -120,6 +121,10 @@ def _values(overload, args, got, pairs):
     except CannotCheck:
         right = False
     return "" if right else problem
+
+
+def _torch_is_wrong(task):
+    return task is not None and forbidding(describe(task), repro.stack()) is not None
 
 
 def _difference(x, y, exact):

@@ -222,3 +222,19 @@ def test_every_live_fault_is_forbidden(case):
 )
 def test_with_no_times_auto_goes_by_the_rules_and_the_prior(x, w, options, backend):
     assert select(conv_call(x, w, "bfloat16", **options), H100, kernel="stencil_sm90").backend == backend
+
+
+@pytest.mark.parametrize(
+    ("x", "fires"),
+    [
+        (TensorSpec.dense((8, 16, 32, 32), "bfloat16"), True),
+        (TensorSpec.dense((8, 16, 32, 32), "float32"), False),
+        (TensorSpec.channels_last((8, 16, 32, 32), "bfloat16"), False),
+        (TensorSpec.channels_last((8, 16, 8, 8, 8), "float16"), False),
+        (TensorSpec.dense((4096, 16), "float16"), False),
+        pytest.param(TensorSpec.channels_last((8, 16, 512), "bfloat16"), True, id="a transposed sequence"),
+    ],
+)
+def test_the_half_precision_sums_of_batch_norm(x, fires):
+    call = Call.of("aten.native_batch_norm_backward", grad_output=x, input=x, output_mask=(True,) * 3)
+    assert bool(plan.forbidding(call, H100)) == fires

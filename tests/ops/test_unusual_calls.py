@@ -129,3 +129,53 @@ def test_a_split_in_place_leaves_a_lazy_clone_alone(device, change):
     before, clone = x.clone(), x._lazy_clone()
     guarded(lambda: change(x), limit=48)
     assert torch.equal(clone, before) and torch.equal(x, change(before))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize(
+    "numbers", [(0.0, -800.000001, -4.0), (0.5, 860.6, 2.5), (2.1, -290.9, -1.0)], ids=str
+)
+def test_a_range_of_integers_from_fractions(device, dtype, numbers):
+    assert_agrees(lambda: torch.arange(*numbers, out=torch.empty(0, dtype=dtype, device=device)), limit=64)
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_a_solve_with_a_conjugated_matrix_has_torchs_strides(device, gap):
+    stored = torch.eye(4, 4 + gap, dtype=torch.complex128, device=device) + 0.1j
+    sides = torch.randn(4, 40, dtype=stored.dtype, device=device)
+    assert_agrees(lambda: torch.linalg.solve_triangular(stored[:, :4].mH, sides, upper=True), limit=64)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[:, :1].expand(-1, 40).flip(0),
+        lambda x: x.flip(0, 1),
+        lambda x: (1 + x / 64).bfloat16().prod(0),
+        lambda x: (1 + x / 64).half().prod(),
+    ],
+    ids=["flip-expanded", "flip", "prod", "prod-all"],
+)
+def test_flips_and_products(device, function):
+    x = torch.randn(50, 40, generator=torch.Generator().manual_seed(0)).to(device)
+    assert_agrees(lambda: function(x), limit=256)
+
+
+def test_each_slab_of_a_bernoulli_has_its_own_draws_and_probabilities(device):
+    torch.manual_seed(0)
+    p = torch.tensor([0, 0.5, 1], device=device).repeat(64, 64, 1)
+    drawn = guarded(lambda: torch.bernoulli(p), 2048)
+    assert not drawn[..., 0].any() and drawn[..., 2].all() and 0.45 < drawn[..., 1].mean() < 0.55
+    assert len(drawn[..., 1].unique(dim=0)) == 64
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8, 6, 50), (8, 6, 5, 10)], ids=str)
+@pytest.mark.parametrize("backend", ["split", pytest.param("native", marks=pytest.mark.native)])
+def test_the_gradient_of_a_batch_norm_has_torchs_strides(shape, backend):
+    x = torch.randn(shape, device="cuda").movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    with opinfo.Calls({"aten::native_batch_norm_backward"}) as calls:
+        y = torch.native_batch_norm(x, None, None, None, None, True, 0.1, 1e-5)[0]
+        y.backward(torch.randn_like(y))
+    [(name, args)] = calls.found
+    assert disagreement(name, args, backend, 1024 if backend == "split" else 2**31) == ""

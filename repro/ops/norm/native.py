@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from repro.ops.bandwidth import MB, NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
-from repro.records import Args, Call
+from repro.ops.norm.rules import takes_channels_last_kernels
+from repro.records import Args, Call, TensorSpec
 from repro.records.calls import HALF
 from repro.runtime import native
 from repro.runtime.operation import Task
@@ -57,11 +58,17 @@ def _like_input(task: Task) -> Tensor:
         return empty(x, x.shape, x.is_cpu and is_channels_last(x))
     if "cudnn" in task.name:
         return empty(x, x.shape, is_channels_last(x))
-    if x.is_cuda and task.args.train is False:
-        return empty(x, x.shape, False)
+    if x.is_cuda and task.name in _BACKWARD:
+        keeps = task.args.train and is_channels_last(x) and takes_channels_last_kernels(TensorSpec.of(x))
+        return empty(x, x.shape, keeps)
     return (
         torch.empty_like(x) if x.is_cuda else empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
     )
+
+
+def _suits_cudnn(call: Call) -> bool:
+    specs = [spec for name, spec in call.tensors() if name != "grad_output"]
+    return all(spec.layout == "contiguous" or takes_channels_last_kernels(spec) for spec in specs)
 
 
 class NativeNorm(MemoryBound):
@@ -76,6 +83,8 @@ class NativeNorm(MemoryBound):
             return NOT_FLOATS
         if call.grad_output and (call.grad_output.shape, call.grad_output.dtype) != (x.shape, x.dtype):
             return "the gradient is not of the input's shape and dtype"
+        if "cudnn" in call.op and not _suits_cudnn(call):
+            return "cuDNN's operator refuses a tensor with gaps"
         batch, channels, *extents = x.shape
         grouped = "group" in call.op
         if grouped and ((args.N, args.C, args.HxW) != (batch, channels, math.prod(extents))):

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from repro.records import Call, Flags
+import math
+
+from repro.records import Call, Flags, TensorSpec
 from repro.records.calls import HALF
 from repro.runtime.rules import Rule
 
 _FLOAT16_RANGE = 2**16  # so many terms of size 1 overflow it
+
+
+def takes_channels_last_kernels(x: TensorSpec) -> bool:
+    """As torch's batch norm decides it on a GPU. A transposed (N, L, C) tensor does not."""
+    if x.layout == "contiguous":
+        return x.strides[1] == 1 or (len(x.shape) in (4, 5) and math.prod(x.shape[2:]) == 1)
+    return x.layout == "channels-last" and len(x.shape) in (4, 5)
 
 
 def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
@@ -15,7 +24,7 @@ def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
     if grad is None or "cudnn" in call.op or x.dtype not in HALF:
         return False
     # Only the kernel for small channels-last tensors keeps its partial sums in float32.
-    if x.span < limit - 1 and all(each.strides[1] == 1 and each.span == each.numel for each in (x, grad)):
+    if x.span < limit - 1 and all(map(takes_channels_last_kernels, (x, grad))):
         return False
     overflows = x.dtype == "float16" and x.numel // x.shape[1] >= _FLOAT16_RANGE
     return overflows or any(args.output_mask[1:] if args.output_mask else (args.weight_g, args.bias_g))
