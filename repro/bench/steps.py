@@ -148,9 +148,12 @@ def _kernels(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
             step()
             instruments.synchronize(device)
     spent: Counter[str] = Counter()
-    for event in profile.events():
-        if event.device_type.name == device.type.upper():
-            spent[event.name] += (event.device_time_total if gpu else event.self_cpu_time_total) / 1000
+    events = [event for event in profile.events() if event.device_type.name == device.type.upper()]
+    busy_until = 0.0  # some kernels start early and wait for the one before, which is not their time
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        alone = event.time_range.end - max(event.time_range.start, busy_until)
+        spent[event.name] += (alone if gpu else event.self_cpu_time_total) / 1000
+        busy_until = event.time_range.end
     return dict(spent.most_common())
 
 

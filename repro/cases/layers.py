@@ -446,12 +446,21 @@ SILENT = (
         "524,280 rows of result",
     ),
     _case(
-        "flip-expanded",
-        "The flip of an expanded tensor is wrong past 2^31 bytes of its result",
-        _flip((1, 0)),
-        _flip((1024, 1)),
-        "contiguous",
-        advice=f"Flip before you expand. Or: {_GUARD}",
+        "prod-half",
+        "prod in half precision is wrong, or makes an illegal access, past 2^31 bytes",
+        _prod(_BF16),
+        _prod("float32"),
+        "float32",
+        190964,
+        f"Pass dtype=torch.float32. Or: {_GUARD}",
+    ),
+    _case(
+        "solve-many-sides",
+        "A batched triangular solve is wrong, and very slow, with more than 524,280 right-hand sides",
+        _solve(524281),
+        _solve(524280),
+        "524,280 right-hand sides",
+        187717,
     ),
     _case(
         "bernoulli-repeats",
@@ -465,13 +474,12 @@ SILENT = (
 # Calls that torch refuses, or that crash or hang.
 OTHERS = (
     _case(
-        "prod-half",
-        "prod in half precision is wrong, or makes an illegal access, past 2^31 bytes",
-        _prod(_BF16),
-        _prod("float32"),
-        "float32",
-        190964,
-        f"Pass dtype=torch.float32. Or: {_GUARD}",
+        "flip-expanded",
+        "The flip of an expanded tensor is wrong, or makes an illegal access, past 2^31 bytes",
+        _flip((1, 0)),
+        _flip((1024, 1)),
+        "contiguous",
+        advice=f"Flip before you expand. Or: {_GUARD}",
     ),
     _case(
         "attention-mask-gradient",
@@ -511,14 +519,6 @@ OTHERS = (
         _global_max_pool("float64"),
         _global_max_pool("float32"),
         "float32",
-    ),
-    _case(
-        "solve-many-sides",
-        "A batched triangular solve seems to hang with more than 524,280 right-hand sides",
-        _solve(524281),
-        _solve(524280),
-        "524,280 right-hand sides",
-        187717,
     ),
     _by_size(
         "max-pool3d",

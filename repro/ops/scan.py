@@ -95,6 +95,10 @@ class Scan(Operator):
         """Only the public form of ``_logcumsumexp`` has a meta kernel."""
         return super().on_meta(Task(task.name.replace("._", "."), task.args))
 
+    def why_unchecked(self, task: Task) -> str | None:
+        logarithm = family_of(task) == "_logcumsumexp" and task.args.input.is_complex()
+        return "it has more than one right result, 2 pi i apart" if logarithm else None
+
     def roundings(self, task: Task) -> float:
         """On a GPU the running total is kept in the tensor's own dtype."""
         x = task.args.input

@@ -181,6 +181,8 @@ def _by_numpy(name: str, args: Any, options: dict[str, Any]) -> list[Tensor]:
     tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
     if any(x.is_complex() for x in tensors) and not name.startswith(_COMPLEX):
         raise TypeError
+    if any(_wraps(number, x.dtype) for number in args if type(number) is int for x in tensors):
+        raise TypeError
     with np.errstate(all="ignore"):
         found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
         if getattr(found, "dtype", None) in (np.float16, np.float32):  # as numpy answers narrow integers
@@ -194,6 +196,12 @@ def _by_numpy(name: str, args: Any, options: dict[str, Any]) -> list[Tensor]:
     elif floats and results[0].is_floating_point() and name not in OWN_DTYPE:
         results[0] = results[0].to(max(floats, key=lambda each: each.itemsize))
     return results
+
+
+def _wraps(number: int, dtype: torch.dtype) -> bool:
+    """torch takes -1 for 255 beside a uint8 tensor, and numpy does not."""
+    narrow = dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+    return narrow and not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -21,6 +21,10 @@ class Reduce(NamedTuple):
     function: Callable[..., Tensor]
 
 
+# The mean of the first tensor. It is measured from each row's first value, so a constant row's is exact.
+CENTRE = Reduce("mean", lambda x, *rest: x - rest[-1])
+
+
 class Result(NamedTuple):
     """A function of the tensors and all statistics, summed ``over`` some dimensions.
 
@@ -46,9 +50,13 @@ def rows(
     shape = tensors[0].shape  # type: ignore[union-attr]
     count, values = math.prod(shape[dim] for dim in row), list(tensors)
     is_long = count > min(_LONGEST_ROW, kernel.budget // 64)
-    for how, function in statistics if is_long else ():
-        total = labels.reduced(kernel, function, *values, over=row, reduce=how.replace("mean", "sum"))
-        values.append(total / count if how == "mean" else total)
+    first = tuple(slice(1 if dim in row else None) for dim in range(len(shape)))
+    for each in statistics if is_long else ():
+        origin = [kernel.load(values[0][first])] if each is CENTRE else []  # type: ignore[index]
+        total = labels.reduced(
+            kernel, each.function, *values, *origin, over=row, reduce=each.how.replace("mean", "sum")
+        )
+        values.append(sum(origin, total / count if each.how == "mean" else total))
     axes = labels.formula(lambda x, *_: x, *values)
     if not is_long:
         axes.extents = {dim: size for dim, size in axes.extents.items() if dim not in row}
@@ -60,8 +68,11 @@ def rows(
             x if x is None else kernel.load(labels.sliced(x, labels.trailing(x, len(shape)), box))
             for x in values
         ]
-        for how, function in () if is_long else statistics:
-            slabs.append(getattr(function(*slabs), how)(tuple(row), keepdim=True))
+        for each in () if is_long else statistics:
+            origin = [slabs[0][first]] if each is CENTRE else []  # type: ignore[index]
+            slabs.append(
+                sum(origin, getattr(each.function(*slabs, *origin), each.how)(tuple(row), keepdim=True))
+            )
         parts = [(None if is_long and each.per_row else each.function(*slabs), each.over) for each in results]
         return [x.sum(tuple(over), keepdim=True) if over and x is not None else x for x, over in parts]
 

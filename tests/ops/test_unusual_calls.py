@@ -9,9 +9,10 @@ import torch.nn.functional as F
 
 import repro
 from repro import ops
+from repro.records import Args
 from repro.runtime.operation import by_overload
 from tests import opinfo
-from tests.ops.agreement import disagreement
+from tests.ops.agreement import by_backend, disagreement
 
 
 def assert_agrees(function, limit):
@@ -179,3 +180,21 @@ def test_the_gradient_of_a_batch_norm_has_torchs_strides(shape, backend):
         y.backward(torch.randn_like(y))
     [(name, args)] = calls.found
     assert disagreement(name, args, backend, 1024 if backend == "split" else 2**31) == ""
+
+
+@pytest.mark.parametrize("length", [3, 1001])
+def test_a_constant_row_is_normalized_to_its_bias(device, length):
+    x = torch.tensor([7.3, -123.456], device=device).view(1, 2, 1).repeat(length, 1, 1)
+    bias = torch.tensor([1.0, 2.0], device=device)
+    args = Args(
+        input=x,
+        weight=bias,
+        bias=bias,
+        running_mean=None,
+        running_var=None,
+        training=True,
+        momentum=0.1,
+        eps=1e-5,
+    )
+    y = by_backend("aten::native_batch_norm", args, "split", 256)[0]
+    assert torch.equal(y, bias.view(1, 2, 1).expand_as(y))

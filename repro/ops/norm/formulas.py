@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from repro.runtime.rows import Reduce, Result, rows
+from repro.runtime.rows import CENTRE, Reduce, Result, rows
 from repro.runtime.split import Axes, Kernel
 
 Maybe = Tensor | None
@@ -28,7 +28,7 @@ def normalize(
     also: Sequence[Result] = (),
 ) -> Axes:
     """The output, the means and the inverse deviations. Those ``also`` get ``more`` tensors too."""
-    statistics = [Reduce("mean", lambda x, *_: x), Reduce("mean", lambda x, *rest: (x - rest[-1]) ** 2)]
+    statistics = [CENTRE, Reduce("mean", lambda x, *rest: (x - rest[-1]) ** 2)]
     results = [
         Result(
             lambda x, weight, bias, *rest: _scaled((x - rest[-2]) * (rest[-1] + eps).rsqrt(), weight, bias)
