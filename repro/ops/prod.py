@@ -58,6 +58,8 @@ class Prod(Generic):
 
     def split(self, task: Task) -> Any:
         out = task.args.out
+        if not task.args.input.numel():
+            return self.by_torch(task)
         return super().split(task if out is None else Task(task.name, task.args.but(dtype=out.dtype)))
 
 

@@ -93,6 +93,11 @@ class TensorSpec:
             return "channels-last"
         return "strided"
 
+    @property
+    def is_dense(self) -> bool:
+        """With neither gaps nor overlaps, in any order of its dimensions."""
+        return self._is_laid_out_like(self.dense(self.shape, "", self.order))
+
     def _is_laid_out_like(self, other: TensorSpec) -> bool:
         dims = zip(self.shape, self.strides, other.strides, strict=True)
         return all(mine == theirs for size, mine, theirs in dims if size > 1)

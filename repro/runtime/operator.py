@@ -236,7 +236,9 @@ class Operator(Operation):
         own = signature.of(task.name)
         if own.outs:
             return tree_leaves(own(args.but(**{name: task.args[name].new_empty(0) for name in own.outs})))
-        if into and not own.updated and (form := own.with_outs):
+        # A complex out= tensor may come back as a lazy conjugate, which the result around it would not be.
+        real = not any(x is not None and x.is_complex() for x in into)
+        if into and real and not own.updated and (form := own.with_outs):
             layouts = {x is not None and TensorSpec.of(x).layout for x in (tensors_of(args)[0], *into)}
             if len(layouts) == 1 and "strided" not in layouts:
                 return tree_leaves(form(args.but(**dict(zip(form.outs, into, strict=True)))))

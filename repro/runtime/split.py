@@ -59,7 +59,7 @@ class Kernel:
             stored = move(
                 stored, torch.empty_permuted(spec.shape, spec.order, dtype=dtype, device=slab.device)
             )
-        elif spec.span == spec.numel:  # a dimension of size 1 may still have a vast stride
+        elif spec.is_dense:  # a dimension of size 1 may still have a vast stride
             stored = stored.as_strided(spec.shape, TensorSpec.dense(spec.shape, "", spec.order).strides)
         return stored.expand(slab.shape)
 

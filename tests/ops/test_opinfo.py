@@ -31,8 +31,9 @@ _SAVED = (
 
 def calls_of(info, device, most):
     """The calls of the table's operators that its samples make, also those that torch refuses."""
+    samples = list(opinfo.samples(info, device, most))  # making them calls operators too
     with opinfo.Calls(by_overload) as calls:
-        for sample in opinfo.samples(info, device, most):
+        for sample in samples:
             opinfo.run(info, sample)
         with contextlib.suppress(RuntimeError):
             for error in info.error_inputs(device) if info.error_inputs_func else ():

@@ -11,6 +11,7 @@ import repro
 from repro import ops
 from repro.records import Args
 from repro.runtime.operation import by_overload
+from repro.runtime.split import Kernel
 from tests import opinfo
 from tests.ops.agreement import by_backend, disagreement
 
@@ -198,3 +199,14 @@ def test_a_constant_row_is_normalized_to_its_bias(device, length):
     )
     y = by_backend("aten::native_batch_norm", args, "split", 256)[0]
     assert torch.equal(y, bias.view(1, 2, 1).expand_as(y))
+
+
+def test_overlapping_windows_that_span_as_many_elements_as_they_have(device):
+    windows = torch.randn(125, device=device).as_strided((5, 5, 5), (28, 2, 1))
+    assert torch.equal(Kernel().load(windows), windows)
+
+
+def test_a_complex_solve_from_the_right(device):
+    matrix, sides = (torch.randn(40, 1, 1, dtype=torch.complex128, device=device) for _ in range(2))
+    factors = torch.linalg.lu_factor(matrix)
+    assert_agrees(lambda: torch.linalg.lu_solve(*factors, sides, left=False), limit=256)

@@ -28,6 +28,7 @@ _PERIOD = 14  # rows of the small call. No power of two is a multiple of it, so 
 _PAST = 33 / 32  # of a limit
 _PAST_GRID = 8 * GRID + 17  # since some kernels take 8 rows with one block
 _MOST_STRIDE = 4
+_DRAWS = 40  # of random calls, from which an operator's options and dtypes are taken
 _MOST_WORK = 2e12  # multiply-adds of one call
 
 
@@ -134,7 +135,9 @@ def _of_table(
             continue
         if layout != "contiguous" and setup_of(drawn) == setup_of(replace(drawn, layout="contiguous")):
             continue
-        sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys(("float32", drawn.dtype))]
+        # Not every kernel refuses a dtype that it lacks: cuDNN's attention reads float32 as half precision.
+        wide = {each.dtype for each in _draws(operation, like, gpu, layout)} & {"float32"}
+        sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys((*wide, drawn.dtype))]
         for axis, name in enumerate(operation.size_names(drawn)):
             pairs = [(each, _past_grid(operation, _shrunk(each), axis, limit)) for each in sketches]
             choices: list[tuple[Setup, tuple[Setup, ...]]] = [
@@ -173,10 +176,15 @@ def _under_size_rule(
     )
 
 
-def _small_sketch(operation: Operation, like: str, gpu: bool, layout: str) -> Sketch | None:
-    for seed in range(20):
+def _draws(operation: Operation, like: str, gpu: bool, layout: str) -> Iterator[Sketch]:
+    for seed in range(_DRAWS):
         drawn = operation.draw(Guide().draw(random.Random(f"{like} {layout} {seed}")), like, gpu)
         assert drawn is not None
+        yield drawn
+
+
+def _small_sketch(operation: Operation, like: str, gpu: bool, layout: str) -> Sketch | None:
+    for drawn in _draws(operation, like, gpu, layout):
         sketch = replace(
             drawn, layout=layout, sizes=tuple(3 + at for at in range(len(drawn.sizes))), benchmark=False
         )

@@ -216,8 +216,12 @@ class BatchNorm(NativeNorm, _Norm):
         if (grad := task.args.grad_output) is not None and 0 not in grad.stride():
             grad[..., 0::2].add_(1)
             grad[..., 1::2].sub_(1)
-        if task.args.running_var is not None:
-            task.args.running_var.abs_().add_(0.5)
+        if (args := task.args).running_var is not None:
+            args.running_var.abs_().add_(0.5)
+        if args.train is False and args.save_mean is not None and args.save_mean.numel():
+            # As the forward pass saves them. Some kernels read these, and others the running ones.
+            args.save_mean.copy_(args.running_mean)
+            args.save_invstd.copy_((args.running_var + args.eps).rsqrt())
 
 
 register(LayerNorm())
