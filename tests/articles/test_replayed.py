@@ -171,6 +171,8 @@ def test_07_without_a_gpu_gives_the_true_reason_in_every_section(run):
 @pytest.mark.parametrize("case", layers.SILENT + layers.OTHERS, ids=lambda case: case.name)
 def test_07_shows_a_layer_s_call_as_pytorch_that_runs(case, capsys):
     needs_its_operator(case.trigger.call)
+    if "batch_norm_backward_reduce" in case.trigger.call.op:
+        pytest.skip("this operator has neither a meta kernel nor one for the CPU")
     faults.show_as_torch(case)
     exec(capsys.readouterr().out.replace("'cuda'", "'meta'"), names := {"torch": torch})
     assert tree_leaves(names["y"])[0].is_meta
