@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_map_only
 
 from repro.ops.spatial.operation import Spatial, is_backward, rank_of, with_backward
 from repro.ops.spatial.windows import Period, Windows, period_of
@@ -99,6 +100,12 @@ def _meets_misalignment(call: Call, flags: Flags, limit: int) -> bool:
     return _misaligns(call.op, native.meta_tensor(call.input), outputs)
 
 
+def _as_volume(x: Tensor) -> Tensor:
+    """torch refuses an unbatched volume whose strides are those of a channels-last image."""
+    is_image = suggest_memory_format(x) == torch.channels_last
+    return x.clone(memory_format=torch.contiguous_format) if is_image else x
+
+
 def _sliding_windows(task: Task) -> Sequence[Windows]:
     args, rank, found = task.args, rank_of(task.name), []
     options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
@@ -143,6 +150,8 @@ class Pool(Spatial):
         return GRID if _passes_grid(task) else math.inf
 
     def run(self, task: Task, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
+        if rank_of(task.name) == 3 and slab.input.dim() == 4:
+            slab, in_place = Args(tree_map_only(Tensor, _as_volume, dict(slab))), False
         if _misaligns(task.name, slab.input, [each.outputs for each in self.windows(Task(task.name, slab))]):
             return kernel.run(slab.but(input=slab.input.clone(memory_format=torch.contiguous_format)))
         if not _forgets_padding(task.name, task.args.input, task.args.padding):

@@ -68,7 +68,27 @@ def disagreement(overload, args, backend, limit):
         wanted = args.output_mask or ()
         pairs = [pair for at, pair in enumerate(pairs) if at >= len(wanted) or wanted[at]]
         problem = next(filter(None, (_form(*pair) for pair in pairs)), "")
+        if backend == "split" and "convolution" in overload and args.input.is_cuda and not _is_finite(args):
+            pairs = [_where_both_are_numbers(*pair) for pair in pairs]
+        if "_norm" in overload and not _is_finite(args):  # the order of its sums decides between inf and NaN
+            pairs = [tuple(map(_infinities_as_nan, pair)) for pair in pairs]
         return problem or _values(overload, args, got, pairs)
+
+
+def _is_finite(args):
+    return all(x.isfinite().all() for x in args.values() if torch.is_tensor(x))
+
+
+def _infinities_as_nan(x):
+    return x.masked_fill(x.isinf(), torch.nan) if torch.is_tensor(x) and x.is_floating_point() else x
+
+
+def _where_both_are_numbers(x, y):
+    """How far cuDNN spreads an infinity as NaN depends on its engine, and a slab may get another."""
+    if not torch.is_tensor(x) or not x.is_floating_point():
+        return x, y
+    either = x.isnan() | y.isnan()
+    return x.masked_fill(either, 0), y.masked_fill(either, 0)
 
 
 def _wait(args, what):

@@ -210,3 +210,13 @@ def test_a_complex_solve_from_the_right(device):
     matrix, sides = (torch.randn(40, 1, 1, dtype=torch.complex128, device=device) for _ in range(2))
     factors = torch.linalg.lu_factor(matrix)
     assert_agrees(lambda: torch.linalg.lu_solve(*factors, sides, left=False), limit=256)
+
+
+def test_the_gradient_of_pooling_an_unbatched_volume(device):
+    x = torch.randn(2, 6, 6, 5, device=device, requires_grad=True)
+
+    def both_passes():
+        y = F.max_pool3d(x, 3, dilation=(1, 2, 1), ceil_mode=True)
+        y.backward(torch.randn_like(y)[:, :1].expand_as(y))
+
+    assert_agrees(both_passes, limit=720)
