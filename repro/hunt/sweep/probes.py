@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from repro.hunt.guide import Guide
@@ -43,22 +43,28 @@ class Probe:
     @property
     def operator(self) -> str:
         """Without its form, such as "add"."""
-        name = self.name.split()[0].partition(".")[0]
-        return name if name.endswith("__") else name.removesuffix("_")
+        return _operator(self.name)
 
 
-def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = ()) -> list[Probe]:
-    """``limit`` stands for 2^31."""
+def _operator(title: str) -> str:
+    name = title.split()[0].partition(".")[0]
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collection[str] = ()) -> list[Probe]:
+    """Of the named operators, or of all. ``limit`` stands for 2^31."""
     found = [
         probe
         for form in forms.forms("CUDA" if gpu else "CPU")
+        if not names or family(form.operator) in names
         for variant in forms.variants(form)
         for layout in LAYOUTS
         if (probe := _of_safe_operator(form, variant, layout, limit, dtypes or _DTYPES))
     ]
     for operation in table().operations:
         for like in operation.signatures:
-            found += _of_table(operation, like, gpu, limit, dtypes)
+            if not names or _operator(like) in names:
+                found += _of_table(operation, like, gpu, limit, dtypes)
     return found
 
 

@@ -104,7 +104,7 @@ def sweep(
     start, gpu = time.monotonic(), plan.device != "cpu"
     with contextlib.ExitStack() as exits:
         children = [exits.enter_context(torch_child()) for _ in range(_WORKERS if gpu else 1)]
-        chosen = _chosen(probes(gpu, overrides().limit, plan.dtypes), names)
+        chosen = _chosen(gpu, plan.dtypes, names)
         stack = stack_of(children[0], plan.device)
         if stack.torch_error or (gpu and not stack.has_gpu):
             raise CannotHunt(stack.torch_error or f"{plan.device} is not there: {stack.gpu_error}")
@@ -127,11 +127,13 @@ def sweep(
     return found
 
 
-def _chosen(every: list[Probe], names: Sequence[str]) -> list[Probe]:
-    known = {probe.operator for probe in every}
-    if unknown := [name for name in names if name not in known]:
-        raise ValueError(f"the sweep has no operator {unknown[0]!r}; {suggestion(unknown[0], sorted(known))}")
-    return [probe for probe in every if not names or probe.operator in names]
+def _chosen(gpu: bool, dtypes: tuple[str, ...], names: Sequence[str]) -> list[Probe]:
+    chosen = probes(gpu, overrides().limit, dtypes, names)
+    found = {probe.operator for probe in chosen}
+    if unknown := [name for name in names if name not in found]:
+        known = sorted({probe.operator for probe in probes(gpu, overrides().limit, dtypes)})
+        raise ValueError(f"the sweep has no operator {unknown[0]!r}; {suggestion(unknown[0], known)}")
+    return chosen
 
 
 class _Runner:
