@@ -155,11 +155,6 @@ def _antialiased(height: int) -> Setup:
     return _interpolate("_upsample_bilinear2d_aa", (1, 2, height, 2), dtype="float32", align_corners=False)
 
 
-def _tall_max_pool(height: int) -> Setup:
-    x = _CHANNELS_LAST((1, 2, 2, height, 2), _BF16)
-    return _aten("max_pool3d_with_indices", input=x, kernel_size=(2, 2, 2), stride=(2, 2, 2))
-
-
 def _global_max_pool(dtype: str) -> Setup:
     return _aten("max_pool2d_with_indices", input=_CHANNELS_LAST((2, 1, 3, 3), dtype), kernel_size=(3, 3))
 
@@ -509,8 +504,8 @@ OTHERS = (
     _case(
         "max-pool3d-tall",
         "A channels-last max_pool3d fails to launch with more than 262,140 rows of result",
-        _tall_max_pool(524282),
-        _tall_max_pool(524280),
+        _max_pool((1, 2, 2, 524282, 2)),
+        _max_pool((1, 2, 2, 524280, 2)),
         "262,140 rows of result",
     ),
     _case(

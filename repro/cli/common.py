@@ -15,6 +15,7 @@ from repro.records.files import NO_ROOM
 # Markup is off, so that text from users, files and libraries is printed as it is.
 console = Console(markup=False, highlight=False, emoji=False)
 errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+LOG_SECONDS = 20  # between lines of progress in a log
 
 
 class Exit(IntEnum):

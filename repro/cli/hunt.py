@@ -16,7 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from repro.cases.checkup import device_name
 from repro.cases.target import BACKENDS, Target, signatures
 from repro.cli.check import Reference
-from repro.cli.common import console, errors, finish, reading_arguments
+from repro.cli.common import LOG_SECONDS, console, errors, finish, reading_arguments
 from repro.cli.options import Json, Timeout, positive
 from repro.cli.printing import print_entry, print_stack
 from repro.hunt import search
@@ -28,7 +28,6 @@ from repro.records.calls import FLOATS
 from repro.records.shorthand import dtype_named
 
 _MINUTES = 3
-_LOG_SECONDS = 20  # between lines of progress, where there is no terminal
 
 
 def hunt(
@@ -136,7 +135,7 @@ def _progress(seconds: float) -> Iterator[Callable[[Journal, float], None]]:
             confirmed = sum(finding.confirmed for finding in journal.hunt.findings)
             text = f"{used:.0f} of {seconds:.0f} s: {len(journal.attempts):,} calls, {confirmed} confirmed"
             bar.update(task, completed=used, description=text)
-            if bar.disable and used - logged >= _LOG_SECONDS:
+            if bar.disable and used - logged >= LOG_SECONDS:
                 logged = used
                 errors.print(text)
 

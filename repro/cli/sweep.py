@@ -10,15 +10,13 @@ from typing import NoReturn
 
 import typer
 
-from repro.cli.common import console, errors, finish
+from repro.cli.common import LOG_SECONDS, console, errors, finish
 from repro.cli.printing import print_entry, print_stack
 from repro.hunt.journal import Plan
 from repro.hunt.search import Limits
 from repro.hunt.sweep import running
 from repro.hunt.sweep.running import Row, Sweep
 from repro.records import dumps
-
-_LOG_SECONDS = 20
 
 
 def run(plan: Plan, names: Sequence[str], limits: Limits, folder: Path) -> Sweep:
@@ -27,7 +25,7 @@ def run(plan: Plan, names: Sequence[str], limits: Limits, folder: Path) -> Sweep
     def show(row: Row, share: float) -> None:
         nonlocal logged, faults
         faults += row.is_fault
-        if time.monotonic() - logged >= _LOG_SECONDS:
+        if time.monotonic() - logged >= LOG_SECONDS:
             logged = time.monotonic()
             errors.print(f"{share:.0%} done, faults: {faults}; at {row.probe}")
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.intercept import layers
 from repro.intercept.state import announce, cannot_cover, state
-from repro.records import Args, Flags
+from repro.records import Args, Flags, TensorSpec
 from repro.records.summary import Unchecked
 from repro.runtime import signature
 from repro.runtime.bypass import bypass
@@ -104,7 +104,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 def _is_large(values: Any, in_bytes: bool = False) -> bool:
     def extent(x: Tensor) -> int:
-        span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        span = TensorSpec(tuple(x.shape), x.stride(), "").span
         return max(span, x.numel()) * (x.itemsize if in_bytes else 1)
 
     return any(x.numel() and extent(x) >= overrides().limit - 1 for x in _tensors(values))

@@ -135,7 +135,7 @@ class GuardPass(CustomGraphModulePass):
         machine = stack_of(torch.device("cpu"))  # the keys have the GPU already
         about = (
             (repro.__version__, _REVISION, mode, sorted(_opaque_operators()), rules),
-            (overrides().limit, overrides().stack, machine.cudnn, Flags.current()),
+            (inductor.settings(), machine.cudnn),
             mode == "fast" and (native.available(), native.architectures()),
             theirs,
         )

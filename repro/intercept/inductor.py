@@ -53,7 +53,8 @@ def _mode_of_guards() -> Mode:
     return None if not guards else "fast" if any(guard.fast for guard in guards) else "plain"
 
 
-def _settings() -> object:
+def settings() -> object:
+    """What steers the graph pass, beside the mode."""
     return overrides().limit, overrides().stack, Flags.current()
 
 
@@ -64,10 +65,10 @@ def mode() -> Mode:
         return _mode_of_guards()
     number, _, part = "".join(context.aot_graph_name or ()).partition("_")
     if not hasattr(context, "repro"):
-        context.repro = _Compilation(None if part == "backward" else _mode_of_guards(), _settings())
+        context.repro = _Compilation(None if part == "backward" else _mode_of_guards(), settings())
     own: _Compilation = context.repro
     now = own.mode or (_mode_of_guards() if part == "backward" else None)
-    _this_thread.fits_key = now == own.mode and (now is None or own.settings == _settings())
+    _this_thread.fits_key = now == own.mode and (now is None or own.settings == settings())
     if own.mode and part == "forward":
         own.owed.add(number)
         _compilations.add(weakref.ref(own, expire))

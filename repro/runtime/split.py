@@ -52,7 +52,7 @@ class Kernel:
 
     def load(self, slab: Tensor) -> Tensor:
         """The slab without gaps, since a view's own strides may pass the limit. A broadcast stays one."""
-        stored = slab[tuple(slice(None if step else 1) for step in slab.stride())]
+        stored = unexpanded(slab)
         dtype = self.dtype if self.dtype and slab.is_floating_point() else slab.dtype
         spec = TensorSpec.of(stored)
         if dtype != slab.dtype or spec.span > spec.numel + spec.numel // 8:
@@ -145,6 +145,11 @@ def slab_bytes() -> int:
 
 def length(piece: slice) -> int:
     return piece.stop - piece.start
+
+
+def unexpanded(x: Tensor, but_last: int = 0) -> Tensor:
+    """With size 1 along each broadcast dimension, but for so many last ones."""
+    return x[tuple(slice(None if step else 1) for step in x.stride()[: x.dim() - but_last])]
 
 
 def move(source: Tensor, target: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from repro import ops
 from repro.intercept import hooks
 from repro.intercept.state import state
 from repro.intercept.watcher import apply_state
+from repro.ops.bandwidth import MemoryBound
+from repro.runtime.operation import operations
 from repro.system.loaded import Stack, stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
@@ -31,6 +33,14 @@ def _nothing_left_on():
 def pretending():
     """In this thread, the rules take this machine for a GPU on which 4096 bytes are too many."""
     return ops.override(limit=LIMIT, stack=GPU)
+
+
+def large_from(least_bytes, monkeypatch):
+    """In this thread, fast=True takes the layers of so many bytes, as it takes large ones on a GPU."""
+    for operation in operations:
+        if isinstance(operation, MemoryBound):
+            monkeypatch.setattr(operation, "least_bytes", least_bytes)
+    return ops.override(stack=GPU)
 
 
 @pytest.fixture

@@ -14,25 +14,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro import ops
 from repro.intercept import hooks, routing
 from repro.ops.attention import wide as wide_attention
-from repro.ops.bandwidth import MemoryBound
 from repro.records import Args
 from repro.runtime import plan
-from repro.runtime.operation import operations
 from tests.csrc.views import FLOATS, any_layout, randn
-from tests.intercept.conftest import GPU, remove_idle_hooks
+from tests.intercept.conftest import large_from, remove_idle_hooks
 
 pytestmark = pytest.mark.native
 
 
 @pytest.fixture(autouse=True)
 def _all_are_large(monkeypatch):
-    for operation in operations:
-        if isinstance(operation, MemoryBound):
-            monkeypatch.setattr(operation, "least_bytes", 256)
-    with ops.override(stack=GPU):
+    with large_from(256, monkeypatch):
         yield
 
 

@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import repro
-from repro import ops
-from repro.ops.bandwidth import MemoryBound
-from repro.runtime.operation import operations
 from tests.csrc.views import FLOATS, randn
-from tests.intercept.conftest import GPU
+from tests.intercept.conftest import large_from
 
 pytestmark = pytest.mark.native
 
@@ -23,10 +20,7 @@ is_shared = torch._C._is_cow_tensor
 @pytest.fixture(autouse=True)
 def _all_are_large(monkeypatch):
     torch.manual_seed(0)
-    for operation in operations:
-        if isinstance(operation, MemoryBound):
-            monkeypatch.setattr(operation, "least_bytes", 64)
-    with ops.override(stack=GPU):
+    with large_from(64, monkeypatch):
         yield
 
 

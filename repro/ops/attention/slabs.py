@@ -23,7 +23,7 @@ from repro.runtime import signature
 from repro.runtime.operation import Task
 from repro.runtime.rules import GRID
 from repro.runtime.settings import overrides
-from repro.runtime.split import Axes, Box, Kernel, Tile, length
+from repro.runtime.split import Axes, Box, Kernel, Tile, length, unexpanded
 
 MASK_ALIGNMENT = 16  # of a mask's rows, in elements
 _HALF_TILE = 64
@@ -55,7 +55,7 @@ def _within(piece: slice, whole: slice) -> slice:
 
 
 def _aligned(mask: Tensor) -> Tensor:
-    stored = mask[tuple(slice(None if step else 1) for step in mask.stride()[:-1])]
+    stored = unexpanded(mask, but_last=1)
     if mask.stride(-1) == 1 and not any(
         x % MASK_ALIGNMENT for x in (mask.storage_offset(), *mask.stride()[:-1])
     ):
@@ -188,7 +188,7 @@ class Slabs:
             }
         )
         if slabs.mask is not None and self.shift is not None and not block.causal:
-            stored = slabs.mask[tuple(slice(None if step else 1) for step in slabs.mask.stride()[:3])]
+            stored = unexpanded(slabs.mask, but_last=2)
             slabs["mask"] = self._hidden(stored, block).expand(slabs.mask.shape)
         return slabs
 
