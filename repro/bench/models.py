@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from repro.cases.functions import resolve
+from repro.internals.dispatcher import tree_map_only
 from repro.records.codec import suggestion
 
 

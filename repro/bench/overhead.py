@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import repro
+from repro.internals.dispatcher import tree_leaves
 from repro.records.benchmark import Benchmark, Outcome, Row
 from repro.system import timing
 from repro.system.loaded import stack

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import repro
 from repro.bench.measure import first_line
 from repro.bench.models import Model
 from repro.cases import instruments
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.records import Flags
 from repro.records.benchmark import ModelBenchmark, ModelRow, ModelRun
 from repro.records.codec import suggestion

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from repro.cases import draws
+from repro.internals.dispatcher import tree_map_only
 from repro.ops import verify
 from repro.oracle import Check, inputs
 from repro.records import Args, Call, TensorSpec

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import CannotCheck
 from repro.oracle.slabwise import MAX_SLAB
 from repro.records import Args

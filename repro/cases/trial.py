@@ -13,12 +13,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import repro
 from repro.cases import instruments
 from repro.cases.functions import Compute, computation, judge_of, operation_of
 from repro.cases.target import Target
+from repro.internals.dispatcher import tree_leaves
 from repro.oracle import CannotCheck, Check
 from repro.oracle.bounds import FULL, TF32
 from repro.oracle.inputs import distinct

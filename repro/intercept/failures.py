@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.intercept import layers
 from repro.intercept.state import announce, cannot_cover, state
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.records import Args, Flags, TensorSpec
 from repro.records.summary import Unchecked
 from repro.runtime import signature

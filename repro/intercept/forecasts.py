@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from repro.intercept import failures, hooks, layers, meta_gpu
 from repro.intercept.state import CoverageWarning
+from repro.internals.dispatcher import tree_leaves
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
 from repro.runtime.operation import ANY, Task, by_name, by_overload

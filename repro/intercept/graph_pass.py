@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, fx
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
-from torch.utils._pytree import tree_leaves
 
 import repro
 from repro.intercept import fusion, inductor
 from repro.intercept.nodes import value_of
 from repro.intercept.state import cannot_cover
+from repro.internals.dispatcher import tree_leaves
 from repro.records import Flags
 from repro.runtime import signature
 from repro.runtime.contractions import SumOfProducts

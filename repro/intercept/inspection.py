@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from repro.intercept import layers
 from repro.intercept.state import WrongResultWarning, announce, cannot_cover, state
+from repro.internals.dispatcher import tree_leaves
 from repro.oracle import CannotCheck, Check, boxes
 from repro.records import TensorSpec
 from repro.records.summary import Unchecked

@@ -10,8 +10,8 @@ from types import FrameType
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from repro.internals.dispatcher import tree_leaves
 from repro.runtime.operation import Task
 
 MAX_NODES = 100_000

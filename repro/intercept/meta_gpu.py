@@ -13,10 +13,10 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._C import DispatchKeySet
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.intercept.patches import Patch
 from repro.intercept.state import state
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.ops.conv.shapes import suggests_channels_last
 from repro.records import Args, TensorSpec
 from repro.runtime import signature

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from repro.intercept import backward, failures, shortcuts
 from repro.intercept.inspection import Inspection
 from repro.intercept.state import cannot_cover, state
+from repro.internals.dispatcher import tree_leaves
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
 from repro.runtime.bypass import bypass

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from repro.internals.dispatcher import tree_leaves
 from repro.ops.tracing import own_task, traced
 from repro.records import Flags
 from repro.runtime.operation import by_name

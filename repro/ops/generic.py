@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from repro.internals.dispatcher import tree_leaves
 from repro.ops import safe
 from repro.oracle import Check, inputs, randomness
 from repro.records import Args

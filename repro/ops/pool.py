@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.utils._pytree import tree_map_only
 
+from repro.internals.dispatcher import tree_map_only
 from repro.ops.spatial.operation import Spatial, is_backward, rank_of, with_backward
 from repro.ops.spatial.windows import Period, Windows, period_of
 from repro.records import Args, Call, Flags

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.ops.conv import functions as convolutions
 from repro.ops.conv.operation import Convolution
 from repro.ops.matmul import functions as products

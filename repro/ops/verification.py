@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.ops.tracing import own_task, traced
 from repro.oracle import CannotCheck, Check
 from repro.oracle.checks import check_form

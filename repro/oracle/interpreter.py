@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
 from repro.oracle.twins import TWINS
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import bias, boxes
 from repro.oracle.boxes import Box
 from repro.oracle.errors import Errors, Inequalities

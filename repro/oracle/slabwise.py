@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import boxes
 from repro.oracle.boxes import Box, Sizes
 from repro.oracle.lazy import Evaluation, Lazy, assembled

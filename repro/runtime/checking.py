@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import boxes
 from repro.oracle.definitions import definition_of
 from repro.oracle.interpreter import Interpreter, ThreadMode, family

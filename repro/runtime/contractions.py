@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from repro.internals.dispatcher import tree_map_only
 from repro.oracle import CannotCheck, Check, checks, inputs
 from repro.oracle.bounds import Precision
 from repro.oracle.contraction import Contraction

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import Check
 from repro.records import Args, Call, Flags
 from repro.records.sketch import Sketch

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.oracle import CannotCheck, Check, inputs, judging
 from repro.oracle.interpreter import family
 from repro.records import Args, Call, Flags, TensorSpec

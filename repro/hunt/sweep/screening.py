@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 import repro
 from repro.cases import instruments, trial
 from repro.cases.functions import computation, operation_of
 from repro.cases.target import Target
 from repro.hunt.sweep.probes import Probe
+from repro.internals.dispatcher import tree_leaves
 from repro.oracle import CannotCheck, inputs
 from repro.oracle.tolerance import Tolerance
 from repro.process.worker import announce, count_progress
