@@ -10,12 +10,14 @@ import dataclasses
 import difflib
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import cache, partial, reduce
-from typing import Any, TypeVar
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
+Form = TypeVar("Form")
 
 # For `dataclasses.field(metadata=...)`: the field is written only where it differs from its default.
 OMIT_DEFAULT = {"omit_default": True}
@@ -31,7 +33,7 @@ class RecordError(ValueError):
         self.problem, self.field = problem, field
 
     def within(self, parent: str) -> RecordError:
-        """The same error, named from one level further out."""
+        """The same error, with ``parent`` put in front of the field's path."""
         return RecordError(self.problem, _join(parent, self.field))
 
 
@@ -49,8 +51,29 @@ class _UnknownFields(RecordError):
         self.count = len(unknown)
 
 
+class _Conversion(NamedTuple):
+    form: type
+    write: Callable[[Any], Any]
+    read: Callable[[Any], Any]
+
+
+_CONVERSIONS: dict[type, _Conversion] = {}
+
+
+def stored_as(cls: type[T], form: type[Form], write: Callable[[T], Form], read: Callable[[Form], T]) -> None:
+    """Store every ``cls`` as a ``form``, so that the class can change while its files stay the same.
+
+    A value is written as ``write(value)``, and a file is decoded as a ``form`` and then given to ``read``.
+    A ``RecordError`` that ``read`` raises gets the path of the field in front.
+    """
+    _CONVERSIONS[cls] = _Conversion(form, write, read)
+    _adapter.cache_clear()
+
+
 def encode(value: Any) -> Any:
     """``value`` in JSON's types."""
+    if conversion := _CONVERSIONS.get(type(value)):
+        return encode(conversion.write(value))
     if dataclasses.is_dataclass(value):
         fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
         return {f.name: encode(item) for f, item in fields if not _is_omitted(f, item)}
@@ -70,11 +93,11 @@ def _is_omitted(field: dataclasses.Field[Any], value: Any) -> bool:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """The ``kind`` that ``data`` encodes. Only ``kind`` decides what is built, never the data."""
+    """Build a ``kind`` from JSON values. The data never chooses which class is built."""
     from pydantic import ValidationError
 
     try:
-        return _validator(kind).validate_python(data)  # type: ignore[arg-type]
+        return _adapter(kind).validate_python(data)  # type: ignore[arg-type]
     except ValidationError as failure:
         # Each member of a union reports an error. The one that was meant is the one that got furthest.
         error = min(failure.errors(), key=lambda e: (-len(e["loc"]), getattr(_cause(e), "count", 0)))
@@ -83,7 +106,7 @@ def decode(kind: type[T], data: Any) -> T:
         raise cause.within(path)
     if error["type"] == "missing":
         raise RecordError("is missing", path)
-    expected = {"tuple_type": "a list", "dataclass_type": "an object"}.get(error["type"])
+    expected = {"tuple_type": "a list", "dict_type": "an object"}.get(error["type"])
     problem = f"expected {expected}" if expected else error["msg"].replace("Input should be", "expected")
     raise RecordError(f"{problem}, got {reprlib.repr(error['input'])}", path)
 
@@ -93,41 +116,55 @@ def _cause(error: Any) -> Exception | None:
 
 
 @cache
-def _validator(kind: Any) -> Any:
+def _adapter(kind: Any) -> Any:
     from pydantic import TypeAdapter
-    from pydantic_core import SchemaValidator
 
-    return SchemaValidator(_strict(TypeAdapter(kind).core_schema))
-
-
-def _strict(schema: Any) -> Any:
-    """pydantic's schema with no conversion between scalars. Its own strict mode would refuse lists too."""
-    from pydantic_core.core_schema import no_info_before_validator_function as before
-
-    if isinstance(schema, list):
-        return [_strict(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    if schema.get("type") == "union":  # str and float go last, since they would take an enum and an int
-        choices = sorted(schema["choices"], key=lambda each: {"float": 1, "str": 2}.get(each["type"], 0))
-        return {**schema, "mode": "left_to_right", "choices": [(_strict(each), "") for each in choices]}
-    schema = {key: _strict(value) for key, value in schema.items()}
-    match schema.get("type"):
-        case "bool" | "int":
-            return {**schema, "strict": True}
-        case "float":
-            return before(lambda x: float(x) if x in _NON_FINITE else x, {**schema, "strict": True})
-        case "str":
-            return before(_unescaped, {**schema, "strict": True})
-        case "tuple" | "list":
-            return {**schema, "fail_fast": True}
-        case "dataclass-args":
-            return before(partial(_refuse_unknown, [field["name"] for field in schema["fields"]]), schema)
-    return schema
+    return TypeAdapter(_annotated(kind))
 
 
-def _unescaped(data: Any) -> Any:
-    return data["text"] if isinstance(data, dict) and list(data) == ["text"] else data
+def _annotated(kind: Any) -> Any:
+    """``kind`` with the pydantic annotations that read it from what ``encode`` wrote.
+
+    pydantic's strict mode cannot be used as a whole: from Python values it refuses a list for a tuple, and
+    its JSON parser refuses the surrogates that stand for the bytes of a file name that is not UTF-8.
+    """
+    from pydantic import AfterValidator, BeforeValidator, Field, Strict, Tag
+    from typing_extensions import NotRequired, TypedDict
+
+    origin, members = get_origin(kind), get_args(kind)
+    if conversion := _CONVERSIONS.get(kind):
+        return Annotated[_annotated(conversion.form), AfterValidator(lambda form: conversion.read(form))]
+    if kind in (bool, int, float, str):
+        return Annotated[kind, Strict(), BeforeValidator(partial(_scalar, kind))]
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = get_type_hints(kind)
+        fields = {f.name: _annotated(hints[f.name]) for f in dataclasses.fields(kind)}
+        fields |= {f.name: NotRequired[fields[f.name]] for f in dataclasses.fields(kind) if _has_default(f)}
+        known = BeforeValidator(partial(_refuse_unknown, list(fields)))
+        document = TypedDict("document", fields)  # type: ignore[misc]
+        return Annotated[document, known, AfterValidator(lambda given: kind(**given))]
+    if origin in (Union, UnionType) and NoneType in members:
+        return _annotated(Union[tuple(m for m in members if m is not NoneType)]) | None  # noqa: UP007
+    if origin in (Union, UnionType):
+        # float and str are tried last, since they would also accept an int and an enum's value.
+        ordered = sorted(members, key=lambda member: {float: 1, str: 2}.get(member, 0))
+        unnamed = tuple(Annotated[_annotated(member), Tag("")] for member in ordered)  # in an error's path
+        return Annotated[Union[unnamed], Field(union_mode="left_to_right")]  # noqa: UP007
+    if origin in (None, Literal):
+        return kind
+    collection = origin[tuple(map(_annotated, members))]
+    return Annotated[collection, Field(fail_fast=True)] if origin in (tuple, list) else collection
+
+
+def _has_default(field: dataclasses.Field[Any]) -> bool:
+    return field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+
+
+def _scalar(kind: type, data: Any) -> Any:
+    """Undo what ``encode`` does to a number that is not finite, and to text that spells one."""
+    if kind is float and data in _NON_FINITE:
+        return float(data)
+    return data["text"] if kind is str and isinstance(data, dict) and list(data) == ["text"] else data
 
 
 def _refuse_unknown(known: list[str], data: Any) -> Any:

@@ -5,20 +5,25 @@ import math
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from enum import Enum
 
 import pytest
 
-from repro.records import Case, Measurement, Op, RecordError, TensorSpec
-from repro.records.codec import OMIT_DEFAULT, decode, encode
+from repro.records import Case, Measurement, RecordError, TensorSpec
+from repro.records.codec import OMIT_DEFAULT, decode, encode, stored_as
 from tests.commands import environment
 
 Scalar = str | float | TensorSpec | bool | int | None  # in an order that would mislead a plain search
 
 
+class Known(str, Enum):
+    CONV = "conv"
+
+
 @dataclass(frozen=True)
 class Anything:
     value: Scalar | tuple[Scalar, ...]
-    op: str | Op = "mine"
+    op: str | Known = "mine"
     extras: tuple[int, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
 
@@ -36,7 +41,7 @@ def test_a_union_keeps_the_type_of_its_value(value):
 
 
 def test_an_enum_comes_before_text():
-    assert through_json(Anything(0, Op.CONV)).op is Op.CONV
+    assert through_json(Anything(0, Known.CONV)).op is Known.CONV
     assert through_json(Anything(0, "softmax")).op == "softmax"
 
 
@@ -78,6 +83,63 @@ PENCIL = {"kind": "pencil", "shape": [1, 2, 3], "ranks": 2}
 def test_an_error_names_the_field(fields, message):
     with pytest.raises(RecordError) as caught:
         decode(Case, {"name": "n", "title": "t", **fields})
+    assert str(caught.value) == message
+
+
+class Span:
+    """A class that is no dataclass, and whose fields are not those of its files."""
+
+    def __init__(self, start, length):
+        if length < 0:
+            raise RecordError("is before the start", "end")
+        self.start, self.length = start, length
+
+    def __eq__(self, other):
+        return isinstance(other, Span) and vars(self) == vars(other)
+
+
+@dataclass(frozen=True)
+class StoredSpan:
+    start: int
+    end: float
+
+
+stored_as(
+    Span,
+    StoredSpan,
+    write=lambda span: StoredSpan(span.start, span.start + span.length),
+    read=lambda stored: Span(stored.start, stored.end - stored.start),
+)
+
+
+@dataclass(frozen=True)
+class Spans:
+    one: Span
+    maybe: Span | None = None
+    mixed: tuple[TensorSpec | Span | int, ...] = ()
+    named: dict[str, Span] | None = None
+
+
+def test_a_class_is_stored_in_its_registered_form_wherever_it_appears():
+    span, stored = Span(2, math.inf), {"start": 2, "end": "inf"}
+    spans = Spans(span, span, (1, span), {"a": span})
+    assert encode(spans) == {"one": stored, "maybe": stored, "mixed": [1, stored], "named": {"a": stored}}
+    assert through_json(spans) == spans
+    assert through_json(span) == span
+    assert decode(Spans, {"one": stored, "maybe": None}) == Spans(span)
+
+
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ({"start": 2, "end": 1}, "maybe.end: is before the start"),
+        ({"start": 2, "ende": 3}, "maybe.ende: unknown field; did you mean 'end'?"),
+        ({"start": 2}, "maybe.end: is missing"),
+    ],
+)
+def test_an_error_in_a_registered_form_names_the_stored_field(stored, message):
+    with pytest.raises(RecordError) as caught:
+        decode(Spans, {"one": {"start": 0, "end": 0}, "maybe": stored})
     assert str(caught.value) == message
 
 
