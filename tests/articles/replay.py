@@ -234,7 +234,7 @@ class Executed:
 
 
 def replay(patch, folder, notebook, stack, **parameters):
-    """``patch`` is pytest's monkeypatch. ``notebook`` is a path, or the name of one of ours."""
+    """``patch`` is pytest's monkeypatch. ``notebook`` is the name of one of ours."""
     libraries = [
         Library("cudnn", version, 13, folder / version, "installed") for version in ("9.14.0", "9.19.0")
     ]
@@ -254,7 +254,7 @@ def replay(patch, folder, notebook, stack, **parameters):
         patch.setattr(module, "display", lambda data, raw: shown.append(data))
     pyplot.switch_backend("agg")
 
-    executed = Executed(nbformat.read(notebooks.ours().get(notebook, notebook), 4), {"__name__": "__main__"})
+    executed = Executed(nbformat.read(notebooks.ours()[notebook], 4), {"__name__": "__main__"})
     for cell in executed.notebook.cells:
         if cell.cell_type == "code":
             exec(cell.source, executed.names)

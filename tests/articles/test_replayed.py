@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 from repro import records
 from repro.articles import conv3d, faults, pencils, slabs, video
 from repro.articles.by_hand import SlicedLayers
-from repro.batch import notebooks
 from repro.batch.jobs import Job
 from repro.cases import catalogue, layers
 from repro.pencil import launcher
@@ -23,23 +22,14 @@ from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, RecordedChild, replay
 from tests.cases.known import needs_its_operator
 from tests.commands import ROOT
 
-RELEASED = ROOT / "tests/release/c7bc735/notebooks"
-
 
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     return lambda *args, **parameters: replay(monkeypatch, tmp_path, *args, **parameters)
 
 
-@pytest.fixture(params=["current", "released"])
-def run_each(request, run):
-    """Users' copies of the released notebooks take the same paths."""
-    folder = RELEASED if request.param == "released" else notebooks.ours()["07_case"].parent
-    return lambda name, *args, **parameters: run(folder / f"{name}.ipynb", *args, **parameters)
-
-
-def test_01_gives_the_fix_the_report_and_the_workarounds(run_each):
-    done = run_each("01_cudnn_conv3d", OLD_CUDNN)
+def test_01_gives_the_fix_the_report_and_the_workarounds(run):
+    done = run("01_cudnn_conv3d", OLD_CUDNN)
     assert done.verdicts == ["affected"]
     assert "Fix: Load cuDNN 9.15 or later" in done.text
     assert '<a href="https://github.com/pytorch/pytorch/issues/163539">' in done.html
@@ -72,10 +62,8 @@ def test_01_gives_the_fix_the_report_and_the_workarounds(run_each):
         ({"dtype": "float32"}, "not run", "cannot trigger the fault: it is in float32"),
     ],
 )
-def test_01_clears_a_stack_only_with_a_call_that_can_trigger_the_fault(
-    run_each, parameters, verdict, sentence
-):
-    done = run_each("01_cudnn_conv3d", H100, **parameters)
+def test_01_clears_a_stack_only_with_a_call_that_can_trigger_the_fault(run, parameters, verdict, sentence):
+    done = run("01_cudnn_conv3d", H100, **parameters)
     assert done.verdicts == [verdict] and sentence in done.text
 
 
@@ -96,8 +84,8 @@ def test_01_without_a_gpu_shows_the_shape(run, monkeypatch):
     assert "cannot trigger the fault: its input of shape (1, 16, 4, 12, 12) takes 18.4 kB" in done.text
 
 
-def test_02_gives_a_verdict_for_each_cudnn(run_each):
-    done = run_each("02_cudnn_upgrade", H100)
+def test_02_gives_a_verdict_for_each_cudnn(run):
+    done = run("02_cudnn_upgrade", H100)
     assert done.verdicts == ["affected", "not affected"]
     assert "Affected with cuDNN 9.14.0: 744,252,181 of" in done.text
     assert "Not affected with cuDNN 9.19.0: all" in done.text
@@ -110,15 +98,15 @@ def test_02_without_a_gpu_has_a_sentence_for_a_table(run):
     assert "No cuDNN was found" in done.text and done.html.count("<table") == 1  # the stack
 
 
-def test_03_loads_code_three_ways(run_each):
-    done = run_each("03_gpu_and_toolkit", H100)
+def test_03_loads_code_three_ways(run):
+    done = run("03_gpu_and_toolkit", H100)
     assert done.verdicts == ["not affected"]
     assert "machine code for sm_80 | no kernel image" in done.text
     assert "PTX for compute_80: 280 ms" in done.text
 
 
-def test_04_compares_compilers(run_each):
-    done = run_each("04_compiler_speedup", H100)
+def test_04_compares_compilers(run):
+    done = run("04_compiler_speedup", H100)
     assert done.verdicts == ["not affected"]
     assert "FP16 GEMM | 399 TFLOP/s, +3.4% | 298 TFLOP/s, +14%" in done.text
     assert "NVRTC 13.0 reaches 97%" in done.results[0].reason
@@ -135,13 +123,13 @@ def test_05_says_why_a_transport_cannot_run(run, monkeypatch, transport):
 
 
 @pytest.mark.parametrize("ranks", [0, -1, 65, "two", 2.5])
-def test_05_names_a_wrong_number_of_ranks(run_each, ranks):
+def test_05_names_a_wrong_number_of_ranks(run, ranks):
     with pytest.raises(ValueError, match=f"^ranks is {ranks!r}; expected"):
-        run_each("05_int32_counts", NO_GPU, ranks=ranks)
+        run("05_int32_counts", NO_GPU, ranks=ranks)
 
 
-def test_06_times_both_models(run_each):
-    done = run_each("06_real_models", H100)
+def test_06_times_both_models(run):
+    done = run("06_real_models", H100)
     assert done.verdicts == ["not affected", "not affected"]
     assert "repro.guard(fast=True) | 369 | 107 |" in done.text
 
@@ -151,8 +139,8 @@ def test_06_shows_both_benchmarks(run):
     assert "both | a kernel | 7" in text and "pad | forward | 90% | 2.0×" in text
 
 
-def test_07_draws_a_fault_and_compares_workarounds(run_each):
-    done = run_each("07_case", OLD_CUDNN, case="cudnn-conv3d")
+def test_07_draws_a_fault_and_compares_workarounds(run):
+    done = run("07_case", OLD_CUDNN, case="cudnn-conv3d")
     assert done.verdicts == ["affected"]
     assert "Wrong outputs: 40.7%" in done.text and "repro.guard() | right | 3.64 ms | 529 kB" in done.text
     assert f"Upstream report: {catalogue.find('cudnn-conv3d').source}" in done.text

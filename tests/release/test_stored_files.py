@@ -1,34 +1,50 @@
-"""Files that release c7bc735 wrote, or that its users did, open with nothing lost."""
+"""The files that each release wrote, or that its users did, open with nothing lost.
+
+Each folder here is named after a release. The tests compare documents, and never the fields of a record.
+"""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
+from markupsafe import escape
 
 from repro import records
-from repro.batch import grids
+from repro.batch import grids, report, report_page
 from repro.batch.jobs import Job
-from repro.batch.report import Report
+from repro.cases import catalogue
 from repro.cases.checkup import Checkup
-from repro.hunt.journal import Attempt, Hunt
+from repro.cases.cluster import Cluster
+from repro.hunt.journal import Attempt, Hunt, Journal
 from repro.records import Case, Result
-from repro.records.benchmark import Benchmark
+from repro.records.benchmark import Benchmark, ModelBenchmark
+from repro.records.summary import Summary
 from repro.versions.bisection import Bisection
 from repro.versions.compiling import Compiled
 
-RELEASE = Path(__file__).with_name("c7bc735")
+RELEASES = Path(__file__).parent
 KINDS = {
     "repro.attempt": Attempt,
     "repro.benchmark": Benchmark,
     "repro.bisection": Bisection,
     "repro.case": Case,
     "repro.checkup": Checkup,
+    "repro.cluster": Cluster,
     "repro.compiled": Compiled,
     "repro.hunt": Hunt,
     "repro.job": Job,
-    "repro.report": Report,
+    "repro.model-benchmark": ModelBenchmark,
+    "repro.report": report.Report,
     "repro.result": Result,
+    "repro.summary": Summary,
 }
+
+
+def each_stored(pattern):
+    paths = sorted(RELEASES.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(RELEASES)))
 
 
 def leaves(value, path=()):
@@ -48,20 +64,44 @@ def test_a_format_is_stated_and_so_survives_a_rename(name):
     assert name == KINDS[name].FORMAT
 
 
-@pytest.mark.parametrize("path", sorted(RELEASE.glob("*.json")), ids=lambda path: path.name)
+@each_stored("*.json")
 def test_a_file_opens_whole(path):
     stored = json.loads(path.read_text())
     assert not lost(stored, records.load(KINDS[stored["format"]], path))
 
 
-def test_a_journal_opens_whole():
-    lines = [json.loads(line) for line in (RELEASE / "journal.jsonl").read_text().splitlines()]
-    assert [lost(line, records.from_document(Attempt, line)) for line in lines] == [set()] * 6
+@each_stored("case-*.json")
+def test_a_case_opens_whole_by_its_path_and_again_once_saved(path, tmp_path):
+    case = catalogue.find(path)
+    assert not lost(json.loads(path.read_text()), case)
+    assert catalogue.find(records.save(case, tmp_path / path.name)) == case
+
+
+@each_stored("journal.jsonl")
+def test_a_hunt_resumes_with_its_whole_journal(path, tmp_path):
+    for name in ("journal.jsonl", "hunt.json"):
+        shutil.copy(path.with_name(name), tmp_path)
+    hunt = records.load(Hunt, tmp_path / "hunt.json")
+    journal = Journal(tmp_path, hunt.plan, hunt.stack)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert lines and not any(lost(*pair) for pair in zip(lines, journal.attempts, strict=True))
+    assert records.load(Hunt, tmp_path / "hunt.json").findings == hunt.findings
+
+
+@each_stored("job.json")
+def test_a_report_shows_every_result_of_a_job(path, tmp_path):
+    shutil.copy(path, tmp_path)
+    gathered = report.gather([tmp_path], None)
+    results = [entry.result for column in gathered.columns for entry in column.entries]
+    stored = json.loads(path.read_text())["results"]
+    assert stored and not any(lost(*pair) for pair in zip(stored, results, strict=True))
+    page = report_page.render(gathered)
+    assert all(escape(each["reason"]) in page for each in stored)
 
 
 def test_a_csv_grid():
     names = ("label", "cudnn", "size", "rate", "shape", "download")
-    assert grids.read(RELEASE / "grid.csv", {"shape"}) == [
+    assert grids.read(RELEASES / "c7bc735/grid.csv", {"shape"}) == [
         dict(zip(names, ("first run", "9.10", "4", "0.25", "1,16,64", "true"), strict=True)),
         dict(zip(names, ("second run", "9.14", "1200", "1.5", "2,8", "false"), strict=True)),
         {"label": "third", "size": "16"},
@@ -70,6 +110,6 @@ def test_a_csv_grid():
 
 def test_a_yaml_grid():
     fixed = {"label": "first run", "rate": "0.25", "shape": ["1", "16", "64"], "download": "true"}
-    assert grids.read(RELEASE / "grid.yaml", {"shape"}) == [
+    assert grids.read(RELEASES / "c7bc735/grid.yaml", {"shape"}) == [
         {**fixed, "cudnn": cudnn, "size": size} for cudnn in ("9.10", "9.14") for size in ("4", "1200")
     ]
