@@ -26,7 +26,8 @@ class Stage {
   void fill(int first, const Fill& stage) {
     for (int thread = 0; thread < kWarpgroup; ++thread) stage(thread, &slots_[first]);
     for (size_t i = size_; i < slots_.size(); ++i) {
-      if (slots_[i].word[0] != kPoison.word[0]) throw std::logic_error("a window was staged past its stage");
+      if (slots_[i].words[0] != kPoison.words[0])
+        throw std::logic_error("a window was staged past its stage");
     }
   }
 
@@ -47,7 +48,7 @@ class Stage {
         offset += inside ? index * b.stride[d] : 0;
       }
       slots_[first + i] = inside ? *reinterpret_cast<const Slot*>(p.source.data + offset) : Slot{};
-      for (uint32_t& word : slots_[first + i].word)
+      for (uint32_t& word : slots_[first + i].words)
         word = p.source.window.format == Format::kTf32 ? round_to_tf32(word) : word;
     }
   }
@@ -66,8 +67,8 @@ class Stage {
                        (across ? k : outer) % 8 * row_slots;
       if (slot >= size_) throw std::logic_error("a product reads past its stage");
       const int element = (across ? outer : k) % kGroup;
-      if (kFormat == Format::kTf32) return bit_cast<float>(slots_[slot].word[element] & 0xffffe000);
-      return widen(Operand{static_cast<uint16_t>(slots_[slot].word[element / 2] >> element % 2 * 16)});
+      if (kFormat == Format::kTf32) return bit_cast<float>(slots_[slot].words[element] & 0xffffe000);
+      return widen(Operand{static_cast<uint16_t>(slots_[slot].words[element / 2] >> element % 2 * 16)});
     };
     if (std::max<int>((a & 0xffff) + dense_slots(64), (b & 0xffff) + dense_slots(width)) > size_)
       throw std::logic_error("an operand starts too near the end of its stage");

@@ -58,7 +58,7 @@ REPRO_HD bool stand_in(Slot& slot) {
   using Operand = std::conditional_t<std::is_same_v<T, Half>, Half, BFloat16>;
   bool found = false;
   REPRO_UNROLL
-  for (uint32_t& word : slot.word) {
+  for (uint32_t& word : slot.words) {
     uint32_t high = word >> 16;
     found |= nonfinite::stand_in<Operand>(word) | nonfinite::stand_in<Operand>(high);
     word = (word & 0xffff) | high << 16;

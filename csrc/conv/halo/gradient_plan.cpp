@@ -32,7 +32,7 @@ Gradient describe(const ConvParams& params) {
 bool divide_weight(const ConvParams& params, Gradient& p) {
   const int room = p.width / 8 / (x_rows(p, p.fold) * p.tile[2]), needed = ceil_div(p.x.channels, 8);
   if (room == 0) return false;
-  p.tile[1] = 8 * ceil_div(needed, ceil_div(needed, room));
+  p.tile[1] = 8 * even_part(needed, room);
   p.tile[4] = kGradientConsumers;
   p.staged_rows = p.fold * p.tile[0];
   p.staged_columns = x_rows(p, p.fold) * p.tile[2] * p.tile[1];
@@ -100,7 +100,7 @@ bool prestage(const ConvParams& params, int64_t slab_bytes, Gradient& p) {
     return false;
   Prestaging& s = p.prestaged;
   s.pillars = static_cast<int>(p.tiles / planes);
-  s.slab_pillars = static_cast<int>(ceil_div(s.pillars, ceil_div(s.pillars, most)));
+  s.slab_pillars = even_part(s.pillars, most);
   s.y_windows = static_cast<int>(planes * y_blocks);
   s.windows = static_cast<int>(s.y_windows + x_planes * x_blocks);
   s.y_blocks = y_blocks, s.x_blocks = x_blocks;

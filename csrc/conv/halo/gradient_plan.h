@@ -52,10 +52,7 @@ constexpr int64_t kSlabBytes = 88'000'000;
 std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,
                                               int64_t slab_bytes = kSlabBytes);
 
-struct GradientPlans {
-  const char* refusal;
-  std::vector<GradientPlan> ranked;
-};
+using GradientPlans = Plans<GradientPlan>;
 
 // Takes a stride along the width that is a power of 2 up to 16, and a y that holds 16 columns, or 8 columns
 // and 2 rows.

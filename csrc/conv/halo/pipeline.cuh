@@ -6,12 +6,13 @@
 #include "common/element.h"
 #include "common/wgmma.cuh"
 #include "conv/halo/planning.h"
+#include "conv/mma_type.cuh"
 
 namespace repro::halo {
 
+// The pieces of a float32 value are bfloat16.
 template <class T, Format kFormat>
-using Operands = std::conditional_t<kFormat == Format::kTf32, ptx::TF32,
-                                    std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>>;
+using Operands = MmaTypeOf<std::conditional_t<pieces_of(kFormat) == 1, T, BFloat16>>;
 
 // A matrix in shared memory, in slots. Its two words are those of a wgmma descriptor.
 struct Tile {

@@ -5,14 +5,6 @@
 #include "common/constants.h"
 
 namespace repro::halo {
-namespace {
-
-// The least number from `value` on that leaves `remainder` modulo `modulus`.
-int64_t pad_to(int64_t value, int remainder, int modulus) {
-  return value + ((remainder - value) % modulus + modulus) % modulus;
-}
-
-}  // namespace
 
 const char* out_of_range(const ConvParams& params) {
   if (params.dtype == DType::kF64) return "it is in float64";

@@ -1,4 +1,4 @@
-// What the planners of both tensor-core convolutions share: laying out a window, and a cache.
+// What the planners of the tensor-core convolutions share: laying out a window, and a cache.
 #pragma once
 
 #include <algorithm>
@@ -44,6 +44,23 @@ int persistent_blocks(const Params& p, const Device& device) {
 inline int stages_that_fit(int64_t stage_slots, const Device& device) {
   return static_cast<int>((device.shared_bytes - kControlBytes) / (stage_slots * sizeof(Slot)));
 }
+
+// The least number from `value` on that equals `like` modulo `modulus`.
+constexpr int64_t pad_to(int64_t value, int64_t like, int modulus) {
+  return value + ((like - value) % modulus + modulus) % modulus;
+}
+
+// The length of a part when `extent` is cut evenly into the fewest parts of at most `limit`.
+constexpr int even_part(int64_t extent, int64_t limit) {
+  return static_cast<int>(ceil_div(extent, ceil_div(extent, limit)));
+}
+
+// A planner's answer: its plans with the most promising first, or else why it has none.
+template <class Plan>
+struct Plans {
+  const char* refusal;
+  std::vector<Plan> ranked;
+};
 
 // Why no tensor-core kernel takes this call, whatever its tiling; or null.
 const char* out_of_range(const ConvParams& params);

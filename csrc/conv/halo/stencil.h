@@ -200,26 +200,6 @@ struct Stencil {
   }
 };
 
-template <int kCount>
-struct alignas(4 * kCount) Words {
-  uint32_t word[kCount];
-
-  // nvcc splits a plain assignment into single words, and channels-last results then take far longer.
-  REPRO_HD void write(void* to) const {
-#ifdef __CUDA_ARCH__
-    if constexpr (kCount == 4) {
-      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(word[0]), "r"(word[1]),
-                   "r"(word[2]), "r"(word[3]));
-      return;
-    } else if constexpr (kCount == 2) {
-      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word[0]), "r"(word[1]));
-      return;
-    }
-#endif
-    *reinterpret_cast<Words*>(to) = *this;
-  }
-};
-
 // Rounds value(0), ..., value(kCount - 1) and writes them with one access, or with one for each 16 bytes.
 template <int kCount, class T, class Value>
 REPRO_HD void write_run(T* to, Value value) {
@@ -229,18 +209,22 @@ REPRO_HD void write_run(T* to, Value value) {
   } else {
     REPRO_UNROLL
     for (int first = 0; first < kCount; first += kEach) {
-      Words<kEach * sizeof(T) / 4> words;
+      Chunk chunk{};
       REPRO_UNROLL
       for (int i = 0; i < kEach * int{sizeof(T)} / 4; ++i) {
         if constexpr (sizeof(T) == 2) {
-          words.word[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
+          chunk.words[i] = round_pair<T>(value(2 * i), value(2 * i + 1));
         } else {
           // The addition makes a copy. Without it ptxas moves the sums themselves to adjacent registers, and
           // spills.
-          words.word[i] = bit_cast<uint32_t>(value(first + i) + 0.f);
+          chunk.words[i] = bit_cast<uint32_t>(value(first + i) + 0.f);
         }
       }
-      words.write(to + first);
+      if constexpr (kEach * sizeof(T) == 4) {
+        *reinterpret_cast<uint32_t*>(to + first) = chunk.words[0];
+      } else {
+        store_chunk<kEach * sizeof(T)>(to + first, chunk);
+      }
     }
   }
 }
@@ -419,8 +403,7 @@ struct Packing {
     const int result = group_tiles.peel(index) * shape.channels + channel;
     const int depth_tap = shape.rolling ? 2 - plane : block;
     const int first = chunk * chunk_channels + table[half].channel;
-    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
-    const Bits* from = static_cast<const Bits*>(weight) + index * group_stride + result * result_stride +
+    const auto* from = static_cast<const Bits<T>*>(weight) + index * group_stride + result * result_stride +
                        depth_tap * depth_stride + part * column_stride + table[half].offset;
     uint32_t values[8] = {};
     for (int c = 0; c < group_channels(kFormat); ++c) {

@@ -41,7 +41,7 @@ std::vector<Tiling> tilings(const Lowered& l, int tiles, bool boxes) {
   std::vector<Tiling> all{{8, 16}, {16, 8}, {1, kTileSlots}};
   const int64_t slots = ceil_div(l.result.size[4], tiles);
   for (const int widest : {20, 32, 48, 96}) {
-    const int band = static_cast<int>(ceil_div(slots, ceil_div(slots, widest)));
+    const int band = even_part(slots, widest);
     if (l.rows.step == 1 && (all.back().rows || all.back().slots != band)) all.push_back({0, band});
   }
   for (size_t i = 0, count = boxes ? all.size() : 0; i < count; ++i)

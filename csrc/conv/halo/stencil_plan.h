@@ -70,10 +70,7 @@ std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Devic
 // It takes too long for every candidate.
 void balance_blocks(Stencil& p, const Device& device);
 
-struct StencilPlans {
-  const char* refusal;
-  std::vector<std::vector<StencilPiece>> ranked;  // the launches of each plan
-};
+using StencilPlans = Plans<std::vector<StencilPiece>>;  // each plan is a list of launches
 
 // Takes a forward stride of 1, 2, 4 or 8 along the width, and up to 64 taps in a plane.
 StencilPlans plan_stencil(const ConvParams& params, const Device& device);

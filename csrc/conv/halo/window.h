@@ -15,16 +15,18 @@
 //   work    a tile of one output plane, or of several planes if the kernel rolls along the depth
 #pragma once
 
-#include "common/divisor.h"
+#include "common/chunks.h"
 #include "common/pieces.h"
 
 namespace repro::halo {
 
 constexpr int kWarpgroup = 128;
 
-struct alignas(16) Slot {
-  uint32_t word[4];
-};
+using Slot = Chunk;
+
+// The unsigned integer that holds the bits of an element of type T.
+template <class T>
+using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
 // What the slots hold. All but the first are made from float32.
 enum class Format { k16Bit, kTf32, kTwoPieces, kThreePieces };
@@ -148,7 +150,7 @@ REPRO_HD void read_slot(uint32_t* to, const char* address) {
       : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
       : "l"(address));
 #else
-  for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->word[i];
+  for (int i = 0; i < 4; ++i) to[i] = reinterpret_cast<const Slot*>(address)->words[i];
 #endif
 }
 
@@ -169,9 +171,9 @@ REPRO_HD Slot halves(const uint32_t (&words)[8], bool high) {
   for (int i = 0; i < 4; ++i) {
     const uint32_t a = words[2 * i], b = words[2 * i + 1];
 #ifdef __CUDA_ARCH__
-    slot.word[i] = __byte_perm(a, b, high ? 0x7632 : 0x5410);
+    slot.words[i] = __byte_perm(a, b, high ? 0x7632 : 0x5410);
 #else
-    slot.word[i] = high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+    slot.words[i] = high ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
 #endif
   }
   return slot;
@@ -184,7 +186,7 @@ REPRO_HD Slot slot_from(const uint32_t (&words)[8], int first, int every) {
   REPRO_UNROLL
   for (int i = 0; i < 4; ++i) {
     const uint32_t word = words[first + i * every];
-    slot.word[i] = kFormat == Format::kTf32 ? round_to_tf32(word) : word;
+    slot.words[i] = kFormat == Format::kTf32 ? round_to_tf32(word) : word;
   }
   return slot;
 }
@@ -213,8 +215,8 @@ REPRO_HD void read_channels(uint32_t (&words)[8], const char*& from, int64_t str
   for (int c = 0; c < group_channels(kFormat); ++c, from += stride) {
     if (!exists || (kLoad == Load::kDoublePairs ? 0 : c) >= channels) continue;
     if constexpr (kLoad == Load::kScalars) {
-      using Bits = std::conditional_t<kFormat == Format::k16Bit, uint16_t, uint32_t>;
-      words[c * 8 / group_channels(kFormat)] = read_only<Bits>(from);
+      using Element = std::conditional_t<kFormat == Format::k16Bit, Half, float>;
+      words[c * 8 / group_channels(kFormat)] = read_only<Bits<Element>>(from);
     } else if constexpr (kFormat == Format::kTf32) {
       const Two two = bit_cast<Two>(read_only<unsigned long long>(from));
       words[2 * c] = two.first, words[2 * c + 1] = two.second;

@@ -17,10 +17,12 @@
 #include "conv/params.h"
 
 #ifdef __CUDACC__
-#include "common/ptx_sm80.cuh"
+#include "conv/mma_type.cuh"
 #endif
 
 namespace repro::stem {
+
+using halo::Bits;
 
 constexpr int kMaxWords = 2, kMaxTerms = 256;  // at a place of the window; in all
 constexpr int kWarps = kBlockThreads / 32, kWarpColumns = 64, kWarpChannels = 32;
@@ -44,9 +46,6 @@ template <class T>
 REPRO_HD constexpr int channel_of(int lane, int i) {
   return (i / kPerChunk<T> * 4 + lane % 4) * kPerChunk<T> + i % kPerChunk<T>;
 }
-
-template <class T>
-using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 
 // The word that starts with values[0].
 template <class T>
@@ -279,14 +278,12 @@ struct Convolve : Geometry {
   static REPRO_HD void multiply(Sums& sums, int lane, const Left& left, const Right& right) {
     uint32_t a[4][4];
 #ifdef __CUDA_ARCH__
-    using Mma = std::conditional_t<sizeof(T) == 4, ptx::TF32,
-                                   std::conditional_t<std::is_same_v<T, Half>, ptx::F16, ptx::BF16>>;
     const Chunk b[2] = {right(lane, 0), right(lane, 1)};
     left(a, lane);
 #pragma unroll
     for (int i = 0; i < 16; ++i)
-      ptx::mma<Mma>(sums[i / 4][i % 4], a[i / 4], b[i % 4 / 2].words[i % 2 * 2],
-                    b[i % 4 / 2].words[i % 2 * 2 + 1]);
+      ptx::mma<MmaTypeOf<T>>(sums[i / 4][i % 4], a[i / 4], b[i % 4 / 2].words[i % 2 * 2],
+                             b[i % 4 / 2].words[i % 2 * 2 + 1]);
 #else
     for (int t = 0; t < 4; ++t) {
       left(a, lane / 4 * 4 + t);

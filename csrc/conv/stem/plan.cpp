@@ -16,9 +16,6 @@ struct Layer {
   int steps, channel_tiles, most_shift;
 };
 
-// The least number from `value` on that equals `like` modulo 4.
-int64_t padded(int64_t value, int64_t like) { return value + ((like - value) & 3); }
-
 // Lanes read runs 4 words apart, so the four terms that a warp reads together should differ modulo 4. The
 // window's steps are padded so that each remainder is about as common as the others.
 std::optional<Geometry> lay_out(const Layer& layer, const int (&tile)[3], int channel_tiles) {
@@ -38,10 +35,11 @@ std::optional<Geometry> lay_out(const Layer& layer, const int (&tile)[3], int ch
     g.tiles[d] = tiles;
   }
   const int64_t in_a_row = layer.taps[2].count, in_a_plane = layer.taps[1].count * in_a_row;
-  const int64_t phase_step = padded(ceil_div(window[2], g.stride[2]), ceil_div(in_a_row, g.stride[2]));
-  const int64_t row_step = padded(g.stride[2] * phase_step, in_a_row);
-  const int64_t plane_step = padded(window[1] * row_step, in_a_plane);
-  const int64_t word_step = padded(window[0] * plane_step, layer.taps[0].count * in_a_plane);
+  const int64_t phase_step =
+      halo::pad_to(ceil_div(window[2], g.stride[2]), ceil_div(in_a_row, g.stride[2]), 4);
+  const int64_t row_step = halo::pad_to(g.stride[2] * phase_step, in_a_row, 4);
+  const int64_t plane_step = halo::pad_to(window[1] * row_step, in_a_plane, 4);
+  const int64_t word_step = halo::pad_to(window[0] * plane_step, layer.taps[0].count * in_a_plane, 4);
   if (4 * layer.words * word_step > kMaxSharedBytes) return {};
   g.source_channels = static_cast<int>(l.source.size[1]);
   g.steps = layer.steps;
@@ -83,8 +81,7 @@ double instructions(const Geometry& g, const Device& device) {
 // The lengths that cut `extent` most evenly into parts of at most each limit.
 std::vector<int> lengths(int64_t extent, std::initializer_list<int> limits, int multiple = 1) {
   std::vector<int> all;
-  for (const int limit : limits)
-    all.push_back(static_cast<int>(round_up(ceil_div(extent, ceil_div(extent, limit)), multiple)));
+  for (const int limit : limits) all.push_back(round_up(halo::even_part(extent, limit), multiple));
   all.erase(std::unique(all.begin(), all.end()), all.end());
   return all;
 }

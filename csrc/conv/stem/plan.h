@@ -15,10 +15,7 @@ struct Plan {
   int shared_bytes;
 };
 
-struct Plans {
-  const char* refusal;
-  std::vector<Plan> ranked;
-};
+using Plans = halo::Plans<Plan>;
 
 // Takes one group of up to 4 channels in 16 bits or 2 in TF32, up to 256 terms, and strides up to 3; an input
 // gradient only at stride 1. The result must have 16 channels or more, and aligned runs of channels or
