@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 
 from repro.pencil import counts, launcher, transports
-from repro.pencil.agreement import agreed
+from repro.pencil.agreement import agreement
 from repro.pencil.geometry import Geometry, shape_of
 from repro.records import PencilSetup, Status, Trial
 
@@ -73,7 +73,8 @@ def refusals(shape: list[int], halo: int) -> dict[str, str]:
     outcomes = {}
     for name, numbers in needs.items():
         try:
-            agreed(world, lambda numbers=numbers: ("", counts.narrow(max(numbers), "a count or an offset")))  # type: ignore[misc]
+            with agreement(world):
+                counts.narrow(max(numbers), "a count or an offset")
             outcomes[name] = "accepted"
         except (OverflowError, RuntimeError) as error:
             outcomes[name] = f"refused {error}"

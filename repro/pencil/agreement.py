@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator
 
 from repro.pencil.transports.base import World
-
-T = TypeVar("T")
 
 _KINDS = (TypeError, ValueError, RuntimeError)
 
 
-def agreed(world: World, prepare: Callable[[], tuple[str, T]]) -> T:
-    """Run ``prepare``, which returns a description and a value. The descriptions must match on all ranks."""
+@contextlib.contextmanager
+def agreement(world: World) -> Iterator[list[str]]:
+    """A block that all ranks enter, and in which each appends a description of what it is about to do.
+
+    If the block raises on any rank, or the descriptions differ, every rank raises at its end.
+    """
+    description: list[str] = []
     if world.size == 1:
-        return prepare()[1]
+        yield description
+        return
     problem: Exception | None = None
     try:
-        text, value = prepare()
+        yield description
     except Exception as error:
-        text, problem = str(error), error
+        problem = error
+    text = str(problem) if problem else "".join(description)
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest(), "big")
     failed, most, least = world.maxima([problem is not None, digest, -digest])
     if not failed and most == -least:
-        return value
+        return
     kind = next((i for i, each in enumerate(_KINDS) if isinstance(problem, each)), len(_KINDS) - 1)
     reports = world.gather((kind if problem else None, text))
     for rank, (kind, text) in enumerate(reports):

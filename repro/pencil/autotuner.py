@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from repro.pencil import transports
-from repro.pencil.agreement import agreed
+from repro.pencil.agreement import agreement
 from repro.pencil.decomposition import Decomposition, Device
 from repro.pencil.geometry import grids
 from repro.system import timing
@@ -56,7 +56,9 @@ def autotune(
 
 def _time(decomposition: Decomposition, dtype: torch.dtype, device: Device, repeats: int) -> float:
     world, nanoseconds = decomposition._world, []
-    local = agreed(world, lambda: (str(dtype), decomposition.empty("x", dtype, device).zero_()))
+    with agreement(world) as description:
+        local = decomposition.empty("x", dtype, device).zero_()
+        description.append(str(dtype))
     for _ in range(repeats + 1):
         with timing.stopwatch(local.device) as milliseconds:
             for source, target in _CYCLE:

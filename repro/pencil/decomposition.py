@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.pencil import halos, transports, transposes
-from repro.pencil.agreement import agreed
+from repro.pencil import halos, transports
+from repro.pencil.agreement import agreement
 from repro.pencil.geometry import PENCILS, Box, Geometry, check_pencil, grids, shape_of
 from repro.pencil.layout import PerPencil, integers, layouts
+from repro.pencil.transports.base import Exchange
 from repro.pencil.workspace import Workspace, move
 from repro.runtime import overlap
 
@@ -37,6 +38,10 @@ class _Linear(torch.autograd.Function):
 
 def _records_gradient(*values: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in values)
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tensor.dtype} on {tensor.device.type}"
 
 
 def _each_axis(value: Any) -> Any:
@@ -66,24 +71,18 @@ class Decomposition:
         self._world = transports.world(timeout, backend)
         self.rank, self.ranks = self._world.rank, self._world.size
 
-        def read() -> tuple[str, None]:
+        with agreement(self._world) as description:
             self.global_shape = integers("global_shape", global_shape, 3, 1)
             grid = grids(self.ranks)[0] if process_grid is None else process_grid
-            self.process_grid = integers("process_grid", grid, 2, 1)
-            if math.prod(self.process_grid) != self.ranks:
-                needed = math.prod(self.process_grid)
-                raise ValueError(
-                    f"process_grid {self.process_grid} needs {needed} ranks, but there are {self.ranks}"
-                )
+            self.process_grid = grid = integers("process_grid", grid, 2, 1)
+            if (needed := math.prod(grid)) != self.ranks:
+                raise ValueError(f"process_grid {grid} needs {needed} ranks, but there are {self.ranks}")
             self._layouts = layouts(order, padding)
             transports.check(backend, self._world)
             orders = [layout.order for layout in self._layouts.values()]
-            return (
-                f"shape {self.global_shape}, grid {self.process_grid}, backend {backend!r}, orders {orders}",
-                None,
+            description.append(
+                f"shape {self.global_shape}, grid {grid}, backend {backend!r}, orders {orders}"
             )
-
-        agreed(self._world, read)
         self.backend = backend
         self._geometry = Geometry(self.global_shape, self.process_grid)
         self._workspace = Workspace()
@@ -121,11 +120,10 @@ class Decomposition:
         ``inplace`` returns a view of the storage of ``local``, whose values are then gone.
         """
         if _records_gradient(local) and out is None and not inplace:
-            there, back = (
-                functools.partial(self._transpose, pencils=p) for p in ((source, target), (target, source))
-            )
+            there = functools.partial(self._transpose, source=source, target=target)
+            back = functools.partial(self._transpose, source=target, target=source)
             return _Linear.apply(local, there, back)
-        return self._transpose(local, (source, target), out, inplace)
+        return self._transpose(local, source, target, out, inplace)
 
     def exchange_halos(
         self, local: Tensor, pencil: str, widths: int | Sequence[int], periodic: bool | Sequence[bool] = False
@@ -186,68 +184,59 @@ class Decomposition:
         return out
 
     def _transpose(
-        self, local: Tensor, pencils: tuple[str, str], out: Tensor | None = None, inplace: bool = False
+        self, local: Tensor, source: str, target: str, out: Tensor | None = None, inplace: bool = False
     ) -> Tensor:
-        if pencils in (("x", "z"), ("z", "x")) and not (
-            _records_gradient(local) and (inplace or out is not None)
-        ):
-            middle = self._transpose(local, (pencils[0], "y"), None, inplace and out is None)
-            return self._transpose(middle, ("y", pencils[1]), out, inplace)
-        source, target = pencils
-
-        def prepare() -> tuple[str, tuple[Tensor, Callable[[], None]]]:
+        refused = _records_gradient(local) and (inplace or out is not None)  # raises below, before data moves
+        if (source, target) in (("x", "z"), ("z", "x")) and not refused:
+            middle = self._transpose(local, source, "y", None, inplace and out is None)
+            return self._transpose(middle, "y", target, out, inplace)
+        with agreement(self._world) as description:
             transport = self._transport(local)
             self._check_shape("local", local, source)
             check_pencil(target)
-            result, order = self._result(local, target, out, inplace), self._layouts[target].order
-            run = transposes.prepare(
-                self._geometry, transport, local.detach(), result.detach(), source, target, order
-            )
-            return (
-                f"a transpose of {local.dtype} on {local.device.type} from {source} to {target} of {self}",
-                (result, run),
-            )
-
-        result, run = agreed(self._world, prepare)
+            result = self._result(local, target, out, inplace)
+            run = transport.prepare(self._exchange(local.detach(), result.detach(), source, target))
+            description.append(f"a transpose of {_kind(local)} from {source} to {target} of {self}")
         run()
         if not result.is_inference():
             torch.autograd.graph.increment_version(result)
         return result
 
+    def _exchange(self, local: Tensor, out: Tensor, source: str, target: str) -> Exchange:
+        """The blocks that this rank sends and receives. They travel in the target pencil's memory order."""
+        geometry, rank, order = self._geometry, self.rank, self._layouts[target].order
+        partners = geometry.partners(source, target, rank)
+        sends = {peer: local[geometry.block(source, rank, target, peer)].permute(order) for peer in partners}
+        receives = {peer: out[geometry.block(target, rank, source, peer)].permute(order) for peer in partners}
+        largest = geometry.largest_block(source, target, rank) * local.element_size()
+        own = sends.pop(rank), receives.pop(rank)
+        return Exchange(sends, receives, own, overlap.overlaps(local, out), partners, largest)
+
     def _halos(
         self, local: Tensor, pencil: str, widths: Any, periodic: Any, recorded: bool = False
     ) -> Tensor:
-        def prepare() -> tuple[str, tuple[Tensor, Callable[[], None]]]:
+        with agreement(self._world) as description:
             transport, inner = self._transport(local), self.shape(pencil)
-            sides, wraps = (
-                integers("widths", widths, 3, 0),
-                [bool(n) for n in integers("periodic", periodic, 3, 0)],
-            )
+            sides = integers("widths", widths, 3, 0)
+            wraps = [bool(n) for n in integers("periodic", periodic, 3, 0)]
             self._geometry.check_halos(pencil, sides, wraps)
             outer = tuple(size + 2 * width for size, width in zip(inner, sides, strict=True))
-            if tuple(local.shape) == inner:
+            if (shape := tuple(local.shape)) == inner:
                 padded = self._new(local, pencil, outer).zero_()
                 move(local, halos.interior(padded, sides))
-            elif tuple(local.shape) != outer:
-                raise ValueError(
-                    f"local has shape {tuple(local.shape)}; expected {inner}, or with its halos {outer}"
-                )
+            elif shape != outer:
+                raise ValueError(f"local has shape {shape}; expected {inner}, or with its halos {outer}")
             elif recorded:
                 raise ValueError(
                     f"a gradient is required, so halos cannot be filled in place; expected the shape {inner}"
                 )
             else:
                 padded = local
-            run = halos.prepare(
-                transport, halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps)
+            shifts = halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps)
+            run = halos.prepare(transport, shifts)
+            description.append(
+                f"halos of {sides}, periodic {wraps}, in {_kind(local)} round {pencil} of {self}"
             )
-            return (
-                f"halos of {sides}, periodic {wraps}, in {local.dtype} on {local.device.type} "
-                f"round {pencil} of {self}",
-                (padded, run),
-            )
-
-        padded, run = agreed(self._world, prepare)
         run()
         return padded
 

@@ -51,18 +51,11 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
         raise ValueError(f"ranks is {ranks!r}; expected 1 to {MAX_RANKS}")
     if mpi and (reason := missing_mpi()):
         raise ChildProcessError(reason)
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    starter = (
-        [str(_mpirun()), "-n", str(ranks), sys.executable, "-m", "mpi4py"]
-        if mpi
-        else [sys.executable, *torchrun]
-    )
+    if mpi:
+        starter = [_mpirun(), "-n", ranks, sys.executable, "-m", "mpi4py"]
+    else:
+        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+        starter = [sys.executable, "-m", "torch.distributed.run", *options]
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     defaults = {**_OPEN_MPI, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:

@@ -89,7 +89,7 @@ class TorchWorld(World):
 
 @functools.cache
 def _connected(nccl: Any, device: torch.device) -> Any:
-    """NCCL wants every rank in a group's first call, which an exchange need not have."""
+    """Make a group's first call. NCCL needs every rank in it, and an exchange may leave some out."""
     dist.all_reduce(torch.zeros(1, device=device), group=nccl)
     return nccl
 
@@ -108,10 +108,9 @@ class Distributed(Transport):
     @reporting_lost_ranks
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
         operations = [
-            dist.P2POp(dist.irecv, as_bytes(wire), peer, self._group) for peer, wire in receives.items()
-        ]
-        operations += [
-            dist.P2POp(dist.isend, as_bytes(wire), peer, self._group) for peer, wire in sends.items()
+            dist.P2POp(function, as_bytes(wire), peer, self._group)
+            for function, blocks in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, wire in blocks.items()
         ]
         pending = dist.batch_isend_irecv(operations) if operations else []
 

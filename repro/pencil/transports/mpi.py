@@ -33,11 +33,8 @@ def _shares_memory() -> bool:
     """Whether all ranks are on one node, with room for a slot each."""
     ranks = communicator().size
     roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2 * ranks * SLOT_BYTES
-    return bool(
-        communicator().allreduce(
-            communicator().Split_type(MPI.COMM_TYPE_SHARED).size == ranks and roomy, MPI.LAND
-        )
-    )
+    on_one_node = communicator().Split_type(MPI.COMM_TYPE_SHARED).size == ranks
+    return bool(communicator().allreduce(on_one_node and roomy, MPI.LAND))
 
 
 class MpiWorld(World):

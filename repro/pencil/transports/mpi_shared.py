@@ -49,11 +49,8 @@ class SharedWindow(PointToPoint):
         sends = {(peer - world.rank) % world.size: piece for peer, (piece, _) in outgoing.items()}
         receives = {(world.rank - peer) % world.size: piece for peer, (piece, _) in incoming.items()}
         for distance in sorted({*sends, *receives}):
-            ahead, behind, pending = (
-                (world.rank + distance) % world.size,
-                (world.rank - distance) % world.size,
-                [],
-            )
+            ahead, behind = (world.rank + distance) % world.size, (world.rank - distance) % world.size
+            pending = []
             if (piece := sends.get(distance)) is not None:
                 move(piece, shaped(slots[world.rank], piece))
                 window.Sync()

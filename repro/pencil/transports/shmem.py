@@ -75,7 +75,7 @@ class Shmem(Transport):
         return self.workspace.nbytes
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
-        """The memory is taken only after the ranks have agreed, since that is collective."""
+        """Put off the allocation, which is collective, until the ranks have checked their arguments."""
         return lambda: Transport.prepare(self, exchange)()
 
     def can_send(self, block: Tensor) -> bool:
