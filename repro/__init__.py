@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         transpose,
         verify,
     )
-    from repro.system.loaded import stack
+    from repro.system.machines import stack
 
 __all__ = [
     "Cut",
@@ -66,7 +66,7 @@ _HOMES = {
     "audit": "repro.intercept",
     "forecast": "repro.intercept",
     "guard": "repro.intercept",
-    "stack": "repro.system.loaded",
+    "stack": "repro.system.machines",
 }
 
 

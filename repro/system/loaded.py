@@ -64,18 +64,6 @@ class Stack:
         """Whether torch can use the GPU. The driver may name one that torch cannot."""
         return self.capability is not None and self.gpu_error is None
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Stack:
-        """The inverse of ``to_dict``, also after a trip through JSON. Unknown keys are dropped."""
-        known = {field.name for field in dataclasses.fields(cls)} & data.keys()
-        fields: dict[str, Any] = {
-            key: tuple(data[key]) if isinstance(data[key], list) else data[key] for key in known
-        }
-        return cls(**fields)
-
     def rows(self) -> list[tuple[str, str]]:
         """Labels and plain text, for a table."""
         cudnn = self.cudnn or "none"
@@ -104,24 +92,12 @@ class Stack:
         return "\n".join(f"{label:<7} {text}" for label, text in self.rows())
 
 
-def stack(
-    device: int | str | torch.device | None = None,
-    *,
-    gpu: str | None = None,
-    cudnn: str | None = None,
-    torch: str | None = None,
-) -> Stack:
+def stack(device: int | str | torch.device | None = None) -> Stack:
     """What this process has loaded, with the GPU ``device`` (by default torch's current one).
 
     A broken torch, cuDNN or driver is reported in the ``*_error`` fields and never raised.
     For a CPU device, no GPU is asked about. The answer is cached, so calls are cheap.
-
-    With ``gpu``, ``cudnn`` or ``torch`` it describes another machine, for ``forecast`` and ``explain``.
     """
-    if (gpu, cudnn, torch) != (None, None, None):
-        from repro.system.machines import describe
-
-        return describe(stack(device), gpu, cudnn, torch)
     kind, _, number = (f"cuda:{device}" if isinstance(device, int) else str(device or "cuda")).partition(":")
     if kind not in ("cuda", "cpu", "meta") or (number and not number.isdecimal()):
         raise ValueError(f"{device!r} is not a CPU or CUDA device, such as 'cpu', 'cuda' or 'cuda:1'")
@@ -191,13 +167,10 @@ def library_source(path: str, environ: Mapping[str, str]) -> str:
     soname = re.sub(r"(\.so\.\d+).*", r"\1", os.path.basename(real))
     if any(entry == soname or os.path.realpath(entry) == real for entry in entries("LD_PRELOAD")):
         return "LD_PRELOAD"
-    if re.search("/(site|dist)-packages/", real) and real.startswith(
-        tuple(map(os.path.realpath, sys.path[1:]))
-    ):
+    on_python_path = real.startswith(tuple(map(os.path.realpath, sys.path[1:])))
+    if on_python_path and re.search("/(site|dist)-packages/", real):
         return "pip"
-    if os.path.isdir(os.path.join(sys.prefix, "conda-meta")) and real.startswith(
-        os.path.realpath(sys.prefix)
-    ):
+    if Path(sys.prefix, "conda-meta").is_dir() and real.startswith(os.path.realpath(sys.prefix)):
         return "conda"
     if any(os.path.realpath(os.path.join(entry, soname)) == real for entry in entries("LD_LIBRARY_PATH")):
         return "LD_LIBRARY_PATH"

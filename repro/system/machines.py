@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
+from repro.system import loaded
 from repro.system.loaded import Stack, release
+
+if TYPE_CHECKING:
+    from torch import device as Device
 
 ASSUMED_GPU = "H100"
 
@@ -53,10 +58,25 @@ def _version(library: str, given: str, example: str) -> str:
     return given.strip()
 
 
+def stack(
+    device: int | str | Device | None = None,
+    *,
+    gpu: str | None = None,
+    cudnn: str | None = None,
+    torch: str | None = None,
+) -> Stack:
+    """What this process has loaded, with the GPU ``device`` (by default torch's current one).
+
+    With ``gpu``, ``cudnn`` or ``torch`` it describes another machine, for ``forecast`` and ``explain``.
+    """
+    here = loaded.stack(device)
+    return here if (gpu, cudnn, torch) == (None, None, None) else describe(here, gpu, cudnn, torch)
+
+
 def describe(
     here: Stack, gpu: str | None = None, cudnn: str | None = None, torch: str | None = None
 ) -> Stack:
-    """What is not given is as it is ``here``. With no GPU it is an H100, and with no cuDNN torch's own."""
+    """``here`` with the given parts replaced. The default GPU is an H100, the default cuDNN torch's own."""
     version = here.torch if torch is None else _version("torch", torch, "2.9.1")
     if cudnn is not None:
         cudnn = _version("cudnn", cudnn, "9.14")

@@ -49,13 +49,13 @@ def available(device: str | torch.device = "cpu") -> bool:
     return _refusal(str(device)) is None
 
 
-def gpu_advice(device: str | torch.device = "cuda") -> str | None:
-    """Why our kernels cannot run on this GPU, with the command that mends it. None if the build is fine."""
+def gpu_advice() -> str | None:
+    """Why our kernels cannot run on this GPU, with the command that fixes it. None if the build is fine."""
     if not architectures():
         return f"repro has no GPU kernels, so fast=True has none to use. {_HOW}"
     import torch
 
-    return _refusal(str(device)) if torch.cuda.is_available() else None
+    return _refusal("cuda") if torch.cuda.is_available() else None
 
 
 def architectures() -> tuple[str, ...]:

@@ -229,7 +229,7 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
 
 
 def binding_tag() -> str:
-    """What a binding is tied to."""
+    """The torch and Python versions that a binding is built for, as a folder's name."""
     import torch
 
     return f"torch-{torch.__version__}-{sys.implementation.cache_tag}"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-Sampler = Callable[[int], float]  # makes so many calls, and returns the milliseconds for one
+Sampler = Callable[[int], float]  # takes a number of calls to make, and returns the milliseconds per call
 
 _SAMPLE_MS = 4.0  # short calls are repeated to fill this
 _MOST_REPEATS = 200

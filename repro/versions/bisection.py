@@ -131,7 +131,7 @@ def bisect(
     restart: bool = False,
     target: Target | None = None,
 ) -> Bisection:
-    """Each verdict is kept on disk until all have one, so that the same command resumes."""
+    """Run the case under each candidate. Verdicts stay on disk until all have run, so it can resume."""
     steps: dict[int, Step] = {}
     kept = []
     for index in bisection_order(len(candidates)):
@@ -156,20 +156,16 @@ def bisect(
 
 
 def _confirmed(result: Result, candidate: Candidate) -> Result:
-    """A verdict counts only for the library that the child really ran."""
+    """Turn the verdict into "not run" if the child ran another cuDNN than the one asked for."""
     ran = result.stack and result.stack.cudnn
-    if (
-        candidate.cudnn
-        and result.verdict is not Verdict.NOT_RUN
-        and not (ran and agree(candidate.cudnn, ran))
-    ):
-        reason = f"{candidate.label} was asked for, but torch ran {f'cuDNN {ran}' if ran else 'no cuDNN'}"
-        return replace(result, verdict=Verdict.NOT_RUN, reason=reason)
-    return result
+    if not candidate.cudnn or result.verdict is Verdict.NOT_RUN or (ran and agree(candidate.cudnn, ran)):
+        return result
+    reason = f"{candidate.label} was asked for, but torch ran {f'cuDNN {ran}' if ran else 'no cuDNN'}"
+    return replace(result, verdict=Verdict.NOT_RUN, reason=reason)
 
 
 def _verdict_file(case: Case, stack: Stack, *options: object) -> Path:
-    """A stored verdict serves only the same case and options on the same stack, GPU and driver."""
+    """Where a verdict is kept. The name depends on the case, the options, the stack, GPU and driver."""
     digest = hashlib.sha256(f"{dumps(case)}{dumps(stack)}{options}".encode()).hexdigest()
     return cache_dir() / "bisect" / f"{case.name}-{digest[:16]}.json"
 

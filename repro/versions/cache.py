@@ -151,7 +151,7 @@ def _commit(library: Library, folder: str, draft: Path) -> Path:
 
 
 def _read(kind: str, entry: Path) -> Library | None:
-    """None for an entry that is absent, damaged or of another format: a fetch then replaces it."""
+    """An entry's library. None if it is absent, damaged or of another format; a fetch replaces it."""
     try:
         data = json.loads((entry / "library.json").read_text())
         if data["format"] == FORMAT and is_version(data["version"]):
@@ -162,7 +162,7 @@ def _read(kind: str, entry: Path) -> Library | None:
 
 
 def _installed(kind: str) -> list[Library]:
-    """The system's nvcc is left out: `repro build` looks for it first, and `--download` must not find it."""
+    """Copies in the usual folders. nvcc is left out, so that `repro build --download` gets its own."""
     files: dict[Path, Path] = {}
     for folder in _usual_folders() if kind != "nvcc" else ():
         with contextlib.suppress(VersionError, OSError):

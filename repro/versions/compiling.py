@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from repro import records
@@ -43,7 +43,7 @@ class Compiled:
     error: str | None
     ptx: str
     cubin: str  # in base64
-    elsewhere: bool = False
+    elsewhere: bool = False  # not used, but stored files have it
 
     @property
     def binary(self) -> bytes:
@@ -106,4 +106,4 @@ def _read(path: Path) -> Compiled:
         raise ValueError(
             f"{path} is missing; fill the folder again, with this release and the same parameters"
         )
-    return replace(records.load(Compiled, path), elsewhere=True)
+    return records.load(Compiled, path)

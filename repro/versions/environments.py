@@ -27,18 +27,12 @@ def torch_cuda(python: str | os.PathLike[str] | None = None) -> int | None:
     return int(major) if major.isdecimal() else None
 
 
-def loading(environment: Environment, library: Library, *, skip_check: bool = True) -> Environment:
-    """The environment with this library loaded. ``skip_check`` lets torch accept an older cuDNN."""
-    return replace(
-        environment, variables={**environment.variables, **library.environment(skip_check=skip_check)}
-    )
-
-
-def find_cudnn(environment: Environment, version: str, download: bool = False) -> Library:
-    """The cuDNN of that version, or in that folder, for this environment's torch."""
-    cuda = torch_cuda(environment.python) if is_version(version) else None
-    return cache.resolve("cudnn", version, download=download, cuda=cuda)
+def loading(environment: Environment, library: Library) -> Environment:
+    """The environment with this library loaded, and with torch's refusal of an older cuDNN turned off."""
+    return replace(environment, variables={**environment.variables, **library.environment(skip_check=True)})
 
 
 def with_cudnn(environment: Environment, version: str, download: bool = False) -> Environment:
-    return loading(environment, find_cudnn(environment, version, download))
+    """The same for the cuDNN of that version, or in that folder."""
+    cuda = torch_cuda(environment.python) if is_version(version) else None
+    return loading(environment, cache.resolve("cudnn", version, download=download, cuda=cuda))

@@ -7,7 +7,8 @@ from repro.intercept.state import state
 from repro.intercept.watcher import apply_state
 from repro.ops.bandwidth import MemoryBound
 from repro.runtime.operation import operations
-from repro.system.loaded import Stack, stack
+from repro.system.loaded import Stack
+from repro.system.machines import stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
 LIMIT = 4096
