@@ -1,1 +1,1 @@
-"""What the notebooks call. Users keep copies of the notebooks, so the names that those use must stay."""
+"""What the notebooks call. Only ``publishing.publish`` is meant for users' own notebooks."""

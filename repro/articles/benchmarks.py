@@ -18,9 +18,8 @@ _KERNELS_SHOWN = 6
 
 
 def _time_model(build: Callable[..., Any], device: str, ways: Sequence[str]) -> ModelRow:
-    *_, last = steps.benchmark(
-        [Model(build.__name__, build)], steps.Options(torch.device(device), tuple(ways), 3)
-    )
+    options = steps.Options(torch.device(device), tuple(ways), 3)
+    *_, last = steps.benchmark([Model(build.__name__, build)], options)
     return last.rows[0]
 
 
@@ -30,36 +29,28 @@ def _time_layers(device: str, shape: Sequence[int]) -> Benchmark:
     return last
 
 
-def _run(lab: Lab, function: Callable[..., Any], *args: Any) -> Any:
-    reply = lab.call(function, *args, fresh=True)
-    if not reply.ok:
-        page.not_run(f"{reply.ending.value}: {reply.detail}")
-    return reply.value if reply.ok else None
-
-
 def model(lab: Lab, build: Callable[..., Any], compile: bool) -> None:
-    """``build`` gets the device, and gives the model and its input."""
-    row = _run(lab, _time_model, build, lab.device, steps.WAYS if compile else ("fast",))
+    """Time one step each way. ``build`` takes the device, and returns the model and its input."""
+    row = lab.value_of(_time_model, build, lab.device, steps.WAYS if compile else ("fast",))
     if row and row.problem:
         page.not_run(row.problem)
     if not row or not row.runs:
         return
-    page.table(
-        ("way", "step, ms", "first call, ms", "peak memory", "difference from eager"),
+    page.rows(
         [
-            (
-                way,
-                page.number(run.timing.median),
-                page.number(run.first_call),
-                run.peak_bytes and charts.quantity(run.peak_bytes / 1e9, "GB"),
-                f"{run.difference:.2g}",
-            )
+            {
+                "way": way,
+                "step, ms": charts.number(run.timing.median),
+                "first call, ms": charts.number(run.first_call),
+                "peak memory": charts.memory(run.peak_bytes),
+                "difference from eager": f"{run.difference:.2g}",
+            }
             for way, run in row.runs.items()
-        ],
+        ]
     )
     page.bars("One step", {way: run.timing.median for way, run in row.runs.items()}, "ms")
     longest = [
-        (way, name[:80], page.number(ms))
+        (way, name[:80], charts.number(ms))
         for way, run in row.runs.items()
         for name, ms in list(run.kernels.items())[:_KERNELS_SHOWN]
     ]
@@ -67,8 +58,8 @@ def model(lab: Lab, build: Callable[..., Any], compile: bool) -> None:
 
 
 def layer_rows(lab: Lab, shape: Sequence[int] = ()) -> None:
-    """With a ``shape``, the rows of as many dimensions take that one, in float32."""
-    if result := _run(lab, _time_layers, lab.device, shape):
+    """Time the memory-bound layers. A ``shape`` replaces that of each layer of its rank, in float32."""
+    if result := lab.value_of(_time_layers, lab.device, shape):
         cells = []
         for row in result.rows:
             ours = "native" if "native" in row.ours else "auto"

@@ -42,7 +42,6 @@ def _by_groups(_: object, x: Tensor, groups: int, weight: Tensor, bias: Tensor, 
 _SLICED: dict[object, Callable[..., Tensor]] = {
     F.interpolate: _by_channels,
     F.pad: _by_channels,
-    torch._C._nn.pad: _by_channels,
     F.conv3d: _by_frames,
     F.group_norm: _by_groups,
 }

@@ -48,22 +48,12 @@ def machine_code(builds: Builds, *names: str) -> tuple[Measurement, ...]:
         for name in names
         for label, each in builds[name].items()
     }
-    columns = (
-        "kernel",
-        "compiler",
-        "main-loop instructions",
-        "HMMA",
-        "with operand reuse",
-        "registers",
-        "spills",
-    )
-    page.table(
-        columns,
-        [
-            (*key, len(each.loop), each.products, each.reusing, each.registers, each.spills)
-            for key, each in listings.items()
-        ],
-    )
+    headings = ("main-loop instructions", "HMMA", "with operand reuse", "registers", "spills")
+    rows = [
+        (*key, len(each.loop), each.products, each.reusing, each.registers, each.spills)
+        for key, each in listings.items()
+    ]
+    page.table(("kernel", "compiler", *headings), rows)
     return tuple(
         Measurement(f"{name}: main loop", label, len(each.loop), "instructions")
         for (name, label), each in listings.items()
@@ -124,17 +114,10 @@ def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Meas
     labels = list(next(iter(compiled.values()), ()))
     if len(labels) < 2:
         reason = "needs two compilers that were timed" if lab.has_gpu else "needs a GPU"
-        return Result(CASE, Verdict.NOT_RUN, reason, lab.stack, measurements=measurements)
-    own = next(
-        (label for label in labels if release(label.split()[1]) == release(lab.stack.cuda or "0")), labels[-1]
-    )
+        return lab.result(CASE, Verdict.NOT_RUN, reason, measurements)
+    torch_cuda = release(lab.stack.cuda or "0")
+    own = next((label for label in labels if release(label.split()[1]) == torch_cuda), labels[-1])
     share, name = min((row[own] / max(row.values()), name) for name, row in compiled.items() if own in row)
     reason = f"{own} reaches {share:.0%} of the best compiler's speed on its worst kernel, the {name}"
-    return Result(
-        CASE,
-        Verdict.AFFECTED if share < _SLOWER else Verdict.NOT_AFFECTED,
-        reason,
-        lab.stack,
-        lab.device,
-        measurements=measurements,
-    )
+    outcome = Verdict.AFFECTED if share < _SLOWER else Verdict.NOT_AFFECTED
+    return lab.result(CASE, outcome, reason, measurements)

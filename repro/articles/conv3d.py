@@ -24,7 +24,7 @@ def can_trigger(call: Call) -> tuple[bool, str]:
     """Whether this call is of the kind that has the fault, and a sentence that says so."""
     x = call.input
     size = x.numel * x.itemsize
-    described = f"its input of shape {x.shape} takes {charts.quantity(size / 1e9, 'GB')}"
+    described = f"its input of shape {x.shape} takes {charts.memory(size)}"
     if x.dtype not in ("float16", "bfloat16"):
         return False, f"This call cannot trigger the fault: it is in {x.dtype}, and not in half precision."
     if size < _LIMIT:
@@ -33,7 +33,7 @@ def can_trigger(call: Call) -> tuple[bool, str]:
 
 
 def qualified(result: Result, call: Call) -> Result:
-    """A right result of a call that cannot trigger the fault does not clear the stack."""
+    """Turn "not affected" into "not run" if the call could not have triggered the fault."""
     possible, sentence = can_trigger(call)
     if possible or result.verdict is not Verdict.NOT_AFFECTED:
         return result

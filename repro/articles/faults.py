@@ -7,32 +7,14 @@ from typing import Any
 
 import torch
 
-from repro.articles import conv3d, page
-from repro.articles.conv3d import model
-from repro.articles.error_map import draw
+from repro.articles import conv3d, error_map, page
 from repro.articles.lab import Lab
-from repro.articles.ways import ERRATA, OURS, Way, compare, observe, tabulate, workarounds
+from repro.articles.ways import Way, compare, observe, workarounds
 from repro.cases import runner
 from repro.cases.source import expression
 from repro.cases.target import Target
 from repro.oracle import Check
 from repro.records import Call, Case, Measurement, Op, Result, Setup, Status, TensorSpec
-
-__all__ = [
-    "ERRATA",
-    "OURS",
-    "Way",
-    "compare",
-    "compare_workarounds",
-    "draw",
-    "draw_result",
-    "model",
-    "observe",
-    "reproduce",
-    "show_as_torch",
-    "tabulate",
-    "workarounds",
-]
 
 _TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
 
@@ -96,11 +78,8 @@ def reproduce(
 
 def _run(lab: Lab, case: Case, function: Callable[..., Any] | None) -> tuple[Result, Check | None]:
     device, way = lab.device_for(case), Way(function, case.backend)
-    if (
-        not isinstance(case.trigger, Setup)
-        or case.symptom != "wrong"
-        or runner.obstacle(case, lab.stack, device)
-    ):
+    has_no_picture = case.symptom != "wrong" or runner.obstacle(case, lab.stack, device)
+    if not isinstance(case.trigger, Setup) or has_no_picture:
         return lab.run(case), None
     control = observe(lab, case.control, way, device=device)[0] if isinstance(case.control, Setup) else None
     trigger, check = observe(lab, case.trigger, way, device=device)
@@ -115,7 +94,7 @@ def draw_result(result: Result, check: Check | None) -> None:
     elif result.trigger and result.trigger.status not in (Status.RIGHT, Status.WRONG):
         page.say(f"There is no picture, since the call gave no result ({result.trigger}).", "muted")
     else:
-        draw(getattr(result.case.trigger, "call", None), check)
+        error_map.draw(getattr(result.case.trigger, "call", None), check)
 
 
 def compare_workarounds(lab: Lab, result: Result) -> tuple[Measurement, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -11,7 +11,7 @@ from repro.articles import page
 from repro.cases import runner
 from repro.cases.checkup import device_name
 from repro.process.child import Environment, Reply
-from repro.records import Case, Result
+from repro.records import Case, Measurement, Result, Verdict
 from repro.system import native
 from repro.system.diagnosis import diagnose
 from repro.versions.environments import with_cudnn
@@ -20,7 +20,10 @@ TIMEOUT = 900.0
 
 
 class Lab:
-    """``device`` "auto" is the GPU if there is one. ``cudnn`` is a version or a folder to load."""
+    """The child process in which a notebook runs its experiments, and the stack that it has loaded.
+
+    ``device`` "auto" is the GPU if there is one. ``cudnn`` is a version or a folder to load.
+    """
 
     def __init__(
         self,
@@ -61,8 +64,25 @@ class Lab:
             "repro.process.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
         )
 
+    def value_of(self, function: Callable[..., Any], *args: Any) -> Any:
+        """What a function returns in a fresh child. If it fails, show why, and return None."""
+        reply = self.call(function, *args, fresh=True)
+        if not reply.ok:
+            page.not_run(reply.failure)
+        return reply.value
+
+    def result(
+        self, case: Case, verdict: Verdict, reason: str, measured: Iterable[Measurement] = ()
+    ) -> Result:
+        """A verdict on this lab's stack and device."""
+        return Result(case, verdict, reason, self.stack, self.device, measurements=tuple(measured))
+
+    @property
+    def why_no_gpu(self) -> str:
+        return self.stack.gpu_error or "the device is the CPU"
+
     def device_for(self, case: Case) -> str:
-        """A GPU case keeps "cuda" on a machine with none, so that its verdict says why it did not run."""
+        """The device to run a case on. With no GPU a GPU case keeps "cuda", so its verdict says why."""
         return self.device if case.device == "cuda" and self._device_is_chosen else case.device
 
     def run(self, case: Case, repeats: int = 0) -> Result:

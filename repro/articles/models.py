@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,13 +22,13 @@ from repro.records import Case, Measurement, Result, Verdict
 from repro.records.summary import Summary
 from repro.system import timing
 
-Build = Callable[
-    [str], tuple[nn.Module, Callable[[], Tensor]]
-]  # given a device: the model, and one step of it
+# Takes a device. Returns the model, and a function that runs one step of it.
+Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]
 
 # The guard's `fast`, or None for no guard.
 _WAYS = {"torch": None, "repro.guard()": False, "repro.guard(fast=True)": True}
 _LAYERS_SHOWN = 12
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,7 @@ class _Timer(TorchDispatchMode):
         super().__init__()
         self._spans: list[tuple[str, Callable[[], float]]] = []
         self._layer, self._by_weight = "", dict[int, str]()
-        layers = [
-            (name, each) for name, each in model.named_modules() if isinstance(each, nn.modules.conv._ConvNd)
-        ]
+        layers = [(name, each) for name, each in model.named_modules() if isinstance(each, _CONVOLUTIONS)]
         self.hooks = [each.register_forward_pre_hook(self._entering(name, each)) for name, each in layers]
 
     def _entering(self, name: str, layer: Any) -> Callable[..., None]:
@@ -106,52 +104,44 @@ def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
         f"torch computes a call of {name} wrongly",
         advice="Call repro.guard(verify=True) once, before the model runs.",
     )
-    result = Result(case, Verdict.NOT_RUN, f"needs {package}: `pip install {package}`", lab.stack, lab.device)
     reply = lab.call(_measure, build, lab.device, fresh=True) if importlib.util.find_spec(package) else None
     if reply is None or not reply.ok:
-        result = replace(result, reason=f"{reply.ending.value}: {reply.detail}") if reply else result
-        page.not_run(result.reason)
-        return result
+        reason = reply.failure if reply else f"needs {package}: `pip install {package}`"
+        page.not_run(reason)
+        return lab.result(case, Verdict.NOT_RUN, reason)
     runs, audited = reply.value
     in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
-    page.table(
-        (
-            "way",
-            "step, ms",
-            "convolutions, ms",
-            "peak memory",
-            "calls rerouted",
-            "largest difference from torch, over the largest value",
-        ),
+    page.rows(
         [
-            (
-                way,
-                page.number(r.milliseconds),
-                page.number(in_convolutions[way]),
-                r.peak_bytes and charts.quantity(r.peak_bytes / 1e9, "GB"),
-                r.rerouted,
-                f"{r.difference:.2g}",
-            )
-            for way, r in runs.items()
-        ],
+            {
+                "way": way,
+                "step, ms": charts.number(run.milliseconds),
+                "convolutions, ms": charts.number(in_convolutions[way]),
+                "peak memory": charts.memory(run.peak_bytes),
+                "calls rerouted": run.rerouted,
+                "largest difference from torch, over the largest value": f"{run.difference:.2g}",
+            }
+            for way, run in runs.items()
+        ]
     )
     slowest = Counter(runs["torch"].layers).most_common(_LAYERS_SHOWN)
     page.table(
         ("slowest layers, ms", *runs),
-        [(layer, *(page.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest],
+        [(layer, *(charts.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest],
     )
     page.bars(f"Time in the convolutions of {name}", in_convolutions, "ms")
-    measurements = [
-        Measurement(f"{name}: one step", way, run.milliseconds, "ms") for way, run in runs.items()
+    times = {
+        "one step": {way: run.milliseconds for way, run in runs.items()},
+        "its convolutions": in_convolutions,
+    }
+    measured = [
+        Measurement(f"{name}: {what}", way, ms, "ms") for what in times for way, ms in times[what].items()
     ]
-    measurements += [
-        Measurement(f"{name}: its convolutions", way, ms, "ms") for way, ms in in_convolutions.items()
-    ]
-    return replace(result, verdict=_verdict(audited), reason=str(audited), measurements=tuple(measurements))
+    return lab.result(case, _verdict(audited), str(audited), measured)
 
 
 def _verdict(audited: Summary) -> Verdict:
-    """A large call that could not be checked leaves the question open."""
+    """If a large call could not be checked, the verdict is "not run" and never "not affected"."""
     if audited.findings:
         return Verdict.AFFECTED
     return Verdict.NOT_RUN if any(each.large for each in audited.unchecked) else Verdict.NOT_AFFECTED

@@ -11,9 +11,6 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from repro.batch import advice, charts
-from repro.batch.charts import number
-
-__all__ = ["COLOURS", "Tone", "axes", "bars", "not_run", "number", "say", "table"]
 
 Tone = Literal["plain", "good", "bad", "muted"]
 
@@ -60,6 +57,12 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     is_wide = len(columns) > 4 or any(map(_has_long_word, columns))
     html = _TABLE.format("wide" if is_wide else "", heading, Markup().join(lines))
     _show("\n".join(" | ".join(row) for row in [columns, *body] if row), html)
+
+
+def rows(entries: Sequence[Mapping[str, object]]) -> None:
+    """Show a table with a row for each entry. The keys of the first entry are the headings."""
+    if entries:
+        table(list(entries[0]), [[entry.get(column) for column in entries[0]] for entry in entries])
 
 
 def _has_long_word(text: str) -> bool:

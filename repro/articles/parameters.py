@@ -1,4 +1,4 @@
-"""Plain papermill hands over text or a number for any parameter. These read what was meant."""
+"""Checks and conversions of a notebook's parameters, which plain papermill passes as text or numbers."""
 
 from __future__ import annotations
 

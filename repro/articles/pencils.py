@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,8 @@ def corrupt(case: Case) -> Result:
     assert isinstance(case.trigger, PencilSetup)
     trigger, wrong = narrowed.run(case.trigger, 600)
     control = narrowed.run(case.control, 600)[0] if isinstance(case.control, PencilSetup) else None
-    page.table(
-        ("call", "result"),
-        [(case.trigger, trigger), *[(f"control: {case.control}", control)] * bool(control)],
-    )
+    rows = {str(case.trigger): trigger} | ({f"control: {case.control}": control} if control else {})
+    page.table(("call", "result"), rows.items())
     if trigger.wrong_fraction is not None:
         _draw(case.trigger, wrong)
     return Result(case, *runner.judge(case, trigger, control), stack(), "cpu", "torch", trigger, control)
@@ -44,22 +42,14 @@ def corrupt(case: Case) -> Result:
 def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
     geometry = Geometry(setup.shape, (setup.ranks, 1))
     _, plots = pyplot.subplots(1, 2, figsize=(page.FIGURE_WIDTH, 3.2), dpi=120, layout="constrained")
-    for plot, pencil, title in zip(
-        plots, "xy", ("Before: x pencils", "After: y pencils (hatched: wrong)"), strict=True
-    ):
+    titles = {"x": "Before: x pencils", "y": "After: y pencils (hatched: wrong)"}
+    for plot, (pencil, title) in zip(plots, titles.items(), strict=True):
         for rank in range(setup.ranks):
             xs, ys, _ = geometry.box(pencil, rank)
             size = ys.stop - ys.start, xs.stop - xs.start
-            plot.add_patch(
-                Rectangle((ys.start, xs.start), *size, facecolor=_PASTELS[rank % 5], edgecolor="black")
-            )
-            plot.text(
-                ys.start + size[0] / 2,
-                xs.start + size[1] / 2,
-                f"rank {rank}" if all(size) else "",
-                ha="center",
-                va="center",
-            )
+            part = Rectangle((ys.start, xs.start), *size, facecolor=_PASTELS[rank % 5], edgecolor="black")
+            plot.add_patch(part)
+            plot.text(*part.get_center(), f"rank {rank}" if all(size) else "", ha="center", va="center")
         plot.set(xlim=(0, setup.shape[1]), ylim=(setup.shape[0], 0), xlabel="y", ylabel="x")
         plot.locator_params(integer=True)
         plot.set_title(title, loc="left", fontsize=11)
@@ -93,27 +83,23 @@ def _transpose_obstacle(shape: Sequence[int], ranks: int, transport: str) -> str
     return None
 
 
-def _launch(function: str, ranks: int, *args: Any, transport: str) -> list[Any] | None:
+def _launch(function: Callable[..., Any], ranks: int, transport: str, *args: Any) -> list[Any] | None:
+    """Each rank's value of ``function(*args)``. If the transport cannot run, show why and return None."""
     if reason := _transport_obstacle(transport):
         page.not_run(reason)
         return None
-    return launcher.launch(function, ranks, *args, mpi=_uses_mpi(transport))
+    name = f"{function.__module__}:{function.__name__}"
+    return launcher.launch(name, ranks, *args, mpi=_uses_mpi(transport))
 
 
 def refuse(shape: Sequence[int], ranks: int) -> None:
     """Run cuDecomp's fix, which refuses a count past 32 bits, and show the sizes that it still allows."""
     halo = counts.MAX_COUNT // (shape[0] * shape[2]) + 1
-    if outcomes := _launch("repro.cases.narrowed:refusals", ranks, shape, halo, transport="mpi"):
+    if outcomes := _launch(narrowed.refusals, ranks, "mpi", shape, halo):
         page.table(("operation", "on every rank"), outcomes[0].items())
     sizes = {"float32": 4, "float64 or complex64": 8, "complex128": 16}
-    rows = [
-        (
-            name,
-            f"{counts.MAX_COUNT * size / 2**30:.0f} GiB",
-            f"{ranks * counts.MAX_COUNT * size / 2**30:.0f} GiB",
-        )
-        for name, size in sizes.items()
-    ]
+    largest = {name: counts.MAX_COUNT * size / 2**30 for name, size in sizes.items()}
+    rows = [(name, f"{gib:.0f} GiB", f"{ranks * gib:.0f} GiB") for name, gib in largest.items()]
     page.table(("dtype", "largest pencil, Alltoallv", f"Alltoall on {ranks} ranks"), rows)
 
 
@@ -122,64 +108,47 @@ def _start(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[D
     return Decomposition(shape, grid, transport), torch.device(device)
 
 
-def transpose_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> dict[str, float]:
-    """One rank's part of ``ours``. Only one byte in 2^20 is set and checked, to save memory."""
-    d, device = _start(shape, grid, transport)
+def transpose_on_rank(
+    shape: Sequence[int], grid: Sequence[int], transport: str
+) -> tuple[int, int, float, int]:
+    """One rank's part of ``ours``: how many marks are wrong, of how many, the time and the workspace.
 
-    def marks(pencil: str) -> tuple[slice, torch.Tensor]:
-        """Every 2^20th position along z, and the values there."""
+    To save memory, only one byte in 2^20 along z is marked with a value and checked.
+    """
+    d, device = _start(shape, grid, transport)
+    every = 2**20
+
+    def marks(pencil: str) -> torch.Tensor:
         x, y, z = (
-            torch.arange(s.start, s.stop, step)
-            for s, step in zip(d.slices(pencil), (1, 1, 2**20), strict=True)
+            torch.arange(part.start, part.stop, step)
+            for part, step in zip(d.slices(pencil), (1, 1, every), strict=True)
         )
-        return slice(None, None, 2**20), (1 + (x[:, None, None] * shape[1] + y[:, None] + z) % 255).to(
-            device, torch.uint8
-        )
+        return (1 + (x[:, None, None] * shape[1] + y[:, None] + z) % 255).to(device, torch.uint8)
 
     local = torch.empty(d.shape("x"), dtype=torch.uint8, device=device)
-    where, values = marks("x")
-    local[..., where] = values
+    local[..., ::every] = marks("x")
     out = d.transpose(local, "x", "y")
-    where, values = marks("y")
-    wrong = int(out[..., where].ne(values).sum())
+    wrong = out[..., ::every] != marks("y")
     milliseconds, _ = timing.timed(lambda: d.transpose(local, "x", "y", out=out), device, 1)
-    return {
-        "wrong": wrong,
-        "checked": values.numel(),
-        "milliseconds": milliseconds,
-        "workspace": d.workspace_bytes,
-    }
+    return int(wrong.sum()), wrong.numel(), milliseconds, d.workspace_bytes
 
 
 def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Measurement, ...]:
     """Transpose an array of the same size with ``repro.pencil``, check it and time it."""
-    size, ranks = math.prod(shape), math.prod(grid)
+    size, ranks = charts.memory(math.prod(shape)), math.prod(grid)
     if reason := _transpose_obstacle(shape, ranks, transport):
         page.not_run(reason)
         return ()
-    if not (
-        each := _launch(f"{__name__}:transpose_on_rank", ranks, shape, grid, transport, transport=transport)
-    ):
-        return ()
-    wrong, checked, ms = (
-        sum(r["wrong"] for r in each),
-        sum(r["checked"] for r in each),
-        max(r["milliseconds"] for r in each),
+    by_rank = _launch(transpose_on_rank, ranks, transport, shape, grid, transport)
+    assert by_rank is not None
+    wrong, checked, times, workspaces = zip(*by_rank, strict=True)
+    if any(wrong):
+        raise ArithmeticError(f"{sum(wrong)} of {sum(checked)} marked bytes are wrong")
+    cost = (
+        f"{size} took {max(times):,.0f} ms, with {charts.memory(max(workspaces))} of workspace on each rank"
     )
-    if wrong:
-        raise ArithmeticError(f"{wrong} of {checked} marked bytes are wrong")
-    workspace = max(r["workspace"] for r in each) / 1e9
-    page.say(
-        f"All {checked:,} marked bytes are right. "
-        f"{charts.quantity(size / 1e9, 'GB')} took {ms:,.0f} ms, "
-        f"with {charts.quantity(workspace, 'GB')} of workspace on each rank.",
-        "good",
-    )
-    return (
-        Measurement(
-            f"X to Y transpose of {charts.quantity(size / 1e9, 'GB')} on {ranks} ranks", transport, ms, "ms"
-        ),
-    )
+    page.say(f"All {sum(checked):,} marked bytes are right. {cost}.", "good")
+    return (Measurement(f"X to Y transpose of {size} on {ranks} ranks", transport, max(times), "ms"),)
 
 
 def skipped(shape: Sequence[int], ranks: int, transport: str) -> list[Result]:
@@ -199,18 +168,15 @@ def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:
 def fft_on_rank(shape: Sequence[int], grid: Sequence[int], transport: str) -> float:
     """One rank's largest error, relative to the largest value."""
     d, device = _start(shape, grid, transport)
-    array = torch.randn(tuple(shape), dtype=torch.complex128, generator=torch.Generator().manual_seed(0)).to(
-        device
-    )
+    generator = torch.Generator().manual_seed(0)
+    array = torch.randn(tuple(shape), dtype=torch.complex128, generator=generator).to(device)
     got, expected = fft(d, array[d.slices("x")]), torch.fft.fftn(array)
     return float((got - expected[d.slices("z")]).abs().max() / expected.abs().max())
 
 
 def check_fft(grid: Sequence[int], transport: str) -> None:
     shape = (97, 80, 66)
-    if each := _launch(
-        f"{__name__}:fft_on_rank", math.prod(grid), shape, grid, transport, transport=transport
-    ):
+    if each := _launch(fft_on_rank, math.prod(grid), transport, shape, grid, transport):
         error = float(np.max(each))
         if not error < 1e-12:
             raise ArithmeticError(f"the distributed FFT is off by {error:.2g} of the largest value")

@@ -33,7 +33,7 @@ def publish(*results: Result) -> None:
 def _verdict(result: Result, where: str) -> Markup:
     case, word = result.case, result.verdict.value.capitalize()
     lines = [
-        Markup("<b>{}{}:</b> {}").format(word, where, advice.with_code(advice.reason(result))),
+        Markup("<b>{}{}:</b> {}").format(word, where, advice.with_code(result.reason)),
         f"The fault in question: {case.title}" + (f" ({advice.MODEL_NOTE})" if case.model else ""),
     ]
     if result.verdict is Verdict.AFFECTED:

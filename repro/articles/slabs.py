@@ -34,7 +34,7 @@ def _split(build: video.Build, limit: int) -> tuple[list[tuple[object, ...]], fl
 
 
 def _describe(call: str, backend: str, profiler: Any) -> str:
-    """The slabs are read from the profiler: they are the calls of torch's kernel inside the guarded one."""
+    """Say what computed a layer. The profiler shows the slabs, as calls of torch inside the guarded call."""
     if backend != "split":
         return "our own kernel"
     name = "convolution" if call.startswith("conv") else call.partition(" ")[0]
@@ -49,7 +49,7 @@ def _describe(call: str, backend: str, profiler: Any) -> str:
 def show(lab: Lab, build: video.Build, limit: int) -> None:
     reply = lab.call(_split, build, limit, fresh=True)
     if not reply.ok:
-        raise RuntimeError(f"the small decoder {reply.ending.value}: {reply.detail}")
+        raise RuntimeError(f"the small decoder {reply.failure}")
     rows, difference, frames = reply.value
     page.say(
         f"This is a demonstration on the CPU, with a limit of {limit:,} in place of 2³¹. "

@@ -56,35 +56,19 @@ def _operands(tile: Tile, device: str) -> tuple[torch.Tensor, torch.Tensor, Call
         a, b = half(k, m), half(k, n)
         return a, b, lambda: a.T @ b
     a, b = half(1, m // _WIDTH + 3, _WIDTH, k // 9), half(n, 3, 3, k // 9)
-    return (
-        a,
-        b,
-        lambda: torch.conv2d(a[:, :-1].permute(0, 3, 1, 2), b.permute(0, 3, 1, 2))[0].permute(1, 2, 0),
-    )
+    image, weight = a[:, :-1].permute(0, 3, 1, 2), b.permute(0, 3, 1, 2)
+    return a, b, lambda: torch.conv2d(image, weight)[0].permute(1, 2, 0)
 
 
 def _launch(kernel: ctypes.c_void_p, tile: Tile, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     m, n, k = tile.mnk
     out, (rows, columns) = a.new_empty(m, n), (256, 128) if tile.macro == "TF32_TILE" else (128, 256)
-    values = [
-        ctypes.c_int64(value) for value in (a.data_ptr(), b.data_ptr(), out.data_ptr(), 0, m, n, k, _WIDTH)
-    ]
+    pointers = a.data_ptr(), b.data_ptr(), out.data_ptr(), 0  # the last is the bias
+    values = [ctypes.c_int64(value) for value in (*pointers, m, n, k, _WIDTH)]
     arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
-    driver.call(
-        "cuLaunchKernel",
-        kernel,
-        m // rows,
-        n // columns,
-        1,
-        256,
-        1,
-        1,
-        _SHARED_BYTES,
-        stream,
-        arguments,
-        None,
-    )
+    grid, block = (m // rows, n // columns, 1), (256, 1, 1)
+    driver.call("cuLaunchKernel", kernel, *grid, *block, _SHARED_BYTES, stream, arguments, None)
     return out.view(-1, _WIDTH, n)[:, :-2] if tile.macro == "CONVOLUTION" else out
 
 

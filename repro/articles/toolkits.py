@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from matplotlib.colors import ListedColormap
 
 from repro.articles import page, tiles
@@ -33,9 +31,9 @@ def show_missing(compilers: Compilers, download: bool) -> None:
         )
 
 
-def matrix(compilers: Compilers, kernel: str, capabilities: Sequence[tuple[int, int]] = CAPABILITIES) -> None:
+def matrix(compilers: Compilers, kernel: str) -> None:
     sources = [
-        Source(kernel, (f"--gpu-architecture=compute_{major}{minor}",)) for major, minor in capabilities
+        Source(kernel, (f"--gpu-architecture=compute_{major}{minor}",)) for major, minor in CAPABILITIES
     ]
     errors = {
         version: [each.error for each in compilers.compile(version, sources)]
@@ -51,7 +49,7 @@ def matrix(compilers: Compilers, kernel: str, capabilities: Sequence[tuple[int, 
         for column, ok in enumerate(accepted):
             plot.text(column, row, "yes" if ok else "no", ha="center", va="center", fontsize=9)
     plot.set_xticks(
-        range(len(capabilities)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in capabilities], fontsize=8
+        range(len(CAPABILITIES)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in CAPABILITIES], fontsize=8
     )
     plot.set_yticks(range(len(errors)), [compilers.label(v).replace(" (", "\n(") for v in errors], fontsize=9)
     page.table(
@@ -91,15 +89,7 @@ def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
 def verdict(lab: Lab, launch_error: str | None, measurements: tuple[Measurement, ...]) -> Result:
     """``launch_error`` is empty if torch launched a kernel, and None if that was not tried."""
     if launch_error is None:
-        return Result(
-            CASE, Verdict.NOT_RUN, f"needs a GPU: {lab.stack.gpu_error or 'the device is the CPU'}", lab.stack
-        )
-    outcome = Verdict.AFFECTED if launch_error else Verdict.NOT_AFFECTED
-    return Result(
-        CASE,
-        outcome,
-        launch_error or "torch's own kernels and cuBLAS run here",
-        lab.stack,
-        lab.device,
-        measurements=measurements,
-    )
+        return lab.result(CASE, Verdict.NOT_RUN, f"needs a GPU: {lab.why_no_gpu}")
+    if launch_error:
+        return lab.result(CASE, Verdict.AFFECTED, launch_error, measurements)
+    return lab.result(CASE, Verdict.NOT_AFFECTED, "torch's own kernels and cuBLAS run here", measurements)

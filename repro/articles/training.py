@@ -46,7 +46,7 @@ def compare_steps(lab: Lab) -> tuple[Measurement, ...]:
         if reply.ok:
             times[name] = reply.value
         else:
-            page.say(f"{name}: {reply.ending.value}: {reply.detail}", "muted")
+            page.say(f"{name}: {reply.failure}", "muted")
     title = "an autocast training step of one U-Net layer, 32 channels on 2×128³"
     page.bars(f"Time of {title}", times, "ms")
     return tuple(Measurement(title, name, value, "ms") for name, value in times.items())

@@ -17,7 +17,7 @@ from matplotlib import pyplot
 from torch import Tensor, nn
 
 import repro
-from repro.articles import page
+from repro.articles import page, ways
 from repro.articles.by_hand import SlicedLayers
 from repro.articles.lab import Lab
 from repro.batch import charts
@@ -56,6 +56,9 @@ class Run:
     def outcome(self) -> str:
         return f"{self.error:.2g}" if math.isfinite(self.error) else "not finite"
 
+    def label(self, way: str) -> str:
+        return way if self.right else way + charts.WRONG
+
     def __str__(self) -> str:
         return f"the video is {'right' if self.right else 'wrong'}: its relative error is {self.outcome}"
 
@@ -67,7 +70,7 @@ def smooth_latent(frames: int, height: int, width: int) -> Tensor:
 
 @contextlib.contextmanager
 def _built(build: Build, device: str) -> Iterator[Callable[[], Tensor]]:
-    """Gives a function that decodes. The weights are the same each time."""
+    """Build the decoder, with the same weights each time, and yield a function that runs it."""
     place = torch.device(device)
     if place.type == "cuda":
         torch.cuda.set_device(place.index or 0)
@@ -80,7 +83,7 @@ def _built(build: Build, device: str) -> Iterator[Callable[[], Tensor]]:
 
 
 def _decode(build: Build, device: str, way: str, reference: Path) -> Run:
-    """The way ``REFERENCE`` writes that file, and the others are compared with it."""
+    """Decode one way. ``REFERENCE`` saves its video at ``reference``, and the others compare with that."""
     with _built(build, device) as decode, contextlib.ExitStack() as stack:
         guard = stack.enter_context(repro.guard(_GUARDS[way])) if way in _GUARDS else None
         if way == REFERENCE:
@@ -115,14 +118,8 @@ def draw(videos: Mapping[str, Mapping[int, np.ndarray]]) -> None:
     pixels = np.stack(list(first.values()))
     mean, deviation = pixels.mean((0, 1, 2)), pixels.std((0, 1, 2))
     height = 0.4 + page.FIGURE_WIDTH / len(videos) * len(first) * min(pixels.shape[1] / pixels.shape[2], 1)
-    _, plots = pyplot.subplots(
-        len(first),
-        len(videos),
-        figsize=(page.FIGURE_WIDTH, height),
-        dpi=150,
-        layout="constrained",
-        squeeze=False,
-    )
+    figure = pyplot.figure(figsize=(page.FIGURE_WIDTH, height), dpi=150, layout="constrained")
+    plots = figure.subplots(len(first), len(videos), squeeze=False)
     for column, (title, frames) in zip(plots.T, videos.items(), strict=True):
         column[0].set_title(title, loc="left", fontsize=11)
         for plot, frame in zip(column, frames.values(), strict=True):
@@ -130,10 +127,6 @@ def draw(videos: Mapping[str, Mapping[int, np.ndarray]]) -> None:
             plot.set(xticks=[], yticks=[])
     for plot, number in zip(plots[:, 0], first, strict=True):
         plot.set_ylabel(f"frame {number + 1}")
-
-
-def _failure(reply: Reply) -> str:
-    return f"{reply.ending.value}: {reply.detail}"
 
 
 class Decoder:
@@ -148,7 +141,7 @@ class Decoder:
         self._upsampled = 256 * 4 * (frames - 1) * 8 * height * 8 * width  # by its last 3-D upsampling
         self._obstacle = None
         if not lab.has_gpu:
-            self._obstacle = f"the decoder needs a GPU: {lab.stack.gpu_error or 'the device is the CPU'}"
+            self._obstacle = f"the decoder needs a GPU: {lab.why_no_gpu}"
         elif not importlib.util.find_spec("diffusers"):
             self._obstacle = "the decoder needs diffusers: `pip install diffusers`"
 
@@ -170,7 +163,7 @@ class Decoder:
         """Compare plain torch with the reference, and show the frames of both."""
         page.say(self._size)
         if not self._obstacle and not (reply := self._run(REFERENCE)).ok:
-            self._obstacle = f"the reference could not be computed ({_failure(reply)})"
+            self._obstacle = f"the reference could not be computed ({reply.failure})"
         if self._cannot_run():
             return
         reply = self._run(TORCH)
@@ -183,12 +176,11 @@ class Decoder:
             return
         reply = self._lab.call(_audit, self._build, self._lab.device, self._folder.name)
         if not reply.ok:
-            page.not_run(f"the audit did not end ({_failure(reply)})")
+            page.not_run(f"the audit did not end ({reply.failure})")
             return
         self._audit = reply.value
-        findings = tuple(
-            replace(each, case=None) for each in reply.value.findings
-        )  # those files are not kept
+        # The findings' case files are in a temporary folder, so their paths are not shown.
+        findings = tuple(replace(each, case=None) for each in reply.value.findings)
         page.say(str(replace(reply.value, findings=findings)), "bad" if findings else "plain")
 
     def run_guarded(self) -> None:
@@ -197,21 +189,16 @@ class Decoder:
             return
         for way in _GUARDS:
             self._run(way)
-        page.table(
-            ("way", "relative error", "time", "peak memory"),
-            [
-                (way, *self._cells(way, reply.value)) if reply.ok else (way, _failure(reply), None, None)
-                for way, reply in self._replies.items()
-            ],
-        )
+        rows = [(way, *_cells(way, reply)) for way, reply in self._replies.items()]
+        page.table(("way", "relative error", "time", "peak memory"), rows)
         page.bars("Time to decode", {m.label: m.value for m in self._measurements() if m.unit == "ms"}, "ms")
         if run := self._runs.get("repro.guard()"):
             self._draw("repro.guard()")
-            rows = [(each.call, each.times, each.backend, each.rule) for each in run.summary.reroutes]
-            page.table(("rerouted call", "times", "to", "rule"), rows)
+            calls = [(each.call, each.times, each.backend, each.rule) for each in run.summary.reroutes]
+            page.table(("rerouted call", "times", "to", "rule"), calls)
 
     def result(self) -> Result:
-        """A right video clears the stack only if it was large enough to show the fault."""
+        """The verdict. It is "not affected" only if the video was large enough to show the fault."""
         self._folder.cleanup()
         verdict, reason = Verdict.NOT_RUN, self._obstacle or self._evidence()
         if not self._obstacle:
@@ -225,48 +212,38 @@ class Decoder:
             reason += f" The audit names {', '.join(dict.fromkeys(f.layer for f in self._audit.findings))}."
         if run := self._runs.get("repro.guard()"):
             reason += f" Under repro.guard() {run}."
-        lab = self._lab
-        return Result(CASE, verdict, reason, lab.stack, lab.device, measurements=self._measurements())
+        return self._lab.result(CASE, verdict, reason, self._measurements())
 
     @property
     def _size(self) -> str:
-        side = (
-            "past 2³² (4,294,967,296)"
-            if self._upsampled >= 2**32
-            else "too few to pass 2³² and show the fault"
-        )
+        large = self._upsampled >= 2**32
+        side = "past 2³² (4,294,967,296)" if large else "too few to pass 2³² and show the fault"
         return f"The last upsampling makes {self._upsampled:,} elements, which is {side}."
 
     def _evidence(self) -> str:
         reply = self._replies[TORCH]
         if not reply.ok:
-            return f"Plain torch gave no video ({_failure(reply)})."
+            return f"Plain torch gave no video ({reply.failure})."
         return f"With plain torch {reply.value}."
 
     def _draw(self, way: str) -> None:
         if run := self._runs.get(way):
-            draw({REFERENCE: self._runs[REFERENCE].frames, self._label(way, run): run.frames})
+            draw({REFERENCE: self._runs[REFERENCE].frames, run.label(way): run.frames})
 
-    @staticmethod
-    def _label(way: str, run: Run) -> str:
-        return way if run.right else way + charts.WRONG
-
-    @staticmethod
-    def _cells(way: str, run: Run) -> tuple[str, str, str | None]:
-        memory = None if run.peak_bytes is None else charts.quantity(run.peak_bytes / 1e9, "GB")
-        return (
-            "the reference" if way == REFERENCE else run.outcome,
-            charts.quantity(run.milliseconds, "ms"),
-            memory,
-        )
-
-    def _measurements(self) -> tuple[Measurement, ...]:
-        return tuple(
-            Measurement(f"decoding one video: {what}", self._label(way, run), value, unit)
+    def _measurements(self) -> list[Measurement]:
+        return [
+            each
             for way, run in self._runs.items()
-            for what, value, unit in (
-                ("time", run.milliseconds, "ms"),
-                ("peak memory", run.peak_bytes and run.peak_bytes / 1e9, "GB"),
+            for each in ways.costs(
+                "decoding one video", run.label(way), run.milliseconds, "peak", run.peak_bytes
             )
-            if value
-        )
+        ]
+
+
+def _cells(way: str, reply: Reply) -> tuple[str | None, ...]:
+    """The error, the time and the peak memory of one way."""
+    if not reply.ok:
+        return reply.failure, None, None
+    run: Run = reply.value
+    error = "the reference" if way == REFERENCE else run.outcome
+    return error, charts.quantity(run.milliseconds, "ms"), charts.memory(run.peak_bytes)

@@ -117,13 +117,17 @@ def tabulate(trials: Mapping[str, Trial], subject: str = "one call") -> tuple[Me
 
 
 def measurements_of(each: Trial, name: str, subject: str = "one call") -> tuple[Measurement, ...]:
-    """A trial's time and memory, as far as they were measured."""
     label = name if each.status is Status.RIGHT else name + charts.WRONG
-    gigabytes = None if each.extra_bytes is None else each.extra_bytes / 1e9
+    return costs(subject, label, each.milliseconds, "extra", each.extra_bytes)
+
+
+def costs(
+    subject: str, label: str, ms: float | None, memory: str, size: int | None
+) -> tuple[Measurement, ...]:
+    """A time and a size in bytes, each if it was measured. ``memory`` says which: "extra" or "peak"."""
+    figures = ("time", ms, "ms"), (f"{memory} memory", size and size / 1e9, "GB")
     return tuple(
-        Measurement(f"{subject}: {what}", label, value, unit)
-        for what, value, unit in (("time", each.milliseconds, "ms"), ("extra memory", gigabytes, "GB"))
-        if value is not None
+        Measurement(f"{subject}: {what}", label, x, unit) for what, x, unit in figures if x is not None
     )
 
 

@@ -4,14 +4,9 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
-from repro.records import Case, Result
+from repro.records import Case
 
 MODEL_NOTE = "a model, not a fault of this machine"
-
-
-def reason(result: Result) -> str:
-    """The evidence for a verdict. Older results repeat "not run" at its start."""
-    return result.reason.removeprefix("not run: ")
 
 
 def fix(case: Case) -> str:

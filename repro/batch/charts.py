@@ -33,12 +33,17 @@ def number(value: float) -> str:
 
 
 def quantity(value: float, unit: str) -> str:
-    """Memory, which results store in GB, is given in the unit that suits it: "524 kB"."""
+    """A value with its unit. One in GB is converted to the unit that suits it, such as "524 kB"."""
     if unit == "GB":
         for smaller in ("MB", "kB", "B"):
             if abs(value) < 0.9995:
                 value, unit = value * 1000, smaller
     return f"{number(value)} {unit}"
+
+
+def memory(size: float | None) -> str | None:
+    """A number of bytes, in the unit that suits it. None if it was not measured."""
+    return None if size is None else quantity(size / 1e9, "GB")
 
 
 def html(title: str, values: Mapping[str, float], unit: str) -> Markup:

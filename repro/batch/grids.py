@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import itertools
@@ -45,9 +44,7 @@ def read(path: Path, lists: Container[str] = (), known: Known = None) -> list[Ro
     try:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-        text = data.decode(
-            "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        text = data.decode("utf-8-sig")
         rows = _csv(text, known) if suffix.endswith("sv") else _yaml(text, lists, known)
         if not rows:
             raise ValueError("it holds no job")

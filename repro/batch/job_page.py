@@ -15,7 +15,7 @@ from repro.records import Verdict
 
 
 def render(notebook: Any, job: Job) -> str:
-    """This changes ``notebook``: our banners take the place of papermill's."""
+    """The page's HTML. It also edits ``notebook``, to remove papermill's own error banners."""
     cells = remove_error_markers(notebook).cells
     stopped = next(filter(_did_not_finish, cells), None) if job.error else None
     if stopped:

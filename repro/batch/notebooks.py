@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,26 +51,22 @@ def find(name: str) -> Notebook:
 
 
 def _parameters(path: Path, source: str) -> dict[str, type | None]:
-    lines = [line for line in source.splitlines() if not line.lstrip().startswith(("%", "!"))]
+    """The names that a cell assigns to, each with the type of its annotation or else of its value.
+
+    ``papermill.inspect_notebook`` would miss ``x: int | None = None``, and every line with a second "=".
+    """
     try:
-        statements = ast.parse("\n".join(lines)).body
+        statements = ast.parse(re.sub(r"(?m)^[ \t]*[%!].*", "", source)).body  # without IPython's magics
     except SyntaxError as error:
         raise ValueError(f"the parameters cell of {path} is not Python: {error}") from None
-    found = {}
+    found: dict[str, type | None] = {}
     for statement in statements:
-        if isinstance(statement, ast.AnnAssign) and isinstance(statement.target, ast.Name):
-            declared = (
-                ast.unparse(statement.annotation).strip("'").partition("[")[0].partition(" ")[0].lower()
-            )
-            found[statement.target.id] = _TYPES.get(declared) or _type_of(statement.value)
-        elif isinstance(statement, ast.Assign):
-            found.update(
-                {
-                    name.id: _type_of(statement.value)
-                    for name in statement.targets
-                    if isinstance(name, ast.Name)
-                }
-            )
+        match statement:
+            case ast.AnnAssign(ast.Name(name), annotation, value):
+                declared = re.split(r"[\[ ]", ast.unparse(annotation).strip("'"))[0]
+                found[name] = _TYPES.get(declared.lower()) or _type_of(value)
+            case ast.Assign(targets, value):
+                found |= {each.id: _type_of(value) for each in targets if isinstance(each, ast.Name)}
     return found
 
 

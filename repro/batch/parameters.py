@@ -50,7 +50,7 @@ def is_list(text: str) -> bool:
 
 
 def convert(name: str, text: Text, kind: type | None) -> Any:
-    """``kind`` is None for a parameter whose type is not known."""
+    """A parameter's value from its text. If ``kind`` is None, the type is guessed from the text."""
     problem = f"parameter {name} is {reprlib.repr(text)}"
     try:
         if isinstance(text, str) and kind in (list, dict):
@@ -85,7 +85,7 @@ def _convert(text: Text, kind: type) -> Any:
 
 
 def _guess(text: Text | None) -> Any:
-    """A number or a boolean only where that reads back as the same text."""
+    """Make text a number or a boolean only if that prints as the same text, so 9.10 stays text."""
     if text is None:
         return None
     if isinstance(text, list):

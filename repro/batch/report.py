@@ -80,7 +80,7 @@ class Report:
 
 
 def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
-    """Links to the jobs' pages are relative to ``page_folder``. With None, there are no links."""
+    """Merge the jobs under ``folders``. Links to their pages are relative to ``page_folder``, if given."""
     for folder in folders:
         if not folder.is_dir():
             raise ValueError(f"{folder} is not a folder")
@@ -92,11 +92,9 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
     entries, problems = list[Entry](), list[Problem]()
     for path in paths:
         notebook = path.with_name(PAGE)
-        page = (
-            quote(os.path.relpath(notebook, page_folder.resolve()))
-            if page_folder and notebook.exists()
-            else ""
-        )
+        page = ""
+        if page_folder and notebook.exists():
+            page = quote(os.path.relpath(notebook, page_folder.resolve()))
         try:
             job = records.load(Job, path)
         except RecordError as error:
@@ -105,24 +103,23 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
         if job.status != "done":
             problems.append(Problem(f"{job.title} {job.ending}", page))
         entries += [Entry(result, page, job.notebook, job.parameters_in_words) for result in job.results]
+    columns = tuple(_columns([*entries, *_checked(folders)]))
+    return Report(columns, tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems))
+
+
+def _columns(entries: Sequence[Entry]) -> Iterator[Column]:
+    """The entries grouped by their stack, in order of GPU name and then of version."""
     by_stack = defaultdict(list)
-    for entry in (*entries, *_checked(folders)):
+    for entry in entries:
         stack = entry.result.stack or Stack()
-        by_stack[tuple(getattr(stack, field) for field in _STACK_LABELS)].append(entry)
-    columns = []
-    for key in sorted(
-        by_stack,
-        key=lambda key: [release(v) if v and v[0].isdecimal() else (0, *map(ord, v or "")) for v in key],
-    ):
+        by_stack[tuple(getattr(stack, field) or "" for field in _STACK_LABELS)].append(entry)
+    for key in sorted(by_stack, key=lambda key: [(release(v) if v[:1].isdecimal() else (), v) for v in key]):
         described = {name: value for name, value in zip(_STACK_LABELS.values(), key, strict=True) if value}
-        columns.append(Column({"GPU": "no GPU", **described}, tuple(by_stack[key])))
-    return Report(
-        tuple(columns), tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems)
-    )
+        yield Column({"GPU": "no GPU", **described}, tuple(by_stack[key]))
 
 
 def _checked(folders: Sequence[Path]) -> Iterator[Entry]:
-    """The verdicts of any ``repro check --json`` beside the jobs. The report on nodes names damaged files."""
+    """The results in any ``repro check --json`` files. Damaged ones are left to the report on nodes."""
     paths = {path.resolve() for folder in folders for path in folder.rglob("*.json") if path.name != RECORD}
     for path in sorted(paths):
         with contextlib.suppress(RecordError):

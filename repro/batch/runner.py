@@ -26,7 +26,7 @@ _UNFINISHED = "unfinished-"
 def run(
     planned: PlannedJob, gpu: str | None, timeout: float, stop: threading.Event | None = None
 ) -> Job | None:
-    """With ``gpu`` None the job sees this process's GPUs. A stopped job leaves no record and returns None."""
+    """Run a job on ``gpu``, or else on this process's GPUs. A stopped job has no record, and gives None."""
     planned.folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: planned.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
     drafts[NOTEBOOK].unlink(missing_ok=True)

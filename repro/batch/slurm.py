@@ -16,7 +16,7 @@ from repro.batch.jobs import RECORD, Job, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
-    """``options`` are sbatch's, without their dashes."""
+    """A submitit executor for the jobs. ``options`` are sbatch's, without their dashes."""
     try:
         import submitit
     except ImportError:

@@ -135,7 +135,7 @@ def _print_job(position: str, job: Job, page: Path) -> None:
             source = result.case.source and f"report: {result.case.source}"
             print_entry("", "", verdict, f"fix: {advice.fix(result.case)}", source)
         else:
-            print_entry("", "", verdict + f" ({advice.reason(result)})" * (result.verdict is Verdict.NOT_RUN))
+            print_entry("", "", verdict + f" ({result.reason})" * (result.verdict is Verdict.NOT_RUN))
 
 
 def _where(result: Result) -> str:

@@ -52,6 +52,11 @@ class Reply:
     def ok(self) -> bool:
         return self.ending is Ending.RETURNED
 
+    @property
+    def failure(self) -> str:
+        """How a job that did not return ended, such as "timed out: no answer within 60 s"."""
+        return f"{self.ending.value}: {self.detail}"
+
 
 @dataclass(frozen=True)
 class Environment:

@@ -112,7 +112,7 @@ def kill_marked(mark: str) -> None:
 
 
 def _text_file(text: str = "") -> IO[str]:
-    """Files stand in for pipes, which a surviving grandchild could hold open."""
+    """A temporary file for a standard stream. A pipe could be held open by a surviving grandchild."""
     file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (the caller closes it)
     file.write(text)
     file.seek(0)

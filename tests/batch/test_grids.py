@@ -3,7 +3,7 @@ import json
 import nbformat
 import pytest
 
-from repro.batch import grids, jobs
+from repro.batch import grids, jobs, notebooks
 
 CELL = 'version: str = ""\nsize = 1\nrate = 0.5\nshape: tuple[int, ...] = (1, 2)\nfast = False\nfree = None'
 ROWS = [{"version": "9.10", "size": 4, "shape": [1, 16]}, {"version": "9.1", "shape": [2, 8]}]
@@ -30,7 +30,7 @@ def plan(tmp_path):
     [
         ("g.csv", 'version,size,shape\n9.10,4,"1,16"\n9.1,,"2,8"'),
         ("g.CSV", "\ufeffsep=;\r\nversion; size ;shape;\r\n9.10;4.0;1,16;\r\n;;;\r\n9.1;;(2, 8);\r\n\r\n"),
-        ("g.tsv", "version\tsize\tshape\r9.10\t4\t1,16\r9.1\t\t[2,8]\r".encode("utf-16")),
+        ("g.tsv", "version\tsize\tshape\r9.10\t4\t1,16\r9.1\t\t[2,8]\r"),
         ("g.yaml", "- {version: 9.10, size: 4, shape: [1, 16]}\n- {version: 9.1, shape: '2,8'}"),
         ("g.csv", "Version,SIZE,Shape\n9.10,4,1x16\n9.1,,2 × 8"),
         ("g.csv", "Sweep of size, shape\n\nversion;size;shape\n9.10;4;1 16\n9.1;;(2X8)"),
@@ -46,6 +46,14 @@ def plan(tmp_path):
 @pytest.mark.filterwarnings("ignore:grid rows")
 def test_a_grid_reads_the_same_however_it_was_saved(plan, name, content):
     assert json.dumps(plan(name, content)) == json.dumps(ROWS)
+
+
+def test_a_parameter_is_found_whatever_its_annotation_value_or_comment(tmp_path):
+    """``papermill.inspect_notebook`` misses all but the last of these."""
+    source = 'a: tuple[int, ...] = ()\nb: int | None = None\nc = 1  # 0 = off\nd = "x=1"\n%time f()\ne = g()'
+    cell = nbformat.v4.new_code_cell(source, metadata={"tags": ["parameters"]})
+    nbformat.write(nbformat.v4.new_notebook(cells=[cell]), path := tmp_path / "n.ipynb")
+    assert notebooks.find(str(path)).parameters == {"a": list, "b": int, "c": int, "d": str, "e": None}
 
 
 def test_lists_of_values_multiply(plan):
@@ -100,6 +108,7 @@ LAUGHS = "&a [x,x,x]," + ",".join(
         ("g.csv", "size,size\n1,2", "'size' is given twice"),
         ("g.csv", "size\n", "holds no job"),
         ("g.csv", b"version\n\xe9", "not UTF-8"),
+        ("g.tsv", "size\n1".encode("utf-16"), "not UTF-8; save the file as UTF-8"),
         ("g.yaml", "size: 1\nsize: 2", "'size' is given twice"),
         ("g.yaml", "size: &a [1]\nrate: *a", "alias"),
         ("g.yaml", "fast: maybe", "true or false"),

@@ -62,11 +62,11 @@ def test_it_opens_with_what_is_affected_where_and_what_to_do(tmp_path):
 def test_failures_are_told_in_words(tmp_path):
     save(tmp_path / "a", parameters='{"fail": true}', status="failed", error="ValueError: a")
     save(tmp_path / "b", status="timed out", error="no end within 18 s")
-    save(tmp_path / "c", Result(Case("c", "t"), Verdict.NOT_RUN, "not run: needs MPI"))
+    save(tmp_path / "c", Result(Case("c", "t"), Verdict.NOT_RUN, "needs MPI"))
     page = page_of(tmp_path)
     assert "n with fail=True failed after 18 s: ValueError: a." in page
     assert "n timed out: no end within 18 s. Give it longer with --timeout." in page
-    assert "needs MPI" in page and "not run: needs" not in page
+    assert "needs MPI" in page
 
 
 @pytest.mark.parametrize("stacks", [1, 2, 1000])
