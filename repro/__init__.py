@@ -4,13 +4,14 @@ Every public name is imported on first use, so that `repro check` can diagnose a
 """
 
 import importlib.util
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from repro import pencil
-    from repro.intercept import audit, forecast, guard
+    from repro.intercept.state import CoverageWarning, WrongResultWarning
     from repro.ops import (
         Cut,
         Operator,
@@ -33,10 +34,15 @@ if TYPE_CHECKING:
         verify,
     )
     from repro.system.loaded import stack
+    from repro.watch.audits import audit
+    from repro.watch.forecasts import forecast
+    from repro.watch.guards import guard
 
 __all__ = [
+    "CoverageWarning",
     "Cut",
     "Operator",
+    "WrongResultWarning",
     "audit",
     "conv1d",
     "conv2d",
@@ -61,11 +67,13 @@ __all__ = [
     "verify",
 ]
 
-# Where each function lives, if not in repro.ops.
+# Where each name lives, if not in repro.ops.
 _HOMES = {
-    "audit": "repro.intercept",
-    "forecast": "repro.intercept",
-    "guard": "repro.intercept",
+    "CoverageWarning": "repro.intercept.state",
+    "WrongResultWarning": "repro.intercept.state",
+    "audit": "repro.watch.audits",
+    "forecast": "repro.watch.forecasts",
+    "guard": "repro.watch.guards",
     "stack": "repro.system.loaded",
 }
 
@@ -81,3 +89,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+# Under `repro guard`, importing torch starts the guard, which must not find our own modules half imported.
+if "REPRO_WATCH" in os.environ:
+    importlib.import_module("torch")

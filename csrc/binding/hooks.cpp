@@ -1,24 +1,25 @@
 // The guard's hook in torch's dispatcher, just above the CPU and CUDA kernels. The first call of each kind
 // goes to Python (repro/intercept/hooks.py), which may send later ones straight to torch or to a shortcut.
-#include <ATen/Context.h>
+// A hook is never removed. While no guard or audit is on, it reads one flag and passes the call on.
+#include <ATen/Operators.h>
 #include <ATen/Parallel.h>
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/ThreadLocalPythonObjects.h>
-#include <ATen/ops/_convolution_ops.h>
-#include <ATen/ops/cudnn_convolution_ops.h>
+#include <c10/core/AutogradState.h>
+#include <pthread.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/library.h>
-#include <torch/version.h>
 
-#include <map>
-#include <shared_mutex>
+#include <atomic>
+#include <mutex>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "binding/exports.h"
+#include "binding/kinds.h"
 #include "binding/ops.h"
-#include "binding/recorded.h"
 
 namespace repro::binding {
 namespace {
@@ -30,61 +31,93 @@ using torch::jit::Stack;
 
 constexpr DispatchKeySet kBelowHooks(DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
 constexpr size_t kMaxKinds = 1 << 15;
-constexpr int64_t kAlignment = 16;
 
-// A Python function that runs one kind of call. Any thread may drop the last reference.
-using Shortcut = std::shared_ptr<py::object>;
+// What the hook does with the calls of one operator. `Treatment` in hooks.py describes the fields.
+struct Treatment {
+  int64_t pass_below = 0;
+  bool planned = true, exclusive = false;
+};
 
-Shortcut shortcut_to(py::object function) {
-  return {new py::object(std::move(function)), [](py::object* kept) {
-            const py::gil_scoped_acquire gil;
-            delete kept;
-          }};
+// Python's answer for the later calls of one kind: a `Settled` of routing.py.
+struct Settled {
+  Settled(const Kind& kind, const py::object& answer)
+      : words(kind.words()),
+        has_shortcut(!answer.attr("shortcut").is_none()),
+        covers_backward(answer.attr("covers_backward").cast<bool>()),
+        in_summary(py::len(answer.attr("left")) > 0),
+        answer(answer.inc_ref()) {}
+  ~Settled();
+
+  const Kind::Words words;
+  const bool has_shortcut, covers_backward, in_summary;
+  const py::handle answer;
+  bool is_met = false;  // it is in `Shared::met`
+};
+
+// All that the hook knows for one combination of guard settings. Python keeps it while guards come and go.
+struct Table {
+  std::vector<Treatment> treatments;  // by the index of the hook
+  int64_t limit;                      // the extent from which a tensor is large
+  std::unordered_map<uint64_t, std::shared_ptr<Settled>> settled = {};  // by the hash of the kind
+};
+
+// The state of the process. It is never destroyed, since threads outlive exit().
+struct Shared {
+  std::atomic<bool> awake = false;    // a watcher is on, or a backward pass may still need a removed guard
+  std::atomic<uint64_t> version = 1;  // changes whenever a thread may need another table
+
+  // Used with the GIL held.
+  py::handle find_table, on_call, on_large, cover;
+  std::unordered_map<std::string, size_t> hooks;  // the index of each, by the name of its operator
+
+  std::mutex mutex;                                    // for the rest, and for every table's settled kinds
+  std::vector<std::shared_ptr<Settled>> met;           // since Python last asked, for the guards' summaries
+  std::vector<py::handle> garbage;                     // references to drop once we hold the GIL
+  std::unordered_set<c10::OperatorHandle> unreported;  // operators that Python has not been told of
+};
+
+Shared& shared = *new Shared;
+
+// A thread may drop the last reference while it ends, when it must not wait for the GIL.
+Settled::~Settled() {
+  const std::lock_guard lock(shared.mutex);
+  shared.garbage.push_back(answer);
 }
 
-// What to do with the later calls of one kind.
-struct Settled {
-  Shortcut shortcut;     // a null one goes straight to torch
-  bool covers_backward;  // their autograd nodes stay guarded after the guard is removed
+// The table that this thread uses. It is null if no guard or audit wants the thread's calls.
+struct Current {
+  uint64_t version = 0;
+  int backward_pass = -1;
+  std::shared_ptr<Table> table;
 };
 
-// What Python wants to see. It is replaced as a whole, so an answer for old watchers never outlives them.
-struct Interest {
-  py::handle on_call, on_large, cover;
-  bool watched = false;     // a guard or an audit is on
-  bool every_kind = false;  // also of the operators that are not in the table
-  // The span from which a tensor is large: by default, and for each override by its address.
-  int64_t limit = 0;
-  std::map<intptr_t, int64_t> limits;
-  // The autograd nodes that removed guards still cover: a thread, and a range of its sequence numbers.
-  std::vector<std::array<uint64_t, 3>> spans;
-
-  std::shared_mutex mutex;
-  std::unordered_map<std::string, Settled> settled;  // by kind of call
-
-  // A digest of the spans that hold the node which this thread is running, or 0 if none does.
-  uint64_t spans_of_current_node() const {
-    const auto node = spans.empty() ? nullptr : torch::autograd::get_current_node();
-    uint64_t digest = 0;
-    for (size_t i = 0; node && i < spans.size(); ++i) {
-      const auto [thread, start, stop] = spans[i];
-      if (thread == node->thread_id() && start <= node->sequence_nr() && node->sequence_nr() < stop)
-        digest = digest * 1000003 + i + 1;
-    }
-    return digest;
+// Null if the call goes straight to torch. Python is asked once for each change and each backward pass.
+C10_ALWAYS_INLINE const Current* current_for(DispatchKeySet keys) {
+  if (!shared.awake.load(std::memory_order_relaxed)) return nullptr;
+  const DispatchKey backend = keys.highestPriorityTypeId();
+  if ((backend != DispatchKey::CPU && backend != DispatchKey::CUDA) ||
+      c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region()) {
+    return nullptr;
   }
-
-  // The address of this thread's override (repro/runtime/settings.py), or 0, and the limit under it.
-  std::pair<intptr_t, int64_t> override_here() const {
-    using Objects = at::impl::ThreadLocalPythonObjects;
-    static const std::string key = "repro.override";
-    if (limits.empty() || !Objects::contains(key)) return {0, limit};
-    const auto& object = Objects::get(key);
-    const auto found = limits.find(reinterpret_cast<intptr_t>(object->ptr(&object->pyinterpreter())));
-    if (found == limits.end()) return {0, limit};
-    return *found;
+  thread_local Current current;
+  const uint64_t version = shared.version;
+  const int backward_pass = torch::autograd::get_current_graph_task_id();
+  if (C10_UNLIKELY(current.version != version || current.backward_pass != backward_pass)) {
+    const py::gil_scoped_acquire gil;
+    const py::object table = shared.find_table();
+    current = {version, backward_pass, table.is_none() ? nullptr : table.cast<std::shared_ptr<Table>>()};
   }
-};
+  return current.table ? &current : nullptr;
+}
+
+// Null if the kind is not settled. The caller holds the mutex.
+const std::shared_ptr<Settled>* find_settled(const Table& table, const Kind& kind) {
+  const auto found = table.settled.find(kind.hash());
+  if (found == table.settled.end() || found->second->words != kind.words()) return nullptr;
+  Settled& settled = *found->second;
+  if (settled.in_summary && !std::exchange(settled.is_met, true)) shared.met.push_back(found->second);
+  return &found->second;
+}
 
 // Keeps a shortcut's own calls from the hooks, autocast and __torch_function__, however the shortcut ends.
 class Unseen {
@@ -99,88 +132,12 @@ class Unseen {
   const c10::impl::ExcludeDispatchKeyGuard bypass_{c10::autocast_dispatch_keyset.add(kBypass)};
 };
 
-auto& interest = *new std::shared_ptr<Interest>(new Interest);  // never destroyed: threads outlive exit()
-
-int64_t float32_settings() {
-  const at::Context& context = at::globalContext();
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 8
-  return 8 * context.allowTF32CuDNN() + context.allowTF32CuBLAS();
-#elif TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 9
-  return 8 * (context.float32Precision("cuda", "conv") == "tf32") +
-         (context.float32Precision("cuda", "matmul") == "tf32");
-#else
-  return 8 * static_cast<int>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)) +
-         static_cast<int>(context.float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL));
-#endif
-}
-
-// The bytes that tell one kind of call from another.
-class Kind {
- public:
-  explicit Kind(bool exact_scalars) : exact_scalars_(exact_scalars) {}
-
-  void add(int64_t number) { words_.push_back(number); }
-
-  void add_argument(const IValue& value, bool is_scalar) {
-    if (value.isTensor()) return add_tensor(value.toTensor());
-    if (value.isList()) {
-      add(value.toListRef().size());
-      for (const IValue& item : value.toListRef()) add_argument(item, is_scalar);
-    } else if (value.isDouble() || (is_scalar && value.isInt())) {
-      // A learning rate changes with every step, and is no new kind of call.
-      const double number = value.toScalar().toDouble();
-      add(exact_scalars_ ? std::hash<double>()(number) : (number == 0) + 2 * (number == 1));
-    } else if (value.isInt() || value.isBool()) {
-      add(value.toScalar().toLong());
-    } else {
-      add(value.isString() ? std::hash<std::string>()(value.toStringRef()) : INT64_MIN + value.isNone());
-    }
-  }
-
-  // Ends the kind with the global settings that steer torch's choice of kernel.
-  const std::string& finish() {
-    const at::Context& context = at::globalContext();
-    add(context.userEnabledCuDNN() | context.benchmarkCuDNN() << 1 | context.deterministicCuDNN() << 2 |
-        context.deterministicAlgorithms() << 3 | context.allowFP16AccumulationCuBLAS() << 4 |
-        at::GradMode::is_enabled() << 5);
-    if (has_float32_) add(float32_settings());
-    thread_local std::string bytes;
-    return bytes.assign(reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t));
-  }
-
- private:
-  void add_tensor(const at::Tensor& tensor) {
-    if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) return add(INT64_MIN);
-    has_float32_ |= tensor.scalar_type() == at::kFloat;
-    add(tensor.dim() | static_cast<int64_t>(tensor.scalar_type()) << 16 | (tensor.get_device() + 1) << 24 |
-        tensor.storage_offset() % kAlignment << 40 | int64_t{tensor.requires_grad()} << 48 |
-        int64_t{tensor.unsafeGetTensorImpl()->is_wrapped_number()} << 49);
-    words_.append(tensor.sizes().begin(), tensor.sizes().end());
-    words_.append(tensor.strides().begin(), tensor.strides().end());
-  }
-
-  c10::SmallVector<int64_t, 96> words_;
-  const bool exact_scalars_;
-  bool has_float32_ = false;
-};
-
-bool is_large(const IValue& value, int64_t limit) {
-  if (value.isList()) {
-    const auto items = value.toListRef();
-    return std::any_of(items.begin(), items.end(), [&](const IValue& item) { return is_large(item, limit); });
-  }
-  if (!value.isTensor()) return false;
-  const at::Tensor& tensor = value.toTensor();
-  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) return false;
-  int64_t span = 1;
-  for (int64_t d = 0; d < tensor.dim(); ++d) span += (tensor.sizes()[d] - 1) * tensor.strides()[d];
-  return tensor.numel() > 0 && std::max(span, tensor.numel()) >= limit;
-}
-
 py::object to_python(const IValue& value, const c10::Argument& argument) {
-  c10::TypePtr type = argument.real_type();
-  if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  if (value.isInt() && type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
+  if (value.isInt()) {
+    c10::TypePtr type = argument.real_type();
+    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
+    if (type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
+  }
   return torch::jit::toPyObject(value);
 }
 
@@ -197,99 +154,128 @@ void push_results(const py::object& result, const c10::FunctionSchema& schema, S
         torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
 }
 
-class Hook {
+class Hook final : public c10::OperatorKernel {
  public:
-  Hook(std::string name, bool in_table) : name_(std::move(name)), in_table_(in_table) {}
+  Hook(std::string name, size_t index) : name_(std::move(name)), index_(index) {}
 
+  // For a typed call that needs nothing of ours: the keys to exclude while torch's kernel runs it.
+  template <class... Args>
+  std::optional<DispatchKeySet> lets_pass(DispatchKeySet keys, const Args&... args) const {
+    const Current* current = current_for(keys);
+    if (!current) return DispatchKeySet();
+    const Treatment treatment = treatment_in(*current->table);
+    if (is_small(treatment, args...)) return DispatchKeySet();
+    if (!treatment.planned) return std::nullopt;
+    Kind kind(index_, treatment.exclusive);
+    (kind.add(args), ...);
+    const std::lock_guard lock(shared.mutex);
+    const auto* settled = find_settled(*current->table, kind);
+    if (!settled || (*settled)->has_shortcut || ((*settled)->covers_backward && may_be_recorded()))
+      return std::nullopt;
+    return excluded_by(treatment);
+  }
+
+  // The whole hook, for a call whose arguments are on a stack.
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     keys = keys & kBelowHooks;
-    const DispatchKey backend = keys.highestPriorityTypeId();
-    if ((backend != DispatchKey::CPU && backend != DispatchKey::CUDA) ||
-        c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region()) {
-      return op.redispatchBoxed(keys, stack);
-    }
-    const std::shared_ptr<Interest> wanted = std::atomic_load(&interest);
-    const uint64_t spans = wanted->spans_of_current_node();
-    if (!wanted->watched && !spans) return op.redispatchBoxed(keys, stack);
-
+    const Current* current = current_for(keys);
+    if (!current) return op.redispatchBoxed(keys, stack);
     const auto& schema = op.schema();
-    const std::pair<intptr_t, int64_t> override = wanted->override_here();
-    if (!in_table_ && !wanted->every_kind && !spans) {
-      const auto report_if_large = [&](size_t count) {
-        for (const IValue& value : torch::jit::last(*stack, count)) {
-          if (!is_large(value, override.second)) continue;
-          const py::gil_scoped_acquire gil;
-          return void(wanted->on_large(name_, backend == DispatchKey::CUDA));
-        }
-      };
-      report_if_large(schema.arguments().size());
+    const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+    const Treatment treatment = treatment_in(*current->table);
+    if (is_small(treatment, arguments)) return op.redispatchBoxed(keys, stack);
+    if (!treatment.planned) {
+      const int64_t limit = current->table->limit;
+      report_if_large(arguments, limit, keys);
       op.redispatchBoxed(keys, stack);
-      return report_if_large(schema.returns().size());
+      return report_if_large(torch::jit::last(*stack, schema.returns().size()), limit, keys);
     }
 
-    Kind kind(in_table_);
-    kind.add(reinterpret_cast<intptr_t>(this));
-    kind.add(spans);
-    kind.add(override.first);
-    const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      // A Python number in the place of a tensor arrives wrapped, and its value is not in the kind either.
-      kind.add_argument(arguments[i], !in_table_ && takes_scalars(schema.arguments()[i]));
-    }
-    const std::string& bytes = kind.finish();
-    std::shared_lock reading(wanted->mutex);
-    if (const auto found = wanted->settled.find(bytes); found != wanted->settled.end()) {
-      const auto [shortcut, covers_backward] = found->second;
-      reading.unlock();
-      if (covers_backward) cover(*wanted, arguments, schema, spans != 0);
-      return shortcut ? take(*shortcut, schema, stack) : run(op, keys, stack);
-    }
-    reading.unlock();
-    std::string kept = bytes;  // the calls that Python makes reuse that buffer
-    const std::optional<Settled> later = ask_python(*wanted, op, keys, stack);
-    if (!later) return;
-    decltype(wanted->settled) forgotten;  // freed after the lock, since that takes the GIL
-    const std::unique_lock writing(wanted->mutex);
-    if (wanted->settled.size() >= kMaxKinds) forgotten.swap(wanted->settled);
-    wanted->settled.try_emplace(std::move(kept), *later);
+    Kind kind(index_, treatment.exclusive);
+    for (size_t i = 0; i < arguments.size(); ++i)
+      kind.add_value(arguments[i], !treatment.exclusive && takes_scalars(schema.arguments()[i]));
+    std::unique_lock lock(shared.mutex);
+    const auto* found = find_settled(*current->table, kind);
+    const std::shared_ptr<Settled> settled = found ? *found : nullptr;
+    lock.unlock();
+    if (!settled) return settle(*current, kind, op, keys, stack);
+    if (settled->covers_backward && may_be_recorded()) cover(arguments, schema);
+    if (settled->has_shortcut) return take_shortcut(*settled, schema, stack);
+    const c10::impl::ExcludeDispatchKeyGuard bypass(excluded_by(treatment));
+    op.redispatchBoxed(keys, stack);
   }
 
  private:
+  Treatment treatment_in(const Table& table) const {
+    return index_ < table.treatments.size() ? table.treatments[index_] : Treatment();
+  }
+
+  static DispatchKeySet excluded_by(Treatment treatment) {
+    return treatment.exclusive ? DispatchKeySet(kBypass) : DispatchKeySet();
+  }
+
+  template <class... Args>
+  static bool is_small(Treatment treatment, const Args&... args) {
+    if (treatment.pass_below == 0 || treatment.pass_below == INT64_MAX) return treatment.pass_below != 0;
+    const auto is_big = [&](const at::Tensor& x) {
+      return x.numel() * x.element_size() >= treatment.pass_below;
+    };
+    return !(any_tensor(args, is_big) || ...);
+  }
+
   static bool takes_scalars(const c10::Argument& argument) {
     const auto inner = argument.type()->containedTypes();  // of an optional or a list
     return (inner.empty() ? argument.type() : inner[0])->kind() == c10::NumberType::Kind;
   }
 
-  // Sees to it that the call's backward pass stays guarded. The usual call needs no Python for that.
-  static void cover(const Interest& wanted, at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema,
-                    bool guard_is_removed) {
-    thread_local uint64_t covered_function = UINT64_MAX;  // as the sequence number stood
-    if (at::GradMode::is_enabled()) {
-      if (!guard_is_removed) return recorded().add(arguments);
-    } else if (!is_in_function_forward() || covered_function == at::sequence_number::peek()) {
-      return;
-    }
+  void report_if_large(at::ArrayRef<IValue> values, int64_t limit, DispatchKeySet keys) const {
+    if (!any_tensor(values, [&](const at::Tensor& x) { return extent(x) >= limit; })) return;
     const py::gil_scoped_acquire gil;
-    wanted.cover(to_python(arguments, schema));
-    if (!at::GradMode::is_enabled()) covered_function = at::sequence_number::peek();
+    shared.on_large(name_, keys.highestPriorityTypeId() == DispatchKey::CUDA);
   }
 
-  // The calls that torch's kernel makes on behalf of an operation of the table are not the model's.
-  void run(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
-    const c10::impl::ExcludeDispatchKeyGuard bypass(in_table_ ? DispatchKeySet(kBypass) : DispatchKeySet());
-    op.redispatchBoxed(keys, stack);
+  // Whether autograd may record this call, or an autograd.Function around it. Such a function turns off both
+  // kinds of gradient for its forward pass, while no_grad turns off only one.
+  static bool may_be_recorded() {
+    const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+    return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
   }
 
-  static void take(const py::object& shortcut, const c10::FunctionSchema& schema, Stack* stack) {
+  // Has Python mark the call's autograd node. The calls inside an autograd.Function share one node.
+  void cover(at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema) const {
+    thread_local uint64_t covered = UINT64_MAX;  // the thread's next sequence number at the last mark
+    const auto needs_gradient = [](const at::Tensor& x) { return x.requires_grad(); };
+    if (covered == at::sequence_number::peek()) return;
+    if (at::GradMode::is_enabled() && !any_tensor(arguments, needs_gradient)) return;
+    const py::gil_scoped_acquire gil;
+    shared.cover(name_, to_python(arguments, schema));
+    covered = at::sequence_number::peek();
+  }
+
+  static void take_shortcut(const Settled& settled, const c10::FunctionSchema& schema, Stack* stack) {
     const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
     const Unseen unseen;
     const py::gil_scoped_acquire gil;
-    push_results(shortcut(to_python(arguments, schema)), schema, stack);
+    push_results(settled.answer.attr("shortcut")(to_python(arguments, schema)), schema, stack);
   }
 
-  // Leaves the results on the stack. Returns what to do with later calls of this kind, if that is settled.
-  std::optional<Settled> ask_python(const Interest& wanted, const c10::OperatorHandle& op,
-                                    DispatchKeySet keys, Stack* stack) {
+  // Has Python run the call, and keeps its answer for later calls of this kind. `current` is a copy, since
+  // the calls that Python makes may change the thread's table.
+  void settle(const Current current, const Kind& kind, const c10::OperatorHandle& op, DispatchKeySet keys,
+              Stack* stack) const {
+    const DispatchKeySet excluded = excluded_by(treatment_in(*current.table));
+    std::shared_ptr<Settled> settled = ask_python(kind, op, keys, excluded, stack);
+    if (!settled || shared.version != current.version) return;  // the answer may be for other watchers
+    auto& all = current.table->settled;
+    decltype(Table::settled) forgotten;  // freed after the mutex, which their destructors take
+    const std::lock_guard lock(shared.mutex);
+    if (all.size() >= kMaxKinds) forgotten.swap(all);
+    all[kind.hash()].swap(settled);
+  }
+
+  // Leaves the results on the stack. Returns null if later calls of this kind must go to Python too.
+  std::shared_ptr<Settled> ask_python(const Kind& kind, const c10::OperatorHandle& op, DispatchKeySet keys,
+                                      DispatchKeySet excluded, Stack* stack) const {
     const Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
     Stack results;
     std::exception_ptr failure;  // of torch's kernel, to be raised again as it was
@@ -299,8 +285,9 @@ class Hook {
     const py::cpp_function original([&] {
       try {
         const py::gil_scoped_release no_gil;
+        const c10::impl::ExcludeDispatchKeyGuard bypass(excluded);
         results = arguments;
-        run(op, keys, &results);
+        op.redispatchBoxed(keys, &results);
       } catch (...) {
         failure = std::current_exception();
         throw std::runtime_error("torch's kernel failed");
@@ -309,109 +296,162 @@ class Hook {
     });
     py::tuple answer;
     try {
-      answer = wanted.on_call(name_, to_python(arguments, op.schema()), original);
+      answer = shared.on_call(name_, to_python(arguments, op.schema()), original);
     } catch (const py::error_already_set& error) {
       if (failure && error.matches(PyExc_RuntimeError)) std::rethrow_exception(failure);
       throw;
     }
-    const py::object result = answer[0];
+    const py::object result = answer[0], later = answer[1];
     if (from_torch && result.is(from_torch)) {
       std::move(results.begin(), results.end(), std::back_inserter(*stack));
     } else {
       push_results(result, op.schema(), stack);
     }
-    if (answer[1].is_none()) return std::nullopt;
-    const py::object shortcut = answer[1].attr("shortcut");
-    return Settled{shortcut.is_none() ? Shortcut() : shortcut_to(shortcut),
-                   answer[1].attr("covers_backward").cast<bool>()};
+    return later.is_none() ? nullptr : std::make_shared<Settled>(kind, later);
   }
 
   const std::string name_;
-  const bool in_table_;
+  const size_t index_;
 };
 
-// What the dispatcher owns. The hook itself is never freed, since a call may be inside it when it is removed.
-class HookKernel final : public c10::OperatorKernel {
- public:
-  HookKernel(const std::string& name, bool in_table) {
-    static auto& all = *new std::map<std::pair<std::string, bool>, Hook>;
-    hook_ = &all.try_emplace({name, in_table}, name, in_table).first->second;
-  }
-
-  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-    (*hook_)(op, keys, stack);
-  }
-
- private:
-  Hook* hook_;
-};
-
-// For an operator that is mostly called by another, whose hook has seen the call. It then passes without
-// boxing its lists of integers, which costs microseconds.
+// A hook with the operator's own C++ signature. It puts the arguments on a stack only if Python needs them.
 template <class Op, class Result, class... Args>
-torch::CppFunction inner_hook(std::unique_ptr<HookKernel> hook, Result (*)(Args...)) {
+torch::CppFunction typed_hook(const std::string& name, size_t index, Result (*)(Args...)) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(hook));
+  auto owned = std::make_unique<Hook>(name, index);
+  const Hook* hook = owned.get();
+  const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(owned));
   return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
-    if (c10::impl::tls_is_dispatch_key_excluded(kBypass)) return Op::redispatch(keys & kBelowHooks, args...);
-    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+    keys = keys & kBelowHooks;
+    const std::optional<DispatchKeySet> excluded = hook->lets_pass(keys, args...);
+    if (!excluded) return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+    if (excluded->empty()) return Op::redispatch(keys, args...);
+    const c10::impl::ExcludeDispatchKeyGuard bypass(*excluded);
+    return Op::redispatch(keys, args...);
   });
 }
 
-torch::CppFunction hook_for(const std::string& name, bool in_table) {
-  auto hook = std::make_unique<HookKernel>(name, in_table);
-  using Any = at::_ops::_convolution;
-  using Cudnn = at::_ops::cudnn_convolution;
-  if (name == "aten::_convolution") return inner_hook<Any>(std::move(hook), &Any::call);
-  if (name == "aten::cudnn_convolution") return inner_hook<Cudnn>(std::move(hook), &Cudnn::call);
-  return torch::CppFunction::makeFromBoxedFunctor(std::move(hook));
+template <class Op, class... Others>
+torch::CppFunction hook_among(const std::string& name, size_t index) {
+  const std::string overload = Op::overload_name;
+  if (name == Op::name + (overload.empty() ? "" : "." + overload))
+    return typed_hook<Op>(name, index, &Op::call);
+  if constexpr (sizeof...(Others) > 0) return hook_among<Others...>(name, index);
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Hook>(name, index));
 }
 
-// Hooks stay in the dispatcher for as long as Python holds this.
-class Hooks {
- public:
-  void add(const std::string& name, bool in_table) {
-    const auto [entry, _] = libraries_.try_emplace(name.substr(0, name.find("::")), nullptr);
-    if (!entry->second) {
-      entry->second = std::make_unique<torch::Library>(torch::Library::IMPL, entry->first,
-                                                       DispatchKey::BackendSelect, __FILE__, __LINE__);
-    }
-    entry->second->impl(name.c_str(), hook_for(name, in_table));
+// The operators that models call most get a typed hook. The list only saves time: any other gets a boxed one.
+torch::CppFunction hook_for(const std::string& name, size_t index) {
+  using namespace at::_ops;
+  return hook_among<mm, addmm, bmm, baddbmm, convolution, _convolution, cudnn_convolution, add_Tensor,
+                    add__Tensor, sub_Tensor, mul_Tensor, mul__Tensor, div_Tensor, copy_, at::_ops::cat,
+                    native_layer_norm, native_group_norm, _softmax, _scaled_dot_product_flash_attention,
+                    _scaled_dot_product_efficient_attention, _scaled_dot_product_cudnn_attention,
+                    _flash_attention_forward, _efficient_attention_forward>(name, index);
+}
+
+void add_hook(const std::string& name) {
+  if (shared.hooks.count(name)) return;
+  auto* library = new torch::Library(torch::Library::IMPL, name.substr(0, name.find("::")),
+                                     DispatchKey::BackendSelect, __FILE__, __LINE__);  // never destroyed
+  library->impl(name.c_str(), hook_for(name, shared.hooks.size()));
+  shared.hooks.emplace(name, shared.hooks.size());
+}
+
+// torch tells this of the operators that exist, and of each later one when it is defined.
+class Listener final : public c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle& op) override {
+    const std::lock_guard lock(shared.mutex);
+    shared.unreported.insert(op);
+    ++shared.version;
   }
 
-  // `frames` is from sys._current_frames(). No Python code runs here, so no thread moves on after the test.
-  bool remove_unless_moved(const py::dict& frames) {
-    if (!frames.equal(py::module_::import("sys").attr("_current_frames")())) return false;
-    libraries_.clear();
-    return true;
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override {
+    const std::lock_guard lock(shared.mutex);
+    shared.unreported.erase(op);
   }
-
- private:
-  std::unordered_map<std::string, std::unique_ptr<torch::Library>> libraries_;
 };
 
+// An operator is defined before its kernels are, so one that has none yet stays for the next time.
+void take_new_operators(py::list into) {
+  std::vector<std::string> names;
+  std::unique_lock lock(shared.mutex);
+  for (auto op = shared.unreported.begin(); op != shared.unreported.end();) {
+    bool has_kernel = false;
+    for (const DispatchKey key : {DispatchKey::CPU, DispatchKey::CUDA, DispatchKey::CompositeExplicitAutograd,
+                                  DispatchKey::CompositeExplicitAutogradNonFunctional})
+      has_kernel |= op->hasKernelForDispatchKey(key);
+    if (has_kernel) names.push_back(c10::toString(op->operator_name()));
+    const bool done = has_kernel || op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
+    op = done ? shared.unreported.erase(op) : std::next(op);
+  }
+  lock.unlock();
+  for (const std::string& name : names) into.append(name);
+}
+
+void take_met(py::list into) {
+  std::vector<std::shared_ptr<Settled>> met;
+  std::vector<py::handle> garbage;
+  std::unique_lock lock(shared.mutex);
+  met.swap(shared.met);
+  garbage.swap(shared.garbage);
+  for (const auto& settled : met) settled->is_met = false;
+  lock.unlock();
+  for (const auto& settled : met) into.append(settled->answer);
+  for (const py::handle& object : garbage) object.dec_ref();
+}
+
+std::shared_ptr<Table> make_table(const py::function& treatment_of, int64_t limit) {
+  const auto hooks = shared.hooks;  // a copy, since other threads may add hooks while Python runs
+  auto table = std::make_shared<Table>(Table{std::vector<Treatment>(hooks.size()), limit});
+  for (const auto& [name, index] : hooks) {
+    const auto [pass_below, planned, exclusive] = treatment_of(name).cast<std::tuple<int64_t, bool, bool>>();
+    table->treatments[index] = {pass_below, planned, exclusive};
+  }
+  return table;
+}
+
+// torch's set of a graph's nodes may lack the root, so the running node is added.
+std::vector<std::pair<uint64_t, uint64_t>> nodes_of_backward_pass() {
+  std::vector<std::pair<uint64_t, uint64_t>> nodes;
+  if (const auto node = torch::autograd::get_current_node())
+    nodes.emplace_back(node->thread_id(), node->sequence_nr());
+  if (const auto* graph = torch::autograd::get_current_graph_task_nodes_in_graph()) {
+    for (const auto* node : *graph) nodes.emplace_back(node->thread_id(), node->sequence_nr());
+  }
+  return nodes;
+}
+
 const Exports hooks_exports([](py::module_& m) {
-  py::class_<Hooks, std::shared_ptr<Hooks>>(m, "Hooks")
-      .def(py::init())
-      .def("add", &Hooks::add)
-      .def("remove_unless_moved", &Hooks::remove_unless_moved);
   m.def(
-      "watch",
-      [](py::handle on_call, py::handle on_large, py::handle cover, bool watched, bool every_kind,
-         int64_t limit, std::map<intptr_t, int64_t> limits, std::vector<std::array<uint64_t, 3>> spans) {
-        std::shared_ptr<Interest> next(new Interest{on_call, on_large, cover, watched, every_kind, limit,
-                                                    std::move(limits), std::move(spans)});
-        std::atomic_store(&interest, std::move(next));
+      "start_hooks",
+      [](py::handle find_table, py::handle on_call, py::handle on_large, py::handle cover) {
+        if (!shared.find_table) {
+          new auto(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>()));
+          pthread_atfork([] { shared.mutex.lock(); }, [] { shared.mutex.unlock(); },
+                         [] { shared.mutex.unlock(); });
+        }
+        shared.find_table = find_table.inc_ref();
+        shared.on_call = on_call.inc_ref();
+        shared.on_large = on_large.inc_ref();
+        shared.cover = cover.inc_ref();
       },
-      "Says what the hooks hand to Python from now on, and forgets the settled kinds. The three functions "
-      "must live as long as the process.");
+      "Gives the hooks the Python functions that they call.");
+  m.def("add_hook", &add_hook, "Hooks the operator of this name, unless it is hooked already.");
   m.def(
-      "take_recorded", [](py::list into) { recorded().move_to(into); },
-      "Appends (thread, first, last, anchor) for the calls that were to be covered, and forgets them.");
+      "wake_hooks",
+      [](bool awake) {
+        ++shared.version;
+        shared.awake = awake;
+      },
+      "Makes each thread ask for its table again. Hooks that are not awake pass every call on.");
+  py::class_<Table, std::shared_ptr<Table>>(m, "HookTable").def(py::init(&make_table));
+  m.def("take_new_operators", &take_new_operators,
+        "Appends the operators that have got a kernel since the last time.");
+  m.def("take_met", &take_met, "Appends the answers with entries for a summary that were used since then.");
   m.def("this_thread", &at::RecordFunction::currentThreadId, "As autograd numbers the threads.");
-  m.def(
-      "thread_of_current_node", [] { return torch::autograd::get_current_node()->thread_id(); },
-      "The thread that made the autograd node which this one is running.");
+  m.def("nodes_of_backward_pass", &nodes_of_backward_pass,
+        "The thread and the sequence number of each node in the backward pass that this thread is running.");
 });
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace repro::binding {
 
-// The hooks leave a thread alone that excludes this key. repro/runtime/bypass.py says why it is this one.
+// The hooks leave a thread alone that excludes this key. repro/internals/threads.py says why it is this one.
 constexpr c10::DispatchKey kBypass = c10::DispatchKey::Metal;
 
 // Writes y, x or w of y = conv(x, w), for `pass` 0, 1 or 2. See Limits, and plan_conv() for `choice`.

@@ -19,12 +19,12 @@ from repro.cases import instruments
 from repro.cases.functions import Compute, computation, judge_of, operation_of
 from repro.cases.target import Target
 from repro.internals.dispatcher import tree_leaves
+from repro.internals.threads import bypass
 from repro.oracle import CannotCheck, Check
 from repro.oracle.bounds import FULL, TF32
 from repro.oracle.inputs import distinct
 from repro.process.worker import announce
 from repro.records import Args, Call, Op, Setup, Status, Trial
-from repro.runtime.bypass import bypass
 from repro.runtime.contractions import SumOfProducts
 from repro.runtime.operation import Declined, Operation, Task
 from repro.runtime.operator import Operator, tensors_of

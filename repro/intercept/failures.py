@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.intercept import layers
+from repro.intercept import backward, layers
 from repro.intercept.state import announce, cannot_cover, state
 from repro.internals.dispatcher import tree_leaves, tree_map_only
+from repro.internals.threads import bypass
 from repro.records import Args, Flags, TensorSpec
 from repro.records.summary import Unchecked
 from repro.runtime import signature
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import ANY, Task, by_name, by_overload, operation_for
 from repro.runtime.plan import describe, forbidding, stack_of
 from repro.runtime.settings import overrides
@@ -28,7 +28,7 @@ def run_unplanned(overload: str, args: Args, original: Callable[[], Any], error:
         devices = [x.device for x in _tensors(args)]
         stack = stack_of(next((each for each in devices if each.type != "cpu"), torch.device("cpu")))
         blanks = _on_meta(overload, args)
-        at_risk = bool(state.guards_here()) and is_at_risk(overload, args, blanks, stack)
+        at_risk = bool(backward.guards_here()) and is_at_risk(overload, args, blanks, stack)
         if at_risk and blanks is not None and _passes_our_checks(overload, args):
             raise refusal(overload, error) from error
     result = original()

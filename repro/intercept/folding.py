@@ -15,13 +15,13 @@ from torch._inductor import inductor_prims
 from repro.intercept import prologues
 from repro.intercept.nodes import CAST, call_function, erase_unused, is_static_on_gpu, value_of
 from repro.intercept.state import state
+from repro.internals.threads import bypass
 from repro.ops.bandwidth import is_channels_last
 from repro.ops.conv import fused, shapes
 from repro.ops.conv.fused import Fused
 from repro.records import ConvArgs, TensorSpec
 from repro.records.flags import flag_reader
 from repro.runtime import native, settings, tuning
-from repro.runtime.bypass import bypass
 from repro.runtime.library import LIBRARY
 from repro.runtime.plan import MAX_PLANS, Plan, kind_of
 

@@ -9,10 +9,10 @@ from torch import Tensor, fx
 
 from repro.intercept import folding
 from repro.intercept.nodes import CAST, VIEWS, call_function, erase_unused, is_static_on_gpu, value_of
+from repro.internals.threads import bypass
 from repro.ops.conv.fused import shared_padding
 from repro.ops.pad.native import padded_shape
 from repro.runtime import native
-from repro.runtime.bypass import bypass
 from repro.runtime.library import LIBRARY
 from repro.runtime.operation import by_name
 

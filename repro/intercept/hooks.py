@@ -1,224 +1,258 @@
 """Puts hooks into torch's dispatcher, below autograd and autocast and just above the CPU and CUDA kernels.
 
-They sit on the key BackendSelect, so torch's kernels stay where they are. With the native build they are C++,
-and a kind of call that needs nothing never comes to Python again. Without it, they are Python functions.
+torch's own kernels stay registered as they are. With the native build the hooks are C++ (binding/hooks.cpp).
+They stay once they are there, and pass every call on while no guard or audit is on. Of a kind of call that
+needs nothing, only the first comes to Python. Without the build, the hooks are Python functions.
 """
 
 from __future__ import annotations
 
-import importlib
-import sys
+import functools
 import threading
 import time
-from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch._C import DispatchKey
-from torch._C._dynamo import eval_frame
+from torch import Tensor
 
-import repro.ops  # noqa: F401 (it fills the table)
+import repro.ops  # noqa: F401 (it fills the table of operations)
 from repro.intercept import backward, routing, shortcuts
-from repro.intercept.state import binding, is_in_torch, state
-from repro.runtime import native, signature
-from repro.runtime.bypass import bypass, interrupt_safe, is_bypassed
-from repro.runtime.operation import ANY, by_name, by_overload, operations
-from repro.runtime.settings import LIMIT, open_overrides
+from repro.intercept.state import binding, state
+from repro.internals import compiler, hooks
+from repro.internals.dispatcher import tree_leaves
+from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
+from repro.ops.bandwidth import MemoryBound
+from repro.runtime import settings, signature
+from repro.runtime.operation import ANY, by_name, by_overload
 
-# These only call other operators, or are ours.
+# The operators of these namespaces only call other operators, or are ours.
 _TRANSPARENT = ("repro", "repro_native", "prims", "rngprims", "profiler", "inductor", "debug_mode_ops")
-_RESCAN_SECONDS = 1.0  # how often the plain guard looks for operators that were defined since
+_ANY_SIZE = 2**63 - 1
+_RESCAN_SECONDS = 1.0  # how often the Python hooks look for operators that were defined since
 
 
-class _Installed:
+class Treatment(NamedTuple):
+    """What a hook does with the calls of its operator."""
+
+    pass_below: int = 0  # a call goes straight to torch if each of its tensors has fewer bytes
+    planned: bool = True  # else it goes to torch too, with a warning if it is large
+    exclusive: bool = False  # the calls that torch's kernel makes are not the model's, so no hook sees them
+
+
+def _treatment(overload: str, fast: bool, checking: bool) -> Treatment:
+    operation = by_overload.get(overload, by_name[ANY])
+    if overload in by_overload and operation.rules:
+        return Treatment(exclusive=True)
+    if fast and overload in by_overload and isinstance(operation, MemoryBound):
+        return Treatment(0 if checking else operation.least_bytes, exclusive=True)
+    if checking:
+        return Treatment()
+    return Treatment(_ANY_SIZE if operation.vouches_for(overload) else 0, planned=False)
+
+
+class _CppHooks:
+    def __init__(self, cpp: Any) -> None:
+        cpp.start_hooks(_find_table, _on_call, routing.on_large, backward.cover)
+        self.add, self.wake = cpp.add_hook, cpp.wake_hooks
+        self.take_new_operators, self.take_met = cpp.take_new_operators, cpp.take_met
+
+
+class _PythonHooks:
+    """The same, for an install with no compiler. Every call comes to Python."""
+
     def __init__(self) -> None:
-        self.table_size = len(operations)
-        self.overloads: set[str] = set()
-        self.scanned = (0, False)  # how many operators there were, and whether all were hooked
-        self.scan_time = 0.0
-        self.fast = False  # whether the operators that only fast=True wants are hooked for it
-        self.in_cpp = binding() is not None
-        self.registry: Any = native.load().Hooks() if self.in_cpp else {}
+        self.libraries: dict[str, torch.library.Library] = {}
+        self._awake, self._scan_time = False, 0.0
 
-    def add(self, overload: str, in_table: bool) -> None:
-        try:
-            self.overloads.add(overload)
-            if self.in_cpp:
-                self.registry.add(overload, in_table)
-                return
-            namespace, _, name = overload.partition("::")
-            if namespace not in self.registry:
-                self.registry[namespace] = torch.library.Library(namespace, "IMPL")
-            hook = _python_hook(overload, in_table)
-            self.registry[namespace].impl(name, hook, "BackendSelect", with_keyset=True, allow_override=True)
-        except BaseException:  # such as Ctrl-C
-            if not signature.has_kernel(overload, "BackendSelect"):
-                self.overloads.discard(overload)
-            raise
+    def add(self, overload: str) -> None:
+        namespace, _, name = overload.partition("::")
+        if namespace not in self.libraries:
+            self.libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        hook = functools.partial(self._hook, overload)
+        self.libraries[namespace].impl(name, hook, hooks.HOOK_KEY, with_keyset=True, allow_override=True)
 
     def remove(self) -> None:
-        self.table_size = -1  # so that `update` finishes this, should it be interrupted
-        for library in () if self.in_cpp or not self.registry else self.registry.values():
-            library._destroy()
-        self.registry = None
+        for library in self.libraries.values():
+            hooks.unregister(library)
 
-    def remove_if_idle(self) -> None:
-        """A call that is on its way to a hook fails if the hook goes. Idle hooks only pass calls on."""
-        frames, own = sys._current_frames(), threading.get_ident()
-        try:
-            others = [frame for thread, frame in frames.items() if thread != own]
-            if not others:
-                self.remove()
-            elif self.in_cpp and all(map(_waits_for_a_thread, others)):
-                size, self.table_size = self.table_size, -1
-                if not self.registry.remove_unless_moved(frames):
-                    self.table_size = size
-        finally:
-            frames.clear()  # it holds this frame, and through it those of the callers
+    def wake(self, awake: bool) -> None:
+        self._awake = awake
 
+    def take_new_operators(self, into: list[str]) -> None:
+        into += filter(_has_own_kernel, set(hooks.all_overloads()).difference(into))
+        self._scan_time = time.monotonic()
 
-def _waits_for_a_thread(frame: FrameType) -> bool:
-    while frame.f_back and frame.f_back.f_code.co_filename == frame.f_code.co_filename == threading.__file__:
-        frame = frame.f_back
-    waits = frame.f_code in (threading.Thread.start.__code__, threading.Thread.join.__code__)
-    return waits and not is_in_torch(frame)
+    def take_met(self, into: list[routing.Settled]) -> None:
+        """No kind of call is ever settled here."""
 
-
-_installed: _Installed | None = None
-_for_guard: dict[str, bool] = {}  # whether the plain guard hooks an operator
-
-
-def update(may_unhook: bool = True) -> None:
-    global _installed
-    wanted = state.watched or bool(state.guarded_backward)
-    if (_installed and _installed.in_cpp) or (wanted and binding()):
-        _tell_cpp()
-    shortcuts.reset()
-    fast, for_speed = any(guard.fast for guard in state.guards), shortcuts.only_for_speed
-    if _installed and may_unhook and _installed.table_size >= 0 and (not wanted or _installed.fast > fast):
-        _installed.remove_if_idle()
-    if _installed and (
-        _installed.table_size != len(operations)
-        or (fast > _installed.fast and _installed.overloads & for_speed.keys())  # an audit's hooks
-    ):
-        _installed.remove()
-        _installed = None
-    if wanted:
-        if torch.__version__ < "2.9":  # there the import fails if a kernel first asks for it inside a hook
-            importlib.import_module("torch._dynamo")
-        _installed = _installed or _Installed()
-        if fast > _installed.fast:
-            for name in filter(_has_own_kernel, for_speed):
-                _installed.add(name, in_table=True)
-            _installed.fast = True
-        if not _installed.scan_time or _wants_every_operator() > _installed.scanned[1]:
-            _scan(_installed)
-
-
-def _tell_cpp() -> None:
-    spans = filter(None, (each.span() for each in state.guarded_backward))
-    native.load().watch(
-        _on_call,
-        routing.on_large,
-        backward.cover,
-        state.watched,
-        state.checking,
-        LIMIT - 1,
-        {address: each.limit - 1 for address, each in open_overrides.copy().items()},
-        [(span.thread, span.start, span.stop) for span in spans],
-    )
-
-
-def rescan() -> None:
-    """For a new watcher. An operator may have been defined since the last scan, or have got its kernel."""
-    if _installed:
-        _scan(_installed, again=True)
-
-
-def _wants_every_operator() -> bool:
-    return state.checking or any(each.guard.verify for each in state.guarded_backward)
-
-
-def _scan(installed: _Installed, again: bool = False) -> None:
-    """Hook the operators that have none yet."""
-    names, every = torch._C._dispatch_get_all_op_names(), _wants_every_operator()
-    if again or len(names) != installed.scanned[0] or every > installed.scanned[1]:
-        for name in set(names) - installed.overloads:
-            if name not in _for_guard or name in by_overload:
-                _for_guard[name] = _has_own_kernel(name) and not by_overload.get(
-                    name, by_name[ANY]
-                ).vouches_for(name)
-            if _for_guard[name] or (every and _has_own_kernel(name)):
-                installed.add(name, in_table=name in by_overload and bool(by_overload[name].rules))
-    installed.scanned, installed.scan_time = (len(names), every), time.monotonic()
-
-
-def is_factory(overload: str) -> bool:
-    """torch gives those a kernel on the key of our hooks."""
-    with state.lock:
-        hooked = _installed is not None and overload in _installed.overloads
-        return not hooked and signature.has_kernel(overload, "BackendSelect")
-
-
-def _has_own_kernel(overload: str) -> bool:
-    """One of aten's that is made of other operators needs no hook, since each of those has one."""
-    namespace = overload.partition("::")[0]
-    if namespace in _TRANSPARENT or signature.has_kernel(overload, "BackendSelect"):
-        return False
-    composite = overload in by_overload or overload == "aten::copy_" or namespace != "aten"
-    keys = (
-        "CPU",
-        "CUDA",
-        *["CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"] * composite,
-    )
-    try:
-        return signature.has_kernel(overload, *keys) and signature.computes(overload)
-    except RuntimeError:  # it has a kernel, but no schema yet
-        return False
-
-
-@interrupt_safe
-def _on_call(overload: str, values: Any, original: Callable[[], Any]) -> tuple[Any, routing.Settled | None]:
-    small = shortcuts.is_too_small(overload, values)
-    answer = (original(), routing.Settled()) if small else routing.on_call(overload, values, original)
-    installed = _installed
-    if (
-        installed
-        and ((answer[1] and state.checking) or time.monotonic() - installed.scan_time > _RESCAN_SECONDS)
-        and state.lock.acquire(blocking=False)
-    ):
-        try:
-            _scan(installed)
-        finally:
-            state.lock.release()
-    return answer
-
-
-def _python_hook(overload: str, in_table: bool) -> Callable[..., Any]:
     @interrupt_safe
-    def hook(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        own, keys = signature.of(overload), keys.remove(DispatchKey.BackendSelect)
-        bound = own.bind(args, kwargs)
+    def _hook(self, overload: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own, (keys, on_device) = signature.of(overload), hooks.below_hooks(keys)
+        bound, treatment = own.bind(args, kwargs), Treatment()
 
         def original() -> Any:
             positional, keywords = own.spread(bound)
-            if not in_table:
+            if not treatment.exclusive:
                 return own.operator.redispatch(keys, *positional, **keywords)
             with bypass(autocast=True):
                 return own.operator.redispatch(keys, *positional, **keywords)
 
-        on_device = keys.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
-        with torch._C.DisableTorchFunction():
-            if not on_device or is_bypassed() or not (state.audits or state.guards_here()):
+        with no_torch_function():
+            if not (self._awake and on_device and not is_bypassed() and (here := _watchers_here())):
                 return original()
-            return _on_call(overload, tuple(bound.values()), original)[0]
+            if time.monotonic() - self._scan_time > _RESCAN_SECONDS:
+                _scan_unless_busy()
+            values, wanted = tuple(bound.values()), _treatment(overload, here.fast, bool(here.ledgers))
+            tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor))
+            if wanted.pass_below and all(x.nbytes < wanted.pass_below for x in tensors):
+                return original()
+            treatment = wanted
+            return routing.on_call(overload, values, original)[0]
 
-    return hook
+
+class _Installed:
+    """The hooks of this process."""
+
+    def __init__(self) -> None:
+        if torch.__version__ < "2.9":  # there the import fails if a kernel first asks for it inside a hook
+            compiler.load_dynamo()
+        self.hooks = _CppHooks(cpp) if (cpp := binding()) else _PythonHooks()
+        self.operators: list[str] = []  # those that have a kernel
+        self.hooked: set[str] = set()
+        self.scans: set[Hashable] = set()  # the states for which all that is needed is hooked
+
+    def scan(self) -> None:
+        """Hook the operators that the watchers need to see. The caller holds the state's lock."""
+        self.hooks.take_new_operators(self.operators)
+        fast, checking = state.fast, state.checking
+        if (
+            not state.watched
+            or (now := (len(self.operators), len(by_overload), fast, checking)) in self.scans
+        ):
+            return
+        for overload in filter(_has_own_kernel, set(self.operators) - self.hooked):
+            if _treatment(overload, fast, checking).pass_below != _ANY_SIZE:
+                self.hooks.add(overload)
+                self.hooked.add(overload)
+        _table.cache_clear()
+        self.hooks.wake(True)
+        self.scans.add(now)
 
 
-# Around a graph break, torch.compile would try to compile these frames and all that they call.
-# All functions under `interrupt_safe` share the frame of its wrapper.
-for _entry in (_on_call, routing.on_large, shortcuts.run):
-    _skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(_entry.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
+_installed: _Installed | None = None
+_met: list[routing.Settled] = []
+
+
+def update() -> None:
+    """Call it, with the state's lock held, after a guard or an audit has come or gone."""
+    global _installed
+    if state.watched:
+        _installed = _installed or _Installed()
+        _installed.scan()
+    if _installed:
+        _installed.hooks.wake(needed := state.watched or bool(backward.marks))
+        # Even an idle Python hook is slow. But a call of another thread would fail if its hook went.
+        if (
+            isinstance(idle := _installed.hooks, _PythonHooks)
+            and not needed
+            and threading.active_count() == 1
+        ):
+            _installed = None
+            idle.remove()
+
+
+@interrupt_safe
+def forget() -> None:
+    """Make every kind of call come to Python again, since its plan may have changed."""
+    with state.lock:
+        _table.cache_clear()
+        update()
+
+
+settings.on_change.append(forget)
+
+
+@interrupt_safe
+def collect_leftovers() -> None:
+    """Tell the guards that are on which calls the C++ hook has left to torch without asking Python."""
+    with state.lock:
+        if _installed:
+            _installed.hooks.take_met(_met)
+        for guard in state.guards:
+            guard.leave(each for settled in _met for each in settled.left)
+        _met.clear()
+
+
+def _scan_unless_busy() -> bool:
+    """Returns False if another thread is changing the watchers."""
+    if not state.lock.acquire(blocking=False):
+        return False
+    try:
+        if _installed:
+            _installed.scan()
+    finally:
+        state.lock.release()
+    return True
+
+
+@functools.cache
+def is_factory(overload: str) -> bool:
+    """torch gives a factory a kernel on the key of our hooks. The answer is kept from before any hook."""
+    return signature.has_kernel(overload, hooks.HOOK_KEY)
+
+
+def _has_own_kernel(overload: str) -> bool:
+    """An aten operator that is made of other operators needs no hook, since each of those has one."""
+    namespace = overload.partition("::")[0]
+    keys = ["CPU", "CUDA"]
+    if overload in by_overload or overload == "aten::copy_" or namespace != "aten":
+        keys += ["CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"]
+    try:
+        has_kernel = namespace not in _TRANSPARENT and signature.has_kernel(overload, *keys)
+        return has_kernel and not is_factory(overload) and signature.computes(overload)
+    except RuntimeError:  # it has no schema yet, or no longer
+        return False
+
+
+class _Watchers(NamedTuple):
+    """All about the watchers that decides what becomes of a call. Guards with equal settings are alike."""
+
+    guarded: bool
+    fast: bool
+    removed: bool  # a removed guard covers this backward pass
+    ledgers: tuple[Hashable, ...]
+
+
+def _watchers_here() -> _Watchers | None:
+    guards = backward.guards_here()
+    watchers: list[Any] = [*guards, *state.audits]
+    ledgers = tuple(each.ledger for each in watchers if each.ledger)
+    return _Watchers(bool(guards), state.fast, guards != state.guards, ledgers) if watchers else None
+
+
+@interrupt_safe
+def _find_table() -> Any:
+    """The C++ hook asks this once in each thread, after each change and for each backward pass."""
+    _scan_unless_busy()
+    return (here := _watchers_here()) and _table(here, settings.overrides())
+
+
+@functools.lru_cache(maxsize=16)
+def _table(watchers: _Watchers, overrides: settings.Overrides) -> Any:
+    """It holds the kinds of call that are settled, and outlives a guard so that the next one finds them."""
+    treatment = functools.partial(_treatment, fast=watchers.fast, checking=bool(watchers.ledgers))
+    return binding().HookTable(treatment, overrides.limit - 1)
+
+
+@interrupt_safe
+def _on_call(
+    overload: str, values: Sequence[Any], original: Callable[[], Any]
+) -> tuple[Any, routing.Settled | None]:
+    result, settled = routing.on_call(overload, values, original)
+    # While another thread changes the watchers, the answer may not be one for the table that would keep it.
+    return result, settled if settled and _scan_unless_busy() else None
+
+
+for _entry in (_on_call, routing.on_large, shortcuts.run):  # the first stands for all under `interrupt_safe`
+    compiler.never_compile(_entry)

@@ -4,65 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from repro.intercept import layers
-from repro.intercept.state import WrongResultWarning, announce, cannot_cover, state
-from repro.internals.dispatcher import tree_leaves
-from repro.oracle import CannotCheck, Check, boxes
+from repro.intercept.ledger import Ledger, is_blank, is_capturing
+from repro.intercept.state import Guard, WrongResultWarning, announce, cannot_cover, state
+from repro.oracle import CannotCheck, Check
 from repro.records import TensorSpec
 from repro.records.summary import Unchecked
 from repro.runtime.operation import Task
 from repro.runtime.plan import Plan, execute
 from repro.runtime.settings import overrides
-
-if TYPE_CHECKING:
-    from repro.intercept.guards import Guard
-
-_FIRST_LOOK = 4096  # elements, which nearly always show that a tensor is not blank
-
-
-class Ledger:
-    """The kinds of call that one audit or guard has checked, or could not."""
-
-    def __init__(self, every: int | None = None) -> None:
-        self.every = every
-        self.done: set[tuple[Hashable, str]] = set()  # with the backend, since a guard may come or go
-        self.checked: set[Hashable] = set()
-        self.unchecked: dict[Hashable, Unchecked] = {}
-        self.blank: dict[Hashable, set[str]] = {}  # the arguments that were all zero or NaN at the last try
-        self.wrong = 0
-        self._since: Counter[Hashable] = Counter()
-
-    def is_due(self, task: Task, plan: Plan) -> bool:
-        if (plan.kind, plan.backend) in self.done:
-            self._since[plan.kind] += 1
-            return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
-        if plan.kind in self.blank and not _is_capturing(plan):
-            return not all(is_blank(task.args[name]) for name in self.blank[plan.kind])
-        return True
-
-
-def _is_capturing(plan: Plan) -> bool:
-    return plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def is_blank(value: Any) -> bool:
-    """Whether it holds floating-point tensors, and they hold only zeros and NaN."""
-    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor) and x.numel()]
-    if not tensors or not all(x.is_floating_point() and x.itemsize > 1 for x in tensors):
-        return False
-    for x in tensors:
-        for box in (next(boxes.runs(x.shape, _FIRST_LOOK)), *boxes.runs(x.shape, boxes.budget(x.device))):
-            if (x[box].abs() > 0).any():
-                return False
-    return True
 
 
 class Inspection:
@@ -73,7 +30,7 @@ class Inspection:
         self._guards = [guard for guard in guards if guard.ledger in ledgers]
         self._wrong_before = sum(ledger.wrong for ledger in ledgers)
         self._before: Task | str
-        if _is_capturing(plan):
+        if is_capturing(plan):
             self._before = "it first ran while a CUDA graph was captured"
             cannot_cover("a call that first runs while a CUDA graph is captured cannot be checked")
             return

@@ -7,16 +7,17 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from repro.internals import autograd
 from repro.internals.dispatcher import tree_leaves
 from repro.runtime.operation import Task
 
 MAX_NODES = 100_000
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
-_MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename
 
 _paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 of_nodes: dict[int, str] = {}  # by sequence number: a backward pass has no module on its stack
@@ -35,7 +36,7 @@ def _may_name_a_module(frame: FrameType) -> bool:
     So ours are left alone, and so is a ``forward``, whose module the frame that called it names too.
     """
     file, caller = frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename
-    is_forward = caller == _MODULE_FILE and file != _MODULE_FILE
+    is_forward = caller == autograd.MODULE_FILE and file != autograd.MODULE_FILE
     return "self" in frame.f_code.co_varnames[:1] and not is_forward and not file.startswith(_LIBRARIES[1])
 
 
@@ -45,10 +46,10 @@ def current() -> str:
     Outside a module, the innermost line that is neither torch's nor ours.
     """
     selves = (frame.f_locals.get("self") for frame in _frames() if _may_name_a_module(frame))
-    modules = [each for each in selves if isinstance(each, torch.nn.Module) and hasattr(each, "_modules")]
-    node = torch._C._current_autograd_node()
-    if node is not None and not modules and node._sequence_nr() in of_nodes:
-        return of_nodes[node._sequence_nr()]
+    modules: list[Any] = [each for each in selves if autograd.is_built(each)]
+    node = autograd.current_node()
+    if node is not None and not modules and autograd.number_of(node) in of_nodes:
+        return of_nodes[autograd.number_of(node)]
     for outer in reversed(modules):
         if id(modules[0]) not in _paths.get(outer, ()):
             _paths[outer] = {
@@ -67,7 +68,7 @@ def newest_node(task: Task) -> int | None:
     if torch.is_grad_enabled() and any(
         isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(dict(task.args))
     ):
-        return torch.autograd._get_sequence_nr() - 1
+        return autograd.next_number() - 1
     return None
 
 
@@ -80,7 +81,7 @@ class Recorder:
 
     def record(self, task: Task, kind: object) -> bool:
         """Whether later calls of this kind must be seen too."""
-        self._backward_pass = max(self._backward_pass, torch._C._current_graph_task_id())
+        self._backward_pass = max(self._backward_pass, autograd.current_pass())
         if (node := newest_node(task)) is None:
             return False
         if full := len(of_nodes) >= MAX_NODES:

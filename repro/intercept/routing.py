@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from repro.intercept import backward, failures, shortcuts
 from repro.intercept.inspection import Inspection
-from repro.intercept.state import cannot_cover, state
+from repro.intercept.leftovers import Leftover, leftover
+from repro.intercept.state import Guard, cannot_cover, state
 from repro.internals.dispatcher import tree_leaves
+from repro.internals.threads import bypass, no_torch_function
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import ANY, Declined, Shortcut, Task, by_name, by_overload
 from repro.runtime.plan import Plan, all_to_torch, execute, plan_for, stack_of
 from repro.runtime.settings import overrides
-
-if TYPE_CHECKING:
-    from repro.intercept.guards import Guard
 
 
 class Settled(NamedTuple):
@@ -29,12 +27,13 @@ class Settled(NamedTuple):
 
     shortcut: Shortcut | None = None  # None sends them straight to torch
     covers_backward: bool = False  # their backward passes stay guarded after remove()
+    left: Sequence[Leftover] = ()  # for the summary of each fast guard that meets such a call
 
 
 def on_large(overload: str, on_gpu: bool) -> None:
     """An operator that is not in the table has met or made a large tensor."""
     vouched = by_overload.get(overload, by_name[ANY]).vouches_for(overload)
-    if not vouched and state.guards_here() and stack_of(torch.device("cuda" if on_gpu else "cpu")).has_gpu:
+    if not vouched and backward.guards_here() and stack_of(torch.device("cuda" if on_gpu else "cpu")).has_gpu:
         _left_to_torch(signature.name_of(overload), "the guard can neither split it nor vouch for its kernel")
 
 
@@ -50,11 +49,11 @@ def _report_large(overload: str, values: Any) -> None:
     return None
 
 
-def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -> tuple[Any, Settled | None]:
+def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -> tuple[Any, Settled | None]:
     """The call's result, and what to do with later calls of its kind if that is settled."""
-    args, guards = Args(zip(signature.of(overload).names, values, strict=True)), state.guards_here()
+    args, guards = Args(zip(signature.of(overload).names, values, strict=True)), backward.guards_here()
     operation = by_overload.get(overload, by_name[ANY])
-    with torch._C.DisableTorchFunction():
+    with no_torch_function():
         if not operation.rules:
             _report_large(overload, list(args.values()))
         failure = None
@@ -68,24 +67,25 @@ def on_call(overload: str, values: Iterable[Any], original: Callable[[], Any]) -
             failure = error
         if failure is not None:
             try:
-                backward.cover(args.values())
+                backward.cover(overload, values)
                 return failures.run_unplanned(overload, args, original, failure), None
             finally:
                 del failure  # its traceback holds this frame, and so the call's tensors
         if description is None:
             return original(), None
         if covers_backward := any(step.covers_backward for step in steps if step):
-            backward.cover(args.values())
+            backward.cover(overload, values)
         result = _run(steps, description.finish, original)
         if not operation.rules:
             _report_large(overload, result)
         if not all(step.settled for step in steps if step):
             return result, None
         plans = [step.plan if step else None for step in steps]
+        left = [step.left for step in steps if step and step.left]
         if all_to_torch(plans):
-            return result, Settled(None, covers_backward)
+            return result, Settled(None, covers_backward, left)
         shortcut = shortcuts.for_later_calls(operation, overload, description.tasks, plans)
-        return result, Settled(shortcut, covers_backward) if shortcut else None
+        return result, Settled(shortcut, covers_backward, left) if shortcut else None
 
 
 def _run(
@@ -121,13 +121,16 @@ class _Step:
 
     def __init__(self, task: Task, guards: tuple[Guard, ...]) -> None:
         self.task, self.guards = task, guards
-        fast = any(guard.fast and guard.active for guard in guards)
+        fast = state.fast  # a removed guard keeps its backward pass right, but not fast
         plan = plan_for(task, fast, tune=fast)
         verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
         self.plan = verdict or (plan if guards else _unguarded(plan))
-        self.covers_backward = any(guard.covers_backward(self.plan) for guard in guards)
-        for guard in guards:
-            guard.notice(task, plan)
+        # Under a removed guard this is a backward pass, and a double backward may follow it.
+        covers_all = guards != state.guards or any(guard.ledger for guard in guards)
+        self.covers_backward = covers_all or bool(guards and (self.plan.rule or self.plan.gradients_at_risk))
+        self.left = leftover(plan) if fast and plan.backend == "torch" and task.name in by_name else None
+        for guard in state.guards if self.left else ():
+            guard.leave([self.left])
         recording = [audit.notice(task, plan) for audit in state.audits]
         watchers: list[Any] = [*guards, *state.audits]
         ledgers = [each.ledger for each in watchers if each.ledger]

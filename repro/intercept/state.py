@@ -1,29 +1,24 @@
-"""Which guards and audits are on, and which backward passes removed guards still cover."""
+"""Which guards and audits are on."""
 
 from __future__ import annotations
 
-import sys
 import threading
 import warnings
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 
-from repro.runtime import bypass, native
+from repro.intercept.ledger import Ledger
+from repro.intercept.leftovers import Leftover
+from repro.internals import threads
+from repro.oracle import Check
+from repro.runtime import native
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan
 
-if TYPE_CHECKING:
-    from repro.intercept.audits import Audit
-    from repro.intercept.guards import Guard
-    from repro.intercept.inspection import Ledger
-
-MAX_BACKWARD_RANGES = 256
 _CPU = torch.device("cpu")
-_LIBRARIES = f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/"
 
 
 class CoverageWarning(UserWarning):
@@ -34,40 +29,43 @@ class WrongResultWarning(UserWarning):
     """A check found a wrong result."""
 
 
-@dataclass(eq=False)
-class Span:
-    """Autograd nodes that one thread has made under a guard, by their sequence numbers."""
+class Guard(Protocol):
+    """What the hook needs of a ``repro.guard``."""
 
-    thread: int
-    start: int
-    stop: int
+    fast: bool
+    ledger: Ledger | None  # only under verify=True
+    verdicts: dict[Hashable, Plan]  # new plans for the kinds of call that verify=True found wrong
 
+    def count(self, plan: Plan) -> None: ...
 
-class GuardedNodes(NamedTuple):
-    """What a removed guard still covers. The graph holds the span: see backward.py."""
-
-    span: weakref.ref[Span]
-    guard: Guard
+    def leave(self, leftovers: Iterable[Leftover]) -> None: ...
 
 
-def binding() -> Any:
-    """The native build, which has the hooks in C++. None if there is none."""
-    return None if native.refusal(_CPU) else native.load()
+class Audit(Protocol):
+    """What the hook needs of a ``repro.audit``."""
+
+    ledger: Ledger
+
+    def notice(self, task: Task, plan: Plan) -> bool: ...
+
+    def report(self, plan: Plan, check: Check) -> None: ...
 
 
 @dataclass
 class State:
     guards: tuple[Guard, ...] = ()
     audits: tuple[Audit, ...] = ()
-    guarded_backward: tuple[GuardedNodes, ...] = ()
     warned: set[str] = field(default_factory=set)
     on_news: Callable[[], None] | None = None  # called when a guard or an audit has something new to report
-    apply: Callable[..., None] = field(init=False)  # watcher.py's apply_state, for the modules below it
     lock: threading.RLock = field(default_factory=threading.RLock)  # held while any of this changes
 
     @property
     def watched(self) -> bool:
         return bool(self.guards or self.audits)
+
+    @property
+    def fast(self) -> bool:
+        return any(guard.fast for guard in self.guards)
 
     @property
     def ledgers(self) -> list[Ledger]:
@@ -76,47 +74,16 @@ class State:
     @property
     def checking(self) -> bool:
         """Whether a watcher that is on wants to see the results of all operators."""
-        return bool(self.audits) or any(guard.verify for guard in self.guards)
-
-    def guards_here(self) -> tuple[Guard, ...]:
-        """Those that are on, and the removed ones whose backward pass this thread is running."""
-        node = torch._C._current_autograd_node() if self.guarded_backward else None
-        if node is None:
-            return self.guards
-        # Only C++ can tell which thread has made a node.
-        number, thread = node._sequence_nr(), (cpp := binding()) and cpp.thread_of_current_node()
-        removed = [
-            guard
-            for reference, guard in self.guarded_backward
-            if (span := reference()) and span.start <= number < span.stop and thread in (None, span.thread)
-        ]
-        return tuple(dict.fromkeys([*self.guards, *removed]))
+        return bool(self.audits) or any(guard.ledger for guard in self.guards)
 
 
 state = State()
-bypass.locks.add(state.lock)
+threads.locks.add(state.lock)
 
 
-@bypass.interrupt_safe
-def expire(_: object = None) -> None:
-    """A graph that a removed guard had to cover is gone. That can happen on any thread, at any moment."""
-    # It must not wait, and whoever holds the lock is about to apply the state anyway.
-    if sys.is_finalizing() or state.lock._is_owned() or not state.lock.acquire(blocking=False):  # type: ignore[attr-defined]
-        return
-    try:
-        state.apply(may_unhook=not is_in_torch(sys._getframe(1).f_back))
-    except KeyboardInterrupt:  # nobody else would finish the work
-        state.apply(may_unhook=not is_in_torch(sys._getframe(1).f_back))
-        raise
-    finally:
-        state.lock.release()
-
-
-def is_in_torch(frame: FrameType | None) -> bool:
-    """Whether torch or a hook is on this stack, so that a call may be on its way through the dispatcher."""
-    while frame and not frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return frame is not None
+def binding() -> Any:
+    """The native build, which has the hooks in C++. None if there is none."""
+    return None if native.refusal(_CPU) else native.load()
 
 
 def cannot_cover(message: str) -> None:

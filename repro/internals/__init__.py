@@ -1,1 +1,1 @@
-"""Every use of torch's private parts, under plain names. tests/internals says what a new torch has changed."""
+"""Every use of torch's private parts, under plain names. tests/internals says which a new torch changed."""

@@ -10,12 +10,13 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from repro import intercept, records
+import repro
+from repro import records
 from repro.intercept.state import state
 
 
 def start(watcher: str, options: dict[str, Any], folder: str) -> None:
-    watching = getattr(intercept, watcher)(**options)
+    watching = getattr(repro, watcher)(**options)
     file = Path(folder, f"{uuid.uuid4().hex}.json")
 
     def write() -> None:
@@ -25,7 +26,7 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
 
     def after_fork() -> None:
         nonlocal watching, file
-        inherited, watching = watching, getattr(intercept, watcher)(**options)
+        inherited, watching = watching, getattr(repro, watcher)(**options)
         inherited.remove()
         file = Path(folder, f"{uuid.uuid4().hex}.json")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from repro.internals.threads import bypass
 from repro.ops.conv.shapes import suggests_channels_last
 from repro.records import Args, Call, Flags, TensorSpec
 from repro.records.calls import FLOATS
 from repro.runtime import signature
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import Declined, Fit, Shortcut, Target, Task
 from repro.runtime.operator import Operator
 from repro.runtime.plan import Plan

@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from repro.internals.dispatcher import tree_leaves, tree_map_only
+from repro.internals.threads import bypass, interrupt_safe
 from repro.ops.tracing import own_task, traced
 from repro.oracle import CannotCheck, Check
 from repro.oracle.checks import check_form
 from repro.records import Args
-from repro.runtime.bypass import bypass, interrupt_safe
 from repro.runtime.checking import ByDefinition
 from repro.runtime.operation import Task, operation_for
 from repro.runtime.operator import Operator, family_of

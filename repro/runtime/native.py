@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from repro.internals.threads import locks
 from repro.records import TensorSpec
 from repro.records.flags import tf32
 from repro.runtime.operation import Target
@@ -26,6 +27,7 @@ SMALL_BYTES = 4 * 2**20  # below this a call is over in about the time that eith
 _SHARED_KB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227}
 
 load = functools.cache(binding.load)
+locks.add(binding.lock)
 
 
 @functools.cache

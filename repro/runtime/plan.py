@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.internals.threads import bypass
 from repro.records import Args, Call, ConvArgs, Flags, TensorSpec
 from repro.records.calls import ITEMSIZE
 from repro.records.flags import flag_reader
 from repro.runtime import native, settings, tuning
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import Fit, Operation, Task, operation_for
 from repro.runtime.rules import DEFAULT_FLAGS, Rule
 from repro.runtime.settings import LIMIT, overrides

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
-import ctypes
 import dataclasses
-import os
-import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
+from repro.internals import threads
 from repro.system.loaded import Stack
 
 LIMIT = 2**31  # of a signed 32-bit offset; tests pass a smaller one to reach the rules cheaply
@@ -33,10 +27,8 @@ class Overrides:
 
 
 _DEFAULT = Overrides()
-# An override lies in torch's own thread-local state, which a backward pass takes along to autograd's threads.
-_KEY = "repro.override"  # csrc/binding/hooks.cpp reads it too
-open_overrides: dict[int, Overrides] = {}  # of all threads, by address
-_cannot_let_go: set[int] = set()  # the threads in whose state an object stays until they end
+_KEY = "repro.override"  # in the thread's own state
+_open: set[Overrides] = set()  # of all threads
 on_change: list[Callable[[], None]] = []  # told when the overrides or the table of operations change
 
 
@@ -47,29 +39,8 @@ def announce_change() -> None:
 
 def overrides() -> Overrides:
     """Those of this thread, or of the thread whose backward pass it runs."""
-    if not open_overrides or not torch._C._is_key_in_tls(_KEY):
-        return _DEFAULT
-    return open_overrides.get(id(torch._C._get_obj_in_tls(_KEY)), _DEFAULT)
-
-
-def _set(current: Overrides) -> None:
-    if not hasattr(torch._C, "_remove_obj_from_tls"):
-        _cannot_let_go.add(threading.get_native_id())
-    elif current is _DEFAULT:
-        torch._C._remove_obj_from_tls(_KEY)
-        return
-    # torch 2.8 to 2.11 take over a reference here without adding one. Elsewhere a small object leaks.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(current))
-    torch._C._stash_obj_in_tls(_KEY, current)
-
-
-@atexit.register
-def _wait_for_ended_threads() -> None:
-    """An older torch frees a thread's object only after ``join``, and aborts if Python is finalizing then."""
-    ended = _cannot_let_go - {thread.native_id for thread in threading.enumerate()}
-    deadline = time.monotonic() + 1
-    while any(os.path.exists(f"/proc/self/task/{each}") for each in ended) and time.monotonic() < deadline:
-        time.sleep(0.001)
+    own: Any = _open and threads.get_local(_KEY)
+    return own if own and own in _open else _DEFAULT
 
 
 @contextmanager
@@ -87,14 +58,14 @@ def override(**changes: Any) -> Iterator[None]:
     before = overrides()
     own = dataclasses.replace(before, **changes)
     try:
-        open_overrides[id(own)] = own
-        _set(own)
+        _open.add(own)
+        threads.set_local(_KEY, own)
         announce_change()
         yield
     finally:
         if overrides() is own:  # else a later one is still open, or another thread is closing this one
-            _set(before)
-        open_overrides.pop(id(own), None)
+            threads.set_local(_KEY, None if before is _DEFAULT else before)
+        _open.discard(own)
         announce_change()
 
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import torch
 
+from repro.internals.threads import bypass, interrupt_safe, locks
 from repro.records import Flags
 from repro.records.files import write_atomically
-from repro.runtime.bypass import bypass, interrupt_safe, locks
 from repro.runtime.settings import overrides
 from repro.system import native, timing
 from repro.system.folders import cache_dir

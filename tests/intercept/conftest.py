@@ -1,23 +1,18 @@
+import warnings
+
 import pytest
 import torch
 
 from repro import ops
-from repro.intercept import hooks
+from repro.intercept import backward, hooks
 from repro.intercept.state import state
-from repro.intercept.watcher import apply_state
 from repro.ops.bandwidth import MemoryBound
+from repro.runtime import native
 from repro.runtime.operation import operations
 from repro.system.loaded import Stack, stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
 LIMIT = 4096
-
-
-def remove_idle_hooks():
-    """They stay after a guard while other threads exist, as under xdist."""
-    if hooks._installed:
-        hooks._installed.remove()
-    hooks._installed = None
 
 
 @pytest.fixture(autouse=True)
@@ -26,8 +21,8 @@ def _nothing_left_on():
     yield
     assert not state.watched
     state.warned.clear()
-    state.guarded_backward = ()
-    apply_state()
+    backward.marks.clear()
+    hooks.forget()
 
 
 def pretending():
@@ -58,8 +53,15 @@ def pretend_gpu():
 @pytest.fixture(params=["as built", "python"])
 def any_hooks(request, monkeypatch):
     """The hooks in C++, and those of an install with no compiler."""
-    remove_idle_hooks()
-    if request.param == "python":
-        monkeypatch.setattr(hooks.native, "refusal", lambda device: "there is no native build")
-    yield
-    remove_idle_hooks()
+    if request.param == "as built" or not native.binding.available():
+        yield
+        return
+    backward.marks.clear()
+    hooks.forget()  # the C++ hooks are idle from here on
+    monkeypatch.setattr(hooks, "_installed", None)
+    monkeypatch.setattr(native, "refusal", lambda device: "there is no native build")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
+    if hooks._installed:  # they stay while other threads exist, as under xdist
+        hooks._installed.hooks.remove()

@@ -1,13 +1,11 @@
 """All that a guard or an audit might leave behind in torch."""
 
-import sys
-
 import numpy as np
 import torch
 from torch.utils import _python_dispatch
 
+from repro.internals import threads
 from repro.records import Flags
-from repro.runtime import bypass, signature
 
 
 def thread_state():
@@ -21,26 +19,5 @@ def thread_state():
         "grad": (torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled(), torch.is_inference_mode_enabled()),
         "flags": Flags.current(),
         "numpy": np.geterr(),
-        "locks": [lock for lock in bypass.locks if lock._is_owned()],
+        "locks": [lock for lock in threads.locks if lock._is_owned()],
     }
-
-
-def is_hooked():
-    return any(signature.has_kernel(name, "BackendSelect") for name in ("aten::convolution", "aten::sin"))
-
-
-def changes_to_torch():
-    """The names of our wrappers, passes and import hooks that are in place."""
-    owners = [
-        torch.cuda.CUDAGraph,
-        torch.autocast,
-        torch._decomp.decompositions,
-        torch.utils.checkpoint,
-        sys.modules.get("torch._inductor"),
-        getattr(sys.modules.get("torch._inductor.output_code"), "CompiledFxGraph", None),
-        getattr(sys.modules.get("torch._functorch._aot_autograd.autograd_cache"), "AOTAutogradCache", None),
-    ]
-    attributes = [item for owner in filter(None, owners) for item in vars(owner).items()]
-    wrappers = [name for name, each in attributes if "_repro_patch" in getattr(each, "__dict__", ())]
-    passes = getattr(sys.modules.get("torch._inductor.codegen.common"), "custom_backend_passes", {}).values()
-    return wrappers + [str(each) for each in (*passes, *sys.meta_path) if "repro.intercept" in str(each)]

@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 import repro
-from repro import records
-from repro.intercept import WrongResultWarning
+from repro import WrongResultWarning, records
 from tests.intercept.faults import faulty, wrong_past
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eager matmuls are not covered")

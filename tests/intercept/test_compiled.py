@@ -11,7 +11,6 @@ import torch.nn.functional as F
 
 import repro
 from tests.commands import environment
-from tests.intercept.snapshot import changes_to_torch
 from tests.intercept.test_guard import integers
 from tests.marks import slow
 
@@ -96,13 +95,11 @@ def test_each_mode_finds_only_its_own_graphs_in_the_caches(small_limit, empty_ca
 
 def test_an_unrelated_graph_is_torch_s_own_while_a_backward_pass_is_owed(small_limit, empty_caches):
     torch.compiler.reset()
-    earlier, a = changes_to_torch(), torch.ones(100, 100, requires_grad=True)
+    a = torch.ones(100, 100, requires_grad=True)
     with repro.guard():
         y = torch.compile(product)(a, a.detach())
     assert not hides_calls(lambda: torch.compile(lambda a: a @ a)(a.detach()))[1]
     assert hides_calls(lambda: y.backward(torch.ones(100, 100)))[1]
-    y = None
-    assert set(changes_to_torch()) <= set(earlier)
 
 
 def test_a_graph_of_fast_is_not_used_under_the_plain_guard():
@@ -116,7 +113,48 @@ def test_a_graph_of_fast_is_not_used_under_the_plain_guard():
     for mode in (None, "fast", "fast", "plain", "plain", "fast"):
         with MODES[mode]():
             compiled(torch.ones(2))
-    assert compiled_in == [None, "fast", "plain", "fast"]
+    assert compiled_in == [None, "fast", "plain"]
+
+
+@pytest.mark.parametrize("mode", ["plain", "fast"])
+def test_a_guard_for_each_step_compiles_nothing_again(mode):
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    inside, outside = (
+        torch.compile(lambda x: x + 1, backend=backend),
+        torch.compile(torch.sin, backend=backend),
+    )
+    for _ in range(3):
+        with MODES[mode]():
+            y = inside(torch.ones(2))
+        outside(y)
+    assert len(graphs) == 2
+
+
+IN_A_NEW_PROCESS = """
+import sys, torch, repro
+from tests.intercept.conftest import pretending
+from tests.intercept.test_compiled import hides_calls, product
+
+a, first = torch.ones(100, 100), sys.argv[1]
+with pretending():
+    if first == "compile":
+        torch.compile(product)(a, a)
+    with repro.guard():
+        assert first == "compile" or "torch._inductor.compile_fx" not in sys.modules
+        assert hides_calls(lambda: torch.compile(product)(a, a))[1]
+"""
+
+
+@pytest.mark.parametrize("first", ["guard", slow("compile")])
+def test_the_first_guard_may_come_before_or_after_the_compiler(first):
+    command = [sys.executable, "-c", IN_A_NEW_PROCESS, first]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_compilation_keeps_its_mode_when_another_thread_removes_the_guard(small_limit, empty_caches):
@@ -144,12 +182,13 @@ def product(a, b):
 a, b = torch.ones(100, 100, requires_grad=True), torch.ones(100, 100, requires_grad=True)
 torch.compile(product)(a, b).backward(torch.ones(100, 100))
 assert (a.grad == 100).all()
+assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
 """
 
 
 @pytest.mark.slow
 def test_a_process_without_repro_can_use_the_same_caches(small_limit, empty_caches):
-    for forward, backward in ((None, "plain"), ("plain", None), ("fast", "fast")):
+    for forward, backward in ((None, "plain"), ("plain", None), ("fast", "fast"), (None, None)):
         step(forward, backward)
     done = subprocess.run([sys.executable, "-c", WITHOUT_REPRO], env=environment(), capture_output=True)
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import repro
-from repro.intercept import CoverageWarning, WrongResultWarning
+from repro import CoverageWarning, WrongResultWarning
 from tests.intercept.conftest import pretending
 from tests.intercept.faults import faulty
 from tests.intercept.test_guard import integers

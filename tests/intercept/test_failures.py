@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import repro
-from repro.intercept import CoverageWarning, routing
+from repro import CoverageWarning
+from repro.intercept import routing
 from repro.ops.conv.operation import Convolution
 from tests.intercept.conftest import GPU
 from tests.intercept.faults import faulty

@@ -14,12 +14,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro.intercept import hooks, routing
+from repro.intercept import routing
 from repro.ops.attention import wide as wide_attention
 from repro.records import Args
 from repro.runtime import plan
 from tests.csrc.views import FLOATS, any_layout, randn
-from tests.intercept.conftest import large_from, remove_idle_hooks
+from tests.intercept.conftest import large_from
 
 pytestmark = pytest.mark.native
 
@@ -205,11 +205,9 @@ def test_a_rule_on_the_gradient_costs_inference_no_planning(fast, monkeypatch):
     assert planned.count("aten::native_batch_norm") == 1
 
 
-def test_only_fast_hooks_arithmetic_and_checks_still_see_it():
+def test_only_fast_takes_arithmetic_and_checks_still_see_it():
     x, row = torch.randn(8, 64), torch.randn(64)
-    remove_idle_hooks()
     with repro.guard() as plain:
-        assert "aten::mul.Tensor" not in hooks._installed.overloads
         F.group_norm(x * row, 2)
     assert not plain.reroutes and not plain.summary().left
     with repro.audit() as audit, repro.guard(fast=True) as guard:
@@ -229,6 +227,34 @@ def test_the_summary_says_what_was_left_and_why():
     left = {each.function: each.reason for each in summary.left}
     assert left == {"add.Tensor": "alpha is not 1", "native_group_norm": "it is too small to gain"}
     assert "left to torch: add.Tensor, since alpha is not 1" in str(summary)
+
+
+def test_a_guard_for_each_step_plans_nothing_again_and_has_its_own_summary(monkeypatch):
+    def step(*more):
+        with repro.guard(fast=True) as guard:
+            F.group_norm(x, 2), F.group_norm(small, 2), small * small, torch.cat([small, small])
+            for call in more:
+                call()
+        return guard
+
+    planned, on_call = [], routing.on_call
+    monkeypatch.setattr(routing, "on_call", lambda *args: planned.append(args[0]) or on_call(*args))
+    x, small = torch.randn(2, 4, 8, 8), torch.randn(2, 4, 2)
+    first, other = step(), step(lambda: x.add(x[0], alpha=2))
+    assert "aten::mul.Tensor" not in planned and "aten::cat" not in planned
+    planned.clear()
+    later, again = step(), step(lambda: x.add(x[0], alpha=2))
+    assert not planned
+    assert later.summary() == first.summary() != other.summary() == again.summary()
+    assert [each.times for each in later.reroutes] == [1] and len(later.summary().left) == 1
+
+
+def test_the_plain_guard_does_not_take_what_a_fast_one_has_settled():
+    x = torch.randn(2, 4, 8, 8)
+    for fast in (True, False, True):
+        with repro.guard(fast=fast) as guard:
+            F.group_norm(x, 2)
+        assert bool(guard.reroutes) == fast
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

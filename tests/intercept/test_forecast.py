@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro import ops
-from repro.intercept import CoverageWarning
+from repro import CoverageWarning, ops
 from tests.howto import blocks
 from tests.intercept.conftest import GPU, LIMIT
 
@@ -60,7 +59,7 @@ class Net(nn.Module):
         return self.body(x).sum() + torch.mv(x.reshape(1, -1).repeat(1, 8), x.flatten().repeat(8)).sum()
 
 
-@pytest.mark.filterwarnings("ignore::repro.intercept.CoverageWarning")
+@pytest.mark.filterwarnings("ignore::repro.CoverageWarning")
 def test_it_foresees_the_calls_that_the_guard_reroutes(device):
     model, x = Net().to(device), torch.randn(1, 4, 12, 12, device=device)
     with ops.override(limit=LIMIT, stack=GPU if device == "cpu" else None):

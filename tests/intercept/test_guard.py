@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro.intercept import CoverageWarning, WrongResultWarning
+from repro import CoverageWarning, WrongResultWarning
 from tests.intercept.conftest import pretending
 from tests.intercept.faults import faulty, wrong_past
 

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import repro
+from repro.intercept import hooks
 from repro.intercept.state import state
-from tests.intercept.snapshot import changes_to_torch, thread_state
+from tests.intercept.snapshot import thread_state
 from tests.intercept.test_guard import integers
 
 POINTS = int(os.environ.get("REPRO_TEST_INTERRUPTS", 12))  # for each test; raise it for a thorough run
@@ -74,7 +75,7 @@ def test_a_call_that_is_interrupted(small_limit, any_hooks, tmp_path, watching):
     def step():
         for ledger in state.ledgers:
             ledger.done.clear()
-        state.apply()  # so that no kind of call is settled
+        hooks.forget()  # so that no kind of call is settled
         F.conv1d(x, w)[..., :8].softmax(-1).sum().backward()
 
     options = {"verify": watching == "verify", "fast": watching == "fast"}
@@ -93,14 +94,14 @@ def test_repro_verify_that_is_interrupted_inside_the_user_s_own_modes():
 @pytest.mark.native
 @pytest.mark.parametrize("watching", ["audit", "guard"])
 def test_entering_and_leaving_that_are_interrupted(small_limit, tmp_path, watching):
-    x, w, earlier = integers(1, 2, 600), integers(2, 2, 3), changes_to_torch()
+    x, w = integers(1, 2, 600), integers(2, 2, 3)
 
     def enter_and_leave():
         with repro.audit(tmp_path) if watching == "audit" else repro.guard(fast=True):
             pass
 
     def check():
-        assert not state.watched and changes_to_torch() == earlier
+        assert not state.watched
         with repro.guard() as guard:
             F.conv1d(x, w)
         assert guard.reroutes

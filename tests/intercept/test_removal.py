@@ -1,10 +1,10 @@
 """What stays after ``remove()``, for how long, and for which threads."""
 
 import contextlib
-import gc
 import subprocess
 import sys
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,14 +14,14 @@ from torch.utils.checkpoint import checkpoint
 
 import repro
 from repro import ops
-from repro.intercept import routing
+from repro.intercept import backward, hooks, routing
 from repro.intercept.state import state
 from repro.oracle.interpreter import Interpreter
 from repro.records import Flags
 from repro.runtime import plan
 from tests.commands import environment
 from tests.intercept.conftest import LIMIT, pretending
-from tests.intercept.snapshot import changes_to_torch, thread_state
+from tests.intercept.snapshot import thread_state
 from tests.intercept.test_guard import integers
 
 
@@ -36,15 +36,6 @@ def operands(device="cpu"):
 
 def gradients_taken(guard):
     return sum(each.times for each in guard.reroutes if "gradient" in each.call)
-
-
-@pytest.fixture(autouse=True)
-def _no_earlier_graphs():
-    """A compiled graph whose backward pass has never run keeps the graph pass."""
-    if changes_to_torch():
-        torch.compiler.reset()
-        gc.collect()
-        state.apply()
 
 
 class WithContext(torch.autograd.Function):
@@ -90,7 +81,7 @@ def test_a_graph_stays_guarded_for_as_long_as_it_lives(small_limit, device, forw
     run("backward", y.sum().backward)
     assert gradients_taken(guard) == 2
     del y
-    assert not state.guarded_backward and not changes_to_torch()
+    assert not backward.marks
 
 
 @pytest.mark.parametrize("forward", ["leaves", "inner", "function", "checkpoint"])
@@ -101,7 +92,7 @@ def test_the_python_hooks_keep_a_graph_guarded_too(small_limit, any_hooks, forwa
     y.sum().backward()
     assert gradients_taken(guard) == 2
     del y
-    assert not state.guarded_backward
+    assert not backward.marks
 
 
 @pytest.mark.native
@@ -127,7 +118,7 @@ def test_a_double_backward_stays_guarded_when_another_thread_has_removed_the_gua
     grad.square().sum().backward()
     assert sum(each.times for each in guard.reroutes) > before
     del grad
-    assert not state.guarded_backward
+    assert not backward.marks
 
 
 def test_a_removed_verify_checks_only_its_own_graph(any_hooks):
@@ -140,37 +131,96 @@ def test_a_removed_verify_checks_only_its_own_graph(any_hooks):
     y.backward(torch.randn(3, 9))
     assert len(guard.ledger.checked) > checked
     del y
-    assert not state.guarded_backward and not changes_to_torch()
-
-
-ALONE = """
-import threading, torch, repro
-from tests.intercept.snapshot import changes_to_torch, is_hooked
-
-x = torch.randn(3, 9, requires_grad=True)
-with repro.guard(verify=True):
-    y = x.softmax(1)
-assert is_hooked()
-y.sum().backward()
-del y
-assert not is_hooked() and not changes_to_torch()
-
-guard = repro.guard()
-thread = threading.Thread(target=guard.remove)
-thread.start()
-thread.join()
-assert not is_hooked() and not changes_to_torch()
-
-with repro.guard(verify=True):
-    alive_at_exit = x.softmax(1)
-threading.Thread(target=repro.ops.override(limit=64)(lambda: None)).start()  # it ends as Python does
-"""
+    assert not backward.marks
 
 
 @pytest.mark.native
-def test_the_hooks_leave_the_dispatcher():
-    """In a process of its own, since they stay while other threads may be calling torch."""
-    done = subprocess.run([sys.executable, "-c", ALONE], env=environment(), capture_output=True, text=True)
+def test_a_checkpoint_is_guarded_whichever_node_recomputes_it(small_limit, device):
+    """The branch that runs first in the backward pass does not depend on the convolution."""
+    (x, w), guard = operands(device), repro.guard()
+    y, z = checkpoint(lambda x: (F.conv1d(x, w), x.sin()), x, use_reentrant=False)
+    guard.remove()
+    (y.sum() + z.sum()).backward()
+    assert {each.times for each in guard.reroutes if each.call.startswith("conv1d")} == {2}
+
+
+def test_a_call_in_place_on_a_view_stays_guarded(small_limit, any_hooks):
+    a, b = integers(3, 5000).requires_grad_(), integers(5000, 4).requires_grad_()
+    y = torch.zeros(2, 3, 4)
+    with repro.guard() as guard:
+        y[0].addmm_(a, b)
+    before = len(guard.reroutes)
+    y.sum().backward()
+    assert len(guard.reroutes) == before + 2
+
+
+def test_a_later_graph_on_the_same_inputs_is_left_alone(small_limit, any_hooks):
+    x, w = operands()
+    hidden = x * 2
+    with repro.guard() as guard:
+        guarded = F.conv1d(hidden, w)
+    F.conv1d(hidden, w).sum().backward(retain_graph=True)
+    assert not gradients_taken(guard)
+    guarded.sum().backward()
+    assert gradients_taken(guard) == 2
+
+
+def test_a_parameter_s_node_does_not_keep_every_guard(small_limit, monkeypatch):
+    monkeypatch.setattr(backward, "MAX_MARKS_ON_A_NODE", 3)
+    x, w = operands()
+    for _ in range(6):
+        with repro.guard():
+            y = F.conv1d(x, w)  # the last graph keeps the leaves' nodes alive for the next
+    assert len(backward.marks) == 3
+    del y
+    assert not backward.marks
+
+
+@pytest.mark.filterwarnings("error::repro.CoverageWarning")
+@pytest.mark.parametrize("kernel_comes", ["before the guard", "under the guard", "after a guard"])
+def test_an_operator_that_is_defined_later_is_hooked(small_limit, any_hooks, monkeypatch, kernel_comes):
+    monkeypatch.setattr(hooks, "_RESCAN_SECONDS", 0)
+    repro.guard().remove()
+    library, name = torch.library.Library("late", "FRAGMENT"), f"double_{uuid.uuid4().hex}"
+    library.define(f"{name}(Tensor x) -> Tensor")
+    if kernel_comes == "after a guard":
+        repro.guard().remove()
+    if kernel_comes != "under the guard":
+        library.impl(name, lambda x: x * 2, "CPU")
+    with repro.guard():
+        if kernel_comes == "under the guard":
+            library.impl(name, lambda x: x * 2, "CPU")
+            torch.ones(2, 2) @ torch.ones(2, 2)  # any hooked call finds it
+        with pytest.raises(repro.CoverageWarning, match=name):
+            getattr(torch.ops.late, name)(torch.ones(LIMIT))
+    assert getattr(torch.ops.late, name)(torch.ones(LIMIT)).eq(2).all()
+
+
+@pytest.mark.native
+def test_idle_hooks_call_no_python():
+    x, called = torch.randn(3, 9, requires_grad=True), []
+    with repro.guard(verify=True):
+        x.softmax(1)
+    sys.setprofile(lambda frame, *_: called.append(frame.f_globals["__name__"]))
+    try:
+        (x.softmax(1) @ x.T).sum().backward()
+    finally:
+        sys.setprofile(None)
+    assert called and not [name for name in called if name.startswith("repro")]
+
+
+AT_EXIT = """
+import threading, torch, repro
+
+x = torch.randn(3, 9, requires_grad=True)
+with repro.guard(verify=True):
+    alive_at_exit = x.softmax(1)
+threading.Thread(target=repro.ops.override(limit=64)(lambda: x @ x.T)).start()  # it ends as Python does
+"""
+
+
+def test_a_process_ends_cleanly_with_a_guarded_graph_and_a_thread():
+    done = subprocess.run([sys.executable, "-c", AT_EXIT], env=environment(), capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 
@@ -275,9 +325,9 @@ def test_flags_come_back_exactly():
 
 @pytest.mark.parametrize("context", [Interpreter, repro.forecast])
 def test_two_threads_leave_nothing_on(context):
-    before = thread_state()
+    before = thread_state(), torch.autocast.__init__
     overlapping(context, context, lambda: None)
-    assert thread_state() == before and not changes_to_torch()
+    assert (thread_state(), torch.autocast.__init__) == before
 
 
 def test_a_forecast_does_not_change_the_autocast_of_another_thread():

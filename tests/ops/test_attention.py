@@ -11,8 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro import ops
-from repro.intercept.state import WrongResultWarning
+from repro import WrongResultWarning, ops
 from repro.ops.attention.slabs import unpadded
 from repro.oracle import randomness
 from repro.oracle.hashing import hashed

@@ -187,7 +187,7 @@ def _compare(draw, seeds, device, limits):
     return split
 
 
-@pytest.mark.filterwarnings("error::repro.intercept.CoverageWarning")
+@pytest.mark.filterwarnings("error::repro.CoverageWarning")
 @pytest.mark.parametrize("draw", LAYERS)
 def test_a_split_layer_gives_torchs_values_indices_and_strides(draw, device, monkeypatch):
     monkeypatch.setattr(plan, "fit_of", lambda *_: Fit())  # as on an install with no native kernels

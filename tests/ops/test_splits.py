@@ -32,7 +32,6 @@ def rng(request, device):
     with torch.device(device):
         yield random.Random(request.param)
     state.warned.clear()
-    state.guarded_backward = ()
 
 
 def guarded(function, *args, limit=2048):

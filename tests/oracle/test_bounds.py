@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import repro
-from repro.intercept import WrongResultWarning
+from repro import WrongResultWarning
 from repro.ops.conv.operation import CONVOLUTION, task_of
 from repro.records import ConvArgs, Flags, Op
 from tests.intercept.faults import faulty

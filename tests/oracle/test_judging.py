@@ -24,7 +24,7 @@ from tests.intercept.faults import faulty
 from tests.oracle.slabs import in_small_slabs
 from tests.oracle.test_planted import KERNELS
 
-pytestmark = pytest.mark.filterwarnings("ignore::repro.intercept.WrongResultWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::repro.WrongResultWarning")
 
 
 @pytest.fixture(autouse=True)

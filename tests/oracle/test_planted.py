@@ -10,10 +10,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro import records
+from repro import WrongResultWarning, records
 from repro.cases import trial
 from repro.cases.target import Target
-from repro.intercept import WrongResultWarning
 from repro.intercept.state import state
 from repro.records import Status
 from tests.intercept.faults import faulty
@@ -130,7 +129,6 @@ def _seeded():
     torch.manual_seed(0)
     yield
     state.warned.clear()
-    state.guarded_backward = ()
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -20,11 +20,11 @@ from repro.cases.functions import computation, operation_of
 from repro.cases.target import Target
 from repro.hunt.sweep.probes import Probe
 from repro.internals.dispatcher import tree_leaves
+from repro.internals.threads import bypass
 from repro.oracle import CannotCheck, inputs
 from repro.oracle.tolerance import Tolerance
 from repro.process.worker import announce, count_progress
 from repro.records import Args, Setup, Status, TensorSpec, Trial
-from repro.runtime.bypass import bypass
 from repro.runtime.operation import Task
 from repro.runtime.settings import override
 from repro.system.loaded import Stack

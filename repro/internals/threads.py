@@ -1,9 +1,18 @@
-"""How our own calls of torch get past the guard and the audit, and leave nothing behind if interrupted."""
+"""The state that torch keeps for each thread: dispatch keys, modes, and objects of ours.
+
+``bypass`` gets our own calls of torch past the guard and the audit. ``interrupt_safe`` puts the state back
+after a Ctrl-C.
+"""
 
 from __future__ import annotations
 
+import atexit
 import contextvars
+import ctypes
 import functools
+import os
+import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
@@ -12,8 +21,6 @@ import torch
 from torch import _C
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import _python_dispatch
-
-from repro.system import native
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +41,40 @@ def is_bypassed() -> bool:
     return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(_KEY))
 
 
-locks: set[Any] = {native.lock}  # the RLocks that `interrupt_safe` releases
+def no_torch_function() -> AbstractContextManager[None]:
+    """In this context neither tensor subclasses nor modes get ``__torch_function__`` calls."""
+    return torch._C.DisableTorchFunction()
+
+
+_cannot_let_go: set[int] = set()  # the threads in whose state an object stays until they end
+
+
+def get_local(key: str) -> object | None:
+    return _C._get_obj_in_tls(key) if _C._is_key_in_tls(key) else None
+
+
+def set_local(key: str, value: object | None) -> None:
+    """Like a ``threading.local``, but a backward pass takes it along to autograd's own threads."""
+    remove = getattr(_C, "_remove_obj_from_tls", None)
+    if remove is None:
+        _cannot_let_go.add(threading.get_native_id())
+    elif value is None:
+        return remove(key)  # type: ignore[no-any-return]
+    # torch 2.8 to 2.11 take over a reference here without adding one. Elsewhere a small object leaks.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return _C._stash_obj_in_tls(key, value)
+
+
+@atexit.register
+def _wait_for_ended_threads() -> None:
+    """An older torch frees a thread's object only after ``join``, and aborts if Python is finalizing then."""
+    ended = _cannot_let_go - {thread.native_id for thread in threading.enumerate()}
+    deadline = time.monotonic() + 1
+    while any(os.path.exists(f"/proc/self/task/{each}") for each in ended) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+locks: set[Any] = set()  # the RLocks that `interrupt_safe` releases
 
 _MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
 

@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from repro.intercept import hooks, inductor, replays
+from repro.compiled import install
+from repro.intercept import hooks
 from repro.intercept.state import state
-from repro.runtime import settings
-from repro.runtime.bypass import interrupt_safe
+from repro.internals.threads import interrupt_safe
 
 W = TypeVar("W", bound="Watcher")
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-@interrupt_safe
-def apply_state(may_unhook: bool = True) -> None:
-    """Bring torch in line with the state. It also finishes what an interrupted run of it has left undone."""
-    with state.lock:
-        while True:
-            state.guarded_backward = tuple(each for each in state.guarded_backward if each.span())
-            replays.update()
-            hooks.update(may_unhook)
-            inductor.update()
-            if all(each.span() for each in state.guarded_backward):  # or else a graph has gone meanwhile
-                return
-
-
-state.apply = apply_state
-settings.on_change.append(apply_state)
 
 
 def _off_if_interrupted(method: Method) -> Method:
@@ -43,7 +25,6 @@ def _off_if_interrupted(method: Method) -> Method:
         try: return method(self, *args)  # noqa: E701
         except BaseException:
             self._switch(on=False)
-            apply_state()
             raise
     # fmt: on
 
@@ -61,7 +42,8 @@ class Watcher:
 
     @_off_if_interrupted
     def __enter__(self: W) -> W:
-        self._switch(on=True)
+        if not self.active:
+            self._switch(on=True)
         return self
 
     @_off_if_interrupted
@@ -77,21 +59,13 @@ class Watcher:
         """Turn it off. Doing so again changes nothing."""
         self._switch(on=False)
 
-    def _before_switch(self, on: bool) -> None:
-        """Hook for subclasses: runs before the watcher is turned on or off, and again after an interrupt."""
-
     @interrupt_safe
     def _switch(self, on: bool) -> None:
-        # A new guard waits for a compilation that another thread has begun without it.
-        new_guard = on and self._group == "guards" and not self.active
-        with inductor.compile_lock() if new_guard else contextlib.nullcontext(), state.lock:
-            if on == self.active:
-                return
-            self._before_switch(on)
+        """It also finishes whatever an interrupted switch has left undone."""
+        with state.lock:
+            hooks.collect_leftovers()
             others = [other for other in getattr(state, self._group) if other is not self]
             setattr(state, self._group, (*others, self) if on else tuple(others))
-            apply_state()
-            if on:
-                hooks.rescan()
-            if new_guard:
-                inductor.drop_other_graphs()
+            hooks.update()
+        if on:
+            install.update()

@@ -12,21 +12,18 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._C import DispatchKeySet
 
-from repro.intercept.patches import Patch
 from repro.intercept.state import state
+from repro.internals import autograd, hooks, patches
 from repro.internals.dispatcher import tree_leaves, tree_map_only
+from repro.internals.threads import mode_flags, set_mode_flags
 from repro.ops.conv.shapes import suggests_channels_last
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
-from repro.runtime.bypass import mode_flags, set_mode_flags
 from repro.system.loaded import Stack, release
 
 aten = torch.ops.aten
 
-# Our stand-ins sit on a key that ranks above autograd, and that no tensor has. A thread turns it on.
-_KEY = torch._C.DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _stack: ContextVar[Stack] = ContextVar("stack")
 
 # torch's dispatcher says which operators autocast casts. Those that are in neither list go to float32.
@@ -47,7 +44,7 @@ def like_gpu(stack: Stack) -> Iterator[None]:
     token = _stack.set(stack)
     try:
         _count_users(+1)
-        with torch._C._IncludeDispatchKeyGuard(_KEY), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
+        with hooks.with_stand_ins():
             yield
     finally:
         _count_users(-1)
@@ -62,8 +59,11 @@ def _count_users(change: int) -> None:
         _users += change
         if not _users:  # dispatch modes that overlap in two threads leave them set
             set_mode_flags(_flags_before)
-        for patch in _PATCHES:
-            patch.keep(_users > 0)
+        for patch, around in _WRAPPERS.items():
+            if _users:
+                patch.wrap(around)
+            else:
+                patch.unwrap()
 
 
 def _checkpointed_on(original: Callable[..., str], *args: Any) -> str:
@@ -83,15 +83,13 @@ def _autocast_init(
     """torch refuses an autocast for "meta", and turns off one for "cuda" where there is no GPU."""
     if device_type not in ("cuda", "meta") or _stack.get(None) is None:
         return original(self, device_type, dtype, enabled, cache_enabled)
-    original(self, "cpu", None, False, cache_enabled)
-    self.device, self.fast_dtype, self._enabled = "cuda", dtype or torch.get_autocast_dtype("cuda"), enabled
-    return None
+    return hooks.init_cuda_autocast(original, self, dtype, enabled, cache_enabled)
 
 
-_PATCHES = (
-    Patch("torch.amp.autocast_mode", "autocast.__init__", _autocast_init),
-    Patch("torch.utils.checkpoint", "_infer_device_type", _checkpointed_on),
-)
+_WRAPPERS: dict[patches.Patch, Callable[..., Any]] = {
+    patches.NEW_AUTOCAST: _autocast_init,
+    patches.CHECKPOINT_DEVICE: _checkpointed_on,
+}
 _users = 0  # forecasts that are on, in any thread
 _flags_before: list[bool] = []
 
@@ -99,11 +97,11 @@ _flags_before: list[bool] = []
 @functools.cache
 def _library() -> list[torch.library.Library]:
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    others.fallback(torch.library.fallthrough_kernel, _KEY.name)
-    cast = set(torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"))
+    others.fallback(torch.library.fallthrough_kernel, hooks.STAND_IN_KEY)
+    cast = set(hooks.overloads_with_kernel("AutocastCUDA"))
     for overload in cast | _FUSED.keys():
         if overload.startswith("aten::"):
-            own.impl(overload, functools.partial(_call, overload, overload in cast), _KEY.name)
+            own.impl(overload, functools.partial(_call, overload, overload in cast), hooks.STAND_IN_KEY)
     return [others, own]
 
 
@@ -112,7 +110,7 @@ def _call(overload: str, cast: bool, /, *args: Any, **kwargs: Any) -> Any:
     on_meta = any(isinstance(x, Tensor) and x.is_meta for x in tree_leaves((args, kwargs)))
     if on_meta and cast:
         args, kwargs = _autocast(overload, (args, kwargs))
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_KEY)):
+    with hooks.without_stand_ins():
         if (
             on_meta
             and overload in _FUSED
@@ -182,7 +180,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, shape: list[int], eps: float | None) -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
+        with autograd.below_autograd():
             result, rstd = aten._fused_rms_norm(x, shape, weight, eps)
         ctx.save_for_backward(x, rstd, weight)
         ctx.shape = shape

@@ -1,4 +1,4 @@
-"""Work that was recorded earlier and is only replayed never reaches a hook. This says so when it is met."""
+"""CUDA graphs and compiled kernels never reach a hook. These wrappers say so when such work runs."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from repro.intercept import backward
-from repro.intercept.patches import Patch
 from repro.intercept.state import announce, cannot_cover, state
+from repro.internals import autograd, patches
 from repro.records.summary import Unchecked
 from repro.runtime.settings import overrides
 
 _AOTI = "an AOTInductor package runs kernels of its own, which are not covered"
 _GENERATED = "the library calls of compiled code are checked, but not the kernels that Inductor generates"
-_MARK = "_repro_watched"
+_MARK = "repro_watched"
 
 
 def _capture(capture: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +35,9 @@ def _run_package(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return run(*args, **kwargs)
 
 
-def _run_compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
-    if state.guards and not torch._C._is_fwd_grad_enabled():
-        backward.cover(())  # no hook may see this forward pass, and its backward pass still be at risk
+def run_compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+    if state.guards and autograd.is_in_function_forward():
+        backward.cover()  # no hook may see this forward pass, and yet its backward pass may be at risk
     for ledger in state.ledgers:
         large = any(isinstance(x, torch.Tensor) and x.numel() >= overrides().limit for x in inputs)
         if (_GENERATED, large) not in ledger.unchecked:
@@ -49,15 +49,8 @@ def _run_compiled(run: Callable[..., Any], graph: Any, inputs: Any) -> Any:
     return run(graph, inputs)
 
 
-_PATCHES = (
-    Patch("torch.cuda.graphs", "CUDAGraph.capture_begin", _capture),
-    Patch("torch.cuda.graphs", "CUDAGraph.replay", _replay),
-    Patch("torch._inductor", "aoti_load_package", _run_package),
-    Patch("torch.export.pt2_archive._package", "AOTICompiledModel.__call__", _run_package),
-    Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", _run_compiled),
-)
-
-
-def update() -> None:
-    for patch in _PATCHES:
-        patch.keep(state.watched)
+WRAPPERS: dict[patches.Patch, Callable[..., Any]] = {
+    patches.CAPTURE_CUDA_GRAPH: _capture,
+    patches.REPLAY_CUDA_GRAPH: _replay,
+    patches.RUN_PACKAGE: _run_package,
+}

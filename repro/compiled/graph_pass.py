@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._inductor import config
-from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
-import repro
-from repro.intercept import fusion, inductor
+from repro.compiled import modes
+from repro.intercept import fusion
 from repro.intercept.nodes import value_of
 from repro.intercept.state import cannot_cover
+from repro.internals import compiler, hooks
 from repro.internals.dispatcher import tree_leaves
 from repro.records import Flags
 from repro.runtime import signature
@@ -27,7 +27,6 @@ from repro.runtime.plan import describe, stack_of
 from repro.runtime.settings import overrides
 from repro.system import native
 
-_REVISION = 7  # of this pass, for Inductor's cache
 _CONV_BACKWARD = "aten::convolution_backward"
 _library = torch.library.Library("repro", "FRAGMENT")
 
@@ -41,7 +40,7 @@ def _opaque(overload: str) -> Any:
         with torch.profiler.record_function("repro::dispatched"):
             return operator(*args, **kwargs)
 
-    schema = str(operator._schema).partition("(")[2]
+    schema = str(hooks.schema_of(operator)).partition("(")[2]
     if overload == _CONV_BACKWARD:  # Inductor's C++ wrapper cannot pass an optional list
         schema = schema.replace("[]? bias_sizes", "[] bias_sizes")
     _library.define(f"{name}({schema}")
@@ -54,16 +53,10 @@ def _opaque(overload: str) -> Any:
 
 def _opaque_operators() -> dict[str, Any]:
     """Code from a cache names these, so they are defined by the time that its key is known."""
-    forms = {
-        name: signature.of(name)
-        for name, operation in by_overload.items()
-        if operation.rules and _exists(name)
+    ruled = [name for name, operation in by_overload.items() if operation.rules and hooks.exists(name)]
+    return {
+        name: _opaque(name) for name in ruled if not hooks.schema_of(signature.of(name).operator).is_mutable
     }
-    return {name: _opaque(name) for name, form in forms.items() if not form.operator._schema.is_mutable}
-
-
-def _exists(overload: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel(overload))
 
 
 def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> bool:
@@ -75,9 +68,8 @@ def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> boo
         *(n for x in tensors for n in (*x.shape, *x.stride(), x.storage_offset())),
     ]
     if any(isinstance(n, torch.SymInt) for n in numbers):
-        # A later size may be any. The C++ wrapper calls torch's kernels directly, and tuning writes its own.
-        tunes = config.max_autotune or config.max_autotune_gemm or config.coordinate_descent_tuning
-        return bool(config.cpp_wrapper or (tunes and isinstance(operation, SumOfProducts)))
+        # A later size may be any, so the call is hidden if the hook would not see it otherwise.
+        return compiler.skips_the_dispatcher(for_products=isinstance(operation, SumOfProducts))
     description = operation.describe(overload, signature.of(overload).bind(args, kwargs))
     calls = [describe(task) for task in description.tasks if task] if description else []
     rules = [
@@ -96,50 +88,39 @@ def _must_hide(overload: str, args: Any, kwargs: Any) -> bool:
         return True
 
 
-class GuardPass(CustomGraphModulePass):
-    def __init__(self, earlier: CustomGraphModulePass | None) -> None:
-        self.earlier = earlier
+def run(graph: fx.Graph) -> None:
+    if not (mode := modes.mode()):
+        return
+    if mode == "fast":
+        fusion.fuse(graph)
+    opaque = _opaque_operators()
+    for node in graph.nodes:
+        overload, values = hooks.overload_of(node.target), fx.node.map_arg((node.args, node.kwargs), value_of)
+        if overload in opaque and _must_hide(overload, *values):
+            node.target = opaque[overload]
+            if overload == _CONV_BACKWARD and node.args[3] is None:
+                node.update_arg(3, [])
+            # With these, Inductor gives the operands the layouts that they were traced with.
+            node.meta["eager_input_vals"] = fx.node.map_arg((node.args, node.kwargs), value_of)
+        elif compiler.is_fused_pattern(node.target) and _is_large((values, value_of(node))):
+            cannot_cover(f"Inductor has fused a large call into {node.target.__name__}, which is not covered")
 
-    def __call__(self, module: fx.GraphModule) -> None:
-        if self.earlier:
-            self.earlier(module)
-        if not (mode := inductor.mode()):
-            return
-        if mode == "fast":
-            fusion.fuse(module.graph)
-        opaque = _opaque_operators()
-        for node in module.graph.nodes:
-            values = fx.node.map_arg((node.args, node.kwargs), value_of)
-            overload = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
-            if overload in opaque and _must_hide(overload, *values):
-                node.target = opaque[overload]
-                if overload == _CONV_BACKWARD and node.args[3] is None:
-                    node.update_arg(3, [])
-                    values = fx.node.map_arg((node.args, node.kwargs), value_of)
-                node.meta["eager_input_vals"] = (
-                    values  # so the operands keep the layouts that they were traced with
-                )
-            elif getattr(node.target, "_inductor_lowering_function", False) and _is_large(
-                (values, value_of(node))
-            ):
-                cannot_cover(
-                    f"Inductor has fused a large call into {node.target.__name__}, which is not covered"
-                )
 
-    def uuid(self) -> Any:
-        """Part of the keys of Inductor's and AOTAutograd's caches: all that steers this pass."""
-        theirs = self.earlier.uuid() if self.earlier else None
-        if not (mode := inductor.mode()):
-            return theirs  # as with no guard
-        rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled_rules)]
-        machine = stack_of(torch.device("cpu"))  # the keys have the GPU already
-        about = (
-            (repro.__version__, _REVISION, mode, sorted(_opaque_operators()), rules),
-            (inductor.settings(), machine.cudnn),
-            mode == "fast" and (native.available(), native.architectures()),
-            theirs,
-        )
-        return repr(about)
+def cache_key() -> str | None:
+    """All that steers this pass, for the keys of Inductor's and AOTAutograd's caches. None with no guard."""
+    if not (mode := modes.mode()):
+        return None
+    rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled_rules)]
+    cudnn = stack_of(torch.device("cpu")).cudnn  # the keys have the GPU already
+    kernels = mode == "fast" and (native.available(), native.architectures())
+    return repr(
+        (_hash_of_repro(), mode, sorted(_opaque_operators()), rules, modes.settings(), cudnn, kernels)
+    )
+
+
+@functools.cache
+def _hash_of_repro() -> str:
+    return compiler.hash_of_files(Path(__file__).parents[1].rglob("*.py"))
 
 
 def _is_large(values: Any) -> bool:

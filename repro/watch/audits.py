@@ -8,14 +8,14 @@ from pathlib import Path
 
 from repro import records
 from repro.intercept import layers
-from repro.intercept.inspection import Ledger
+from repro.intercept.ledger import Ledger
 from repro.intercept.state import WrongResultWarning, cannot_cover
-from repro.intercept.watcher import Watcher
 from repro.oracle import Check
 from repro.records import Case, Setup
 from repro.records.summary import Finding, Summary, Unchecked
 from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
+from repro.watch.watcher import Watcher
 
 DEFAULT_FOLDER = "repro-cases"
 
@@ -52,7 +52,7 @@ class Audit(Watcher):
         return not self.findings
 
     def notice(self, task: Task, plan: Plan) -> bool:
-        """True if later calls of this kind must be seen too."""
+        """Note a call before it runs. Returns whether later calls of its kind must come to Python too."""
         if self._saved is not None and plan.kind not in self._saved:
             self._saved.add(plan.kind)
             self._save(plan, f"A call in {layers.current()}", "torch")

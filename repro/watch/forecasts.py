@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from repro.intercept import failures, hooks, layers, meta_gpu
+from repro.intercept import failures, layers
+from repro.intercept.hooks import is_factory
 from repro.intercept.state import CoverageWarning
+from repro.internals import autograd, hooks
 from repro.internals.dispatcher import tree_leaves
 from repro.records import Args, TensorSpec
 from repro.runtime import signature
@@ -25,6 +25,7 @@ from repro.runtime.plan import decide, describe, stack_of
 from repro.runtime.settings import overrides
 from repro.system import machines
 from repro.system.loaded import Stack
+from repro.watch import meta_gpu
 
 NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guard would only warn of
 
@@ -74,12 +75,12 @@ class Forecast:
     def __enter__(self) -> Forecast:
         nested = torch.autocast_increment_nesting() > 1
         torch.autocast_decrement_nesting()
-        if nested and not torch._C._is_any_autocast_enabled() and not torch.cuda.is_available():
+        if nested and not hooks.is_any_autocast_on() and not torch.cuda.is_available():
             problem = (
                 "with no GPU, torch turns off an autocast that begins before the forecast; begin it inside"
             )
             warnings.warn(f"repro: {problem}", CoverageWarning, stacklevel=2)
-        self._named_nodes = torch.autograd._get_sequence_nr()
+        self._named_nodes = autograd.next_number()
         self._exits.callback(self._forget_nodes, self._named_nodes)
         self._exits.enter_context(meta_gpu.like_gpu(self.stack))
         self._exits.enter_context(_Tracer(self._see))
@@ -126,7 +127,7 @@ class Forecast:
 
     def _name_nodes(self) -> None:
         """A backward pass has no module on its stack, so each node keeps the layer that made it."""
-        first, self._named_nodes = self._named_nodes, torch.autograd._get_sequence_nr()
+        first, self._named_nodes = self._named_nodes, autograd.next_number()
         if first < self._named_nodes:
             layers.of_nodes.update(dict.fromkeys(range(first, self._named_nodes), layers.current()))
 
@@ -140,7 +141,7 @@ class Forecast:
             self._add(plan.call, plan.rule, plan.backend, plan.reason)
 
     def _add(self, call: object, rule: str | None, backend: str, reason: str) -> None:
-        gradient = torch._C._current_autograd_node() is not None
+        gradient = autograd.current_node() is not None
         self._counts[Prediction(layers.current(), str(call), rule, backend, reason, gradient)] += 1
 
 
@@ -149,7 +150,7 @@ def _is_large(values: Any) -> bool:
     return any(max(x.numel(), TensorSpec.of(x).span) >= overrides().limit - 1 for x in dense)
 
 
-class _Tracer(TorchDispatchMode):
+class _Tracer(hooks.TorchDispatchMode):
     """Reports the calls that the guard's hooks would see, also those that other operators are made of."""
 
     def __init__(self, see: Callable[[str, Args, Any], None]) -> None:
@@ -160,7 +161,7 @@ class _Tracer(TorchDispatchMode):
         overload, kwargs = func.name(), kwargs or {}
         if overload not in by_overload and (key := _made_of_others(overload)):
             with self:
-                return func._op_dk(key, *args, **kwargs)
+                return hooks.call_kernel(func, key, *args, **kwargs)
         if overload not in by_overload and (func.namespace == "repro" or not _is_kernel(overload)):
             return func(*args, **kwargs)
         bound = signature.of(overload).bind(args, kwargs)
@@ -171,15 +172,15 @@ class _Tracer(TorchDispatchMode):
 
 
 @functools.cache
-def _made_of_others(overload: str) -> DispatchKey | None:
+def _made_of_others(overload: str) -> str | None:
     """The key of the kernel that only calls other operators, if a GPU runs such a one."""
     if signature.has_kernel(overload, "CPU", "CUDA") or overload in meta_gpu.CUDA_KERNELS:
         return None
     if signature.has_kernel(overload, "CompositeImplicitAutograd"):
-        return DispatchKey.CompositeImplicitAutograd
+        return "CompositeImplicitAutograd"
     explicit = overload.startswith("aten::") and signature.has_kernel(overload, "CompositeExplicitAutograd")
     return (
-        DispatchKey.CompositeExplicitAutograd
+        "CompositeExplicitAutograd"
         if explicit and _is_kernel(overload) and overload != "aten::copy_"
         else None
     )
@@ -188,7 +189,7 @@ def _made_of_others(overload: str) -> DispatchKey | None:
 @functools.cache
 def _is_kernel(overload: str) -> bool:
     """Views, allocations and factories are none."""
-    return signature.computes(overload) and not hooks.is_factory(overload)
+    return signature.computes(overload) and not is_factory(overload)
 
 
 def _refuse_mixed(overload: str, args: Args) -> None:

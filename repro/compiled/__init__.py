@@ -1,0 +1,1 @@
+"""All that touches Dynamo and Inductor. Neither is imported until the user compiles something."""

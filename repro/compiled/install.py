@@ -1,0 +1,71 @@
+"""Puts our graph pass and our decompositions into the compiler. They stay, and do nothing with no guard on.
+
+A guard does not import the compiler. It wraps the start of a compilation, and the rest is installed then.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from repro.compiled import modes, replays
+from repro.intercept.state import cannot_cover, state
+from repro.internals import compiler, patches
+from repro.internals.threads import interrupt_safe
+from repro.runtime.operation import operations
+
+
+def update() -> None:
+    """Call it after a guard or an audit has come, without the state's lock: Dynamo's lock comes first."""
+    if _watch_compilations() and state.guards:
+        _drop_earlier_graphs()
+    if compiler.is_inductor_loaded():
+        _extend_inductor()
+
+
+@functools.cache
+def _watch_compilations() -> bool:
+    """Returns whether Dynamo has compiled anything before."""
+    with compiler.compile_lock():  # another thread may be compiling without our wrapper
+        has_earlier_graphs = compiler.has_compiled()
+        patches.NEW_COMPILATION.wrap(_new_compilation)
+    for patch, around in replays.WRAPPERS.items():
+        patch.wrap(around)
+    for operation in operations:
+        for name, mended in operation.decompositions.items():
+            patches.DECOMPOSITIONS[name].wrap(functools.partial(_mended_if_guarded, mended))
+    return has_earlier_graphs
+
+
+@functools.cache
+def _drop_earlier_graphs() -> None:
+    """Dynamo would go on using them under a guard. Later graphs know the mode that they were compiled in."""
+    torch.compiler.reset()
+
+
+@interrupt_safe
+def _new_compilation(init: Callable[..., None], context: Any, *args: Any, **kwargs: Any) -> None:
+    init(context, *args, **kwargs)
+    modes.begin(context)
+    if context.repro_mode or state.watched:
+        compiler.load_inductor()
+        _extend_inductor()
+
+
+@functools.cache
+def _extend_inductor() -> None:
+    from repro.compiled import graph_pass  # it imports Inductor
+
+    patches.SAVE_COMPILED.wrap(modes.save_if_it_fits)
+    patches.RUN_COMPILED.wrap(replays.run_compiled)
+    if not compiler.add_graph_pass(graph_pass.run, graph_pass.cache_key):
+        cannot_cover(f"on torch {torch.__version__}, the kernels that Inductor generates are not covered")
+
+
+def _mended_if_guarded(
+    mended: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    return mended(theirs, *args, **kwargs) if modes.mode() else theirs(*args, **kwargs)

@@ -1,0 +1,55 @@
+"""Which kinds of call an audit or a verifying guard has checked, and which are due."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from repro.internals.dispatcher import tree_leaves
+from repro.oracle import boxes
+from repro.records.summary import Unchecked
+from repro.runtime.operation import Task
+from repro.runtime.plan import Plan
+
+_FIRST_LOOK = 4096  # elements, which nearly always show that a tensor is not blank
+
+
+class Ledger:
+    """The kinds of call that one audit or guard has checked, or could not."""
+
+    def __init__(self, every: int | None = None) -> None:
+        self.every = every
+        self.done: set[tuple[Hashable, str]] = set()  # with the backend, since a guard may come or go
+        self.checked: set[Hashable] = set()
+        self.unchecked: dict[Hashable, Unchecked] = {}
+        self.blank: dict[Hashable, set[str]] = {}  # the arguments that were all zero or NaN at the last try
+        self.wrong = 0
+        self._since: Counter[Hashable] = Counter()
+
+    def is_due(self, task: Task, plan: Plan) -> bool:
+        if (plan.kind, plan.backend) in self.done:
+            self._since[plan.kind] += 1
+            return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
+        if plan.kind in self.blank and not is_capturing(plan):
+            return not all(is_blank(task.args[name]) for name in self.blank[plan.kind])
+        return True
+
+
+def is_capturing(plan: Plan) -> bool:
+    return plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_blank(value: Any) -> bool:
+    """Whether it holds floating-point tensors, and they hold only zeros and NaN."""
+    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor) and x.numel()]
+    if not tensors or not all(x.is_floating_point() and x.itemsize > 1 for x in tensors):
+        return False
+    for x in tensors:
+        for box in (next(boxes.runs(x.shape, _FIRST_LOOK)), *boxes.runs(x.shape, boxes.budget(x.device))):
+            if (x[box].abs() > 0).any():
+                return False
+    return True

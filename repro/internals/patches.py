@@ -1,0 +1,77 @@
+"""Every function of torch that repro wraps. torch has no hook of its own for any of them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Patch:
+    module: str
+    path: str  # such as "CUDAGraph.replay"
+    parameters: tuple[str, ...] = ()  # the function's first parameters, where our wrapper relies on them
+
+    def wrap(self, around: Callable[..., Any]) -> bool:
+        """From now on ``around`` gets torch's function and then the arguments. Wrapping twice does nothing.
+
+        It imports nothing, and returns False if the function is not loaded yet.
+        """
+        owner, name = self._place()
+        function = getattr(owner, name, None)
+        if function is None or self._is_ours(function):
+            return function is not None
+
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(function, *args, **kwargs)
+
+        vars(wrapper).update(repro_patch=(self, id(wrapper)), replaced=inspect.getattr_static(owner, name))
+        setattr(owner, name, wrapper)
+        return True
+
+    def unwrap(self) -> None:
+        owner, name = self._place()
+        if self._is_ours(function := getattr(owner, name, None)):
+            setattr(owner, name, vars(function)["replaced"])
+
+    def _place(self) -> tuple[Any, str]:
+        *holders, name = self.path.split(".")
+        owner: Any = sys.modules.get(self.module)
+        for holder in holders:
+            owner = getattr(owner, holder, None)
+        return owner, name
+
+    def _is_ours(self, function: Any) -> bool:
+        """Somebody else's wrapper around ours copies its attributes, so the mark holds our wrapper's id."""
+        return bool(getattr(function, "repro_patch", None) == (self, id(function)))
+
+
+# From the first guard or audit on. While none is on, the wrappers only call torch's function.
+NEW_COMPILATION = Patch("torch._guards", "TracingContext.__init__")
+SAVE_COMPILED = Patch("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache.save")
+RUN_COMPILED = Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", ("self", "inputs"))
+RUN_PACKAGE = Patch("torch._C", "_aoti.AOTIModelPackageLoader.boxed_run")
+CAPTURE_CUDA_GRAPH = Patch("torch.cuda.graphs", "CUDAGraph.capture_begin")
+REPLAY_CUDA_GRAPH = Patch("torch.cuda.graphs", "CUDAGraph.replay")
+
+# The same, for the helpers of torch's decompositions that an operation mends, by their names.
+DECOMPOSITIONS = {
+    name: Patch("torch._decomp.decompositions", name, parameters)
+    for name, parameters in {
+        "_compute_source_index": ("scale", "dst_index", "align_corners"),
+        "_compute_upsample_nearest_indices": ("input", "output_size", "scales", "exact"),
+    }.items()
+}
+
+# Only while a forecast is on.
+NEW_AUTOCAST = Patch(
+    "torch.amp.autocast_mode",
+    "autocast.__init__",
+    ("self", "device_type", "dtype", "enabled", "cache_enabled"),
+)
+CHECKPOINT_DEVICE = Patch("torch.utils.checkpoint", "_infer_device_type")

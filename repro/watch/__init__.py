@@ -1,0 +1,1 @@
+"""What users turn on around an unchanged model: the guard, the audit and the forecast."""

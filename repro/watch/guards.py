@@ -1,0 +1,91 @@
+"""``repro.guard``."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+import torch
+
+from repro.intercept import hooks
+from repro.intercept.ledger import Ledger
+from repro.intercept.leftovers import Leftover
+from repro.intercept.state import announce, cannot_cover
+from repro.records.summary import LeftToTorch, Reroute, Summary
+from repro.runtime.plan import Plan
+from repro.system import native
+from repro.watch.watcher import Watcher
+
+
+@dataclass
+class Taken:
+    """A kind of call that did not go to torch."""
+
+    plan: Plan
+    times: int = 0
+
+
+class Guard(Watcher):
+    _group = "guards"
+
+    def __init__(self, fast: bool = False, verify: bool = False) -> None:
+        for name, value in (("fast", fast), ("verify", verify)):
+            if not isinstance(value, bool):
+                raise TypeError(
+                    f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
+                )
+        self.fast, self.verify = fast, verify
+        self.ledger = Ledger() if verify else None
+        self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
+        self._taken: dict[Hashable, Taken] = {}
+        self._left: dict[tuple[str, str], Leftover] = {}  # the largest call, by function and reason
+        if fast and (advice := _advice_on_kernels()):
+            cannot_cover(advice)
+        super().__init__()
+
+    def count(self, plan: Plan) -> None:
+        """Note for the summary that a call did not go to torch."""
+        key = plan.kind, plan.backend, plan.reason
+        taken = self._taken.get(key) or self._taken.setdefault(key, Taken(plan))
+        taken.times += 1
+        if taken.times == 1:
+            announce()
+
+    def leave(self, leftovers: Iterable[Leftover]) -> None:
+        """Note for the summary why calls were left to torch."""
+        for each in leftovers if self.fast else ():
+            if each.size > self._left.setdefault(each.group, each).size:
+                self._left[each.group] = each
+
+    @property
+    def reroutes(self) -> tuple[Reroute, ...]:
+        """Each kind of call that did not go to torch."""
+        merged: Counter[tuple[str, Plan]] = Counter()
+        for each in list(self._taken.values()):
+            merged[str(each.plan.call), each.plan] += each.times
+        return tuple(Reroute(call, p.backend, p.rule, p.reason, times) for (call, p), times in merged.items())
+
+    def summary(self) -> Summary:
+        hooks.collect_leftovers()
+        left = sorted(self._left.copy().values(), key=lambda each: -each.size)
+        return Summary(
+            reroutes=self.reroutes,
+            unchecked=tuple(self.ledger.unchecked.values()) if self.ledger else (),
+            left=tuple(LeftToTorch(*each.group, str(each.call)) for each in left),
+        )
+
+
+@functools.cache
+def _advice_on_kernels() -> str | None:
+    return native.gpu_advice() if torch.cuda.is_available() else None
+
+
+def guard(fast: bool = False, verify: bool = False) -> Guard:
+    """Send the calls that a rule forbids to kernels that are right at any size.
+
+    All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster.
+    ``verify`` checks the first result of each new kind of call, and reroutes a wrong one.
+    """
+    return Guard(fast, verify)
