@@ -26,6 +26,11 @@ def _sample(function: Callable[[], Any], context: Callable[[], Any], device: tor
         return timing.sample(function, "cpu", _CALLS)
 
 
+def _enter_and_leave() -> None:
+    with repro.guard():
+        pass
+
+
 def benchmark(device: torch.device, rounds: int) -> Benchmark:
     def integers(*shape: int) -> Tensor:
         return torch.randint(-1, 2, shape, device=device).bfloat16()
@@ -65,4 +70,9 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             else "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)"
         )
         rows.append(Row(name, "host time", call, peers={"eager": times["eager"]}, ours=ours))
+    samples = {"guard": functools.partial(_sample, _enter_and_leave, contextlib.nullcontext, device)}
+    entering = Outcome(timing.compare(samples, rounds)["guard"], True)
+    rows.append(
+        Row("entering and leaving", "host time", "with repro.guard(): pass", ours={"guard": entering})
+    )
     return Benchmark(stack(device), tuple(rows))

@@ -81,7 +81,7 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         if not all(step.settled for step in steps if step):
             return result, None
         plans = [step.plan if step else None for step in steps]
-        left = [step.left for step in steps if step and step.left]
+        left = [each for step in steps if step for each in step.left]
         if all_to_torch(plans):
             return result, Settled(None, covers_backward, left)
         shortcut = shortcuts.for_later_calls(operation, overload, description.tasks, plans)
@@ -128,9 +128,9 @@ class _Step:
         # Under a removed guard this is a backward pass, and a double backward may follow it.
         covers_all = guards != state.guards or any(guard.ledger for guard in guards)
         self.covers_backward = covers_all or bool(guards and (self.plan.rule or self.plan.gradients_at_risk))
-        self.left = leftover(plan) if fast and plan.backend == "torch" and task.name in by_name else None
-        for guard in state.guards if self.left else ():
-            guard.leave([self.left])
+        self.left = [leftover(plan)] if fast and plan.backend == "torch" and task.name in by_name else []
+        for guard in state.guards:
+            guard.leave(self.left)
         recording = [audit.notice(task, plan) for audit in state.audits]
         watchers: list[Any] = [*guards, *state.audits]
         ledgers = [each.ledger for each in watchers if each.ledger]

@@ -7,7 +7,6 @@ from typing import Any
 
 import pytest
 
-import repro
 from repro import records
 from repro.records.summary import Summary
 
@@ -28,7 +27,9 @@ class AuditedTests:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, Any, Any]:
         """The audit starts only here, so that a conftest.py can set variables before torch is imported."""
-        with repro.audit(self._out, every=self._every) as self._audit:
+        from repro.watch.audits import audit
+
+        with audit(self._out, every=self._every) as self._audit:
             self._reported = 0
             return (yield)
 

@@ -10,13 +10,15 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import repro
 from repro import records
 from repro.intercept.state import state
+from repro.watch.audits import audit
+from repro.watch.guards import guard
 
 
 def start(watcher: str, options: dict[str, Any], folder: str) -> None:
-    watching = getattr(repro, watcher)(**options)
+    turn_on: Any = {"guard": guard, "audit": audit}[watcher]
+    watching = turn_on(**options)
     file = Path(folder, f"{uuid.uuid4().hex}.json")
 
     def write() -> None:
@@ -26,7 +28,7 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
 
     def after_fork() -> None:
         nonlocal watching, file
-        inherited, watching = watching, getattr(repro, watcher)(**options)
+        inherited, watching = watching, turn_on(**options)
         inherited.remove()
         file = Path(folder, f"{uuid.uuid4().hex}.json")
 
