@@ -63,8 +63,9 @@ struct Table {
 
 // The state of the process. It is never destroyed, since threads outlive exit().
 struct Shared {
-  std::atomic<bool> awake = false;    // a watcher is on, or a backward pass may still need a removed guard
-  std::atomic<uint64_t> version = 1;  // changes whenever a thread may need another table
+  std::atomic<bool> awake = false;  // a watcher is on, or a backward pass may still need a removed guard
+  std::atomic<bool> passes_differ = false;  // a backward pass may need another table than its thread has
+  std::atomic<uint64_t> version = 1;        // changes whenever a thread may need another table
 
   // Used with the GIL held.
   py::handle find_table, on_call, on_large, cover;
@@ -91,7 +92,7 @@ struct Current {
   std::shared_ptr<Table> table;
 };
 
-// Null if the call goes straight to torch. Python is asked once for each change and each backward pass.
+// Null if the call goes straight to torch. A thread asks Python for its table once after each change.
 C10_ALWAYS_INLINE const Current* current_for(DispatchKeySet keys) {
   if (!shared.awake.load(std::memory_order_relaxed)) return nullptr;
   const DispatchKey backend = keys.highestPriorityTypeId();
@@ -101,7 +102,7 @@ C10_ALWAYS_INLINE const Current* current_for(DispatchKeySet keys) {
   }
   thread_local Current current;
   const uint64_t version = shared.version;
-  const int backward_pass = torch::autograd::get_current_graph_task_id();
+  const int backward_pass = shared.passes_differ ? torch::autograd::get_current_graph_task_id() : -1;
   if (C10_UNLIKELY(current.version != version || current.backward_pass != backward_pass)) {
     const py::gil_scoped_acquire gil;
     const py::object table = shared.find_table();
@@ -443,7 +444,8 @@ const Exports hooks_exports([](py::module_& m) {
   m.def("add_hook", &add_hook, "Hooks the operator of this name, unless it is hooked already.");
   m.def(
       "wake_hooks",
-      [](bool awake) {
+      [](bool awake, bool passes_differ) {
+        shared.passes_differ = passes_differ;
         ++shared.version;
         shared.awake = awake;
       },

@@ -17,6 +17,7 @@ from repro.system import timing
 from repro.system.loaded import stack
 
 WAYS = ("guard", "native")
+_ANEW = "matmul, entering and leaving a guard for each"
 _CALLS = 200  # in one sample
 
 
@@ -26,9 +27,9 @@ def _sample(function: Callable[[], Any], context: Callable[[], Any], device: tor
         return timing.sample(function, "cpu", _CALLS)
 
 
-def _enter_and_leave() -> None:
+def _in_a_new_guard(function: Callable[[], Any]) -> Any:
     with repro.guard():
-        pass
+        return function()
 
 
 def benchmark(device: torch.device, rounds: int) -> Benchmark:
@@ -48,6 +49,7 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             functools.partial(repro.matmul, a, b, backend="native"),
         ],
     }
+    calls[_ANEW] = calls["matmul"]
     rows = []
     for name, (by_torch, native) in calls.items():
         ways: dict[str, Any] = {
@@ -55,6 +57,8 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             "guard": (by_torch, repro.guard),
             "native": (native, contextlib.nullcontext),
         }
+        if name == _ANEW:
+            ways["guard"] = functools.partial(_in_a_new_guard, by_torch), contextlib.nullcontext
         times = timing.compare(
             {way: functools.partial(_sample, how[0], how[1], device) for way, how in ways.items()}, rounds
         )
@@ -66,13 +70,8 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             ours[way] = Outcome(times[way], all(map(torch.equal, results, tree_leaves(by_torch()))))
         call = (
             "bfloat16 (64,64) @ (64,64)"
-            if name == "matmul"
+            if name.startswith("matmul")
             else "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)"
         )
         rows.append(Row(name, "host time", call, peers={"eager": times["eager"]}, ours=ours))
-    samples = {"guard": functools.partial(_sample, _enter_and_leave, contextlib.nullcontext, device)}
-    entering = Outcome(timing.compare(samples, rounds)["guard"], True)
-    rows.append(
-        Row("entering and leaving", "host time", "with repro.guard(): pass", ours={"guard": entering})
-    )
     return Benchmark(stack(device), tuple(rows))

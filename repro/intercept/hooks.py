@@ -76,7 +76,7 @@ class _PythonHooks:
         for library in self.libraries.values():
             hooks.unregister(library)
 
-    def wake(self, awake: bool) -> None:
+    def wake(self, awake: bool, passes_differ: bool) -> None:
         self._awake = awake
 
     def take_new_operators(self, into: list[str]) -> None:
@@ -136,8 +136,13 @@ class _Installed:
                 self.hooks.add(overload)
                 self.hooked.add(overload)
         _table.cache_clear()
-        self.hooks.wake(True)
+        self.wake()
         self.scans.add(now)
+
+    def wake(self) -> None:
+        """A backward pass may run under removed guards, or under the override of the thread that began it."""
+        marked = bool(backward.marks)
+        self.hooks.wake(state.watched or marked, marked or bool(settings.open_overrides))
 
 
 _installed: _Installed | None = None
@@ -151,13 +156,10 @@ def update() -> None:
         _installed = _installed or _Installed()
         _installed.scan()
     if _installed:
-        _installed.hooks.wake(needed := state.watched or bool(backward.marks))
+        _installed.wake()
         # Even an idle Python hook is slow. But a call of another thread would fail if its hook went.
-        if (
-            isinstance(idle := _installed.hooks, _PythonHooks)
-            and not needed
-            and threading.active_count() == 1
-        ):
+        can_go = not state.watched and not backward.marks and threading.active_count() == 1
+        if can_go and isinstance(idle := _installed.hooks, _PythonHooks):
             _installed = None
             idle.remove()
 
@@ -233,7 +235,7 @@ def _watchers_here() -> _Watchers | None:
 
 @interrupt_safe
 def _find_table() -> Any:
-    """The C++ hook asks this once in each thread, after each change and for each backward pass."""
+    """The C++ hook asks this once in each thread after each change, and for some backward passes."""
     _scan_unless_busy()
     return (here := _watchers_here()) and _table(here, settings.overrides())
 

@@ -87,7 +87,7 @@ def mode_flags() -> list[bool]:
 def set_mode_flags(flags: list[bool]) -> None:
     vars(_python_dispatch).update(zip(_MODE_FLAGS, flags, strict=True))
     if tell_dynamo := getattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
-        tell_dynamo(_python_dispatch.is_in_any_mode_without_ignore_compile_internals())
+        tell_dynamo(vars(_python_dispatch)["is_in_any_mode_without_ignore_compile_internals"]())
 
 
 def interrupt_safe(function: Callable[P, T]) -> Callable[P, T]:

@@ -28,7 +28,7 @@ class Overrides:
 
 _DEFAULT = Overrides()
 _KEY = "repro.override"  # in the thread's own state
-_open: set[Overrides] = set()  # of all threads
+open_overrides: set[Overrides] = set()  # of all threads
 on_change: list[Callable[[], None]] = []  # told when the overrides or the table of operations change
 
 
@@ -39,8 +39,8 @@ def announce_change() -> None:
 
 def overrides() -> Overrides:
     """Those of this thread, or of the thread whose backward pass it runs."""
-    own: Any = _open and threads.get_local(_KEY)
-    return own if own and own in _open else _DEFAULT
+    own: Any = open_overrides and threads.get_local(_KEY)
+    return own if own and own in open_overrides else _DEFAULT
 
 
 @contextmanager
@@ -58,14 +58,14 @@ def override(**changes: Any) -> Iterator[None]:
     before = overrides()
     own = dataclasses.replace(before, **changes)
     try:
-        _open.add(own)
+        open_overrides.add(own)
         threads.set_local(_KEY, own)
         announce_change()
         yield
     finally:
         if overrides() is own:  # else a later one is still open, or another thread is closing this one
             threads.set_local(_KEY, None if before is _DEFAULT else before)
-        _open.discard(own)
+        open_overrides.discard(own)
         announce_change()
 
 

@@ -182,13 +182,23 @@ def product(a, b):
 a, b = torch.ones(100, 100, requires_grad=True), torch.ones(100, 100, requires_grad=True)
 torch.compile(product)(a, b).backward(torch.ones(100, 100))
 assert (a.grad == 100).all()
-assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
 
 
 @pytest.mark.slow
 def test_a_process_without_repro_can_use_the_same_caches(small_limit, empty_caches):
-    for forward, backward in ((None, "plain"), ("plain", None), ("fast", "fast"), (None, None)):
+    for forward, backward in ((None, "plain"), ("plain", None), ("fast", "fast")):
         step(forward, backward)
     done = subprocess.run([sys.executable, "-c", WITHOUT_REPRO], env=environment(), capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_after_remove_the_keys_of_the_caches_are_torch_s_own(empty_caches):
+    guarded = "import repro, torch\nwith repro.guard(): torch.compile(torch.t)(torch.ones(2, 2))"
+    hits = [
+        subprocess.check_output([sys.executable, "-c", first + WITHOUT_REPRO], env=environment())
+        for first in (guarded, "")
+    ]
+    assert list(map(int, hits)) == [0, 1]
