@@ -8,7 +8,7 @@ needs nothing, only the first comes to Python. Without the build, the hooks are 
 from __future__ import annotations
 
 import functools
-import threading
+import sys
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -158,7 +158,7 @@ def update() -> None:
     if _installed:
         _installed.wake()
         # Even an idle Python hook is slow. But a call of another thread would fail if its hook went.
-        can_go = not state.watched and not backward.marks and threading.active_count() == 1
+        can_go = not state.watched and not backward.marks and len(sys._current_frames()) == 1
         if can_go and isinstance(idle := _installed.hooks, _PythonHooks):
             _installed = None
             idle.remove()
