@@ -384,8 +384,7 @@ void take_new_operators(py::list into) {
       has_kernel |= op->hasKernelForDispatchKey(key);
     if (has_kernel) names.push_back(c10::toString(op->operator_name()));
     // The others here will get none, and each guard would have to look at hundreds of them again.
-    const bool done = has_kernel || op->operator_name().getNamespace() == "aten" ||
-                      op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+    const bool done = has_kernel || op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
                       op->hasKernelForDispatchKey(DispatchKey::QuantizedCPU);
     op = done ? shared.unreported.erase(op) : std::next(op);
   }

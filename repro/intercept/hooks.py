@@ -126,10 +126,8 @@ class _Installed:
         """Hook the operators that the watchers need to see. The caller holds the state's lock."""
         self.hooks.take_new_operators(self.operators)
         fast, checking = state.fast, state.checking
-        if (
-            not state.watched
-            or (now := (len(self.operators), len(by_overload), fast, checking)) in self.scans
-        ):
+        now = len(self.operators), len(by_overload), fast, checking
+        if not state.watched or now in self.scans:
             return
         for overload in filter(_has_own_kernel, set(self.operators) - self.hooked):
             if _treatment(overload, fast, checking).pass_below != _ANY_SIZE:
