@@ -17,6 +17,7 @@ from repro.system import timing
 from repro.system.loaded import stack
 
 WAYS = ("guard", "native")
+_ANEW = "matmul, entering and leaving a guard for each"
 _CALLS = 200  # in one sample
 
 
@@ -24,6 +25,11 @@ def _sample(function: Callable[[], Any], context: Callable[[], Any], device: tor
     with context():
         timing.sample(function, device, 10)  # plans the call, and leaves the GPU idle
         return timing.sample(function, "cpu", _CALLS)
+
+
+def _in_a_new_guard(function: Callable[[], Any]) -> Any:
+    with repro.guard():
+        return function()
 
 
 def benchmark(device: torch.device, rounds: int) -> Benchmark:
@@ -43,6 +49,7 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             functools.partial(repro.matmul, a, b, backend="native"),
         ],
     }
+    calls[_ANEW] = calls["matmul"]
     rows = []
     for name, (by_torch, native) in calls.items():
         ways: dict[str, Any] = {
@@ -50,6 +57,8 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             "guard": (by_torch, repro.guard),
             "native": (native, contextlib.nullcontext),
         }
+        if name == _ANEW:
+            ways["guard"] = functools.partial(_in_a_new_guard, by_torch), contextlib.nullcontext
         times = timing.compare(
             {way: functools.partial(_sample, how[0], how[1], device) for way, how in ways.items()}, rounds
         )
@@ -61,7 +70,7 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
             ours[way] = Outcome(times[way], all(map(torch.equal, results, tree_leaves(by_torch()))))
         call = (
             "bfloat16 (64,64) @ (64,64)"
-            if name == "matmul"
+            if name.startswith("matmul")
             else "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)"
         )
         rows.append(Row(name, "host time", call, peers={"eager": times["eager"]}, ours=ours))
