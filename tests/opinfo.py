@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from repro.runtime import signature
+from repro.records import signature
 
 # With this variable the tests take every sample in every dtype, which needs an hour of one core.
 EVERYTHING = bool(os.environ.get("REPRO_ALL_OPINFO"))

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from repro.ops.conv.operation import planner
-from repro.records import Call, Flags, Op, conv_call
-from repro.runtime.operation import Target
+from repro.ops.conv.native import planner
+from repro.records import Call, Flags, conv_call
+from repro.records.version1 import GRADIENTS
+from repro.runtime.native import Target
 
 DATA = Path(__file__).with_name("data")
 Row = dict[str, Any]
@@ -39,7 +40,7 @@ def draw(rng: random.Random, depthwise: float = 0.12, work: tuple[float, float] 
         )
         pair = (inputs, outputs // groups) if transposed else (outputs, inputs // groups)
         row = {
-            "op": rng.choice((Op.CONV, Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT)).value,
+            "op": rng.choice(("conv", *GRADIENTS)),
             "dtype": dtype,
             "tf32": tf32,
             "channels_last": int(rng.random() < 0.4),
@@ -50,7 +51,7 @@ def draw(rng: random.Random, depthwise: float = 0.12, work: tuple[float, float] 
             "groups": groups,
             "transposed": int(transposed),
         }
-        call = call_of(row)
+        call = call_of(row).stored
         largest = max(call.input.numel, math.prod(call.output_shape)) * call.input.itemsize
         slowness = 32 if groups > 1 else 1 if dtype != "float32" else 2 if tf32 else 8
         if 8e6 < largest < 5e8 and work[0] < call.work * slowness < work[1]:
@@ -61,7 +62,7 @@ def call_of(row: Mapping[str, Any]) -> Call:
     x, w = ([int(size) for size in row[name].split("x")] for name in ("input", "weight"))
     options: Row = {name: int(row[name]) for name in ("stride", "padding", "groups")}
     options |= {name: bool(int(row[name])) for name in ("channels_last", "transposed")}
-    return conv_call(x, w, row["dtype"], op=Op(row["op"]), **options)
+    return conv_call(x, w, row["dtype"], gradient=GRADIENTS.get(row["op"]), **options)
 
 
 def flags_of(row: Mapping[str, Any]) -> Flags:
@@ -73,7 +74,7 @@ def planner_of(row: Mapping[str, Any]) -> Any:
     call = call_of(row)
     found = planner(call, flags_of(row), Target(int(row["tier"]), int(row["shared_bytes"])))
     if int(row["prologue"]):
-        found.add_prologue(torch.empty(2, *call.input.shape[:2], device="meta"))
+        found.add_prologue(torch.empty(2, *call.args.input.shape[:2], device="meta"))
     return found
 
 

@@ -20,14 +20,14 @@ import torch
 
 from repro import ops
 from repro.bench.measure import as_a_user_calls
-from repro.ops.conv.fused import Fused, at_once
-from repro.ops.conv.operation import CONVOLUTION
+from repro.ops.conv.native import KERNEL
 from repro.ops.conv.shapes import runs_channels_last
+from repro.ops.fused.convolution import at_once
 from repro.oracle.inputs import allocate
-from repro.records import Args, Call, Op
+from repro.records import Args, Call
 from repro.runtime import tuning
-from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
+from repro.runtime.planner import decide
 from repro.system import timing
 from repro.system.loaded import stack
 from tools import layers
@@ -45,28 +45,17 @@ def operands(call: Call) -> Args:
 def launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[], object]:
     if not prologue:
         plan = Plan("native", None, "", choice=choice, call=call)
-        return functools.partial(CONVOLUTION.native, Task(call.op, args), plan)
-    conv, affine = args.conv, torch.rand(2, *call.input.shape[:2], device=GPU)
-    pads = [amount for amount in conv.padding[::-1] for _ in range(2)]
-    whole = Fused(
-        args.input,
-        args.weight,
-        None,
-        affine,
-        "silu",
-        0.0,
-        conv.stride,
-        pads,
-        conv.dilation,
-        runs_channels_last(call),
-    )
-    return functools.partial(at_once, whole, choice)
+        return functools.partial(KERNEL.run, Call(call.op, args), plan)
+    affine = torch.rand(2, *args.input.shape[:2], device=GPU)
+    pads = [amount for amount in args.padding[::-1] for _ in range(2)]
+    args = args.but(affine=affine, activation="silu", negative_slope=0.0, pads=pads)
+    return functools.partial(at_once, args.but(channels_last=runs_channels_last(call)), choice)
 
 
 def _timed_tilings(row: Row, rng: random.Random) -> list[Row]:
     """Those that look best, and as many of the others."""
     call, found = layers.call_of(row), layers.planner_of(row)
-    family = "gradient" if call.op is Op.CONV_GRAD_WEIGHT else "stencil"
+    family = "gradient" if row["op"] == "conv_grad_weight" else "stencil"
     kernel = f"{family}_sm90" if row["tier"] == 2 else f"{family}_sm80"
     choices = [choice for choice in found.choices(64) if found.plan(choice)[0] == kernel]
     best, others = choices[: TILINGS // 2], choices[TILINGS // 2 :]
@@ -88,9 +77,9 @@ def tilings(rng: random.Random) -> Iterator[list[Row]]:
     """
     while True:
         row = layers.draw(rng, 0, rng.choice([(0, 6e11), (0, 6e11), (2e11, 1.5e12)]))
-        row["op"] = Op.CONV.value if row["op"] == Op.CONV_GRAD_INPUT else row["op"]
+        row["op"] = "conv" if row["op"] == "conv_grad_input" else row["op"]
         row |= rng.choice([{"tier": 2, "shared_bytes": 0}] * 5 + [{"tier": 1, "shared_bytes": 99 * 1024}])
-        row["prologue"] = int(row["op"] == Op.CONV and rng.random() < 0.15)
+        row["prologue"] = int(row["op"] == "conv" and rng.random() < 0.15)
         if not row["transposed"] and (rows := _timed_tilings(row, rng)):
             yield rows
 
@@ -100,8 +89,8 @@ def calls(rng: random.Random) -> Iterator[list[Row]]:
     while True:
         row = layers.draw(rng)
         call, flags = layers.call_of(row), layers.flags_of(row)
-        args, ours = operands(call), getattr(ops, call.function)
-        ways = {"torch": pkgutil.resolve_name(f"torch.nn.functional:{call.function}")}
+        args, ours = operands(call), getattr(ops, call.stored.function)
+        ways = {"torch": pkgutil.resolve_name(f"torch.nn.functional:{call.stored.function}")}
         ways |= {backend: functools.partial(ours, backend=backend) for backend in ("native", "auto")}
         with flags.applied():
             by_torch = as_a_user_calls(ways["torch"], [call], args)
@@ -114,7 +103,7 @@ def calls(rng: random.Random) -> Iterator[list[Row]]:
             times = timing.compare(
                 {name: functools.partial(timing.sample, run, GPU) for name, run in runs.items()}, 3, budget=10
             )
-            plan = ops.decide(call, GPU)
+            plan = decide(call, GPU)
         if times["torch"].least < SHORTEST_MS:  # the first samples can include a wait for the host
             continue
         yield [

@@ -1,5 +1,5 @@
 // How a binding file adds functions to the Python module: const Exports name([](py::module_& m) { ... });
-// The files of this folder are compiled together, so even their private names must differ.
+// All binding files are compiled together, so even their private names must differ.
 #pragma once
 
 #include <pybind11/pybind11.h>

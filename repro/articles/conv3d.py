@@ -22,7 +22,7 @@ _LIMIT = 2**31  # bytes
 
 def can_trigger(call: Call) -> tuple[bool, str]:
     """Whether this call is of the kind that has the fault, and a sentence that says so."""
-    x = call.input
+    x = call.args.input
     size = x.numel * x.itemsize
     described = f"its input of shape {x.shape} takes {charts.memory(size)}"
     if x.dtype not in ("float16", "bfloat16"):
@@ -43,9 +43,8 @@ def qualified(result: Result, call: Call) -> Result:
 
 def _with_32_bit_offsets(call: Call) -> Callable[..., Any]:
     def convolve(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        assert call.conv is not None
-        y = x.new_empty(call.output_shape)
-        native.load().conv_forward_int32(x, w, y, call.conv.stride, call.conv.padding, call.conv.dilation, 1)
+        y = x.new_empty(call.stored.output_shape)
+        native.load().conv_forward_int32(x, w, y, call.args.stride, call.args.padding, call.args.dilation, 1)
         return y
 
     return convolve

@@ -8,7 +8,7 @@ from matplotlib.colors import LinearSegmentedColormap
 
 from repro.articles import page
 from repro.oracle import Check
-from repro.records import Call, Op
+from repro.records import Call
 
 
 def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -> None:
@@ -20,7 +20,7 @@ def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -
         page.say(f"There is no picture, since {check.summary()}." if check.ok else check.summary(), "muted")
         return
     rank = len(check.shape)
-    if call.conv is not None and call.op is not Op.CONV_GRAD_WEIGHT and rank > 3:
+    if call.stored.op in ("conv", "conv_grad_input") and rank > 3:
         names, down, across = ["sample", "channel", *["depth", "height", "width"][5 - rank :]], 3, 2
     else:
         names = [f"dimension {dim}" for dim in range(rank)]
@@ -48,8 +48,7 @@ def _overflow_position(call: Call) -> float:
 
     cuDNN works on a channels-last copy of the input, with the channels rounded up to a multiple of 8.
     """
-    x = call.input
-    if call.conv is None or call.op is not Op.CONV or call.conv.transposed or len(x.shape) < 4:
+    if call.op != "aten.convolution" or call.args.transposed or len((x := call.args.input).shape) < 4:
         return math.inf
     plane_bytes = 8 * math.ceil(x.shape[1] / 8) * math.prod(x.shape[3:]) * x.itemsize
-    return 2**31 / plane_bytes / call.conv.stride[0]
+    return 2**31 / plane_bytes / call.args.stride[0]

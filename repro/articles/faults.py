@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
+import repro.ops  # noqa: F401 (it fills the table)
 from repro.articles import conv3d, error_map, page
 from repro.articles.lab import Lab
 from repro.articles.ways import Way, compare, observe, workarounds
@@ -14,9 +13,8 @@ from repro.cases import runner
 from repro.cases.source import expression
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Call, Case, Measurement, Op, Result, Setup, Status, TensorSpec
-
-_TORCH_CONSTANTS = (torch.dtype, torch.memory_format, torch.layout)
+from repro.records import Case, Measurement, Result, Setup, Status, TensorSpec
+from repro.runtime.operation import operation_for
 
 
 def show_as_torch(case: Case) -> None:
@@ -24,17 +22,13 @@ def show_as_torch(case: Case) -> None:
     if not isinstance(case.trigger, Setup):
         return
     call = case.trigger.call
-    if not isinstance(call.op, Op):
-        print(_operator_as_torch(call, case.device))
-        return
-    tensors = {"x": call.input, "w": call.weight, "bias": call.bias, "gradient": call.grad_output}
-    lines = [f"{name} = {_as_torch(spec, case.device)}" for name, spec in tensors.items() if spec]
-    lines += ["bias = None"] * bool(call.conv and not call.bias)
+    lines = [f"{name} = {_as_torch(call.args[name], case.device)}" for name in dict(call.tensors())]
     lines.append(f"y = {expression(call, Target())[1]}")
-    if call.grad_output:
-        wanted = "x" if call.op is Op.CONV_GRAD_INPUT else "w"
-        lines.insert(-1, f"{wanted}.requires_grad_()")
-        lines.append(f"torch.autograd.grad(y, {wanted}, gradient)")
+    if leaf := operation_for(call.op).function.gradient(call):
+        lines.insert(-1, f"{leaf}.requires_grad_()")
+        lines.append(
+            f"torch.autograd.grad(y, {leaf}, {'grad_output' if call.is_backward else 'torch.randn_like(y)'})"
+        )
     print("\n".join(lines))
 
 
@@ -42,21 +36,7 @@ def _as_torch(value: object, device: str) -> str:
     if isinstance(value, TensorSpec):
         options = f"dtype=torch.{value.dtype}, device={device!r}"
         return f"torch.empty_strided({value.shape}, {value.strides}, {options})"
-    if isinstance(value, tuple):
-        return f"[{', '.join(_as_torch(item, device) for item in value)}]"
-    is_constant = isinstance(value, str) and isinstance(getattr(torch, value, None), _TORCH_CONSTANTS)
-    return f"torch.{value}" if is_constant else repr(value)
-
-
-def _operator_as_torch(call: Call, device: str) -> str:
-    """With the arguments in the order of the operator's schema."""
-    source = expression(call, Target())[1]
-    tensors = [name for name, value in call.args.items() if isinstance(value, TensorSpec)]
-    for name, value in call.args.items():
-        source = source.replace(f"args[{name!r}]", name if name in tensors else _as_torch(value, device))
-    return "\n".join(
-        [*(f"{name} = {_as_torch(call.args[name], device)}" for name in tensors), f"y = {source}"]
-    )
+    return f"[{', '.join(_as_torch(x, device) for x in value)}]" if isinstance(value, tuple) else repr(value)
 
 
 def reproduce(

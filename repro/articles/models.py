@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import repro
 from repro.articles import page
 from repro.articles.lab import Lab
 from repro.batch import charts
 from repro.cases import instruments
+from repro.internals.dispatcher import TorchDispatchMode
 from repro.records import Case, Measurement, Result, Verdict
 from repro.records.summary import Summary
 from repro.system import timing

@@ -18,7 +18,7 @@ from repro.batch import charts
 from repro.cases import functions, runner, trial
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Call, Measurement, Op, Setup, Status, Trial
+from repro.records import Call, Measurement, Setup, Status, Trial, signature
 from repro.records.case import Backend
 
 # An errata file lists engines (cuDNN's kernels) that must not be used. Engine 23 has the conv3d fault.
@@ -49,19 +49,20 @@ def workarounds(setup: Setup) -> dict[str, Way]:
     ways = {"torch": Way()}
     if setup.compile_mode:
         ways["not compiled"] = Way(eager=True)
-    if setup.call.conv:
+    if setup.call.stored.conv:
         ways |= {"cuDNN off": Way(flags={"cudnn": False}), "cudnn.benchmark": Way(flags={"benchmark": True})}
-        if len(setup.call.input.shape) > 3:
+        if len(setup.call.args.input.shape) > 3:
             ways["channels-last"] = Way(channels_last=True)
     ways |= {name: replace(way, eager=way.backend != "guard") for name, way in OURS.items()}
-    if not isinstance(setup.call.op, Op):  # few layers have a kernel of ours, and the guard takes it if so
+    if not setup.is_exact:  # few layers have a kernel of ours, and the guard takes it if so
         del ways['repro, backend="native"']
     return ways
 
 
 def _channels_last(call: Call) -> Call:
-    specs = {name: getattr(call, name) for name in ("input", "weight", "grad_output")}
-    return replace(call, **{name: s.channels_last(s.shape, s.dtype) for name, s in specs.items() if s})
+    return call.but(
+        **{name: s.channels_last(s.shape, s.dtype) for name, s in call.tensors() if name != "bias"}
+    )
 
 
 def _observe(setup: Setup, device: str, way: Way, repeats: int) -> tuple[Trial, Check | None]:
@@ -72,7 +73,7 @@ def _observe(setup: Setup, device: str, way: Way, repeats: int) -> tuple[Trial, 
         setup = replace(setup, call=_channels_last(setup.call))
     function = way.function
     compute = (
-        (lambda o: function(o.input, o.weight))
+        (lambda o: function(*signature.tensors_of(o)[:2]))
         if function
         else functions.computation(setup.call, Target(way.backend))
     )  # type: ignore[arg-type]
@@ -90,7 +91,7 @@ def observe(
     lab: Lab, setup: Setup, way: Way, repeats: int = 0, device: str | None = None
 ) -> tuple[Trial, Check | None]:
     """Run and check one way. It gets a fresh process, since torch keeps cuDNN's first choice for a shape."""
-    if not isinstance(setup.call.op, Op):  # its check imports this, which takes seconds
+    if not setup.is_exact:  # its check imports this, which takes seconds
         lab.child.share("torch._dynamo")
     reply = lab.call(_observe, setup, device or lab.device, way, repeats, fresh=True)
     return reply.value if reply.ok else (runner.failure(reply), None)

@@ -8,27 +8,28 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from repro.records import Call, Op
+from repro.records import Call
+from repro.runtime.operation import operation_for
 from repro.system.timing import sample
 
 
 def moved_bytes(calls: Sequence[Call]) -> int:
     """Each operand read once, and each result written once."""
-    call = calls[0]
+    call = calls[0].stored
     operands = call.input.numel + (call.weight.numel if call.weight else 0)
-    gradients = sum(math.prod(each.result_shape) for each in calls if each.grad_output)
+    gradients = sum(
+        each.args[name].numel for each in calls if (name := operation_for(each.op).function.gradient(each))
+    )
     return (operands + math.prod(call.output_shape) + gradients) * call.input.itemsize
 
 
 def operations(calls: Sequence[Call]) -> int:
-    return sum(2 * call.work for call in calls if call.op is not Op.PERMUTE)
+    return sum(2 * call.stored.work for call in calls if call.stored.weight)
 
 
 def floor(calls: Sequence[Call], device: torch.device) -> float:
     """In milliseconds."""
-    arithmetic = (
-        operations(calls) / _operations_per_ms(device, calls[0].input.dtype) if operations(calls) else 0
-    )
+    arithmetic = operations(calls) / _operations_per_ms(device, calls[0].dtype) if operations(calls) else 0
     return max(moved_bytes(calls) / bytes_per_ms(device), arithmetic)
 
 

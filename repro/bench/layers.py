@@ -17,10 +17,10 @@ import repro
 from repro.bench import floors
 from repro.bench.measure import Options, extra_bytes, first_line, gradient_edge, means
 from repro.cases.instruments import free_bytes
-from repro.ops.bandwidth import memory_format
+from repro.records import FLOATS
 from repro.records.benchmark import Benchmark, Outcome, Row
-from repro.records.calls import FLOATS
 from repro.records.codec import suggestion
+from repro.runtime.layouts import memory_format
 from repro.system import native, timing
 from repro.system.loaded import stack
 

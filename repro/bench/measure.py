@@ -16,12 +16,13 @@ from torch import Tensor
 from repro import ops
 from repro.bench import floors
 from repro.bench.workloads import OUTLIER, Workload
-from repro.cases.functions import through
+from repro.cases.functions import spelled, through
+from repro.oracle import checking, samples
 from repro.records import Args, Call, Flags
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row
 from repro.runtime import tuning
-from repro.runtime.operation import Task, operation_for
-from repro.runtime.plan import fit_of
+from repro.runtime.operation import operation_for
+from repro.runtime.planner import decide, fit_of
 from repro.system import native, timing
 from repro.system.loaded import stack
 
@@ -107,17 +108,14 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         native.load(device)
     floor = floors.floor(calls, device)
     wrong = dict.fromkeys(options.backends, "")
-    operation = operation_for(calls[0].op)
-    like = operation.function_of(calls[0])[1]
+    like = operation_for(calls[0].op).function.named(calls[0])[1]
     functions = {name: functools.partial(getattr(ops, like), backend=name) for name in options.backends}
     operands = Args()
     for call in calls:
         operands.clear()  # frees the last ones first
-        operands = operation.inputs(call, device, 0, {})
+        operands = samples.sample(call, device, 0, {}).args
         for backend, function in functions.items():
-            check = operation.check_own_inputs(
-                Task(call.op, operands), [through(function, call, like)(operands)]
-            )
+            check = checking.check_sample(Call(call.op, operands), [through(function, call, like)(operands)])
             if not check.ok and not check.only_rounding:
                 wrong[backend] = check.summary()
     for x in operands.values():
@@ -142,18 +140,16 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
         peers={name: each for name, each in timings.items() if name not in ours},
         ours={name: Outcome(timings[name], not wrong[name], extra[name], wrong[name]) for name in ours},
         kernel=" + ".join(kernels),
-        auto=" + ".join(dict.fromkeys(ops.decide(call, device).backend for call in calls)),
+        auto=" + ".join(dict.fromkeys(decide(call, device).backend for call in calls)),
         problem="; ".join(problems),
     )
 
 
 def as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: Args) -> Callable[[], Any]:
     """The call itself, or for gradients one backward pass through autograd."""
-    operation = operation_for(calls[0].op)
-    names = filter(None, (operation.gradient_of(Task(call.op, args)) for call in calls))
+    names = filter(None, map(operation_for(calls[0].op).function.gradient, calls))
     leaves = {name: args[name].detach().requires_grad_() for name in names}
-    like = operation.function_of(calls[0])[1]
-    positional, _ = operation.arguments_like(Task(calls[0].op, args.but(**leaves)), like)
+    positional, _ = spelled(Call(calls[0].op, args.but(**leaves)))
     if not leaves:
         return functools.partial(function, *positional)
     edge = gradient_edge(function(*positional))
@@ -170,16 +166,16 @@ def gradient_edge(output: Tensor) -> Any:
 def _peers(
     calls: Sequence[Call], args: Args, options: Options, tuner: ThreadPoolExecutor
 ) -> dict[str, timing.Sampler]:
-    module, name = operation_for(calls[0].op).function_of(calls[0])
+    module, name = operation_for(calls[0].op).function.named(calls[0])
     function = pkgutil.resolve_name(f"{module}:{name}")
-    if calls[0].dims is not None:  # torch's own only makes a view
+    if "dims" in calls[0].args:  # torch's own only makes a view
 
         def function(x: Tensor, dims: Sequence[int]) -> Tensor:
             return x.permute(tuple(dims)).clone(memory_format=torch.contiguous_format)
 
     eager = _sampler(as_a_user_calls(function, calls, args), options.device)
     peers = {"eager": eager}
-    if options.autotune and calls[0].conv and options.device.type == "cuda":
+    if options.autotune and calls[0].stored.conv and options.device.type == "cuda":
 
         def in_this_thread(repeats: int) -> float:
             with torch.autograd.set_multithreading_enabled(False):

@@ -46,7 +46,8 @@ class Model:
             return x.to(device, memory_format=layouts.get(x.dim(), torch.preserve_format))
 
         if isinstance(module, nn.Module):
-            module._apply(placed)
+            for tensor in (*module.parameters(), *module.buffers()):
+                tensor.data = placed(tensor.data)
         return module, tree_map_only(Tensor, placed, inputs)
 
 

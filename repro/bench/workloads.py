@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from repro.records import Call, Op, TensorSpec, conv_call, permute_call
+from repro.records import Call, TensorSpec, conv_call, permute_call
 from repro.records.codec import suggestion
-from repro.records.validation import validate_call
+from repro.records.contractions import plain_product
+from repro.records.validation import validated
 
 PASSES = {
     "forward": "forward, NCDHW",
@@ -28,8 +29,7 @@ class Workload:
 
     def __post_init__(self) -> None:
         for call in self.calls:
-            validate_call(call)
-            if 0 in call.input.shape or 0 in call.output_shape:
+            if 0 in validated(call.stored).output_shape or 0 in call.args.input.shape:
                 raise ValueError(f"{call} is empty; expected sizes of 1 or more")
 
 
@@ -105,10 +105,8 @@ def conv(
         if which not in PASSES:
             raise ValueError(f"unknown pass {which!r}; {suggestion(which, PASSES)}")
         forward = conv_call(x, w, dtype, channels_last=which == "channels-last", **args)
-        validate_call(forward)
-        gradients = (
-            conv_call(x, w, dtype, op=op, **args) for op in (Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT)
-        )
+        validated(forward.stored)
+        gradients = (conv_call(x, w, dtype, gradient=name, **args) for name in ("input", "weight"))
         yield Workload(name, prefix + PASSES[which], tuple(gradients) if which == "backward" else (forward,))
 
 
@@ -122,7 +120,7 @@ def gemm(group: str, mnk: Sequence[int], dtype: str, form: str) -> Workload:
         TensorSpec.dense(shape, dtype, (1, 0) if letter == "T" else (0, 1))
         for shape, letter in zip(((m, k), (k, n)), form, strict=True)
     )
-    return Workload(f"{m}x{n}x{k}", f"{group} GEMM", (Call(Op.MATMUL, a, b),))
+    return Workload(f"{m}x{n}x{k}", f"{group} GEMM", (Call(*plain_product(a, b)),))
 
 
 def permute(name: str, shape: Sequence[int], dims: Sequence[int], dtype: str) -> Workload:

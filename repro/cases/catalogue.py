@@ -7,18 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.cases import layers
-from repro.records import (
-    Case,
-    Flags,
-    Op,
-    PencilSetup,
-    Setup,
-    TensorSpec,
-    conv_call,
-    load,
-    matmul_call,
-    permute_call,
-)
+from repro.records import Case, Flags, PencilSetup, Setup, conv_call, load, matmul_call, permute_call
 from repro.records.codec import suggestion
 
 _TORCH = "https://github.com/pytorch/pytorch/issues/"
@@ -44,13 +33,13 @@ def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) 
 
 
 def _linear(a: tuple[int, ...], b: tuple[int, ...]) -> Setup:
-    return Setup(replace(matmul_call(a, b, "float32"), bias=TensorSpec.dense(b[-1:], "float32")))
+    return Setup(matmul_call(a, b, "float32", bias=True))
 
 
 def _rounding(setup: Setup, issue: int) -> Case:
     return Case(
-        f"tf32-{setup.call.function}",
-        f"A float32 {setup.call.function} differs from the CPU's under TF32",
+        f"tf32-{setup.call.stored.function}",
+        f"A float32 {setup.call.stored.function} differs from the CPU's under TF32",
         setup,
         replace(setup, flags=Flags(conv_tf32=False)),
         "TF32 off",
@@ -64,7 +53,7 @@ def cudnn_conv3d(shape: tuple[int, ...] = (1, 16, 124, 1282, 722), dtype: str = 
     """Its control has as many frames as stay under 2^31 bytes."""
     weight = (shape[1], shape[1], 1, 3, 3)
     trigger = _conv(shape, weight, dtype)
-    frame = trigger.call.input.numel * trigger.call.input.itemsize // shape[2]
+    frame = trigger.call.args.input.numel * trigger.call.args.input.itemsize // shape[2]
     depth = max(min((2**31 - 1) // frame, shape[2] - 1), 1)
     return Case(
         "cudnn-conv3d",
@@ -99,8 +88,8 @@ CORE = (
     Case(
         "conv2d-weight-gradient",
         "cuDNN computes the weight gradient of a large strided conv2d wrongly",
-        _conv((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT),
-        _conv((1, 32, 4000, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        _conv((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, gradient="weight"),
+        _conv((1, 32, 4000, 8180), (8, 32, 1, 1), "bfloat16", stride=2, gradient="weight"),
         "height 4000",
         advice=_GUARD,
     ),
@@ -226,8 +215,8 @@ FOUND = (
     Case(
         "conv3d-weight-gradient",
         "cuDNN computes the weight gradient of a very tall conv3d wrongly",
-        _conv((1, 64, 11, 524281, 9), (24, 64, 2, 5, 2), "float16", stride=2, op=Op.CONV_GRAD_WEIGHT),
-        _conv((1, 64, 11, 524280, 9), (24, 64, 2, 5, 2), "float16", stride=2, op=Op.CONV_GRAD_WEIGHT),
+        _conv((1, 64, 11, 524281, 9), (24, 64, 2, 5, 2), "float16", stride=2, gradient="weight"),
+        _conv((1, 64, 11, 524280, 9), (24, 64, 2, 5, 2), "float16", stride=2, gradient="weight"),
         "height 524,280",
         advice=_GUARD,
     ),
@@ -242,8 +231,8 @@ FOUND = (
     Case(
         "conv2d-weight-gradient-hang",
         "The weight gradient of a large conv2d with one channel hangs",
-        _conv((2, 1, 282273, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), op=Op.CONV_GRAD_WEIGHT),
-        _conv((2, 1, 282272, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), op=Op.CONV_GRAD_WEIGHT),
+        _conv((2, 1, 282273, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), gradient="weight"),
+        _conv((2, 1, 282272, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), gradient="weight"),
         "height 282,272",
         advice=_GUARD,
     ),
@@ -264,14 +253,14 @@ ERRATA = (
         _erratum(
             f"cudnn-sm120-{name}",
             f"A convolution's {name.replace('-', ' ')} makes an illegal access on compute capability 12.0",
-            _conv((8, 256, 56, 56), (64, 256, 1, 1), "float32", op=op),
+            _conv((8, 256, 56, 56), (64, 256, 1, 1), "float32", gradient=gradient),
             "https://github.com/pytorch/pytorch/pull/190112",
             "Use torch 2.14 or later, or a cuDNN before 9.23.",
         )
-        for name, op in (
-            ("output", Op.CONV),
-            ("input-gradient", Op.CONV_GRAD_INPUT),
-            ("weight-gradient", Op.CONV_GRAD_WEIGHT),
+        for name, gradient in (
+            ("output", None),
+            ("input-gradient", "input"),
+            ("weight-gradient", "weight"),
         )
     ),
     _erratum(

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 import repro.ops  # noqa: F401 (it fills the table)
-from repro.cases import functional
-from repro.cases.references import Referenced
 from repro.cases.target import Target
-from repro.records import Args, Call
-from repro.runtime.operation import Operation, Task, operation_for
-from repro.runtime.plan import execute
+from repro.internals.dispatcher import ThreadMode
+from repro.oracle import checking
+from repro.oracle.table import Reference
+from repro.records import Args, Call, signature
+from repro.runtime.native import Declined
+from repro.runtime.operation import by_overload, operation_for
+from repro.runtime.planner import execute
 
 Compute = Callable[[Args], Any]
 
@@ -32,50 +34,74 @@ def resolve(name: str) -> Callable[..., Any]:
     return function
 
 
-def operation_of(op: str) -> Operation:
-    """One of the table, or one of torch's functions."""
-    return functional.BY_OP.get(op) or operation_for(op)
-
-
-def judge_of(call: Call, target: Target) -> Operation:
-    """The operation whose ``check`` says what is right."""
-    operation = operation_of(call.op)
-    if not target.reference:
-        return operation
-    return Referenced(operation, through(resolve(target.reference), call, _like(call, target)))
-
-
-def _like(call: Call, target: Target) -> str:
-    return target.like or operation_of(call.op).function_of(call)[1]
+def reference_of(call: Call, target: Target) -> Reference | None:
+    """The user's own, if the target names one."""
+    return (
+        checking.supplied(call, through(resolve(target.reference), call, target.like))
+        if target.reference
+        else None
+    )
 
 
 def computation(call: Call, target: Target) -> Compute:
-    operation = operation_of(call.op)
+    operation = operation_for(call.op)
     if target.function:
-        return through(resolve(target.function), call, _like(call, target))
+        return through(resolve(target.function), call, target.like)
     if target.backend in ("torch", "guard"):  # not past the hooks: a guard that is on must see the call
-        return lambda args: operation.by_torch(Task(call.op, args))
-    if isinstance(operation, functional.Function):
-        return lambda args: operation.by_backend(Task(call.op, args), target.backend)
-    return lambda args: execute(Task(call.op, args), target.backend)
+        return lambda args: operation.by_torch(Call(call.op, args))
+    run = _by_operators if call.is_function else execute
+    return lambda args: run(Call(call.op, args), target.backend)
 
 
-def spelled(operation: Operation, task: Task, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
-    """The arguments of a user's function, which need not take the keywords that are None."""
-    positional, keywords = operation.arguments_like(task, like)
+def _by_operators(call: Call, backend: str) -> Any:
+    with _OnBackend(backend) as mode:
+        result = operation_for(call.op).by_torch(call)
+    if not mode.used and backend != "auto":
+        raise Declined(f"the {backend} backend has no part in {call.op.rpartition('.')[2]}")
+    return result
+
+
+class _OnBackend(ThreadMode):
+    """Runs each operator that is in the table on one of our backends."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__()
+        self._backend, self.used = backend, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own, operation, kwargs = signature.of(func.name()), by_overload.get(func.name()), kwargs or {}
+        if (
+            not operation
+            or not (parts := operation.parts(Call(own.op, own.bind(args, kwargs))))
+            or parts.finish
+        ):
+            return func(*args, **kwargs)
+        try:
+            results = tuple(call and execute(call, self._backend) for call in parts.calls)
+        except Declined:
+            if operation.rules:
+                raise
+            return func(*args, **kwargs)  # a step on the way, such as the sum of two gradients
+        self.used = True
+        return results if len(results) > 1 else results[0]
+
+
+def spelled(call: Call, like: str = "") -> tuple[Sequence[Any], dict[str, Any]]:
+    """For a function that is ``like`` one of torch's. It need not take the keywords that are None."""
+    function = operation_for(call.op).function
+    positional, keywords = function.arguments(call, like or function.named(call)[1])
     return positional, {name: value for name, value in keywords.items() if value is not None}
 
 
-def through(function: Callable[..., Any], call: Call, like: str) -> Compute:
+def through(function: Callable[..., Any], call: Call, like: str = "") -> Compute:
     """Call a function with the signature of ``like``. A gradient comes from autograd."""
-    operation = operation_of(call.op)
 
     def forward(args: Args) -> Any:
-        positional, keywords = spelled(operation, Task(call.op, args), like)
+        positional, keywords = spelled(Call(call.op, args), like)
         return function(*positional, **keywords)
 
     def compute(args: Args) -> Any:
-        if not (name := operation.gradient_of(Task(call.op, args))):
+        if not (name := operation_for(call.op).function.gradient(call)):
             return forward(args)
         leaf = args[name].detach().requires_grad_()
         try:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from repro.records import Call, Case, Op, Setup, TensorSpec, conv_call
-from repro.records.calls import Argument
+from repro.records import Argument, Call, Case, Setup, TensorSpec, conv_call
 
 Shape = tuple[int, ...]
 Layout = Callable[[Sequence[int], str], TensorSpec]
@@ -618,6 +617,6 @@ OTHERS = (
         80020,
     ),
     _large_weight("conv2d-wide", "A conv2d", bias=True),
-    _large_weight("conv2d-wide-input-gradient", "The input gradient of a conv2d", op=Op.CONV_GRAD_INPUT),
-    _large_weight("conv2d-wide-weight-gradient", "The weight gradient of a conv2d", op=Op.CONV_GRAD_WEIGHT),
+    _large_weight("conv2d-wide-input-gradient", "The input gradient of a conv2d", gradient="input"),
+    _large_weight("conv2d-wide-weight-gradient", "The weight gradient of a conv2d", gradient="weight"),
 )

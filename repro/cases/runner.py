@@ -8,7 +8,7 @@ from typing import Any
 from repro.cases import script
 from repro.cases.target import Target
 from repro.process.child import Child, Ending, Environment, Reply
-from repro.records import Case, Op, PencilSetup, Result, Setup, Status, Trial, Verdict
+from repro.records import Case, PencilSetup, Result, Setup, Status, Trial, Verdict
 from repro.system.loaded import Stack
 
 TIMEOUT = 120.0  # seconds for one trial
@@ -67,7 +67,7 @@ def run_trial(
     if isinstance(setup, PencilSetup):
         reply = child.call("repro.cases.narrowed:run", setup, timeout, timeout=2 * timeout)
         return reply.value[0] if reply.ok else failure(reply)
-    if not isinstance(setup.call.op, Op):  # its check imports this, which takes seconds
+    if not setup.is_exact:  # its check imports this, which takes seconds
         child.share("torch._dynamo")
     reply = child.call("repro.cases.trial:run", setup, device, target, timeout=timeout, **options)
     return reply.value if reply.ok else failure(reply)
@@ -143,7 +143,7 @@ def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Ver
         return Verdict.AFFECTED, f"the trigger is right, but the control is {control}"
     if not isinstance(case.trigger, Setup):
         return Verdict.NOT_AFFECTED, trigger.detail
-    call = case.trigger.call
+    call = case.trigger.call.stored
     if case.symptom == "memory" and trigger.extra_bytes is not None:
         verdict = (
             Verdict.AFFECTED
@@ -156,7 +156,9 @@ def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Ver
             isinstance(case.control, Setup) and control and control.milliseconds and trigger.milliseconds
         ):
             return Verdict.NOT_RUN, f"the control gave no time to compare with: {control}"
-        ratio = trigger.milliseconds / control.milliseconds * case.control.call.work / max(call.work, 1)
+        ratio = (
+            trigger.milliseconds / control.milliseconds * case.control.call.stored.work / max(call.work, 1)
+        )
         reason = f"{trigger.milliseconds:.3g} ms, {ratio:.2g} times the control's time for the same work"
         return Verdict.AFFECTED if ratio > _SLOWDOWN_LIMIT else Verdict.NOT_AFFECTED, reason
     return Verdict.NOT_AFFECTED, trigger.detail

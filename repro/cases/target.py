@@ -8,7 +8,6 @@ from typing import get_args
 
 from repro.records.case import Backend
 from repro.records.codec import OMIT_DEFAULT, suggestion
-from repro.records.functions import FUNCTIONS
 
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
@@ -18,7 +17,8 @@ def signatures() -> list[str]:
     import repro.ops  # noqa: F401 (it fills the table)
     from repro.runtime.operation import operations
 
-    return list(dict.fromkeys([*FUNCTIONS, *(name for each in operations for name in each.signatures)]))
+    drawn = sorted((each.draws for each in operations if each.draws), key=lambda each: bool(each.share))
+    return list(dict.fromkeys(name for each in drawn for name in each.names))
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,7 @@ class Target:
     backend: Backend = "torch"
     function: str = ""  # "module:function", called in place of the backend
     like: str = ""  # the torch operation whose signature the function has
-    reference: str = field(
-        default="", metadata=OMIT_DEFAULT
-    )  # a "module:function" that gives the right results
+    reference: str = field(default="", metadata=OMIT_DEFAULT)  # a "module:function" for the right results
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:

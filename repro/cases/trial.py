@@ -10,25 +10,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from unittest import mock
 
 import torch
 
 import repro
 from repro.cases import instruments
-from repro.cases.functions import Compute, computation, judge_of, operation_of
+from repro.cases.functions import Compute, computation, reference_of
 from repro.cases.target import Target
 from repro.internals.dispatcher import tree_leaves
 from repro.internals.threads import bypass
-from repro.oracle import CannotCheck, Check
+from repro.oracle import CannotCheck, Check, checking, effects, samples
 from repro.oracle.bounds import FULL, TF32
 from repro.oracle.inputs import distinct
+from repro.oracle.table import Reference
 from repro.process.worker import announce
-from repro.records import Args, Call, Op, Setup, Status, Trial
-from repro.runtime.contractions import SumOfProducts
-from repro.runtime.operation import Declined, Operation, Task
-from repro.runtime.operator import Operator, tensors_of
-from repro.runtime.plan import describe
+from repro.records import Args, Call, Setup, Status, Trial
+from repro.records.signature import tensors_of
+from repro.runtime.operation import operation_for
+from repro.runtime.planner import describe
 from repro.system import timing
 
 _ORACLE_BYTES = 2**27
@@ -56,35 +55,34 @@ def observe(
     ``repeats`` more runs are timed, on random normal inputs. A ``quick`` check stops at the first
     wrong values. With ``rounding`` the result that is judged comes from random normal inputs too.
     """
-    call, place = setup.call, torch.device(device)
+    place = torch.device(device)
     announce("inputs")
     if place.type == "cuda":
         torch.cuda.set_device(place.index or 0)
     instruments.cap_memory(place, setup.memory)
-    needed, free = call.bytes + _ORACLE_BYTES, instruments.free_bytes(place)
+    needed, free = setup.call.stored.bytes + _ORACLE_BYTES, instruments.free_bytes(place)
     if needed > free:
         detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
         return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
-    operation, operands = operation_of(call.op), inputs_of(replace(setup, real=setup.real or rounding), place)
-    free = instruments.free_bytes(place)
-    task = Task(call.op, operands)
+    call, free = inputs_of(replace(setup, real=setup.real or rounding), place), instruments.free_bytes(place)
     with setup.flags.applied():
-        operands = operation.after_forward(task, lambda each: computation(describe(each), target)(each.args))
-        task = Task(call.op, operands)
+        call = operation_for(call.op).after_forward(
+            call, lambda each: computation(describe(each), target)(each.args)
+        )
         if setup.compile_mode:
             announce("compile")
             torch.compiler.reset()
             compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
-            compute(operation.snapshot(task).args)
-        before = operation.snapshot(task)
+            compute(effects.snapshot(call).args)
+        before = effects.snapshot(call)
         watching: Any = instruments.kernel_names(place) if kernels else contextlib.nullcontext([])
         with instruments.peak_memory(place) as peak, watching as names:
             announce("call")
-            result = compute(operands)
+            result = compute(call.args)
             instruments.synchronize(place)
             held = peak()
         announce("check")
-        trial, check = judge(setup, target, before, operation.outputs(task, result), quick, rounding)
+        trial, check = judge(setup, target, before, effects.outputs(call, result), quick, rounding)
         results = sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
         extra = None if held is None or check is None else max(held - results, 0)
         trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
@@ -93,8 +91,8 @@ def observe(
         del result
         if repeats:
             announce("call")
-            _randomize(operands, setup.seed)
-            milliseconds, spread = timing.timed(lambda: compute(operands), place, repeats)
+            _randomize(call.args, setup.seed)
+            milliseconds, spread = timing.timed(lambda: compute(call.args), place, repeats)
             trial = replace(trial, milliseconds=milliseconds, spread=spread)
     return trial, check
 
@@ -107,14 +105,13 @@ def spoil(result: Any) -> None:
                 x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage()).fill_(_SPOILED)
 
 
-def inputs_of(setup: Setup, device: torch.device) -> Args:
-    """They depend on nothing but the setup."""
-    operation = operation_of(setup.call.op)
+def inputs_of(setup: Setup, device: torch.device) -> Call:
+    """The call with its values, which depend on nothing but the setup."""
     with bypass():
-        args = operation.inputs(
-            setup.call, device, setup.seed, {each.name: each.value for each in setup.near}
-        )
-        if setup.real and isinstance(setup.call.op, Op):
+        call = samples.sample(setup.call, device, setup.seed, {each.name: each.value for each in setup.near})
+        operation_for(call.op).prepare(call, setup.seed)
+        args = call.args
+        if setup.real and setup.is_exact:
             _randomize(args, setup.seed)
         elif setup.real:  # these values may have been made to fit each other, so only their last bits change
             torch.manual_seed(setup.seed)
@@ -122,7 +119,7 @@ def inputs_of(setup: Setup, device: torch.device) -> Args:
                 x.mul_(torch.empty_like(x).uniform_(1 - 2**-8, 1 + 2**-8))
         if setup.scale != 1:
             distinct(tensors_of(args)[0]).mul_(setup.scale)
-    return args
+    return call
 
 
 def _randomize(operands: Args, seed: int) -> None:
@@ -136,35 +133,32 @@ def _randomize(operands: Args, seed: int) -> None:
 def judge(
     setup: Setup,
     target: Target,
-    task: Task,
+    call: Call,
     outputs: Sequence[Any],
     quick: bool = False,
     rounding: bool = False,
 ) -> tuple[Trial, Check | None]:
-    """``task`` has the inputs as they were before the call."""
+    """``call`` has the inputs as they were before the call."""
     with bypass():
-        operation = judge_of(setup.call, target)
-        if problem := _wrong_form(operation, setup.call, task, outputs, target):
+        reference, real = reference_of(setup.call, target), setup.real or rounding
+        if problem := _wrong_form(setup, target, call, outputs, reference):
             return Trial(Status.WRONG, problem), None
-        real = setup.real or rounding
         try:
-            check = (
-                operation.check(task, outputs) if real else operation.check_own_inputs(task, outputs, quick)
-            )
+            if real or reference:
+                check = checking.check(call, outputs, reference, quick and not real)
+            else:
+                check = checking.check_sample(call, outputs, quick)
         except CannotCheck:
-            if not (isinstance(operation, Operator) and (target.function or target.backend == "native")):
+            if setup.is_exact or not (target.function or target.backend == "native"):
                 raise
-            with mock.patch.object(operation, "judged", lambda _: set()):  # torch's kernel is not on trial
-                check = operation.check(task, outputs)
-        detail = check.summary()
-        if rounding and isinstance(operation, SumOfProducts):
-            detail = _rounding_summary(check, operation.check(task, outputs, FULL))
-        tf32 = (
-            setup.real
-            and not check.ok
-            and isinstance(operation, SumOfProducts)
-            and operation.check(task, outputs, TF32).ok
-        )
+            # torch's kernel is not on trial, so it may be the reference.
+            check = checking.check(
+                call, outputs, replace(reference or checking.reference_for(call), judged=())
+            )
+        detail, sums = check.summary(), real and not reference and checking.sums_of(call)
+        if rounding and sums:
+            detail = _rounding_summary(check, checking.check_sums(call, outputs[0], FULL))
+        tf32 = setup.real and not check.ok and sums and checking.check_sums(call, outputs[0], TF32).ok
     if check.only_rounding:
         detail = f"every value rounds to the right integer (off by {check.max_error:.2g} at most)"
     if check.ok or check.only_rounding:
@@ -178,19 +172,19 @@ def judge(
 
 
 def _wrong_form(
-    operation: Operation, call: Call, task: Task, outputs: Sequence[Any], target: Target
+    setup: Setup, target: Target, call: Call, outputs: Sequence[Any], reference: Reference | None
 ) -> str | None:
     result = outputs[0] if outputs else None
     if not any(isinstance(each, torch.Tensor) for each in outputs):
         return f"the result is {type(result).__name__}, expected a tensor"
-    expected: Sequence[Any] = ()
-    if isinstance(call.op, Op) and not target.reference:
-        expected = call.result_shape[bool(task.args.summed) :], task.args.input.dtype, task.args.input.device
-    elif target.function and isinstance(operation, Operator) and isinstance(result, torch.Tensor):
-        with contextlib.suppress(Declined, IndexError, AttributeError):  # not every operator can say
-            right = operation.on_meta(task)[0]
-            expected = (tuple(right.shape), right.dtype)[: 1 if target.reference else 2]
-    found = (tuple(result.shape), result.dtype, result.device) if expected else ()  # type: ignore[union-attr]
+    if not isinstance(result, torch.Tensor) or not (setup.is_exact or target.function):
+        return None
+    expected, found = (
+        checking.expected_form(call, reference),
+        (tuple(result.shape), result.dtype, result.device),
+    )
+    if setup.is_exact and not reference:
+        expected = *expected, call.args.input.device
     pairs = zip(found, expected, strict=False)
     return next((f"the result has {mine}, expected {right}" for mine, right in pairs if mine != right), None)
 

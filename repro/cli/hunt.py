@@ -23,8 +23,7 @@ from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
 from repro.hunt.parameters import parameters
 from repro.hunt.sketches import setup_of
-from repro.records import Status, dumps
-from repro.records.calls import FLOATS
+from repro.records import FLOATS, Status, dumps
 from repro.records.shorthand import dtype_named
 
 _MINUTES = 3

@@ -1,6 +1,6 @@
 """The pass that keeps calls at risk from Inductor's own kernels, which never reach the dispatcher.
 
-Under ``fast=True`` it also makes the rewrites of fusion.py.
+Under ``fast=True`` it also makes the operations' rewrites.
 """
 
 from __future__ import annotations
@@ -14,21 +14,23 @@ import torch
 from torch import Tensor, fx
 
 from repro.compiled import modes
-from repro.intercept import fusion
-from repro.intercept.nodes import value_of
-from repro.intercept.state import cannot_cover
+from repro.intercept.state import cannot_cover, state
 from repro.internals import compiler, hooks
 from repro.internals.dispatcher import tree_leaves
-from repro.records import Flags
-from repro.runtime import signature
-from repro.runtime.contractions import SumOfProducts
+from repro.records import Args, Call, Flags, signature
+from repro.runtime.nodes import value_of
 from repro.runtime.operation import Operation, by_overload, operation_for, operations
-from repro.runtime.plan import describe, stack_of
+from repro.runtime.planner import describe, execute, plan_for, stack_of
 from repro.runtime.settings import overrides
 from repro.system import native
 
-_CONV_BACKWARD = "aten::convolution_backward"
 _library = torch.library.Library("repro", "FRAGMENT")
+
+
+def _optional_lists(overload: str) -> dict[int, str]:
+    """Inductor's C++ wrapper cannot pass those, so an empty list stands for None."""
+    own = signature.of(overload)
+    return {at: name for at, name in enumerate(own.names) if f"[]? {name}," in str(own.schema)}
 
 
 @functools.cache
@@ -40,9 +42,9 @@ def _opaque(overload: str) -> Any:
         with torch.profiler.record_function("repro::dispatched"):
             return operator(*args, **kwargs)
 
-    schema = str(hooks.schema_of(operator)).partition("(")[2]
-    if overload == _CONV_BACKWARD:  # Inductor's C++ wrapper cannot pass an optional list
-        schema = schema.replace("[]? bias_sizes", "[] bias_sizes")
+    schema = str(signature.of(overload).schema).partition("(")[2]
+    for argument in _optional_lists(overload).values():
+        schema = schema.replace(f"[]? {argument}", f"[] {argument}")
     _library.define(f"{name}({schema}")
     _library.impl(name, call, "CompositeExplicitAutograd")
     torch.library.register_fake(
@@ -53,10 +55,25 @@ def _opaque(overload: str) -> Any:
 
 def _opaque_operators() -> dict[str, Any]:
     """Code from a cache names these, so they are defined by the time that its key is known."""
-    ruled = [name for name, operation in by_overload.items() if operation.rules and hooks.exists(name)]
-    return {
-        name: _opaque(name) for name in ruled if not hooks.schema_of(signature.of(name).operator).is_mutable
-    }
+    ruled = [name for name, operation in by_overload.items() if operation.rules]
+    return {name: _opaque(name) for name in ruled if not signature.of(name).schema.is_mutable}
+
+
+def _run_by_plan(operation: Operation, op: str, *values: Any) -> Any:
+    """For an operator that a rewrite has put in. Where results are checked, the hooks must see its steps."""
+    call = Call(op, Args(zip(signature.of(op).names, values, strict=True)))
+    if state.checking:
+        return operation.by_torch(call)
+    plan = plan_for(call, tune=True)
+    for guard in state.guards if plan.backend == "native" else ():
+        guard.count(plan)
+    return execute(call, plan=plan)
+
+
+for _operation in operations:
+    for _op in _operation.operators if _operation.compiled.planned else ():
+        for _key in ("CPU", "CUDA"):
+            _library.impl(signature.of(_op).operator, functools.partial(_run_by_plan, _operation, _op), _key)
 
 
 def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> bool:
@@ -69,13 +86,14 @@ def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> boo
     ]
     if any(isinstance(n, torch.SymInt) for n in numbers):
         # A later size may be any, so the call is hidden if the hook would not see it otherwise.
-        return compiler.skips_the_dispatcher(for_products=isinstance(operation, SumOfProducts))
-    description = operation.describe(overload, signature.of(overload).bind(args, kwargs))
-    calls = [describe(task) for task in description.tasks if task] if description else []
+        return compiler.skips_the_dispatcher(for_products=operation.compiled.has_templates)
+    own = signature.of(overload)
+    parts = operation.parts(Call(own.op, own.bind(args, kwargs)))
+    calls = [describe(call) for call in parts.calls if call] if parts else []
     rules = [
         (rule, call)
         for call in calls
-        for rule in (*operation_for(call.op).rules, *operation_for(call.op).compiled_rules)
+        for rule in (*operation_for(call.op).rules, *operation_for(call.op).compiled.rules)
     ]
     return any(rule.applies(call, stack, Flags.current(), overrides().limit) for rule, call in rules)
 
@@ -91,15 +109,16 @@ def _must_hide(overload: str, args: Any, kwargs: Any) -> bool:
 def run(graph: fx.Graph) -> None:
     if not (mode := modes.mode()):
         return
-    if mode == "fast":
-        fusion.fuse(graph)
+    for operation in operations:
+        if mode == "fast" and operation.compiled.rewrite:
+            operation.compiled.rewrite(graph)
     opaque = _opaque_operators()
     for node in graph.nodes:
         overload, values = hooks.overload_of(node.target), fx.node.map_arg((node.args, node.kwargs), value_of)
         if overload in opaque and _must_hide(overload, *values):
             node.target = opaque[overload]
-            if overload == _CONV_BACKWARD and node.args[3] is None:
-                node.update_arg(3, [])
+            for index in _optional_lists(overload):
+                node.update_arg(index, node.args[index] or [])
             # With these, Inductor gives the operands the layouts that they were traced with.
             node.meta["eager_input_vals"] = fx.node.map_arg((node.args, node.kwargs), value_of)
         elif compiler.is_fused_pattern(node.target) and _is_large((values, value_of(node))):
@@ -110,7 +129,7 @@ def cache_key() -> str | None:
     """All that steers this pass, for the keys of Inductor's and AOTAutograd's caches. None with no guard."""
     if not (mode := modes.mode()):
         return None
-    rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled_rules)]
+    rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled.rules)]
     cudnn = stack_of(torch.device("cpu")).cudnn  # the keys have the GPU already
     kernels = mode == "fast" and (native.available(), native.architectures())
     return repr(

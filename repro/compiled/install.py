@@ -35,7 +35,7 @@ def _watch_compilations() -> bool:
     for patch, around in replays.WRAPPERS.items():
         patch.wrap(around)
     for operation in operations:
-        for name, mended in operation.decompositions.items():
+        for name, mended in operation.compiled.decompositions.items():
             patches.DECOMPOSITIONS[name].wrap(functools.partial(_mended_if_guarded, mended))
     return has_earlier_graphs
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from repro.records import Op, Status, Trial
+from repro.records import Sketch, Status, Trial
+from repro.records.sketch import StoredSketch
 
 _HELPER = re.compile(r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|Mem(set|cpy)|elementwise_kernel")
 
@@ -21,9 +22,9 @@ def family(kernels: Sequence[str]) -> str:
     return re.sub(r"_(?:b?f16|t?f32|f64)+(?=_|$)", "", name)
 
 
-def group_of(op: str, trial: Trial, gpu: bool) -> str:
+def group_of(sketch: Sketch, trial: Trial, gpu: bool) -> str:
     """A call that died names no kernel, and neither does one on the CPU."""
-    name = op.value if isinstance(op, Op) else op
+    name = StoredSketch.of(sketch).op
     if gpu and trial.kernels:
         return f"{trial.status.value} in {family(trial.kernels)}"
     if trial.status is Status.WRONG:

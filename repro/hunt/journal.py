@@ -11,9 +11,8 @@ from pathlib import Path
 from repro.cases.target import Target
 from repro.hunt.sizing import LARGE, largest_bytes
 from repro.hunt.sketches import call_of
-from repro.records import RecordError, Status, Trial, from_document, load, save, to_document
+from repro.records import RecordError, Sketch, Status, Trial, from_document, load, save, to_document
 from repro.records.codec import OMIT_DEFAULT
-from repro.records.sketch import Sketch
 from repro.system.loaded import Stack
 
 

@@ -11,8 +11,8 @@ import jinja2
 from repro.cases.source import expression
 from repro.cases.target import Target
 from repro.hunt.journal import Attempt, Finding, Hunt
-from repro.hunt.sketches import setup_of
-from repro.records import Case, Op, Setup, Status, Trial, save, write_atomically
+from repro.hunt.sketches import setup_of, table
+from repro.records import Case, Setup, Status, Trial, save, write_atomically
 from repro.records.codec import encode
 
 _SYMPTOMS = {
@@ -30,7 +30,7 @@ def _fenced(text: object, language: str = "text") -> str:
 
 
 _templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    loader=jinja2.FileSystemLoader([Path(__file__).parent, Path(__file__).parents[1] / "ops"]),
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
@@ -40,23 +40,24 @@ _templates.filters.update(repr=repr, fenced=_fenced)
 
 
 def _is_exact(setup: Setup, target: Target) -> bool:
-    return isinstance(setup.call.op, Op) and not (setup.real or target.reference)
+    return setup.is_exact and not (setup.real or target.reference)
 
 
 def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: float) -> str:
     """A program that repeats the call in a fresh process.
 
-    For a convolution, matmul or permute on exact values it needs only torch, and checks by a method
-    of its own.
+    On exact values it needs only torch, and checks by a method of its own.
     """
     module, source = expression(setup.call, target)
-    return _templates.get_template("reproducer.py.jinja").render(
+    function, exact = table().operation_for(setup.call.op).function, _is_exact(setup, target)
+    plain = target.function or target.backend in ("torch", "guard") or function.script
+    return _templates.get_template(function.script if exact else "reproducer.py.jinja").render(
         setup=setup,
-        call=setup.call,
+        call=setup.call.stored,
+        tensors=dict(setup.call.tensors()),
         encoded=encode(setup),
-        Op=Op,
-        exact=_is_exact(setup, target),
-        leaf=setup.call.args.gradient if target.function or target.backend in ("torch", "guard") else None,
+        exact=exact,
+        leaf=function.gradient(setup.call) if plain else None,
         target=target,
         module=module,
         expression=source,
@@ -73,7 +74,7 @@ def case_of(finding: Finding, hunt: Hunt) -> Case:
     what = (
         str(trigger.call).partition(f" {trigger.call.dtype}")[0]
         if trigger.call.dtype
-        else trigger.call.function
+        else trigger.call.stored.function
     )
     return Case(
         finding.name,

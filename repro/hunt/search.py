@@ -19,10 +19,9 @@ from repro.hunt.journal import Attempt, Finding, Journal, Plan
 from repro.hunt.parameters import parameters
 from repro.hunt.shrinking import Outcome, OutOfTime, shrink
 from repro.hunt.sizing import Scope, aim
-from repro.hunt.sketches import call_of, miniature, setup_of, with_real_values
+from repro.hunt.sketches import call_of, miniature, setup_of
 from repro.process.child import Child
-from repro.records import Status, Trial
-from repro.records.sketch import Sketch
+from repro.records import Sketch, Status, Trial
 
 _SHRINK_SECONDS = 12  # kept back for each finding,
 _FINDINGS_SHARE = 0.4  # while confirming and shrinking take no more than this share of the time
@@ -137,7 +136,7 @@ class _Search:
 
     def _timeout(self, sketch: Sketch) -> float:
         return self._limits.timeout + (
-            0 if self._scope.gpu else call_of(sketch).bytes / _CPU_BYTES_PER_SECOND
+            0 if self._scope.gpu else call_of(sketch).stored.bytes / _CPU_BYTES_PER_SECOND
         )
 
     def _try(self, sketch: Sketch, seconds: float) -> tuple[Trial, str]:
@@ -152,14 +151,14 @@ class _Search:
         if not failed and not (trial.status is Status.REFUSED and self._must_accept(sketch, trial)):
             return trial, ""
         rounded = setup.real and trial.status is Status.WRONG
-        return trial, group_of(sketch.op, trial, self._scope.gpu) + " on real values" * rounded
+        return trial, group_of(sketch, trial, self._scope.gpu) + " on real values" * rounded
 
     def _must_accept(self, sketch: Sketch, trial: Trial) -> bool:
         """An error is no fault if torch, or the user's reference, lacks that kind of call too."""
         plan, target = self._plan, self._plan.target
         if is_refusal(trial) if target.function else target.backend in ("torch", "native"):
             return False
-        small = sketch if call_of(sketch).bytes < _SMALL_BYTES else miniature(sketch)
+        small = sketch if call_of(sketch).stored.bytes < _SMALL_BYTES else miniature(sketch)
         other = Target(function=target.reference, like=target.like)
         tried = run_trial(self._child, setup_of(small), plan.device, other, self._timeout(small), quick=True)
         return tried.status is not Status.REFUSED
@@ -170,8 +169,8 @@ class _Search:
         aimed = aim(self._plan.seed, line, self._guide, self._scope, allow_large)
         sketch = aimed.sketch
         trial, group = self._try(sketch, self._left())
-        if group and sketch.options.real:  # a fault that exact values show too is clearer on those
-            exact = with_real_values(sketch, False)
+        if group and "real" in sketch.options:  # a fault that exact values show too is clearer on those
+            exact = sketch.without("real")
             again, its_group = self._try(exact, self._left())
             if its_group:
                 sketch, trial, group = exact, again, its_group

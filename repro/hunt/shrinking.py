@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from repro.hunt.sketches import is_valid, operation_of
-from repro.records.sketch import Sketch
+from repro.hunt.sketches import draws_of, is_valid
+from repro.records import Sketch
 
 Outcome = Literal["fails", "right", "other"]  # "other": refused, or a different fault
 
@@ -35,14 +35,9 @@ def shrink(sketch: Sketch, probe: Callable[[Sketch], Outcome]) -> Shrunk:
 
 def _simpler(sketch: Sketch) -> Iterator[tuple[str, Sketch]]:
     """``benchmark`` stays: torch keeps the plan for a shape, so only a new process could tell."""
-    ones = (1,) * len(sketch.kernel)
-    yield "no bias", replace(sketch, bias=False)
+    yield "no bias", sketch.without("bias")
     yield "contiguous", replace(sketch, layout="contiguous")
-    yield "one group", replace(sketch, groups=1)
-    yield "no dilation", replace(sketch, dilation=ones)
-    yield "no padding", replace(sketch, padding=(0,) * len(ones))
-    yield "stride 1", replace(sketch, stride=ones)
-    yield "a kernel of 1", replace(sketch, kernel=ones)
+    yield from draws_of(sketch).simpler(sketch)
 
 
 class _Shrinker:
@@ -86,9 +81,7 @@ class _Shrinker:
             for axis, size in enumerate(other.sizes):
                 if outcome == "right" and other == best.resized(axis, size):
                     distance = abs(size / best.sizes[axis] - 1)
-                    neighbours.append(
-                        (distance, f"{operation_of(best).size_names(best)[axis]} {size}", other)
-                    )
+                    neighbours.append((distance, f"{draws_of(best).size_names(best)[axis]} {size}", other))
         neighbours += [
             (1, text, other) for text, other in _simpler(best) if self._known.get(other) == "right"
         ]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import bisect
 import random
 from dataclasses import dataclass, replace
+from typing import Any
 
 from repro.hunt.guide import Draw, Guide
-from repro.hunt.sketches import call_of, is_valid, operation_of, operations_like, with_real_values
-from repro.records import Call
-from repro.records.calls import FLOATS, ITEMSIZE
-from repro.records.sketch import Sketch
+from repro.hunt.sketches import call_of, draws_of, is_valid, operations_like
+from repro.records import FLOATS, ITEMSIZE, Call, Sketch
 
 LARGE = 2**31 * 0.9  # bytes of one tensor or its padded copy, so "just under" counts too
 
@@ -60,7 +59,7 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
         elif scale != "small":
             sketch = _at_boundary(sketch, draw, scale == "large", scope.gpu)
         if scale in ("small", "medium") and _takes_real_values(sketch):
-            sketch = with_real_values(sketch, draw.pick("real values", {False: 2, True: 1}))
+            sketch = sketch.flagged(real=draw.pick("real values", {False: 2, True: 1}))
         if is_valid(sketch) and _fits(call_of(sketch), scope, scale):
             return Aim(sketch, {**draw.traits, "scale": scale})
     raise ValueError(f"no call fits in {scope.memory / 2**30:.3g} GiB of memory")
@@ -68,10 +67,14 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
 
 def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
     """Everything about a call but its size."""
-    drawn = {each.signatures[0]: each for each in operations_like(scope.like, scope.tensors)}
-    name = draw.pick("operation", {name: each.share for name, each in drawn.items()})
-    sketch = drawn[name].draw(draw, scope.like, scope.gpu)
-    assert sketch is not None
+    drawn: Any = {
+        next(iter(each.draws.names), ""): each.draws
+        for each in operations_like(scope.like, scope.tensors)
+        if each.draws
+    }
+    name = draw.pick("operation", {name: each.share or 1 for name, each in drawn.items()})
+    sketch: Sketch = drawn[name].draw(draw, scope.like, scope.gpu)
+    sketch = sketch.with_options(tensors=scope.tensors) if scope.tensors else sketch
     return (
         replace(sketch, dtype=draw.pick("dtype", dict.fromkeys(scope.dtypes, 1))) if scope.dtypes else sketch
     )
@@ -79,30 +82,32 @@ def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
 
 def largest_bytes(call: Call) -> int:
     """Of one tensor, or of its padded copy."""
-    return max(operation_of(call).measures(call).values(), default=0) * _itemsize(call)
+    return max(draws_of(call).measures(call).values(), default=0) * _itemsize(call)
 
 
 def _itemsize(call: Call) -> int:
     """A call with no tensor may name its result's dtype."""
-    return ITEMSIZE.get(call.dtype or call.args.dtype, 4)
+    return ITEMSIZE.get(call.dtype or call.args.get("dtype", ""), 4)
 
 
 def _takes_real_values(sketch: Sketch) -> bool:
     """What a backward operator reads of its forward pass would no longer fit."""
-    return sketch.dtype in FLOATS and "backward" not in sketch.op
+    return sketch.dtype in FLOATS and (
+        "gradient" in sketch.options or not sketch.op.endswith(("_backward", "_backward_data"))
+    )
 
 
 def _fits(call: Call, scope: Scope, scale: str) -> bool:
-    operation = operation_of(call)
+    draws = draws_of(call)
     most = _GPU_WORK[_itemsize(call)] if scope.gpu else _CPU_WORK.get(scale, _CPU_WORK["other"])
-    needed = call.bytes + operation.measures(call).get("result", 0) * _itemsize(call)
-    return needed <= _TENSOR_SHARE * scope.memory and operation.cost(call, scope.gpu) <= most
+    needed = call.stored.bytes + draws.measures(call).get("result", 0) * _itemsize(call)
+    return needed <= _TENSOR_SHARE * scope.memory and draws.cost(call, scope.gpu) <= most
 
 
 def _at_boundary(sketch: Sketch, draw: Draw, large: bool, gpu: bool) -> Sketch:
     rng, call = draw.rng, call_of(sketch)
-    operation = operation_of(call)
-    operands = operation.measures(call)
+    draws = draws_of(call)
+    operands = draws.measures(call)
     operand = draw.pick("operand", {name: 1 if "padded" in name else 3 for name in operands})
     power = draw.pick("boundary", {31: 3, 32: 2 * gpu} if large else {15: 2, 16: 4, 20: 1, 24: gpu})
     unit = draw.pick("unit", {"bytes": 1, "elements": 2 if gpu or not large else 0})
@@ -112,10 +117,10 @@ def _at_boundary(sketch: Sketch, draw: Draw, large: bool, gpu: bool) -> Sketch:
         goal = int(goal * rng.uniform(1.02, 1.4))
 
     def measure(candidate: Sketch) -> int:
-        return operation.measures(call_of(candidate)).get(operand, 0)
+        return draws.measures(call_of(candidate)).get(operand, 0)
 
     # All the growing axes but one take a random share; that one then finds the boundary.
-    *others, last = rng.sample(axes := operation.growing(sketch, operand), len(axes))
+    *others, last = rng.sample(axes := draws.growing(sketch, operand), len(axes))
     shares = {axis: rng.uniform(0.4, 1) ** 2 for axis in axes}
     shares[last] = max(shares.values())
     growth = max(goal / max(measure(sketch), 1), 1)
@@ -133,6 +138,8 @@ def _at_grid_limit(sketch: Sketch, draw: Draw, gpu: bool) -> Sketch:
     size = _GRID_LIMIT * block + draw.rng.choice((0, 1, 1, 2, block + 1))
     if not gpu:
         sketch = replace(sketch, sizes=tuple(min(n, 5) for n in sketch.sizes))
-    if gpu and sketch.groups > 1 and block == 1:  # a CPU takes groups one by one, which looks like a hang
-        return replace(sketch, groups=size)
+    if (
+        gpu and sketch.options.get("groups", 1) > 1 and block == 1
+    ):  # a CPU takes groups one by one, which looks like a hang
+        return sketch.with_options(groups=size)
     return sketch.resized(draw.rng.randrange(len(sketch.sizes)), size)

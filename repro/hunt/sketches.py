@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import importlib
-from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from repro.records import Call, Flags, RecordError, Setup
-from repro.records.functions import op_named
-from repro.records.sketch import Sketch
+from repro.records import Call, Flags, RecordError, Setup, Sketch
+from repro.records.functions import ANY_FUNCTION
 
 if TYPE_CHECKING:
+    from repro.runtime.draws import Draws
     from repro.runtime.operation import Operation
 
 
@@ -21,46 +20,42 @@ def table() -> ModuleType:
     return importlib.import_module("repro.runtime.operation")
 
 
-def operation_of(each: Sketch | Call) -> Operation:
-    return importlib.import_module("repro.cases.functions").operation_of(each.op)  # type: ignore[no-any-return]
+def draws_of(each: Sketch | Call) -> Draws:
+    return table().operation_for(each.op).draws  # type: ignore[no-any-return]
 
 
 def operations_like(like: str, tensors: int = 0) -> list[Operation]:
     """Those to draw from. ``tensors`` is for a function that is like none, and takes so many."""
-    functional = importlib.import_module("repro.cases.functional")
     if tensors:
-        return [functional.AnyFunction(tensors)]
-    if op_named(like) in functional.BY_OP:
-        return [functional.BY_OP[op_named(like)]]
-    return [each for each in table().operations if each.signatures and like in ("", *each.signatures)]
+        return [table().operation_for(ANY_FUNCTION)]
+    drawn = [each for each in table().operations if each.draws and (like in each.draws.names or not like)]
+    # Where a function and an operator have one name, it stands for the function.
+    return (
+        [min(drawn, key=lambda each: each.draws.share)]
+        if like
+        else [each for each in drawn if each.draws.share]
+    )
 
 
 def call_of(sketch: Sketch) -> Call:
-    return operation_of(sketch).build(with_real_values(sketch, False))
+    """With every argument of its operator."""
+    from repro.records.signature import completed
+
+    return completed(draws_of(sketch).build(sketch.without("real")))
 
 
 def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:
     """On real values TF32 is off, since its rounding would hide that of bfloat16."""
-    real = bool(sketch.options.real)
-    flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and sketch.kernel))
+    real, call = "real" in sketch.options, draws_of(sketch).build(sketch.without("real"))
+    flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and "kernel" in sketch.options))
     return Setup(
-        call_of(sketch),
-        flags,
-        seed=sketch.seed,
-        memory=memory,
-        real=real,
-        scale=sketch.options.magnitude or 1,
+        call, flags, seed=sketch.seed, memory=memory, real=real, scale=sketch.options.get("magnitude", 1)
     )
-
-
-def with_real_values(sketch: Sketch, real: bool) -> Sketch:
-    exact = replace(sketch, others=tuple(each for each in sketch.others if each.name != "real"))
-    return exact.with_options(real=True) if real else exact
 
 
 def is_valid(sketch: Sketch) -> bool:
     try:
-        return operation_of(sketch).accepts(setup_of(sketch).call)
+        return bool(setup_of(sketch)) and draws_of(sketch).accepts(call_of(sketch))
     except RecordError:
         return False
 

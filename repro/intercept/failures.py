@@ -13,29 +13,28 @@ from repro.intercept import backward, layers
 from repro.intercept.state import announce, cannot_cover, state
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.internals.threads import bypass
-from repro.records import Args, Flags, TensorSpec
+from repro.records import Args, Call, Flags, TensorSpec, signature
 from repro.records.summary import Unchecked
-from repro.runtime import signature
-from repro.runtime.operation import ANY, Task, by_name, by_overload, operation_for
-from repro.runtime.plan import describe, forbidding, stack_of
+from repro.runtime.operation import operation_for
+from repro.runtime.planner import describe, forbidding, stack_of
 from repro.runtime.settings import overrides
 from repro.system.loaded import Stack
 
 
-def run_unplanned(overload: str, args: Args, original: Callable[[], Any], error: Exception) -> Any:
+def run_unplanned(overload: str, call: Call, original: Callable[[], Any], error: Exception) -> Any:
     """torch refuses an invalid call in its own words. A valid one goes to torch unless it is at risk."""
     with bypass():
-        devices = [x.device for x in _tensors(args)]
+        devices = [x.device for x in _tensors(call.args)]
         stack = stack_of(next((each for each in devices if each.type != "cpu"), torch.device("cpu")))
-        blanks = _on_meta(overload, args)
-        at_risk = bool(backward.guards_here()) and is_at_risk(overload, args, blanks, stack)
-        if at_risk and blanks is not None and _passes_our_checks(overload, args):
+        blanks = _on_meta(call)
+        at_risk = bool(backward.guards_here()) and is_at_risk(call, blanks, stack)
+        if at_risk and blanks is not None and _passes_our_checks(call):
             raise refusal(overload, error) from error
     result = original()
     if at_risk:  # it was valid after all
         raise refusal(overload, error) from error
     for ledger in state.ledgers:
-        name, large = signature.name_of(overload), _is_large((args, result))
+        name, large = signature.name_of(overload), _is_large((call.args, result))
         ledger.unchecked[overload, large] = Unchecked(layers.current(), name, _cause(error), large)
         announce()
     warn(overload, error)
@@ -55,44 +54,44 @@ def _cause(error: Exception) -> str:
     return f"its planning failed with {type(error).__name__}: {error}".partition("\n")[0]
 
 
-def is_at_risk(overload: str, args: Args, results: Any, stack: Stack) -> bool:
-    """By the rules, or by its size where it is the rules or the description that fail."""
-    if not stack.has_gpu or not by_overload.get(overload, by_name[ANY]).rules:
+def is_at_risk(call: Call, results: Any, stack: Stack) -> bool:
+    """By the rules, or by its size where the rules themselves fail."""
+    if not stack.has_gpu or not operation_for(call.op).rules:
         return False
     try:
         about = stack, Flags.current(), overrides().limit
-        return any(forbidding(describe(task), *about) for task in _tasks(overload, args))
+        return any(forbidding(describe(part), *about) for part in _parts(call))
     except Exception:
-        return _is_large((args, results), in_bytes=True)
+        return _is_large((call.args, results), in_bytes=True)
 
 
-def _tasks(overload: str, args: Args) -> list[Task]:
-    description = by_overload[overload].describe(overload, args)
-    return list(filter(None, description.tasks)) if description else []
+def _parts(call: Call) -> list[Call]:
+    parts = operation_for(call.op).parts(call)
+    return list(filter(None, parts.calls)) if parts else []
 
 
-def _passes_our_checks(overload: str, args: Args) -> bool:
+def _passes_our_checks(call: Call) -> bool:
     """torch's meta kernels let some invalid calls through, such as a convolution of mixed dtypes."""
-    rank = max((x.dim() for x in _tensors(args)), default=0)
-    if type(args.dim) is int and not -rank <= args.dim < rank:
+    rank = max((x.dim() for x in _tensors(call.args)), default=0)
+    if type(dim := call.args.get("dim")) is int and not -rank <= dim < rank:
         return False
     with contextlib.suppress(Exception):
-        for task in _tasks(overload, args):
+        for part in _parts(call):
             try:
-                operation_for(task.name).validate(task)
+                operation_for(part.op).validate(part)
             except (TypeError, ValueError):
                 return False
     return True
 
 
-def _on_meta(overload: str, args: Args) -> list[Any] | None:
+def _on_meta(call: Call) -> list[Any] | None:
     """The results, with no values. None if the meta kernel refuses the call, or there is none."""
 
     def blank(x: Tensor) -> Tensor:
         return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
     try:
-        return tree_leaves(signature.of(overload)(Args(tree_map_only(Tensor, blank, dict(args)))))
+        return tree_leaves(signature.of(call.op)(Args(tree_map_only(Tensor, blank, dict(call.args)))))
     except Exception:
         return None
 

@@ -20,11 +20,11 @@ import repro.ops  # noqa: F401 (it fills the table of operations)
 from repro.intercept import backward, routing, shortcuts
 from repro.intercept.state import binding, state
 from repro.internals import compiler, hooks
-from repro.internals.dispatcher import tree_leaves
+from repro.internals.dispatcher import has_kernel, tree_leaves
 from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
-from repro.ops.bandwidth import MemoryBound
-from repro.runtime import settings, signature
-from repro.runtime.operation import ANY, by_name, by_overload
+from repro.records import signature
+from repro.runtime import settings
+from repro.runtime.operation import by_overload, hooked_by, vouches_for
 
 # The operators of these namespaces only call other operators, or are ours.
 _TRANSPARENT = ("repro", "repro_native", "prims", "rngprims", "profiler", "inductor", "debug_mode_ops")
@@ -41,14 +41,14 @@ class Treatment(NamedTuple):
 
 
 def _treatment(overload: str, fast: bool, checking: bool) -> Treatment:
-    operation = by_overload.get(overload, by_name[ANY])
-    if overload in by_overload and operation.rules:
+    operation = hooked_by(overload)
+    if operation.rules:
         return Treatment(exclusive=True)
-    if fast and overload in by_overload and isinstance(operation, MemoryBound):
-        return Treatment(0 if checking else operation.least_bytes, exclusive=True)
+    if fast and operation.native:
+        return Treatment(0 if checking else operation.native.least_bytes, exclusive=True)
     if checking:
         return Treatment()
-    return Treatment(_ANY_SIZE if operation.vouches_for(overload) else 0, planned=False)
+    return Treatment(_ANY_SIZE if vouches_for(overload) else 0, planned=False)
 
 
 class _CppHooks:
@@ -199,18 +199,18 @@ def _scan_unless_busy() -> bool:
 @functools.cache
 def is_factory(overload: str) -> bool:
     """torch gives a factory a kernel on the key of our hooks. The answer is kept from before any hook."""
-    return signature.has_kernel(overload, hooks.HOOK_KEY)
+    return has_kernel(overload, hooks.HOOK_KEY)
 
 
 def _has_own_kernel(overload: str) -> bool:
     """An aten operator that is made of other operators needs no hook, since each of those has one."""
     namespace = overload.partition("::")[0]
     keys = ["CPU", "CUDA"]
-    if overload in by_overload or overload == "aten::copy_" or namespace != "aten":
+    if overload in by_overload or namespace != "aten":
         keys += ["CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"]
     try:
-        has_kernel = namespace not in _TRANSPARENT and signature.has_kernel(overload, *keys)
-        return has_kernel and not is_factory(overload) and signature.computes(overload)
+        own = namespace not in _TRANSPARENT and has_kernel(overload, *keys)
+        return own and not is_factory(overload) and signature.computes(overload)
     except RuntimeError:  # it has no schema yet, or no longer
         return False
 

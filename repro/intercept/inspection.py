@@ -14,49 +14,47 @@ from torch import Tensor
 from repro.intercept import layers
 from repro.intercept.ledger import Ledger, is_blank, is_capturing
 from repro.intercept.state import Guard, WrongResultWarning, announce, cannot_cover, state
-from repro.oracle import CannotCheck, Check
-from repro.records import TensorSpec
+from repro.oracle import CannotCheck, Check, checking, effects
+from repro.records import Call, TensorSpec
 from repro.records.summary import Unchecked
-from repro.runtime.operation import Task
-from repro.runtime.plan import Plan, execute
+from repro.runtime.plan import Plan
+from repro.runtime.planner import alternatives, execute
 from repro.runtime.settings import overrides
 
 
 class Inspection:
     """Made before the call runs, and finished with its result."""
 
-    def __init__(self, task: Task, plan: Plan, ledgers: Sequence[Ledger], guards: Sequence[Guard]) -> None:
-        self._task, self._plan, self._ledgers = task, plan, ledgers
+    def __init__(self, call: Call, plan: Plan, ledgers: Sequence[Ledger], guards: Sequence[Guard]) -> None:
+        self._call, self._plan, self._ledgers = call, plan, ledgers
         self._guards = [guard for guard in guards if guard.ledger in ledgers]
         self._wrong_before = sum(ledger.wrong for ledger in ledgers)
-        self._before: Task | str
+        self._before: Call | str
         if is_capturing(plan):
             self._before = "it first ran while a CUDA graph was captured"
             cannot_cover("a call that first runs while a CUDA graph is captured cannot be checked")
             return
         try:
-            self._before = plan.operation.snapshot(task)
+            self._before = effects.snapshot(call)
         except torch.OutOfMemoryError:
             self._before = "there was no memory for a copy of the tensor that it changes"
 
     def finish(self, result: Any) -> Plan:
         """The plan from now on. A guard overwrites a wrong result with a right one."""
-        plan, operation, before = self._plan, self._plan.operation, self._before
-        outputs = operation.outputs(self._task, result)
+        plan, before = self._plan, self._before
+        outputs = effects.outputs(self._call, result)
         if isinstance(before, str):
             self._not_checked(before, outputs, final=False)
             return plan
         if plan.device.type == "cuda":
             torch.cuda.synchronize(plan.device)  # a copy to the host may still be under way
         try:
-            check = operation.check(before, outputs)
+            check = checking.check(before, outputs)
         except (CannotCheck, torch.OutOfMemoryError) as error:
             self._not_checked(str(error).splitlines()[0], outputs, final=True)
             return plan
-        blank = {
-            name for name, x in before.args.items() if name not in operation.outs(before) and is_blank(x)
-        }
-        if check.ok and blank and operation.proves_nothing(before, blank, is_blank(outputs[0])):
+        blank = {name for name, x in before.args.items() if name not in effects.outs(before) and is_blank(x)}
+        if check.ok and blank and checking.proves_nothing(before, blank, is_blank(outputs[0])):
             for ledger in self._ledgers:
                 ledger.blank[plan.kind] = blank
             self._not_checked("its inputs were all zero or NaN", outputs, final=False)
@@ -81,7 +79,7 @@ class Inspection:
             for x in outputs
             if isinstance(x, Tensor) and x.layout == torch.strided
         )
-        large = plan.large or max(sizes, default=0) >= overrides().limit
+        large = max(plan.call.extent, *sizes, 0) >= overrides().limit
         entry = Unchecked(layers.current(), str(plan.call), reason, large)
         for ledger in self._ledgers:
             if plan.kind not in ledger.checked:
@@ -92,19 +90,19 @@ class Inspection:
             cannot_cover(f"{plan.call} is large, and is not checked: {reason}")
         announce()
 
-    def _mend(self, before: Task, check: Check, result: Any) -> Plan:
+    def _mend(self, before: Call, check: Check, result: Any) -> Plan:
         """Try the other backends, from the fastest, until one is right."""
-        plan, operation = self._plan, self._plan.operation
+        plan = self._plan
         reason = f"the result of {plan.backend} was wrong: {check.summary()}"
-        for backend in [each for each in plan.alternatives() if each != plan.backend]:
+        for backend in [each for each in alternatives(plan) if each != plan.backend]:
             with contextlib.suppress(RuntimeError, CannotCheck):
-                task = operation.snapshot(before)
-                other = execute(task, backend, plan)
-                if operation.check(before, outputs := operation.outputs(task, other)).ok:
-                    for mine, theirs in zip(operation.outputs(self._task, result), outputs, strict=True):
+                call = effects.snapshot(before)
+                other = execute(call, backend, plan)
+                if checking.check(before, outputs := effects.outputs(call, other)).ok:
+                    for mine, theirs in zip(effects.outputs(self._call, result), outputs, strict=True):
                         if isinstance(mine, Tensor) and mine is not theirs:
                             mine.copy_(theirs)
-                    plan = replace(plan, backend=backend, rule="verify", reason=reason, prepared={})
+                    plan = replace(plan, backend=backend, rule="verify", reason=reason, launch_cache={})
                     break
         for guard in self._guards if plan.rule == "verify" else ():
             guard.verdicts[plan.kind] = plan

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from repro.internals import autograd
 from repro.internals.dispatcher import tree_leaves
-from repro.runtime.operation import Task
+from repro.records import Call
 
 MAX_NODES = 100_000
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
@@ -63,10 +63,10 @@ def current() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "compiled code"
 
 
-def newest_node(task: Task) -> int | None:
+def newest_node(call: Call) -> int | None:
     """The sequence number of the autograd node that records this call, if one does."""
     if torch.is_grad_enabled() and any(
-        isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(dict(task.args))
+        isinstance(x, Tensor) and x.requires_grad for x in tree_leaves(dict(call.args))
     ):
         return autograd.next_number() - 1
     return None
@@ -79,10 +79,10 @@ class Recorder:
         self._backward_pass = -1
         self._first_seen: dict[object, int] = {}
 
-    def record(self, task: Task, kind: object) -> bool:
+    def record(self, call: Call, kind: object) -> bool:
         """Whether later calls of this kind must be seen too."""
         self._backward_pass = max(self._backward_pass, autograd.current_pass())
-        if (node := newest_node(task)) is None:
+        if (node := newest_node(call)) is None:
             return False
         if full := len(of_nodes) >= MAX_NODES:
             of_nodes.clear()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from repro.internals.dispatcher import tree_leaves
 from repro.oracle import boxes
+from repro.records import Call
 from repro.records.summary import Unchecked
-from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
 
 _FIRST_LOOK = 4096  # elements, which nearly always show that a tensor is not blank
@@ -30,12 +30,12 @@ class Ledger:
         self.wrong = 0
         self._since: Counter[Hashable] = Counter()
 
-    def is_due(self, task: Task, plan: Plan) -> bool:
+    def is_due(self, call: Call, plan: Plan) -> bool:
         if (plan.kind, plan.backend) in self.done:
             self._since[plan.kind] += 1
             return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
         if plan.kind in self.blank and not is_capturing(plan):
-            return not all(is_blank(task.args[name]) for name in self.blank[plan.kind])
+            return not all(is_blank(call.args[name]) for name in self.blank[plan.kind])
         return True
 
 

@@ -15,10 +15,11 @@ from repro.intercept.leftovers import Leftover, leftover
 from repro.intercept.state import Guard, cannot_cover, state
 from repro.internals.dispatcher import tree_leaves
 from repro.internals.threads import bypass, no_torch_function
-from repro.records import Args, TensorSpec
-from repro.runtime import signature
-from repro.runtime.operation import ANY, Declined, Shortcut, Task, by_name, by_overload
-from repro.runtime.plan import Plan, all_to_torch, execute, plan_for, stack_of
+from repro.records import Args, Call, TensorSpec, signature
+from repro.runtime.native import Declined, Shortcut
+from repro.runtime.operation import by_name, hooked_by, vouches_for
+from repro.runtime.plan import Plan, all_to_torch
+from repro.runtime.planner import execute, gradients_at_risk, plan_for, stack_of
 from repro.runtime.settings import overrides
 
 
@@ -32,7 +33,7 @@ class Settled(NamedTuple):
 
 def on_large(overload: str, on_gpu: bool) -> None:
     """An operator that is not in the table has met or made a large tensor."""
-    vouched = by_overload.get(overload, by_name[ANY]).vouches_for(overload)
+    vouched = vouches_for(overload)
     if not vouched and backward.guards_here() and stack_of(torch.device("cuda" if on_gpu else "cpu")).has_gpu:
         _left_to_torch(signature.name_of(overload), "the guard can neither split it nor vouch for its kernel")
 
@@ -51,16 +52,16 @@ def _report_large(overload: str, values: Any) -> None:
 
 def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -> tuple[Any, Settled | None]:
     """The call's result, and what to do with later calls of its kind if that is settled."""
-    args, guards = Args(zip(signature.of(overload).names, values, strict=True)), backward.guards_here()
-    operation = by_overload.get(overload, by_name[ANY])
+    own, operation, guards = signature.of(overload), hooked_by(overload), backward.guards_here()
+    whole = Call(own.op, Args(zip(own.names, values, strict=True)))
     with no_torch_function():
         if not operation.rules:
-            _report_large(overload, list(args.values()))
+            _report_large(overload, values)
         failure = None
         try:
             with bypass():
-                description = operation.describe(overload, args)
-                steps = [task and _Step(task, guards) for task in description.tasks] if description else []
+                parts = operation.parts(whole)
+                steps = [_Step(call, guards) if call else None for call in parts.calls] if parts else []
         except Warning:  # the user's filter has made an error of it
             raise
         except Exception as error:
@@ -68,14 +69,14 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         if failure is not None:
             try:
                 backward.cover(overload, values)
-                return failures.run_unplanned(overload, args, original, failure), None
+                return failures.run_unplanned(overload, whole, original, failure), None
             finally:
                 del failure  # its traceback holds this frame, and so the call's tensors
-        if description is None:
+        if parts is None:
             return original(), None
         if covers_backward := any(step.covers_backward for step in steps if step):
             backward.cover(overload, values)
-        result = _run(steps, description.finish, original)
+        result = _run(steps, parts.finish, original)
         if not operation.rules:
             _report_large(overload, result)
         if not all(step.settled for step in steps if step):
@@ -84,7 +85,7 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         left = [each for step in steps if step for each in step.left]
         if all_to_torch(plans):
             return result, Settled(None, covers_backward, left)
-        shortcut = shortcuts.for_later_calls(operation, overload, description.tasks, plans)
+        shortcut = None if parts.finish else shortcuts.for_later_calls(operation, parts.calls, plans)
         return result, Settled(shortcut, covers_backward, left) if shortcut else None
 
 
@@ -94,13 +95,13 @@ def _run(
     given = [step for step in steps if step]
     if all(step.plan.backend == "torch" for step in given) and not (finish and given[0].inspection):
         result = original()
-        parts = list(result) if len(steps) > 1 else [result]
-        for step, part in zip(steps, parts, strict=True):
+        results = list(result) if len(steps) > 1 else [result]
+        for step, part in zip(steps, results, strict=True):
             if step:
                 step.conclude(part)
         return result
     try:
-        parts = [step and step.conclude(execute(step.task, "auto", step.plan)) for step in steps]
+        results = [step and step.conclude(execute(step.call, "auto", step.plan)) for step in steps]
     except Declined as declined:
         given[0].open = True
         if str(declined):
@@ -109,36 +110,36 @@ def _run(
         _left_to_torch(given[0].plan.call, str(declined) or "its meta kernel refuses it")
         return result
     if finish is None:
-        return tuple(parts) if len(steps) > 1 else parts[0]
+        return tuple(results) if len(steps) > 1 else results[0]
     if given[0].plan.backend == "torch":  # that run was only for the check
         return original()
     with bypass():
-        return finish(parts[0])
+        return finish(results[0])
 
 
 class _Step:
-    """One task of a call."""
+    """One part of an intercepted call."""
 
-    def __init__(self, task: Task, guards: tuple[Guard, ...]) -> None:
-        self.task, self.guards = task, guards
+    def __init__(self, call: Call, guards: tuple[Guard, ...]) -> None:
+        self.call, self.guards = call, guards
         fast = state.fast  # a removed guard keeps its backward pass right, but not fast
-        plan = plan_for(task, fast, tune=fast)
+        plan = plan_for(call, fast, tune=fast)
         verdict = next(filter(None, (guard.verdicts.get(plan.kind) for guard in guards)), None)
         self.plan = verdict or (plan if guards else _unguarded(plan))
         # Under a removed guard this is a backward pass, and a double backward may follow it.
         covers_all = guards != state.guards or any(guard.ledger for guard in guards)
-        self.covers_backward = covers_all or bool(guards and (self.plan.rule or self.plan.gradients_at_risk))
-        self.left = [leftover(plan)] if fast and plan.backend == "torch" and task.name in by_name else []
+        self.covers_backward = covers_all or bool(guards and (self.plan.rule or gradients_at_risk(self.plan)))
+        self.left = [leftover(plan)] if fast and plan.backend == "torch" and call.op in by_name else []
         for guard in state.guards:
             guard.leave(self.left)
-        recording = [audit.notice(task, plan) for audit in state.audits]
+        recording = [audit.notice(call, plan) for audit in state.audits]
         watchers: list[Any] = [*guards, *state.audits]
         ledgers = [each.ledger for each in watchers if each.ledger]
         # Whether later calls of its kind must come here too.
         self.open = any(recording) or any(ledger.every for ledger in ledgers)
         self._ledgers = ledgers
-        due = [ledger for ledger in ledgers if ledger.is_due(task, self.plan)]
-        self.inspection = Inspection(task, self.plan, due, guards) if due else None
+        due = [ledger for ledger in ledgers if ledger.is_due(call, self.plan)]
+        self.inspection = Inspection(call, self.plan, due, guards) if due else None
 
     def conclude(self, result: Any) -> Any:
         """Check the result if that is due, which may mend it in place, and count a reroute."""

@@ -11,23 +11,26 @@ from typing import Any
 
 from repro.intercept.backward import guards_here
 from repro.intercept.state import state
-from repro.runtime.operation import Operation, Shortcut, Task
+from repro.records import Call
+from repro.runtime.native import Shortcut
+from repro.runtime.operation import Operation, operation_for
 from repro.runtime.plan import Plan
 
 
 def for_later_calls(
-    operation: Operation, overload: str, tasks: Sequence[Task | None], plans: Sequence[Plan | None]
+    operation: Operation, calls: Sequence[Call | None], plans: Sequence[Plan | None]
 ) -> Shortcut | None:
     """For a call that has just run by these settled plans."""
     given = [plan for plan in plans if plan]
-    # A shortcut leaves the tasks of other operations to torch, such as the sum for a bias's gradient.
+    # A shortcut leaves the calls of other operations to torch, such as the sum for a bias's gradient.
     ruled = [plan for plan in given if plan.rule]
     if state.audits or any(guard.ledger for guard in guards_here()):
         return None
-    if any(plan.backend != "native" or plan.operation is not operation for plan in ruled):
+    if any(plan.backend != "native" or operation_for(plan.call.op) is not operation for plan in ruled):
         return None
     taken = [plan for plan in given if plan.backend == "native"]
-    compute = operation.shortcut(overload, tasks, plans) if taken else None
+    make = operation.native and operation.native.shortcut
+    compute = make(calls, plans) if make and taken else None
     return functools.partial(run, compute, taken) if compute else None
 
 

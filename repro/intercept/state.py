@@ -14,8 +14,8 @@ from repro.intercept.ledger import Ledger
 from repro.intercept.leftovers import Leftover
 from repro.internals import threads
 from repro.oracle import Check
+from repro.records import Call
 from repro.runtime import native
-from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
 
 _CPU = torch.device("cpu")
@@ -46,7 +46,7 @@ class Audit(Protocol):
 
     ledger: Ledger
 
-    def notice(self, task: Task, plan: Plan) -> bool: ...
+    def notice(self, call: Call, plan: Plan) -> bool: ...
 
     def report(self, plan: Plan, check: Check) -> None: ...
 

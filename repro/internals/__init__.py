@@ -1,1 +1,1 @@
-"""Every use of torch's private parts, under plain names. tests/internals says which a new torch changed."""
+"""Every use of torch's private parts, under plain names. tests/internals checks them on a new torch."""

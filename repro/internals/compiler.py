@@ -125,3 +125,18 @@ def skips_the_dispatcher(for_products: bool) -> bool:
 def is_fused_pattern(target: Any) -> bool:
     """Whether a node's target is a lowering that one of Inductor's pattern passes has put there."""
     return bool(getattr(target, "_inductor_lowering_function", False))
+
+
+def fake_mode_of(values: Any) -> Any:
+    return torch._guards.detect_fake_mode(values)
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
+
+
+def force_stride_order() -> Any:
+    """Inductor's operator that has a tensor written to memory in a given layout."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order

@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
-from torch.utils._python_dispatch import TorchDispatchMode
-
-__all__ = ["TorchDispatchMode"]
 
 HOOK_KEY = "BackendSelect"  # below autograd and autocast, and just above the CPU and CUDA kernels
 # The forecast's stand-ins sit on a key above autograd that no tensor has. A thread turns it on for itself.
@@ -26,17 +23,9 @@ def overloads_with_kernel(key: str) -> list[str]:
     return torch._C._dispatch_get_registrations_for_dispatch_key(key)
 
 
-def exists(overload: str) -> bool:
-    return bool(torch._C._dispatch_has_kernel(overload))
-
-
 def overload_of(target: Any) -> str:
     """Such as "aten::mm.out", or "" if the target of a graph's node is no operator."""
     return target.name() if isinstance(target, torch._ops.OpOverload) else ""
-
-
-def schema_of(operator: Any) -> Any:
-    return operator._schema
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -49,11 +38,6 @@ def below_hooks(keys: Any) -> tuple[Any, bool]:
     return keys, keys.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
 
 
-def call_kernel(operator: Any, key: str, *args: Any, **kwargs: Any) -> Any:
-    """Run the operator's kernel for this dispatch key."""
-    return operator._op_dk(getattr(DispatchKey, key), *args, **kwargs)
-
-
 @contextlib.contextmanager
 def with_stand_ins() -> Iterator[None]:
     with torch._C._IncludeDispatchKeyGuard(_STAND_IN), torch._C._SetExcludeDispatchKeyGuard(_STAND_IN, False):
@@ -62,10 +46,6 @@ def with_stand_ins() -> Iterator[None]:
 
 def without_stand_ins() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(_STAND_IN))
-
-
-def is_any_autocast_on() -> bool:
-    return torch._C._is_any_autocast_enabled()
 
 
 def init_cuda_autocast(

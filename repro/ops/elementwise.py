@@ -6,18 +6,20 @@ operands are dense in one order and of one dtype. Copies and arithmetic give tor
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from repro.ops.bandwidth import MB, NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
-from repro.ops.generic import AnyOperator
-from repro.records import Args, Call, TensorSpec
-from repro.records.calls import HALF
-from repro.runtime import native, overlap, signature
-from repro.runtime.operation import Description, Task, register
+from repro.internals.dispatcher import is_alias_of
+from repro.ops import generic
+from repro.records import HALF, Call, TensorSpec, signature
+from repro.records.arguments import broadcast
+from repro.runtime import layouts, native, overlap
+from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.native import NOT_FLOATS, Native, holds_floats, memory_bound
+from repro.runtime.operation import Operation, Parts, add, by_operator
 from repro.runtime.plan import Plan
 
 _SHORTEST_ROW = 32  # elements; in shorter rows, the native kernels spend their time on addresses
@@ -26,14 +28,10 @@ _MOST_PARTS = 8  # of a cat, each of which is a launch
 _SHARED_ELEMENTS = (
     "elements of its result may share memory"  # which torch refuses, or writes in its own order
 )
-_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
-def broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
-    rank = max(len(spec.shape) for spec in specs)
-    shapes = [(1,) * (rank - len(spec.shape)) + spec.shape for spec in specs]
-    sizes = [set(each) - {1} for each in zip(*shapes, strict=True)]
-    return None if any(len(each) > 1 for each in sizes) else tuple(max(each, default=1) for each in sizes)
+def _broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
+    return broadcast(*(spec.shape for spec in specs))
 
 
 def _strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
@@ -43,11 +41,6 @@ def _strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
     return [0] * missing + [step if own == size else 0 for own, step, size in pairs]
 
 
-def _is_dense(spec: TensorSpec) -> bool:
-    dense = TensorSpec.dense(spec.shape, "", spec.order).strides
-    return all(n == 1 or a == b for n, a, b in zip(spec.shape, spec.strides, dense, strict=True))
-
-
 def result_of(shape: tuple[int, ...], a: TensorSpec, b: TensorSpec) -> TensorSpec:
     """The result that torch's TensorIterator allocates for two operands."""
     dtype = str(torch.promote_types(getattr(torch, a.dtype), getattr(torch, b.dtype))).removeprefix("torch.")
@@ -55,9 +48,9 @@ def result_of(shape: tuple[int, ...], a: TensorSpec, b: TensorSpec) -> TensorSpe
         if a.layout == b.layout == "contiguous":
             return TensorSpec.dense(shape, dtype)
         last = TensorSpec.channels_last(shape, dtype) if len(shape) == 4 else None
-        if last and a._is_laid_out_like(last) and b._is_laid_out_like(last):
+        if last and a.is_laid_out_like(last) and b.is_laid_out_like(last):
             return last
-        if a.strides == b.strides and _is_dense(a):
+        if a.strides == b.strides and a.is_dense:
             return TensorSpec(shape, a.strides, dtype)
 
     def compare(first: int, second: int) -> int:
@@ -91,10 +84,7 @@ def _row(out: TensorSpec, spec: TensorSpec) -> int:
 
 def _transposes(out: TensorSpec, spec: TensorSpec) -> bool:
     return (
-        spec.shape == out.shape
-        and _row(out, out) >= _SHORTEST_ROW
-        and _row(out, spec) == 1
-        and _is_dense(spec)
+        spec.shape == out.shape and _row(out, out) >= _SHORTEST_ROW and _row(out, spec) == 1 and spec.is_dense
     )
 
 
@@ -111,136 +101,123 @@ def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
     return "operands of different dtypes" if any(spec.dtype != out.dtype for spec in operands) else None
 
 
-class _OnlyForSpeed(MemoryBound, AnyOperator):
-    least_bytes = 16 * MB
-
-    def __init__(self) -> None:
-        self.names = [signature.name_of(overload) for overload in self.overloads]
-
-
-class Copy(_OnlyForSpeed):
-    overloads = ("aten::copy_",)
-    kernel = "copy"
-
-    def describe(self, overload: str, args: Args) -> Description | None:
-        """A ``Call`` names no devices, so a transfer gets the operator's long name, which we never take."""
-        local = isinstance(args.src, Tensor) and args.src.device == args.input.device
-        return Description([Task("aten.copy_" if local else "aten.copy_.default", args)])
-
-    def refusal(self, call: Call) -> str | None:
-        out, source = call.input, call.args.src
-        if not holds_floats(out, source):
-            return NOT_FLOATS
-        if broadcast(out, source) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
-            return f"the source does not broadcast to the result, in up to {_MOST_DIMENSIONS} dimensions"
-        return _SHARED_ELEMENTS if overlap.repeats_addresses(out.shape, out.strides) else None
-
-    def slow_kind(self, call: Call) -> str | None:
-        out, source = call.input, call.args.src
-        if broadcast(out, source) != out.shape:
-            return None
-        if source.dtype == "float32" and out.dtype in HALF and _row(out, source) == out.numel:
-            return None  # torch has a kernel for just this
-        kind = _slow_layout(out, source)
-        if (
-            not kind
-            and (out.shape, out.dtype) == (source.shape, source.dtype)
-            and _row(out, out) >= _SHORTEST_ROW
-        ):
-            kind = "operands in different layouts" if _row(out, source) == 1 and 1 in source.strides else None
-        return kind and f"a large copy with {kind}"
-
-    def launch(self, task: Task, plan: Plan) -> Any:
-        out, source = task.args.input, task.args.src
-        if out.is_neg() or source.is_neg() or _is_alias_of(out, source):
-            return self.by_torch(task)
-        native.operator("cast", out.device)(source, out)
-        return out
+def _copy_parts(call: Call) -> Parts:
+    """A description names no devices, so a transfer gets the operator's long name, which we never take."""
+    local = isinstance(call.args.src, Tensor) and call.args.src.device == call.args.input.device
+    return Parts([call if local else Call("aten.copy_.default", call.args)])
 
 
-class Arithmetic(_OnlyForSpeed):
-    overloads = tuple(
-        f"aten::{name}{form}.Tensor" for name in ("add", "sub", "mul", "div") for form in ("", "_")
-    )
-    kernel = "elementwise"
-
-    def _result(self, call: Call) -> TensorSpec | None:
-        """None unless both operands are floating-point tensors with dimensions, which broadcast."""
-        a, b = call.input, call.args.other
-        if not (holds_floats(a, b) and a.shape and b.shape and (shape := broadcast(a, b))):
-            return None
-        return (a if a.shape == shape else None) if "_." in call.op else result_of(shape, a, b)
-
-    def refusal(self, call: Call) -> str | None:
-        if not (out := self._result(call)) or len(out.shape) > _MOST_DIMENSIONS:
-            return f"its operands are not floating-point tensors of 1 to {_MOST_DIMENSIONS} dimensions"
-        if out.dtype != result_of(out.shape, call.input, call.args.other).dtype:
-            return "it rounds its result to a narrower dtype"
-        if overlap.repeats_addresses(out.shape, out.strides):
-            return _SHARED_ELEMENTS
-        return None if call.args.get("alpha", 1) == 1 else "alpha is not 1"
-
-    def slow_kind(self, call: Call) -> str | None:
-        out = self._result(call)
-        kind = _slow_layout(out, call.input, call.args.other) if out else None
-        return kind and f"large arithmetic with {kind}"
-
-    def launch(self, task: Task, plan: Plan) -> Any:
-        a, b, prepared = task.args.input, task.args.other, plan.prepared
-        if "result" not in prepared:
-            spec, other = self._result(plan.call), plan.call.args.other
-            assert spec is not None
-            prepared["result"] = spec, other.dtype == spec.dtype and _transposes(spec, other)
-        spec, transposes = prepared["result"]
-        in_place = "_." in task.name
-        if a.device != b.device or (in_place and _is_alias_of(a, b)):
-            return self.by_torch(task)
-        out = (
-            a if in_place else a.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
-        )
-        if transposes and not in_place:  # through the result, to need no temporary
-            native.operator("copy", a.device)(b, b := out)
-        native.operator("arithmetic", a.device)(task.name[5:8], a, b, out)
-        return out
+def _copy_refusal(call: Call) -> str | None:
+    out, source = call.args.input, call.args.src
+    if not holds_floats(out, source):
+        return NOT_FLOATS
+    if _broadcast(out, source) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
+        return f"the source does not broadcast to the result, in up to {_MOST_DIMENSIONS} dimensions"
+    return _SHARED_ELEMENTS if overlap.repeats_addresses(out.shape, out.strides) else None
 
 
-class Cat(_OnlyForSpeed):
-    overloads = ("aten::cat",)
-    kernel = "copy"
+def _slow_copy(call: Call) -> str | None:
+    out, source = call.args.input, call.args.src
+    if _broadcast(out, source) != out.shape:
+        return None
+    if source.dtype == "float32" and out.dtype in HALF and _row(out, source) == out.numel:
+        return None  # torch has a kernel for just this
+    kind = _slow_layout(out, source)
+    if (
+        not kind
+        and (out.shape, out.dtype) == (source.shape, source.dtype)
+        and _row(out, out) >= _SHORTEST_ROW
+    ):
+        kind = "operands in different layouts" if _row(out, source) == 1 and 1 in source.strides else None
+    return kind and f"a large copy with {kind}"
 
-    def refusal(self, call: Call) -> str | None:
-        parts, dim = call.args.tensors, call.args.dim
-        if not parts or not holds_floats(*parts):
-            return NOT_FLOATS
-        rank = len(parts[0].shape)
-        if not -rank <= dim < rank or any(len(part.shape) != rank for part in parts):
-            return "its tensors have no such dimension"
-        others = {(part.shape[:dim], part.shape[dim:][1:], part.dtype) for part in parts}
-        return "its tensors differ in dtype, or in another dimension" if len(others) > 1 else None
 
-    def slow_kind(self, call: Call) -> str | None:
-        parts, dim = call.args.tensors, call.args.dim
-        if len(parts) > _MOST_PARTS or self.refusal(call):
-            return None
-        dense = TensorSpec.channels_last if all(map(is_channels_last, parts)) else TensorSpec.dense
-        out = dense(_joined(parts, dim), call.dtype)
-        places = [TensorSpec(part.shape, out.strides, out.dtype) for part in parts]
-        if min(_row(place, place) for place in places) < _SHORTEST_ROW:
-            return None
-        return "a large cat of a few tensors"
+def _copy(call: Call, plan: Plan) -> Any:
+    out, source = call.args.input, call.args.src
+    if out.is_neg() or source.is_neg() or is_alias_of(out, source):
+        return by_operator(call)
+    native.operator("cast", out.device)(source, out)
+    return out
 
-    def launch(self, task: Task, plan: Plan) -> Any:
-        parts, dim = task.args.tensors, task.args.dim
-        if any(part.device != plan.device for part in parts):
-            return self.by_torch(task)
-        if "channels_last" not in plan.prepared:
-            plan.prepared["channels_last"] = all(map(is_channels_last, parts))
-        out = empty(parts[0], _joined(parts, dim), plan.prepared["channels_last"])
-        for part, place in zip(
-            parts, out.split_with_sizes([part.shape[dim] for part in parts], dim), strict=True
-        ):
-            native.operator("copy", out.device)(part, place)
-        return out
+
+def _is_in_place(call: Call) -> bool:
+    return bool(signature.of(call.op).updated)
+
+
+def _arithmetic_result(call: Call) -> TensorSpec | None:
+    """None unless both operands are floating-point tensors with dimensions, which broadcast."""
+    a, b = call.args.input, call.args.other
+    if not (holds_floats(a, b) and a.shape and b.shape and (shape := _broadcast(a, b))):
+        return None
+    return (a if a.shape == shape else None) if _is_in_place(call) else result_of(shape, a, b)
+
+
+def _arithmetic_refusal(call: Call) -> str | None:
+    if not (out := _arithmetic_result(call)) or len(out.shape) > _MOST_DIMENSIONS:
+        return f"its operands are not floating-point tensors of 1 to {_MOST_DIMENSIONS} dimensions"
+    if out.dtype != result_of(out.shape, call.args.input, call.args.other).dtype:
+        return "it rounds its result to a narrower dtype"
+    if overlap.repeats_addresses(out.shape, out.strides):
+        return _SHARED_ELEMENTS
+    return None if call.args.get("alpha", 1) == 1 else "alpha is not 1"
+
+
+def _slow_arithmetic(call: Call) -> str | None:
+    out = _arithmetic_result(call)
+    kind = _slow_layout(out, call.args.input, call.args.other) if out else None
+    return kind and f"large arithmetic with {kind}"
+
+
+def _arithmetic(call: Call, plan: Plan) -> Any:
+    a, b, cache = call.args.input, call.args.other, plan.launch_cache
+    if "result" not in cache:
+        spec, other = _arithmetic_result(plan.call), plan.call.args.other
+        assert spec is not None
+        cache["result"] = spec, other.dtype == spec.dtype and _transposes(spec, other), _is_in_place(call)
+    spec, transposes, in_place = cache["result"]
+    if a.device != b.device or (in_place and is_alias_of(a, b)):
+        return by_operator(call)
+    out = a if in_place else a.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
+    if transposes and not in_place:  # through the result, to need no temporary
+        native.operator("copy", a.device)(b, b := out)
+    native.operator("arithmetic", a.device)(call.family, a, b, out)
+    return out
+
+
+def _cat_refusal(call: Call) -> str | None:
+    parts, dim = call.args.tensors, call.args.dim
+    if not parts or not holds_floats(*parts):
+        return NOT_FLOATS
+    rank = len(parts[0].shape)
+    if not -rank <= dim < rank or any(len(part.shape) != rank for part in parts):
+        return "its tensors have no such dimension"
+    others = {(part.shape[:dim], part.shape[dim:][1:], part.dtype) for part in parts}
+    return "its tensors differ in dtype, or in another dimension" if len(others) > 1 else None
+
+
+def _slow_cat(call: Call) -> str | None:
+    parts, dim = call.args.tensors, call.args.dim
+    if len(parts) > _MOST_PARTS or _cat_refusal(call):
+        return None
+    out = layouts.dense(_joined(parts, dim), call.dtype, all(map(is_channels_last, parts)))
+    places = [TensorSpec(part.shape, out.strides, out.dtype) for part in parts]
+    if min(_row(place, place) for place in places) < _SHORTEST_ROW:
+        return None
+    return "a large cat of a few tensors"
+
+
+def _cat(call: Call, plan: Plan) -> Any:
+    parts, dim = call.args.tensors, call.args.dim
+    if any(part.device != plan.device for part in parts):
+        return by_operator(call)
+    if "channels_last" not in plan.launch_cache:
+        plan.launch_cache["channels_last"] = all(map(is_channels_last, parts))
+    out = empty(parts[0], _joined(parts, dim), plan.launch_cache["channels_last"])
+    for part, place in zip(
+        parts, out.split_with_sizes([part.shape[dim] for part in parts], dim), strict=True
+    ):
+        native.operator("copy", out.device)(part, place)
+    return out
 
 
 def _joined(parts: Sequence[Any], dim: int) -> list[int]:
@@ -249,37 +226,38 @@ def _joined(parts: Sequence[Any], dim: int) -> list[int]:
     return shape
 
 
-class VectorNorm(_OnlyForSpeed):
-    """The length along one dimension, as ``torch.nn.functional.normalize`` takes it."""
-
-    overloads = ("aten::linalg_vector_norm",)
-    kernel = "norm"
-
-    def deciding(self, task: Task) -> Iterable[Any]:
-        return task.args.values()
-
-    def refusal(self, call: Call) -> str | None:
-        x, args = call.input, call.args
-        if not holds_floats(x):
-            return NOT_FLOATS
-        if args.ord != 2 or len(args.dim or ()) != 1 or not -len(x.shape) <= args.dim[0] < len(x.shape):
-            return "it is not the L2 norm along one dimension"
-        if args.dtype not in (None, x.dtype, "float32" if x.dtype in HALF else None):
-            return f"it adds in {args.dtype}"
-        return None
-
-    def slow_kind(self, call: Call) -> str | None:
-        return "a large vector norm" if _is_dense(call.input) and len(call.args.dim or ()) == 1 else None
-
-    def launch(self, task: Task, plan: Plan) -> Any:
-        x, (dim,) = task.args.input, task.args.dim
-        shape = list(x.shape)
-        del shape[dim]
-        out = x.new_empty(shape, dtype=task.args.dtype)
-        kept = out.unsqueeze(dim)
-        native.operator("vector_norm", x.device)(x, dim, False, kept)
-        return kept if task.args.keepdim else out
+def _length_refusal(call: Call) -> str | None:
+    x, args = call.args.input, call.args
+    if not holds_floats(x):
+        return NOT_FLOATS
+    if args.ord != 2 or len(args.dim or ()) != 1 or not -len(x.shape) <= args.dim[0] < len(x.shape):
+        return "it is not the L2 norm along one dimension"
+    if args.dtype not in (None, x.dtype, "float32" if x.dtype in HALF else None):
+        return f"it adds in {args.dtype}"
+    return None
 
 
-for _operation in (Copy(), Arithmetic(), Cat(), VectorNorm()):
-    register(_operation)
+def _slow_length(call: Call) -> str | None:
+    return "a large vector norm" if call.args.input.is_dense and len(call.args.dim or ()) == 1 else None
+
+
+def _length(call: Call, plan: Plan) -> Any:
+    """Along one dimension, as ``torch.nn.functional.normalize`` takes it."""
+    x, (dim,) = call.args.input, call.args.dim
+    shape = list(x.shape)
+    del shape[dim]
+    out = x.new_empty(shape, dtype=call.args.dtype)
+    kept = out.unsqueeze(dim)
+    native.operator("vector_norm", x.device)(x, dim, False, kept)
+    return kept if call.args.keepdim else out
+
+
+def _add(operators: Sequence[str], kernel: Native, **parts: Any) -> None:
+    add(Operation(operators, split=generic.SPLITTER, native=kernel, prepare=generic.prepare, **parts))
+
+
+_ARITHMETIC = [f"aten.{name}{form}.Tensor" for name in ("add", "sub", "mul", "div") for form in ("", "_")]
+_add(["aten.copy_"], memory_bound("copy", _copy_refusal, _copy, _slow_copy), parts=_copy_parts)
+_add(_ARITHMETIC, memory_bound("elementwise", _arithmetic_refusal, _arithmetic, _slow_arithmetic))
+_add(["aten.cat"], memory_bound("copy", _cat_refusal, _cat, _slow_cat))
+_add(["aten.linalg_vector_norm"], memory_bound("norm", _length_refusal, _length, _slow_length))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +11,19 @@ import torch
 from torch import Tensor
 
 from repro.oracle import inputs
-from repro.records import Args, Call, Flags, TensorSpec
-from repro.records.sketch import Sketch
-from repro.runtime import signature
-from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import Operator
+from repro.records import Args, Call, Flags, Sketch, TensorSpec, signature
+from repro.records.calls import family
+from repro.runtime.draws import Draw, Draws, by_name
+from repro.runtime.operation import Operation, add, by_operator
+from repro.runtime.rules import size_rule
 from repro.runtime.split import Axes, Box, Kernel, length
+from repro.runtime.splitter import Splitter
 
 _SUM, _MEAN, _MAX = range(3)
 _WARP = 32  # a gradient's kernel starts a whole number of warps for each index, and counts threads in 32 bits
+_BAGS = ("_embedding_bag", "_embedding_bag_forward_only")
+_SAMPLE_WEIGHTS = "_embedding_bag_per_sample_weights_backward"
+_GRADIENTS = ("embedding_dense_backward", "_embedding_bag_dense_backward", _SAMPLE_WEIGHTS)
 
 
 def _warped(features: int) -> int:
@@ -30,149 +34,65 @@ def _grad(args: Args) -> Any:
     return args.grad if "grad" in args else args.grad_output
 
 
-class _Lookup(Operator):
-    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
-        sketch = self.sketch(draw, like, gpu, rank=4)
-        if "per_sample" in sketch.op and sketch.dtype == "bfloat16":  # torch has no such kernel for a GPU
-            sketch = replace(sketch, dtype="float16")
-        return sketch.with_options(
-            mode=draw.pick("mode", {_SUM: 2, _MEAN: 1, _MAX: 1}),
-            index=draw.pick("index dtype", {"int64": 2, "int32": 1}),
-            padding=draw.pick("padding", {-1: 2, 0: 1}),
-            weighted=draw.pick("weighted", {False: 2, True: 1}),
-        )
-
-    def size_names(self, sketch: Sketch) -> Sequence[str]:
-        return "rows", "features", "bags", "indices in a bag"
-
-    def example(self, sketch: Sketch) -> Args:
-        (rows, features, bags, each), options = sketch.sizes, sketch.options
-        # A long sum in half precision is inexact in some of torch's kernels.
-        each = min(each, 32)
-        count, rows = bags * each, max(rows, bags * each // 64)
-        mode = _SUM if "per_sample" in sketch.op else options.mode
-        indices, offsets = (
-            TensorSpec.dense((n,), options.index if rows < 2**31 else "int64") for n in (count, bags)
-        )
-        args = Args(weight=sketch.tensor(rows, features), indices=indices, offsets=offsets, mode=mode)
-        args |= {"grad": sketch.tensor(bags, features), "grad_output": sketch.tensor(count, features)}
-        args |= {
-            "offset2bag": indices,
-            "bag_size": offsets,
-            "num_weights": rows,
-            "padding_idx": -1 if mode == _MAX and "backward" in sketch.op else options.padding,
-        }
-        args["maximum_indices"] = TensorSpec.dense((bags, features) if mode == _MAX else (0,), indices.dtype)
-        args["per_sample_weights"] = sketch.tensor(count) if options.weighted and mode == _SUM else None
-        args["scale_grad_by_freq"] = options.weighted and "bag" not in sketch.op
-        return Args({name: args[name] for name in signature.of(sketch.op).names if name in args})
-
-    def build(self, sketch: Sketch) -> Call:
-        """Some of these kernels take only contiguous tensors."""
-        return Call.of(sketch.op, **self.example(sketch))
-
-    def prepare(self, task: Task, seed: int) -> None:
-        """Indices reach over the whole table, and the bags are of one size."""
-        args, count = task.args, task.args.indices.numel()
-        for indices in (args.indices, args.maximum_indices):
-            if indices is not None:
-                inputs.fill_integers(indices, seed, 0, args.num_weights or len(args.weight))
-        if "mode" not in args:
-            return
-        bags = len(args.grad) if "grad" in args else len(args.offsets) - args.include_last_offset
-        each, device = max(count // max(bags, 1), 1), args.indices.device
-        if args.offsets is not None:
-            args.offsets.copy_(torch.arange(len(args.offsets), device=device) * each).clamp_(max=count)
-            args.offsets[bags:] = count
-        if args.offset2bag is not None:
-            args.offset2bag.copy_(torch.arange(len(args.offset2bag), device=device) // each).clamp_(
-                max=bags - 1
-            )
-        if args.bag_size is not None:
-            args.bag_size.fill_(each)
-
-    def roundings(self, task: Task) -> float:
-        """On a CPU these sums are kept in the tensor's own dtype."""
-        return 16 if task.args.indices.is_cpu else 4
+def _table_elements(call: Call) -> int:
+    return int(call.args.get("num_weights", 0) * _grad(call.args).shape[-1])
 
 
-class Bag(_Lookup):
-    operators = ("aten::_embedding_bag", "aten::_embedding_bag_forward_only")
-    safe = True
-
-    def result_elements(self, task: Task) -> int:
-        return int(task.args.offsets.shape[0] * task.args.weight.shape[1])
+def _is_large(call: Call, flags: Flags, limit: int) -> bool:
+    threads = call.args.indices.numel * _warped(_grad(call.args).shape[-1])
+    return bool(max(threads, _table_elements(call), call.extent) >= limit - 1)
 
 
-class Embedding(_Lookup):
-    """The gradients."""
-
-    operators = (
-        "aten::embedding_dense_backward",
-        "aten::_embedding_bag_dense_backward",
-        "aten::_embedding_bag_per_sample_weights_backward",
+def _terms(args: Args) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradient as a matrix, the row of the table that each index adds to, and its factor."""
+    grad, indices = _grad(args), args.indices.reshape(-1)
+    factors = [] if args.get("per_sample_weights") is None else [args.per_sample_weights]
+    if args.get("mode") == _MEAN:
+        factors.append(1 / args.bag_size.clamp(min=1).double()[args.offset2bag])
+    if args.scale_grad_by_freq:
+        _, inverse, counts = indices.unique(return_inverse=True, return_counts=True)
+        factors.append(1 / counts.double()[inverse])
+    rows = (
+        indices
+        if args.padding_idx < 0
+        else indices.masked_fill(indices == args.padding_idx, args.num_weights)
+    )
+    return (
+        grad.reshape(-1, grad.shape[-1]),
+        rows,
+        math.prod(factors[1:], start=factors[0]) if factors else None,
     )
 
-    meta_strides = True
 
-    def result_elements(self, task: Task) -> int:
-        return int((task.args.num_weights or 0) * _grad(task.args).shape[-1])
+def _axes(call: Call) -> Axes:
+    """A slab is some rows of the table. torch's kernel adds up their terms, a piece at a time."""
+    args = call.args
+    if "num_weights" not in args:
+        return _of_sample_weights(args)
+    if args.get("mode") == _MAX:
+        return _of_maxima(args)
+    grad, rows, factors = _terms(args)
+    wide = torch.promote_types(grad.dtype, torch.float32)
 
-    def is_large(self, call: Call, flags: Flags, limit: int) -> bool:
-        threads = call.args.indices.numel * _warped(_grad(call.args).shape[-1])
-        return threads >= limit - 1 or super().is_large(call, flags, limit)
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        first, count, features = box["row"].start, length(box["row"]), length(box["feature"])
+        step, total = max(kernel.budget // (8 * _warped(features) + 64), 1), None
+        for start in range(0, len(rows), scan := max(kernel.budget // 32, 1)):
+            near = rows[start : start + scan]
+            found = ((near >= first) & (near < first + count)).nonzero()[:, 0] + start
+            for chosen in found.split(step) if len(found) else ():
+                sources = chosen if args.get("offset2bag") is None else args.offset2bag[chosen]
+                terms = grad[:, box["feature"]][sources]
+                terms = terms if factors is None else terms * factors[chosen, None].to(wide)
+                part = torch.ops.aten.embedding_dense_backward(terms, rows[chosen] - first, count, -1, False)
+                total = part if total is None else total.to(wide).add_(part)
+        return [grad.new_zeros(count, features) if total is None else total.to(grad.dtype)]
 
-    def _terms(self, args: Args) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The gradient as a matrix, the row of the table that each index adds to, and its factor."""
-        grad, indices = _grad(args), args.indices.reshape(-1)
-        factors = [] if args.per_sample_weights is None else [args.per_sample_weights]
-        if args.mode == _MEAN:
-            factors.append(1 / args.bag_size.clamp(min=1).double()[args.offset2bag])
-        if args.scale_grad_by_freq:
-            _, inverse, counts = indices.unique(return_inverse=True, return_counts=True)
-            factors.append(1 / counts.double()[inverse])
-        rows = (
-            indices
-            if args.padding_idx < 0
-            else indices.masked_fill(indices == args.padding_idx, args.num_weights)
-        )
-        return (
-            grad.reshape(-1, grad.shape[-1]),
-            rows,
-            math.prod(factors[1:], start=factors[0]) if factors else None,
-        )
+    def elements(tile: dict[Any, int]) -> list[float]:
+        return [math.prod(tile.values()) * 4 / grad.itemsize]
 
-    def axes(self, task: Task) -> Axes:
-        """A slab is some rows of the table. torch's kernel adds up their terms, a piece at a time."""
-        args = task.args
-        if "num_weights" not in args:
-            return _of_sample_weights(args)
-        if args.mode == _MAX:
-            return _of_maxima(args)
-        grad, rows, factors = self._terms(args)
-        wide = torch.promote_types(grad.dtype, torch.float32)
-
-        def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
-            first, count, features = box["row"].start, length(box["row"]), length(box["feature"])
-            step, total = max(kernel.budget // (8 * _warped(features) + 64), 1), None
-            for start in range(0, len(rows), scan := max(kernel.budget // 32, 1)):
-                near = rows[start : start + scan]
-                found = ((near >= first) & (near < first + count)).nonzero()[:, 0] + start
-                for chosen in found.split(step) if len(found) else ():
-                    sources = chosen if args.offset2bag is None else args.offset2bag[chosen]
-                    terms = grad[:, box["feature"]][sources]
-                    terms = terms if factors is None else terms * factors[chosen, None].to(wide)
-                    part = torch.ops.aten.embedding_dense_backward(
-                        terms, rows[chosen] - first, count, -1, False
-                    )
-                    total = part if total is None else total.to(wide).add_(part)
-            return [grad.new_zeros(count, features) if total is None else total.to(grad.dtype)]
-
-        def elements(tile: dict[Any, int]) -> list[float]:
-            return [math.prod(tile.values()) * 4 / grad.itemsize]
-
-        extents: dict[Any, int] = {"row": args.num_weights, "feature": grad.shape[1]}
-        return Axes(extents, [("row", "feature")], compute, elements, grad.dtype)
+    extents: dict[Any, int] = {"row": args.num_weights, "feature": grad.shape[1]}
+    return Axes(extents, [("row", "feature")], compute, elements, grad.dtype)
 
 
 def _of_maxima(args: Args) -> Axes:
@@ -213,5 +133,76 @@ def _of_sample_weights(args: Args) -> Axes:
     return Axes(extents, [("index",)], compute, lambda tile: [8 * math.prod(tile.values())], grad.dtype)
 
 
-register(Bag())
-register(Embedding())
+def _sketch(draw: Draw) -> Sketch:
+    sketch = draw.sketch(4)
+    if (
+        family(sketch.op) == _SAMPLE_WEIGHTS and sketch.dtype == "bfloat16"
+    ):  # torch has no such kernel for a GPU
+        sketch = replace(sketch, dtype="float16")
+    return sketch.with_options(
+        mode=draw.pick("mode", {_SUM: 2, _MEAN: 1, _MAX: 1}),
+        index=draw.pick("index dtype", {"int64": 2, "int32": 1}),
+        padding=draw.pick("padding", {-1: 2, 0: 1}),
+        weighted=draw.pick("weighted", {False: 2, True: 1}),
+    )
+
+
+def _example(sketch: Sketch) -> Call:
+    """Some of these kernels take only contiguous tensors."""
+    (rows, features, bags, each), options = sketch.sizes, sketch.options
+    # A long sum in half precision is inexact in some of torch's kernels.
+    each = min(each, 32)
+    count, rows = bags * each, max(rows, bags * each // 64)
+    mode = _SUM if family(sketch.op) == _SAMPLE_WEIGHTS else options.mode
+    indices, offsets = (
+        TensorSpec.dense((n,), options.index if rows < 2**31 else "int64") for n in (count, bags)
+    )
+    args = Args(weight=sketch.tensor(rows, features), indices=indices, offsets=offsets, mode=mode)
+    args |= {"grad": sketch.tensor(bags, features), "grad_output": sketch.tensor(count, features)}
+    args |= {
+        "offset2bag": indices,
+        "bag_size": offsets,
+        "num_weights": rows,
+        "padding_idx": -1 if mode == _MAX and family(sketch.op) in _GRADIENTS else options.padding,
+    }
+    args["maximum_indices"] = TensorSpec.dense((bags, features) if mode == _MAX else (0,), indices.dtype)
+    args["per_sample_weights"] = sketch.tensor(count) if options.weighted and mode == _SUM else None
+    args["scale_grad_by_freq"] = options.weighted and family(sketch.op) == _GRADIENTS[0]
+    return Call.of(sketch.op, **signature.taken_from(sketch.op, args))
+
+
+def _prepare(call: Call, seed: int) -> None:
+    """Indices reach over the whole table, and the bags are of one size."""
+    args, count = call.args, call.args.indices.numel()
+    for indices in (args.indices, args.get("maximum_indices")):
+        if indices is not None:
+            inputs.fill_integers(indices, seed, 0, args.get("num_weights") or len(args.weight))
+    if "mode" not in args:
+        return
+    bags = len(args.grad) if "grad" in args else len(args.offsets) - args.include_last_offset
+    each, device = max(count // max(bags, 1), 1), args.indices.device
+    if args.get("offsets") is not None:
+        args.offsets.copy_(torch.arange(len(args.offsets), device=device) * each).clamp_(max=count)
+        args.offsets[bags:] = count
+    if args.get("offset2bag") is not None:
+        args.offset2bag.copy_(torch.arange(len(args.offset2bag), device=device) // each).clamp_(max=bags - 1)
+    if args.get("bag_size") is not None:
+        args.bag_size.fill_(each)
+
+
+def _draws(operators: Sequence[str], results: Callable[[Call], int]) -> Draws:
+    names = "rows", "features", "bags", "indices in a bag"
+    return Draws(by_name(*operators), _sketch, _example, size_names=lambda _: names, results=results)
+
+
+_BAG_DRAWS = _draws(_BAGS, lambda call: call.args.offsets.shape[0] * call.args.weight.shape[1])
+add(Operation(signature.forms(*_BAGS), split=by_operator, draws=_BAG_DRAWS, prepare=_prepare, hooked=False))
+add(
+    Operation(
+        signature.forms(*_GRADIENTS),
+        [size_rule("embedding", matches=_is_large)],
+        Splitter(_axes, meta_strides=True),
+        draws=_draws(_GRADIENTS, _table_elements),
+        prepare=_prepare,
+    )
+)

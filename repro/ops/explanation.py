@@ -7,16 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from repro.internals.dispatcher import tree_leaves
-from repro.ops.tracing import own_task, traced
-from repro.records import Flags
+from repro.oracle.tracing import traced
+from repro.records import Call, Flags, signature
+from repro.runtime.library import readers
 from repro.runtime.operation import by_name
-from repro.runtime.plan import Plan, decide, fit_of, plan_for, stack_of
+from repro.runtime.plan import Plan
+from repro.runtime.planner import decide, fit_of, plan_for, stack_of
 from repro.runtime.settings import check_backend
 from repro.system import machines
 from repro.system.loaded import Stack
+
+
+def _parts(calls: list[Call]) -> list[Call]:
+    """As the guard takes them apart."""
+    found = (by_name[call.op].parts(call) for call in calls if call.op in by_name)
+    return [call for parts in found if parts for call in parts.calls if call]
 
 
 def explain(
@@ -32,13 +38,13 @@ def explain(
         raise TypeError(f"stack must be a Stack, such as repro.stack() gives, got {type(stack).__name__}")
     backend = kwargs.pop("backend", "auto")
     check_backend(backend)
-    tasks = [task] if (task := own_task(op, args, kwargs)) else traced(op, args, kwargs)[0]
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    calls = [readers[op](*args, **kwargs)] if op in readers else _parts(traced(op, args, kwargs)[0])
+    tensors = signature.tensors_of((args, kwargs))
     device = tensors[0].device if tensors and stack is None else torch.device("meta")
     here = stack or stack_of(device)
     assumed = stack is None and device.type == "meta" and not here.has_gpu
     here = machines.describe(here) if assumed else here
-    plans = [decide(plan_for(task).call, device, fast, stack=here) for task in tasks if task.name in by_name]
+    plans = [decide(plan_for(call).call, device, fast, stack=here) for call in calls if call.op in by_name]
     if not plans:
         raise ValueError(f"cannot explain {getattr(op, '__name__', op)}: it calls no operation of the table")
     plan = max(plans, key=lambda each: (each.rule is not None, each.backend != "torch"))

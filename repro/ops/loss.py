@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from repro.oracle import inputs
-from repro.records import Args, Call, Flags, TensorSpec
-from repro.records.sketch import Sketch
-from repro.runtime.labels import reduced
-from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import Operator
-from repro.runtime.rules import HALF_TERMS, Rule
+from repro.records import Args, Call, Flags, Sketch, TensorSpec, signature
+from repro.records.calls import family
+from repro.records.cut import all_but
+from repro.runtime import labels
+from repro.runtime.draws import Draw, Draws, by_name
+from repro.runtime.operation import Operation, add
+from repro.runtime.rules import HALF_TERMS, Rule, size_rule
 from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
+from repro.runtime.splitter import Splitter
 
+_OPERATORS = [f"nll_loss{rank}_{form}" for rank in ("", "2d") for form in ("forward", "backward")]
 _NONE, _MEAN = 0, 1  # torch's numbers for a reduction
 _BLOCK = 2**17  # targets of one sample that a block of torch's kernel adds in float32
 _TEMPORARIES = 12  # for each target
@@ -25,7 +29,7 @@ _TEMPORARIES = 12  # for each target
 
 def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
     args = call.args
-    if "2d_forward" not in call.op or args.reduction == _NONE or call.dtype not in HALF_TERMS:
+    if call.family != "nll_loss2d_forward" or args.reduction == _NONE or call.dtype not in HALF_TERMS:
         return False
     batch, *plane = args.target.shape
     overflows = call.dtype == "float16" and args.target.numel > 2**14
@@ -54,52 +58,6 @@ class _Batch:
         return torch.where(counted, kernel.load(self.args.weight)[self.classes(target)], 0)
 
 
-class Loss(Operator):
-    operators = tuple(
-        f"aten::nll_loss{rank}_{form}" for rank in ("", "2d") for form in ("forward", "backward")
-    )
-    small_rules = (
-        Rule("loss-half-sum", "torch adds up this loss in half precision, and loses terms", _sums_in_half),
-    )
-    share = 0.4
-
-    def formula(self, task: Task, kernel: Kernel) -> Axes | None:
-        batch = _Batch(task.args)
-        return _gradient(batch, kernel.has_results) if "grad_output" in task.args else _loss(batch, kernel)
-
-    def roundings(self, task: Task) -> float:
-        """Once for each sample, but not so often that the fault of ``loss-half-sum`` would pass."""
-        most = 8 if task.args.input.dtype is torch.bfloat16 else 256
-        return 4 + min(task.args.input.shape[0], most) * ("2d_forward" in task.name)
-
-    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
-        sketch = self.sketch(draw, like, gpu, 4)
-        reduction = draw.pick("reduction", {0: 1, 1: 3, 2: 1})
-        sizes = sketch.sizes[: 4 if "2d" in sketch.op else 2]
-        sketch = Sketch(sketch.op, sketch.dtype, sizes, sketch.layout, bias=draw.rng.random() < 0.4)
-        return sketch.with_options(reduction=reduction, ignore_index=draw.rng.choice((-100, 0)))
-
-    def example(self, sketch: Sketch) -> Args:
-        shape = (sketch.sizes[0], *sketch.sizes[2:])
-        weight = TensorSpec.dense(sketch.sizes[1:2], sketch.dtype) if sketch.bias else None
-        target, total = TensorSpec.dense(shape, "int64"), TensorSpec.dense((), sketch.dtype)
-        args = Args(input=sketch.tensor(*sketch.sizes), target=target, weight=weight, **sketch.options)
-        if "forward" in sketch.op:
-            return args
-        grad = TensorSpec.dense(shape, sketch.dtype) if args.reduction == _NONE else total
-        return args.but(grad_output=grad, total_weight=total)
-
-    def prepare(self, task: Task, seed: int) -> None:
-        args = task.args
-        inputs.fill_integers(args.target, seed, 0, args.input.shape[min(1, args.input.dim() - 1)])
-        inputs.distinct(
-            args.input
-        ).abs_().neg_()  # as log-probabilities are, so that their sum does not cancel
-        for x in (args.weight, args.total_weight):
-            if x is not None:
-                x.abs_().add_(0.5)
-
-
 def _loss(batch: _Batch, kernel: Kernel) -> Axes:
     """It reads only the picked values, with ``gather``, whose offsets have 64 bits."""
 
@@ -113,16 +71,17 @@ def _loss(batch: _Batch, kernel: Kernel) -> Axes:
     def elements(tile: Tile) -> list[float]:
         return [_TEMPORARIES * math.prod(tile.values())]
 
-    labels = [None if dim == 1 else dim for dim in range(batch.x.dim())]
     extents: Tile = {dim: size for dim, size in enumerate(batch.shape) if dim != 1}
-    axes = Axes(extents, [labels, None], compute, elements, batch.x.dtype)
+    axes = Axes(extents, [all_but([1], batch.x.dim()), None], compute, elements, batch.x.dtype)
     if batch.args.reduction == _NONE:
         axes.arrange = lambda results: [results[0].view(batch.shape), *results[1:], None][:2]
         axes.known = {1: batch.x.new_zeros(())}
         return axes
     axes.results = [[], None]
     total = split(axes, kernel)[0]
-    weight = reduced(kernel, lambda x: batch.weights(x, kernel), batch.target, over=range(batch.x.dim()))
+    weight = labels.reduced(
+        kernel, lambda x: batch.weights(x, kernel), batch.target, over=range(batch.x.dim())
+    )
     axes.results, axes.known = (
         [None, None],
         {0: total / weight if batch.args.reduction == _MEAN else total, 1: weight},
@@ -157,4 +116,43 @@ def _gradient(batch: _Batch, in_place: bool) -> Axes:
     return axes
 
 
-register(Loss())
+def _formula(call: Call, kernel: Kernel) -> Axes | None:
+    batch = _Batch(call.args)
+    return _gradient(batch, kernel.has_results) if call.is_backward else _loss(batch, kernel)
+
+
+def _sketch(draw: Draw) -> Sketch:
+    sketch, reduction = draw.sketch(4), draw.pick("reduction", {0: 1, 1: 3, 2: 1})
+    sketch = sketch if family(sketch.op) in _OPERATORS[2:] else replace(sketch, sizes=sketch.sizes[:2])
+    sketch = sketch.flagged(bias=draw.rng.random() < 0.4)
+    return sketch.with_options(reduction=reduction, ignore_index=draw.rng.choice((-100, 0)))
+
+
+def _example(sketch: Sketch) -> Args:
+    shape = (sketch.sizes[0], *sketch.sizes[2:])
+    weight = TensorSpec.dense(sketch.sizes[1:2], sketch.dtype) if sketch.options.get("bias") else None
+    target, total = TensorSpec.dense(shape, "int64"), TensorSpec.dense((), sketch.dtype)
+    args = Args(
+        input=sketch.tensor(*sketch.sizes), target=target, weight=weight, **sketch.without("bias").options
+    )
+    grad = TensorSpec.dense(shape, sketch.dtype) if args.reduction == _NONE else total
+    return args.but(**signature.taken_from(sketch.op, Args(grad_output=grad, total_weight=total)))
+
+
+def _prepare(call: Call, seed: int) -> None:
+    args = call.args
+    inputs.fill_integers(args.target, seed, 0, args.input.shape[min(1, args.input.dim() - 1)])
+    inputs.distinct(args.input).abs_().neg_()  # as log-probabilities are, so that their sum does not cancel
+    for x in (args.weight, args.get("total_weight")):
+        if x is not None:
+            x.abs_().add_(0.5)
+
+
+_HALF_SUM = Rule("loss-half-sum", "torch adds up this loss in half precision, and loses terms", _sums_in_half)
+_RULES = _HALF_SUM, size_rule("loss")
+_DRAWS = Draws(by_name(*_OPERATORS), _sketch, _example, share=0.4)
+add(
+    Operation(
+        signature.forms(*_OPERATORS), _RULES, Splitter(formula=_formula), draws=_DRAWS, prepare=_prepare
+    )
+)

@@ -9,21 +9,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 from repro.internals.dispatcher import tree_map_only
-from repro.ops.spatial.operation import Spatial, is_backward, rank_of, with_backward
-from repro.ops.spatial.windows import Period, Windows, period_of
-from repro.records import Args, Call, Flags
-from repro.records.sketch import Sketch
-from repro.runtime import native
-from repro.runtime.labels import Cut
-from repro.runtime.operation import Draw, Task, register
-from repro.runtime.operator import Operator
-from repro.runtime.rules import GRID, Rule
+from repro.ops.spatial.operation import Spatial, with_backward
+from repro.ops.spatial.windows import Period, Windows, period_of, rank_of
+from repro.oracle import table
+from repro.records import Args, Call, Cut, Sketch, signature
+from repro.records.calls import family
+from repro.runtime.draws import Draw
+from repro.runtime.labels import labelled
+from repro.runtime.layouts import is_channels_last
+from repro.runtime.operation import Operation, add
+from repro.runtime.rules import GRID, Rule, size_rule
 from repro.runtime.split import Kernel
+from repro.runtime.splitter import Splitter
 
 _MANY_PLANES = 4096  # a slab of a large tensor then holds enough of them for every multiprocessor
+_AVERAGES = with_backward("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 
 
 @dataclass(frozen=True)
@@ -71,170 +73,169 @@ def _each(value: Any, rank: int) -> Sequence[int]:
     return values * rank if len(values) == 1 else values
 
 
-def _forgets_padding(name: str, x: Tensor, padding: Any) -> bool:
-    channels_last = suggest_memory_format(x) == torch.channels_last
-    return "avg_pool2d_backward" in name and channels_last and any(_each(padding, 2))
-
-
-def _meets_forgotten_padding(call: Call, flags: Flags, limit: int) -> bool:
-    return _forgets_padding(call.op, native.meta_tensor(call.input), call.args.padding or 0)
-
-
-def _passes_grid(task: Task) -> bool:
-    """A block of the 3-D kernels takes 4 rows or more."""
-    return rank_of(task.name) == 3 and task.args.input.shape[-2] > 4 * GRID
-
-
-def _misaligns(name: str, x: Tensor, outputs: Sequence[int]) -> bool:
-    """A block of one thread keeps its float64 maximum in shared memory behind one int32."""
-    alone = x.dim() == 4 and x.shape[1] == 1 and math.prod(outputs) == 1 and x.dtype is torch.float64
+def _forgets_padding(call: Call) -> bool:
+    """For a call or its description."""
     return (
-        alone
-        and name.endswith(("max_pool2d_with_indices", "max_pool2d_with_indices.out"))
-        and suggest_memory_format(x) == torch.channels_last
+        call.family == "avg_pool2d_backward"
+        and is_channels_last(call.args.input)
+        and any(_each(call.args.padding or 0, 2))
     )
 
 
-def _meets_misalignment(call: Call, flags: Flags, limit: int) -> bool:
-    outputs = [each.outputs for each in _sliding_windows(Task(call.op, call.args))]
-    return _misaligns(call.op, native.meta_tensor(call.input), outputs)
+def _passes_grid(call: Call) -> bool:
+    """A block of the 3-D kernels takes 4 rows or more."""
+    return rank_of(call.op) == 3 and call.args.input.shape[-2] > 4 * GRID
+
+
+def _misaligns(call: Call) -> bool:
+    """A block of one thread keeps its float64 maximum in shared memory behind one int32."""
+    x = call.args.input
+    if (
+        call.family != "max_pool2d_with_indices"
+        or len(x.shape) != 4
+        or x.dtype not in ("float64", torch.float64)
+    ):
+        return False
+    return (
+        x.shape[1] == 1 and is_channels_last(x) and all(each.outputs == 1 for each in _sliding_windows(call))
+    )
 
 
 def _as_volume(x: Tensor) -> Tensor:
     """torch refuses an unbatched volume whose strides are those of a channels-last image."""
-    is_image = suggest_memory_format(x) == torch.channels_last
-    return x.clone(memory_format=torch.contiguous_format) if is_image else x
+    return x.clone(memory_format=torch.contiguous_format) if x.dim() == 4 and is_channels_last(x) else x
 
 
-def _sliding_windows(task: Task) -> Sequence[Windows]:
-    args, rank, found = task.args, rank_of(task.name), []
-    options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
-    divisors = [args.divisor_override, *[args.divisor_override and 1] * (rank - 1)]
+def _sliding_windows(call: Call) -> Sequence[Windows]:
+    args, rank, found = call.args, rank_of(call.op), []
+    options = (
+        args.kernel_size,
+        args.stride or args.kernel_size,
+        args.get("padding") or 0,
+        args.get("dilation") or 1,
+    )
+    divisors = [args.get("divisor_override"), *[args.get("divisor_override") and 1] * (rank - 1)]
     sides = zip(args.input.shape[-rank:], *(_each(each, rank) for each in options), divisors, strict=True)
     for size, taps, stride, padding, dilation, divisor in sides:
         width = dilation * (taps - 1) + 1
         steps = (size + 2 * padding - width + (stride - 1) * bool(args.ceil_mode)) // stride
         outputs = steps + (not args.ceil_mode or steps * stride < size + padding)
-        counts_padding = args.count_include_pad is not False
+        counts_padding = args.get("count_include_pad") is not False
         found.append(_Sliding(size, outputs, width, stride, padding, dilation, counts_padding, divisor))
     return found
 
 
-class Pool(Spatial):
-    operators = with_backward(
-        *(name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices"))
-    )
-    small_rules = (
-        Rule(
-            "avg-pool-padding",
-            "torch's gradient of a channels-last avg_pool2d ignores the padding",
-            _meets_forgotten_padding,
-            url="https://github.com/pytorch/pytorch/issues/188344",
-        ),
-        Rule(
-            "pool-grid",
-            "3-D pooling launches one block for every 4 or 8 rows, and a grid holds 65,535",
-            lambda call, *_: _passes_grid(Task(call.op, call.args)),
-        ),
-        Rule(
-            "max-pool-alignment",
-            "a channels-last float64 max_pool2d of one channel to one value makes a misaligned access",
-            _meets_misalignment,
-        ),
-    )
-
-    def windows(self, task: Task) -> Sequence[Windows]:
-        return _sliding_windows(task)
-
-    def longest(self, task: Task) -> float:
-        return GRID if _passes_grid(task) else math.inf
-
-    def run(self, task: Task, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
-        if rank_of(task.name) == 3 and slab.input.dim() == 4:
-            slab, in_place = Args(tree_map_only(Tensor, _as_volume, dict(slab))), False
-        if _misaligns(task.name, slab.input, [each.outputs for each in self.windows(Task(task.name, slab))]):
-            return kernel.run(slab.but(input=slab.input.clone(memory_format=torch.contiguous_format)))
-        if not _forgets_padding(task.name, task.args.input, task.args.padding):
-            return kernel.run(slab, in_place)
-        shape_only = slab.input.new_empty(slab.input.shape)
-        return kernel.run(slab.but(input=shape_only))
-
-    def terms(self, task: Task) -> float:
-        return math.prod(max(each.width / each.stride, 1) for each in self.windows(task))  # type: ignore[attr-defined]
-
-    def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
-        taps, stride = draw.pick("window", {(2, 2): 4, (3, 2): 3, (3, 1): 1, (2, 1): 1, (1, 2): 0.3})
-        own: dict[str, Any] = {"dilation": (draw.pick("dilation", {1: 5, 2: 1}),) * rank}
-        if "avg" in name:
-            own = {"count_include_pad": draw.rng.random() < 0.5, "divisor_override": None}
-        padding = draw.rng.randint(0, taps // 2) if own.get("dilation", (1,))[0] == 1 else 0
-        sizes = {"kernel_size": (taps,) * rank, "stride": (stride,) * rank, "padding": (padding,) * rank}
-        return {**sizes, "ceil_mode": draw.rng.random() < 0.3, **own}
+def _run(call: Call, slab: Args, kernel: Kernel, in_place: bool) -> Sequence[Any]:
+    if rank_of(call.op) == 3 and slab.input.dim() == 4:
+        slab, in_place = Args(tree_map_only(Tensor, _as_volume, dict(slab))), False
+    if _misaligns(Call(call.op, slab)):
+        return kernel.run(slab.but(input=slab.input.clone(memory_format=torch.contiguous_format)))
+    if _forgets_padding(call):  # of the input, the gradient reads only the shape and the layout
+        return kernel.run(slab.but(input=slab.input.new_empty(slab.input.shape)))
+    return kernel.run(slab, in_place)
 
 
-def _positions_overflow(task: Task) -> bool:
+def _options(draw: Draw, op: str) -> dict[str, Any]:
+    rank = rank_of(op)
+    taps, stride = draw.pick("window", {(2, 2): 4, (3, 2): 3, (3, 1): 1, (2, 1): 1, (1, 2): 0.3})
+    own: dict[str, Any] = {"dilation": (draw.pick("dilation", {1: 5, 2: 1}),) * rank}
+    if family(op) in _AVERAGES:
+        own = {"count_include_pad": draw.rng.random() < 0.5, "divisor_override": None}
+    padding = draw.rng.randint(0, taps // 2) if own.get("dilation", (1,))[0] == 1 else 0
+    sizes = {"kernel_size": (taps,) * rank, "stride": (stride,) * rank, "padding": (padding,) * rank}
+    return {**sizes, "ceil_mode": draw.rng.random() < 0.3, **own}
+
+
+def _positions_overflow(call: Call) -> bool:
     """torch's kernels find a window by multiplying two positions, in 32 bits."""
-    return any(each.inputs * each.outputs >= 2**31 for each in _adaptive_windows(task))
+    return any(each.inputs * each.outputs >= 2**31 for each in _adaptive_windows(call))
 
 
-def _adaptive_windows(task: Task) -> Sequence[Windows]:
-    args, rank = task.args, rank_of(task.name)
-    outputs = args.grad_output.shape[-rank:] if is_backward(task.name) else _each(args.output_size, rank)
+def _adaptive_windows(call: Call) -> Sequence[Windows]:
+    args, rank = call.args, rank_of(call.op)
+    outputs = args.grad_output.shape[-rank:] if call.is_backward else _each(args.output_size, rank)
     return [_Adaptive(*sizes) for sizes in zip(args.input.shape[-rank:], outputs, strict=True)]
 
 
-class AdaptivePool(Spatial):
-    operators = with_backward(
-        *(f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3))
+def _needs_planes(call: Call) -> bool:
+    x = call.args.input
+    return rank_of(call.op) == 2 and x.is_contiguous() and math.prod(x.shape[:-2]) < _MANY_PLANES
+
+
+def _adaptive_args(sketch: Sketch) -> Args:
+    return Args(output_size=tuple(math.ceil(size / sketch.options.factor) for size in sketch.sizes[2:]))
+
+
+def _planes(call: Call) -> Cut:
+    """For fractional pooling and unpooling, whose windows depend on values."""
+    rank = rank_of(call.op)
+    lead = list(range(len(call.args.input.shape) - rank))
+    planes, results = [*lead, *[None] * rank], 1 + ("random_samples" in call.args)
+    samples = [*[None] * (2 - len(lead)), *lead, None]
+    return Cut(*[planes] * results, input=planes, grad_output=planes, indices=planes, random_samples=samples)
+
+
+def _plane_results(call: Call) -> int:
+    shape, rank = call.args.input.shape, rank_of(call.op)
+    return math.prod(shape[:-rank]) * math.prod(call.args.output_size[-rank:])
+
+
+_RULES = (
+    Rule(
+        "avg-pool-padding",
+        "torch's gradient of a channels-last avg_pool2d ignores the padding",
+        lambda call, *_: _forgets_padding(call),
+        url="https://github.com/pytorch/pytorch/issues/188344",
+    ),
+    Rule(
+        "pool-grid",
+        "3-D pooling launches one block for every 4 or 8 rows, and a grid holds 65,535",
+        lambda call, *_: _passes_grid(call),
+    ),
+    Rule(
+        "max-pool-alignment",
+        "a channels-last float64 max_pool2d of one channel to one value makes a misaligned access",
+        lambda call, *_: _misaligns(call),
+    ),
+)
+_SLIDING = Spatial(
+    _sliding_windows,
+    _options,
+    run=_run,
+    longest=lambda call: GRID if _passes_grid(call) else math.inf,
+    weighs=lambda call: call.family in _AVERAGES,
+)
+_operators = with_backward(
+    *(name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices"))
+)
+add(_SLIDING.operation("pool", _operators, _RULES))
+
+_LENGTH = Rule(
+    "adaptive-pool-length",
+    "adaptive pooling multiplies an input's position by an output's in 32 bits",
+    lambda call, *_: _positions_overflow(call),
+)
+_ADAPTIVE = Spatial(
+    _adaptive_windows,
+    lambda draw, op: {"factor": draw.pick("factor", {2: 4, 3: 2, 16: 1, 1.3: 1})},
+    _adaptive_args,
+    longest=lambda call: 2**15 if _positions_overflow(call) else math.inf,
+    needs_planes=_needs_planes,
+    weighs=_SLIDING.weighs,
+)
+_operators = with_backward(
+    *(f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3))
+)
+add(_ADAPTIVE.operation("adaptivepool", _operators, [_LENGTH]))
+
+_operators = [
+    *with_backward("fractional_max_pool2d", "fractional_max_pool3d"),
+    "max_unpool2d",
+    "max_unpool3d",
+]
+add(
+    Operation(
+        signature.forms(*_operators), [size_rule("planepool", _plane_results)], Splitter(labelled(_planes))
     )
-    small_rules = (
-        Rule(
-            "adaptive-pool-length",
-            "adaptive pooling multiplies an input's position by an output's in 32 bits",
-            lambda call, flags, limit: _positions_overflow(Task(call.op, call.args)),
-        ),
-    )
-
-    def windows(self, task: Task) -> Sequence[Windows]:
-        return _adaptive_windows(task)
-
-    def longest(self, task: Task) -> float:
-        return 2**15 if _positions_overflow(task) else math.inf
-
-    def needs_planes(self, task: Task) -> bool:
-        x = task.args.input
-        return rank_of(task.name) == 2 and x.is_contiguous() and math.prod(x.shape[:-2]) < _MANY_PLANES
-
-    def options(self, draw: Draw, name: str, rank: int) -> dict[str, Any]:
-        return {"factor": draw.pick("factor", {2: 4, 3: 2, 16: 1, 1.3: 1})}
-
-    def forward_args(self, sketch: Sketch) -> Args:
-        return Args(output_size=tuple(math.ceil(size / sketch.options.factor) for size in sketch.sizes[2:]))
-
-
-class PlanePool(Operator):
-    """Fractional pooling and unpooling, whose windows depend on values. Only samples and channels are cut."""
-
-    operators = (
-        *with_backward("fractional_max_pool2d", "fractional_max_pool3d"),
-        "aten::max_unpool2d",
-        "aten::max_unpool3d",
-    )
-
-    def cut(self, task: Task) -> Cut | None:
-        rank = rank_of(task.name)
-        lead = list(range(len(task.args.input.shape) - rank))
-        planes, results = [*lead, *[None] * rank], 1 + ("random_samples" in task.args)
-        samples = [*[None] * (2 - len(lead)), *lead, None]
-        return Cut(
-            *[planes] * results, input=planes, grad_output=planes, indices=planes, random_samples=samples
-        )
-
-    def result_elements(self, task: Task) -> int:
-        shape, rank = task.args.input.shape, rank_of(task.name)
-        return math.prod(shape[:-rank]) * math.prod(task.args.output_size[-rank:])
-
-
-register(Pool())
-register(AdaptivePool())
-register(PlanePool())
+)
+table.describe(*_operators, suggested_cut=_planes)

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.records import Args, TensorSpec
-from repro.records.sketch import Sketch
-from repro.runtime import signature
-from repro.runtime.operation import Declined, Draw, Task, register
-from repro.runtime.operator import Operator
+from repro.records import Args, Call, Sketch, TensorSpec, signature
+from repro.records.calls import family
+from repro.runtime.draws import Draw, Draws, by_name
+from repro.runtime.native import Declined
+from repro.runtime.operation import Operation, add, by_operator
+from repro.runtime.rules import size_rule
 from repro.runtime.split import Axes, Box, Kernel, length, split
+from repro.runtime.splitter import on_meta, write
 
 _TEMPORARIES = 8
-_FORMS = {"arange": "start_out", "linspace": "out", "logspace": "out"}
+_FORMS = {"arange": ".start_out", "linspace": ".out", "logspace": ".out"}  # all others call these
 
 
 def _numbers(args: Args) -> list[Any]:
@@ -34,7 +36,7 @@ def _progression(args: Args) -> tuple[Any, Any, int]:
     start, end, step = _numbers(args)
     if "steps" in args:
         return start, (end - start) / max(args.steps - 1, 1), args.steps
-    if _dtype(args) is torch.int64:  # only this dtype drops the fractions before it counts
+    if str(args.out.dtype).endswith("int64"):  # only this dtype drops the fractions before it counts
         start, end, step = int(start), int(end), int(step)
     count = -((start - end) // step) if _whole(start, end, step) else math.ceil((end - start) / step)
     return start, step, max(int(count), 0)
@@ -42,16 +44,6 @@ def _progression(args: Args) -> tuple[Any, Any, int]:
 
 def _whole(*numbers: Any) -> bool:
     return all(isinstance(x, int) for x in numbers)
-
-
-def _dtype(args: Args) -> Any:
-    return args.dtype if args.out is None else args.out.dtype
-
-
-def _truncates(args: Args) -> bool:
-    dtype = _dtype(args)
-    fractions = "steps" in args or any(x % 1 for x in _numbers(args))
-    return bool(dtype) and not (dtype.is_floating_point or dtype.is_complex) and fractions
 
 
 def _axes(count: int, compute: Callable[[Box, Kernel], Sequence[Tensor]], dtype: torch.dtype) -> Axes:
@@ -81,66 +73,57 @@ def _spaced_integers(args: Args) -> Axes:
     )
 
 
-class Range(Operator):
-    operators = tuple(f"aten::{name}" for name in _FORMS)
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.overloads = [f"aten::{name}.{form}" for name, form in _FORMS.items()]  # all others call these
-
-    def result_elements(self, task: Task) -> int:
-        try:
-            return _progression(task.args)[2]
-        except (ArithmeticError, ValueError, TypeError):  # torch refuses it
-            return 0
-
-    def split(self, task: Task) -> Any:
-        args, blanks = task.args, self.on_meta(task)
-        if args.out.dim() > 1 and args.out.numel():
-            raise Declined("only a range in a vector can be split")
-        start, step, count = _progression(args)
-        dtype = args.out.dtype
-        if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):
-            self.by_torch(
-                Task(task.name, args.but(steps=2, out=args.out.new_empty(2)))
-            )  # which may refuse it
-            return self.write(task, blanks, lambda into: split(_spaced_integers(args), out=into))
-        if "steps" in args and dtype not in (torch.float32, torch.complex64, torch.complex128):
-            dtype = torch.float64  # the kernel counts its steps in the result's dtype
-        elif not dtype.is_floating_point and "step" in args:
-            start, step = int(start), int(step)
-
-        def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
-            size, first, target = length(box["place"]), start + step * box["place"].start, kernel.into[0]
-            assert target is not None
-            if "steps" in args:
-                end = args.end if box["place"].stop == count > 1 else first + step * (size - 1)
-                first = end if size == 1 else first
-            else:
-                end = first + step * (size if _whole(first, step) else size - 0.5)
-            direct = target.dtype == dtype and target.is_contiguous()
-            part = target if direct else target.new_empty(size, dtype=dtype)
-            signature.of(task.name)(args.but(start=first, end=end, steps=size, out=part))
-            return [part]
-
-        return self.write(task, blanks, lambda into: split(_axes(count, compute, dtype), out=into))
-
-    def why_unchecked(self, task: Task) -> str | None:
-        return "it truncates fractions, which may round either way" if _truncates(task.args) else None
-
-    def draw(self, draw: Draw, like: str, gpu: bool) -> Sketch:
-        sketch = self.sketch(draw, like, gpu, rank=1)
-        name = sketch.op.removeprefix("aten.")
-        dtypes = {"float32": 3, "float64": 1, "int64": 2 * (name == "arange")}
-        sketch = replace(sketch, op=f"{sketch.op}.{_FORMS[name]}", dtype=draw.pick("range dtype", dtypes))
-        return sketch.with_options(start=draw.rng.randint(-3, 3), step=draw.rng.choice((1, 1, 2, -1)))
-
-    def example(self, sketch: Sketch) -> Args:
-        (count,), start, step = sketch.sizes, sketch.options.start, sketch.options.step
-        out = TensorSpec.dense((count,), sketch.dtype)
-        if "arange" in sketch.op:
-            return Args(start=start, end=start + step * count, step=step, out=out)
-        return Args(start=start, end=start + step, steps=count, out=out)
+def _results(call: Call) -> int:
+    try:
+        return _progression(call.args)[2]
+    except (ArithmeticError, ValueError, TypeError):  # torch refuses it
+        return 0
 
 
-register(Range())
+def _split(call: Call) -> Any:
+    args, blanks = call.args, on_meta(call)
+    if args.out.dim() > 1 and args.out.numel():
+        raise Declined("only a range in a vector can be split")
+    start, step, count = _progression(args)
+    dtype = args.out.dtype
+    if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):
+        by_operator(call.but(steps=2, out=args.out.new_empty(2)))  # which may refuse it
+        return write(call, blanks, lambda into: split(_spaced_integers(args), out=into))
+    if "steps" in args and dtype not in (torch.float32, torch.complex64, torch.complex128):
+        dtype = torch.float64  # the kernel counts its steps in the result's dtype
+    elif not dtype.is_floating_point and "step" in args:
+        start, step = int(start), int(step)
+
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        size, first, target = length(box["place"]), start + step * box["place"].start, kernel.into[0]
+        assert target is not None
+        if "steps" in args:
+            end = args.end if box["place"].stop == count > 1 else first + step * (size - 1)
+            first = end if size == 1 else first
+        else:
+            end = first + step * (size if _whole(first, step) else size - 0.5)
+        direct = target.dtype == dtype and target.is_contiguous()
+        part = target if direct else target.new_empty(size, dtype=dtype)
+        signature.of(call.op)(args.but(start=first, end=end, steps=size, out=part))
+        return [part]
+
+    return write(call, blanks, lambda into: split(_axes(count, compute, dtype), out=into))
+
+
+def _sketch(draw: Draw) -> Sketch:
+    sketch = draw.sketch(1)
+    dtypes = {"float32": 3, "float64": 1, "int64": 2 * (family(sketch.op) == "arange")}
+    sketch = replace(sketch, dtype=draw.pick("range dtype", dtypes))
+    return sketch.with_options(start=draw.rng.randint(-3, 3), step=draw.rng.choice((1, 1, 2, -1)))
+
+
+def _example(sketch: Sketch) -> Args:
+    (count,), start, step = sketch.sizes, sketch.options.start, sketch.options.step
+    out = TensorSpec.dense((count,), sketch.dtype)
+    if family(sketch.op) == "arange":
+        return Args(start=start, end=start + step * count, step=step, out=out)
+    return Args(start=start, end=start + step, steps=count, out=out)
+
+
+_DRAWS = Draws(by_name(*_FORMS, **_FORMS), _sketch, _example, results=_results)
+add(Operation(list(_DRAWS.names.values()), [size_rule("range", _results)], _split, draws=_DRAWS))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from repro.records import Args, Call, Flags
-from repro.runtime.labels import Cut
-from repro.runtime.operation import Task, register
-from repro.runtime.operator import Operator, shrunk
-from repro.runtime.rules import GRID, Rule
-from repro.runtime.split import Axes
+from repro.oracle import table
+from repro.records import Args, Call, Cut, Flags, signature
+from repro.runtime.labels import labelled
+from repro.runtime.operation import Operation, add
+from repro.runtime.rules import GRID, Rule, size_rule
+from repro.runtime.splitter import Splitter, shrunk
 
+_OPERATORS = ("linalg_solve_triangular", "triangular_solve", "linalg_lu_solve")
 MOST_SIDES = 8 * GRID  # that one launch of cuBLAS's batched solve takes
 
 
@@ -23,7 +23,7 @@ def _names(args: Args) -> tuple[str, str]:
 
 
 def _sides_axis(args: Args) -> int:
-    return -2 if args.left is False else -1
+    return -2 if args.get("left") is False else -1
 
 
 def _has_too_many_sides(call: Call, _: Flags, limit: int) -> bool:
@@ -31,50 +31,44 @@ def _has_too_many_sides(call: Call, _: Flags, limit: int) -> bool:
     return len(sides) > 1 and sides[_sides_axis(call.args)] > min(MOST_SIDES, limit // 64)
 
 
-class Solve(Operator):
-    operators = ("aten::linalg_solve_triangular", "aten::triangular_solve", "aten::linalg_lu_solve")
-    small_rules = (
-        Rule(
-            "solve-many-sides",
-            "past 524,280 right-hand sides, torch's batched triangular solve is very slow, and can be wrong",
-            _has_too_many_sides,
-            url="https://github.com/pytorch/pytorch/pull/187717",
-        ),
-    )
-
-    def cut(self, task: Task) -> Cut:
-        args, (matrix, sides) = task.args, _names(task.args)
-        rank = max(len(args[name].shape) for name in (matrix, sides))
-        batch, own = list(range(rank - 2)), ["sides", None] if args.left is False else [None, "sides"]
-        labels: dict[str, Any] = {
-            matrix: [*batch, None, None],
-            sides: [*batch, *own],
-            "pivots": [*batch, None],
-        }
-        trailing = {
-            name: each[len(each) - len(args[name].shape) :] for name, each in labels.items() if name in args
-        }
-        # triangular_solve also returns a copy of the matrix.
-        return Cut(labels[sides], *[labels[matrix]] * (matrix == "A"), combine=lambda a, _: a, **trailing)
-
-    def axes(self, task: Task) -> Axes:
-        return replace(self.cut(task).axes(task.args), most={"sides": MOST_SIDES})
-
-    def miniature(self, task: Task) -> Args:
-        args, name = shrunk(task.args), _names(task.args)[0]
-        if not task.args[name].mT.is_contiguous():  # only then does a conjugate leave the layout as it is
-            args = args.but(**{name: args[name].resolve_conj()})
-        return args if args.pivots is None else args.but(pivots=args.pivots + 1)
-
-    def roundings(self, task: Task) -> float:
-        return 8
-
-    def prepare(self, task: Task, seed: int) -> None:
-        """A diagonal that outweighs the rest of its row keeps the errors small."""
-        matrix = task.args[_names(task.args)[0]]
-        matrix.div_(2 * matrix.shape[-1]).diagonal(0, -2, -1).add_(2)
-        if (pivots := task.args.pivots) is not None:
-            pivots.copy_(torch.arange(1, pivots.shape[-1] + 1, device=pivots.device))
+def _cut(call: Call) -> Cut:
+    args, (matrix, sides) = call.args, _names(call.args)
+    rank = max(len(args[name].shape) for name in (matrix, sides))
+    batch, own = list(range(rank - 2)), ["sides", None] if args.get("left") is False else [None, "sides"]
+    labels: dict[str, Any] = {
+        matrix: [*batch, None, None],
+        sides: [*batch, *own],
+        "pivots": [*batch, None],
+    }
+    fitted = {
+        name: each[len(each) - len(args[name].shape) :] for name, each in labels.items() if name in args
+    }
+    # triangular_solve also returns a copy of the matrix.
+    return Cut(labels[sides], *[labels[matrix]] * (matrix == "A"), combine=lambda a, _: a, **fitted)
 
 
-register(Solve())
+def _miniature(call: Call) -> Args:
+    args, name = shrunk(call.args), _names(call.args)[0]
+    if not call.args[name].mT.is_contiguous():  # only then does a conjugate leave the layout as it is
+        args = args.but(**{name: args[name].resolve_conj()})
+    return args if "pivots" not in args else args.but(pivots=args.pivots + 1)
+
+
+def _prepare(call: Call, seed: int) -> None:
+    """A diagonal that outweighs the rest of its row keeps the errors small."""
+    matrix = call.args[_names(call.args)[0]]
+    matrix.div_(2 * matrix.shape[-1]).diagonal(0, -2, -1).add_(2)
+    if (pivots := call.args.get("pivots")) is not None:
+        pivots.copy_(torch.arange(1, pivots.shape[-1] + 1, device=pivots.device))
+
+
+_MANY_SIDES = Rule(
+    "solve-many-sides",
+    "past 524,280 right-hand sides, torch's batched triangular solve is very slow, and can be wrong",
+    _has_too_many_sides,
+    url="https://github.com/pytorch/pytorch/pull/187717",
+)
+_RULES = _MANY_SIDES, size_rule("solve", lambda call: _cut(call).result_elements(call.args))
+_SPLITTER = Splitter(labelled(_cut, most={"sides": MOST_SIDES}), miniature=_miniature)
+add(Operation(signature.forms(*_OPERATORS), _RULES, _SPLITTER, prepare=_prepare))
+table.describe(*_OPERATORS, suggested_cut=_cut)

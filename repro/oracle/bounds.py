@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from repro.records.flags import tf32
+from repro.internals.settings import cpu_precision, tf32
 
 _TF32 = 2.0**-10  # tensor cores may truncate an operand, which costs a whole last place
 _SHORTEST_PIECE = 512  # no kernel splits a sum finer than this,
@@ -28,11 +28,9 @@ class Precision:
     def allowed(cls, family: str, device: torch.device) -> Precision:
         """For "conv" or "matmul"."""
         if device.type == "cuda":
-            float16_sums = family == "matmul" and torch._C._get_cublas_allow_fp16_accumulation()
+            float16_sums = family == "matmul" and torch.backends.cuda.matmul.allow_fp16_accumulation
             return cls(_TF32 * tf32(family), float16_sums)
-        if getter := getattr(torch._C, "_get_fp32_precision_getter", None):
-            return cls({"tf32": _TF32, "bf16": 2.0**-9}.get(getter("mkldnn", family), 0.0))
-        return cls(2.0**-9 * (family == "matmul" and torch.get_float32_matmul_precision() == "medium"))
+        return cls({"tf32": _TF32, "bf16": 2.0**-9}.get(cpu_precision(family), 0.0))
 
 
 FULL, TF32 = Precision(), Precision(_TF32)

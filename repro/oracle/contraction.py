@@ -35,6 +35,7 @@ class Factor:
 class Contraction(ABC):
     """A call as a grid of results, each a sum over a grid of terms."""
 
+    family: str  # "conv" or "matmul", as torch's precision settings name it
     shape: Sizes  # of the result, worked out here so that a kernel cannot agree with itself
     results: Sizes
     terms: Sizes
@@ -44,6 +45,7 @@ class Contraction(ABC):
     plane = 0  # over how many last axes of `results` a Winograd or FFT kernel spreads its rounding
     alpha: float = 1.0  # a result is finish(alpha * sum + beta * bias)
     beta: float = 1.0
+    activation: str | None = None
 
     def finish(self, values: torch.Tensor) -> torch.Tensor:
         """An activation, whose slope is about 1 at most."""

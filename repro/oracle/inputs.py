@@ -17,7 +17,7 @@ from repro.oracle import boxes
 from repro.oracle.boxes import Sizes
 from repro.oracle.contraction import Contraction, Factor
 from repro.oracle.hashing import Stream, hashed, signed
-from repro.records.calls import TensorSpec
+from repro.records import TensorSpec
 
 _BIAS = 8
 _SUM = 256 - _BIAS

@@ -16,24 +16,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 
-from repro.internals.dispatcher import tree_leaves, tree_map_only
+from repro.internals import dispatcher
+from repro.internals.dispatcher import ThreadMode, schema_of, tree_leaves, tree_map_only
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
 from repro.oracle.twins import TWINS
+from repro.records.calls import family
 
 _COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
 _LEAST_NOISE = 0.25  # of the largest, so that every value moves by more than one rounding
 _FLOAT32 = torch.finfo(torch.float32)
 
-without_rounding = _disable_current_modes  # for positions and weights, which are not the kernel's arithmetic
-
-
-@functools.cache
-def family(operator: Any) -> str:
-    """The name that an operator shares with its in-place and ``out=`` forms."""
-    name = operator._schema.name.partition("::")[2]
-    return str(name if name.endswith("__") else name.removesuffix("_"))
+without_rounding = (
+    dispatcher.without_modes
+)  # for positions and weights, which are not the kernel's arithmetic
 
 
 @dataclass(frozen=True)
@@ -44,17 +40,6 @@ class Rounding:
     steps: float = 0.0  # and of the result of each step
     seed: int = 0
     float32_range: bool = False  # each step gives 0 where float32 underflows, and NaN where it overflows
-
-
-class ThreadMode(TorchDispatchMode):
-    """torch's own way to enter a mode also sets variables of the process, which two threads can leave set."""
-
-    def __enter__(self) -> Any:
-        _push_mode(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        _pop_mode()
 
 
 class Interpreter(ThreadMode):
@@ -97,7 +82,7 @@ class Interpreter(ThreadMode):
         return torch.where((x == x.round()) & (x.abs() < 2**24), x, self._perturbed(x, self._rounding.steps))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, family(func)
+        kwargs, name = kwargs or {}, family(func.name())
         if func.is_view or name.startswith(("empty", "_local_scalar")):
             return func(*args, **kwargs)
         if steps := _made_of_others(func):
@@ -114,16 +99,14 @@ class Interpreter(ThreadMode):
             return func(*args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         device = next((x.device for x in tensors if not x.is_cpu), None)
-        ours = func.namespace == "aten"
         if (
-            ours
-            and name in self.judged
+            name in self.judged
             and name in TWINS
             and (device or not self.distrusts_all or name not in PRIMITIVES)
         ):
             with contextlib.suppress(TypeError, RuntimeError):  # a form that the twin lacks
                 return _deliver(func, args, kwargs, [TWINS[name](*args, **_options(func, kwargs))])
-        if ours and name in PRIMITIVES and tensors and (name in self.judged or not device):
+        if name in PRIMITIVES and tensors and (name in self.judged or not device):
             with contextlib.suppress(TypeError, ValueError, IndexError):  # a form that numpy lacks
                 found = _by_numpy(name, args, _options(func, kwargs))
                 return _deliver(func, args, kwargs, [x.to(device or "cpu") for x in found])
@@ -144,33 +127,35 @@ class Interpreter(ThreadMode):
 def _made_of_others(func: Any) -> Any:
     if func.namespace == "prims":
         return getattr(func, "impl_aten", None)
-    composite = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd")
+    composite = dispatcher.has_kernel(func.name(), "CompositeImplicitAutograd")
     return func.decompose if composite else None
 
 
 @functools.cache
 def _is_arithmetic(func: Any) -> bool:
-    rounds = torch.Tag.pointwise in func.tags or family(func) in ("sum", "mean", "mm", "bmm", "cumsum")
-    return rounds and not func._schema.is_mutable and family(func) not in ("clone", "where", "masked_fill")
+    rounds = torch.Tag.pointwise in func.tags or family(func.name()) in ("sum", "mean", "mm", "bmm", "cumsum")
+    return (
+        rounds
+        and not schema_of(func).is_mutable
+        and family(func.name()) not in ("clone", "where", "masked_fill")
+    )
 
 
 def _decomposition(func: Any, name: str) -> Any:
     if name.startswith("_foreach_"):  # this kernel calls the plain operator for each item
-        return functools.partial(func._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
-    from torch._decomp import decomposition_table
-
-    return decomposition_table.get(func)
+        return dispatcher.kernel_of(func, "CompositeExplicitAutograd")
+    return dispatcher.decomposition_of(func)
 
 
 def _options(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    outs = {each.name for each in func._schema.arguments if each.is_out}
+    outs = {each.name for each in schema_of(func).arguments if each.is_out}
     return {key: value for key, value in kwargs.items() if key not in outs and value is not None}
 
 
 def _deliver(func: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor]) -> Any:
     """Return as the operator does."""
-    outs = [kwargs[each.name] for each in func._schema.arguments if each.is_out]
-    if targets := outs or (args[:1] if func._schema.is_mutable else ()):
+    outs = [kwargs[each.name] for each in schema_of(func).arguments if each.is_out]
+    if targets := outs or (args[:1] if schema_of(func).is_mutable else ()):
         for target, result in zip(targets, results, strict=True):
             (target if target.shape == result.shape else target.resize_(result.shape)).copy_(result)
         results = list(targets)
@@ -214,6 +199,6 @@ def _on_cpu(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) 
     pairs = [
         (x, y) for x, y in zip(*map(tree_leaves, ((args, kwargs), moved)), strict=True) if torch.is_tensor(x)
     ]
-    for x, copy in pairs if func._schema.is_mutable else ():
+    for x, copy in pairs if schema_of(func).is_mutable else ():
         (x if x.shape == copy.shape else x.resize_(copy.shape)).copy_(copy)
     return tree_map_only(Tensor, lambda y: next((x for x, copy in pairs if copy is y), y).to(device), result)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from repro.internals.dispatcher import tree_leaves, tree_map_only
@@ -15,11 +14,10 @@ from repro.oracle import boxes
 from repro.oracle.boxes import Box, Sizes
 from repro.oracle.lazy import Evaluation, Lazy, assembled
 from repro.oracle.outcome import CannotCheck
-from repro.records import Args
+from repro.records import Args, Cut
+from repro.records.cut import Labels
 
 MAX_SLAB = 2**27  # elements that the function takes at once, where its axes cannot be cut smaller
-
-Labels = Sequence[Hashable]  # for each dimension of a tensor: its axis, or None if it is never cut
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,7 @@ class Slabwise:
     """A formula. With no labels, the function gets its arguments whole."""
 
     function: Callable[[Args], Any]
-    operands: Mapping[str, Any]  # the labels of each argument, or of each item of a list
-    results: Sequence[Labels | None]
-    combine: Callable[[Tensor, Tensor], Tensor] = torch.add  # the parts of a result that lacks an axis
-    averaged: bool = False  # each part counts as much as its share of the axes
+    cut: Cut
     on_cpu: bool = False  # the function must get its tensors there
     temporaries: float = 1  # the memory that it takes, relative to its largest tensor
     promotes: bool = False  # it gets integers as float64 too
@@ -49,9 +44,11 @@ class Slabwise:
 class _Call:
     def __init__(self, formula: Slabwise, args: Args, evaluation: Evaluation, like: Sequence[Any]) -> None:
         self._formula, self._args, self._evaluation, self._key = formula, args, evaluation, object()
-        self._labelled = [pair for name, x in args.items() for pair in _pairs(x, formula.operands.get(name))]
+        self._labelled = [
+            pair for name, x in args.items() for pair in _pairs(x, formula.cut.operands.get(name))
+        ]
         self._labelled += [
-            pair for x, labels in zip(like, formula.results, strict=False) for pair in _pairs(x, labels)
+            pair for x, labels in zip(like, formula.cut.results, strict=False) for pair in _pairs(x, labels)
         ]
         self._extents: dict[Hashable, int] = {}
         for x, labels in self._labelled:
@@ -70,7 +67,7 @@ class _Call:
         return max(counts, default=0) * self._formula.temporaries
 
     def array(self, index: int, shape: Sizes) -> Lazy:
-        given = self._formula.results[index] if index < len(self._formula.results) else None
+        given = self._formula.cut.results[index] if index < len(self._formula.cut.results) else None
         labels = _axes(given, len(shape))
 
         def compute(box: Box) -> Tensor:
@@ -79,7 +76,7 @@ class _Call:
                 for piece, axis, size in zip(box, labels, shape, strict=True)
             )
             parts = self._parts(index, labels, region, repeated=given is None)
-            return assembled(region, parts, self._formula.combine)[boxes.relative(box, region)]
+            return assembled(region, parts, self._formula.cut.combine)[boxes.relative(box, region)]
 
         return Lazy(
             self._evaluation, shape, compute, [dim for dim, axis in enumerate(labels) if axis is None]
@@ -99,29 +96,34 @@ class _Call:
             part = self._results(box)[index]
             if not isinstance(part, Tensor) or part.shape != boxes.sizes_of(place):
                 raise CannotCheck(f"result {index} and its reference differ in shape")
-            if self._formula.averaged:
+            if self._formula.cut.averaged:
                 part = part * (math.prod(boxes.sizes_of(box)) / math.prod(self._extents.values()))
             yield place, part.to(self._evaluation.device)
 
     def _results(self, box: Box) -> Sequence[Any]:
         latest, named = self._evaluation.latest, dict(zip(self._extents, box, strict=True))
         if self._key not in latest or latest[self._key][0] != box:
-            operands = self._formula.operands
-            slabs = {name: self._slab(x, operands.get(name), named) for name, x in self._args.items()}
+            operands = self._formula.cut.operands
+            slabs = {
+                name: slab_of(x, operands.get(name), named, self._load) for name, x in self._args.items()
+            }
             latest[self._key] = box, tree_leaves(self._formula.function(Args(slabs)))
         return latest[self._key][1]  # type: ignore[no-any-return]
 
-    def _slab(self, value: Any, labels: Any, box: Mapping[Hashable, slice]) -> Any:
-        if isinstance(value, list | tuple) and labels:
-            return [self._slab(item, own, box) for item, own in zip(value, labels, strict=True)]
+    def _load(self, slab: Tensor) -> Tensor:
+        wide = self._evaluation.widen(slab.double() if self._formula.promotes else slab)
+        return wide.cpu() if self._formula.on_cpu else wide
 
-        def load(x: Tensor) -> Tensor:
-            dims = zip(_axes(labels, x.dim()), x.shape, strict=True)
-            slab = x[tuple(box.get(axis, slice(None)) if size != 1 else slice(None) for axis, size in dims)]
-            wide = self._evaluation.widen(slab.double() if self._formula.promotes else slab)
-            return wide.cpu() if self._formula.on_cpu else wide
 
-        return tree_map_only(Tensor, load, value)
+def slab_of(value: Any, labels: Any, box: Mapping[Hashable, slice], load: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, list | tuple) and labels:
+        return [slab_of(item, own, box, load) for item, own in zip(value, labels, strict=True)]
+
+    def slab(x: Tensor) -> Tensor:
+        dims = zip(_axes(labels, x.dim()), x.shape, strict=True)
+        return load(x[tuple(box.get(axis, slice(None)) if size != 1 else slice(None) for axis, size in dims)])
+
+    return tree_map_only(Tensor, slab, value)
 
 
 def _axes(labels: Labels | None, rank: int) -> list[Hashable]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from repro.records.calls import Call, ConvArgs, Op, TensorSpec
+from repro.records.arguments import TensorSpec
+from repro.records.calls import Call
+from repro.records.contractions import CONV, CONV_BACKWARD, MASKS, PERMUTE, ConvArgs, plain_product
 
 
 def conv_call(
@@ -13,7 +14,7 @@ def conv_call(
     weight: Sequence[int],
     dtype: str,
     *,
-    op: Op = Op.CONV,
+    gradient: str | None = None,
     bias: bool = False,
     stride: int | Sequence[int] = 1,
     padding: int | Sequence[int] = 0,
@@ -23,22 +24,25 @@ def conv_call(
     output_padding: int | Sequence[int] = 0,
     channels_last: bool = False,
 ) -> Call:
-    """A batched convolution or, with ``op``, one of its gradients."""
+    """A batched convolution, or the ``gradient`` of its "input" or its "weight"."""
 
     def each(value: int | Sequence[int]) -> tuple[int, ...]:
         return (value,) * (len(input) - 2) if isinstance(value, int) else tuple(value)
 
     spec = TensorSpec.channels_last if channels_last else TensorSpec.dense
-    args = ConvArgs(each(stride), each(padding), each(dilation), transposed, each(output_padding), groups)
-    call = Call(op, spec(input, dtype), spec(weight, dtype), conv=args)
-    if op is not Op.CONV:
-        return replace(call, grad_output=spec(call.output_shape, dtype))
-    return replace(call, bias=TensorSpec.dense(call.output_shape[1:2], dtype)) if bias else call
+    conv = ConvArgs(each(stride), each(padding), each(dilation), transposed, each(output_padding), groups)
+    args = {"input": spec(input, dtype), "weight": spec(weight, dtype), **vars(conv)}
+    if gradient:
+        grad = spec(conv.output_shape(input, weight), dtype)
+        return Call.of(CONV_BACKWARD, **args, grad_output=grad, output_mask=MASKS[gradient])
+    vector = TensorSpec.dense([weight[1] * groups if transposed else weight[0]], dtype)
+    return Call.of(CONV, **args, bias=vector if bias else None)
 
 
-def matmul_call(a: Sequence[int], b: Sequence[int], dtype: str) -> Call:
-    return Call(Op.MATMUL, TensorSpec.dense(a, dtype), TensorSpec.dense(b, dtype))
+def matmul_call(a: Sequence[int], b: Sequence[int], dtype: str, bias: bool = False) -> Call:
+    added = TensorSpec.dense(b[-1:], dtype) if bias else None
+    return Call(*plain_product(TensorSpec.dense(a, dtype), TensorSpec.dense(b, dtype), added))
 
 
 def permute_call(shape: Sequence[int], dims: Sequence[int], dtype: str) -> Call:
-    return Call(Op.PERMUTE, TensorSpec.dense(shape, dtype), dims=tuple(dims))
+    return Call.of(PERMUTE, input=TensorSpec.dense(shape, dtype), dims=tuple(dims))

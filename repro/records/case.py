@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from repro.records import shorthand
-from repro.records.calls import Argument, Call, Op
+from repro.records.arguments import Argument
+from repro.records.calls import Call
 from repro.records.codec import OMIT_DEFAULT, RecordError
 from repro.records.flags import Flags
-from repro.records.validation import require, validate_call
+from repro.records.validation import require, validated
+from repro.records.version1 import OPERATORS
 
 Backend = Literal["torch", "split", "native", "auto", "guard"]  # the last is torch under repro.guard()
 Symptom = Literal["wrong", "slow", "memory", "rounding"]  # "wrong" includes errors, crashes and hangs
@@ -34,14 +36,19 @@ class Setup:
 
     def __post_init__(self) -> None:
         try:
-            validate_call(self.call)
+            validated(self.call.stored)
         except RecordError as error:
             raise error.within("call") from None
         require(0 <= self.seed < 2**31, "seed", f"expected 0 to 2^31 - 1, got {self.seed}")
         require(0 < self.scale <= 2**14, "scale", f"expected 1 to 16,384, got {self.scale}")
         problem = "is not for a convolution, matmul or permute, whose inputs are exact"
-        require(self.scale == 1 or not isinstance(self.call.op, Op), "scale", problem)
+        require(self.scale == 1 or not self.is_exact, "scale", problem)
         require(self.memory is None or self.memory > 0, "memory", f"expected bytes, got {self.memory}")
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its operator is one whose inputs can be made so that nothing is rounded."""
+        return self.call.stored.op in OPERATORS
 
     def __str__(self) -> str:
         changed = [f"{k}={v}" for k, v in vars(self.flags).items() if v != getattr(Flags(), k)]

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from repro.records.codec import OMIT_DEFAULT
 
@@ -30,7 +27,9 @@ class Flags:
 
     @classmethod
     def current(cls) -> Flags:
-        cudnn, benchmark, deterministic, _, _, fp16_accumulation = flag_reader()()
+        from repro.internals.settings import flag_values, tf32
+
+        cudnn, benchmark, deterministic, _, _, fp16_accumulation = flag_values()
         return cls(cudnn, benchmark, deterministic, tf32("conv"), tf32("matmul"), fp16_accumulation)
 
     @contextmanager
@@ -40,11 +39,13 @@ class Flags:
         torch has one set of flags for all threads. Where blocks overlap, the latest holds, and the old flags
         come back when the last has ended.
         """
+        from repro.internals.settings import restorers
+
         key = object()
         try:
             with _lock:
                 if not _applied:
-                    _restorers[:] = _switches()
+                    _restorers[:] = restorers()
                 _applied[key] = self
                 self._set(self.current())
             yield
@@ -71,61 +72,3 @@ class Flags:
             # torch objects to a mix of its two TF32 interfaces, so touch only what changes.
             if getattr(self, flag) != getattr(now, flag):
                 setattr(owner, name, getattr(self, flag))
-
-
-def _switches() -> list[Callable[[], None]]:
-    """For each switch that ``Flags._set`` can move, a function that puts it back to where it is now.
-
-    ``Flags`` cannot do that: it merges switches, and knows only two of float32's precisions.
-    """
-    import torch
-
-    def restore(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None:
-        with suppress(RuntimeError):
-            if get() == value:
-                return
-        put(value)
-
-    names = ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cublas_allow_fp16_accumulation"]
-    names += ["cudnn_allow_tf32", "float32_matmul_precision"]
-    pairs = [(getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in names]
-    if hasattr(torch._C, "_get_fp32_precision_getter"):  # the newer interface, which the older one writes too
-        both = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-        for place in (("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul")):
-            pairs.append(tuple(functools.partial(each, *place) for each in both))  # type: ignore[arg-type]
-    found: list[Callable[[], None]] = []
-    for get, put in pairs:
-        with suppress(RuntimeError):  # the older interface cannot be read once the newer one contradicts it
-            found.append(functools.partial(restore, get, put, get()))
-    return found
-
-
-def tf32(operation: str) -> bool:
-    """Whether a float32 "conv" or "matmul" on a GPU may round its operands to TF32."""
-    import torch
-
-    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-        return False
-    # From torch 2.9. Where it exists, the older flags may raise.
-    if precision := getattr(torch._C, "_get_fp32_precision_getter", None):
-        return bool(precision("cuda", operation) == "tf32")
-    return torch._C._get_cudnn_allow_tf32() if operation == "conv" else torch._C._get_cublas_allow_tf32()
-
-
-def flag_reader() -> Callable[[], tuple[Any, ...]]:
-    """A quick function whose value changes when ``Flags.current()`` does, for the keys of caches.
-
-    It leaves out NVIDIA_TF32_OVERRIDE, which NVIDIA's libraries read only once too.
-    """
-    import torch
-
-    getters = torch._C
-    precision = getattr(getters, "_get_fp32_precision_getter", lambda _, operation: tf32(operation))
-    return lambda: (
-        getters._get_cudnn_enabled(),
-        getters._get_cudnn_benchmark(),
-        getters._get_cudnn_deterministic() or getters._get_deterministic_algorithms(),
-        precision("cuda", "conv"),
-        precision("cuda", "matmul"),
-        getters._get_cublas_allow_fp16_accumulation(),
-    )

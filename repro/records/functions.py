@@ -1,4 +1,4 @@
-"""The table's operations by the names and arguments that users know. It needs no torch."""
+"""torch's functions that a case or a hunt may name, with their arguments. It needs no torch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from repro.records.calls import Args, Call, TensorSpec
+from repro.records.arguments import Args, TensorSpec
+from repro.records.calls import Call
 
 ANY_FUNCTION = "F.any"  # a user's function of tensors that are all alike
 
@@ -89,6 +90,14 @@ def op_named(name: str) -> str:
     return f"{MODULES.get(name, 'F') if name in FUNCTIONS else 'aten'}.{name}"
 
 
+def function_name(op: str) -> str:
+    return op.rpartition(".")[2]
+
+
+def module_of(op: str) -> str:
+    return MODULES.get(function_name(op), "torch.nn.functional")
+
+
 def tensor_names(name: str) -> list[str]:
     """In the order of the function's arguments."""
     names = (FUNCTIONS | OPERATORS)[name]
@@ -106,15 +115,15 @@ def function_call(name: str, given: Mapping[str, Any]) -> Call:
     usual = {
         "normalized_shape": shape[-1:],
         "num_groups": math.gcd(32, *shape[1:2]),
-        "scale_factor": None if args.size else 2,
+        "scale_factor": None if args.get("size") else 2,
         "pad": (1, 1) * max(len(spatial), 1),
         "grid": TensorSpec.dense((*shape[:1], *spatial, len(spatial)), x.dtype),
         "target": TensorSpec.dense((*shape[:1], *spatial), "int64"),
         "index": TensorSpec.dense(shape if name == "gather" else shape[:1], "int64"),
         "key": x,
         "other": x,
-        "value": (args.key or x) if args.query else None,
-        "stride": args.kernel_size,
+        "value": (args.key or x) if "query" in args else None,
+        "stride": args.get("kernel_size"),
     }
     args |= {each: value for each, value in usual.items() if each in args and args[each] is None}
     return Call.of(op_named(name), **args)

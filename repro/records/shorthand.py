@@ -8,18 +8,20 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from repro.records import version1
+from repro.records.arguments import ITEMSIZE, Argument, TensorSpec
 from repro.records.builders import conv_call
-from repro.records.calls import ITEMSIZE, TENSOR_FIELDS, Argument, Call, Op, TensorSpec
+from repro.records.calls import Call
 from repro.records.codec import RecordError, decode, encode, suggestion
 from repro.records.functions import FUNCTIONS, OPERATORS, function_call, tensor_names
 from repro.records.validation import MAX_RANK, require, validate_tensor
+from repro.records.version1 import GRADIENTS, TENSOR_FIELDS, StoredCall
 
 _DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 _DTYPES |= {"double": "float64", "fp64": "float64", "long": "int64"}
 _CONVS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
-_GRADIENTS = {"input": Op.CONV_GRAD_INPUT, "weight": Op.CONV_GRAD_WEIGHT}
 _PRODUCTS = ("matmul", "mm", "bmm", "mv", "linear")
-_NAMES = [*_CONVS, "conv", *_GRADIENTS.values(), *_PRODUCTS, "permute", "transpose", *FUNCTIONS, *OPERATORS]
+_NAMES = [*_CONVS, "conv", *GRADIENTS, *_PRODUCTS, "permute", "transpose", *FUNCTIONS, *OPERATORS]
 
 
 def dtype_named(name: Any) -> str:
@@ -53,6 +55,7 @@ def expand_call(given: Any) -> Any:
     spelled = fields.pop("op", None) or fields.pop("operation", "")
     require(isinstance(spelled, str), "op", f"expected a name, got {reprlib.repr(spelled)}")
     name = re.sub(r"^(torch\.)?(nn\.functional\.|f\.|linalg\.)?", "", spelled.strip().lower())[:100]
+    call: Call | StoredCall
     if name.startswith("conv") and name in _NAMES:
         call = _convolution(name, fields)
     elif name in _PRODUCTS:
@@ -62,9 +65,7 @@ def expand_call(given: Any) -> Any:
     elif name in _NAMES:
         call = _function(name, fields)
     else:
-        require(
-            "." in name, "op", f"unknown {name!r}; {suggestion(name, [str.__str__(each) for each in _NAMES])}"
-        )
+        require("." in name, "op", f"unknown {name!r}; {suggestion(name, _NAMES)}")
         call = _operator(spelled.strip().removeprefix("torch.ops."), fields)
     fields.refuse_the_rest()
     return encode(call)
@@ -73,9 +74,9 @@ def expand_call(given: Any) -> Any:
 def _is_complete(call: dict[str, Any]) -> bool:
     """Such a call is only validated."""
     op, tensors = str(call.get("op")), [call[name] for name in TENSOR_FIELDS if call.get(name) is not None]
-    stored = "." in op or op in list(Op)
+    stored = "." in op or op in version1.OPERATORS
     needed = {"conv", "grad_output"} if "_grad_" in op else {"conv"} if op == "conv" else set()
-    if ("." not in op and not needed <= call.keys()) or not call.keys() <= Call.__annotations__.keys():
+    if ("." not in op and not needed <= call.keys()) or not call.keys() <= StoredCall.__annotations__.keys():
         return False
     conv = call.get("conv")
     whole = all(isinstance(x, dict) and {"strides", "dtype"} <= x.keys() for x in tensors)
@@ -142,7 +143,7 @@ class _Fields(dict[str, Any]):
             require(near is not None and repr(near) not in advice, name[:100], f"unknown field; {advice}")
 
 
-def _convolution(name: str, fields: _Fields) -> Call:
+def _convolution(name: str, fields: _Fields) -> StoredCall:
     fields.update(fields.option("conv", dict[str, Any], {}))
     tensors = fields.tensors(["input", "weight", "bias", "grad_output"], 2)
     x, w = tensors["input"].shape, tensors["weight"].shape
@@ -158,11 +159,10 @@ def _convolution(name: str, fields: _Fields) -> Call:
         least = min(value, default=-1) if isinstance(value, tuple) else value
         fits = least >= default and (isinstance(value, int) or len(value) == len(x) - 2)
         require(fits, option, f"expected one number or {len(x) - 2}, each {default} or more, got {value}")
-    gradient = _gradient(fields, _GRADIENTS)
-    op = _GRADIENTS[gradient] if gradient else Op(name) if "_grad_" in name else Op.CONV
-    call = conv_call(x, w, tensors["input"].dtype, op=op, bias=fields.option("bias", bool, False), **options)
+    options["gradient"] = _gradient(fields, GRADIENTS.values()) or GRADIENTS.get(name)
+    call = conv_call(x, w, tensors["input"].dtype, bias=fields.option("bias", bool, False), **options).stored
     if call.grad_output and tensors["input"].layout == "channels-last":
-        call = replace(call, grad_output=TensorSpec.channels_last(call.grad_output.shape, call.dtype))
+        call = replace(call, grad_output=TensorSpec.channels_last(call.grad_output.shape, call.input.dtype))
     return replace(call, **tensors)  # type: ignore[arg-type]
 
 
@@ -172,29 +172,29 @@ def _gradient(fields: _Fields, names: Collection[str]) -> str | None:
     return gradient  # type: ignore[no-any-return]
 
 
-def _product(name: str, fields: _Fields) -> Call:
+def _product(name: str, fields: _Fields) -> StoredCall:
     for other in {"other", "mat2"} & fields.keys() if "weight" not in fields else ():
         fields["weight"] = fields.pop(other)
     tensors = fields.tensors(["input", "weight", "bias"], 2)
     x, w = tensors["input"], tensors["weight"]
     if name == "linear":
         require(len(w.shape) == 2, "weight.shape", f"expected 2 dimensions, got {w.shape}")
-        w = replace(w, shape=w.shape[::-1], strides=w.strides[::-1])
+        w = w.t()
     bias = TensorSpec.dense(w.shape[-1:], x.dtype) if fields.option("bias", bool) else tensors.get("bias")
-    return Call(Op.MATMUL, x, w, bias)
+    return StoredCall("matmul", x, w, bias)
 
 
-def _permutation(name: str, fields: _Fields) -> Call:
+def _permutation(name: str, fields: _Fields) -> StoredCall:
     x = fields.tensors(["input"], 1)["input"]
     dims = list(range(rank := len(x.shape)))
     if name == "permute":
         given = fields.option("dims", tuple[int, ...], dims[::-1])
-        return Call(Op.PERMUTE, x, dims=tuple(dim + rank * (dim < 0) for dim in given))
+        return StoredCall("permute", x, dims=tuple(dim + rank * (dim < 0) for dim in given))
     first, second = fields.option("dim0", int, -2), fields.option("dim1", int, -1)
     for field, dim in (("dim0", first), ("dim1", second)):
         require(-rank <= dim < rank, field, f"expected one of the {rank} dimensions, got {dim}")
     dims[first], dims[second] = dims[second], dims[first]
-    return Call(Op.PERMUTE, x, dims=tuple(dims))
+    return StoredCall("permute", x, dims=tuple(dims))
 
 
 def _function(name: str, fields: _Fields) -> Call:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from repro.records.calls import Args, Argument, Op, TensorSpec
-from repro.records.codec import OMIT_DEFAULT
+from repro.records import version1
+from repro.records.arguments import Args, Argument, TensorSpec
+from repro.records.codec import OMIT_DEFAULT, stored_as
 
 SIZES = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257)  # around tiles' edges
 GPU_DTYPES = {"bfloat16": 4, "float16": 4, "float32": 2, "float64": 0.3}  # how often a hunt draws each
@@ -15,28 +16,23 @@ CPU_DTYPES = {"bfloat16": 1, "float16": 1, "float32": 6, "float64": 2}
 
 @dataclass(frozen=True)
 class Sketch:
-    op: Op | str
+    op: str
     dtype: str
-    sizes: tuple[int, ...]  # what each stands for is the operation's to say
+    sizes: tuple[int, ...]  # the operation says what each stands for
     layout: str = "contiguous"
-    kernel: tuple[int, ...] = ()
-    stride: tuple[int, ...] = ()
-    padding: tuple[int, ...] = ()
-    dilation: tuple[int, ...] = ()
-    groups: int = 1
-    transposed: bool = False
-    bias: bool = False
-    dims: tuple[int, ...] = ()
-    benchmark: bool = False
+    benchmark: bool = False  # cudnn.benchmark
     seed: int = 0
-    others: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)  # options with no field
-
-    @property
-    def options(self) -> Args:
-        return Args({each.name: each.value for each in self.others})
+    options: Args = field(default_factory=Args)  # all else that the operation has drawn
 
     def with_options(self, **options: Any) -> Sketch:
-        return replace(self, others=tuple(Argument(*each) for each in (self.options | options).items()))
+        return replace(self, options=self.options.but(**options))
+
+    def without(self, *names: str) -> Sketch:
+        return replace(self, options=Args({name: x for name, x in self.options.items() if name not in names}))
+
+    def flagged(self, **flags: bool) -> Sketch:
+        """With these options if they are set, and without them if not."""
+        return self.without(*flags).with_options(**{name: True for name in flags if flags[name]})
 
     def resized(self, axis: int, size: int) -> Sketch:
         return replace(self, sizes=(*self.sizes[:axis], size, *self.sizes[axis + 1 :]))
@@ -52,3 +48,54 @@ class Sketch:
             wider = TensorSpec.dense((*spec.shape[:-1], spec.shape[-1] + 1), spec.dtype)
             return replace(spec, strides=wider.strides)
         return replace(spec, offset=1) if self.layout == "odd offset" else spec
+
+
+@dataclass(frozen=True)
+class StoredSketch:
+    """As version 1 of the stored format has it, where some options have fields of their own."""
+
+    op: str
+    dtype: str
+    sizes: tuple[int, ...]
+    layout: str = "contiguous"
+    kernel: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+    transposed: bool = False
+    bias: bool = False
+    dims: tuple[int, ...] = ()
+    benchmark: bool = False
+    seed: int = 0
+    others: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)
+
+    @classmethod
+    def of(cls, sketch: Sketch) -> StoredSketch:
+        options = dict(sketch.options)
+        op = version1.stored_name(sketch.op, options.get("gradient"))
+        if op in version1.GRADIENTS:
+            del options["gradient"]
+        own = {name: options.pop(name) for name in _own_fields("kernel" in options) if name in options}
+        return cls(
+            op, **{name: getattr(sketch, name) for name in _SHARED}, **own, others=version1.listed(options)
+        )
+
+    def unpacked(self) -> Sketch:
+        own = {name: x for name in _own_fields(bool(self.kernel)) if (x := getattr(self, name))}
+        own |= {"gradient": version1.GRADIENTS[self.op]} if self.op in version1.GRADIENTS else {}
+        options = Args(own, **{each.name: each.value for each in self.others})
+        shared = {name: getattr(self, name) for name in _SHARED}
+        return Sketch(version1.OPERATORS.get(self.op, self.op), **shared, options=options)
+
+
+def _own_fields(convolution: bool) -> list[str]:
+    return [
+        *["kernel", "stride", "padding", "dilation", "groups", "transposed"] * convolution,
+        "bias",
+        "dims",
+    ]
+
+
+_SHARED = ("dtype", "sizes", "layout", "benchmark", "seed")
+stored_as(Sketch, StoredSketch, StoredSketch.of, StoredSketch.unpacked)

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import re
 
-from repro.records.calls import ITEMSIZE, NO_TENSOR, Call, ConvArgs, Op, TensorSpec
+from repro.records.arguments import ITEMSIZE, TensorSpec, broadcast
 from repro.records.codec import RecordError, suggestion
+from repro.records.contractions import ConvArgs
+from repro.records.version1 import NO_TENSOR, OPERATORS, TENSOR_FIELDS, StoredCall
 
 MAX_RANK = 64  # torch's own limit for most operations
 MAX_BYTES = 2**63 - 1
 
 _NEEDED = {
-    Op.CONV: {"weight", "conv"},
-    Op.CONV_GRAD_INPUT: {"weight", "conv", "grad_output"},
-    Op.CONV_GRAD_WEIGHT: {"weight", "conv", "grad_output"},
-    Op.MATMUL: {"weight"},
-    Op.PERMUTE: {"dims"},
+    "conv": {"weight", "conv"},
+    "conv_grad_input": {"weight", "conv", "grad_output"},
+    "conv_grad_weight": {"weight", "conv", "grad_output"},
+    "matmul": {"weight"},
+    "permute": {"dims"},
 }
 
 
@@ -24,20 +26,22 @@ def require(holds: bool, field: str, problem: str) -> None:
         raise RecordError(problem, field)
 
 
-def validate_call(call: Call) -> None:
+def validated(call: StoredCall) -> StoredCall:
     """Raise a ``RecordError`` that names the first field which does not fit the others."""
-    if not isinstance(call.op, Op):  # the rest is checked against its schema when it runs
-        problem = f"{suggestion(call.op, [op.value for op in Op])} An operator is named like 'aten._softmax'"
+    if call.op not in OPERATORS:  # the rest is checked against its schema when it runs
+        problem = f"{suggestion(call.op, OPERATORS)} An operator is named like 'aten._softmax'"
         require(bool(re.fullmatch(r"\w+(\.\w+){1,2}", call.op)), "op", f"unknown {call.op[:80]!r}; {problem}")
-        for name, tensor in call.tensors():
-            validate_tensor(tensor, name)
-        return
+        for name, value in call.unpacked()[1].items():
+            for item in value if isinstance(value, tuple) else [value]:
+                if isinstance(item, TensorSpec):
+                    validate_tensor(item, name)
+        return call
     require(call.input != NO_TENSOR, "input", "is missing")
     for name in ("weight", "grad_output", "conv", "dims"):
         needed = name in _NEEDED[call.op]
-        problem = f"is {'needed' if needed else 'not used'} by {call.op.value!r}"
+        problem = f"is {'needed' if needed else 'not used'} by {call.op!r}"
         require((getattr(call, name) is not None) == needed, name, problem)
-    for name in ("input", "weight", "bias", "grad_output"):
+    for name in TENSOR_FIELDS:
         if (spec := getattr(call, name)) is not None:
             validate_tensor(spec, name)
             problem = f"is {spec.dtype}, but the input is {call.input.dtype}"
@@ -51,6 +55,7 @@ def validate_call(call: Call) -> None:
         _validate_conv(call, call.conv)
     else:
         _validate_matmul(call)
+    return call
 
 
 def validate_tensor(spec: TensorSpec, field: str) -> None:
@@ -72,7 +77,7 @@ def _require_each(values: tuple[int, ...], count: int, least: int, field: str) -
     require(all(least <= value <= MAX_BYTES for value in values), field, problem)
 
 
-def _validate_conv(call: Call, args: ConvArgs) -> None:
+def _validate_conv(call: StoredCall, args: ConvArgs) -> None:
     assert call.weight is not None
     x, w = call.input.shape, call.weight.shape
     require(3 <= len(x) <= 5, "input.shape", f"expected 3 to 5 dimensions, got {x}")
@@ -90,16 +95,13 @@ def _validate_conv(call: Call, args: ConvArgs) -> None:
             require(spec.shape == shape, f"{name}.shape", f"expected {shape}, got {spec.shape}")
 
 
-def _validate_matmul(call: Call) -> None:
+def _validate_matmul(call: StoredCall) -> None:
     assert call.weight is not None
     a, b = call.input.shape, call.weight.shape
     for name, shape in (("input", a), ("weight", b)):
         require(len(shape) > 0, f"{name}.shape", "expected at least one dimension")
-    batches = zip(reversed(a[:-2]), reversed(b[:-2]), strict=False)
-    fits = a[-1] == b[-2:][0] and all(m == n or 1 in (m, n) for m, n in batches)
+    fits = a[-1] == b[-2:][0] and broadcast(a[:-2], b[:-2]) is not None
     require(fits, "weight.shape", f"{a} cannot be multiplied by {b}")
     if call.bias is not None:
         bias, y = call.bias.shape, call.output_shape
-        pairs = zip(reversed(bias), reversed(y), strict=False)
-        fits = len(bias) <= len(y) and all(m in (1, n) for m, n in pairs)
-        require(fits, "bias.shape", f"{bias} does not broadcast to {y}")
+        require(broadcast(bias, y) == y, "bias.shape", f"{bias} does not broadcast to {y}")

@@ -1,4 +1,4 @@
-"""What the public functions share: ``torch.ops.repro`` operators with gradients, and torch's state."""
+"""From a public function to the plan: directly, or through a ``torch.ops.repro`` operator."""
 
 from __future__ import annotations
 
@@ -9,8 +9,72 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from repro.internals import dispatcher
+from repro.internals.threads import bypass
+from repro.oracle.tracing import Recorder
+from repro.records import Call
+from repro.runtime import layouts
+from repro.runtime.operation import operation_for
+from repro.runtime.plan import all_to_torch
+from repro.runtime.planner import execute, plan_for, with_gradients
+from repro.runtime.settings import check_backend
+
 LIBRARY = torch.library.Library("repro", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+# For ``explain`` and ``verify``: the call that a function makes of its arguments, where tracing would give
+# several. Each has one of our public functions for its key, or one of torch's.
+readers: dict[Callable[..., Any], Callable[..., Call]] = {}
+
+
+def route(
+    schema: str,
+    call_of: Callable[..., Call | None],
+    form: Callable[..., tuple[Sequence[int], bool]],
+    direct: Callable[..., Tensor] | None = None,
+    **gradients: Any,
+) -> Callable[..., Tensor]:
+    """A function whose arguments are those of the schema: its tensors first, and the backend last.
+
+    ``call_of`` gives the call that they make. Where no operator of torch's is that call it gives None, and
+    ``direct`` computes the result. ``form`` gives the result's shape, and whether it is channels-last.
+    """
+    count = schema.partition("->")[0].count("Tensor")
+
+    def real(*args: Any) -> Tensor:
+        if (call := call_of(*args)) is None:
+            return direct(*args)  # type: ignore[misc]
+        return layouts.laid_out(execute(call, args[-1]), form(*args)[1])
+
+    operator = define(schema, real, lambda *args: layouts.empty(args[0], *form(*args)), **gradients)
+
+    def run(*args: Any) -> Tensor:
+        tensors = args[:count]
+        if is_plain(*tensors):
+            if call := call_of(*args):
+                if (result := _by_plan(call, args[-1], tensors)) is not None:
+                    return result
+            elif not needs_grad(*tensors):
+                return real(*args)
+        return operator(*args)  # type: ignore[no-any-return]
+
+    return run
+
+
+def _by_plan(call: Call, backend: str, tensors: Sequence[Any]) -> Tensor | None:
+    """None if autograd must record our operator, so that the gradients get their backends too."""
+    plan, native = plan_for(call, tune=backend == "auto"), operation_for(call.op).native
+    in_cpp = native.with_autograd if native else None
+    if backend == "native" and in_cpp:
+        return in_cpp(call, plan, None)
+    if not needs_grad(*tensors):
+        return execute(call, backend, plan)  # type: ignore[no-any-return]
+    if backend != "auto":
+        return None
+    plans = with_gradients(plan, tuple([x.requires_grad for x in tensors[:2]]), tune=bool(in_cpp))
+    if all_to_torch(plans):
+        return execute(call, backend, plan)  # type: ignore[no-any-return]
+    return in_cpp(call, plan, plans) if in_cpp else None
 
 
 def define(
@@ -20,16 +84,17 @@ def define(
     backward: Callable[..., Sequence[Any]] | None = None,
     saved: int = 0,
     batched: Callable[..., Any] | None = None,
+    tag: torch.Tag = torch.Tag.pt2_compliant_tag,
 ) -> Callable[..., Any]:
     """An operator, as a function that also works under ``torch.func``.
 
     ``backward(grad, needs, *arguments)`` gets the first ``saved`` arguments and all that are no tensors, and
-    gives the gradients of the leading ones. It is made of such operators, so gradients of any order work.
-    ``batched(mapped, *arguments)`` is a rule for ``vmap``, with the samples first.
-    Where it gives None, the samples go one by one.
+    then any further results, which have no gradient. It gives the gradients of the leading arguments, and is
+    made of such operators, so gradients of any order work. ``batched(mapped, *arguments)`` is a rule for
+    ``vmap``, with the samples first. Where it gives None, the samples go one by one.
     """
     name = schema.partition("(")[0]
-    LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.define(schema, tags=(tag,))
     LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"repro::{name}", fake, lib=LIBRARY)
     operator = getattr(torch.ops.repro, name).default
@@ -37,11 +102,19 @@ def define(
         return operator  # type: ignore[no-any-return]
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:saved])
+        further = output[1:] if isinstance(output, tuple) else ()
+        ctx.mark_non_differentiable(*further)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[:saved], *further)
         ctx.rest = [None if isinstance(x, Tensor) else x for x in inputs[saved:]]
 
-    def gradients(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
-        found = backward(grad, ctx.needs_input_grad, *ctx.saved_tensors, *ctx.rest)
+    def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
+        kept = ctx.saved_tensors
+        found = (
+            ()
+            if grad is None
+            else backward(grad, ctx.needs_input_grad, *kept[:saved], *ctx.rest, *kept[saved:])
+        )
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     def vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
@@ -53,7 +126,9 @@ def define(
         samples = (
             [x[i] if own else x for x, own in zip(args, mapped, strict=True)] for i in range(info.batch_size)
         )
-        return torch.stack([call(*each) for each in samples]), 0
+        results = [call(*each) for each in samples]
+        several = isinstance(results[0], tuple)
+        return tuple(map(torch.stack, zip(*results, strict=True))) if several else torch.stack(results), 0
 
     torch.library.register_autograd(f"repro::{name}", gradients, setup_context=save, lib=LIBRARY)
     torch.library.register_vmap(f"repro::{name}", vmap, lib=LIBRARY)
@@ -69,20 +144,45 @@ def define(
     )
 
     def call(*args: Any) -> Any:
-        transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+        transformed = not torch.compiler.is_compiling() and dispatcher.is_under_torch_func()
         return function.apply(*args) if transformed else operator(*args)
 
     return call
 
 
-def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """The operands of a convolution or matmul, cast as autocast casts torch's own."""
-    if not torch._C._is_any_autocast_enabled():
+def wants_torch(backend: str) -> bool:
+    """Also under ``explain`` and ``verify``, which trace a function down to torch's own operators."""
+    check_backend(backend)
+    traced = not torch.compiler.is_compiling() and isinstance(dispatcher.current_mode(), Recorder)
+    return backend == "torch" or traced
+
+
+def call_torch(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Past the guard."""
+    if torch.compiler.is_compiling():
+        return function(*args)
+    with bypass(autocast=True):
+        return function(*args)
+
+
+def autocast_devices(*operators: str) -> dict[str, tuple[str, ...]]:
+    """For each of these aten operators, the devices on which this torch's autocast casts its arguments."""
+    keys = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+    return {
+        name: tuple(x for x in keys if dispatcher.has_kernel(f"aten::{name}", keys[x])) for name in operators
+    }
+
+
+def autocast(*tensors: Any, float32_on: Sequence[str] | None = None) -> tuple[Any, ...]:
+    """Cast as torch's autocast does: to its lower precision, or else to float32 on the given devices."""
+    if not dispatcher.is_any_autocast_on():
         return tensors
     kind = tensors[0].device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind):
+    if kind not in (("cpu", "cuda") if float32_on is None else float32_on) or not torch.is_autocast_enabled(
+        kind
+    ):
         return tensors
-    dtype = torch.get_autocast_dtype(kind)
+    dtype = torch.get_autocast_dtype(kind) if float32_on is None else torch.float32
     eligible = [x is not None and x.is_floating_point() and x.dtype != torch.float64 for x in tensors]
     return tuple([x.to(dtype) if cast else x for x, cast in zip(tensors, eligible, strict=True)])
 
@@ -94,18 +194,11 @@ def is_plain(*tensors: Tensor | None) -> bool:
     for x in tensors:
         if x is not None and (type(x) not in _PLAIN or x.is_meta):
             return False
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(tensors)
-    return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
-
-
-def _refuse_tangents(tensors: tuple[Tensor | None, ...]) -> None:
-    if any(x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+    if dispatcher.is_in_forward_mode() and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
         raise NotImplementedError("repro's operations have no forward-mode gradients; use repro.guard()")
+    return not dispatcher.is_traced()
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

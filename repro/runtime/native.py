@@ -1,33 +1,120 @@
-"""What every operation needs to call the kernels of csrc/."""
+"""The part of an operation that is a kernel of csrc/, and what is needed to call one."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from repro.internals.dispatcher import negated_view
+from repro.internals.settings import tf32
 from repro.internals.threads import locks
-from repro.records import TensorSpec
-from repro.records.flags import tf32
-from repro.runtime.operation import Target
+from repro.records import FLOATS, Args, Call, Flags, TensorSpec, signature
+from repro.runtime.plan import Plan
 from repro.runtime.settings import BEST_TIER, TIERS, overrides
 from repro.system import native as binding
 from repro.system.loaded import Stack
 
-if TYPE_CHECKING:
-    from repro.runtime.plan import Plan
-
+MB = 2**20
+NOT_FLOATS = "it is empty, or not in float16, bfloat16, float32 or float64"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-SMALL_BYTES = 4 * 2**20  # below this a call is over in about the time that either side takes to launch it
+SMALL_BYTES = 4 * MB  # below this a call is over in about the time that either side takes to launch it
 
 # What a block may use, by compute capability. A launch reads it from the device.
 _SHARED_KB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227}
 
 load = functools.cache(binding.load)
 locks.add(binding.lock)
+
+Shortcut = Callable[[Sequence[Any]], Any]  # runs one kind of call, given the operator's arguments in order
+
+
+class Target(NamedTuple):
+    """What a native kernel's plan needs to know of a GPU."""
+
+    tier: int  # the highest family of kernels that it runs
+    shared_bytes: int
+
+
+class Fit(NamedTuple):
+    """The native kernel that would run a call, if any."""
+
+    kernel: str | None = None
+    refusal: str | None = None  # why there is none, or only a general one that is slower than torch
+    choices: tuple[int, ...] = ()  # its plans that are worth timing against torch, if the call is
+
+    @property
+    def tuned(self) -> bool:
+        return self.kernel is not None and "general" not in self.kernel
+
+
+class Declined(RuntimeError):
+    """A backend cannot run a call, and has changed nothing. With no message, the call itself is invalid."""
+
+
+@dataclass
+class Native:
+    """``fit``, ``faster_on`` and ``is_worth_timing`` get descriptions, and are pure functions."""
+
+    fit: Callable[[Call, Flags, Target | None], Fit]  # with no target it is for the CPU's kernels
+    run: Callable[[Call, Plan], Any]
+    # The prior: the kind of this call, in words, if a tuned kernel beats torch on that kind.
+    faster_on: Callable[[Call, Stack, Flags], str | None]
+    is_worth_timing: Callable[[Call, Flags], bool] = lambda call, flags: False  # then times replace the prior
+    least_bytes: int = 0  # a call with no tensor this large is never taken for speed
+    # The quickest way to repeat an intercepted call, given its parts and their plans. It holds no tensor.
+    shortcut: Callable[[Sequence[Call | None], Sequence[Plan | None]], Shortcut | None] | None = None
+    # Runs a call and records its gradients in C++, by their plans or else natively. None if it cannot.
+    with_autograd: Callable[[Call, Plan, Sequence[Plan | None] | None], Tensor | None] | None = None
+
+
+def largest_bytes(call: Call) -> int:
+    return max((spec.numel * spec.itemsize for _, spec in call.tensors()), default=0)
+
+
+def memory_bound(
+    kernel: str,
+    refusal: Callable[[Call], str | None],
+    launch: Callable[[Call, Plan], Any],
+    slow_kind: Callable[[Call], str | None] = lambda call: None,
+    least_bytes: int = 16 * MB,
+    size: Callable[[Call], int] = largest_bytes,
+) -> Native:
+    """A kernel that runs at about the speed of a copy, in one version for every GPU.
+
+    ``refusal`` says why it cannot take a described call, and must refuse all that torch refuses.
+    ``slow_kind`` gives the kind of a call, in words, if torch is far from a copy's speed on it. Below
+    ``least_bytes``, the host's time for taking a call exceeds what the GPU saves.
+    """
+
+    def fit(call: Call, *_: object) -> Fit:
+        reason = "it writes to out=" if signature.of(call.op).outs else refusal(call)
+        return Fit(None if reason else kernel, reason)
+
+    def run(call: Call, plan: Plan) -> Any:
+        if "fit" not in plan.launch_cache:
+            plan.launch_cache["fit"] = fit(plan.call)
+        if reason := plan.launch_cache["fit"].refusal:
+            raise Declined(reason)
+        return launch(call, plan)
+
+    def faster_on(call: Call, stack: Stack, _: Flags) -> str | None:
+        return slow_kind(call) if stack.has_gpu and size(call) >= native.least_bytes else None
+
+    def shortcut(_: object, plans: Sequence[Any]) -> Shortcut:
+        op, names = plans[0].call.op, signature.of(plans[0].call.op).names
+        return lambda values: launch(Call(op, Args(zip(names, values, strict=True))), plans[0])
+
+    native = Native(fit, run, faster_on, least_bytes=least_bytes, shortcut=shortcut)
+    return native
+
+
+def holds_floats(*specs: Any) -> bool:
+    return all(isinstance(spec, TensorSpec) and spec.dtype in FLOATS and spec.numel for spec in specs)
 
 
 @functools.cache
@@ -86,12 +173,6 @@ def settings(like: Tensor, family: str, plan: Plan | None = None) -> tuple[bool,
     )
 
 
-def meta_tensor(spec: TensorSpec) -> Tensor:
-    """A tensor with this layout and no memory."""
-    storage = torch.empty(spec.offset + spec.span, dtype=getattr(torch, spec.dtype), device="meta")
-    return storage.as_strided(spec.shape, spec.strides, spec.offset)
-
-
 def copy(source: Tensor, out: Tensor) -> None:
     """The kernel moves bits, so a pending conjugation or negation is then made in place."""
     moved = _stored(out)
@@ -104,4 +185,4 @@ def copy(source: Tensor, out: Tensor) -> None:
 
 def _stored(tensor: Tensor) -> Tensor:
     tensor = tensor.conj() if tensor.is_conj() else tensor
-    return torch._neg_view(tensor) if tensor.is_neg() else tensor
+    return negated_view(tensor) if tensor.is_neg() else tensor

@@ -6,15 +6,11 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from repro.internals.dispatcher import storage_address
+
 _MAX_WORK = 100_000  # candidate solutions; the problem is NP-complete, and real views take a few
-
-
-def storage_address(tensor: Tensor) -> int:
-    """The address of its storage. ``data_ptr()`` would make a copy-on-write tensor copy itself."""
-    return torch._C._data_address(tensor)  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 
 def _addresses(tensor: Tensor) -> np.ndarray:

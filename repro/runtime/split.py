@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from repro.records import Args, TensorSpec
+from repro.records.cut import Labels
 from repro.runtime import native
 from repro.runtime.settings import overrides
 
@@ -27,7 +28,7 @@ SLAB_BYTES = 2**29  # of all the slabs of one box
 
 
 class Along(NamedTuple):
-    """A dimension of ``size`` that moves ``step`` places for each one of an axis.
+    """The label of a dimension that moves ``step`` places for each one of an axis.
 
     The last box takes the rest.
     """
@@ -35,9 +36,6 @@ class Along(NamedTuple):
     axis: Hashable
     step: Any  # whole for a result; an operand's may be any ratio
     size: int
-
-
-Labels = Sequence[Hashable]  # for each dimension of a tensor: its axis, an ``Along``, or None if never cut
 
 
 @dataclass
@@ -84,9 +82,7 @@ class Axes:
     combine: Callable[[Tensor, Tensor], Tensor] = torch.add
     widens: bool = False  # in half precision, a sum that is cut is computed in float32
     known: Mapping[int, Tensor] = field(default_factory=dict)  # results that an earlier pass has finished
-    most: Tile = field(
-        default_factory=dict
-    )  # the largest size of a box along some axes, as for a launch's grid
+    most: Tile = field(default_factory=dict)  # the largest box along some axes, as for a launch's grid
     arrange: Callable[[Sequence[Any]], Sequence[Any]] = tuple  # views of the results that suit their labels
 
     def kept(self, index: int) -> list[Hashable]:

@@ -139,7 +139,10 @@ def _race(ways: Ways, device: torch.device, deadline: float) -> Times:
         for way in running:
             if len(times) >= 2 and time.monotonic() > deadline:
                 return times
-            times[way] = min(timing.sample(ways[way], device), times.get(way, math.inf))
+            before, sample = measurements(), timing.sample(ways[way], device)
+            if measurements() != before:  # this way has tuned a call of its own
+                sample = timing.sample(ways[way], device)
+            times[way] = min(sample, times.get(way, math.inf))
         best = min(times.values())
         running = [way for way in running if times[way] < (1.15 * best if done else 3 * best + 100)]
         if done and (len(running) == 1 or best > _LONG_MS):

@@ -134,21 +134,20 @@ def _software() -> Stack:
         return dataclasses.replace(base, torch=_installed("torch"), torch_error=_describe(error))
     if cuda is None:
         return dataclasses.replace(base, torch=version)
-    # The public get_arch_list() is empty without a GPU, and cudnn.version() raises on a mismatch.
-    architectures = tuple((torch._C._cuda_getArchFlags() or "").split())
-    return dataclasses.replace(base, torch=version, cuda=cuda, architectures=architectures, **_cudnn())
+    from repro.internals.settings import cuda_architectures
+
+    return dataclasses.replace(base, torch=version, cuda=cuda, architectures=cuda_architectures(), **_cudnn())
 
 
 def _cudnn() -> dict[str, Any]:
-    import torch
+    from repro.internals.settings import cudnn_versions
 
-    binding = getattr(torch._C, "_cudnn", None)
-    if binding is None:
+    if not (versions := cudnn_versions()):
         return {}
     path = driver.provider("cudnnGetVersion", user="libtorch_cuda.so")
     return {
-        "cudnn": ".".join(map(str, binding.getRuntimeVersion())),
-        "cudnn_compiled": ".".join(map(str, binding.getCompileVersion())),
+        "cudnn": versions[0],
+        "cudnn_compiled": versions[1],
         "cudnn_path": path,
         "cudnn_source": library_source(path, os.environ) if path else None,
     }

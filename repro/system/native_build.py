@@ -182,6 +182,11 @@ rule link
 """
 
 
+def _binding_sources(csrc: Path) -> list[Path]:
+    """The files that include torch: the shared ones, and each kernel folder's own binding.cpp."""
+    return sorted([*csrc.glob("binding/*.cpp"), *csrc.glob("*/binding.cpp")])
+
+
 def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -> None:
     """Bring the kernel library and its manifest in `folder` up to date."""
     macros = cuda.macros if cuda else []
@@ -192,7 +197,7 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
     steps = {}
     # The CUDA files take longest, so they start first.
     for source in [*sorted(csrc.rglob("*.cu")), *sorted(csrc.rglob("*.cpp"))]:
-        if source.parent.name == "binding":
+        if source in _binding_sources(csrc):
             continue
         if source.suffix == ".cpp":
             command = [*cxx, *flags, "-fPIC", "-Wall"]
@@ -235,11 +240,12 @@ def binding_tag() -> str:
     return f"torch-{torch.__version__}-{sys.implementation.cache_tag}"
 
 
-def _bundles(sources: Sequence[Path], folder: Path) -> list[str]:
+def _bundles(csrc: Path, folder: Path) -> list[str]:
     """Two files that include all the sources, since parsing torch's headers is most of the work."""
+    sources = [source.relative_to(csrc) for source in _binding_sources(csrc)]
     bundles = [folder / f"bundle{number}.cpp" for number in range(2)]
     for number, bundle in enumerate(bundles):
-        text = "".join(f'#include "binding/{source.name}"\n' for source in sources[number :: len(bundles)])
+        text = "".join(f'#include "{source}"\n' for source in sources[number :: len(bundles)])
         if not bundle.exists() or bundle.read_text() != text:
             bundle.write_text(text)
     return list(map(str, bundles))
@@ -263,7 +269,7 @@ def build_binding(csrc: Path, kernels: Path, folder: Path, verbose: bool = False
         (folder / "lock").unlink(missing_ok=True)  # torch would wait for ever on one that a killed build left
         return cpp_extension.load(
             BINDING,
-            _bundles(sorted((csrc / "binding").glob("*.cpp")), folder),
+            _bundles(csrc, folder),
             extra_cflags=[*flags, *(f"-D{macro}" for macro in macros)],
             extra_ldflags=[shlex.quote(str(kernels / KERNELS)), "-s"],
             extra_include_paths=[str(csrc)],

@@ -48,6 +48,8 @@ def stopwatch(
         return
     import torch
 
+    from repro.internals.settings import keep_gpu_busy
+
     def elapsed() -> float:
         end.synchronize()
         return float(start.elapsed_time(end))
@@ -55,7 +57,7 @@ def stopwatch(
     with torch.cuda.device(device):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         if lead_cycles:
-            torch.cuda._sleep(lead_cycles)
+            keep_gpu_busy(lead_cycles)
         start.record()
         yield elapsed
         end.record()

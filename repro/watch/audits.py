@@ -11,9 +11,8 @@ from repro.intercept import layers
 from repro.intercept.ledger import Ledger
 from repro.intercept.state import WrongResultWarning, cannot_cover
 from repro.oracle import Check
-from repro.records import Case, Setup
+from repro.records import Call, Case, Setup
 from repro.records.summary import Finding, Summary, Unchecked
-from repro.runtime.operation import Task
 from repro.runtime.plan import Plan
 from repro.watch.watcher import Watcher
 
@@ -51,12 +50,12 @@ class Audit(Watcher):
     def ok(self) -> bool:
         return not self.findings
 
-    def notice(self, task: Task, plan: Plan) -> bool:
+    def notice(self, call: Call, plan: Plan) -> bool:
         """Note a call before it runs. Returns whether later calls of its kind must come to Python too."""
         if self._saved is not None and plan.kind not in self._saved:
             self._saved.add(plan.kind)
             self._save(plan, f"A call in {layers.current()}", "torch")
-        return self._recorder.record(task, plan.kind)
+        return self._recorder.record(call, plan.kind)
 
     def report(self, plan: Plan, check: Check) -> None:
         layer, call = layers.current(), str(plan.call)
@@ -73,7 +72,7 @@ class Audit(Watcher):
         digest = hashlib.sha256(repr((plan.call, plan.flags)).encode()).hexdigest()[:8]
         try:
             case = Case(
-                f"audit-{plan.call.function[:80]}-{digest}",
+                f"audit-{plan.call.stored.function[:80]}-{digest}",
                 title,
                 Setup(plan.call, plan.flags),
                 device="cuda" if plan.device.type == "cuda" else "cpu",

@@ -16,12 +16,18 @@ from torch import Tensor
 from repro.intercept import failures, layers
 from repro.intercept.hooks import is_factory
 from repro.intercept.state import CoverageWarning
-from repro.internals import autograd, hooks
-from repro.internals.dispatcher import tree_leaves
-from repro.records import Args, TensorSpec
-from repro.runtime import signature
-from repro.runtime.operation import ANY, Task, by_name, by_overload
-from repro.runtime.plan import decide, describe, stack_of
+from repro.internals import autograd
+from repro.internals.dispatcher import (
+    TorchDispatchMode,
+    has_kernel,
+    is_any_autocast_on,
+    kernel_of,
+    tree_leaves,
+)
+from repro.ops import on_meta
+from repro.records import Args, Call, TensorSpec, signature
+from repro.runtime.operation import by_overload, hooked_by, vouches_for
+from repro.runtime.planner import decide, describe, stack_of
 from repro.runtime.settings import overrides
 from repro.system import machines
 from repro.system.loaded import Stack
@@ -75,7 +81,7 @@ class Forecast:
     def __enter__(self) -> Forecast:
         nested = torch.autocast_increment_nesting() > 1
         torch.autocast_decrement_nesting()
-        if nested and not hooks.is_any_autocast_on() and not torch.cuda.is_available():
+        if nested and not is_any_autocast_on() and not torch.cuda.is_available():
             problem = (
                 "with no GPU, torch turns off an autocast that begins before the forecast; begin it inside"
             )
@@ -107,21 +113,17 @@ class Forecast:
 
     def _see(self, overload: str, args: Args, result: Any) -> None:
         self.calls += 1
-        operation, whole = by_overload.get(overload, by_name[ANY]), Task(signature.name_of(overload), args)
+        operation, whole = hooked_by(overload), Call(signature.name_of(overload), args)
         self._name_nodes()
         try:
-            if overload in by_overload and (description := operation.describe(overload, args)):
-                for task in filter(None, description.tasks):
-                    self._plan(task)
+            if overload in by_overload and (parts := operation.parts(whole)):
+                for call in filter(None, parts.calls):
+                    self._plan(call)
         except Exception as error:  # then it does as the guard would
-            if failures.is_at_risk(overload, args, result, self.stack):
+            if failures.is_at_risk(whole, result, self.stack):
                 raise failures.refusal(overload, error) from error
             failures.warn(overload, error)
-        if (
-            not operation.rules
-            and not operation.vouches_for(overload)
-            and _is_large([*args.values(), result])
-        ):
+        if not operation.rules and not vouches_for(overload) and _is_large([*args.values(), result]):
             reason = "a tensor spans 2^31 elements or more, and the kernel is not known to be safe"
             self._add(describe(whole), NOT_COVERED, "torch", reason)
 
@@ -135,8 +137,8 @@ class Forecast:
         for node in range(first, self._named_nodes):
             layers.of_nodes.pop(node, None)
 
-    def _plan(self, task: Task) -> None:
-        plan = decide(describe(task), _META, self.fast, stack=self.stack)
+    def _plan(self, call: Call) -> None:
+        plan = decide(describe(call), _META, self.fast, stack=self.stack)
         if plan.backend != "torch":
             self._add(plan.call, plan.rule, plan.backend, plan.reason)
 
@@ -150,7 +152,7 @@ def _is_large(values: Any) -> bool:
     return any(max(x.numel(), TensorSpec.of(x).span) >= overrides().limit - 1 for x in dense)
 
 
-class _Tracer(hooks.TorchDispatchMode):
+class _Tracer(TorchDispatchMode):
     """Reports the calls that the guard's hooks would see, also those that other operators are made of."""
 
     def __init__(self, see: Callable[[str, Args, Any], None]) -> None:
@@ -161,12 +163,12 @@ class _Tracer(hooks.TorchDispatchMode):
         overload, kwargs = func.name(), kwargs or {}
         if overload not in by_overload and (key := _made_of_others(overload)):
             with self:
-                return hooks.call_kernel(func, key, *args, **kwargs)
+                return kernel_of(func, key)(*args, **kwargs)
         if overload not in by_overload and (func.namespace == "repro" or not _is_kernel(overload)):
             return func(*args, **kwargs)
         bound = signature.of(overload).bind(args, kwargs)
         _refuse_mixed(overload, bound)
-        result = meta_gpu.laid_out(overload, bound, func(*args, **kwargs))
+        result = on_meta.laid_out(overload, bound, func(*args, **kwargs))
         self._see(overload, bound, result)
         return result
 
@@ -174,16 +176,12 @@ class _Tracer(hooks.TorchDispatchMode):
 @functools.cache
 def _made_of_others(overload: str) -> str | None:
     """The key of the kernel that only calls other operators, if a GPU runs such a one."""
-    if signature.has_kernel(overload, "CPU", "CUDA") or overload in meta_gpu.CUDA_KERNELS:
+    if has_kernel(overload, "CPU", "CUDA") or overload in on_meta.CUDA_KERNELS:
         return None
-    if signature.has_kernel(overload, "CompositeImplicitAutograd"):
+    if has_kernel(overload, "CompositeImplicitAutograd"):
         return "CompositeImplicitAutograd"
-    explicit = overload.startswith("aten::") and signature.has_kernel(overload, "CompositeExplicitAutograd")
-    return (
-        "CompositeExplicitAutograd"
-        if explicit and _is_kernel(overload) and overload != "aten::copy_"
-        else None
-    )
+    explicit = overload.startswith("aten::") and has_kernel(overload, "CompositeExplicitAutograd")
+    return "CompositeExplicitAutograd" if explicit and _is_kernel(overload) else None
 
 
 @functools.cache
@@ -196,7 +194,7 @@ def _refuse_mixed(overload: str, args: Args) -> None:
     """Autograd would give a real parameter a gradient that has no values."""
     tensors = [x for x in tree_leaves(dict(args)) if isinstance(x, Tensor)]
     real = next((x for x in tensors if isinstance(x, torch.nn.Parameter) and not x.is_meta), None)
-    if real is not None and overload != "aten::copy_" and any(x.is_meta for x in tensors):
+    if real is not None and not signature.of(overload).updated and any(x.is_meta for x in tensors):
         raise ValueError(
             f"in {layers.current()}, a meta tensor meets a parameter on {real.device}; "
             "expected a model that was built under `with torch.device('meta'):`"

@@ -114,7 +114,7 @@ class RecordedChild:
         changes = [*way.flags, *(name for name in ("channels_last", "errata") if getattr(way, name))]
         changes += [name for name in [getattr(way.function, "__name__", "")] if name in WAYS]
         name = changes[0] if changes else way.backend
-        if setup.call.input.shape[1] == 128 and name == "cudnn":
+        if setup.call.args.input.shape[1] == 128 and name == "cudnn":
             return Reply(Ending.OUT_OF_MEMORY, detail="tried to allocate 196 GiB", stage="call")
         return self._trial(setup, device, name, repeats)
 
@@ -124,7 +124,7 @@ class RecordedChild:
         faulty = (
             self._stack.cudnn == "9.14.0" and way == "torch" and setup == catalogue.cudnn_conv3d().trigger
         )
-        check = wrong_conv3d() if faulty else Check(setup.call.result_shape, exact=True)
+        check = wrong_conv3d() if faulty else Check(setup.call.stored.output_shape, exact=True)
         milliseconds, gigabytes = WAYS[way]
         trial = Trial(Status.WRONG if faulty else Status.RIGHT, check.summary(), check.fraction, check.first)
         return replace(

@@ -12,7 +12,7 @@ from repro import records
 from repro.articles import parameters
 from repro.batch import notebooks
 from repro.pencil import launcher
-from repro.records import Case, Op, Setup, conv_call
+from repro.records import Case, Setup, conv_call
 from repro.records.files import RESULT_MIME_TYPE
 from repro.system import native
 from repro.versions import cache, disassembly
@@ -93,7 +93,7 @@ def test_real_models(tmp_path):
 
 @pytest.mark.slow
 def test_a_case_file(tmp_path):
-    setup = Setup(conv_call((2, 3, 9, 9), (4, 3, 3, 3), "float32", op=Op.CONV_GRAD_WEIGHT))
+    setup = Setup(conv_call((2, 3, 9, 9), (4, 3, 3, 3), "float32", gradient="weight"))
     records.save(Case("mine", "<b>title</b>", setup, device="cpu"), tmp_path / "mine.json")
     verdicts, text = run(tmp_path, "07_case", case="mine.json")
     assert verdicts == ["not affected"]

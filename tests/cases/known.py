@@ -3,12 +3,8 @@
 import pytest
 import torch
 
-from repro.records import Op
-
 
 def needs_its_operator(call):
-    if isinstance(call.op, Op):
-        return
     # torch 2.8 has another operator of that name, for Apple's GPUs.
     other = "_fused_rms_norm" in call.op and torch.__version__ < "2.9"
     if other or not hasattr(torch.ops.aten, call.op.split(".")[1]):

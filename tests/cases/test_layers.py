@@ -5,9 +5,9 @@ import pytest
 import repro.ops
 from repro import records
 from repro.cases import layers
-from repro.records import Case
+from repro.records import Case, signature
 from repro.runtime.operation import operation_for
-from repro.runtime.plan import forbidding
+from repro.runtime.planner import forbidding
 from tests.cases.known import needs_its_operator
 
 CASES = {case.name: case for case in (*layers.SILENT, *layers.OTHERS)}
@@ -22,7 +22,9 @@ def test_torch_accepts_both_calls_and_a_file_keeps_them(case, tmp_path):
     needs_its_operator(case.trigger.call)
     assert case.trigger != case.control and case.trigger.call.op == case.control.call.op
     for setup in (case.trigger, case.control):
-        assert operation_for(setup.call.op).accepts(setup.call)
+        assert not (draws := operation_for(setup.call.op).draws) or draws.accepts(
+            signature.completed(setup.call)
+        )
     assert records.load(Case, records.save(case, tmp_path / "case.json")) == case
 
 

@@ -9,7 +9,7 @@ import torch
 from repro.bench import workloads
 from repro.ops.conv.operation import CONVOLUTION
 from repro.records import Flags
-from repro.runtime.operation import Target
+from repro.runtime.native import Target
 from repro.system import native
 from tests.csrc.convolutions import (
     FORWARD,
@@ -147,7 +147,7 @@ def test_a_card_with_less_shared_memory_has_a_tuned_kernel_for_every_benchmark_r
     if not native.architectures():
         pytest.skip("built without CUDA")
     calls = [call for row in workloads.conv_rows() for call in row.calls]
-    fits = {call: CONVOLUTION.fit(call, Flags(), Target(1, 1024 * shared_kb)) for call in calls}
+    fits = {call: CONVOLUTION.native.fit(call, Flags(), Target(1, 1024 * shared_kb)) for call in calls}
     assert [str(call) for call, fit in fits.items() if not fit.tuned] == []
 
 

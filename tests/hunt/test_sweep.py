@@ -12,7 +12,7 @@ from repro.hunt.journal import Plan
 from repro.hunt.search import Limits
 from repro.hunt.sweep import running
 from repro.hunt.sweep.probes import LAYOUTS, probes
-from repro.ops import safe
+from repro.ops.safe import families as safe
 from repro.records import Case, Status
 from tests.commands import command, environment
 
@@ -57,7 +57,7 @@ def test_the_probes_pass_both_limits_in_elements_and_in_bytes():
     assert {probe.name.split()[-1] for probe in own} == set(LAYOUTS)
     for probe in own:
         _, large = probe.choices[0]
-        sizes = [max(each.call.input.numel, each.call.input.span) for each in large]
+        sizes = [max(each.call.args.input.numel, each.call.args.input.span) for each in large]
         for edge in (2**30, 2**31, 2**32):  # of two bytes each
             assert any(edge < size < 1.1 * edge for size in sizes), probe.name
 

@@ -6,7 +6,6 @@ import torch
 from repro import ops
 from repro.intercept import backward, hooks
 from repro.intercept.state import state
-from repro.ops.bandwidth import MemoryBound
 from repro.runtime import native
 from repro.runtime.operation import operations
 from repro.system.loaded import Stack
@@ -34,8 +33,8 @@ def pretending():
 def large_from(least_bytes, monkeypatch):
     """In this thread, fast=True takes the layers of so many bytes, as it takes large ones on a GPU."""
     for operation in operations:
-        if isinstance(operation, MemoryBound):
-            monkeypatch.setattr(operation, "least_bytes", least_bytes)
+        if operation.native and operation.native.least_bytes:
+            monkeypatch.setattr(operation.native, "least_bytes", least_bytes)
     return ops.override(stack=GPU)
 
 

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from repro.runtime import signature
+from repro.records import signature
 
 
 @contextlib.contextmanager

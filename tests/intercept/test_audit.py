@@ -36,7 +36,9 @@ def test_a_right_model_has_no_findings_even_with_nan_in_its_input(tmp_path, devi
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
     assert audit.ok and not list(tmp_path.iterdir())
     ops = [kind[0] for kind in audit.ledger.checked]
-    assert sum(op.startswith(("conv", "matmul")) for op in ops) == 8 < audit.checked
+    assert (
+        sum(op.startswith(("aten.convolution", "aten.addmm", "aten.mm")) for op in ops) == 8 < audit.checked
+    )
 
 
 def test_a_wrong_layer_is_named_saved_and_left_wrong(tmp_path):
@@ -51,7 +53,7 @@ def test_a_wrong_layer_is_named_saved_and_left_wrong(tmp_path):
     [finding] = audit.findings
     assert finding.layer == "Net.body.1 (Conv2d)"
     assert "1 of 512 values are wrong" in finding.evidence
-    assert records.load(records.Case, finding.case).trigger.call.input.shape == (2, 16, 10, 10)
+    assert records.load(records.Case, finding.case).trigger.call.args.input.shape == (2, 16, 10, 10)
 
 
 def test_a_wrong_gradient_names_its_layer(tmp_path):

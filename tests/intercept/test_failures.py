@@ -9,15 +9,15 @@ import torch.nn.functional as F
 import repro
 from repro import CoverageWarning
 from repro.intercept import routing
-from repro.ops.conv.operation import Convolution
+from repro.ops.conv.operation import CONVOLUTION
 from tests.intercept.conftest import GPU
 from tests.intercept.faults import faulty
 from tests.intercept.test_guard import integers
 
 PLACES = {
-    "describe": (Convolution, "describe"),
-    "validate": (Convolution, "validate"),
-    "fit": (Convolution, "fit"),
+    "parts": (CONVOLUTION, "parts"),
+    "validate": (CONVOLUTION, "validate"),
+    "fit": (CONVOLUTION.native, "fit"),
     "plan": (routing, "plan_for"),
 }
 
@@ -53,7 +53,7 @@ def test_a_small_call_that_a_rule_forbids_raises(monkeypatch, any_hooks):
         F.conv1d(integers(1, 2, 9), integers(2, 2, 3))
 
 
-@pytest.mark.parametrize("place", ["describe", "validate", "plan"])
+@pytest.mark.parametrize("place", ["parts", "validate", "plan"])
 def test_a_small_call_goes_on_and_counts_as_unchecked(small_limit, monkeypatch, tmp_path, place):
     x, w = integers(1, 2, 9), integers(2, 2, 3)
     right = F.conv1d(x, w)
@@ -102,7 +102,7 @@ def test_an_invalid_call_is_refused_by_torch(small_limit, any_hooks, monkeypatch
 
 
 def test_a_forecast_fails_only_where_the_guard_would(small_limit, monkeypatch):
-    plant(monkeypatch, "describe")
+    plant(monkeypatch, "parts")
     with torch.device("meta"), repro.forecast(GPU):
         with pytest.warns(CoverageWarning, match="simulated bug"):
             F.conv1d(torch.empty(1, 2, 9), torch.empty(2, 2, 3))
@@ -111,7 +111,7 @@ def test_a_forecast_fails_only_where_the_guard_would(small_limit, monkeypatch):
 
 
 def test_the_graph_pass_leaves_a_call_that_it_cannot_judge_to_the_hook(small_limit, monkeypatch):
-    plant(monkeypatch, "describe")
+    plant(monkeypatch, "parts")
     w = integers(8, 8, 3)
     small, large = integers(1, 8, 9), integers(1, 8, 400)
     compiled = torch.compile(F.conv1d, dynamic=False, options={"fx_graph_cache": False})

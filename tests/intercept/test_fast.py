@@ -17,7 +17,7 @@ import repro
 from repro.intercept import routing
 from repro.ops.attention import wide as wide_attention
 from repro.records import Args
-from repro.runtime import plan
+from repro.runtime import planner
 from tests.csrc.views import FLOATS, any_layout, randn
 from tests.intercept.conftest import large_from
 
@@ -169,16 +169,16 @@ def test_rare_operands_and_bad_calls_behave_as_in_torch(device):
 @pytest.mark.parametrize("layer", [nn.Conv3d, nn.ConvTranspose3d])
 def test_later_calls_of_a_kind_take_a_shortcut(device, layer, by_torch, monkeypatch):
     def select(call, *args):
-        if call.conv:
-            return plan.Plan("torch" if call.op == by_torch else "native", None, "the test says so")
+        if call.stored.conv:
+            return planner.Plan("torch" if call.stored.op == by_torch else "native", None, "the test says so")
         return by_prior(call, *args)
 
     def step(x):
         y = model(x.requires_grad_())
         return [y, *torch.autograd.grad(y, [x, *model.parameters()], y.detach().sin())]
 
-    by_prior, planned, on_call = plan.select, [], routing.on_call
-    monkeypatch.setattr(plan, "select", select)
+    by_prior, planned, on_call = planner.select, [], routing.on_call
+    monkeypatch.setattr(planner, "select", select)
     monkeypatch.setattr(routing, "on_call", lambda *args: planned.append(args[0]) or on_call(*args))
     model = nn.Sequential(layer(2, 4, 3, 2, 1), nn.GroupNorm(2, 4)).to(device, torch.float64)
     first, later = (torch.randn(2, 2, 5, 6, 7, dtype=torch.float64, device=device) for _ in range(2))

@@ -8,8 +8,8 @@ from torch._inductor.utils import run_and_get_code
 
 import repro
 from repro import ops
-from repro.intercept import folding
 from repro.ops.conv.operation import CONVOLUTION
+from repro.ops.fused import folding
 from repro.system import native
 from tests.intercept.conftest import GPU
 
@@ -21,7 +21,7 @@ def _all_are_large(monkeypatch):
     if not native.architectures():
         pytest.skip("built without CUDA")
     monkeypatch.setattr(folding, "LEAST_BYTES", 256)
-    monkeypatch.setattr(CONVOLUTION, "faster_on", lambda *_: "any layer")
+    monkeypatch.setattr(CONVOLUTION.native, "faster_on", lambda *_: "any layer")
     with ops.override(stack=GPU), torch._inductor.config.patch(fx_graph_cache=False):
         yield
     torch.compiler.reset()
@@ -60,7 +60,7 @@ def test_norms_activations_padding_and_biases_are_folded(device):
         strides = [each.stride() for each in net(x, style)]
         exact = net.double()(x.double(), style.double())
     assert code.count("= torch.ops.repro.fused_convolution.default(") == 5
-    assert sorted(each.reason.partition("takes the ")[2] for each in reroutes if "conv" in each.call) == [
+    assert sorted(each.reason.partition("with its ")[2] for each in reroutes if "conv" in each.call) == [
         "bias",
         "bias",
         "bias and norm and leaky_relu",

@@ -18,7 +18,7 @@ from repro.intercept import backward, hooks, routing
 from repro.intercept.state import state
 from repro.oracle.interpreter import Interpreter
 from repro.records import Flags
-from repro.runtime import plan
+from repro.runtime.settings import overrides
 from tests.commands import environment
 from tests.intercept.conftest import LIMIT, pretending
 from tests.intercept.snapshot import thread_state
@@ -245,7 +245,7 @@ def test_a_rule_on_the_gradient_costs_training_no_planning(inside_function, monk
 
 @pytest.mark.native
 def test_a_call_that_a_rule_sends_to_a_native_kernel_takes_the_shortcut(small_limit, device, monkeypatch):
-    planned, plan_for = [], plan.plan_for
+    planned, plan_for = [], routing.plan_for
     monkeypatch.setattr(routing, "plan_for", lambda *args, **kw: planned.append(1) or plan_for(*args, **kw))
     x = torch.randn(64, 80, device=device, requires_grad=True)
     expected = x.softmax(1)
@@ -280,12 +280,12 @@ def overlapping(first, second, look):
 
 def test_an_override_is_for_its_own_thread(any_hooks):
     x, w = integers(1, 8, 400), integers(8, 8, 3)
-    before = ops.overrides()
+    before = overrides()
 
     def look():
         for _ in range(2):
             F.conv1d(x, w)
-        return ops.overrides().limit
+        return overrides().limit
 
     with repro.guard() as guard:
         assert overlapping(lambda: ops.override(limit=2**20), pretending, look) == [2**20, LIMIT]
@@ -293,16 +293,16 @@ def test_an_override_is_for_its_own_thread(any_hooks):
         with pretending(), ThreadPoolExecutor(1) as pool:
             assert pool.submit(look).result() == before.limit
             F.conv1d(x, w)  # a kind that the other thread has just left to torch
-    assert ops.overrides() is before and [each.times for each in guard.reroutes] == [3]
+    assert overrides() is before and [each.times for each in guard.reroutes] == [3]
 
 
 def test_an_override_reaches_the_backward_passes_of_its_thread(device):
     x, seen = torch.ones(2, device=device, requires_grad=True), []
-    x.register_hook(lambda _: seen.append(ops.overrides().limit))
+    x.register_hook(lambda _: seen.append(overrides().limit))
     with pretending():
         x.sum().backward()
     x.sum().backward()
-    assert seen == [LIMIT, ops.overrides().limit]
+    assert seen == [LIMIT, overrides().limit]
 
 
 def test_flags_come_back_after_two_threads():

@@ -26,21 +26,6 @@ INTERNALS = sorted((PACKAGE / "internals").glob("*.py"))
 MOST_INTERNALS = 8
 PYTHON_S_OWN = {*dir(sys), *dir(threading.RLock()), *dir(collections.namedtuple("Empty", ()))}
 
-# These have not moved their private parts to repro/internals yet.
-NOT_YET = (
-    "articles/",
-    "bench/",
-    "cases/",
-    "intercept/folding.py",
-    "intercept/nodes.py",
-    "ops/",
-    "oracle/",
-    "pencil/",
-    "records/",
-    "runtime/",
-    "system/",
-)
-
 
 def is_private(name):
     return name.startswith("_") and not name.endswith("__")
@@ -212,7 +197,8 @@ def test_a_private_part_is_noticed_however_it_is_reached():
 def test_no_other_file_uses_a_private_part():
     files = {str(file.relative_to(PACKAGE)): file for file in PACKAGE.rglob("*.py") if file not in INTERNALS}
     used = {name: private_parts(Source(file.read_text())) for name, file in files.items()}
-    assert not {name: parts for name, parts in used.items() if parts and not name.startswith(NOT_YET)}
+    used["pencil/transports/shmem.py"].remove("_data")  # it is NVSHMEM's
+    assert not {name: parts for name, parts in used.items() if parts}
     assert len(INTERNALS) - 1 <= MOST_INTERNALS  # without __init__.py
 
 
@@ -221,4 +207,4 @@ def test_only_tests_use_mocks():
     using = [
         str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.py") if mocks.search(file.read_text())
     ]
-    assert not [name for name in using if not name.startswith(NOT_YET)]
+    assert not using

@@ -7,11 +7,11 @@ from torch.utils._pytree import tree_leaves
 
 import repro
 from repro import ops
-from repro.oracle import CannotCheck
-from repro.records import Args
-from repro.runtime import signature
-from repro.runtime.operation import Declined, Task, by_overload, operation_for
-from repro.runtime.plan import describe, execute, forbidding
+from repro.oracle import CannotCheck, checking
+from repro.records import Args, Call, signature
+from repro.runtime.native import Declined
+from repro.runtime.operation import by_overload
+from repro.runtime.planner import describe, execute, forbidding
 from tests.opinfo import copied
 
 # Only the first result of these is defined.
@@ -22,13 +22,13 @@ def by_backend(overload, args, backend, limit):
     """What the guard would give, or None where it would leave the call to torch."""
     operation = by_overload[overload]
     try:
-        described = operation.describe(overload, args)
+        described = operation.parts(Call(signature.name_of(overload), args))
         if not described or described.finish:
             return None
         with ops.override(limit=limit):
             parts = [
-                task and execute(task, backend if task.name in operation.names else "torch")
-                for task in described.tasks
+                task and execute(task, backend if task.op in operation.operators else "torch")
+                for task in described.calls
             ]
     except Declined:
         return None
@@ -65,7 +65,7 @@ def disagreement(overload, args, backend, limit):
         count = 1 if undefined and "backward" not in overload else None
         pairs = list(zip(tree_leaves(got)[:count], tree_leaves(expected), strict=False))
         pairs += zip(tree_leaves(dict(ours)), tree_leaves(dict(theirs)), strict=True)
-        wanted = args.output_mask or ()
+        wanted = args.get("output_mask") or ()
         pairs = [pair for at, pair in enumerate(pairs) if at >= len(wanted) or wanted[at]]
         problem = next(filter(None, (_form(*pair) for pair in pairs)), "")
         if backend == "split" and "convolution" in overload and args.input.is_cuda and not _is_finite(args):
@@ -97,7 +97,7 @@ def _wait(args, what):
         try:
             torch.cuda.synchronize()
         except RuntimeError as error:
-            raise AssertionError(f"{what} crashed on {describe(Task('call', args))}") from error
+            raise AssertionError(f"{what} crashed on {describe(Call('call', args))}") from error
 
 
 def _form(x, y):
@@ -118,23 +118,23 @@ def _form(x, y):
 def _values(overload, args, got, pairs):
     """Where ours are not near torch's, they may only be nearer to float64, which the oracle judges."""
     operation, exact = by_overload[overload], False
-    [*tasks] = operation.describe(overload, args).tasks
-    if hasattr(operation, "roundings"):
-        if operation.is_random(tasks[0]):
+    [*tasks] = operation.parts(Call(signature.name_of(overload), args)).calls
+    if "convolution" not in overload:
+        if checking.is_random(tasks[0]):
             return ""
-        exact = not operation.roundings(tasks[0])
+        exact = not checking.reference_for(tasks[0]).roundings_of(tasks[0])
     problem = next(filter(None, (_difference(x, y, exact) for x, y in pairs if torch.is_tensor(x))), "")
     dtypes = {x.dtype for x, _ in pairs if torch.is_tensor(x)}
     # torch also multiplies an infinity by weights that are 0, such as those of its padding.
     coarse = dtypes & {torch.float16, torch.bfloat16, torch.complex32} or problem.endswith("from nan")
     coarse = coarse or ("convolution" in overload and args.input.is_cuda)  # TF32
-    coarse = coarse or (args.input is not None and args.input.is_cuda and _torch_is_wrong(tasks[0]))
+    coarse = coarse or ("input" in args and args.input.is_cuda and _torch_is_wrong(tasks[0]))
     if not problem or exact or not coarse:
         return problem
     try:
         results = got if len(tasks) > 1 else [got]
         right = all(
-            operation_for(task.name).check(task, tree_leaves(result)).ok
+            checking.check(task, tree_leaves(result)).ok
             for task, result in zip(tasks, results, strict=True)
             if task
         )

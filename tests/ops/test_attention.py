@@ -15,9 +15,8 @@ from repro import WrongResultWarning, ops
 from repro.ops.attention.slabs import unpadded
 from repro.oracle import randomness
 from repro.oracle.hashing import hashed
-from repro.records import Args
-from repro.runtime import signature
-from repro.runtime.operation import Task, operation_for
+from repro.records import Args, Call, signature
+from repro.runtime.splitter import Splitter, on_meta
 from tests.marks import slow
 from tests.ops.test_splits import H100, assert_close, assert_split, copies, guarded, rng, with_gradients  # noqa: F401
 
@@ -109,7 +108,7 @@ def simulated_gpu_kernels():
     def forward(name, args, results, shift):
         offset = stream[0]
         factors = kept(name, args, offset) if args.dropout_p else 1
-        out, lse = plain_attention(args.query, args.key, args.value, args.attn_bias, shift, factors)
+        out, lse = plain_attention(args.query, args.key, args.value, args.get("attn_bias"), shift, factors)
         results[0].copy_(out)
         if results[1].numel():
             unpadded(results[1].fill_(math.inf), args.query.shape[2]).copy_(lse)
@@ -117,12 +116,14 @@ def simulated_gpu_kernels():
 
     def backward(name, args, results, shift):
         q, k, v, grad = args.query, args.key, args.value, args.grad_output
-        assert args.logsumexp.is_contiguous() and args.max_k in (None, k.shape[2])
+        assert args.logsumexp.is_contiguous() and args.get("max_k") in (None, k.shape[2])
         assert args.logsumexp.shape[2] == q.shape[2] + -q.shape[2] % 32 * ("efficient" in name)
         offset = args.philox_seed.view(torch.int64)[1] if "flash" in name else args.philox_offset
         factors = kept(name, args, int(offset)) if args.dropout_p else 1
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-        scores = q @ k.mT / math.sqrt(q.shape[-1]) + (0 if args.attn_bias is None else args.attn_bias)
+        scores = q @ k.mT / math.sqrt(q.shape[-1]) + (
+            0 if args.get("attn_bias") is None else args.get("attn_bias")
+        )
         if shift is not None:
             scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(shift + 1) > 0, -math.inf)
         weights = (scores - unpadded(args.logsumexp, q.shape[2])[..., None]).exp()
@@ -134,16 +135,16 @@ def simulated_gpu_kernels():
         ):
             if result is not None:
                 result.copy_(values)
-        if "cudnn" in name and args.attn_bias is not None and k.shape[2] % 128 in nan_at:
+        if "cudnn" in name and args.get("attn_bias") is not None and k.shape[2] % 128 in nan_at:
             results[0].fill_(math.nan)  # a simulated #196678
 
     def kernel_of(name):
         own = signature.of(f"aten.{name}")
 
         def kernel(*positional, **keywords):
-            task = Task(f"aten.{name}", args := own.bind(positional, keywords))
-            operation, mask = operation_for(task.name), args.attn_bias
-            results = operation.allocate(task, operation.on_meta(task))
+            task = Call(f"aten.{name}", args := own.bind(positional, keywords))
+            mask = args.get("attn_bias")
+            results = Splitter().allocate(task, on_meta(task))
             if mask is not None and "efficient" in name:
                 assert mask.shape[:2] == args.query.shape[:2] and mask.stride(-1) == 1
                 assert not any(step % 8 for step in mask.stride()[:-1]) and mask.data_ptr() % 16 == 0

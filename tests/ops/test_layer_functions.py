@@ -116,10 +116,10 @@ def test_autocast_gives_torch_s_dtype(device, name):
 def test_operators_pass_opcheck_and_compile():
     x, weight, bias = operands("group", torch.float32, channels_last=True)
     own = torch.ops.repro
-    torch.library.opcheck(own.norm, (x, weight, bias, None, None, 3, 1e-5, "native"))
+    torch.library.opcheck(own.norm, (x, weight, bias, None, None, 3, True, 1e-5, "native"))
     torch.library.opcheck(own.pad, (x, [1, 2, 2, 0], "reflect", 0.0, "native"))
     torch.library.opcheck(
-        own.interpolate, (x, "upsample_bilinear2d", [5, 7], [6, 9], False, [0.0] * 2, "native")
+        own.interpolate, (x, "upsample_bilinear2d", False, [5, 7], [6, 9], False, [0.0] * 2, "native")
     )
 
     def chain(x, weight, bias):

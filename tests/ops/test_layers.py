@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 import repro
 from repro import ops
-from repro.runtime import plan
-from repro.runtime.operation import Fit
+from repro.runtime import planner
+from repro.runtime.native import Fit
 from repro.system.loaded import Stack
 
 GPU = Stack(torch="2.11.0", cudnn="9.19.0", gpu="a pretend H100", capability=(9, 0))
@@ -190,7 +190,7 @@ def _compare(draw, seeds, device, limits):
 @pytest.mark.filterwarnings("error::repro.CoverageWarning")
 @pytest.mark.parametrize("draw", LAYERS)
 def test_a_split_layer_gives_torchs_values_indices_and_strides(draw, device, monkeypatch):
-    monkeypatch.setattr(plan, "fit_of", lambda *_: Fit())  # as on an install with no native kernels
+    monkeypatch.setattr(planner, "fit_of", lambda *_: Fit())  # as on an install with no native kernels
     seeds = range(SEEDS if draw in LAYERS[:4] else SEEDS // 3)
     limits = [256] if "norm" in draw.__name__ or draw in (softmax, cross_entropy) else [256, 1024, 1024]
     assert _compare(draw, seeds, device, limits) >= len(seeds) // 4

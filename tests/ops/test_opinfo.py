@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from repro.runtime import native, signature
-from repro.runtime.operation import Task, by_overload
-from repro.runtime.plan import describe
+from repro.records import Call, signature
+from repro.runtime import native
+from repro.runtime.operation import by_overload
+from repro.runtime.planner import describe
 from tests import opinfo
 from tests.ops.agreement import disagreement
 
@@ -67,7 +68,7 @@ def disagreements(infos, device, most):
     for info in infos:
         rng = random.Random(info.full_name)
         for overload, given in calls_of(info, device, most):
-            call = describe(Task(signature.name_of(overload), given))
+            call = describe(Call(signature.name_of(overload), given))
             if call in seen:
                 continue
             seen.add(call)
@@ -79,7 +80,7 @@ def disagreements(infos, device, most):
                     compared += problem is not None
                     if problem:
                         how = f"{backend} at {limit}" + ", unusual" * (args is not given)
-                        found.append(f"{describe(Task(call.op, args))}: {how}: {problem}")
+                        found.append(f"{describe(Call(call.op, args))}: {how}: {problem}")
     return found, compared
 
 

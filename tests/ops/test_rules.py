@@ -8,20 +8,25 @@ import torch
 import repro
 from repro.cases import catalogue
 from repro.ops.matmul.rules import INDUCTOR_MATMUL
-from repro.records import Call, Flags, Op, TensorSpec, conv_call, matmul_call
-from repro.runtime import plan
-from repro.runtime.operation import Fit, operation_for
+from repro.records import Call, Flags, TensorSpec, conv_call, matmul_call
+from repro.records.contractions import plain_product
+from repro.runtime import planner
+from repro.runtime.native import Fit
+from repro.runtime.operation import operation_for
 from repro.system.loaded import Stack
 from tests.cases.known import needs_its_operator
 
 H100 = Stack(torch="2.11.0+cu130", cudnn="9.14.0", gpu="H100", capability=(9, 0))
-RULE = {rule.name: rule for rule in (*operation_for("conv").rules, *operation_for("matmul").rules)}
+RULE = {
+    rule.name: rule
+    for rule in (*operation_for("aten.convolution").rules, *operation_for("aten.matmul").rules)
+}
 X, W = (1, 16, 124, 1282, 722), (16, 16, 1, 3, 3)
 VIDEO = conv_call(X, W, "bfloat16")
 
 
 def select(call, stack, kernel=None, fast=True):
-    return plan.select(call, stack, fit=lambda: Fit(kernel), fast=fast)
+    return planner.select(call, stack, fit=lambda: Fit(kernel), fast=fast)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +60,7 @@ def test_conv3d_rule_over_stacks(changes, fires):
         (conv_call((1, 16, 74, 1282, 722), W, "bfloat16"), True),
         (conv_call((1, 16, 64, 1024, 1024), W, "bfloat16"), True),  # 2^31 bytes exactly
         (conv_call((1, 16, 64, 1024, 1023), W, "bfloat16"), False),
-        (conv_call(X, W, "bfloat16", op=Op.CONV_GRAD_WEIGHT), False),
+        (conv_call(X, W, "bfloat16", gradient="weight"), False),
         # The four slips in the drafts of PyTorch's guard.
         pytest.param(conv_call(X, (16, 16, 1, 1, 1), "bfloat16"), False, id="channels are no kernel extent"),
         pytest.param(conv_call((124, 16, 1282, 722), (16, 16, 3, 3), "bfloat16"), False, id="not 2-D"),
@@ -82,14 +87,14 @@ SMALL = conv_call((1, 2, 8, 8), (4, 2, 3, 3), "float16")
         (conv_call((1, 24, 7100, 12693), (1, 24, 2, 2), "float16"), True),
         (conv_call((1, 24, 7100, 12693), (1, 24, 2, 2), "float16", channels_last=True), True),
         (conv_call((1, 8, 461, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)), True),
-        (conv_call((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, op=Op.CONV_GRAD_WEIGHT), True),
+        (conv_call((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, gradient="weight"), True),
         (conv_call((1, 8, 2**27 - 1), (8, 8, 1), "float16"), False),
         (conv_call((1, 8, 2**27), (8, 8, 1), "float16"), True),
         (conv_call((1, 8, 2**26), (8, 8, 1), "float32"), True),
         (conv_call((1, 1, 2**27), (1, 1, 1), "float16"), True),  # only once its channels are padded
         (conv_call((1, 8, 2**26), (8, 8, 2), "float16", stride=2, transposed=True), True),
         (conv_call((0, 8, 2**40), (8, 8, 1), "float16"), False),
-        (replace(SMALL, input=TensorSpec((1, 2, 8, 8), (0, 2**30, 8, 1), "float16")), True),
+        (SMALL.but(input=TensorSpec((1, 2, 8, 8), (0, 2**30, 8, 1), "float16")), True),
     ],
 )
 def test_size_rule(call, fires, cudnn):
@@ -131,7 +136,7 @@ def test_outer_product_rule(version, batch, k, fires):
 
 def test_the_inductor_rule_leaves_eager_calls_alone():
     call = matmul_call((32768, 1024), (1024, 131072), "bfloat16")
-    assert INDUCTOR_MATMUL.applies(call, H100) and plan.forbidding(call, H100) is None
+    assert INDUCTOR_MATMUL.applies(call, H100) and planner.forbidding(call, H100) is None
     assert not INDUCTOR_MATMUL.applies(matmul_call((16384, 1024), (1024, 131072), "bfloat16"), H100)
 
 
@@ -151,8 +156,8 @@ def test_only_fast_takes_calls_that_no_rule_forbids():
 
 def test_a_backward_pass_can_meet_a_rule_that_its_forward_call_does_not():
     call, stack = matmul_call((8209, 512, 512), (8209, 512, 1), "bfloat16"), replace(H100, torch="2.13.0")
-    assert plan.forbidding(call, stack) is None
-    assert [bool(plan.forbidding(each, stack)) for each in operation_for(call.op).gradient_calls(call)] == [
+    assert planner.forbidding(call, stack) is None
+    assert [bool(planner.forbidding(each, stack)) for each in operation_for(call.op).gradients(call)] == [
         True,
         False,
     ]
@@ -189,14 +194,14 @@ def test_explain_takes_meta_tensors_and_another_stack():
 )
 def test_the_bias_of_a_thin_product(m, k, dtype, bias, order, fires):
     a, b = TensorSpec.dense((m, k), dtype), TensorSpec.dense((k, 22434), dtype, order)
-    call = Call(Op.MATMUL, a, b, TensorSpec.dense((22434,), dtype) if bias else None)
+    call = Call(*plain_product(a, b, TensorSpec.dense((22434,), dtype) if bias else None))
     assert RULE["matmul-thin"].applies(call, H100) == fires
 
 
 @pytest.mark.parametrize("case", [*catalogue.CORE, *catalogue.FOUND], ids=lambda case: case.name)
 def test_every_live_fault_is_forbidden(case):
     needs_its_operator(case.trigger.call)
-    assert plan.forbidding(case.trigger.call, H100)
+    assert planner.forbidding(case.trigger.call, H100)
 
 
 @pytest.mark.parametrize(
@@ -206,14 +211,14 @@ def test_every_live_fault_is_forbidden(case):
         ((1, 192, 6, 300, 600), (192, 192, 3, 3, 3), {}, "native"),
         ((1, 192, 6, 300, 600), (192, 192, 3, 3, 3), {"channels_last": True}, "torch"),
         ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {}, "torch"),
-        ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
+        ((1, 512, 11, 90, 160), (512, 512, 3, 3, 3), {"gradient": "weight"}, "torch"),
         ((1, 16, 8, 16, 16), (16, 16, 3, 3, 3), {}, "torch"),
         ((400, 64, 40, 40), (32, 64, 3, 3), {"padding": 1, "stride": 2}, "native"),
         ((1, 256, 20, 700, 1200), (256, 256, 3, 3, 3), {"channels_last": True, "stride": 2}, "native"),
         ((1, 64, 5000, 5000), (64, 1, 3, 3), {"groups": 64}, "native"),
         ((8, 64, 500, 500), (64, 1, 3, 3), {"groups": 64, "channels_last": True}, "torch"),
         ((2, 64, 48, 48, 48), (64, 32, 2, 2, 2), {"stride": 2, "transposed": True}, "native"),
-        ((16, 8, 48, 500), (256, 8, 1, 1), {"op": Op.CONV_GRAD_WEIGHT}, "torch"),
+        ((16, 8, 48, 500), (256, 8, 1, 1), {"gradient": "weight"}, "torch"),
         ((2, 4, 96, 96, 96), (32, 4, 3, 3, 3), {"channels_last": True}, "native"),
         ((16384, 3, 2, 16, 16), (1152, 3, 2, 16, 16), {"stride": (2, 16, 16)}, "native"),
         ((8, 96, 8, 64, 40), (96, 96, 2, 2, 2), {"stride": 2, "transposed": True}, "torch"),
@@ -237,4 +242,4 @@ def test_with_no_times_auto_goes_by_the_rules_and_the_prior(x, w, options, backe
 )
 def test_the_half_precision_sums_of_batch_norm(x, fires):
     call = Call.of("aten.native_batch_norm_backward", grad_output=x, input=x, output_mask=(True,) * 3)
-    assert bool(plan.forbidding(call, H100)) == fires
+    assert bool(planner.forbidding(call, H100)) == fires

@@ -15,9 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import repro
 from repro import ops
+from repro.cases.trial import inputs_of
 from repro.hunt.guide import Guide
+from repro.hunt.sketches import call_of, is_valid, operations_like, setup_of
 from repro.intercept.state import CoverageWarning, state
-from repro.runtime.operation import Declined, Task, operations
+from repro.oracle import checking, effects
+from repro.runtime.native import Declined
 from repro.system.loaded import Stack
 from tests.oracle.slabs import in_small_slabs
 
@@ -181,20 +184,20 @@ def test_a_row_that_cannot_be_cut_warns():
 
 MODULES = (
     "attention",
-    "scan",
-    "ranges",
-    "indexing",
     "embedding",
+    "grid_sample",
+    "indexing",
+    "nonzero",
+    "ranges",
+    "scan",
     "sorting",
     "triangles",
-    "grid_sample",
-    "nonzero",
 )
 DRAWN = [
     (each, like)
-    for each in operations
-    if type(each).__module__.split(".")[2] in MODULES
-    for like in each.signatures
+    for each in operations_like("")
+    for like in each.draws.names
+    if each.draws.sketch.__module__.split(".")[2] in MODULES
 ]
 
 
@@ -205,21 +208,21 @@ def test_a_drawn_call_passes_its_check_and_a_spoiled_one_does_not(operation, lik
     for seed in range(2):
         if seed:
             in_small_slabs(monkeypatch)
-        sketch = operation.draw(Guide().draw(random.Random(f"{like} {seed}")), like, device == "cuda")
+        sketch = operation.draws.draw(Guide().draw(random.Random(f"{like} {seed}")), like, device == "cuda")
         sketch = type(sketch)(**vars(sketch) | {"sizes": tuple(n % 7 + 2 for n in sketch.sizes)})
-        call = operation.build(sketch)
-        assert operation.accepts(call) and operation.cost(call, True) > 0 and operation.measures(call)
-        task = Task(call.op, operation.inputs(call, torch.device(device), seed, {}))
-        before = operation.snapshot(task)
-        outputs = operation.outputs(task, operation.by_torch(task))
+        call = call_of(sketch)
+        assert is_valid(sketch) and operation.draws.cost(call, True) > 0 and operation.draws.measures(call)
+        task = inputs_of(setup_of(sketch), torch.device(device))
+        before = effects.snapshot(task)
+        outputs = effects.outputs(task, operation.by_torch(task))
         try:
-            assert operation.check(before, outputs).ok, call
+            assert checking.check(before, outputs).ok, call
         except repro.oracle.CannotCheck as error:
             assert "own kernel" in str(error) and device == "cpu"
             pytest.skip(f"on a CPU, {error}")
         if outputs[0].numel():
             outputs[0][(-1,) * outputs[0].dim()] += 100
-            assert not operation.check(before, outputs).ok, call
+            assert not checking.check(before, outputs).ok, call
 
 
 @pytest.mark.parametrize(("operation", "like"), DRAWN, ids=[like for _, like in DRAWN])
@@ -228,17 +231,17 @@ def test_neither_a_split_nor_a_check_keeps_a_tensor_alive(operation, like, monke
     if "attention" in like and "cpu" not in like:
         pytest.skip("this operator is for the other device")
     in_small_slabs(monkeypatch)
-    sketch = operation.draw(Guide().draw(random.Random(like)), like, False)
-    call = operation.build(type(sketch)(**vars(sketch) | {"sizes": tuple(n % 3 + 2 for n in sketch.sizes)}))
+    sketch = operation.draws.draw(Guide().draw(random.Random(like)), like, False)
+    sketch = type(sketch)(**vars(sketch) | {"sizes": tuple(n % 3 + 2 for n in sketch.sizes)})
 
     def run():
-        task = Task(call.op, operation.inputs(call, torch.device("cpu"), 0, {}))
-        before = operation.snapshot(task)
+        task = inputs_of(setup_of(sketch), torch.device("cpu"))
+        before = effects.snapshot(task)
         with contextlib.suppress(Declined), ops.override(limit=1024):
-            operation.split(operation.snapshot(task))
-        outputs = operation.outputs(task, operation.by_torch(task))
+            operation.split(effects.snapshot(task))
+        outputs = effects.outputs(task, operation.by_torch(task))
         with contextlib.suppress(repro.oracle.CannotCheck):
-            operation.check(before, outputs)
+            checking.check(before, outputs)
         return [weakref.ref(x) for x in tree_leaves([*task.args.values(), *outputs]) if torch.is_tensor(x)]
 
     run()  # imports keep the frames that caused them

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import repro
 from repro import ops
 from repro.ops.conv.operation import CONVOLUTION
-from repro.runtime import native, plan, settings, tuning
-from repro.runtime.operation import Target
+from repro.runtime import native, planner, settings, tuning
+from repro.runtime.native import Target
 from repro.system.loaded import Stack
 
 pytestmark = pytest.mark.native
@@ -28,7 +28,7 @@ class Clock:
     def sample(self, way, device):
         """Of our plans, the second looks fastest."""
         way()
-        choice = way.args[1].choice if len(way.args) > 1 else None
+        choice = way.args[2].choice if way.args[1] == "native" else None
         self.timed.append(choice)
         return self.torch_ms if choice is None else 3.0 if choice // 16 == 1 else 4.0
 
@@ -40,13 +40,13 @@ def clock(device, monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "cache_dir", lambda: tmp_path)
     monkeypatch.setattr(tuning, "_allowance", tuning._Allowance())
     monkeypatch.setattr(tuning.timing, "sample", (made := Clock()).sample)
-    monkeypatch.setattr(CONVOLUTION, "is_worth_timing", lambda *_: True)
+    monkeypatch.setattr(CONVOLUTION.native, "is_worth_timing", lambda *_: True)
     if device == "cpu":
         is_on = tuning.is_on
         monkeypatch.setattr(tuning, "is_on", lambda _, flags: is_on(torch.device("cuda"), flags))
         monkeypatch.setattr(tuning, "_is_capturing", lambda _: False)
         monkeypatch.setattr(tuning, "_free_bytes", lambda _: 2**40)
-        monkeypatch.setattr(plan, "stack", lambda _: A100)
+        monkeypatch.setattr(planner, "stack", lambda _: A100)
         monkeypatch.setattr(native, "target", lambda *_: Target(1, 0))
     as_a_new_process()
     yield made

@@ -1,29 +1,33 @@
-"""The oracle's checks of described calls, through the table of operations."""
+"""The oracle's checks of convolutions, matmuls and permutes, which these tests describe as files do."""
+
+import dataclasses
 
 import torch
 
-import repro.ops  # noqa: F401
+from repro.oracle import checking, samples
 from repro.oracle.bounds import FULL, TF32
-from repro.records import Args
-from repro.runtime.operation import Task, operation_for
+from repro.records import Args, Call
+from repro.records.contractions import Product
 
 
 def Operands(input, weight=None, bias=None, grad_output=None):
     return Args(input=input, weight=weight, bias=bias, grad_output=grad_output)
 
 
-def _task(call, operands):
-    return Task(call.op, call.args.but(**operands))
+def _call(stored, operands):
+    return Call(*dataclasses.replace(stored, **operands).unpacked())
 
 
-def exact_inputs(call, device, seed=0):
-    args = operation_for(call.op).inputs(call, torch.device(device), seed, {})
-    return Operands(args.input, args.weight, args.bias, args.grad_output)
+def exact_inputs(stored, device, seed=0):
+    call = samples.sample(_call(stored, {}), torch.device(device), seed, {})
+    if stored.op == "matmul":
+        return Operands(*Product.of(call.op, call.args)[:3])
+    return Operands(*map(call.args.get, ("input", "weight", "bias", "grad_output")))
 
 
-def check_exact(call, operands, result):
-    return operation_for(call.op).check_own_inputs(_task(call, operands), [result])
+def check_exact(stored, operands, result):
+    return checking.check_sample(_call(stored, operands), [result])
 
 
-def check_rounded(call, operands, result, tf32=False):
-    return operation_for(call.op).check(_task(call, operands), [result], TF32 if tf32 else FULL)
+def check_rounded(stored, operands, result, tf32=False):
+    return checking.check_sums(_call(stored, operands), result, TF32 if tf32 else FULL)

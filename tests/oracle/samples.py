@@ -5,10 +5,12 @@ import random
 
 import torch
 
-from repro.records.calls import Call, ConvArgs, Op, TensorSpec
+from repro.records import TensorSpec
+from repro.records.contractions import ConvArgs
+from repro.records.version1 import StoredCall
 from tests.oracle import oracle
 
-CONV_OPS = [Op.CONV, Op.CONV_GRAD_INPUT, Op.CONV_GRAD_WEIGHT]
+CONV_OPS = ["conv", "conv_grad_input", "conv_grad_weight"]
 
 
 def spec(shape, dtype="float64", order=None):
@@ -25,20 +27,20 @@ def random_spec(rng, shape, dtype):
 def conv_call(op, x, w, conv=None, bias=None):
     rank = len(x.shape) - 2
     conv = conv or ConvArgs((1,) * rank, (0,) * rank, (1,) * rank, False, (0,) * rank, 1)
-    forward = Call(Op.CONV, x, w, bias, conv=conv)
-    if op is Op.CONV:
+    forward = StoredCall("conv", x, w, bias, conv=conv)
+    if op == "conv":
         return forward
-    return Call(op, x, w, grad_output=spec(forward.result_shape, x.dtype), conv=conv)
+    return StoredCall(op, x, w, grad_output=spec(forward.output_shape, x.dtype), conv=conv)
 
 
 def random_call(op, seed, dtype="float64"):
     rng = random.Random(seed)
-    if op is Op.MATMUL:
+    if op == "matmul":
         m, k, n = rng.randint(1, 9), rng.choice([0, 1, 7, 300]), rng.randint(1, 9)
         a = rng.choice([(k,), (m, k), (3, m, k), (2, 1, m, k)])
         b = rng.choice([(k,), (k, n), (3, k, n), (1, k, n)])
-        call = Call(op, random_spec(rng, a, dtype), random_spec(rng, b, dtype))
-        bias = spec(call.result_shape[-1:], dtype) if rng.random() < 0.5 else None
+        call = StoredCall(op, random_spec(rng, a, dtype), random_spec(rng, b, dtype))
+        bias = spec(call.output_shape[-1:], dtype) if rng.random() < 0.5 else None
         return dataclasses.replace(call, bias=bias)
     rank, groups, transposed = rng.randint(1, 3), rng.choice([1, 1, 3]), rng.random() < 0.4
 
@@ -61,12 +63,12 @@ def transformed(operands, function):
 
 def torch_result(call, operands):
     x, w, bias, grad = operands.values()
-    if call.op is Op.PERMUTE:
+    if call.op == "permute":
         return x.permute(call.dims).clone(memory_format=torch.contiguous_format)
-    if call.op is Op.MATMUL:
+    if call.op == "matmul":
         return x @ w if bias is None else x @ w + bias
     x, w, args = x.contiguous(), w.contiguous(), dataclasses.astuple(call.conv)
-    if call.op is Op.CONV:
+    if call.op == "conv":
         return torch.convolution(x, w, bias, *args)
-    mask = [call.op is Op.CONV_GRAD_INPUT, call.op is Op.CONV_GRAD_WEIGHT, False]
+    mask = [call.op == "conv_grad_input", call.op == "conv_grad_weight", False]
     return torch.ops.aten.convolution_backward(grad, x, w, None, *args, mask)[mask.index(True)]

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import repro
 from repro import WrongResultWarning
-from repro.ops.conv.operation import CONVOLUTION, task_of
-from repro.records import ConvArgs, Flags, Op
+from repro.ops.conv.shapes import Pass, call_of
+from repro.oracle import checking
+from repro.records import Flags
 from tests.intercept.faults import faulty
 
 
@@ -57,12 +58,12 @@ def test_a_long_sum_that_cancels_in_a_pattern_may_round_as_its_partial_sums_do()
     torch.manual_seed(0)
     x = (1 + torch.randn(1, 1, 256, 256) / 100).bfloat16()
     grad = torch.tensor([1.0, -1.0]).repeat(256, 128).view(1, 1, 256, 256).bfloat16()
-    conv = ConvArgs((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
-    task = task_of(Op.CONV_GRAD_WEIGHT, x, x.new_ones(1, 1, 1, 1), None, conv, grad)
+    conv = ((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+    task = call_of(Pass.WEIGHT, x, x.new_ones(1, 1, 1, 1), grad, conv)
     right = (x.double() * grad.double()).sum().view(1, 1, 1, 1)
     # The even columns add up to 32,768, where a last place of bfloat16 is 256.
-    assert CONVOLUTION.check(task, [(right + 256).bfloat16()]).ok
-    assert not CONVOLUTION.check(task, [(right + 2048).bfloat16()]).ok
+    assert checking.check(task, [(right + 256).bfloat16()]).ok
+    assert not checking.check(task, [(right + 2048).bfloat16()]).ok
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from repro.oracle import boxes
-from repro.records.calls import Call, Op
+from repro.records.version1 import StoredCall
 from tests.oracle import oracle
 from tests.oracle.samples import CONV_OPS, conv_call, random_call, spec, torch_result, transformed
 
-SUMS = [*CONV_OPS, Op.MATMUL]
+SUMS = [*CONV_OPS, "matmul"]
 
 
 def plant(result, rng, error):
@@ -61,7 +61,7 @@ def test_rounding_passes_and_a_planted_error_does_not(op, dtype, device):
 
 
 def product(a, b):
-    call = Call(Op.MATMUL, spec(a.shape, "float32"), spec(b.shape, "float32"))
+    call = StoredCall("matmul", spec(a.shape, "float32"), spec(b.shape, "float32"))
     return call, oracle.Operands(a, b)
 
 
@@ -102,7 +102,7 @@ def test_overflow_is_right_when_the_answer_does_not_fit():
 
 
 def test_an_inexact_algorithm_is_told_from_a_fault():
-    call = conv_call(Op.CONV, spec((1, 4, 9, 9)), spec((8, 4, 3, 3)))
+    call = conv_call("conv", spec((1, 4, 9, 9)), spec((8, 4, 3, 3)))
     operands = oracle.exact_inputs(call, "cpu")
     result = torch_result(call, operands)
     result[0, 1, 2, 3] += 1e-13
@@ -113,7 +113,7 @@ def test_an_inexact_algorithm_is_told_from_a_fault():
 
 
 def test_a_wrapped_offset_shows_on_the_map(device):
-    call = conv_call(Op.CONV, spec((1, 4, 300, 200), "bfloat16"), spec((6, 4, 1, 3), "bfloat16"))
+    call = conv_call("conv", spec((1, 4, 300, 200), "bfloat16"), spec((6, 4, 1, 3), "bfloat16"))
     operands = oracle.exact_inputs(call, device)
     wrapped = operands.input.clone()
     wrapped[:, 3, 150:] = wrapped[:, 0, :150]
@@ -127,10 +127,10 @@ def test_a_wrapped_offset_shows_on_the_map(device):
     assert (check.map(2, 1) == picture.T).all()
 
 
-@pytest.mark.parametrize("op", [Op.CONV_GRAD_WEIGHT, Op.MATMUL])
+@pytest.mark.parametrize("op", ["conv_grad_weight", "matmul"])
 def test_long_sums(op, device):
-    if op is Op.MATMUL:
-        call = Call(op, spec((3, 40001)), spec((40001, 2)))
+    if op == "matmul":
+        call = StoredCall(op, spec((3, 40001)), spec((40001, 2)))
     else:
         call = conv_call(op, spec((1, 5, 40001)), spec((2, 5, 3)))
     operands = oracle.exact_inputs(call, device)
@@ -139,7 +139,7 @@ def test_long_sums(op, device):
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "bfloat16", "int64", "complex128"])
 def test_permute(dtype, device):
-    call = Call(Op.PERMUTE, spec((7, 8, 9), dtype), dims=(2, 0, 1))
+    call = StoredCall("permute", spec((7, 8, 9), dtype), dims=(2, 0, 1))
     operands = oracle.exact_inputs(call, device)
     result = torch_result(call, operands)
     assert oracle.check_exact(call, operands, result).ok

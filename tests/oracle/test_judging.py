@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 import repro
-from repro import ops
 from repro.cases import trial
 from repro.cases.target import Target
 from repro.hunt.guide import Guide
@@ -19,7 +18,6 @@ from repro.oracle.primitives import PRIMITIVES
 from repro.oracle.randomness import check_draws
 from repro.oracle.twins import TWINS
 from repro.records import Status
-from repro.runtime.operation import operation_for
 from tests.intercept.faults import faulty
 from tests.oracle.slabs import in_small_slabs
 from tests.oracle.test_planted import KERNELS
@@ -86,41 +84,6 @@ def test_an_audit_finds_a_bias_and_an_offset(tmp_path):
         ):
             F.layer_norm(x, [1024])
         assert words in audit.findings[0].evidence
-
-
-SPLIT_BY_FORMULA = {
-    "aten._softmax": lambda x: x.flatten().softmax(0),
-    "aten.native_layer_norm": lambda x: F.layer_norm(x, x.shape),
-    "aten.native_group_norm": lambda x: F.group_norm(x, 1),
-    "aten.native_batch_norm": lambda x: F.batch_norm(x.view(1, 1, -1), None, None, training=True),
-    "aten.cumsum": lambda x: x.flatten().cumsum(0),
-    "aten.nll_loss2d_forward": lambda x: F.nll_loss(x, (x[:, 0] > 0).long(), reduction="none"),
-    "aten.upsample_bilinear2d": lambda x: F.interpolate(x, (50, 70), mode="bilinear", align_corners=True),
-    "aten._adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x, (7, 11)),
-    "aten.nonzero": lambda x: (x > 0).nonzero(),
-}
-
-
-@pytest.mark.parametrize("name", SPLIT_BY_FORMULA)
-def test_a_fault_planted_in_a_splits_formula_is_found(name, monkeypatch, tmp_path):
-    operation, function, x = operation_for(name), SPLIT_BY_FORMULA[name], torch.randn(1, 2, 30, 40)
-    formula = operation.formula
-
-    def planted(task, kernel):
-        axes = formula(task, kernel)
-        compute = axes.compute
-        axes.compute = lambda *args: [part + 1 if at == 0 else part for at, part in enumerate(compute(*args))]
-        return axes
-
-    monkeypatch.setattr(operation, "formula", planted)
-    with ops.override(limit=1024, stack=repro.stack(gpu="H100")):
-        monkeypatch.setattr(operation, "refusal", lambda call: "not here", raising=False)
-        with repro.audit(tmp_path) as audit:
-            function(x)
-        assert audit.ok
-        with repro.guard(), repro.audit(tmp_path) as audit:
-            function(x)
-    assert [each.call.split()[0] for each in audit.findings] == [name.removeprefix("aten.")]
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -215,7 +178,7 @@ def naive_softmax(x, dim):
 def drawn_trials(like, function, count, change=lambda sketch: sketch):
     [operation] = operations_like(like)
     sketches = (
-        change(operation.draw(Guide().draw(random.Random(seed)), like, False)) for seed in range(count)
+        change(operation.draws.draw(Guide().draw(random.Random(seed)), like, False)) for seed in range(count)
     )
     setups = [setup_of(each) for each in sketches if is_valid(each) and math.prod(each.sizes) < 2**16]
     with warnings.catch_warnings():

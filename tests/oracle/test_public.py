@@ -51,7 +51,7 @@ X, W, Y = torch.ones(1, 2, 5), torch.ones(3, 2, 3), torch.ones(1, 3, 3)
     ("args", "kwargs", "message"),
     [
         ((torch.add, Y, X, W), {}, "cannot verify add: .*broadcast"),
-        ((F.conv1d, Y, X), {}, "missing a required argument: 'weight'"),
+        ((F.conv1d, Y, X), {}, "missing 1 required positional argument: 'weight'"),
         ((F.conv1d, None, X, W), {}, "result is NoneType"),
         ((F.conv1d, Y, X.to("meta"), W), {}, "input is a meta tensor"),
         ((F.conv2d, Y, X, W), {}, "do not have 2 spatial dimensions"),

@@ -8,19 +8,16 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
 from repro.hunt.guide import Guide
-from repro.hunt.sketches import is_valid, setup_of, table
-from repro.hunt.sweep import forms
-from repro.hunt.sweep.forms import WIDTH, Variant
-from repro.ops.spatial.operation import Spatial
-from repro.oracle.interpreter import family
-from repro.records import Args, Call, Setup, TensorSpec
-from repro.records.calls import ITEMSIZE, Argument
-from repro.records.sketch import Sketch
-from repro.runtime import signature
-from repro.runtime.operation import Operation, Task, operation_for
-from repro.runtime.operator import Operator
-from repro.runtime.rules import GRID
-from repro.runtime.signature import Signature
+from repro.hunt.sketches import call_of, is_valid, operations_like, setup_of
+from repro.ops.safe import forms
+from repro.ops.safe.forms import WIDTH, Variant
+from repro.oracle import checking
+from repro.records import ITEMSIZE, Args, Argument, Call, Setup, Sketch, TensorSpec, signature
+from repro.records.calls import family
+from repro.records.signature import Signature
+from repro.runtime.draws import Draws
+from repro.runtime.operation import Operation
+from repro.runtime.rules import GRID, SizeRule
 
 LAYOUTS = ("contiguous", "expanded", "strided")
 _DTYPES = ("bfloat16", "float32", "int16", "bool")  # a probe takes the first that its operator has
@@ -47,8 +44,7 @@ class Probe:
 
 
 def _operator(title: str) -> str:
-    name = title.split()[0].partition(".")[0]
-    return name if name.endswith("__") else name.removesuffix("_")
+    return family(f"aten.{title.split()[0]}")
 
 
 def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collection[str] = ()) -> list[Probe]:
@@ -56,13 +52,13 @@ def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collectio
     found = [
         probe
         for form in forms.forms("CUDA" if gpu else "CPU")
-        if not names or family(form.operator) in names
+        if not names or family(form.op) in names
         for variant in forms.variants(form)
         for layout in LAYOUTS
         if (probe := _of_safe_operator(form, variant, layout, limit, dtypes or _DTYPES))
     ]
-    for operation in table().operations:
-        for like in operation.signatures:
+    for operation in operations_like(""):
+        for like in operation.draws.names if operation.draws else ():
             if not names or _operator(like) in names:
                 found += _of_table(operation, like, gpu, limit, dtypes)
     return found
@@ -95,7 +91,7 @@ def _call(form: Signature, variant: Variant, layout: str, dtype: str, rows: int)
         dense = forms.completed(form, variant.arguments(rows, make), rows, make)
         args = Args({name: dense[name] if name in form.updated else x for name, x in args.items()})
     outs = dict.fromkeys(form.outs, TensorSpec.dense((0,), dtype))
-    return Call.of(signature.name_of(form.operator.name()), **args, **outs)
+    return Call.of(form.op, **args, **outs)
 
 
 def _sizes(limit: int, itemsizes: set[int]) -> list[int]:
@@ -106,7 +102,7 @@ def _sizes(limit: int, itemsizes: set[int]) -> list[int]:
 def _of_safe_operator(
     form: Signature, variant: Variant, layout: str, limit: int, dtypes: tuple[str, ...]
 ) -> Probe | None:
-    name = family(form.operator)
+    name = family(form.op)
     near = forms.NEAR | forms.NEAR_BY_FAMILY.get(name.removesuffix("_backward"), {})
     choices = []
     for dtype in dtypes:
@@ -124,8 +120,8 @@ def _of_safe_operator(
             Setup(_call(form, variant, layout, dtype, rows), near=values) for rows in dict.fromkeys(counts)
         )
         choices.append((Setup(small, near=values), tuple(large)))
-    random_draws = operation_for(small.op).is_random(Task(small.op, small.args))  # type: ignore[attr-defined]
-    title = " ".join(filter(None, [small.function, variant.name, layout]))
+    random_draws = checking.is_random(small)
+    title = " ".join(filter(None, [small.stored.function, variant.name, layout]))
     return Probe(title, tuple(choices), variant.periodic and not random_draws, layout == "contiguous")
 
 
@@ -136,61 +132,60 @@ def _of_table(
 
     float32 comes first, since it passes 2^32 bytes before it has the 2^31 elements of such a rule.
     """
+    draws, rule = operation.draws, next((x for x in operation.rules if isinstance(x, SizeRule)), None)
+    assert draws is not None
     for layout in ("contiguous", "channels-last"):
-        if not (drawn := _small_sketch(operation, like, gpu, layout)):
+        if not (drawn := _small_sketch(draws, like, gpu, layout)):
             continue
         if layout != "contiguous" and setup_of(drawn) == setup_of(replace(drawn, layout="contiguous")):
             continue
         # Not every kernel refuses a dtype that it lacks: cuDNN's attention reads float32 as half precision.
-        wide = {each.dtype for each in _draws(operation, like, gpu, layout)} & {"float32"}
+        wide = {each.dtype for each in _draws(draws, like, gpu, layout)} & {"float32"}
         sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys((*wide, drawn.dtype))]
-        for axis, name in enumerate(operation.size_names(drawn)):
-            pairs = [(each, _past_grid(operation, _shrunk(each), axis, limit)) for each in sketches]
+        for axis, name in enumerate(draws.size_names(drawn)):
+            pairs = [(each, _past_grid(draws, _shrunk(each), axis, limit)) for each in sketches]
             choices: list[tuple[Setup, tuple[Setup, ...]]] = [
-                (setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(operation, gpu, b)
+                (setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(draws, gpu, b)
             ]
             if choices:
                 yield Probe(f"{like} long {name} {layout}", tuple(choices))
-        if isinstance(operation, Operator) and not operation.safe:
-            found = (_under_size_rule(operation, each, gpu, limit) for each in sketches)
+        if rule:
+            found = (_under_size_rule(draws, rule, each, gpu, limit) for each in sketches)
             if choices := [(small, large) for small, large in filter(None, found) if large]:
                 yield Probe(f"{like} {layout}", tuple(choices), periodic=True)
 
 
-def _past_grid(operation: Operation, sketch: Sketch, axis: int, limit: int) -> Sketch:
+def _past_grid(draws: Draws, sketch: Sketch, axis: int, limit: int) -> Sketch:
     """The result's size passes it too, where a stride makes that the smaller."""
     size = min(_PAST_GRID, limit // 8)
     large = sketch.resized(axis, size)
-    if isinstance(operation, Spatial) and is_valid(large):
-        call = setup_of(large).call
-        outputs = operation.output_shape(Task(call.op, call.args))[axis]
+    if draws.strided_sizes and is_valid(large):
+        outputs = draws.strided_sizes(call_of(large))[axis]
         large = sketch.resized(axis, size * min(math.ceil(size / outputs), _MOST_STRIDE))
     return large
 
 
 def _under_size_rule(
-    operation: Operator, sketch: Sketch, gpu: bool, limit: int
+    draws: Draws, rule: SizeRule, sketch: Sketch, gpu: bool, limit: int
 ) -> tuple[Setup, tuple[Setup, ...]] | None:
-    if not (wide := _widened(operation, sketch, limit)):
+    if not (wide := _widened(draws, sketch, limit)):
         return None
-    period = _largest(operation, wide)
+    period = _largest(draws, wide)
     counts = (math.ceil(size * _PAST / period) for size in _sizes(limit, {ITEMSIZE[sketch.dtype]}))
     sketches = (wide.resized(0, wide.sizes[0] * count) for count in counts)
-    setups = (setup_of(each) for each in sketches if _is_affordable(operation, gpu, each))
+    setups = (setup_of(each) for each in sketches if _is_affordable(draws, gpu, each))
     return setup_of(wide), tuple(
-        each for each in setups if not operation.is_large(each.call, each.flags, limit)
+        each for each in setups if not rule.matches(signature.completed(each.call), each.flags, limit)
     )
 
 
-def _draws(operation: Operation, like: str, gpu: bool, layout: str) -> Iterator[Sketch]:
+def _draws(draws: Draws, like: str, gpu: bool, layout: str) -> Iterator[Sketch]:
     for seed in range(_DRAWS):
-        drawn = operation.draw(Guide().draw(random.Random(f"{like} {layout} {seed}")), like, gpu)
-        assert drawn is not None
-        yield drawn
+        yield draws.draw(Guide().draw(random.Random(f"{like} {layout} {seed}")), like, gpu)
 
 
-def _small_sketch(operation: Operation, like: str, gpu: bool, layout: str) -> Sketch | None:
-    for drawn in _draws(operation, like, gpu, layout):
+def _small_sketch(draws: Draws, like: str, gpu: bool, layout: str) -> Sketch | None:
+    for drawn in _draws(draws, like, gpu, layout):
         sketch = replace(
             drawn, layout=layout, sizes=tuple(3 + at for at in range(len(drawn.sizes))), benchmark=False
         )
@@ -205,22 +200,22 @@ def _shrunk(sketch: Sketch) -> Sketch:
     return sketch
 
 
-def _largest(operation: Operation, sketch: Sketch) -> int:
-    return max(operation.measures(setup_of(sketch).call).values())
+def _largest(draws: Draws, sketch: Sketch) -> int:
+    return max(draws.measures(call_of(sketch)).values())
 
 
-def _widened(operation: Operation, sketch: Sketch, limit: int) -> Sketch | None:
+def _widened(draws: Draws, sketch: Sketch, limit: int) -> Sketch | None:
     """With larger samples, so that a large call does not need more of them than a grid holds."""
     if len(sketch.sizes) == 1:
         return sketch
     axes = range(1, len(sketch.sizes))
     for step in range(64):
-        if _largest(operation, sketch) * GRID > 4 * limit * sketch.sizes[0]:
+        if _largest(draws, sketch) * GRID > 4 * limit * sketch.sizes[0]:
             break
         axis = axes[-1 - step % len(axes)]
         sketch = sketch.resized(axis, 2 * sketch.sizes[axis])
     return sketch if is_valid(sketch) else None
 
 
-def _is_affordable(operation: Operation, gpu: bool, sketch: Sketch) -> bool:
-    return is_valid(sketch) and operation.cost(setup_of(sketch).call, gpu) <= _MOST_WORK
+def _is_affordable(draws: Draws, gpu: bool, sketch: Sketch) -> bool:
+    return is_valid(sketch) and draws.cost(call_of(sketch), gpu) <= _MOST_WORK

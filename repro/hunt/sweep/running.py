@@ -22,7 +22,7 @@ from repro.hunt.sweep.probes import Probe, probes
 from repro.process.child import Child
 from repro.records import Case, Setup, Status, Trial, save
 from repro.records.codec import suggestion
-from repro.runtime.plan import forbidding
+from repro.runtime.planner import forbidding
 from repro.runtime.settings import overrides
 from repro.system.loaded import Stack
 
@@ -94,7 +94,7 @@ class _Memory:
 def _needed(setup: Setup) -> int:
     """The operands, and a guess at the results."""
     largest = max((spec.numel * spec.itemsize for _, spec in setup.call.tensors()), default=0)
-    return setup.call.bytes + largest + _WORKSPACE
+    return setup.call.stored.bytes + largest + _WORKSPACE
 
 
 def sweep(
@@ -169,7 +169,7 @@ class _Runner:
         small, waiting = probe.choices[reply.value]
         row, alone = Row(probe.name, Trial(Status.OUT_OF_MEMORY, "no size fits the memory")), False
         while waiting:
-            if waiting[0].call.bytes > self._memory.total:
+            if waiting[0].call.stored.bytes > self._memory.total:
                 row, waiting = replace(row, too_large=row.too_large + 1), waiting[1:]
                 continue
             with self._memory.taken(self._memory.total if alone else _needed(waiting[0])):

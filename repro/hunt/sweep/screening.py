@@ -16,16 +16,15 @@ from torch import Tensor
 
 import repro
 from repro.cases import instruments, trial
-from repro.cases.functions import computation, operation_of
+from repro.cases.functions import computation
 from repro.cases.target import Target
 from repro.hunt.sweep.probes import Probe
-from repro.internals.dispatcher import tree_leaves
 from repro.internals.threads import bypass
-from repro.oracle import CannotCheck, inputs
+from repro.oracle import CannotCheck, checking, effects, inputs
 from repro.oracle.tolerance import Tolerance
 from repro.process.worker import announce, count_progress
-from repro.records import Args, Setup, Status, TensorSpec, Trial
-from repro.runtime.operation import Task
+from repro.records import Args, Call, Setup, Status, TensorSpec, Trial
+from repro.records.signature import tensors_of
 from repro.runtime.settings import override
 from repro.system.loaded import Stack
 
@@ -36,7 +35,7 @@ def choose(probe: Probe, device: str) -> int | str:
     """The first of the probe's dtypes that torch has a kernel for, or its last refusal."""
     for number, (small, _) in enumerate(probe.choices):
         try:
-            computation(small.call, Target())(trial.inputs_of(small, torch.device(device)))
+            computation(small.call, Target())(trial.inputs_of(small, torch.device(device)).args)
         except (RuntimeError, TypeError, IndexError) as error:
             refusal = str(error).splitlines()[0]
         else:
@@ -80,21 +79,22 @@ class _Pattern:
 
     @classmethod
     def of(cls, setup: Setup, device: torch.device, target: Target) -> _Pattern | None:
-        operation, args = operation_of(setup.call.op), trial.inputs_of(setup, device)
+        call = trial.inputs_of(setup, device)
         with bypass():
-            for index in tree_leaves([args.index, args.indices]) if _scatters(args) else ():
-                if index is not None:  # of two values for one place, either may win
-                    index.copy_(index.argsort())
-            before = operation.snapshot(task := Task(setup.call.op, args))
-        results = operation.outputs(task, computation(setup.call, target)(args))
+            for index in (
+                tensors_of([call.args.get("index"), call.args.get("indices")]) if _scatters(call.args) else ()
+            ):
+                index.copy_(index.argsort())  # of two values for one place, either may win
+            before = effects.snapshot(call)
+        results = effects.outputs(call, computation(setup.call, target)(call.args))
         with bypass(), contextlib.suppress(CannotCheck):  # then its own small results are all there is
-            if not operation.check(before, results).ok:
+            if not checking.check(before, results).ok:
                 return None
-        return cls(before.args, _defined(operation, task, results), device, target)
+        return cls(before.args, _defined(call, results), device, target)
 
     def repeats_in(self, setup: Setup) -> bool:
         announce("inputs")
-        operation, described = operation_of(setup.call.op), setup.call.args
+        described = setup.call.args
         with bypass():
             try:
                 args = Args(
@@ -103,12 +103,12 @@ class _Pattern:
             except _NoRepetition:
                 return False
         announce("call")
-        task = Task(setup.call.op, args)
-        results = operation.outputs(task, computation(setup.call, self._target)(args))
+        call = Call(setup.call.op, args)
+        results = effects.outputs(call, computation(setup.call, self._target)(args))
         instruments.synchronize(self._device)
         announce("check")
         with bypass():
-            pairs = zip(_defined(operation, task, results), self._results, strict=True)
+            pairs = zip(_defined(call, results), self._results, strict=True)
             try:
                 repeats = all(_repeats(large, small) for large, small in pairs if isinstance(small, Tensor))
             except _NoRepetition:
@@ -136,8 +136,8 @@ def _scatters(args: Args) -> bool:
     return any(name in args for name in ("src", "source", "values", "value")) and "query" not in args
 
 
-def _defined(operation: Any, task: Task, results: Sequence[Any]) -> Sequence[Any]:
-    return operation.comparable(task, results)  # type: ignore[no-any-return]
+def _defined(call: Call, results: Sequence[Any]) -> Sequence[Any]:
+    return checking.reference_for(call).comparable(call, results)
 
 
 class _NoRepetition(Exception):

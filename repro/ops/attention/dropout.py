@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from repro.ops.attention.rules import is_flash_on_gpu
-from repro.records import Args
-from repro.runtime import signature
+from repro.ops.attention.rules import FLASH, kernel_of
+from repro.records import Args, signature
 
 _FLASH_DRAWS = 32  # of each head, whatever its size
 _ALIGNMENT = 4  # of the generator's offset
@@ -26,9 +25,11 @@ class RandomState:
     def run(self, slab: Args) -> Sequence[Any]:
         """torch's kernel on the next slab."""
         batch, heads, queries, _ = slab.query.shape
-        draws = batch * heads * (_FLASH_DRAWS if is_flash_on_gpu(self._name) else queries * slab.key.shape[2])
+        draws = (
+            batch * heads * (_FLASH_DRAWS if kernel_of(self._name) == FLASH else queries * slab.key.shape[2])
+        )
         draws += -draws % _ALIGNMENT
-        results = self._forward(slab, draws) if slab.grad_output is None else self._backward(slab)
+        results = self._backward(slab) if "grad_output" in slab else self._forward(slab, draws)
         self._drawn += draws
         return results
 
@@ -46,7 +47,7 @@ class RandomState:
         return results
 
     def _backward(self, slab: Args) -> Sequence[Any]:
-        if is_flash_on_gpu(self._name):  # its first tensor holds the seed and the offset
+        if kernel_of(self._name) == FLASH:  # its first tensor holds the seed and the offset
             state = slab.philox_seed.view(torch.int64).clone()
             state[1:] += self._drawn
             slab = slab.but(philox_seed=state.view(slab.philox_seed.dtype))

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from repro.records import Args, Call, Flags, TensorSpec
+from repro.records.calls import family
 from repro.runtime.rules import GRID, Rule, Window
 
 FLASH, EFFICIENT, CUDNN = (f"_scaled_dot_product_{x}_attention" for x in ("flash", "efficient", "cudnn"))
@@ -13,19 +14,22 @@ CPU = f"{FLASH}_for_cpu"
 _TORCH = "https://github.com/pytorch/pytorch/"
 
 
-def is_flash_on_gpu(name: str) -> bool:
-    return FLASH in name and CPU not in name
+def kernel_of(op: str) -> str:
+    """Which of those four a forward or a backward operator is."""
+    return family(op).removesuffix("_backward")
 
 
 def has_half_tile(name: str, mask: Any, keys: int) -> bool:
     """cuDNN's gradient with a mask scores the missing half of its last tile of keys as 0, not as -inf."""
-    return CUDNN in name and mask is not None and keys % 128 == 64
+    return kernel_of(name) == CUDNN and mask is not None and keys % 128 == 64
 
 
 def padded_head(name: str, queries: int, depth: int) -> int:
     """The elements of one head in the workspace of flash attention's gradient."""
     return (
-        (queries + -queries % 128) * (depth + -depth % (32 if depth <= 128 else 64)) * is_flash_on_gpu(name)
+        (queries + -queries % 128)
+        * (depth + -depth % (32 if depth <= 128 else 64))
+        * (kernel_of(name) == FLASH)
     )
 
 
@@ -44,7 +48,12 @@ def is_large(args: Args, limit: int) -> bool:
 def result_elements(args: Args, gradients: bool = True) -> int:
     """The gradient of a shared key is computed for each query head."""
     (batch, heads, queries, depth), keys = args.query.shape, args.key.shape[2]
-    of_mask = gradients and args.grad_input_mask and args.grad_input_mask[3] and args.attn_bias is not None
+    of_mask = (
+        gradients
+        and args.get("grad_input_mask")
+        and args.grad_input_mask[3]
+        and args.get("attn_bias") is not None
+    )
     return int(
         batch
         * heads
@@ -59,18 +68,18 @@ def _passes_grid(name: str, args: Args, limit: int) -> bool:
 def _passes_workspace(name: str, args: Args, limit: int) -> bool:
     """Not in the forward pass: slabs of whole heads draw the random numbers that the whole call would."""
     batch, heads, queries, depth = args.query.shape
-    return "backward" in name and batch * heads * padded_head(name, queries, depth) >= limit
+    return "logsumexp" in args and batch * heads * padded_head(name, queries, depth) >= limit
 
 
 def _passes_random_offsets(name: str, args: Args, limit: int) -> bool:
     scores = math.prod(args.query.shape[:3]) * args.key.shape[2]
-    return bool(EFFICIENT in name and args.dropout_p and scores >= limit)
+    return bool(kernel_of(name) == EFFICIENT and args.dropout_p and scores >= limit)
 
 
 def _meets_half_tile(name: str, args: Args, limit: int) -> bool:
     """The mend changes which scores are dropped, so with dropout the forward pass gets it too."""
-    return bool("backward" in name or args.dropout_p) and has_half_tile(
-        name, args.attn_bias, args.key.shape[2]
+    return bool("logsumexp" in args or args.dropout_p) and has_half_tile(
+        name, args.get("attn_bias"), args.key.shape[2]
     )
 
 
@@ -78,18 +87,14 @@ def _shares_keys_with_a_last_query(name: str, args: Args, limit: int) -> bool:
     """A block with one query left takes the heads for its queries, and loses its row of the mask."""
     queries, keys = args.query.shape[2], args.key.shape[2]
     shared = _spec(args.key).strides[1] == _spec(args.value).strides[1] == 0
-    hides = (args.attn_bias is not None and queries > 1) or (args.is_causal and keys > queries)
+    hides = (args.get("attn_bias") is not None and queries > 1) or (args.is_causal and keys > queries)
     return bool(
-        name.endswith(EFFICIENT) and not args.compute_log_sumexp and shared and queries % 32 == 1 and hides
+        family(name) == EFFICIENT and not args.compute_log_sumexp and shared and queries % 32 == 1 and hides
     )
 
 
 def _lacks_logsumexp(name: str, args: Args, limit: int) -> bool:
-    return (
-        args.logsumexp is not None
-        and not math.prod(args.logsumexp.shape)
-        and bool(math.prod(args.query.shape))
-    )
+    return "logsumexp" in args and not math.prod(args.logsumexp.shape) and bool(math.prod(args.query.shape))
 
 
 def needs_slabs(name: str, args: Args, limit: int) -> bool:

@@ -16,11 +16,9 @@ from torch.nn.functional import pad
 
 from repro.ops.attention import rules
 from repro.ops.attention.dropout import RandomState
-from repro.ops.attention.rules import CUDNN, EFFICIENT
+from repro.ops.attention.rules import CUDNN, EFFICIENT, FLASH, kernel_of
 from repro.ops.attention.wide import LSE_ALIGNMENT
-from repro.records import Args
-from repro.runtime import signature
-from repro.runtime.operation import Task
+from repro.records import Args, Call, signature
 from repro.runtime.rules import GRID
 from repro.runtime.settings import overrides
 from repro.runtime.split import Axes, Box, Kernel, Tile, length, unexpanded
@@ -80,18 +78,18 @@ def unpadded(logsumexp: Any, queries: int) -> Any:
 class Slabs:
     """One call, of either pass."""
 
-    def __init__(self, task: Task, kernel: Kernel) -> None:
-        self.name, self.args, self.kernel = task.name, task.args, kernel
-        args = self.args
+    def __init__(self, call: Call, kernel: Kernel) -> None:
+        self.name, self.args, self.kernel = call.op, call.args, kernel
+        args, self.which = self.args, kernel_of(call.op)
         (batch, heads, self.queries, depth), (_, self.heads, self.keys, _) = args.query.shape, args.key.shape
         self.depths = depth + args.value.shape[-1]
         self.scale = depth**-0.5 if args.scale is None else args.scale
         # On a GPU, flash aligns the diagonal with the last key. All others align it with the first.
-        self.shift = (self.keys - self.queries) * rules.is_flash_on_gpu(self.name) if args.is_causal else None
+        self.shift = (self.keys - self.queries) * (self.which == FLASH) if args.is_causal else None
         self.mask_name = "attn_mask" if "attn_mask" in args else "attn_bias"
         self.backward = "grad_output" in args
-        self.mask_gradient = bool(args.grad_input_mask and args.grad_input_mask[3])
-        self.mask_gradient &= args.attn_bias is not None
+        self.mask_gradient = bool(args.get("grad_input_mask") and args.grad_input_mask[3])
+        self.mask_gradient &= args.get("attn_bias") is not None
         self.tensors: dict[str, tuple[Tensor, Sequence[str | None]]] = {
             name: (self.grouped(args[name]), _KEYS if name in ("key", "value") else _QUERIES)
             for name in ("query", "key", "value", *["out", "grad_output"] * self.backward)
@@ -156,7 +154,7 @@ class Slabs:
             heads = tile["batch"] * tile["head"] * tile["group"]
             own = (
                 max(tile["query"], self.keys) * self.depths,
-                tile["query"] * self.keys * (EFFICIENT in self.name),
+                tile["query"] * self.keys * (self.which == EFFICIENT),
             )
             padded = rules.padded_head(self.name, tile["query"], self.depths // 2)
             # A head stays whole for as long as it may.
@@ -164,7 +162,7 @@ class Slabs:
             sizes = heads * max(*own, padded), self._mask_elements(tile)
             return max(sizes) >= most or max(tile["batch"], tile["head"] * tile["group"]) > GRID
 
-        whole_heads = rules.is_flash_on_gpu(self.name) and not rules.is_large(self.args, limit)
+        whole_heads = (self.which == FLASH) and not rules.is_large(self.args, limit)
         for axis in (
             _ROWS[: 3 if whole_heads else 4] if rules.needs_slabs(self.name, self.args, limit) else ()
         ):
@@ -187,8 +185,8 @@ class Slabs:
                 for name, (x, labels) in self.tensors.items()
             }
         )
-        if slabs.mask is not None and self.shift is not None and not block.causal:
-            stored = unexpanded(slabs.mask, but_last=2)
+        if slabs.get("mask") is not None and self.shift is not None and not block.causal:
+            stored = unexpanded(slabs.get("mask"), but_last=2)
             slabs["mask"] = self._hidden(stored, block).expand(slabs.mask.shape)
         return slabs
 
@@ -198,7 +196,7 @@ class Slabs:
 
     def _compute(self, slabs: Args, block: _Block) -> Sequence[Any]:
         """The gradients, or the result with its largest score and the sum of the weights relative to that."""
-        refused = CUDNN in self.name and min(length(block.queries), length(block.keys)) == 1
+        refused = self.which == CUDNN and min(length(block.queries), length(block.keys)) == 1
         if self.random or not (self.by_formula or refused):
             return self._by_torch(slabs, block)
         wide = {name: x.to(torch.promote_types(x.dtype, torch.float32)) for name, x in slabs.items()}
@@ -206,7 +204,7 @@ class Slabs:
 
     def _by_formula(self, slabs: Args, block: _Block) -> Sequence[Tensor]:
         scores = slabs.query @ slabs.key.mT * self.scale
-        scores = scores if slabs.mask is None else scores + slabs.mask
+        scores = scores if slabs.get("mask") is None else scores + slabs.get("mask")
         scores = self._hidden(scores, block) if block.causal else scores
         if not self.backward:
             top = scores.amax(-1, keepdim=True)
@@ -229,10 +227,10 @@ class Slabs:
                 flat |= {name: pad(flat[name], (0, 0, 0, _HALF_TILE)) for name in ("key", "value")}
             flat[self.mask_name] = _aligned(mask)
         if self.backward:
-            spare = -queries % LSE_ALIGNMENT * (EFFICIENT in self.name)
+            spare = -queries % LSE_ALIGNMENT * (self.which == EFFICIENT)
             rows = pad(flat["logsumexp"], (0, spare), value=math.inf).contiguous()
             flat["logsumexp"] = rows if self.args.logsumexp.dim() == 3 else rows[..., None]
-            if EFFICIENT in self.name:  # it takes the result to be laid out as its forward pass leaves it
+            if self.which == EFFICIENT:  # it takes the result to be laid out as its forward pass leaves it
                 flat["out"] = flat["out"].transpose(1, 2).contiguous().transpose(1, 2)
         sizes = {"max_q": queries, "max_k": flat["key"].shape[2]}
         args = self.args.but(**flat, **sizes, is_causal=block.causal, compute_log_sumexp=True)

@@ -14,14 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops.bandwidth import MB, MemoryBound, holds_floats
-from repro.records import Args, Call
-from repro.records.calls import HALF
-from repro.runtime import native, signature
-from repro.runtime.operation import Task
+from repro.ops.attention.rules import EFFICIENT, kernel_of
+from repro.records import HALF, Args, Call, signature
+from repro.runtime import native
+from repro.runtime.native import MB, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
-_FORWARD = "aten._scaled_dot_product_efficient_attention"
 _WIDEST_FUSED = 256
 _BLOCK = 8192  # queries or keys; the softmax kernel takes no longer rows
 _SHORTEST = 2048  # queries or keys; with fewer, the launches cost more than is gained
@@ -45,7 +43,7 @@ def _add_product(out: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: floa
 
 def attend(head: Args, out: Tensor) -> Tensor:
     """For one head, whose tensors are matrices. It returns each query's logsumexp."""
-    query, mask, step = head.query, head.attn_bias, native.operator("softmax_step", out.device)
+    query, mask, step = head.query, head.get("attn_bias"), native.operator("softmax_step", out.device)
     sums = out.new_zeros(out.shape, dtype=torch.float32)
     totals, peaks = sums.new_zeros(len(out)), sums.new_full([len(out)], -math.inf)
     for rows, keys in itertools.product(_blocks(len(query)), _blocks(len(head.key))):
@@ -77,7 +75,7 @@ def gradients(head: Args) -> list[Tensor]:
     for rows, keys in itertools.product(_blocks(len(query)), _blocks(len(key))):
         weights, slopes = found[0].new_empty(2, rows.stop - rows.start, keys.stop - keys.start)
         _add_product(weights, query[rows], key[keys].T, 0, head.scale)
-        if head.attn_bias is not None:
+        if head.get("attn_bias") is not None:
             weights += head.attn_bias[rows, keys]
         rounded = weights.sub_(head.logsumexp[rows, None]).exp_().to(query.dtype)
         _add_product(found[2][keys], rounded.T, grad[rows])
@@ -94,56 +92,57 @@ def _heads_inside(like: Tensor, depth: int) -> Tensor:
     return like.new_empty(batch, length, heads, depth).transpose(1, 2)
 
 
-class WideAttention(MemoryBound):
-    kernel = "blocks of matmul and softmax"
-    least_bytes = 1 * MB
+def _refusal(call: Call) -> str | None:
+    args, mask = call.args, call.args.get("attn_bias")
+    if kernel_of(call.op) != EFFICIENT:
+        return "only attention that torch gives to its efficient kernel is taken"
+    if args.is_causal or args.dropout_p or (mask and args.get("grad_input_mask") and args.grad_input_mask[3]):
+        return "it is causal, has dropout, or has a mask that needs a gradient"
+    query, key, value = specs = args.query, args.key, args.value
+    if not holds_floats(*specs) or {x.dtype for x in specs} not in [{dtype} for dtype in HALF]:
+        return "it is not in float16 or bfloat16"
+    fits = all(len(x.shape) == 4 and x.shape[:2] == query.shape[:2] and x.strides[3] == 1 for x in specs)
+    if not fits or key.shape[2:] != (value.shape[2], query.shape[3]):
+        return "its shapes do not fit, or a head is not dense"
+    if query.shape[3] <= _WIDEST_FUSED or min(query.shape[2], key.shape[2]) < _SHORTEST:
+        return "its heads are narrow or short"
+    if mask and (
+        (mask.shape, mask.dtype, mask.strides[-1]) != ((*query.shape[:3], key.shape[2]), query.dtype, 1)
+        or any(step % 8 for step in (mask.offset, *mask.strides[:-1]))
+    ):
+        return "its mask is not aligned rows in the query's dtype"
+    return None
 
-    def refusal(self, call: Call) -> str | None:
-        args, mask = call.args, call.args.attn_bias
-        if call.op.removesuffix("_backward") != _FORWARD:
-            return "only attention that torch gives to its efficient kernel is taken"
-        if args.is_causal or args.dropout_p or (mask and args.grad_input_mask and args.grad_input_mask[3]):
-            return "it is causal, has dropout, or has a mask that needs a gradient"
-        query, key, value = specs = args.query, args.key, args.value
-        if not holds_floats(*specs) or {x.dtype for x in specs} not in [{dtype} for dtype in HALF]:
-            return "it is not in float16 or bfloat16"
-        fits = all(len(x.shape) == 4 and x.shape[:2] == query.shape[:2] and x.strides[3] == 1 for x in specs)
-        if not fits or key.shape[2:] != (value.shape[2], query.shape[3]):
-            return "its shapes do not fit, or a head is not dense"
-        if query.shape[3] <= _WIDEST_FUSED or min(query.shape[2], key.shape[2]) < _SHORTEST:
-            return "its heads are narrow or short"
-        if mask and (
-            (mask.shape, mask.dtype, mask.strides[-1]) != ((*query.shape[:3], key.shape[2]), query.dtype, 1)
-            or any(step % 8 for step in (mask.offset, *mask.strides[:-1]))
-        ):
-            return "its mask is not aligned rows in the query's dtype"
-        return None
 
-    def slow_kind(self, call: Call) -> str | None:
-        return "attention with a wide head" if call.args.query.shape[-1] > _WIDEST_FUSED else None
+def _slow_kind(call: Call) -> str | None:
+    return "attention with a wide head" if call.args.query.shape[-1] > _WIDEST_FUSED else None
 
-    def launch(self, task: Task, plan: Plan) -> Any:
-        args = task.args
-        inputs, (batch, heads, queries, depth) = (args.query, args.key, args.value), args.query.shape
-        places = list(itertools.product(range(batch), range(heads)))
 
-        def head(at: tuple[int, int]) -> Args:
-            own = {name: x[at] for name, x in args.items() if isinstance(x, Tensor) and x.dim() > 2}
-            return Args(own, scale=depth**-0.5 if args.scale is None else args.scale)
+def _launch(call: Call, plan: Plan) -> Any:
+    args = call.args
+    inputs, (batch, heads, queries, depth) = (args.query, args.key, args.value), args.query.shape
+    places = list(itertools.product(range(batch), range(heads)))
 
-        if args.grad_output is not None:
-            results = [_heads_inside(x, x.shape[3]) for x in inputs]
-            for at in places:
-                for result, found in zip(results, gradients(head(at)), strict=True):
-                    result[at] = found
-            return *results, None
-        out = _heads_inside(args.query, args.value.shape[3])
-        kept = (queries + -queries % LSE_ALIGNMENT) * args.compute_log_sumexp
-        logsumexp = out.new_full((batch, heads, kept), math.inf, dtype=torch.float32)
+    def head(at: tuple[int, int]) -> Args:
+        own = {name: x[at] for name, x in args.items() if isinstance(x, Tensor) and x.dim() > 2}
+        return Args(own, scale=depth**-0.5 if args.scale is None else args.scale)
+
+    if call.is_backward:
+        results = [_heads_inside(x, x.shape[3]) for x in inputs]
         for at in places:
-            found = attend(head(at), out[at])
-            if kept:
-                logsumexp[at][:queries] = found
-        # The random state is unused, and where it lives is the kernel's choice.
-        corner = {name: args[name][:, :, :1] for name in ("query", "key", "value")}
-        return out, logsumexp, *signature.of(task.name)(args.but(**corner, attn_bias=None))[2:]
+            for result, found in zip(results, gradients(head(at)), strict=True):
+                result[at] = found
+        return *results, None
+    out = _heads_inside(args.query, args.value.shape[3])
+    kept = (queries + -queries % LSE_ALIGNMENT) * args.compute_log_sumexp
+    logsumexp = out.new_full((batch, heads, kept), math.inf, dtype=torch.float32)
+    for at in places:
+        found = attend(head(at), out[at])
+        if kept:
+            logsumexp[at][:queries] = found
+    # The random state is unused, and where it lives is the kernel's choice.
+    corner = {name: args[name][:, :, :1] for name in ("query", "key", "value")}
+    return out, logsumexp, *signature.of(call.op)(args.but(**corner, attn_bias=None))[2:]
+
+
+KERNEL = memory_bound("blocks of matmul and softmax", _refusal, _launch, _slow_kind, least_bytes=1 * MB)

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from repro.ops.conv import rules
-from repro.ops.conv.shapes import padded_channels, suggests_channels_last
-from repro.records import ConvArgs, Op, TensorSpec
-from repro.runtime.plan import stack_of
+from repro.ops.conv.shapes import Pass, padded_channels
+from repro.records.contractions import ConvArgs
+from repro.runtime import layouts
+from repro.runtime.planner import stack_of
 from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
 
 
@@ -41,36 +42,36 @@ class Loops(NamedTuple):
 
 
 class SplitConv:
-    """``run`` writes the tensor that ``op`` names. None of the three is empty."""
+    """``run`` writes the tensor that ``which`` names. None of the three is empty."""
 
-    def __init__(self, op: Op, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None, conv: ConvArgs) -> None:
-        self.op, self.conv, self.dtype = op, conv, x.dtype
+    def __init__(
+        self, which: Pass, x: Tensor, w: Tensor, y: Tensor, bias: Tensor | None, conv: ConvArgs
+    ) -> None:
+        self.which, self.conv, self.dtype = which, conv, x.dtype
         # Each slab is kept from cuDNN by itself: torch's switch for that would reach all threads.
         self.avoids_cudnn = rules.slabs_avoid_cudnn(stack_of(x.device))
-        self.memory_format = torch.contiguous_format
-        if any(suggests_channels_last(TensorSpec.of(tensor)) for tensor in (x, w, y)):
-            self.memory_format = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+        self.memory_format = layouts.memory_format(x.dim(), any(map(layouts.is_channels_last, (x, w, y))))
         # With the group as a dimension of its own, every box is a plain slice.
         self.x, self.y = x.unflatten(1, (conv.groups, -1)), y.unflatten(1, (conv.groups, -1))
         self.w = w.unflatten(0, (conv.groups, -1))
         self.bias = None if bias is None else bias.reshape(conv.groups, -1, *[1] * len(conv.stride))
 
     def run(self) -> None:
-        positions = (self.x if self.op is Op.CONV_GRAD_INPUT else self.y).shape[3:]
+        positions = (self.x if self.which is Pass.INPUT else self.y).shape[3:]
         extents: Tile = dict(enumerate((len(self.x), *positions, *self.w.shape)))
         n, places, group, k, c, taps = Loops.of({axis: axis for axis in extents})
         out, labels = {
-            Op.CONV: (self.y, (n, group, k, *places)),
-            Op.CONV_GRAD_INPUT: (self.x, (n, group, c, *places)),
-            Op.CONV_GRAD_WEIGHT: (self.w, (group, k, c, *taps)),
-        }[self.op]
+            Pass.OUTPUT: (self.y, (n, group, k, *places)),
+            Pass.INPUT: (self.x, (n, group, c, *places)),
+            Pass.WEIGHT: (self.w, (group, k, c, *taps)),
+        }[self.which]
         split(Axes(extents, [labels], self._part, self._elements, self.dtype, widens=True), out=[out])
 
     def _part(self, numbered: Box, kernel: Kernel) -> list[Tensor]:
         box, self.dtype = Loops.of(numbered), kernel.dtype or self.x.dtype
-        if self.op is Op.CONV_GRAD_WEIGHT:
+        if self.which is Pass.WEIGHT:
             return [self._weight_gradient(box)]
-        forward = self.op is Op.CONV
+        forward = self.which is Pass.OUTPUT
         part = self._output(box) if forward else self._input_gradient(box)
         written, summed = (box.k, box.c) if forward else (box.c, box.k)
         if self.bias is not None and not any(piece.start for piece in (summed, *box.taps)):
@@ -83,7 +84,7 @@ class SplitConv:
         x_positions = y_positions = 1
         for dim, (count, taps) in enumerate(zip(tile.positions, tile.taps, strict=True)):
             stride, reach = self.conv.stride[dim], (taps - 1) * self.conv.dilation[dim]
-            if self.op is Op.CONV_GRAD_INPUT:
+            if self.which is Pass.INPUT:
                 count = min((count + reach - 1) // stride + 1, self.y.shape[3 + dim])
             x_positions *= max((count - 1) * stride + reach + 1, tile.positions[dim])
             y_positions *= count
@@ -98,7 +99,7 @@ class SplitConv:
         if not self.avoids_cudnn:
             return torch.convolution(x, w, None, *arguments)
         off = dict.fromkeys(("benchmark", "deterministic", "cudnn_enabled", "allow_tf32"), False)
-        return torch._convolution(x, w, None, *arguments, **off)  # type: ignore[no-any-return,call-overload]
+        return torch.ops.aten._convolution(x, w, None, *arguments, **off)  # type: ignore[no-any-return]
 
     def _output(self, box: Loops) -> Tensor:
         y = self._convolve(self._x_slab(box), self._w_slab(box), self._arguments(box))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,113 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from repro.ops.conv.operation import compute, new_result, prepared, prepared_by_auto, task_of
-from repro.ops.conv.shapes import conv_args
-from repro.records import ConvArgs, Op
-from repro.runtime import native
+from repro.ops.conv.native import compute, form
+from repro.ops.conv.shapes import Pass, call_of
+from repro.records import Call
 from repro.runtime.arguments import check_alike, check_tensors, integer, per_dimension
-from repro.runtime.library import autocast, define, is_plain, needs_grad
-from repro.runtime.operation import Task
-from repro.runtime.plan import all_to_torch, execute, plan_for
+from repro.runtime.library import autocast, readers, route
 from repro.runtime.settings import check_backend
 
 Ints = int | Sequence[int]
-
-
-def conv1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv1d``, right at any size."""
-    return _convolve(arguments(1, input, weight, bias, stride, padding, dilation, groups), backend)
-
-
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv2d``, right at any size."""
-    return _convolve(arguments(2, input, weight, bias, stride, padding, dilation, groups), backend)
-
-
-def conv3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints | str = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv3d``, right at any size."""
-    return _convolve(arguments(3, input, weight, bias, stride, padding, dilation, groups), backend)
-
-
-def conv_transpose1d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv_transpose1d``, right at any size."""
-    call = transposed_arguments(1, input, weight, bias, stride, padding, output_padding, groups, dilation)
-    return _convolve(call, backend)
-
-
-def conv_transpose2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv_transpose2d``, right at any size."""
-    call = transposed_arguments(2, input, weight, bias, stride, padding, output_padding, groups, dilation)
-    return _convolve(call, backend)
-
-
-def conv_transpose3d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Ints = 1,
-    padding: Ints = 0,
-    output_padding: Ints = 0,
-    groups: int = 1,
-    dilation: Ints = 1,
-    *,
-    backend: str = "auto",
-) -> Tensor:
-    """``torch.nn.functional.conv_transpose3d``, right at any size."""
-    call = transposed_arguments(3, input, weight, bias, stride, padding, output_padding, groups, dilation)
-    return _convolve(call, backend)
 
 
 class Arguments(NamedTuple):
@@ -205,32 +105,13 @@ def _conv_operands(
     return input if batched else input.unsqueeze(0), weight, bias, batched
 
 
-# Equal arguments are then one object, which a plan's key compares at once.
-_shared_args = functools.lru_cache(1024)(ConvArgs)
-
-
 def _convolve(call: Arguments, backend: str) -> Tensor:
     check_backend(backend)
     if backend != "native" and call.input.is_complex():
         return _convolve_complex(call, backend)
     if backend in ("auto", "torch"):
         call = call.evenly_padded()
-    tensors, same, output = (call.input, call.weight, call.bias), any(call.behind), None
-    if not same and is_plain(*tensors):
-        task = task_of(Op.CONV, *tensors, _shared_args(*call.args))
-        plan = plan_for(task, tune=backend == "auto")
-        if backend == "native":
-            output = made.run(*tensors) if (made := prepared(task, plan)) else None
-        elif not needs_grad(*tensors):
-            output = execute(task, backend, plan)
-        elif backend == "auto":
-            plans = plan.with_gradients((call.input.requires_grad, call.weight.requires_grad))
-            if all_to_torch(plans):
-                output = execute(task, backend, plan)
-            elif not native.refusal(plan.device) and (made := prepared_by_auto(task, plan, plans)):
-                output = made.run(*tensors)
-    if output is None:
-        output = _forward(*tensors, *call.args, same, backend)
+    output = _forward(call.input, call.weight, call.bias, *call.args, any(call.behind), backend)
     return output if call.batched else output.squeeze(0)
 
 
@@ -250,28 +131,45 @@ def _convolve_complex(call: Arguments, backend: str) -> Tensor:
     return torch.complex(a - b, c - a - b)
 
 
-def _define(
-    op: Op, name: str, tensors: str, backward: Callable[..., Any], batched: Any = None
-) -> Callable[..., Tensor]:
-    def task(a: Tensor, b: Tensor, c: Any, *rest: Any) -> Task:
-        conv = conv_args(b.dim() - 2, *rest[:6])
-        return task_of(op, a, b, c, conv) if op is Op.CONV else task_of(op, b, c, None, conv, a)
+def _public(name: str, read: Callable[..., Arguments], rank: int) -> Callable[..., Tensor]:
+    """Its signature is that of ``read``, with ``backend`` for the rank."""
 
-    def real(*args: Any) -> Tensor:
-        same, backend = args[-2:]
-        if same:
-            return compute(task(*args), backend, same)
-        result = execute(task(*args), backend)
-        wanted = new_result(task(*args), same, "meta") if backend in ("auto", "torch") else result
-        # A compiled graph relies on the layout that the fake kernel gave.
-        return result if result.stride() == wanted.stride() else new_result(task(*args), same).copy_(result)
+    def function(*args: Any, backend: str = "auto", **kwargs: Any) -> Tensor:
+        return _convolve(read(rank, *args, **kwargs), backend)
+
+    def call(*args: Any, **kwargs: Any) -> Call:
+        given = read(rank, *args, **kwargs).evenly_padded()
+        return call_of(Pass.OUTPUT, *given[:4])
+
+    # torch.compile counts its recompilations by the code object, so each function gets its own.
+    function.__code__ = function.__code__.replace(co_name=name)
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"``torch.nn.functional.{name}``, right at any size."
+    _, *shown = (
+        *inspect.signature(read).parameters.values(),
+        inspect.signature(function).parameters["backend"],
+    )
+    function.__signature__ = inspect.Signature(shown, return_annotation=Tensor)  # type: ignore[attr-defined]
+    readers[function] = readers[getattr(torch, name)] = call
+    return function
+
+
+def _route(which: Pass, name: str, tensors: str, **gradients: Any) -> Callable[..., Tensor]:
+    def call(a: Tensor, b: Tensor, c: Any, *rest: Any) -> Call:
+        return call_of(which, b, c, a, rest[:6]) if which else call_of(which, a, b, c, rest[:6])
 
     options = (
         "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, "
         "SymInt groups, bool same, str backend"
     )
-    schema = f"{name}({tensors}, {options}) -> Tensor"
-    return define(schema, real, lambda *args: new_result(task(*args), args[-2]), backward, 3, batched)
+    return route(
+        f"{name}({tensors}, {options}) -> Tensor",
+        lambda *args: None if args[-2] else call(*args),  # aten has no padding that differs at the two ends
+        lambda *args: form(call(*args), args[-2]),
+        lambda *args: compute(call(*args), args[-1], same=True),
+        saved=3,
+        **gradients,
+    )
 
 
 def _gradients(
@@ -302,26 +200,23 @@ def _grad_input_gradients(
 def _grad_weight_gradients(
     grad: Tensor, needs: Sequence[bool], y: Tensor, x: Tensor, _: Tensor, *rest: Any
 ) -> tuple[Any, ...]:
-    return _forward(x, grad, None, *rest) if needs[0] else None, _grad_input(y, x, grad, *rest) if needs[
-        1
-    ] else None
+    of_output = _forward(x, grad, None, *rest) if needs[0] else None
+    return of_output, _grad_input(y, x, grad, *rest) if needs[1] else None
 
 
 def _as_one_batch(mapped: Sequence[bool], x: Tensor, *rest: Any) -> Tensor | None:
     return None if any(mapped[1:]) else _forward(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2])
 
 
-_GRADIENT = "Tensor grad_output, Tensor input, Tensor weight"
-_forward = _define(
-    Op.CONV, "convolution", "Tensor input, Tensor weight, Tensor? bias", _gradients, _as_one_batch
+_OPERANDS, _GRADIENT = (
+    "Tensor input, Tensor weight, Tensor? bias",
+    "Tensor grad_output, Tensor input, Tensor weight",
 )
-_grad_input = _define(Op.CONV_GRAD_INPUT, "convolution_grad_input", _GRADIENT, _grad_input_gradients)
-_grad_weight = _define(Op.CONV_GRAD_WEIGHT, "convolution_grad_weight", _GRADIENT, _grad_weight_gradients)
+_forward = _route(Pass.OUTPUT, "convolution", _OPERANDS, backward=_gradients, batched=_as_one_batch)
+_grad_input = _route(Pass.INPUT, "convolution_grad_input", _GRADIENT, backward=_grad_input_gradients)
+_grad_weight = _route(Pass.WEIGHT, "convolution_grad_weight", _GRADIENT, backward=_grad_weight_gradients)
 
-
-def as_task(name: str, *args: Any, **kwargs: Any) -> Task:
-    """The task of a call of one of the public functions, with a batch dimension."""
-    read: Any = transposed_arguments if "transpose" in name else arguments
-    given = inspect.signature(read).bind(int(name[-2]), *args, **kwargs)
-    call = read(*given.args, **given.kwargs).evenly_padded()
-    return task_of(Op.CONV, call[0], call[1], call[2], ConvArgs(*call.args))
+conv1d, conv2d, conv3d = (_public(f"conv{rank}d", arguments, rank) for rank in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    _public(f"conv_transpose{rank}d", transposed_arguments, rank) for rank in (1, 2, 3)
+)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from repro.ops.conv import shapes
-from repro.records import Call, Flags, Op
-from repro.records.calls import HALF
+from repro.records import HALF, Call, Flags
+from repro.records.contractions import conv_gradient
 from repro.runtime.rules import Rule, Window
 from repro.system.loaded import Stack, release
 
@@ -24,21 +24,19 @@ class _Erratum(Window):
 
 
 def _runs_forward_engine(call: Call, flags: Flags, _: int) -> bool:
-    assert call.conv is not None
-    return flags.cudnn and shapes.untransposed(call.op, 0, 0, call.conv.transposed)[0] is Op.CONV
+    return flags.cudnn and conv_gradient(call.args) == ("input" if call.args.transposed else None)
 
 
 def _large_half_conv3d(call: Call, flags: Flags, limit: int) -> bool:
-    assert call.weight is not None and call.conv is not None
     return (
         flags.cudnn
-        and call.op is Op.CONV
-        and len(call.weight.shape) == 5
-        and not call.conv.transposed
-        and call.input.dtype in HALF
+        and not call.is_backward
+        and len(call.args.weight.shape) == 5
+        and not call.args.transposed
+        and call.args.input.dtype in HALF
         and not shapes.runs_channels_last(call)
-        and any(extent != 1 for extent in call.weight.shape[2:])
-        and call.input.numel * call.input.itemsize >= limit
+        and any(extent != 1 for extent in call.args.weight.shape[2:])
+        and call.args.input.numel * call.args.input.itemsize >= limit
     )
 
 

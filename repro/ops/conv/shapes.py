@@ -5,43 +5,57 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from repro.records import Call, ConvArgs, Op, TensorSpec
-from repro.records.calls import conv_output
+from repro.internals.dispatcher import convolution_format
+from repro.records import Args, Call
+from repro.records.contractions import CONV, CONV_BACKWARD, MASKS, ConvArgs, conv_gradient
 from repro.runtime.arguments import check_alike
+from repro.runtime.layouts import is_channels_last
+from repro.runtime.native import Declined
 
 T = TypeVar("T")
 
-_SWAPPED = {Op.CONV.value: Op.CONV_GRAD_INPUT, Op.CONV_GRAD_INPUT.value: Op.CONV}
+
+class Pass(IntEnum):
+    """Which tensor of y = conv(x, w) a call computes. The kernels number them in this way."""
+
+    OUTPUT, INPUT, WEIGHT = range(3)
 
 
-def aten_arguments(conv: ConvArgs) -> tuple[Any, ...]:
-    """What follows the tensors in ``aten::convolution`` and its backward op."""
-    return conv.stride, conv.padding, conv.dilation, conv.transposed, conv.output_padding, conv.groups
+COMPUTED = ("grad_output", "input", "weight")  # by pass: the argument whose place the result takes
 
 
-def conv_args(
-    rank: int, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
-) -> ConvArgs:
-    """The inverse. In aten one value may stand for all dimensions."""
-    lists = [
-        tuple(x) * rank if len(x) == 1 else tuple(x)
-        for x in (stride, padding, dilation, extra if transposed else [0])
-    ]
-    return ConvArgs(lists[0], lists[1], lists[2], transposed, lists[3], groups)
+def pass_of(call: Call) -> Pass:
+    if call.is_backward and not conv_gradient(call.args):
+        raise Declined("only one gradient of a convolution is computed at a time")
+    return Pass(COMPUTED.index(conv_gradient(call.args) or "grad_output"))
 
 
-def untransposed(op: str, input: T, output: T, transposed: bool) -> tuple[Op, T, T]:
+def call_of(which: Pass, input: Any, weight: Any, other: Any, conv: Sequence[Any]) -> Call:
+    """``other`` is the bias, or for a gradient that of the output. ``conv`` is what follows the bias."""
+    args = Args(zip(_OPTIONS, conv, strict=True), input=input, weight=weight)
+    if which:
+        return Call(CONV_BACKWARD, args.but(grad_output=other, output_mask=MASKS[COMPUTED[which]]))
+    args["bias"] = other
+    return Call(CONV, args)
+
+
+_OPTIONS = tuple(ConvArgs.__annotations__)
+
+
+def untransposed(which: Pass, input: T, output: T, transposed: bool) -> tuple[Pass, T, T]:
     """The pass, x and y of y = conv(x, w): a transposed convolution is the same with the roles swapped."""
-    return (_SWAPPED.get(op, Op(op)), output, input) if transposed else (Op(op), input, output)
+    swapped = Pass((1, 0, 2)[which])
+    return (swapped, output, input) if transposed else (which, input, output)
 
 
-def output_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvArgs) -> tuple[int, ...]:
-    """Raises a ValueError or TypeError if the call cannot be made."""
+def checked_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvArgs) -> tuple[int, ...]:
+    """Of the output. Raises a ValueError or TypeError if the call cannot be made."""
     check_alike(input=input, weight=weight, bias=bias)
     x, w, groups = tuple(input.shape), tuple(weight.shape), conv.groups
     if not len(x) == len(w) == len(conv.stride) + 2:
@@ -66,7 +80,7 @@ def output_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvA
                     f"output_padding is {conv.output_padding}; expected less than "
                     f"the stride {conv.stride} or the dilation {conv.dilation}"
                 )
-    y = conv_output(x, w, conv)
+    y = conv.output_shape(x, w)
     if any(size < 1 for size in y[2:]):
         raise ValueError(
             f"input {x} is too small for the kernel {w[2:]} with padding {conv.padding} and "
@@ -77,25 +91,27 @@ def output_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: ConvA
     return y if x[1] else (y[0], 0, *y[2:])  # torch gives an input with no channels an output with none
 
 
-def result_format(input: Tensor, weight: Tensor, conv: ConvArgs) -> torch.memory_format:
+def output_shape(call: Call) -> tuple[int, ...]:
+    """Of the forward call, also for a gradient."""
+    return ConvArgs.of(call.args).output_shape(call.args.input.shape, call.args.weight.shape)
+
+
+def gives_channels_last(input: Tensor, weight: Tensor, conv: ConvArgs) -> bool:
     """The layout that torch gives a convolution's output and both gradients. It depends on its kernel."""
     if input.dim() == 3:
         # torch runs this as 2-D on a contiguous input, so only the weight's layout counts.
         if weight.stride(1) > weight.stride(2):
-            return torch.contiguous_format
+            return False
         input, weight = input.new_empty(1).expand(input.shape).unsqueeze(2), weight.unsqueeze(2)
         stride, dilation = (1, *conv.stride), (1, *conv.dilation)
         conv = ConvArgs(stride, (0, *conv.padding), dilation, conv.transposed, (0, 0), conv.groups)
     elif input.stride(1) > input.stride(-1) and weight.stride(1) > weight.stride(-1):
-        return torch.contiguous_format
-    kernel = torch._C._select_conv_backend(input, weight, None, *aten_arguments(conv))  # type: ignore[attr-defined]
-    return torch._C._conv_determine_backend_memory_format(input, weight, kernel)
+        return False
+    return convolution_format(input, weight, astuple(conv)) is not torch.contiguous_format
 
 
-def empty(like: Tensor, shape: Sequence[int], layout: torch.memory_format) -> Tensor:
-    if len(shape) == 3 and layout is not torch.contiguous_format:
-        return empty(like, (*shape[:2], 1, shape[2]), layout).squeeze(2)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+def astuple(conv: ConvArgs) -> tuple[Any, ...]:
+    return tuple(vars(conv).values())
 
 
 def covering(conv: ConvArgs) -> ConvArgs:
@@ -114,27 +130,12 @@ def padded_elements(shape: Sequence[int]) -> int:
 
 def largest_conv_bytes(call: Call) -> int:
     """The most bytes that one tensor of a convolution spans, as it lies or as cuDNN would copy it."""
-    assert call.weight is not None
-    filters, *rest = call.weight.shape
-    shapes = (call.input.shape, call.output_shape, (padded_channels(filters), *rest))
-    spans = (spec.span for spec in (call.input, call.weight, call.grad_output) if spec is not None)
-    return max(*map(padded_elements, shapes), *spans) * call.input.itemsize
-
-
-def suggests_channels_last(spec: TensorSpec) -> bool:
-    """torch's reading of strides, which takes an ambiguous layout for the contiguous one."""
-    rank = len(spec.shape)
-    if rank not in (4, 5) or spec.strides[1] == 0 or 0 in spec.shape:
-        return False
-    least = 0
-    for dim in (1, *range(rank - 1, 1, -1), 0):
-        if spec.strides[dim] < least or (dim == 0 and least == spec.strides[1]):
-            return False
-        least = spec.strides[dim] * spec.shape[dim]
-    return True
+    x, (filters, *rest) = call.args.input, call.args.weight.shape
+    shapes = (x.shape, output_shape(call), (padded_channels(filters), *rest))
+    spans = (spec.span for name, spec in call.tensors() if name != "bias")
+    return int(max(*map(padded_elements, shapes), *spans) * x.itemsize)
 
 
 def runs_channels_last(call: Call) -> bool:
     """Either operand is enough for torch to run a convolution in that layout."""
-    assert call.weight is not None
-    return suggests_channels_last(call.input) or suggests_channels_last(call.weight)
+    return is_channels_last(call.args.input) or is_channels_last(call.args.weight)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Sequence
 
-from repro.records import Call, Op, conv_call
-from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, SIZES, Sketch
-from repro.runtime.operation import Draw
+from repro.ops.conv import shapes
+from repro.records import Args, Call, Sketch, conv_call
+from repro.records.contractions import CONV, CONV_BACKWARD
+from repro.records.sketch import SIZES
+from repro.runtime.draws import Draw, Draws
 
+# torch's functions, each with its number of spatial dimensions and whether it is transposed.
+FUNCTIONS = {f"conv{'_transpose' * up}{rank}d": (rank, up) for up in (False, True) for rank in (1, 2, 3)}
 _CHANNELS = {
     "one": (1,),
     "few": (2, 3, 4),
@@ -17,13 +22,13 @@ _CHANNELS = {
 }
 
 
-def draw_sketch(draw: Draw, like: str, gpu: bool) -> Sketch:
+def _sketch(draw: Draw) -> Sketch:
     """Its sizes are the batch, the input and output channels in a group, and the input's extents."""
-    rng = draw.rng
-    op = Op(draw.pick("pass", {Op.CONV.value: 2, Op.CONV_GRAD_INPUT.value: 1, Op.CONV_GRAD_WEIGHT.value: 1}))
-    dtype = draw.pick("dtype", GPU_DTYPES if gpu else CPU_DTYPES)
-    rank = int(like[-2]) if like else draw.pick("rank", {1: 1, 2: 5, 3: 5})
-    transposed = "transpose" in like if like else draw.pick("transposed", {False: 8, True: 1})
+    rng, like, gpu = draw.rng, draw.like, draw.gpu
+    gradient = draw.pick("pass", {None: 2, "input": 1, "weight": 1})
+    dtype = draw.dtype()
+    rank = FUNCTIONS[like][0] if like else draw.pick("rank", {1: 1, 2: 5, 3: 5})
+    transposed = FUNCTIONS[like][1] if like else draw.pick("transposed", {False: 8, True: 1})
 
     def per_axis(name: str, priors: dict[int | str, float], mixed: tuple[int, ...]) -> tuple[int, ...]:
         choice = draw.pick(name, priors)
@@ -46,34 +51,61 @@ def draw_sketch(draw: Draw, like: str, gpu: bool) -> Sketch:
     extents = [
         d * size + rng.choice(SIZES[: 19 - 4 * rank]) for size, d in zip(kernel, dilation, strict=True)
     ]
-    layouts = {"contiguous": 7, "channels-last": 3 * (rank > 1), "odd offset": 0.7, "gaps": 0.5}
-    return Sketch(
-        op,
-        dtype,
-        (batch, c, k, *extents),
-        draw.pick("layout", layouts),
-        kernel,
-        stride,
-        padding,
-        dilation,
-        groups,
-        transposed,
-        bias=op is Op.CONV and draw.pick("bias", {False: 3, True: 1}),
-        benchmark=gpu and draw.pick("benchmark", {False: 24, True: 1}),
+    priors = {"contiguous": 7, "channels-last": 3 * (rank > 1), "odd offset": 0.7, "gaps": 0.5}
+    layout, bias = draw.pick("layout", priors), not gradient and draw.pick("bias", {False: 3, True: 1})
+    benchmark = gpu and draw.pick("benchmark", {False: 24, True: 1})
+    options = Args(kernel=kernel, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    sketch = Sketch(CONV_BACKWARD if gradient else CONV, dtype, (batch, c, k, *extents), layout, benchmark)
+    return sketch.with_options(**options, **{"gradient": gradient} if gradient else {}).flagged(
+        bias=bias, transposed=transposed
     )
 
 
-def build(sketch: Sketch) -> Call:
-    batch, c, k, *extents = sketch.sizes
-    channels = (c * sketch.groups, k) if sketch.transposed else (k * sketch.groups, c)
-    options = {
-        name: getattr(sketch, name)
-        for name in ("bias", "stride", "padding", "dilation", "groups", "transposed")
+def _example(sketch: Sketch) -> Call:
+    (batch, c, k, *extents), options = sketch.sizes, sketch.without("kernel").options
+    channels = (c * options.groups, k) if options.get("transposed") else (k * options.groups, c)
+    x, w = (batch, c * options.groups, *extents), (*channels, *sketch.options.kernel)
+    call = conv_call(x, w, sketch.dtype, channels_last=sketch.layout == "channels-last", **options)
+    return call.but(input=sketch.laid_out(call.args.input))
+
+
+def _simpler(sketch: Sketch) -> Iterator[tuple[str, Sketch]]:
+    ones = (1,) * len(sketch.options.kernel)
+    yield "one group", sketch.with_options(groups=1)
+    yield "no dilation", sketch.with_options(dilation=ones)
+    yield "no padding", sketch.with_options(padding=(0,) * len(ones))
+    yield "stride 1", sketch.with_options(stride=ones)
+    yield "a kernel of 1", sketch.with_options(kernel=ones)
+
+
+def _size_names(sketch: Sketch) -> Sequence[str]:
+    each, extents = " in a group" * (sketch.options.groups > 1), ("depth", "height", "width")
+    return "batch", f"input channels{each}", f"output channels{each}", *extents[3 - len(sketch.sizes) :]
+
+
+def _aims(call: Call) -> dict[str, int]:
+    sides = {"input": call.args.input.shape, "output": shapes.output_shape(call)}
+    padded = {
+        f"padded {name}": shapes.padded_elements(shape) for name, shape in sides.items() if shape[1] % 8
     }
-    x, w, last = (
-        (batch, c * sketch.groups, *extents),
-        (*channels, *sketch.kernel),
-        sketch.layout == "channels-last",
-    )
-    call = conv_call(x, w, sketch.dtype, op=Op(sketch.op), channels_last=last, **options)
-    return replace(call, input=sketch.laid_out(call.input))
+    return {"input": call.args.input.span, "output": math.prod(shapes.output_shape(call)), **padded}
+
+
+def _cost(call: Call, gpu: bool) -> float:
+    """With channels rounded up to a tile, or else a one-channel layer looks cheap and is drawn too large."""
+    c, k = call.args.input.shape[1], shapes.output_shape(call)[1]
+    return call.stored.work * (max(8 / c, 1) * max(16 / k, 1) if gpu and call.args.groups == 1 else 1)
+
+
+DRAWS = Draws(
+    dict.fromkeys(FUNCTIONS, CONV),
+    _sketch,
+    _example,
+    share=8.0,
+    accepts=lambda call: True,  # a case checks its shapes
+    size_names=_size_names,
+    aims=_aims,
+    growing=lambda sketch, aim: range(3, len(sketch.sizes)),
+    cost=_cost,
+    simpler=_simpler,
+)

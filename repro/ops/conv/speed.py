@@ -8,29 +8,36 @@ from __future__ import annotations
 import math
 
 from repro.ops.conv import shapes
-from repro.records import Call, Flags, Op
-from repro.runtime.native import SMALL_BYTES, on_hopper
+from repro.records import Call, Flags
+from repro.records.contractions import ConvArgs, conv_gradient
+from repro.runtime import native
 from repro.system.loaded import Stack
 
 
 def kind_that_wins(call: Call, stack: Stack, flags: Flags) -> str | None:
-    assert call.weight is not None and call.conv is not None
-    if not on_hopper(stack) or call.dtype == "float64" or shapes.largest_conv_bytes(call) < 4 * SMALL_BYTES:
-        return None
-    narrow, wide = sorted(shape[1] // call.conv.groups for shape in (call.input.shape, call.output_shape))
-    taps, contiguous = math.prod(call.weight.shape[2:]), not shapes.runs_channels_last(call)
-    if call.conv.groups > 1:
-        return "a depthwise layer" if wide == 1 and (contiguous or len(call.conv.stride) == 3) else None
     if (
-        call.input.shape[1:] == call.weight.shape[1:]
-        and not call.conv.transposed
-        and narrow < 8 < call.weight.shape[-1]
+        not native.on_hopper(stack)
+        or call.dtype == "float64"
+        or shapes.largest_conv_bytes(call) < 4 * native.SMALL_BYTES
     ):
+        return None
+    x, w, y, conv = call.args.input, call.args.weight, shapes.output_shape(call), ConvArgs.of(call.args)
+    narrow, wide = sorted(shape[1] // conv.groups for shape in (x.shape, y))
+    taps, contiguous = math.prod(w.shape[2:]), not shapes.runs_channels_last(call)
+    if conv.groups > 1:
+        return "a depthwise layer" if wide == 1 and (contiguous or len(conv.stride) == 3) else None
+    if x.shape[1:] == w.shape[1:] and not conv.transposed and narrow < 8 < w.shape[-1]:
         return "a patch embedding"
-    if taps < 8 or max(call.conv.dilation) > 1 or min(call.input.shape[-1], call.output_shape[-1]) < 16:
+    if taps < 8 or max(conv.dilation) > 1 or min(x.shape[-1], y[-1]) < 16:
         return None
     if narrow <= 48 and wide <= (128 if contiguous else 64):
         return "a narrow layer"
-    if contiguous and wide <= 192 and max(call.conv.stride) == 1 and call.op is not Op.CONV_GRAD_WEIGHT:
+    if contiguous and wide <= 192 and max(conv.stride) == 1 and conv_gradient(call.args) != "weight":
         return "a contiguous layer of up to 192 channels"
     return None
+
+
+def is_worth_timing(call: Call, flags: Flags) -> bool:
+    """cuDNN's slow calls start at small sizes, above all for groups and for float32."""
+    slowness = 8 if call.args.groups > 1 or call.dtype == "float32" else 1
+    return slowness * max(shapes.largest_conv_bytes(call), call.stored.work // 512) >= native.SMALL_BYTES // 2

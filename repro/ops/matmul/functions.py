@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from repro.ops.matmul import shapes
-from repro.ops.matmul.operation import task_of
+from repro.records import Call
+from repro.records.contractions import plain_product
 from repro.runtime import native
 from repro.runtime.arguments import check_alike, check_tensors
-from repro.runtime.library import autocast, define, is_plain, needs_grad
-from repro.runtime.operation import Task
-from repro.runtime.plan import execute, plan_for
+from repro.runtime.library import autocast, is_plain, readers, route
 from repro.runtime.settings import check_backend
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
@@ -51,20 +52,14 @@ def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 def _multiply(tensors: Operands, backend: str) -> Tensor:
+    """The usual native product needs no plan, and is one call of C++ with its gradients."""
     check_backend(backend)
-    if is_plain(*tensors):
-        a = tensors[0]
-        if backend == "native" and a.dtype in native.DTYPES:
-            result = native.load(a.device).simple_product(*tensors, *native.settings(a, "matmul")[:2])
-            if result is not None:
-                return result  # type: ignore[no-any-return]
-        plan = plan_for(task := task_of(*tensors), tune=backend == "auto")
-        # The gradients have the product's own sizes, so they are timed only where ours wins that.
-        if not needs_grad(*tensors) or (
-            backend == "auto" and all(each and each.backend == "torch" for each in plan.with_gradients())
-        ):
-            return execute(task, backend, plan)  # type: ignore[no-any-return]
-    return _product(*tensors, backend)  # type: ignore[no-any-return]
+    a = tensors[0]
+    if backend == "native" and a.dtype in native.DTYPES and is_plain(*tensors):
+        result = native.load(a.device).simple_product(*tensors, *native.settings(a, "matmul")[:2])
+        if result is not None:
+            return result  # type: ignore[no-any-return]
+    return _product(*tensors, backend)
 
 
 def _gradients(
@@ -89,19 +84,26 @@ def _as_more_rows(mapped: Sequence[bool], a: Tensor, b: Tensor, *rest: Any) -> T
     return None if any(mapped[1:]) or b.dim() > max(a.dim() - 1, 2) else _product(a, b, *rest)
 
 
-_product = define(
+def _call(a: Tensor, b: Tensor, bias: Tensor | None, backend: str = "") -> Call:
+    return Call(*plain_product(a, b, bias))
+
+
+def _read(*args: Any, **kwargs: Any) -> Call:
+    """torch's functions have other names for the two factors."""
+    ours = {"input": "a", "other": "b", "mat2": "b", "vec": "b"}
+    return _call(*_matmul_operands(*args, **{ours.get(key, key): x for key, x in kwargs.items()}))
+
+
+_product = route(
     "matmul(Tensor a, Tensor b, Tensor? bias, str backend) -> Tensor",
-    lambda a, b, bias, backend: execute(task_of(a, b, bias), backend).contiguous(),
-    lambda a, b, bias, backend: a.new_empty(shapes.output_shape(a, b, bias)),
-    _gradients,
+    _call,
+    lambda a, b, bias, backend: (shapes.output_shape(a, b, bias), False),
+    backward=_gradients,
     saved=3,
     batched=_as_more_rows,
 )
-
-
-def as_task(name: str, *args: Any, **kwargs: Any) -> Task:
-    """The task of a call of one of the public functions, or of torch's, which have other keywords."""
-    if name == "linear":
-        return task_of(*_linear_operands(*args, **kwargs))
-    ours = {"input": "a", "other": "b", "mat2": "b", "vec": "b"}
-    return task_of(*_matmul_operands(*args, **{ours.get(key, key): x for key, x in kwargs.items()}))
+readers[matmul] = _read
+readers.update(
+    {getattr(owner, name): _read for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")}
+)
+readers[linear] = readers[F.linear] = lambda *args, **kwargs: _call(*_linear_operands(*args, **kwargs))

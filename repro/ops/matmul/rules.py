@@ -7,28 +7,27 @@ from repro.records import Call, Flags
 from repro.runtime.rules import Rule, Window
 
 
-def _long_dimension(call: Call, _: Flags, limit: int) -> bool:
-    assert call.weight is not None
-    gemm = shapes.as_gemm(call)
-    strides = (*shapes.matrix_strides(call.input), *shapes.matrix_strides(call.weight))
+def _long_dimension(call: Call, flags: Flags, limit: int) -> bool:
+    gemm, (a, b, *_) = shapes.as_gemm(call), shapes.product_of(call)
+    strides = (*shapes.matrix_strides(a), *shapes.matrix_strides(b))
     return max(gemm.batch, gemm.m, gemm.n, gemm.k, *strides) >= limit - 1
 
 
 def _offsets_wrap(call: Call, _: Flags, limit: int) -> bool:
-    return shapes.largest_matmul_elements(call) > limit
+    return max(shapes.spans(call).values()) > limit
 
 
 def _large_outer_products(call: Call, flags: Flags, limit: int) -> bool:
     gemm = shapes.as_gemm(call)
-    real = not call.input.dtype.startswith("complex")
+    real = not call.dtype.startswith("complex")
     return gemm.batched and gemm.k == 1 and real and _offsets_wrap(call, flags, limit)
 
 
-def _few_rows_with_bias(call: Call, _: Flags, limit: int) -> bool:
-    assert call.weight is not None
-    large = call.weight.span >= limit // 2 and call.weight.strides[-1] == 1
-    wide_type = call.input.dtype in ("float32", "float64")
-    return call.bias is not None and wide_type and large and 2 <= shapes.as_gemm(call).m < 16
+def _few_rows_with_bias(call: Call, flags: Flags, limit: int) -> bool:
+    _, b, bias, *_ = shapes.product_of(call)
+    large = b.span >= limit // 2 and b.strides[-1] == 1
+    wide_type = call.dtype in ("float32", "float64")
+    return bias is not None and wide_type and large and 2 <= shapes.as_gemm(call).m < 16
 
 
 RULES = (

@@ -1,31 +1,30 @@
-"""A matmul's shapes and arguments.
-
-Its task is activation(alpha * input @ weight + beta * bias). ``summed`` adds up the batch, as addbmm does.
-``form`` names the operator that was called, and ``out`` the tensor to write. All but the factors may be None.
-"""
+"""A matmul's shapes. ``Product`` has its arguments in one form, whichever operator was called."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from repro.records import Call, TensorSpec
-from repro.records.calls import matmul_output
+from repro.records.contractions import Product, product_shape
 from repro.runtime.arguments import check_alike
 
 
-def scale(value: Any) -> Any:
-    return 1 if value is None else value
+def product_of(call: Call) -> Product:
+    return Product.of(call.op, call.args)
 
 
 def activate(values: Tensor, name: str | None) -> Tensor:
-    """``name`` is None, "relu", or GELU's ``approximate``."""
-    if name is None:
-        return values
-    return values.relu() if name == "relu" else torch.nn.functional.gelu(values, approximate=name)
+    """cuBLAS has only the approximation of GELU."""
+    if name == "gelu":
+        return F.gelu(values, approximate="tanh" if values.is_cuda else "none")
+    return values.relu() if name else values
 
 
 def as_matrices(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,14 +47,18 @@ def output_shape(a: Tensor, b: Tensor, bias: Tensor | None, summed: bool = False
     rows = right[-2:][0]
     if left[-1] != rows:
         raise ValueError(f"cannot multiply {left} by {right}; expected {left[-1]} rows, got {rows}")
-    if not all(m == n or m == 1 or n == 1 for m, n in zip(left[-3::-1], right[-3::-1], strict=False)):
-        raise ValueError(f"cannot multiply {left} by {right}; expected batch dimensions that broadcast")
-    shape = matmul_output(left, right)[summed:]
-    if bias is not None:
-        pairs = zip(bias.shape[::-1], shape[::-1], strict=False)
-        if bias.dim() > len(shape) or not all(mine == size or mine == 1 for mine, size in pairs):
-            raise ValueError(f"bias is {tuple(bias.shape)}; expected a shape that broadcasts to {shape}")
-    return shape
+    symbolic = any(type(size) is not int for size in (*left, *right, *(() if bias is None else bias.shape)))
+    broadcast: Any = torch.broadcast_shapes if symbolic else np.broadcast_shapes
+    try:
+        shape = product_shape(left, right, broadcast)[summed:]
+    except (ValueError, RuntimeError):
+        raise ValueError(
+            f"cannot multiply {left} by {right}; expected batch dimensions that broadcast"
+        ) from None
+    with contextlib.suppress(ValueError, RuntimeError):
+        if bias is None or tuple(broadcast(bias.shape, shape)) == shape:
+            return shape
+    raise ValueError(f"bias is {tuple(bias.shape)}; expected a shape that broadcasts to {shape}")  # type: ignore[union-attr]
 
 
 class Gemm(NamedTuple):
@@ -69,11 +72,10 @@ class Gemm(NamedTuple):
 
 
 def as_gemm(call: Call) -> Gemm:
-    assert call.weight is not None
-    a, b = call.input, call.weight
+    a, b, *_ = product_of(call)
     m, k = (1, *a.shape)[-2:]
     n = b.shape[-1] if len(b.shape) > 1 else 1
-    batch = math.prod(call.output_shape[: max(len(a.shape), len(b.shape), 2) - 2])
+    batch = math.prod(product_shape(a.shape, b.shape)[: max(len(a.shape), len(b.shape), 2) - 2])
     if len(b.shape) <= 2 and _rows_merge(a):
         return Gemm(1, batch * m, n, k, batched=False)
     return Gemm(batch, m, n, k, batched=True)
@@ -89,6 +91,6 @@ def matrix_strides(spec: TensorSpec) -> list[int]:
     return [stride for size, stride in zip(spec.shape[-2:], spec.strides[-2:], strict=True) if size > 1]
 
 
-def largest_matmul_elements(call: Call) -> int:
-    assert call.weight is not None
-    return max(call.input.span, call.weight.span, math.prod(call.output_shape))
+def spans(call: Call) -> dict[str, int]:
+    a, b, *_ = product_of(call)
+    return {"input": a.span, "output": math.prod(product_shape(a.shape, b.shape)), "right operand": b.span}

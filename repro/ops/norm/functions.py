@@ -5,7 +5,6 @@ In the operators, 0 groups stands for instance norm, which torch runs as batch n
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,18 +13,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.ops import bandwidth
+from repro.internals.dispatcher import is_under_torch_func
 from repro.ops.norm import native as kernels
 from repro.ops.norm.native import wide
 from repro.records import Args, Call, TensorSpec
 from repro.runtime import native
 from repro.runtime.arguments import check_tensors, integer
-from repro.runtime.library import LIBRARY, define, is_plain, needs_grad
-from repro.runtime.operation import Task
-from repro.runtime.plan import decide, execute
-from repro.runtime.settings import check_backend, overrides
+from repro.runtime.layouts import empty, is_channels_last, laid_out
+from repro.runtime.library import (
+    autocast,
+    autocast_devices,
+    call_torch,
+    define,
+    is_plain,
+    needs_grad,
+    wants_torch,
+)
+from repro.runtime.plan import Plan
+from repro.runtime.planner import cached, decide, execute, with_gradients
 
-_AUTOCAST = bandwidth.autocast_devices("group_norm", "instance_norm")
+_AUTOCAST = autocast_devices("group_norm")["group_norm"]
 
 
 def group_norm(
@@ -38,16 +45,15 @@ def group_norm(
     backend: str = "auto",
 ) -> Tensor:
     """``torch.nn.functional.group_norm``, right at any size."""
-    check_backend(backend)
     check_tensors(input=input)
-    input, weight, bias = bandwidth.autocast_to_float32(_AUTOCAST["group_norm"], input, weight, bias)
+    input, weight, bias = autocast(input, weight, bias, float32_on=_AUTOCAST)
     _check(input, weight=weight, bias=bias)
     groups = integer("num_groups", num_groups)
     if groups < 1 or input.shape[1] % groups:
         raise ValueError(f"num_groups is {groups}; expected a divisor of the {input.shape[1]} channels")
     if _goes_to_torch(input, groups, True, backend):
-        return bandwidth.call_torch(F.group_norm, input, groups, weight, bias, eps)
-    return _normalize(input, weight, bias, None, None, groups, float(eps), backend)[0]
+        return call_torch(F.group_norm, input, groups, weight, bias, eps)
+    return _normalize(input, weight, bias, None, None, groups, True, float(eps), backend)[0]
 
 
 def instance_norm(
@@ -63,20 +69,19 @@ def instance_norm(
     backend: str = "auto",
 ) -> Tensor:
     """``torch.nn.functional.instance_norm``, right at any size."""
-    check_backend(backend)
     check_tensors(input=input)
     if _goes_to_torch(input, 0, use_input_stats, backend):
         rest = weight, bias, use_input_stats, momentum, eps
-        return bandwidth.call_torch(F.instance_norm, input, running_mean, running_var, *rest)
+        return call_torch(F.instance_norm, input, running_mean, running_var, *rest)
     _check(input, weight=weight, bias=bias, running_mean=running_mean, running_var=running_var)
     if (running_mean is None) != (running_var is None) or (running_mean is None and not use_input_stats):
         raise ValueError("expected both running_mean and running_var, or with use_input_stats neither")
     if not use_input_stats:
-        return _normalize(input, weight, bias, running_mean, running_var, 0, float(eps), backend)[0]
+        return _normalize(input, weight, bias, running_mean, running_var, 0, False, float(eps), backend)[0]
     count = math.prod(input.shape[2:])
     if count == 1:
         raise ValueError(f"input is {tuple(input.shape)}; expected more than 1 spatial element when training")
-    y, mean, rstd = _normalize(input, weight, bias, None, None, 0, float(eps), backend)
+    y, mean, rstd = _normalize(input, weight, bias, None, None, 0, True, float(eps), backend)
     if running_mean is not None and running_var is not None:
         variance = torch.where(rstd == 0, 0, rstd.pow(-2) - eps).clamp_min(0) * (count / (count - 1))
         for running, new in ((running_mean, mean), (running_var, variance)):
@@ -103,7 +108,7 @@ def _check(x: Tensor, **vectors: Tensor | None) -> None:
 
 
 def _goes_to_torch(x: Tensor, groups: int, training: bool, backend: str) -> bool:
-    if bandwidth.wants_torch(backend) or x.numel() == 0:
+    if wants_torch(backend) or x.numel() == 0:
         return True
     return (
         backend == "auto"
@@ -114,24 +119,17 @@ def _goes_to_torch(x: Tensor, groups: int, training: bool, backend: str) -> bool
 
 
 def _backends(x: Tensor, groups: int, training: bool, asked: str) -> tuple[str, str]:
-    """Of the forward and of the backward pass."""
+    """Of the forward and the backward pass. They are the same, unless a rule forbids only the gradient."""
     if asked != "auto":
         return asked, asked
-    return _decided(x.shape, x.dtype, x.device, groups, training, overrides())
 
+    def make() -> Plan:
+        dense = TensorSpec.dense(_torch_shape(x.shape, groups, training), TensorSpec.of(x).dtype)
+        running = None if training else TensorSpec.dense(x.shape[1:2], dense.dtype)
+        return decide(_call(dense, None, None, running, running, groups, 1e-5), x.device)
 
-@functools.lru_cache(4096)
-def _decided(
-    shape: Any, dtype: torch.dtype, device: torch.device, groups: int, training: bool, _: Any
-) -> tuple[str, str]:
-    """The passes have like tensors, and so one backend, unless a rule forbids only the gradient."""
-    name = str(dtype).removeprefix("torch.")
-    x = TensorSpec.dense(_torch_shape(shape, groups, training), name)
-    running = None if training else TensorSpec.dense(shape[1:2], name)
-    task = _task(x, None, None, running, running, groups, 1e-5)
-    plans = decide(Call.of(task.name, **task.args), device).with_gradients()
-    backends = [plan.backend for plan in plans if plan]
-    return backends[0], backends[-1]
+    plans: Any = with_gradients(cached((_backends, x.shape, x.dtype, x.device, groups, training), make))
+    return plans[0].backend, plans[-1].backend
 
 
 def _torch_shape(shape: Sequence[int], groups: int, training: bool) -> tuple[int, ...]:
@@ -142,17 +140,17 @@ def _sizes(x: Any, groups: int) -> Args:
     return Args(N=x.shape[0], C=x.shape[1], HxW=math.prod(x.shape[2:]), group=groups)
 
 
-def _task(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float) -> Task:
+def _call(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float) -> Call:
     args = Args(input=x, weight=weight, bias=bias)
     if groups:
-        return Task("aten.native_group_norm", args.but(**_sizes(x, groups), eps=eps))
+        return Call("aten.native_group_norm", args.but(**_sizes(x, groups), eps=eps))
     running = Args(running_mean=mean, running_var=variance, training=mean is None, momentum=0.0)
-    return Task("aten.native_batch_norm", args.but(**running, eps=eps))
+    return Call("aten.native_batch_norm", args.but(**running, eps=eps))
 
 
 def _channels_last(x: Tensor, groups: int, backend: str) -> bool:
     """torch's choice of layout, but for "native" on a GPU, which keeps the input's."""
-    return (backend == "native" if x.is_cuda else groups > 0) and bandwidth.is_channels_last(x)
+    return (backend == "native" if x.is_cuda else groups > 0) and is_channels_last(x)
 
 
 def _for_torch(x: Tensor, groups: int, training: bool, *vectors: Tensor | None) -> list[Any]:
@@ -161,37 +159,36 @@ def _for_torch(x: Tensor, groups: int, training: bool, *vectors: Tensor | None) 
     dtype = x.dtype if groups and x.is_cuda else wide(x.dtype)
     vectors = (x.new_ones(x.shape[1]) if vectors[0] is None else vectors[0], *vectors[1:])
     repeated = [v if v is None else v.to(dtype).repeat(shape[1] // x.shape[1]) for v in vectors]
-    return [bandwidth.laid_out(x, _channels_last(x, groups, "torch")).view(shape), *repeated]
+    return [laid_out(x, _channels_last(x, groups, "torch")).view(shape), *repeated]
 
 
-def _blanks(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float, backend: str
-) -> tuple[Tensor, ...]:
-    shape = (x.shape[0] if mean is None else 1, groups or x.shape[1])
+def _blanks(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    groups, training, _, backend = rest[4:]
+    shape = (x.shape[0] if training else 1, groups or x.shape[1])
     statistics = [x.new_empty(shape, dtype=wide(x.dtype)) for _ in range(2)]
-    return bandwidth.empty(x, x.shape, _channels_last(x, groups, backend)), *statistics
+    return empty(x, x.shape, _channels_last(x, groups, backend)), *statistics
 
 
 def _forward(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, groups: int, eps: float, backend: str
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
 ) -> tuple[Tensor, ...]:
-    """The result, and each group's mean and rstd. A given mean and variance stand for the input's own."""
-    training, last = mean is None, _channels_last(x, groups, backend)
-    chosen = _backends(x, groups, training, backend)[0]
+    """The result, and each group's mean and rstd. Out of training, the mean and variance are given."""
+    groups, training, eps, backend = options
+    last, chosen = _channels_last(x, groups, backend), _backends(x, groups, training, backend)[0]
     if chosen == "native":
         native.require(x, "norm")
         if not training:
             mean, variance = mean.contiguous(), variance.contiguous()
         y, *saved = kernels.forward(
-            _task(x, weight, bias, mean, variance, 0, eps).args,
+            _call(x, weight, bias, mean, variance, 0, eps).args,
             (groups or x.shape[1]) * training,
-            bandwidth.empty(x, x.shape, last),
+            empty(x, x.shape, last),
             wide(x.dtype),
         )
     else:
         args: tuple[Any, ...] = (*_for_torch(x, groups, training, weight, bias, mean, variance), groups, eps)
-        y, *saved = execute(_task(*args), chosen)
-        y = bandwidth.laid_out(y.view(x.shape), last)
+        y, *saved = execute(_call(*args), chosen)
+        y = laid_out(y.view(x.shape), last)
         if not training:
             saved = [mean.clone(), (variance.to(wide(x.dtype)) + eps).rsqrt()]
     return y, *(each.to(wide(x.dtype)).reshape(-1, groups or x.shape[1]) for each in saved)
@@ -199,7 +196,7 @@ def _forward(
 
 def _gradient_blanks(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     sums = [x.new_empty(x.shape[1], dtype=wide(x.dtype)) for _ in range(2)]
-    return bandwidth.empty(x, x.shape, bandwidth.is_channels_last(x)), *sums
+    return empty(x, x.shape, is_channels_last(x)), *sums
 
 
 def _backward(
@@ -218,23 +215,18 @@ def _backward(
         args = Args(grad_output=grad, input=x, weight=weight, mean=mean, rstd=rstd, train=training)
         return kernels.backward(args, (groups or x.shape[1]) * training, _gradient_blanks(grad, x))
     dense, weight = _for_torch(x, groups, training, weight)
-    grad = bandwidth.laid_out(grad, _channels_last(x, groups, "torch")).view(dense.shape)
+    grad = laid_out(grad, _channels_last(x, groups, "torch")).view(dense.shape)
     mean, rstd = mean.to(weight.dtype), rstd.to(weight.dtype)
     args = Args(grad_output=grad, input=dense, weight=weight, output_mask=[True] * 3)
     if groups:
-        task = Task("aten.native_group_norm_backward", args.but(mean=mean, rstd=rstd, **_sizes(x, groups)))
+        call = Call("aten.native_group_norm_backward", args.but(mean=mean, rstd=rstd, **_sizes(x, groups)))
     else:
         mean, rstd = mean.flatten(), rstd.flatten()
         running = (None, None) if training else (mean, rstd.pow(-2))
-        args |= {
-            "running_mean": running[0],
-            "running_var": running[1],
-            "save_mean": mean,
-            "save_invstd": rstd,
-        }
-        task = Task("aten.native_batch_norm_backward", args.but(train=training, eps=0.0))
-    grad_x, *sums = execute(task, chosen)
-    grad_x = bandwidth.laid_out(grad_x.view(x.shape), bandwidth.is_channels_last(x))
+        args = args.but(running_mean=running[0], running_var=running[1], save_mean=mean, save_invstd=rstd)
+        call = Call("aten.native_batch_norm_backward", args.but(train=training, eps=0.0))
+    grad_x, *sums = execute(call, chosen)
+    grad_x = laid_out(grad_x.view(x.shape), is_channels_last(x))
     return grad_x, *(each.view(-1, x.shape[1]).sum(0, dtype=wide(x.dtype)) for each in sums)
 
 
@@ -257,11 +249,21 @@ def _backward_by_formula(
     return grad_x, (grad * normal.reshape(grad.shape)).sum((0, 2)), grad.sum((0, 2))
 
 
+def _gradients(grad: Tensor, needs: Sequence[bool], x: Tensor, weight: Any, *rest: Any) -> list[Any]:
+    groups, training, eps, backend, mean, rstd = rest[3:]
+    args = grad, x, weight, mean, rstd, groups, training
+    again = torch.is_grad_enabled() or is_under_torch_func()
+    found = _backward_by_formula(*args, eps) if again else _gradient_operator(*args, backend)
+    return [each if needed else None for each, needed in zip(found, needs, strict=False)]
+
+
 _operator = define(
-    "norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, int groups, float eps, "
-    "str backend) -> (Tensor, Tensor, Tensor)",
+    "norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, int groups, "
+    "bool training, float eps, str backend) -> (Tensor, Tensor, Tensor)",
     _forward,
     _blanks,
+    _gradients,
+    saved=2,
 )
 _gradient_operator = define(
     "norm_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor mean, Tensor rstd, int groups, "
@@ -271,50 +273,5 @@ _gradient_operator = define(
 )
 
 
-class _Norm(torch.autograd.Function):
-    """The operator's gradient, which needs two of its results, in the form that ``torch.func`` takes."""
-
-    @staticmethod
-    def forward(*args: Any) -> Any:
-        return _operator(*args)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        x, weight, _, mean, _, groups, ctx.eps, ctx.backend = inputs
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, *output[1:])
-        ctx.options = groups, mean is None
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
-        if grad is None:
-            return (None,) * 8
-        x, weight, mean, rstd = ctx.saved_tensors
-        groups, training = ctx.options
-        args = grad, x, weight, mean, rstd, groups, training
-        if torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
-            found = _backward_by_formula(*args, ctx.eps)
-        else:
-            found = _gradient_operator(*args, ctx.backend)
-        wanted = (each if needed else None for each, needed in zip(found, ctx.needs_input_grad, strict=False))
-        return *wanted, None, None, None, None, None
-
-    @staticmethod
-    def vmap(info: Any, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        samples = [
-            _normalize(*(x if dim is None else x.select(dim, i) for x, dim in zip(args, dims, strict=True)))
-            for i in range(info.batch_size)
-        ]
-        return tuple(torch.stack(each) for each in zip(*samples, strict=True)), (0, 0, 0)
-
-
-torch.library.register_autograd("repro::norm", _Norm.backward, setup_context=_Norm.setup_context, lib=LIBRARY)
-torch.library.register_vmap("repro::norm", _Norm.vmap, lib=LIBRARY)
-
-
 def _normalize(*args: Any) -> tuple[Tensor, ...]:
-    if is_plain(*args[:5]) and not needs_grad(*args[:3]):
-        return _forward(*args)
-    transformed = not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
-    return _Norm.apply(*args) if transformed else _operator(*args)  # type: ignore[no-any-return]
+    return _forward(*args) if is_plain(*args[:5]) and not needs_grad(*args[:3]) else _operator(*args)

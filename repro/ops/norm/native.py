@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops.bandwidth import MB, NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
-from repro.ops.norm.rules import takes_channels_last_kernels
-from repro.records import Args, Call, TensorSpec
-from repro.records.calls import HALF
+from repro.ops.norm.rules import BY_CUDNN, takes_channels_last_kernels
+from repro.records import HALF, Args, Call, TensorSpec
 from repro.runtime import native
-from repro.runtime.operation import Task
+from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.native import MB, NOT_FLOATS, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
 _FORWARD = ("aten.native_group_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm")
@@ -35,9 +34,17 @@ def forward(args: Args, groups: int, out: Tensor, dtype: torch.dtype) -> tuple[T
     x = args.input
     shape = (x.shape[0], groups) if groups else (x.shape[1],)
     mean, rstd = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
-    vectors = _stored(args.weight), _stored(args.bias), args.running_mean, args.running_var
+    vectors = _stored(args.weight), _stored(args.bias), args.get("running_mean"), args.get("running_var")
     native.operator("norm", x.device)(
-        x, groups, *vectors, args.get("training", True), args.momentum or 0.0, args.eps, out, mean, rstd
+        x,
+        groups,
+        *vectors,
+        args.get("training", True),
+        args.get("momentum") or 0.0,
+        args.eps,
+        out,
+        mean,
+        rstd,
     )
     return out, mean, rstd
 
@@ -51,15 +58,17 @@ def backward(args: Args, groups: int, gradients: Sequence[Tensor | None]) -> tup
     return tuple(gradients)
 
 
-def _like_input(task: Task) -> Tensor:
+def _like_input(call: Call) -> Tensor:
     """In the layout that torch gives this operator's result."""
-    x = task.args.input
-    if "group" in task.name:
+    x = call.args.input
+    if "group" in call.args:
         return empty(x, x.shape, x.is_cpu and is_channels_last(x))
-    if "cudnn" in task.name:
+    if call.family in BY_CUDNN:
         return empty(x, x.shape, is_channels_last(x))
-    if x.is_cuda and task.name in _BACKWARD:
-        keeps = task.args.train and is_channels_last(x) and takes_channels_last_kernels(TensorSpec.of(x))
+    if x.is_cuda and call.op in _BACKWARD:
+        keeps = (
+            call.args.get("train") and is_channels_last(x) and takes_channels_last_kernels(TensorSpec.of(x))
+        )
         return empty(x, x.shape, keeps)
     return (
         torch.empty_like(x) if x.is_cuda else empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
@@ -71,75 +80,77 @@ def _suits_cudnn(call: Call) -> bool:
     return all(spec.layout == "contiguous" or takes_channels_last_kernels(spec) for spec in specs)
 
 
-class NativeNorm(MemoryBound):
-    kernel = "norm"
-    least_bytes = 8 * MB
+def _refusal(call: Call) -> str | None:
+    x, args = call.args.input, call.args
+    if call.op not in (*_FORWARD, *_BACKWARD):
+        return "there is no native kernel for this operator"
+    if not holds_floats(x) or len(x.shape) < 2:
+        return NOT_FLOATS
+    if call.is_backward and (call.args.grad_output.shape, call.args.grad_output.dtype) != (x.shape, x.dtype):
+        return "the gradient is not of the input's shape and dtype"
+    if call.family in BY_CUDNN and not _suits_cudnn(call):
+        return "cuDNN's operator refuses a tensor with gaps"
+    batch, channels, *extents = x.shape
+    grouped = "group" in call.args
+    if grouped and ((args.N, args.C, args.HxW) != (batch, channels, math.prod(extents))):
+        return "the input is not (N, C, ...)"
+    if grouped and (args.group < 1 or channels % args.group):
+        return "the groups do not divide the channels"
+    dtypes = (x.dtype, "float32") if x.dtype in HALF and not grouped else (x.dtype,)
+    training = args.get("training", args.get("train", True))
+    for name, spec in call.tensors():
+        if name in ("input", "grad_output", "reserveSpace") or (name.startswith("save") and not training):
+            continue
+        size = batch * args.group if name in ("mean", "rstd") else channels
+        if spec.numel != size or spec.dtype not in dtypes or ("running" in name and spec.span != size):
+            return f"{name} is not {size} contiguous values in {' or '.join(dtypes)}"
+    running = [args.get("running_mean"), args.get("running_var")]
+    if not all(running) and (any(running) or not training):
+        return "a running statistic is missing"
+    if (
+        call.op in _BACKWARD[1:]
+        and training
+        and not (args.save_mean and (args.get("save_invstd") or args.get("save_var")))
+    ):
+        return "a saved statistic is missing"
+    return None
 
-    def refusal(self, call: Call) -> str | None:
-        x, args = call.input, call.args
-        if call.op not in (*_FORWARD, *_BACKWARD):
-            return "there is no native kernel for this operator"
-        if not holds_floats(x) or len(x.shape) < 2:
-            return NOT_FLOATS
-        if call.grad_output and (call.grad_output.shape, call.grad_output.dtype) != (x.shape, x.dtype):
-            return "the gradient is not of the input's shape and dtype"
-        if "cudnn" in call.op and not _suits_cudnn(call):
-            return "cuDNN's operator refuses a tensor with gaps"
-        batch, channels, *extents = x.shape
-        grouped = "group" in call.op
-        if grouped and ((args.N, args.C, args.HxW) != (batch, channels, math.prod(extents))):
-            return "the input is not (N, C, ...)"
-        if grouped and (args.group < 1 or channels % args.group):
-            return "the groups do not divide the channels"
-        dtypes = (x.dtype, "float32") if x.dtype in HALF and not grouped else (x.dtype,)
-        training = args.get("training", args.get("train", True))
-        for name, spec in call.tensors():
-            if name in ("input", "grad_output", "reserveSpace") or (name.startswith("save") and not training):
-                continue
-            size = batch * args.group if name in ("mean", "rstd") else channels
-            if spec.numel != size or spec.dtype not in dtypes or ("running" in name and spec.span != size):
-                return f"{name} is not {size} contiguous values in {' or '.join(dtypes)}"
-        running = [args.running_mean, args.running_var]
-        if not all(running) and (any(running) or not training):
-            return "a running statistic is missing"
-        if (
-            call.op in _BACKWARD[1:]
-            and training
-            and not (args.save_mean and (args.save_invstd or args.save_var))
-        ):
-            return "a saved statistic is missing"
-        return None
 
-    def slow_kind(self, call: Call) -> str | None:
-        if "group" in call.op:
-            return "a large group norm"
-        return "a large batch or instance norm" if "batch" in call.op else None
+def _launch(call: Call, plan: Plan) -> Any:
+    args, x = call.args, call.args.input
+    if call.family in BY_CUDNN:
+        args = args.but(
+            momentum=args.get("exponential_average_factor"),
+            eps=args.epsilon,
+            save_invstd=args.get("save_var"),
+        )
+    if call.op in _BACKWARD:
+        return _gradients(call, args)
+    if args.get("group"):
+        return forward(args, args.get("group"), _like_input(call), x.dtype)
+    vector = args.running_mean if args.weight is None else args.weight
+    dtype = wide(x.dtype) if x.is_cuda else (x if vector is None else vector).dtype
+    y, *saved = forward(args, 0, _like_input(call), dtype)
+    if not args.training and (x.is_cpu or call.family in BY_CUDNN):
+        saved = [each.new_empty(0) for each in saved]
+    return (y, *saved, x.new_empty(0, dtype=torch.uint8)) if call.family in BY_CUDNN else (y, *saved)
 
-    def launch(self, task: Task, plan: Plan) -> Any:
-        args, x = task.args, task.args.input
-        if "cudnn" in task.name:
-            args = args.but(
-                momentum=args.exponential_average_factor, eps=args.epsilon, save_invstd=args.save_var
-            )
-        if task.name in _BACKWARD:
-            return self._gradients(task, args)
-        if args.group:
-            return forward(args, args.group, _like_input(task), x.dtype)
-        vector = args.running_mean if args.weight is None else args.weight
-        dtype = wide(x.dtype) if x.is_cuda else (x if vector is None else vector).dtype
-        y, *saved = forward(args, 0, _like_input(task), dtype)
-        if not args.training and (x.is_cpu or "cudnn" in task.name):
-            saved = [each.new_empty(0) for each in saved]
-        return (y, *saved, x.new_empty(0, dtype=torch.uint8)) if "cudnn" in task.name else (y, *saved)
 
-    def _gradients(self, task: Task, args: Args) -> Any:
-        x = args.input
-        if args.train is False:
-            rstd = (args.running_var.to(wide(x.dtype)) + args.eps).rsqrt_()
-            args = args.but(mean=args.running_mean, rstd=rstd)
-        elif not args.group:
-            args = args.but(mean=args.save_mean, rstd=args.save_invstd)
-        first, *others = args.output_mask or (True,) * 3
-        like = x if args.weight is None else args.weight
-        sums = [like.new_empty(x.shape[1]) if wanted else None for wanted in others]
-        return backward(args, args.group or 0, [_like_input(task) if first else None, *sums])
+def _gradients(call: Call, args: Args) -> Any:
+    x = args.input
+    if args.get("train") is False:
+        rstd = (args.running_var.to(wide(x.dtype)) + args.eps).rsqrt_()
+        args = args.but(mean=args.get("running_mean"), rstd=rstd)
+    elif not args.get("group"):
+        args = args.but(mean=args.save_mean, rstd=args.save_invstd)
+    first, *others = args.get("output_mask") or (True,) * 3
+    like = x if args.weight is None else args.weight
+    sums = [like.new_empty(x.shape[1]) if wanted else None for wanted in others]
+    return backward(args, args.get("group") or 0, [_like_input(call) if first else None, *sums])
+
+
+def _slow_kind(call: Call) -> str:
+    return "a large group norm" if "group" in call.args else "a large batch or instance norm"
+
+
+KERNEL = memory_bound("norm", _refusal, _launch, _slow_kind, least_bytes=8 * MB)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from repro.records import Call, Flags, TensorSpec
-from repro.records.calls import HALF
+from repro.records import HALF, Call, Flags, TensorSpec
 from repro.runtime.rules import Rule
 
+BY_CUDNN = ("cudnn_batch_norm", "cudnn_batch_norm_backward")
 _FLOAT16_RANGE = 2**16  # so many terms of size 1 overflow it
 
 
@@ -20,14 +20,14 @@ def takes_channels_last_kernels(x: TensorSpec) -> bool:
 
 def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
     """The sums are the gradients of the weight and the bias. The input's suffers only if they overflow."""
-    x, grad, args = call.input, call.grad_output, call.args
-    if grad is None or "cudnn" in call.op or x.dtype not in HALF:
+    x, grad, args = call.args.input, call.args.get("grad_output"), call.args
+    if grad is None or call.family in BY_CUDNN or x.dtype not in HALF:
         return False
     # Only the kernel for small channels-last tensors keeps its partial sums in float32.
     if x.span < limit - 1 and all(map(takes_channels_last_kernels, (x, grad))):
         return False
     overflows = x.dtype == "float16" and x.numel // x.shape[1] >= _FLOAT16_RANGE
-    return overflows or any(args.output_mask[1:] if args.output_mask else (args.weight_g, args.bias_g))
+    return overflows or any(args.output_mask[1:] if "output_mask" in args else (args.weight_g, args.bias_g))
 
 
 HALF_SUM = Rule(

@@ -8,19 +8,14 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.ops import bandwidth
 from repro.ops.pad.native import OPERATORS, keeps_channels_last, padded_shape, problem
-from repro.records import Args
+from repro.records import Args, Call
 from repro.runtime import native
 from repro.runtime.arguments import check_tensors, integer
-from repro.runtime.library import define, is_plain, needs_grad
-from repro.runtime.operation import Task
-from repro.runtime.plan import all_to_torch, execute, plan_for
-from repro.runtime.settings import check_backend
+from repro.runtime.layouts import empty
+from repro.runtime.library import autocast, autocast_devices, call_torch, route, wants_torch
 
-_AUTOCAST = bandwidth.autocast_devices(
-    *{name.format(rank) for name in OPERATORS.values() for rank in (1, 2, 3)}
-)
+_AUTOCAST = autocast_devices(*{name.format(rank) for name in OPERATORS.values() for rank in (1, 2, 3)})
 
 
 def pad(
@@ -32,7 +27,6 @@ def pad(
     backend: str = "auto",
 ) -> Tensor:
     """``torch.nn.functional.pad``, right at any size. There is no native kernel for circular padding."""
-    check_backend(backend)
     check_tensors(input=input)
     if mode not in (*OPERATORS, "circular"):
         raise ValueError(f"mode is {mode!r}; expected 'constant', 'reflect', 'replicate' or 'circular'")
@@ -41,71 +35,81 @@ def pad(
     if not isinstance(pad, (tuple, list)):
         raise TypeError(f"pad must be a sequence of integers, got {pad!r}")
     pads = [integer("pad", amount) for amount in pad]
-    if mode == "circular" or bandwidth.wants_torch(backend):  # torch makes it of copies, which are safe
-        return bandwidth.call_torch(F.pad, input, pads, mode, value)
+    if wants_torch(backend) or mode == "circular":  # torch makes it of copies, which are safe
+        return call_torch(F.pad, input, pads, mode, value)
     if expected := problem(input.shape, pads, mode):
         raise ValueError(f"pad is {tuple(pads)} and input {tuple(input.shape)}; expected {expected}")
     if value and mode != "constant":
         raise ValueError(f"value is {value}; expected none with mode {mode!r}")
-    (input,) = bandwidth.autocast_to_float32(_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)], input)
-    args = input, pads, mode, 0.0 if value is None else float(value)
-    if is_plain(input):
-        if backend == "auto" and all_to_torch(plan_for(_task(*args)).with_gradients()):
-            return bandwidth.call_torch(F.pad, input, pads, mode, value)
-        if not needs_grad(input):
-            return _pad(*args, backend)
-    return _forward(*args, backend)  # type: ignore[no-any-return]
+    (input,) = autocast(input, float32_on=_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)])
+    return _forward(input, pads, mode, 0.0 if value is None else float(value), backend)
 
 
-def _task(x: Tensor, pads: Sequence[int], mode: str, value: float) -> Task:
+def _call(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str) -> Call | None:
+    """None for "native", which keeps a layout that torch's operator does not."""
     args = Args(input=x, pad=pads, value=value) if mode == "constant" else Args(input=x, padding=pads)
-    return Task("aten." + OPERATORS[mode].format(len(pads) // 2), args)
+    return None if backend == "native" else Call("aten." + OPERATORS[mode].format(len(pads) // 2), args)
 
 
-def _channels_last(x: Tensor, mode: str, backend: str) -> bool:
+def _form(
+    x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str, sign: int = 1
+) -> tuple[Any, bool]:
     """torch's choice of layout, but for "native" on a GPU, which chooses as on a CPU."""
-    return keeps_channels_last(x, mode, not x.is_cuda or backend == "native")
+    return padded_shape(x.shape, pads, sign), keeps_channels_last(
+        x, mode, not x.is_cuda or backend == "native"
+    )
 
 
-def _blank(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str, sign: int = 1) -> Tensor:
-    return bandwidth.empty(x, padded_shape(x.shape, pads, sign), _channels_last(x, mode, backend))
-
-
-def _pad(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str) -> Tensor:
-    if backend != "native":
-        result = execute(_task(x, pads, mode, value), backend)
-        return bandwidth.laid_out(result, _channels_last(x, mode, backend))
+def _natively(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str) -> Tensor:
     native.require(x, "padding")
-    native.operator("pad", x.device)(x, pads, mode, value, out := _blank(x, pads, mode, value, backend))
+    native.operator("pad", x.device)(
+        x, pads, mode, value, out := empty(x, *_form(x, pads, mode, value, backend))
+    )
     return out
 
 
-def _unpad(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Tensor:
+def _gradient_form(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> tuple[Any, bool]:
+    return _form(grad, pads, mode, 0.0, backend, -1)
+
+
+def _gradient_call(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Call | None:
+    """Of the input, torch reads only the shape and the layout."""
+    forward = backend != "native" and _call(
+        empty(grad, *_gradient_form(grad, pads, mode, backend)), pads, mode, 0.0, backend
+    )
+    return Call(f"{forward.op}_backward", Args(grad_output=grad, **forward.args)) if forward else None
+
+
+def _gradient_natively(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Tensor:
+    out = empty(grad, *_gradient_form(grad, pads, mode, backend))
+    native.operator("pad_backward", grad.device)(grad, pads, mode, out)
+    return out
+
+
+def _gradient(
+    grad: Tensor, needs: Any, x: Any, pads: Sequence[int], mode: str, value: float, backend: str
+) -> list[Tensor]:
     if mode == "constant":
-        return _pad(grad, [-amount for amount in pads], mode, 0.0, backend)
-    grad_x = _blank(grad, pads, mode, 0.0, backend, -1)
-    if backend == "native":
-        native.operator("pad_backward", grad.device)(grad, pads, mode, grad_x)
-        return grad_x
-    name, args = _task(grad_x, pads, mode, 0.0)  # of the input, torch reads only the shape and the layout
-    result = execute(Task(f"{name}_backward", Args(grad_output=grad, **args)), backend)
-    return bandwidth.laid_out(result, _channels_last(grad, mode, backend))
+        return [_forward(grad, [-amount for amount in pads], mode, 0.0, backend)]
+    return [_backward(grad, pads, mode, backend)]
 
 
 def _batched(mapped: Sequence[bool], x: Tensor, pads: Sequence[int], mode: str, *rest: Any) -> Tensor | None:
     return _forward(x, pads, mode, *rest) if mode == "constant" or x.dim() <= len(pads) // 2 + 2 else None
 
 
-_forward: Any = define(
+_forward = route(
     "pad(Tensor input, SymInt[] pad, str mode, float value, str backend) -> Tensor",
-    _pad,
-    _blank,
-    lambda grad, needs, x, pads, mode, value, backend: [_backward(grad, pads, mode, backend)],
+    _call,
+    _form,
+    _natively,
+    backward=_gradient,
     batched=_batched,
 )
-_backward: Any = define(
+_backward = route(
     "pad_backward(Tensor grad_output, SymInt[] pad, str mode, str backend) -> Tensor",
-    _unpad,
-    lambda grad, pads, mode, backend: _blank(grad, pads, mode, 0.0, backend, -1),
-    lambda grad, needs, y, pads, mode, backend: [_forward(grad, pads, mode, 0.0, backend)],
+    _gradient_call,
+    _gradient_form,
+    _gradient_natively,
+    backward=lambda grad, needs, y, pads, mode, backend: [_forward(grad, pads, mode, 0.0, backend)],
 )

@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 
-from repro.ops.bandwidth import NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
+from repro.ops.spatial.windows import rank_of
 from repro.records import Call
 from repro.runtime import native
-from repro.runtime.operation import Task
+from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.native import NOT_FLOATS, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
 OPERATORS = {"constant": "constant_pad_nd", "replicate": "replication_pad{}d", "reflect": "reflection_pad{}d"}
+_MODES = {name.format(rank): mode for mode, name in OPERATORS.items() for rank in (1, 2, 3)}
 
 
-def mode_of(name: str) -> str:
-    return "constant" if "constant" in name else "replicate" if "replication" in name else "reflect"
+def mode_of(call: Call) -> str:
+    return _MODES[call.family.removesuffix("_backward")]
 
 
 def padded_shape(shape: Sequence[int], pads: Sequence[int], sign: int = 1) -> list[int]:
@@ -52,44 +54,46 @@ def keeps_channels_last(x: Any, mode: str, on_cpu: bool) -> bool:
     return (mode == "constant" or on_cpu) and is_channels_last(x)
 
 
-def _pads(args: Any) -> Sequence[int]:
-    return args.get("pad", args.padding)  # type: ignore[no-any-return]
+def pads_of(call: Call) -> Sequence[int]:
+    return call.args.pad if "pad" in call.args else call.args.padding  # type: ignore[no-any-return]
 
 
-class NativePad(MemoryBound):
-    kernel = "pad"
+def _refusal(call: Call) -> str | None:
+    x, pads, mode, value = call.args.input, pads_of(call), mode_of(call), call.args.get("value") or 0
+    if not holds_floats(x):
+        return NOT_FLOATS
+    if mode != "constant" and len(pads) // 2 != rank_of(call.op):
+        return "the padding does not fit the operator"
+    if expected := problem(x.shape, pads, mode):
+        return f"it expected {expected}"
+    if len(x.shape) > 9 or 0 in (shape := tuple(padded_shape(x.shape, pads))):
+        return "it has over 9 dimensions, or an empty result"
+    if call.is_backward and (call.args.grad_output.shape, call.args.grad_output.dtype) != (shape, x.dtype):
+        return "the gradient is not of the result's shape and dtype"
+    if isinstance(value, str) or torch.finfo(getattr(torch, x.dtype)).max < abs(value) < math.inf:
+        return "the dtype cannot hold the value"
+    return None
 
-    def refusal(self, call: Call) -> str | None:
-        x, pads, mode, value = call.input, _pads(call.args), mode_of(call.op), call.args.value or 0
-        if not holds_floats(x):
-            return NOT_FLOATS
-        if mode != "constant" and f"pad{len(pads) // 2}d" not in call.op:
-            return "the padding does not fit the operator"
-        if expected := problem(x.shape, pads, mode):
-            return f"it expected {expected}"
-        if len(x.shape) > 9 or 0 in (shape := tuple(padded_shape(x.shape, pads))):
-            return "it has over 9 dimensions, or an empty result"
-        if call.grad_output and (call.grad_output.shape, call.grad_output.dtype) != (shape, x.dtype):
-            return "the gradient is not of the result's shape and dtype"
-        if isinstance(value, str) or torch.finfo(getattr(torch, x.dtype)).max < abs(value) < math.inf:
-            return "the dtype cannot hold the value"
-        return None
 
-    def slow_kind(self, call: Call) -> str | None:
-        """Only a constant padding by nothing is a plain copy in torch."""
-        return "a large padding" if any(_pads(call.args)) or mode_of(call.op) != "constant" else None
+def _slow_kind(call: Call) -> str | None:
+    """Only a constant padding by nothing is a plain copy in torch."""
+    return "a large padding" if any(pads_of(call)) or mode_of(call) != "constant" else None
 
-    def launch(self, task: Task, plan: Plan) -> Any:
-        x, grad, pads, mode = task.args.input, task.args.grad_output, _pads(task.args), mode_of(task.name)
-        last = keeps_channels_last(x, mode, x.is_cpu)
-        if grad is not None:
-            native.operator("pad_backward", x.device)(grad, pads, mode, grad_x := empty(x, x.shape, last))
-            return grad_x
-        shape = padded_shape(x.shape, pads)
-        if mode == "constant" and max(pads, default=0) <= 0:  # torch clones a view
-            out = torch.empty_like(x.as_strided(shape, x.stride()))
-        else:
-            out = empty(x, shape, last)
-        value = float(task.args.value) if mode == "constant" else 0.0
-        native.operator("pad", x.device)(x, pads, mode, value, out)
-        return out
+
+def _launch(call: Call, plan: Plan) -> Any:
+    x, grad, pads, mode = call.args.input, call.args.get("grad_output"), pads_of(call), mode_of(call)
+    last = keeps_channels_last(x, mode, x.is_cpu)
+    if grad is not None:
+        native.operator("pad_backward", x.device)(grad, pads, mode, grad_x := empty(x, x.shape, last))
+        return grad_x
+    shape = padded_shape(x.shape, pads)
+    if mode == "constant" and max(pads, default=0) <= 0:  # torch clones a view
+        out = torch.empty_like(x.as_strided(shape, x.stride()))
+    else:
+        out = empty(x, shape, last)
+    value = float(call.args.value) if mode == "constant" else 0.0
+    native.operator("pad", x.device)(x, pads, mode, value, out)
+    return out
+
+
+KERNEL = memory_bound("pad", _refusal, _launch, _slow_kind)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from repro.ops.resample.filters import FLOAT32_POSITIONS
-from repro.runtime.plan import stack_of
+from repro.runtime.planner import stack_of
 
 
 def _is_long(inputs: Any, outputs: Any, device: torch.device) -> bool:

@@ -10,9 +10,32 @@ import torch
 from torch import Tensor
 
 from repro.ops.spatial.windows import Period, Windows, period_of
+from repro.records.calls import family
 
 FLOAT32_POSITIONS = 2**22  # from here on, float32 no longer holds a quarter of an element
 _MAX_PERIOD = 1024
+SCALES = {1: ("scales",), 2: ("scales_h", "scales_w"), 3: ("scales_d", "scales_h", "scales_w")}
+# torch's operator, by F.interpolate's mode, the number of spatial dimensions and whether it antialiases.
+OPERATORS = {
+    **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in SCALES},
+    **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in SCALES},
+    **{
+        (mode, n, False): f"upsample_{mode}{n}d"
+        for n, mode in enumerate(("linear", "bilinear", "trilinear"), 1)
+    },
+    ("bicubic", 2, False): "upsample_bicubic2d",
+    **{(mode, 2, True): f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")},
+}
+_FORMS = {name: form for form, name in OPERATORS.items()}
+
+
+def form_of(op: str) -> tuple[str, int, bool]:
+    """The key of ``OPERATORS`` for a forward or a backward operator."""
+    return _FORMS[family(op).removesuffix("_backward")]
+
+
+def is_nearest(op: str) -> bool:
+    return form_of(op)[0] in ("nearest", "nearest-exact")
 
 
 @dataclass(frozen=True)

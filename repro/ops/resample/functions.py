@@ -10,26 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.ops import bandwidth
-from repro.ops.resample.native import MODES, SCALES, resize
-from repro.records import Args
-from repro.runtime import native
+from repro.ops.resample.filters import OPERATORS, SCALES
+from repro.ops.resample.native import resize
+from repro.records import Args, Call, signature
+from repro.runtime import layouts, native
 from repro.runtime.arguments import check_tensors, per_dimension
-from repro.runtime.library import define, is_plain, needs_grad
-from repro.runtime.operation import Task
-from repro.runtime.plan import all_to_torch, execute, plan_for
-from repro.runtime.settings import check_backend, overrides
+from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.library import autocast, autocast_devices, call_torch, route, wants_torch
+from repro.runtime.settings import overrides
 
-# torch's operator, by the mode, the number of spatial dimensions and whether it antialiases.
-_OPERATORS = {
-    **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in SCALES},
-    **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in SCALES},
-    ("linear", 1, False): "upsample_linear1d",
-    ("trilinear", 3, False): "upsample_trilinear3d",
-    **{(mode, 2, False): f"upsample_{mode}2d" for mode in ("bilinear", "bicubic")},
-    **{(mode, 2, True): f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")},
-}
-_AUTOCAST = bandwidth.autocast_devices(*_OPERATORS.values())
+_AUTOCAST = autocast_devices(*OPERATORS.values())
 
 
 def interpolate(
@@ -44,13 +34,12 @@ def interpolate(
     backend: str = "auto",
 ) -> Tensor:
     """``torch.nn.functional.interpolate``, right at any size. Nearest and linear modes are native."""
-    check_backend(backend)
     check_tensors(input=input)
     given = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    if bandwidth.wants_torch(backend):
-        return bandwidth.call_torch(F.interpolate, input, *given)
-    name = _OPERATORS.get((mode, input.dim() - 2, bool(antialias)))
-    if backend == "native" and name not in MODES:
+    if wants_torch(backend):
+        return call_torch(F.interpolate, input, *given)
+    name = OPERATORS.get((mode, input.dim() - 2, bool(antialias)))
+    if backend == "native" and (name is None or antialias or mode == "bicubic"):
         raise ValueError(
             f"there is no native kernel for mode {mode!r}{' with antialias' if antialias else ''} in "
             f"{input.dim()} dimensions; expected nearest, nearest-exact, linear, bilinear or trilinear in "
@@ -61,14 +50,9 @@ def interpolate(
         return _by_planes(input, sizes, given)
     if align_corners is not None and "nearest" in mode:
         raise ValueError(f"align_corners is {align_corners}; expected None with mode {mode!r}")
-    (input,) = bandwidth.autocast_to_float32(_AUTOCAST[name], input)
-    args = input, name, list(input.shape[2:]), sizes, bool(align_corners), scales
-    if is_plain(input):
-        if backend == "auto" and all_to_torch(plan_for(_task(*args)).with_gradients()):
-            return bandwidth.call_torch(F.interpolate, input, *given)
-        if not needs_grad(input):
-            return _resized(*args, backend)
-    return _operator(*args, backend)  # type: ignore[no-any-return]
+    (input,) = autocast(input, float32_on=_AUTOCAST[name])
+    args = name, False, list(input.shape[2:]), sizes, bool(align_corners), scales
+    return _operator(input, *args, backend)  # type: ignore[no-any-return]
 
 
 def _sizes(x: Tensor, size: Any, factor: Any, recompute: bool) -> tuple[list[int], list[float]]:
@@ -102,53 +86,46 @@ def _by_planes(x: Tensor, sizes: Sequence[int], given: Sequence[Any]) -> Tensor:
     """For "area", which has no operator. torch gets a large call a few planes at a time."""
     planes = max(overrides().limit // 2 // max(math.prod(sizes), math.prod(x.shape[2:])), 1)
     if x.shape[0] * x.shape[1] <= planes:
-        return bandwidth.call_torch(F.interpolate, x, *given)
-    parts = [
-        bandwidth.call_torch(F.interpolate, part[None], *given)[0] for part in x.flatten(0, 1).split(planes)
-    ]
-    layout = bandwidth.memory_format(x.dim(), bandwidth.is_channels_last(x))
+        return call_torch(F.interpolate, x, *given)
+    parts = [call_torch(F.interpolate, part[None], *given)[0] for part in x.flatten(0, 1).split(planes)]
+    layout = layouts.memory_format(x.dim(), is_channels_last(x))
     return torch.cat(parts).unflatten(0, x.shape[:2]).contiguous(memory_format=layout)
 
 
-def _task(
-    x: Tensor, name: str, old: Sequence[int], new: Sequence[int], corners: bool, scales: Sequence[float]
-) -> Task:
+def _call(
+    x: Tensor, name: str, backward: bool, old: Any, new: Any, corners: bool, scales: Any, backend: str
+) -> Call:
     """``x`` has the spatial sizes ``old``. It is the input, or for a backward operator the gradient."""
-    if name.endswith("_backward"):
-        args = Args(grad_output=x, output_size=list(old), input_size=[*x.shape[:2], *new])
-    else:
-        args = Args(input=x, output_size=list(new))
-    if "nearest" not in name:
-        args["align_corners"] = corners
-    args |= {key: scale or None for key, scale in zip(SCALES[len(new)], scales, strict=True)}
-    return Task(f"aten.{name}", args)
+    known = Args(
+        input=x, grad_output=x, output_size=list(old if backward else new), input_size=[*x.shape[:2], *new]
+    )
+    known |= {key: scale or None for key, scale in zip(SCALES[len(new)], scales, strict=True)}
+    op = f"aten.{name}{'_backward' * backward}"
+    return Call(op, signature.taken_from(op, known.but(align_corners=corners)))
 
 
-def _blank(x: Tensor, name: str, old: Sequence[int], new: Sequence[int], *rest: Any) -> Tensor:
-    return bandwidth.empty(x, [*x.shape[:2], *new], bandwidth.is_channels_last(x))
+def _form(x: Tensor, name: str, backward: bool, old: Any, new: Sequence[int], *rest: Any) -> tuple[Any, bool]:
+    return [*x.shape[:2], *new], is_channels_last(x)
 
 
-def _resized(x: Tensor, *rest: Any) -> Tensor:
-    *args, backend = rest
-    task = _task(x, *args)
-    if backend == "native":
-        native.require(x, "interpolation")
-    elif backend != "auto" or plan_for(task).backend != "native":
-        return bandwidth.laid_out(execute(task, backend), bandwidth.is_channels_last(x))
-    return resize(task, _blank(x, *args))
+def _natively(x: Tensor, *rest: Any) -> Tensor:
+    native.require(x, "interpolation")
+    return resize(_call(x, *rest), empty(x, *_form(x, *rest)))
 
 
-def _transposed(grad: Tensor, needs: Any, x: Any, name: str, old: Any, new: Any, *rest: Any) -> list[Tensor]:
+def _gradient(
+    grad: Tensor, needs: Any, x: Any, name: str, backward: bool, old: Any, new: Any, *rest: Any
+) -> list[Tensor]:
     """Resizing is linear, so each of the two operators is the other's gradient."""
-    other = name.removesuffix("_backward") if name.endswith("_backward") else f"{name}_backward"
-    return [_operator(grad, other, new, old, *rest)]
+    return [_operator(grad, name, not backward, new, old, *rest)]
 
 
-_operator: Any = define(
-    "interpolate(Tensor input, str operator, SymInt[] old, SymInt[] new, bool align_corners, float[] scales, "
-    "str backend) -> Tensor",
-    _resized,
-    _blank,
-    _transposed,
+_operator: Any = route(
+    "interpolate(Tensor input, str operator, bool backward, SymInt[] old, SymInt[] new, bool align_corners, "
+    "float[] scales, str backend) -> Tensor",
+    lambda *args: None if args[-1] == "native" else _call(*args),
+    _form,
+    _natively,
+    backward=_gradient,
     batched=lambda mapped, x, *rest: _operator(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2]),
 )

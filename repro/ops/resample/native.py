@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from repro.ops.bandwidth import NOT_FLOATS, MemoryBound, empty, holds_floats, is_channels_last
+from repro.ops.resample.filters import SCALES, form_of, is_nearest
+from repro.ops.spatial.operation import input_shape
 from repro.records import Args, Call
 from repro.runtime import native
-from repro.runtime.operation import Task
+from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.native import NOT_FLOATS, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
-# The kernel's mode for each of torch's operators.
-MODES = {
-    **{f"upsample_nearest{rank}d": "nearest" for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": "nearest-exact" for rank in (1, 2, 3)},
-    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), "linear"),
-}
-SCALES = {1: ("scales",), 2: ("scales_h", "scales_w"), 3: ("scales_d", "scales_h", "scales_w")}
 
-
-def _mode(name: str) -> str | None:
-    return MODES.get(name.removeprefix("aten.").removesuffix("_backward"))
+def kernel_mode(op: str) -> str | None:
+    """None where there is no native kernel."""
+    mode, _, antialias = form_of(op)
+    return None if antialias or mode == "bicubic" else mode if is_nearest(op) else "linear"
 
 
 def _scales(args: Args) -> list[float]:
@@ -33,59 +28,52 @@ def _scales(args: Args) -> list[float]:
 
 def _shapes(args: Args) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Of the forward call's input and result."""
-    small = tuple(args.input_size or args.input.shape)
+    small = tuple(input_shape(args))
     return small, (*small[:2], *args.output_size)
 
 
-def resize(task: Task, out: Tensor) -> Tensor:
-    args = task.args
-    kernel, source = (
-        ("interpolate_backward", args.grad_output) if args.input is None else ("interpolate", args.input)
-    )
-    native.operator(kernel, out.device)(
-        source, _mode(task.name), bool(args.align_corners), _scales(args), out
-    )
+def _source(call: Call) -> Any:
+    return call.args.grad_output if call.is_backward else call.args.input
+
+
+def resize(call: Call, out: Tensor) -> Tensor:
+    kernel = native.operator("interpolate_backward" if call.is_backward else "interpolate", out.device)
+    kernel(_source(call), kernel_mode(call.op), bool(call.args.get("align_corners")), _scales(call.args), out)
     return out
 
 
-def result_is_channels_last(name: str, source: Tensor) -> bool:
-    """torch's choice, given the input or the gradient."""
-    return not ("nearest" in name and name.endswith("3d_backward")) and is_channels_last(source)
+def _size(call: Call) -> int:
+    return max(map(math.prod, _shapes(call.args))) * _source(call).itemsize if kernel_mode(call.op) else 0
 
 
-class NativeResample(MemoryBound):
-    kernel = "resample"
+def _refusal(call: Call) -> str | None:
+    if not kernel_mode(call.op):
+        return "there are native kernels for nearest and linear interpolation only"
+    args, (small, resized) = call.args, _shapes(call.args)
+    if not holds_floats(_source(call)) or min(*small, *resized) < 1:
+        return NOT_FLOATS
+    fits = len(small) == len(resized) == 2 + form_of(call.op)[1]
+    if not fits or (call.is_backward and call.args.grad_output.shape != resized):
+        return "its shapes do not fit the operator"
+    sizes = zip(small[2:], resized[2:], _scales(args), strict=True)
+    if any(
+        scale > 0 and (new != math.floor(old * scale) or (old == new and scale != 1))
+        for old, new, scale in sizes
+    ):
+        return "a scale factor does not agree with the sizes"
+    return None
 
-    def size_in_bytes(self, call: Call) -> int:
-        itemsize = (call.grad_output or call.input).itemsize
-        return max(map(math.prod, _shapes(call.args))) * itemsize if _mode(call.op) else 0
 
-    def refusal(self, call: Call) -> str | None:
-        if not _mode(call.op):
-            return "there are native kernels for nearest and linear interpolation only"
-        args, (small, resized) = call.args, _shapes(call.args)
-        if not holds_floats(call.grad_output or call.input) or min(*small, *resized) < 1:
-            return NOT_FLOATS
-        fits = len(small) == len(resized) and f"{len(small) - 2}d" in call.op
-        if not fits or (call.grad_output and call.grad_output.shape != resized):
-            return "its shapes do not fit the operator"
-        sizes: Sequence[tuple[int, int, float]] = list(
-            zip(small[2:], resized[2:], _scales(args), strict=True)
-        )
-        if any(
-            scale > 0 and (new != math.floor(old * scale) or (old == new and scale != 1))
-            for old, new, scale in sizes
-        ):
-            return "a scale factor does not agree with the sizes"
-        return None
+def _slow_kind(call: Call) -> str | None:
+    small, resized = _shapes(call.args)
+    return "a large upsampling" if math.prod(resized) > math.prod(small) else None
 
-    def slow_kind(self, call: Call) -> str | None:
-        small, resized = _shapes(call.args)
-        return "a large upsampling" if math.prod(resized) > math.prod(small) else None
 
-    def launch(self, task: Task, plan: Plan) -> Any:
-        small, resized = _shapes(task.args)
-        source, shape = (
-            (task.args.grad_output, small) if task.args.input is None else (task.args.input, resized)
-        )
-        return resize(task, empty(source, shape, result_is_channels_last(task.name, source)))
+def _launch(call: Call, plan: Plan) -> Tensor:
+    """In torch's layout. Its gradient of a nearest 3-D upsampling is always contiguous."""
+    source, contiguous = _source(call), call.is_backward and is_nearest(call.op) and form_of(call.op)[1] == 3
+    shape = _shapes(call.args)[not call.is_backward]
+    return resize(call, empty(source, shape, is_channels_last(source) and not contiguous))
+
+
+KERNEL = memory_bound("resample", _refusal, _launch, _slow_kind, size=_size)

@@ -27,7 +27,7 @@ def formula(args: Args, windows: Sequence[Windows], results: int) -> Axes:
 
 class _Formula:
     def __init__(self, args: Args, windows: Sequence[Windows], results: int) -> None:
-        self._args, self._maxima, self._backward = args, results == 2, args.grad_output is not None
+        self._args, self._maxima, self._backward = args, results == 2, "grad_output" in args
         self._source = source = args.grad_output if self._backward else args.input
         lead = source.dim() - len(windows)
         self._windows = dict(enumerate(windows, lead))

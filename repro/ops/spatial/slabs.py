@@ -27,14 +27,14 @@ def slabs(
 
     With ``keep_planes``, the planes are cut into strips before any are left out of a slab.
     """
-    backward = args.grad_output is not None
+    backward = "grad_output" in args
     source = args.grad_output if backward else args.input
     lead = source.dim() - len(windows)
     sides = [(size, size) for size in source.shape[:lead]] + [(w.inputs, w.outputs) for w in windows]
     periods = [Period(1, 1)] * lead + [w.period() or Period(w.inputs, w.outputs) for w in windows]
     dims = range(source.dim())
     # The gradient of a sum has no layout, so the forward call's input goes first.
-    order = TensorSpec.of(source if args.input is None else args.input).order
+    order = TensorSpec.of(args.get("input", source)).order
     order = sorted(order, key=lambda dim: dim != lead) if keep_planes else order
     extents: Tile = {dim: max(sides[dim][0] // periods[dim].inputs, 1) for dim in order}
     labels = [[Along(dim, periods[dim][side], sides[dim][side]) for dim in dims] for side in (0, 1)]

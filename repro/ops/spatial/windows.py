@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import bisect
 import math
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+
+def rank_of(op: str) -> int:
+    """How many spatial dimensions an operator has, by its name."""
+    return int(re.findall(r"(\d)d", op)[0])
 
 
 class Period(NamedTuple):
@@ -52,6 +58,10 @@ class Windows:
     def margin(self) -> int:
         """How far from an end the inputs lie that windows are folded onto."""
         return 0
+
+    @property
+    def is_valid(self) -> bool:
+        return self.outputs > 0
 
     def inputs_of(self, outputs: slice) -> slice:
         """A range that holds all inputs of these outputs."""

@@ -2,16 +2,16 @@
 
 from repro.oracle.definitions import (  # noqa: F401 (they fill the table)
     attention,
+    convolution,
     embedding,
     grid_sample,
     indexing,
     losses,
     moves,
     norms,
+    others,
+    products,
     reductions,
     sorting,
     windows,
 )
-from repro.oracle.definitions.table import definition_of
-
-__all__ = ["definition_of"]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply, product
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Call
 
 _FORWARD = [
     *(f"_scaled_dot_product_{kernel}_attention" for kernel in ("flash", "efficient", "cudnn")),
@@ -31,12 +32,12 @@ def _scores(name: str, args: Args, ev: Evaluation) -> Lazy:
     query = apply(torch.mul, grouped(args, ev, args.query), _scale(args))
     scores = product(query, grouped(args, ev, args.key).mT)
     queries, keys = scores.shape[-2:]
-    if (mask := args.get("attn_mask", args.attn_bias)) is not None:
+    if (mask := args.get("attn_mask", args.get("attn_bias"))) is not None:
         scores = apply(torch.add, scores, grouped(args, ev, mask.expand(*args.query.shape[:3], keys)))
     if not args.is_causal:
         return scores
     # On a GPU, flash aligns the diagonal with the last key. All others align it with the first.
-    shift = (keys - queries) * ("flash" in name and "cpu" not in name)
+    shift = (keys - queries) * (name.removesuffix("_backward") == _FORWARD[0])
     return apply(
         lambda scores, query, key: scores.masked_fill(key > query + shift, -math.inf),
         scores,
@@ -63,7 +64,18 @@ def _weights(scores: Lazy, top: Lazy, rest: Any = None) -> Lazy:
     return apply(lambda scores, top, rest: (scores - top - _finite(rest)).exp(), scores, top, rest)
 
 
-@defines(*_FORWARD)
+def _ragged(call: Call) -> str | None:
+    return None if call.args.query.dim() == 4 else "its sequences are ragged"
+
+
+def _result_and_logsumexp(call: Call, outputs: Sequence[Any]) -> Sequence[Any]:
+    """Without the padding of the latter's rows."""
+    rows: Any = outputs[1] if call.args.get("compute_log_sumexp", True) else None
+    saved = rows is not None and rows.numel()
+    return [outputs[0], rows.flatten(2)[..., : call.args.query.shape[2]] if saved else None]
+
+
+@defines(*_FORWARD, roundings=4, unchecked=_ragged, comparable=_result_and_logsumexp)
 def attention(name: str, args: Args, ev: Evaluation) -> Results:
     """Kernels differ in the logsumexp that they store for a query that sees no key."""
     scores = _scores(name, args, ev)
@@ -72,7 +84,7 @@ def attention(name: str, args: Args, ev: Evaluation) -> Results:
     return [out, apply(lambda top, rest: (top + rest).masked_fill(rest.isinf(), math.nan), top, rest)]
 
 
-@defines(*(f"{name}_backward" for name in _FORWARD))
+@defines(*(f"{name}_backward" for name in _FORWARD), roundings=4, unchecked=_ragged)
 def attention_gradients(name: str, args: Args, ev: Evaluation) -> Results:
     scores, saved = _scores(name, args, ev), args.logsumexp
     query, key, value, out, grad = (

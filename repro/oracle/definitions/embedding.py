@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from repro.oracle.addressing import read, scattered
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Call
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -37,7 +37,12 @@ def _weighted(values: Lazy, args: Args) -> Lazy:
     return apply(torch.mul, values, _column(values.evaluation, args.per_sample_weights))
 
 
-@defines("_embedding_bag", "_embedding_bag_forward_only")
+def _roundings(call: Call) -> float:
+    """On a CPU these sums are kept in the tensor's own dtype."""
+    return 16 if call.args.indices.is_cpu else 4
+
+
+@defines("_embedding_bag", "_embedding_bag_forward_only", roundings=_roundings)
 def bag(name: str, args: Args, ev: Evaluation) -> Results:
     """Its other results differ from one kernel to the next."""
     indices = _column(ev, args.indices)
@@ -49,18 +54,18 @@ def bag(name: str, args: Args, ev: Evaluation) -> Results:
     return [scattered(zeros, [bags, 1], values, ("sum", "mean", "amax")[args.mode], include_base=False)]
 
 
-@defines("embedding_dense_backward", "_embedding_bag_dense_backward")
+@defines("embedding_dense_backward", "_embedding_bag_dense_backward", roundings=_roundings)
 def table_gradient(name: str, args: Args, ev: Evaluation) -> Results:
-    grad = args.get("grad", args.grad_output)
+    grad = args.grad if "grad" in args else args.grad_output
     zeros = ev.full((args.num_weights, grad.shape[-1]), 0)
-    if args.mode == _MAX:
+    if args.get("mode") == _MAX:
         rows, sizes = ev.array(args.maximum_indices), _column(ev, args.bag_size[: len(grad)])
         rows = apply(
             lambda row, size: torch.where(size > 0, row, -1), _unless_padding(rows, rows, args), sizes
         )
         return [scattered(zeros, [rows, 1], ev.array(grad))]
     indices = _column(ev, args.indices)
-    if args.offset2bag is None:
+    if args.get("offset2bag") is None:
         terms = ev.array(grad, (args.indices.numel(), grad.shape[-1]))
     else:
         bags = _column(ev, args.offset2bag)
@@ -75,7 +80,7 @@ def table_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     return [apply(lambda total, count: total / count.clamp(min=1), total, counts)]
 
 
-@defines("_embedding_bag_per_sample_weights_backward")
+@defines("_embedding_bag_per_sample_weights_backward", roundings=_roundings)
 def sample_weight_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     indices, bags = (
         _column(ev, args.indices),

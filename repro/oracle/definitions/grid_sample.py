@@ -13,9 +13,9 @@ from torch import Tensor
 
 from repro.oracle.addressing import read, scattered
 from repro.oracle.boxes import Box
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.interpreter import without_rounding
 from repro.oracle.lazy import Evaluation, Lazy, apply
+from repro.oracle.table import Results, defines
 from repro.records import Args
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -114,7 +114,7 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
         *indices,
     )
     weights = [each.weight for each in taps]
-    if args.grad_output is None:
+    if "grad_output" not in args:
         return [multiplied(*weights, values).reduced(tap_dims).arranged(*result_dims)]
     grad = ev.array(args.grad_output[(..., *[None] * rank)])
     of_image = scattered(ev.full(x.shape, 0), [0, 1, *indices], multiplied(*weights, grad))
@@ -137,12 +137,13 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
 @defines(
     *(f"grid_sampler_{rank}d{way}" for rank, way in itertools.product((2, 3), ("", "_backward"))),
     where=lambda args: bool(args.input.numel() and args.grid.numel()),
+    roundings=16,  # atomic additions round each time
 )
 def grid_sample(name: str, args: Args, ev: Evaluation) -> Results:
     results = _sampling(args, ev, doubtful=False, sizes=False)
     bounds = (_sampling(args, ev, doubtful, sizes=True) for doubtful in (True, False))
     for result, most, exact in zip(results, *bounds, strict=True):
         result.slack = apply(lambda most, exact: (most - exact).abs(), most, exact)
-    if args.output_mask and not args.output_mask[0]:
+    if not args.get("output_mask", [True])[0]:
         return [None, results[1]]
     return results

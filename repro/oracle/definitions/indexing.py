@@ -11,12 +11,14 @@ from torch import Tensor
 
 from repro.oracle import boxes
 from repro.oracle.addressing import owners, read, scattered, unraveled
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply
+from repro.oracle.table import Results, defines
 from repro.records import Args
 
 Places = list[Any]  # for each dimension of the table: coordinates, or the dimension of the entries along it
 _REDUCE = {"add": "sum", "multiply": "prod"}
+_BY_ELEMENTS = ("scatter", "scatter_add", "scatter_reduce")
+_BY_SLICES = ("index_select", "index_add", "index_copy", "index_fill", "index_reduce")
 
 
 def _true_places(mask: Tensor, ev: Evaluation) -> list[Lazy]:
@@ -55,7 +57,7 @@ def _entries(name: str, args: Args, ev: Evaluation) -> tuple[Sequence[int], Plac
         return flat.shape, list(unraveled(flat, x.shape))
     dim, index = args.dim % x.dim(), torch.atleast_1d(args.index)
     shape: Sequence[int] = index.shape
-    if name.startswith("index_"):
+    if name in _BY_SLICES:
         shape, index = (
             (*x.shape[:dim], len(index), *x.shape[dim + 1 :]),
             index.view(-1, *[1] * (x.dim() - dim - 1)),
@@ -66,43 +68,43 @@ def _entries(name: str, args: Args, ev: Evaluation) -> tuple[Sequence[int], Plac
 
 
 def _has_entries(args: Args) -> bool:
-    return bool(args.input.numel() and (args.index is None or args.index.numel()))
+    return bool(args.input.numel() and ("index" not in args or args.index.numel()))
 
 
-@defines("gather", "index", "index_select", "take", where=_has_entries)
+@defines("gather", "index", "index_select", "take", where=_has_entries, roundings=0)
 def gather(name: str, args: Args, ev: Evaluation) -> Results:
     shape, places = _entries(name, args, ev)
     own = ev.coordinates(shape)
     return [read(torch.atleast_1d(args.input), *(own[at] if isinstance(at, int) else at for at in places))]
 
 
+# Atomic additions round each time.
 @defines(
-    *("scatter", "scatter_add", "scatter_reduce", "index_put", "_index_put_impl", "put"),
-    *("index_add", "index_copy", "index_fill", "index_reduce"),
-    where=_has_entries,
+    *_BY_ELEMENTS, *_BY_SLICES[1:], "index_put", "_index_put_impl", "put", where=_has_entries, roundings=8
 )
 def scatter(name: str, args: Args, ev: Evaluation) -> Results:
     x, (shape, places) = torch.atleast_1d(args.input), _entries(name, args, ev)
     given = next(args[each] for each in ("src", "source", "values", "value") if each in args)
     given = torch.as_tensor(given, dtype=x.dtype, device=getattr(given, "device", "cpu"))
-    if name.startswith("scatter") and given.dim():
+    if name in _BY_ELEMENTS and given.dim():
         given = given[boxes.whole(shape)]
     given = given.reshape(-1) if name == "put" else given[(0,) * max(given.dim() - len(shape), 0)]
     values = ev.array(given.expand(shape))
-    if args.alpha not in (None, 1):
+    if args.get("alpha", 1) != 1:
         values = apply(torch.mul, values, args.alpha)
-    how = "sum" if name.endswith("_add") or args.accumulate else _REDUCE.get(args.reduce, args.reduce)
+    adds = name in ("scatter_add", "index_add") or args.get("accumulate")
+    how = "sum" if adds else _REDUCE.get(args.get("reduce", ""), args.get("reduce"))
     result = ev.array(ev.results[0], x.shape)
     return [scattered(ev.array(x), places, values, how, args.get("include_self", True), result)]
 
 
-@defines("masked_select")
+@defines("masked_select", roundings=0)
 def masked_select(name: str, args: Args, ev: Evaluation) -> Results:
     x, mask = torch.atleast_1d(*torch.broadcast_tensors(args.input, args.mask))
     return [read(x, *_true_places(mask, ev))]
 
 
-@defines("masked_scatter", where=lambda args: bool(args.input.numel() and args.source.numel()))
+@defines("masked_scatter", where=lambda args: bool(args.input.numel() and args.source.numel()), roundings=0)
 def masked_scatter(name: str, args: Args, ev: Evaluation) -> Results:
     x, mask = torch.atleast_1d(*torch.broadcast_tensors(args.input, args.mask))
     places, source = _true_places(mask, ev), torch.atleast_1d(args.source)
@@ -119,6 +121,6 @@ def nonzero(name: str, args: Args, ev: Evaluation) -> Results:
     return [apply(lambda flat, step, size: flat // step % size, flat, ev.array(steps), ev.array(sizes))]
 
 
-@defines("repeat_interleave", where=lambda args: args.input is None)
+@defines("repeat_interleave", where=lambda args: "input" not in args)
 def repeat_interleave(name: str, args: Args, ev: Evaluation) -> Results:
     return [owners(ev.array(args.repeats))]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from repro.oracle.addressing import read
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Call
 
 _NONE, _MEAN = 0, 1  # torch's numbers for a reduction
 
@@ -30,7 +30,13 @@ def _targets(args: Args, ev: Evaluation) -> tuple[Tensor, Lazy, Any, Lazy]:
     )
 
 
-@defines("nll_loss_forward", "nll_loss2d_forward")
+def _roundings(call: Call) -> float:
+    """The 2-D loss rounds once for each sample. The cap keeps the fault of ``loss-half-sum`` from passing."""
+    most = 8 if call.args.input.dtype is torch.bfloat16 else 256
+    return 4 + min(call.args.input.shape[0], most) * (call.family == "nll_loss2d_forward")
+
+
+@defines("nll_loss_forward", "nll_loss2d_forward", roundings=_roundings)
 def loss(name: str, args: Args, ev: Evaluation) -> Results:
     x, counted, classes, weights = _targets(args, ev)
     batch, _, *plane = ev.coordinates(classes.shape)
@@ -44,7 +50,7 @@ def loss(name: str, args: Args, ev: Evaluation) -> Results:
     return [apply(torch.div, total, weight) if args.reduction == _MEAN else total, weight]
 
 
-@defines("nll_loss_backward", "nll_loss2d_backward")
+@defines("nll_loss_backward", "nll_loss2d_backward", roundings=4)
 def loss_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     x, counted, classes, weights = _targets(args, ev)
     grad = ev.array(args.grad_output, classes.shape if args.reduction == _NONE else ())

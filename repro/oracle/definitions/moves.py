@@ -12,9 +12,9 @@ from torch import Tensor
 
 from repro.oracle.addressing import read, unraveled
 from repro.oracle.boxes import Box, sizes_of
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Call
 
 
 def _has_elements(args: Args) -> bool:
@@ -28,7 +28,12 @@ def _cast(x: Lazy, dtype: torch.dtype) -> Lazy:
     return apply(lambda x: x != 0 if dtype is torch.bool else x.real if x.is_complex() else x, x)
 
 
-@defines("copy")
+def _rounds_if_it_casts(call: Call) -> float:
+    tensors = call.args.get("tensors") or (call.args.get("input"), call.args.get("src"))
+    return 2 * (len({getattr(x, "dtype", None) for x in tensors}) > 1)
+
+
+@defines("copy", roundings=_rounds_if_it_casts, judged=("copy", "_to_copy"))
 def copy(name: str, args: Args, ev: Evaluation) -> Results:
     source = args.src if isinstance(args.src, Tensor) else torch.from_numpy(np.array(args.src))
     source = source[(0,) * max(source.dim() - args.input.dim(), 0)].expand(args.input.shape)
@@ -37,12 +42,12 @@ def copy(name: str, args: Args, ev: Evaluation) -> Results:
 
 @defines("fill", "zero")
 def fill(name: str, args: Args, ev: Evaluation) -> Results:
-    value = args.value.item() if isinstance(args.value, Tensor) else args.value or 0
+    value = 0 if name == "zero" else args.value.item() if isinstance(args.value, Tensor) else args.value or 0
     dtype = {complex: torch.complex128, float: torch.float64}.get(type(value), torch.int64)
     return [_cast(ev.full(args.input.shape, value, dtype), args.input.dtype)]
 
 
-@defines("cat", where=lambda args: any(x.numel() for x in args.tensors))
+@defines("cat", where=lambda args: any(x.numel() for x in args.tensors), roundings=_rounds_if_it_casts)
 def cat(name: str, args: Args, ev: Evaluation) -> Results:
     parts = [x for x in args.tensors if x.numel()]
     dim = args.dim % parts[0].dim()
@@ -61,7 +66,7 @@ def cat(name: str, args: Args, ev: Evaluation) -> Results:
     return [Lazy(ev, (*parts[0].shape[:dim], stops[-1], *parts[0].shape[dim + 1 :]), compute)]
 
 
-@defines("flip", where=_has_elements)
+@defines("flip", where=_has_elements, roundings=0)
 def flip(name: str, args: Args, ev: Evaluation) -> Results:
     shape = args.input.shape
     places = ev.coordinates(shape)
@@ -70,7 +75,7 @@ def flip(name: str, args: Args, ev: Evaluation) -> Results:
     return [read(args.input, *places)]
 
 
-@defines("roll", where=_has_elements)
+@defines("roll", where=_has_elements, roundings=0)
 def roll(name: str, args: Args, ev: Evaluation) -> Results:
     shape = args.input.shape if args.dims else (args.input.numel(),)
     places = ev.coordinates(shape)
@@ -79,7 +84,7 @@ def roll(name: str, args: Args, ev: Evaluation) -> Results:
     return [read(args.input, *(places if args.dims else unraveled(places[0], args.input.shape)))]
 
 
-@defines("constant_pad_nd", where=_has_elements)
+@defines("constant_pad_nd", where=_has_elements, roundings=0)
 def constant_pad(name: str, args: Args, ev: Evaluation) -> Results:
     x = args.input
     pairs = [*zip(args.pad[::2], args.pad[1::2], strict=True), *[(0, 0)] * x.dim()][x.dim() - 1 :: -1]
@@ -102,7 +107,7 @@ def constant_pad(name: str, args: Args, ev: Evaluation) -> Results:
     return [Lazy(ev, [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)], compute)]
 
 
-@defines("tril", "triu")
+@defines("tril", "triu", roundings=0)
 def triangle(name: str, args: Args, ev: Evaluation) -> Results:
     outside = torch.gt if name == "tril" else torch.lt
     diagonal = max(min(args.diagonal, args.input.shape[-1]), -args.input.shape[-2])
@@ -115,11 +120,24 @@ def triangle(name: str, args: Args, ev: Evaluation) -> Results:
     ]
 
 
-@defines("arange", "linspace", "logspace")
+def _numbers(args: Args) -> list[Any]:
+    """The start, the end and the step."""
+    return [
+        x.item() if isinstance(x, Tensor) else x
+        for x in (args.get("start", 0), args.end, args.get("step", 1))
+    ]
+
+
+def _truncates(call: Call) -> str | None:
+    dtype = call.args.out.dtype if "out" in call.args else call.args.dtype
+    whole = dtype and not (dtype.is_floating_point or dtype.is_complex)
+    fractions = whole and ("steps" in call.args or any(x % 1 for x in _numbers(call.args)))
+    return "it truncates fractions, which may round either way" if fractions else None
+
+
+@defines("arange", "linspace", "logspace", unchecked=_truncates)
 def progression(name: str, args: Args, ev: Evaluation) -> Results:
-    numbers: list[Any] = [args.get("start", 0), args.end, args.get("step", 1)]
-    numbers = [x.item() if isinstance(x, Tensor) else x for x in numbers]
-    start, end, step = numbers
+    start, end, step = _numbers(args)
     whole = name == "arange" and all(isinstance(x, int) for x in (start, end, step))
     if name == "arange":
         count = len(range(start, end, step)) if whole else math.ceil((end - start) / step)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation, Lazy, apply
+from repro.oracle.table import Results, defines
 from repro.records import Args
 
 
@@ -80,9 +80,9 @@ def _general(
 ) -> Results:
     """For an input that is viewed in ``shape``, and a weight in the shape ``vector``."""
     x, weight = ev.array(args.input, shape), _optional(ev, args.weight, vector)
-    if args.grad_output is not None:
+    if "grad_output" in args:
         saved = [1 if dim in row else size for dim, size in enumerate(shape)]
-        mean, rstd = ev.array(args.mean, saved), ev.array(args.rstd, saved)
+        mean, rstd = ev.array(args.get("mean"), saved), ev.array(args.rstd, saved)
         shared = [dim for dim, size in enumerate(vector) if size == 1]
         return _gradients(ev.array(args.grad_output, shape), x, weight, mean, rstd, row, shared)
     mean = x.mean(row) if centred else None
@@ -92,15 +92,18 @@ def _general(
         else args.eps
     )
     unit, _, rstd = _normalized(x, mean, row, eps)
-    y = _affine(unit, weight, _optional(ev, args.bias, vector))
+    y = _affine(unit, weight, _optional(ev, args.get("bias"), vector))
     return [y, mean, rstd] if centred else [y, rstd]
 
 
-@defines("native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm", "_fused_rms_norm_backward")
+_LAYER = ("native_layer_norm", "native_layer_norm_backward")
+
+
+@defines(*_LAYER, "_fused_rms_norm", "_fused_rms_norm_backward")
 def layer_norm(name: str, args: Args, ev: Evaluation) -> Results:
     shape = args.input.shape
     lead = len(shape) - len(args.normalized_shape)
-    return _general(args, ev, shape, [*[1] * lead, *shape[lead:]], range(lead, len(shape)), "layer" in name)
+    return _general(args, ev, shape, [*[1] * lead, *shape[lead:]], range(lead, len(shape)), name in _LAYER)
 
 
 @defines("native_group_norm", "native_group_norm_backward")
@@ -122,11 +125,11 @@ def _other_dimensions(x: Lazy) -> list[int]:
 @defines("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "cudnn_batch_norm")
 def batch_norm(name: str, args: Args, ev: Evaluation) -> Results:
     """The running statistics are the last two results."""
-    x, eps = ev.array(args.input), args.get("eps", args.epsilon)
+    x, eps = ev.array(args.input), args.get("eps", args.get("epsilon"))
     weight, bias, old_mean, old_variance = _by_channel(
         args, ev, "weight", "bias", "running_mean", "running_var"
     )
-    if args.training is False:
+    if args.get("training") is False:
         return [_affine(_times(_minus(x, old_mean), _inverse_root(old_variance, eps)), weight, bias)]
     row = _other_dimensions(x)
     mean, count = x.mean(row), math.prod(x.shape[dim] for dim in row)
@@ -134,7 +137,10 @@ def batch_norm(name: str, args: Args, ev: Evaluation) -> Results:
     results: list[Lazy | None] = [_affine(unit, weight, bias), mean, rstd]
     if old_mean is None:
         return results
-    rate, unbiased = args.get("momentum", args.exponential_average_factor), count / (count - 1 or math.nan)
+    rate, unbiased = (
+        args.get("momentum", args.get("exponential_average_factor")),
+        count / (count - 1 or math.nan),
+    )
     results += [None] * (name in ("_batch_norm_with_update", "cudnn_batch_norm"))  # cuDNN's saved state
     return [
         *results,

@@ -7,10 +7,11 @@ import functools
 import torch
 from torch import Tensor
 
-from repro.oracle.definitions.table import Results, defines
 from repro.oracle.lazy import Evaluation
 from repro.oracle.slabwise import Slabwise
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Cut
+from repro.records.cut import all_but
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:
@@ -36,13 +37,13 @@ def _is_sorted(x: Tensor, indices: Tensor, descending: bool, stable: bool) -> bo
 
 def _places(name: str, args: Args, x: Tensor, given: Tensor) -> Tensor:
     """Right indices along the last dimension: the given ones, wherever they are."""
-    length, descending = x.shape[-1], bool(args.descending or args.largest)
-    if name == "sort" and _is_sorted(x, given, descending, bool(args.stable)):
+    length, descending = x.shape[-1], bool(args.get("descending") or args.get("largest"))
+    if name == "sort" and _is_sorted(x, given, descending, bool(args.get("stable"))):
         return given
     if name == "sort":  # numpy, which then stands in for torch's sort, is stable only when it ascends
         order = (x.flip(-1) if descending else x).sort(dim=-1, stable=True)[1]
         order = length - 1 - order.flip(-1) if descending else order
-        if args.stable:
+        if args.get("stable"):
             return order
     else:
         order = x.sort(dim=-1, descending=descending)[1]
@@ -60,7 +61,7 @@ def _places(name: str, args: Args, x: Tensor, given: Tensor) -> Tensor:
         )
     elif name != "sort":
         order = order[..., args.k - 1 if name == "kthvalue" else 0 : args.k]
-    if args.sorted is False:  # each given index stands for the place that its value has in order
+    if args.get("sorted") is False:  # each given index stands for the place that its value has in order
         order = torch.empty_like(order).scatter_(-1, picked.sort(dim=-1, descending=descending)[1], order)
     return torch.where(_same(picked, x.gather(-1, order)) & _are_distinct(given, length), given, order)
 
@@ -74,18 +75,19 @@ def _pick(name: str, dim: int, args: Args) -> list[Tensor]:
 
 @defines(
     *("sort", "topk", "kthvalue", "median", "nanmedian", "mode"),
-    where=lambda args: args.dim is not None and bool(args.input.dim() and args.input.numel() and args.k != 0),
+    where=lambda args: "dim" in args and bool(args.input.dim() and args.input.numel() and args.get("k") != 0),
+    roundings=0,
 )
 def sorting(name: str, args: Args, ev: Evaluation) -> Results:
     x, dim = args.input, args.dim % args.input.dim()
     shape = list(x.shape)
-    shape[dim] = {"sort": shape[dim], "topk": args.k}.get(name, 1)
+    shape[dim] = {"sort": shape[dim], "topk": args.get("k")}.get(name, 1)
     given = (
         x.new_zeros((), dtype=torch.int64).expand(shape)
         if ev.results[1] is None
         else ev.results[1].view(shape)
     )
-    labels = [None if each == dim else each for each in range(x.dim())]
+    labels = all_but([dim], x.dim())
     options = {key: value for key, value in args.items() if not isinstance(value, Tensor)}
-    formula = Slabwise(functools.partial(_pick, name, dim), {"input": labels, "given": labels}, [labels] * 2)
+    formula = Slabwise(functools.partial(_pick, name, dim), Cut(labels, labels, input=labels, given=labels))
     return formula.arrays(Args(options, input=x, given=given), ev, [given] * 2)

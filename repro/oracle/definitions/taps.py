@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def padding(args: Args, dim: int, size: int, reflects: bool) -> Taps:
 
 
 def sliding(args: Args, dim: int, size: int, rank: int) -> Taps:
-    options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.dilation or 1
+    options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.get("dilation") or 1
     width, stride, pad, dilation = (_each(each, rank)[dim] for each in options)
     room = size + 2 * pad - dilation * (width - 1) - 1
     outputs = 1 + (-(-room // stride) if args.ceil_mode else room // stride)
@@ -54,9 +55,9 @@ def sliding(args: Args, dim: int, size: int, rank: int) -> Taps:
 
     def at(outputs: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
         first = outputs * stride - pad
-        inputs, counted = first + taps * dilation, 0 if args.count_include_pad is False else pad
+        inputs, counted = first + taps * dilation, 0 if args.get("count_include_pad") is False else pad
         divisors = ((first + width).clamp(max=size + counted) - first.clamp(min=-counted)).double()
-        if args.divisor_override:
+        if args.get("divisor_override"):
             divisors.fill_(1 if dim else args.divisor_override)
         return torch.where((inputs >= 0) & (inputs < size), inputs, -1), 1 / divisors
 
@@ -74,15 +75,21 @@ def adaptive(size: int, count: int) -> Taps:
     return Taps(size, count, whole + 2 * bool(rest), at)
 
 
+class Filter(NamedTuple):
+    points: int  # 1 is nearest, 2 linear and 4 cubic
+    centred: bool = True  # an element lies at its centre; plain "nearest" puts it at its start
+    antialias: bool = False
+
+
 class Interpolation:
-    def __init__(self, name: str, args: Args, dim: int, size: int) -> None:
+    def __init__(self, kind: Filter, args: Args, dim: int, size: int) -> None:
         self._size, self._count = size, args.output_size[dim]
-        self._points = 1 if "nearest" in name else 4 if "cubic" in name else 2
-        self._antialias, scale = "_aa" in name, args.get(_SCALES[len(args.output_size)][dim])
-        self._corners = bool(args.align_corners) and not self._antialias
-        self._centre = 0.5 * (not self._corners and (self._points > 1 or "exact" in name))
+        self._points = kind.points
+        self._antialias, scale = kind.antialias, args.get(_SCALES[len(args.output_size)][dim])
+        self._corners = bool(args.get("align_corners")) and not self._antialias
+        self._centre = 0.5 * (not self._corners and kind.centred)
         self._step = self._other_step = size / max(self._count, 1)  # inputs for each output
-        if args.align_corners:
+        if args.get("align_corners"):
             self._step = self._other_step = (size - 1) / (self._count - 1) if self._count > 1 else 0
         elif scale and scale > 0:  # some of torch's kernels ignore it where the size stays or doubles
             self._step = 1 / scale

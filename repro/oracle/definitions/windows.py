@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,11 +15,11 @@ from repro.oracle import boxes
 from repro.oracle.addressing import scattered, unraveled
 from repro.oracle.boxes import Box, sizes_of
 from repro.oracle.definitions import taps
-from repro.oracle.definitions.table import Results, defines
-from repro.oracle.definitions.taps import Taps
+from repro.oracle.definitions.taps import Filter, Taps
 from repro.oracle.interpreter import without_rounding
 from repro.oracle.lazy import Evaluation, Lazy, apply
-from repro.records import Args
+from repro.oracle.table import Results, defines
+from repro.records import Args, Call
 
 _LINK_TEMPORARIES = 8  # arrays of one number for each link
 _NO_PLACE = math.inf
@@ -131,11 +131,11 @@ def _rank(name: str) -> int:
 
 def _sizes(name: str, args: Args) -> Sequence[int]:
     """The spatial ones of the forward call's input."""
-    return (args.input_size or args.input.shape)[-_rank(name) :]  # type: ignore[no-any-return]
+    return (args.get("input_size") or args.input.shape)[-_rank(name) :]  # type: ignore[no-any-return]
 
 
 def _summed(args: Args, ev: Evaluation, all_taps: Sequence[Taps], sizes: bool = False) -> Lazy:
-    backward = args.grad_output is not None
+    backward = "grad_output" in args
     x = ev.array(args.grad_output if backward else args.input)
     x = apply(torch.abs, x) if sizes else x
     for dim, own in reversed(list(enumerate(all_taps, len(x.shape) - len(all_taps)))):
@@ -148,19 +148,55 @@ def _both_ways(*names: str) -> list[str]:
 
 
 def _has_elements(args: Args) -> bool:
-    return bool((args.input if args.grad_output is None else args.grad_output).numel())
+    return bool((args.grad_output if "grad_output" in args else args.input).numel())
 
 
-@defines(
-    *_both_ways(
-        *(f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3))
-    ),
-    *_both_ways("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"),
-    *_both_ways("_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
-    where=_has_elements,
-)
+_FILTERS = {
+    **{f"upsample_nearest{rank}d": Filter(1, centred=False) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": Filter(1) for rank in (1, 2, 3)},
+    **dict.fromkeys(("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"), Filter(2)),
+    "upsample_bicubic2d": Filter(4),
+    "_upsample_bilinear2d_aa": Filter(2, antialias=True),
+    "_upsample_bicubic2d_aa": Filter(4, antialias=True),
+}
+_REFLECTIONS = _both_ways(*(f"reflection_pad{rank}d" for rank in (1, 2, 3)))
+
+
+def _roundings(call: Call) -> float:
+    """The backward kernels add in the gradient's own dtype. ``terms`` are added for a typical input."""
+    args, rank = call.args, _rank(call.family)
+    if not call.is_backward:
+        return 2 * (
+            call.family in _AVERAGES or (call.family in _FILTERS and _FILTERS[call.family].points > 1)
+        )
+    if "kernel_size" in args:
+        lists = args.kernel_size, args.get("dilation") or 1, args.stride or args.kernel_size
+        size, gap, step = (np.broadcast_to(each, rank) for each in lists)
+        terms = np.maximum((gap * (size - 1) + 1) / step, 1).prod()
+    elif "padding" in args:
+        terms = (
+            1
+            if call.family in _REFLECTIONS
+            else (1 + np.reshape(args.padding, (-1, 2)).max(1, initial=0)).prod()
+        )
+    else:
+        terms = np.maximum(
+            args.grad_output.shape[-rank:] / np.maximum(_sizes(call.family, args), 1), 1
+        ).prod()
+    return 2 + min(float(terms), 256) * 2**rank
+
+
+def _weighs_integers(call: Call) -> str | None:
+    rounds = (
+        not call.is_backward and _FILTERS[call.family].points > 1 and not call.args.input.is_floating_point()
+    )
+    return "it rounds to whole numbers between its passes" if rounds else None
+
+
+@defines(*_both_ways(*_FILTERS), where=_has_elements, roundings=_roundings, unchecked=_weighs_integers)
 def interpolation(name: str, args: Args, ev: Evaluation) -> Results:
-    axes = [taps.Interpolation(name, args, dim, size) for dim, size in enumerate(_sizes(name, args))]
+    kind = _FILTERS[name.removesuffix("_backward")]
+    axes = [taps.Interpolation(kind, args, dim, size) for dim, size in enumerate(_sizes(name, args))]
     result = _summed(args, ev, [each.taps() for each in axes])
     most, exact = (
         _summed(args, ev, [each.taps(doubtful, True) for each in axes], True) for doubtful in (True, False)
@@ -169,29 +205,27 @@ def interpolation(name: str, args: Args, ev: Evaluation) -> Results:
     return [result]
 
 
-@defines(
-    *_both_ways(
-        *(f"{mode}_pad{rank}d" for mode, rank in itertools.product(("replication", "reflection"), (1, 2, 3)))
-    ),
-    where=_has_elements,
-)
+_REPLICATIONS = _both_ways(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))
+
+
+@defines(*_REFLECTIONS, *_REPLICATIONS, where=_has_elements, roundings=_roundings)
 def padding(name: str, args: Args, ev: Evaluation) -> Results:
     sizes = enumerate(_sizes(name, args))
-    return [_summed(args, ev, [taps.padding(args, dim, size, "reflection" in name) for dim, size in sizes])]
+    return [_summed(args, ev, [taps.padding(args, dim, size, name in _REFLECTIONS) for dim, size in sizes])]
 
 
 def _pooling_taps(name: str, args: Args) -> list[Taps]:
     sizes, rank = _sizes(name, args), _rank(name)
-    if "adaptive" not in name:
+    if "kernel_size" in args:
         return [taps.sliding(args, dim, size, rank) for dim, size in enumerate(sizes)]
-    counts = args.output_size if args.grad_output is None else args.grad_output.shape[-rank:]
+    counts = args.grad_output.shape[-rank:] if "grad_output" in args else args.output_size
     return [taps.adaptive(*pair) for pair in zip(sizes, counts, strict=True)]
 
 
-@defines(
-    *_both_ways("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
-    where=_has_elements,
-)
+_AVERAGES = _both_ways("avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+
+
+@defines(*_AVERAGES, where=_has_elements, roundings=_roundings)
 def average(name: str, args: Args, ev: Evaluation) -> Results:
     result = _summed(args, ev, _pooling_taps(name, args))
     if not args.input.is_floating_point():  # a quotient that is whole must not be truncated to the one below
@@ -206,7 +240,7 @@ _MAXIMA = [
 ]
 
 
-@defines(*_MAXIMA, where=_has_elements)
+@defines(*_MAXIMA, where=_has_elements, roundings=0)
 def maximum(name: str, args: Args, ev: Evaluation) -> Results:
     """Of equal values the first wins, but the last NaN does, as in torch."""
     sizes = _sizes(name, args)
@@ -229,10 +263,8 @@ def maximum(name: str, args: Args, ev: Evaluation) -> Results:
     ]
 
 
-@defines(
-    *(f"{name}_backward" for name in (*_MAXIMA, "fractional_max_pool2d", "fractional_max_pool3d")),
-    where=_has_elements,
-)
+@defines(*(f"{name}_backward" for name in _MAXIMA), where=_has_elements, roundings=_roundings)
+@defines("fractional_max_pool2d_backward", "fractional_max_pool3d_backward", where=_has_elements)
 def maximum_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     """Each gradient goes to the input that its index names."""
     shape, sizes = args.input.shape, _sizes(name, args)

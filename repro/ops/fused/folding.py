@@ -5,28 +5,60 @@ Inductor adds a bias in a pass of its own, and writes a norm's result to memory 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._inductor import inductor_prims
+from torch import fx
 
-from repro.intercept import prologues
-from repro.intercept.nodes import CAST, call_function, erase_unused, is_static_on_gpu, value_of
-from repro.intercept.state import state
-from repro.internals.threads import bypass
-from repro.ops.bandwidth import is_channels_last
-from repro.ops.conv import fused, shapes
-from repro.ops.conv.fused import Fused
-from repro.records import ConvArgs, TensorSpec
-from repro.records.flags import flag_reader
-from repro.runtime import native, settings, tuning
-from repro.runtime.library import LIBRARY
-from repro.runtime.plan import MAX_PLANS, Plan, kind_of
+from repro.internals.compiler import force_stride_order
+from repro.ops.fused import convolution, prologues, statistics
+from repro.ops.fused.convolution import shared_padding
+from repro.ops.fused.prologues import CAST, aten
+from repro.ops.pad.native import padded_shape
+from repro.records import TensorSpec
+from repro.runtime import native
+from repro.runtime.layouts import is_channels_last
+from repro.runtime.nodes import call_function, erase_unused, is_static_on_gpu, value_of
+from repro.runtime.operation import Compiled, Operation, add
 
-aten = torch.ops.aten
 LEAST_BYTES = native.SMALL_BYTES  # of the input or the result
+_CHAIN = 4  # so many convolutions gain more from channels-last than the changes of layout at the ends cost
+
+
+def _rewrite(graph: fx.Graph) -> None:
+    """It changes only what has no other reader."""
+
+    def static(target: Any) -> list[Any]:
+        return [node for node in graph.nodes if node.target is target and is_static_on_gpu(node.args[0])]
+
+    for node in static(aten.var_mean.correction):
+        with graph.inserting_before(node):
+            statistics.take_group_statistics(node)
+    convolutions = static(aten.convolution.default)
+    # A training graph hands its weights on to the backward pass, which needs the convolutions' inputs too.
+    trains = any(user.op == "output" for conv in convolutions for user in conv.args[1].users)
+    for conv in convolutions:
+        with graph.inserting_before(conv):
+            if trains or not fold(conv, len(convolutions) >= _CHAIN):
+                _fold_padding(conv)
+    write_residuals(graph)
+
+
+def _fold_padding(conv: Any) -> None:
+    """The zeros that both ends of a dimension get become the convolution's own padding."""
+    pad, transposed = conv.args[0], conv.args[6]
+    source, pads = zero_padding(conv)
+    shared, rest = shared_padding(pads)
+    # The convolution must stay in its layout, which strides do not tell where sizes are 1.
+    if source is pad or transposed or min(padded_shape(value_of(source).shape, rest)[-2:]) < 2:
+        return
+    conv.update_arg(
+        0, call_function(conv.graph, aten.constant_pad_nd.default, source, rest) if any(rest) else source
+    )
+    conv.update_arg(4, shared)
+    conv.meta.pop("eager_input_vals", None)
+    erase_unused(pad)
 
 
 def zero_padding(conv: Any) -> tuple[Any, list[int]]:
@@ -77,18 +109,9 @@ def fold(conv: Any, channels_last: bool) -> bool:
     last = (min(x.shape[1], y.shape[1]) >= 8 and channels_last) or is_channels_last(y)
     if x.shape[1] >= 8 and channels_last:
         source = _in_channels_last(source)
-    operands = (
-        source,
-        weight,
-        bias,
-        affine,
-        *activation,
-        _each(conv, stride),
-        pads,
-        _each(conv, dilation),
-        last,
-    )
-    node = call_function(conv.graph, torch.ops.repro.fused_convolution.default, *operands)
+    geometry = _each(conv, stride), pads, _each(conv, dilation)
+    operands = source, weight, bias, affine, *activation, *geometry, last
+    node = call_function(conv.graph, convolution.OPERATOR, *operands)
     node.meta["val"] = y
     conv.replace_all_uses_with(node)
     erase_unused(conv)
@@ -97,7 +120,7 @@ def fold(conv: Any, channels_last: bool) -> bool:
 
 def _in_channels_last(source: Any) -> fx.Node:
     """The tensor, written once in that layout. Its other readers take that too, where they take any."""
-    force = inductor_prims.force_stride_order
+    force = force_stride_order()
     if "repro" in source.meta:
         return source  # type: ignore[no-any-return]
     if forced := next((user for user in source.users if user.target is force and "repro" in user.meta), None):
@@ -117,12 +140,12 @@ def _in_channels_last(source: Any) -> fx.Node:
 
 def _takes_any_layout(user: Any) -> bool:
     computes = torch.Tag.pointwise in getattr(user.target, "tags", ()) and not user.is_impure()
-    return computes or user.target in (CAST, torch.ops.repro.group_statistics.default)
+    return computes or user.target in (CAST, statistics.OPERATOR)
 
 
 def write_residuals(graph: fx.Graph) -> None:
     """Inductor would add up all earlier convolutions' results again for each reader of a residual sum."""
-    for conv in graph.find_nodes(op="call_function", target=torch.ops.repro.fused_convolution.default):
+    for conv in graph.find_nodes(op="call_function", target=convolution.OPERATOR):
         for user in list(conv.users) if conv.args[-1] else ():
             if (
                 user.target is aten.add.Tensor
@@ -132,36 +155,13 @@ def write_residuals(graph: fx.Graph) -> None:
                 _in_channels_last(user)
 
 
-_flag_values = flag_reader()
-_plans: dict[Hashable, Plan] = {}
-settings.on_change.append(_plans.clear)
-
-
-def _through_the_dispatcher(x: Tensor, weight: Tensor, conv: ConvArgs) -> Tensor:
-    return torch.convolution(x, weight, None, *shapes.aten_arguments(conv))
-
-
-def _run(*operands: Any) -> Tensor:
-    call = Fused(*operands)
-    if state.checking:  # then the convolution must be seen by itself
-        return fused.in_steps(call, _through_the_dispatcher)
-    key = _flag_values(), settings.overrides(), *map(kind_of, operands)
-    with bypass():
-        if (plan := _plans.get(key)) is None or (plan.provisional and not tuning.must_wait(call.x.device)):
-            if len(_plans) >= MAX_PLANS:
-                _plans.clear()
-            plan = _plans[key] = fused.plan_of(call)
-        for guard in state.guards if plan.backend == "native" else ():
-            guard.count(plan)
-        return fused.run(call, plan)
-
-
-LIBRARY.define(
-    "fused_convolution(Tensor x, Tensor weight, Tensor? bias, Tensor? affine, str activation, "
-    "float negative_slope, int[] stride, int[] pads, int[] dilation, bool channels_last) -> Tensor",
-    tags=(torch.Tag.flexible_layout,),
-)
-LIBRARY.impl("fused_convolution", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "repro::fused_convolution", lambda *operands: Fused(*operands).new_result(), lib=LIBRARY
+_COMPILED = Compiled(rewrite=_rewrite, planned=True)
+add(
+    Operation(
+        [convolution.OP],
+        native=convolution.KERNEL,
+        compiled=_COMPILED,
+        by_torch=convolution.in_steps,
+        hooked=False,
+    )
 )

@@ -7,10 +7,11 @@ import math
 import numpy as np
 import torch
 
-from repro.ops.matmul.shapes import activate, scale
 from repro.oracle.boxes import Box, Sizes, budget, whole
 from repro.oracle.contraction import Contraction, Factor, Load, batched_product, long_product
-from repro.records import Args
+from repro.oracle.table import describe
+from repro.records import Call
+from repro.records.contractions import FACTORS, Product
 
 
 def _by_elements(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -27,14 +28,15 @@ def _one_by_one(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.stack([torch.mm(left, right) for left, right in pairs]).unflatten(0, a.shape[:-2])
 
 
-class Product(Contraction):
-    def __init__(self, args: Args) -> None:
-        a, b, bias = args.input, args.weight, args.bias
-        if args.summed:
+class _Product(Contraction):
+    family = "matmul"
+
+    def __init__(self, call: Call) -> None:
+        a, b, bias, self.alpha, self.beta, summed, self.activation, _ = Product.of(call.op, call.args)
+        self._on_gpu = a.is_cuda
+        if summed:
             a, b = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
-        self.alpha, self.beta, self._activation = scale(args.alpha), scale(args.beta), args.activation
-        # On a GPU the reference must not call the operator that it judges, nor cuBLAS's float64 kernel for
-        # itself.
+        # On a GPU the reference must not call the operator that it judges, nor judge float64 by cuBLAS.
         self._multiply = batched_product
         if a.is_cuda and (a.dtype is torch.float64 or max(a.dim(), b.dim()) > 2):
             self._multiply = _by_elements if a.dtype is torch.float64 else _one_by_one
@@ -52,7 +54,9 @@ class Product(Contraction):
             self.bias = self.arrange(bias.expand(self.shape))
 
     def finish(self, values: torch.Tensor) -> torch.Tensor:
-        return activate(values, self._activation)
+        if self.activation == "gelu":  # cuBLAS has only the approximation
+            return torch.nn.functional.gelu(values, approximate="tanh" if self._on_gpu else "none")
+        return values.relu() if self.activation else values
 
     def factors(self) -> tuple[Factor, Factor]:
         last = self.channels
@@ -75,3 +79,6 @@ class Product(Contraction):
         *batch, rows, columns = results
         a, b = self._a[(*batch, rows, *terms)], self._b[(*batch, *terms, columns)]
         return long_product(load(a), load(b, channels=self.channels), self._multiply)
+
+
+describe(*FACTORS, sums=lambda call: None if "out_dtype" in call.args else _Product(call))

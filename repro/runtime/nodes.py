@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from repro.runtime.plan import stack_of
-
-aten = torch.ops.aten
-VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
-CAST = torch.ops.prims.convert_element_type.default
+from repro.internals.compiler import fake_mode_of, is_erased
+from repro.runtime.planner import stack_of
 
 
 def value_of(node: Any) -> Any:
@@ -26,13 +22,13 @@ def is_static_on_gpu(node: Any) -> bool:
 
 def call_function(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:
     node, values = graph.call_function(operator, args), fx.node.map_arg(args, value_of)
-    with torch._guards.detect_fake_mode(values):  # type: ignore[union-attr]
+    with fake_mode_of(values):
         node.meta["val"] = operator(*values)
     return node
 
 
 def erase_unused(node: fx.Node) -> None:
-    if not node.users and node.op == "call_function" and not node._erased and not node.is_impure():
+    if not node.users and node.op == "call_function" and not is_erased(node) and not node.is_impure():
         sources = node.all_input_nodes
         node.graph.erase_node(node)
         for source in sources:

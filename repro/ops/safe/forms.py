@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from repro.ops import safe
-from repro.oracle.interpreter import family
-from repro.records import Args, TensorSpec
-from repro.runtime import signature
-from repro.runtime.signature import Signature
+from repro.internals.dispatcher import has_kernel
+from repro.ops.safe import families as safe
+from repro.records import Args, TensorSpec, signature
+from repro.records.calls import family
+from repro.records.signature import Signature
 
 WIDTH = 1000  # of a row: no power of two, so that a wrapped offset lands in another column
+_BY_ELEMENTS = ("gather", "scatter", "scatter_add", "scatter_reduce")  # they have an index for each value
 _FEW = 4096  # indices into a large table
 Make = Callable[..., TensorSpec]  # from a shape, and perhaps a dtype, to a tensor in the layout that is tried
 
@@ -28,20 +29,20 @@ def forms(device: str) -> Iterator[Signature]:
     """One overload for each list of arguments. In-place and ``out=`` forms run the same kernels."""
     for name in sorted(safe.FAMILIES):
         found: dict[tuple[Any, ...], Signature] = {}
-        every = signature.forms_of(f"aten::{name}")
+        every = signature.forms_of(name)
         for form in sorted(every, key=lambda each: (bool(each.outs), bool(each.updated))):
             overload = form.operator.name()
             lists = (
                 name in safe.ON_LISTS and bool(form.updated or name.startswith("_foreach")) and not form.outs
             )
-            if signature.has_kernel(overload, device) or lists or name in ("copy", "constant_pad_nd"):
+            if has_kernel(overload, device) or lists or name in ("copy", "constant_pad_nd"):
                 key = tuple((each, kind) for each, kind in form.types.items() if each not in form.outs)
                 found.setdefault(key, _plainest(form))
         yield from found.values()
 
 
 def _plainest(form: Signature) -> Signature:
-    if family(form.operator) == "copy":
+    if family(form.op) == "copy":
         return signature.of("aten.copy_")
     return (form.functional or form) if form.outs else form
 
@@ -101,7 +102,7 @@ def completed(form: Signature, given: Args, rows: int, make: Make) -> Args:
 
 
 def _tensor(form: Signature, name: str, x: TensorSpec) -> TensorSpec:
-    operator = family(form.operator)
+    operator = family(form.op)
     if name in ("mask", "condition"):
         return TensorSpec(x.shape, x.strides, "uint8" if operator == "_masked_scale" else "bool")
     if name == "value" or operator in safe.ON_LISTS:  # one number for all elements
@@ -110,11 +111,11 @@ def _tensor(form: Signature, name: str, x: TensorSpec) -> TensorSpec:
 
 
 def variants(form: Signature) -> list[Variant]:
-    name = family(form.operator)
+    name = family(form.op)
     if name in safe.REDUCTIONS and "other" not in form.types:
         return _reductions(form)
     if name in safe.INDEXING:
-        return _bags() if "bag" in name else _indexing(form)
+        return _bags() if "offsets" in form.types else _indexing(form)
     if name in safe.OTHERS:
         return _others(name)
     found = [Variant("", lambda rows, make: Args(reduction=0))]
@@ -144,7 +145,7 @@ def _indices(*shape: int) -> TensorSpec:
 
 def _indexing(form: Signature) -> list[Variant]:
     """Many indices along the rows, and a few that reach anywhere in a large table."""
-    name = family(form.operator)
+    name = family(form.op)
     reduce = {"reduce": "add" if name == "scatter" else "amax"}
 
     def call(index: TensorSpec, values: TensorSpec, dim: int, **more: Any) -> Args:
@@ -152,14 +153,14 @@ def _indexing(form: Signature) -> list[Variant]:
         return Args(given, dim=dim, index=index, indices=(*[None] * dim, index), **reduce, **more)
 
     def along_rows(rows: int, make: Make, **more: Any) -> Args:
-        whole = name.startswith(("gather", "scatter"))
+        whole = name in _BY_ELEMENTS
         return call(_indices(rows, WIDTH) if whole else _indices(WIDTH), make(rows, WIDTH), 1, **more)
 
     def far(rows: int, make: Make, **more: Any) -> Args:
         count = min(_FEW, rows)
         if name in ("take", "put"):
             return call(_indices(count), make(count), 0, **more)
-        whole = name.startswith(("gather", "scatter"))
+        whole = name in _BY_ELEMENTS
         return call(_indices(count, WIDTH) if whole else _indices(count), make(count, WIDTH), 0, **more)
 
     def many(rows: int, make: Make) -> Args:

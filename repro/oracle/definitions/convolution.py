@@ -15,8 +15,9 @@ import torch
 
 from repro.oracle.boxes import Box, Sizes, sizes_of
 from repro.oracle.contraction import Contraction, Factor, Load, batched_product, long_product
-from repro.records import ConvArgs, Op
-from repro.runtime.operation import Task
+from repro.oracle.table import describe
+from repro.records import Call
+from repro.records.contractions import ConvArgs, conv_gradient
 
 _THREAD_SUMS = 32  # as many roundings as a tree of a block's sums may make
 
@@ -28,6 +29,8 @@ def _trailing(slices: Iterable[slice]) -> Any:
 
 class _Convolution(Contraction):
     """Tensors are held with their groups as a dimension of their own, at ``channels - 1``."""
+
+    family = "conv"
 
     def __init__(self, conv: ConvArgs, shape: Sizes, dim: int, bias: torch.Tensor | None) -> None:
         self._conv = conv
@@ -264,17 +267,22 @@ def _output_shape(x: Sizes, w: Sizes, conv: ConvArgs) -> Sizes:
     return (x[0], channels, *((n - r) // s + 1 for n, r, s, _ in axes))
 
 
-def contraction(task: Task) -> Contraction:
-    conv, x, w, grad = task.args.conv, task.args.input, task.args.weight, task.args.grad_output
+def _sums(call: Call) -> Contraction | None:
+    """None for a backward call that computes several gradients at once."""
+    args, conv, gradient = call.args, ConvArgs.of(call.args), conv_gradient(call.args)
+    x, w, grad = args.input, args.weight, args.get("grad_output")
+    if call.is_backward and not gradient:
+        return None
     if conv.groups < 1 or w.shape[0] % conv.groups:
         raise ValueError(f"groups is {conv.groups}, expected a divisor of {w.shape[0]}")
     if x.shape[1] != (channels := w.shape[0] if conv.transposed else w.shape[1] * conv.groups):
         raise ValueError(f"input has {x.shape[1]} channels, expected {channels}")
-    if task.name == Op.CONV:
+    if not gradient:
         shape = _output_shape(tuple(x.shape), tuple(w.shape), conv)
-        return (Scatter if conv.transposed else Gather)(
-            conv, shape, x, w, task.args.bias if shape[1] else None
-        )
-    if task.name == Op.CONV_GRAD_INPUT:
+        return (Scatter if conv.transposed else Gather)(conv, shape, x, w, args.bias if shape[1] else None)
+    if gradient == "input":
         return (Gather if conv.transposed else Scatter)(conv, tuple(x.shape), grad, w, None)
     return Correlate(conv, tuple(w.shape), *((grad, x) if conv.transposed else (x, grad)))
+
+
+describe("convolution", "_convolution", "convolution_backward", sums=_sums)

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from repro.intercept.nodes import CAST, VIEWS, call_function, is_static_on_gpu, value_of
+from repro.runtime.nodes import call_function, is_static_on_gpu, value_of
 
 aten = torch.ops.aten
+VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 

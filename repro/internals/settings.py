@@ -1,0 +1,89 @@
+"""torch's global settings and its CUDA libraries, where the public functions are slow or say too little."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+_precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # from torch 2.9 on
+
+
+def tf32(family: str) -> bool:
+    """Whether a float32 "conv" or "matmul" on a GPU may round its operands to TF32."""
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+        return False
+    if _precision:  # where it exists, the older flags may raise
+        return bool(_precision("cuda", family) == "tf32")
+    return torch._C._get_cudnn_allow_tf32() if family == "conv" else torch._C._get_cublas_allow_tf32()
+
+
+def cpu_precision(family: str) -> str:
+    """What a CPU may round those operands to, such as "bf16"."""
+    if _precision:
+        return str(_precision("mkldnn", family))
+    return "bf16" if family == "matmul" and torch.get_float32_matmul_precision() == "medium" else "none"
+
+
+def flag_values() -> tuple[Any, ...]:
+    """A quick value that changes when ``Flags.current()`` does, for the keys of caches.
+
+    It leaves out NVIDIA_TF32_OVERRIDE, which NVIDIA's libraries read only once too.
+    """
+    return (
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_cudnn_benchmark(),
+        torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+        _precision("cuda", "conv") if _precision else tf32("conv"),
+        _precision("cuda", "matmul") if _precision else tf32("matmul"),
+        torch._C._get_cublas_allow_fp16_accumulation(),
+    )
+
+
+def restorers() -> list[Callable[[], None]]:
+    """For each switch that ``Flags.applied`` can move, a function that puts it back to where it is now.
+
+    ``Flags`` cannot do that: it merges switches, and knows only two of float32's precisions.
+    """
+
+    def restore(get: Callable[[], Any], put: Callable[[Any], None], value: Any) -> None:
+        with suppress(RuntimeError):
+            if get() == value:
+                return
+        put(value)
+
+    names = ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "cublas_allow_fp16_accumulation"]
+    names += ["cudnn_allow_tf32", "float32_matmul_precision"]
+    pairs = [(getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")) for name in names]
+    if _precision:  # the newer interface, which the older one writes too
+        both = _precision, torch._C._set_fp32_precision_setter
+        for place in (("cuda", "conv"), ("cuda", "rnn"), ("cuda", "matmul"), ("mkldnn", "matmul")):
+            pairs.append(tuple(functools.partial(each, *place) for each in both))  # type: ignore[arg-type]
+    found: list[Callable[[], None]] = []
+    for get, put in pairs:
+        with suppress(RuntimeError):  # the older interface cannot be read once the newer one contradicts it
+            found.append(functools.partial(restore, get, put, get()))
+    return found
+
+
+def cuda_architectures() -> tuple[str, ...]:
+    """The public ``get_arch_list()`` is empty without a GPU."""
+    return tuple((torch._C._cuda_getArchFlags() or "").split())
+
+
+def cudnn_versions() -> list[str]:
+    """The loaded one and the one that torch was built with. The public ``version()`` raises on a mismatch."""
+    cudnn: Any = getattr(torch._C, "_cudnn", None)
+    return (
+        [".".join(map(str, each)) for each in (cudnn.getRuntimeVersion(), cudnn.getCompileVersion())]
+        if cudnn
+        else []
+    )
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)

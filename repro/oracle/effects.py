@@ -1,0 +1,63 @@
+"""Which tensors a call writes. A check needs them as they were before the call, and as they are after."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from repro.internals.dispatcher import storage_address, tree_leaves, tree_map_only
+from repro.records import Args, Call, signature
+
+WRITE_ONLY = ("copy", "fill", "zero")  # they work in place, but do not read their input
+_BATCH_NORMS = (
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+    "cudnn_batch_norm",
+)
+
+
+def outs(call: Call) -> Sequence[str]:
+    """The names of the ``out=`` arguments."""
+    return () if call.is_function else signature.of(call.op).outs
+
+
+def updated(call: Call) -> Sequence[str]:
+    """The names of the arguments that it reads and then changes."""
+    if call.family in _BATCH_NORMS:  # most of their schemas do not say so
+        tracks = call.args.get("training", True) and call.args.get("running_mean") is not None
+        return ("running_mean", "running_var") if tracks else ()
+    return () if call.is_function or call.family in WRITE_ONLY else signature.of(call.op).updated
+
+
+def without_outs(call: Call) -> Call:
+    names = outs(call)
+    return Call(call.op, Args({name: x for name, x in call.args.items() if name not in names}))
+
+
+def functional(call: Call) -> Call:
+    """The same computation into new tensors, where the operator has such a form."""
+    form = signature.of(call.op).functional
+    return Call(form.op, without_outs(call).args) if form else call
+
+
+def _written(call: Call) -> list[Any]:
+    return tree_leaves([call.args.get(name) for name in (*outs(call), *updated(call))])
+
+
+def outputs(call: Call, result: Any) -> Sequence[Any]:
+    """Everything that a run of the call has returned or written."""
+    returned = [] if result is None else tree_leaves(result)
+    return [*returned, *(x for x in _written(call) if x is None or not any(x is each for each in returned))]
+
+
+def snapshot(call: Call) -> Call:
+    """The call with copies of the tensors that it both reads and overwrites."""
+    storages = {storage_address(x) for x in _written(call) if isinstance(x, Tensor) and x.numel()}
+
+    def kept(x: Tensor) -> Tensor:
+        return x.detach().clone() if storage_address(x) in storages else x.detach()
+
+    return call.but(**tree_map_only(Tensor, kept, dict(without_outs(call).args)))
