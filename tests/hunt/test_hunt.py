@@ -71,11 +71,10 @@ def test_a_function_that_cannot_be_tested_never_passes(tmp_path, name, status, t
 
 
 def test_the_how_to_for_ones_own_kernel(tmp_path):
-    right, rounding, guarded = follow("own-kernel.md", tmp_path)
+    right, rounding = follow("own-kernel.md", tmp_path)
     assert right.returncode == 0 and "2^31" in right.stdout, right.stdout + right.stderr
     assert rounding.returncode == 1 and "confirmed" in rounding.stdout, rounding.stdout + rounding.stderr
     assert {file.suffix for file in (tmp_path / "found").glob("finding-1.*")} == {".json", ".md", ".py"}
-    assert "tensor(9000.)" in guarded.stdout and "split" in guarded.stdout, guarded.stderr
 
 
 def test_an_exception_is_a_finding(tmp_path):

@@ -1,41 +1,29 @@
-"""One file, toy.py, makes an operator known to the guard, the splitter, the audit, the hunt and the cases."""
+"""One class makes an operator known to the guard, the splitter, the audit, the hunt and the cases."""
 
 import json
-from pathlib import Path
 
 from tests.commands import command
+from tests.howto import follow
 
-WITH_TOY = {"REPRO_OPERATIONS": "tests.intercept.toy", "OMP_NUM_THREADS": "1"}
-SCRIPT = """
-import torch, repro
-from tests.intercept.toy import scale_rows
-
-x, scale = torch.randn(90, 100), torch.randn(90)
-with repro.ops.override(limit=4096, stack=repro.stack(gpu="H100")), repro.guard() as guard:
-    assert torch.equal(scale_rows(x, scale), x * scale[:, None])
-assert [(each.backend, each.rule) for each in guard.reroutes] == [("split", "scalerows-size")]
-scale_rows(x, scale)
-"""
+SCRIPT = "import torch, scaling; scaling.scale_rows(torch.randn(90, 100), torch.randn(90))"
 
 
-def test_it_is_guarded_split_audited_and_saved(tmp_path):
-    assert len(Path(__file__).with_name("toy.py").read_text().splitlines()) < 100
+def test_the_manuals_operator_is_guarded_hunted_audited_and_saved(tmp_path):
+    guarded, hunt = follow("own-operation.md", tmp_path)
+    assert "tensor(9000.)" in guarded.stdout and "rule scalerows-size" in guarded.stdout, guarded.stderr
+    assert hunt.returncode == 1 and "confirmed" in hunt.stdout, hunt.stdout + hunt.stderr
+    rows, columns = json.loads((tmp_path / "found/finding-1.json").read_text())["trigger"]["call"]["input"][
+        "shape"
+    ]
+    assert 4096 < rows * columns <= 4096 + 2 * max(rows, columns)
+
     (tmp_path / "script.py").write_text(SCRIPT)
-    audit = command(tmp_path, "audit", "--out", "cases", "script.py", **WITH_TOY)
+    audit = command(tmp_path, "audit", "--out", "cases", "script.py", REPRO_OPERATIONS="scaling")
     assert audit.returncode == 1 and "Traceback" not in audit.stderr, audit.stderr
     assert "of 9,000 values are wrong" in audit.stdout + audit.stderr
     [case] = (tmp_path / "cases").glob("*.json")
-    replay = command(tmp_path, "check", case, **WITH_TOY)
+    replay = command(tmp_path, "check", case, REPRO_OPERATIONS="scaling")
     assert replay.returncode == 1 and "of 9,000 values are wrong" in replay.stdout, replay.stdout
-
-
-def test_it_is_hunted(tmp_path):
-    options = ["--like", "toy.scale_rows", "--device", "cpu", "--calls", 10, "--minutes", 1, "--json"]
-    hunt = command(tmp_path, "hunt", *options, **WITH_TOY)
-    assert hunt.returncode == 1, hunt.stderr
-    [finding] = json.loads(hunt.stdout)["findings"]
-    rows, columns = finding["sketch"]["sizes"]
-    assert finding["confirmed"] and 4096 < rows * columns <= 4096 + 2 * max(rows, columns)
 
 
 OPTIONAL_LIST = """
