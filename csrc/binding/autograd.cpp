@@ -9,6 +9,7 @@
 
 #include "binding/exports.h"
 #include "binding/ops.h"
+#include "binding/replay.h"
 
 namespace repro::binding {
 namespace {
@@ -34,6 +35,14 @@ Bias stored(const Bias& x) { return x ? Bias(stored(*x)) : x; }
 Tensor call_op(const char* name, torch::jit::Stack stack) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(&stack);
   return stack.back().toTensor();
+}
+
+// A replay sees only what goes through the dispatcher.
+template <class... Args>
+void launch_conv(const Args&... args) {
+  if (!Replay::is_recording()) return conv(args...);
+  torch::jit::Stack stack{args...};
+  c10::Dispatcher::singleton().findSchemaOrThrow("repro_native::conv", "").callBoxed(&stack);
 }
 
 Tensor bias_gradient(const Tensor& grad) {
@@ -77,9 +86,9 @@ struct Convolution {
     const Tensor result = at::empty(pass == 0 ? at::IntArrayRef(shape) : (pass == 1 ? input : weight).sizes(),
                                     input.options(), format());
     const Tensor x = pass == 1 ? result : stored(input), y = pass == 0 ? result : stored(*other);
-    conv(transposed ? y : x, pass == 2 ? result : stored(weight), transposed ? x : y,
-         pass == 0 ? stored(other) : Bias(), transposed && pass < 2 ? 1 - pass : pass, stride, padding,
-         dilation, groups, tf32, tier, shared_bytes, choices[pass]);
+    launch_conv(transposed ? y : x, pass == 2 ? result : stored(weight), transposed ? x : y,
+                pass == 0 ? stored(other) : Bias(), transposed && pass < 2 ? 1 - pass : pass, stride, padding,
+                dilation, groups, tf32, tier, shared_bytes, choices[pass]);
     return result;
   }
 

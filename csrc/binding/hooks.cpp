@@ -20,6 +20,7 @@
 #include "binding/exports.h"
 #include "binding/kinds.h"
 #include "binding/ops.h"
+#include "binding/replay.h"
 
 namespace repro::binding {
 namespace {
@@ -44,13 +45,18 @@ struct Settled {
       : words(kind.words()),
         has_shortcut(!answer.attr("shortcut").is_none()),
         covers_backward(answer.attr("covers_backward").cast<bool>()),
-        in_summary(py::len(answer.attr("left")) > 0),
+        in_summary(py::len(answer.attr("left")) + py::len(answer.attr("taken")) > 0),
+        wants_replay(py::len(answer.attr("taken")) > 0),
         answer(answer.inc_ref()) {}
   ~Settled();
 
   const Kind::Words words;
   const bool has_shortcut, covers_backward, in_summary;
+  std::atomic<bool> wants_replay;  // the shortcut is recorded the first time that it runs
   const py::handle answer;
+  // The rest is used with the mutex held.
+  std::unique_ptr<Replay> replay;
+  int64_t replays = 0;  // since Python last asked
   bool is_met = false;  // it is in `Shared::met`
 };
 
@@ -198,10 +204,12 @@ class Hook final : public c10::OperatorKernel {
     std::unique_lock lock(shared.mutex);
     const auto* found = find_settled(*current->table, kind);
     const std::shared_ptr<Settled> settled = found ? *found : nullptr;
+    const Replay* replay = settled ? settled->replay.get() : nullptr;
+    if (replay) ++settled->replays;
     lock.unlock();
     if (!settled) return settle(*current, kind, op, keys, stack);
     if (settled->covers_backward && may_be_recorded()) cover(arguments, schema);
-    if (settled->has_shortcut) return take_shortcut(*settled, schema, stack);
+    if (settled->has_shortcut) return take_shortcut(*settled, replay, schema, stack);
     const c10::impl::ExcludeDispatchKeyGuard bypass(excluded_by(treatment));
     op.redispatchBoxed(keys, stack);
   }
@@ -253,11 +261,20 @@ class Hook final : public c10::OperatorKernel {
     covered = at::sequence_number::peek();
   }
 
-  static void take_shortcut(const Settled& settled, const c10::FunctionSchema& schema, Stack* stack) {
-    const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+  static void take_shortcut(Settled& settled, const Replay* replay, const c10::FunctionSchema& schema,
+                            Stack* stack) {
     const Unseen unseen;
-    const py::gil_scoped_acquire gil;
-    push_results(settled.answer.attr("shortcut")(to_python(arguments, schema)), schema, stack);
+    if (replay) return replay->run(stack);
+    const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
+    const auto in_python = [&] {
+      const py::gil_scoped_acquire gil;
+      push_results(settled.answer.attr("shortcut")(to_python(arguments, schema)), schema, stack);
+    };
+    // What a call in place must do depends on whether its tensors share memory, which is not in its kind.
+    if (schema.is_mutable() || !settled.wants_replay.exchange(false)) return in_python();
+    auto recorded = Replay::record(arguments, in_python, *stack, schema.returns().size());
+    const std::lock_guard lock(shared.mutex);
+    settled.replay = std::move(recorded);
   }
 
   // Has Python run the call, and keeps its answer for later calls of this kind. `current` is a copy, since
@@ -398,9 +415,13 @@ void take_met(py::list into) {
   std::unique_lock lock(shared.mutex);
   met.swap(shared.met);
   garbage.swap(shared.garbage);
-  for (const auto& settled : met) settled->is_met = false;
+  std::vector<std::pair<py::handle, int64_t>> uses;
+  for (const auto& settled : met) {
+    settled->is_met = false;
+    uses.emplace_back(settled->answer, std::exchange(settled->replays, 0));
+  }
   lock.unlock();
-  for (const auto& settled : met) into.append(settled->answer);
+  for (const auto& use : uses) into.append(use);
   for (const py::handle& object : garbage) object.dec_ref();
 }
 
@@ -452,7 +473,8 @@ const Exports hooks_exports([](py::module_& m) {
   py::class_<Table, std::shared_ptr<Table>>(m, "HookTable").def(py::init(&make_table));
   m.def("take_new_operators", &take_new_operators,
         "Appends the operators that have got a kernel since the last time.");
-  m.def("take_met", &take_met, "Appends the answers with entries for a summary that were used since then.");
+  m.def("take_met", &take_met,
+        "Appends each answer for a summary that was used since then, and how often it was replayed.");
   m.def("this_thread", &at::RecordFunction::currentThreadId, "As autograd numbers the threads.");
   m.def("nodes_of_backward_pass", &nodes_of_backward_pass,
         "The thread and the sequence number of each node in the backward pass that this thread is running.");

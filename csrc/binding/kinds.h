@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/IListRef.h>
 #include <ATen/core/ivalue.h>
+#include <c10/util/bit_cast.h>
 #include <torch/version.h>
 
 namespace repro::binding {
@@ -60,7 +61,7 @@ class Kind {
       for (const c10::IValue& item : value.toListRef()) add_value(item, is_scalar);
     } else if (value.isDouble() || (is_scalar && !exact_scalars_ && value.isInt())) {
       const double number = value.isDouble() ? value.toDouble() : value.toInt();
-      push(exact_scalars_ ? std::hash<double>()(number) : (number == 0) + 2 * (number == 1));
+      push(exact_scalars_ ? c10::bit_cast<int64_t>(number) : (number == 0) + 2 * (number == 1));
     } else if (value.isInt() || value.isBool()) {
       push(value.isInt() ? value.toInt() : value.toBool());
     } else {

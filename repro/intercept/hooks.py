@@ -83,7 +83,7 @@ class _PythonHooks:
         into += filter(_has_own_kernel, set(hooks.all_overloads()).difference(into))
         self._scan_time = time.monotonic()
 
-    def take_met(self, into: list[routing.Settled]) -> None:
+    def take_met(self, into: list[tuple[routing.Settled, int]]) -> None:
         """No kind of call is ever settled here."""
 
     @interrupt_safe
@@ -144,7 +144,7 @@ class _Installed:
 
 
 _installed: _Installed | None = None
-_met: list[routing.Settled] = []
+_met: list[tuple[routing.Settled, int]] = []
 
 
 def update() -> None:
@@ -174,14 +174,17 @@ settings.on_change.append(forget)
 
 
 @interrupt_safe
-def collect_leftovers() -> None:
-    """Tell the guards that are on which calls the C++ hook has left to torch without asking Python."""
+def collect_summaries() -> None:
+    """Tell the guards that are on which calls the C++ hook has taken or left without asking Python."""
     with state.lock:
         if _installed:
             _installed.hooks.take_met(_met)
-        for guard in state.guards:
-            guard.leave(each for settled in _met for each in settled.left)
-        _met.clear()
+        while _met:  # a guard's first count may come back here, to write its summary
+            settled, replays = _met.pop()
+            for guard in state.guards:
+                guard.leave(settled.left)
+                for plan in settled.taken if replays else ():
+                    guard.count(plan, replays)
 
 
 def _scan_unless_busy() -> bool:

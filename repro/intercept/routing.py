@@ -29,6 +29,9 @@ class Settled(NamedTuple):
     shortcut: Shortcut | None = None  # None sends them straight to torch
     covers_backward: bool = False  # their backward passes stay guarded after remove()
     left: Sequence[Leftover] = ()  # for the summary of each fast guard that meets such a call
+    taken: Sequence[
+        Plan
+    ] = ()  # with these the hook may replay the shortcut in C++, and counts the calls itself
 
 
 def on_large(overload: str, on_gpu: bool) -> None:
@@ -86,7 +89,12 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         if all_to_torch(plans):
             return result, Settled(None, covers_backward, left)
         shortcut = None if parts.finish else shortcuts.for_later_calls(operation, parts.calls, plans)
-        return result, Settled(shortcut, covers_backward, left) if shortcut else None
+        taken = [plan for plan in plans if plan and plan.backend == "native"]
+        if any(
+            plan.rule for plan in taken
+        ):  # a removed guard may have to count them, which only Python knows
+            taken = []
+        return result, Settled(shortcut, covers_backward, left, taken) if shortcut else None
 
 
 def _run(

@@ -1,6 +1,7 @@
 """Keeps the host's time for ``fast=True`` short, since it takes calls that the GPU ends in microseconds.
 
 A call that a native kernel takes is planned once. The C++ hook keeps a shortcut for later calls of its kind.
+It records which operators the shortcut calls, and from then on repeats those itself (binding/replay.h).
 """
 
 from __future__ import annotations

@@ -261,6 +261,7 @@ def build_binding(csrc: Path, kernels: Path, folder: Path, verbose: bool = False
     # OpenMP is compiled in but not linked, so that at::parallel_for uses the runtime that torch has loaded.
     # torch's own copy of pybind11 comes first, where it has one.
     flags = ["-O1", "-fopenmp", "-fvisibility=hidden", "-idirafter", shlex.quote(pybind11.get_include())]
+    flags.append("-DNDEBUG")  # as torch itself is built; some of its classes have other members without it
     # The binding names the kernel library without a path, and finds it because it is loaded first.
     ctypes.CDLL(str(kernels / KERNELS))
     _put_ninja_on_path()

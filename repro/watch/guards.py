@@ -45,12 +45,12 @@ class Guard(Watcher):
             cannot_cover(advice)
         super().__init__()
 
-    def count(self, plan: Plan) -> None:
+    def count(self, plan: Plan, times: int = 1) -> None:
         """Note for the summary that a call did not go to torch."""
         key = plan.kind, plan.backend, plan.reason
         taken = self._taken.get(key) or self._taken.setdefault(key, Taken(plan))
-        taken.times += 1
-        if taken.times == 1:
+        taken.times += times
+        if taken.times == times:
             announce()
 
     def leave(self, leftovers: Iterable[Leftover]) -> None:
@@ -62,16 +62,17 @@ class Guard(Watcher):
     @property
     def reroutes(self) -> tuple[Reroute, ...]:
         """Each kind of call that did not go to torch."""
+        hooks.collect_summaries()
         merged: Counter[tuple[str, Plan]] = Counter()
         for each in list(self._taken.values()):
             merged[str(each.plan.call), each.plan] += each.times
         return tuple(Reroute(call, p.backend, p.rule, p.reason, times) for (call, p), times in merged.items())
 
     def summary(self) -> Summary:
-        hooks.collect_leftovers()
+        reroutes = self.reroutes
         left = sorted(self._left.copy().values(), key=lambda each: -each.size)
         return Summary(
-            reroutes=self.reroutes,
+            reroutes=reroutes,
             unchecked=tuple(self.ledger.unchecked.values()) if self.ledger else (),
             left=tuple(LeftToTorch(*each.group, str(each.call)) for each in left),
         )

@@ -63,7 +63,7 @@ class Watcher:
     def _switch(self, on: bool) -> None:
         """It also finishes whatever an interrupted switch has left undone."""
         with state.lock:
-            hooks.collect_leftovers()
+            hooks.collect_summaries()
             others = [other for other in getattr(state, self._group) if other is not self]
             setattr(state, self._group, (*others, self) if on else tuple(others))
             hooks.update()

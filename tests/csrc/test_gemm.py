@@ -112,7 +112,9 @@ def test_one_extent_past_2_to_the_31(long):
     first = {0: 1, 3: 5}.get(long, 2)
     assert out.view(-1)[-1] == first + (9 if long == 3 else 8)
     assert out.view(-1)[0] == out.min() == first
-    assert out.ne(first).count_nonzero() == (2 if long == 2 else 1)
+    assert sum(part.ne(first).count_nonzero() for part in out.view(-1).split(2**27)) == (
+        2 if long == 2 else 1
+    )
 
 
 def test_no_plan_passes_the_workspace_limit():

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro.intercept import routing
+from repro.intercept import routing, shortcuts
 from repro.ops.attention import wide as wide_attention
 from repro.records import Args
 from repro.runtime import planner
@@ -192,6 +192,35 @@ def test_later_calls_of_a_kind_take_a_shortcut(device, layer, by_torch, monkeypa
     assert not planned and seen() is None
     assert [each.times for each in guard.reroutes] == [2 * times for times in once]
     assert sum("conv" in each.call for each in guard.reroutes) == 3 - bool(by_torch)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_replayed_call_needs_no_python_and_gets_its_own_tensors(device, name, monkeypatch):
+    def step(model, x):
+        y = torch.cat([model(x.requires_grad_())[..., 1:] * scale] * 2, 1)
+        return [y, *torch.autograd.grad(y, [x, *model.parameters()], y.detach().sin()), *model.buffers()]
+
+    ours, scale = LAYERS[name]().to(device, torch.float64), torch.rand(8, 1, 1, 1, device=device).double()
+    theirs, in_python, run = copy.deepcopy(ours), [], shortcuts.run
+    monkeypatch.setattr(shortcuts, "run", lambda *args: in_python.append(args[1][0].call.op) or run(*args))
+    counts = []
+    for _ in range(4):
+        x = torch.randn(2, 8, 5, 6, 70, dtype=torch.float64, device=device)
+        expected, in_python[:] = step(theirs, x), []
+        with repro.guard(fast=True) as guard:
+            assert_like(step(ours, x), expected)
+        counts.append({each.call: each.times for each in guard.reroutes})
+    assert len(counts[0]) > 1 and counts == [counts[0]] * 4
+    assert set(in_python) <= {"aten.copy_", "aten.cat", "aten.native_batch_norm_backward"}
+
+
+def test_a_replay_tells_zeros_and_tensors_apart(device):
+    x, y = (torch.randn(4, 8, 70, device=device)[..., 1:] for _ in range(2))
+    with repro.guard(fast=True) as guard:
+        signs = [F.pad(x, (1, 0), value=zero)[0, 0, 0].signbit().item() for zero in (0.0, 0.0, 0.0, -0.0)]
+        products = [x * x, x * x, x * x, x * y]
+    assert signs == [False, False, False, True] and torch.equal(products[-1], x * y)
+    assert taken(guard) == {"constant_pad_nd", "mul.Tensor"}
 
 
 @pytest.mark.parametrize("fast", [False, True])

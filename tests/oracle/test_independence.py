@@ -70,7 +70,7 @@ def test_a_fault_in_the_split_of_a_drawn_call_is_found(operation, like, device, 
         for each in draws
     )
     call = inputs_of(setup_of(next(filter(is_valid, small))), torch.device(device))
-    in_small_slabs(monkeypatch)
+    in_small_slabs(monkeypatch, 4096 if "attention" in like and device == "cuda" else 96)
     assert passes(call)
     plant(monkeypatch)
     assert not passes(call)
