@@ -15,6 +15,7 @@ from repro.intercept.leftovers import Leftover
 from repro.internals import threads
 from repro.oracle import Check
 from repro.records import Call
+from repro.records.summary import Finding, Unchecked
 from repro.runtime import native
 from repro.runtime.plan import Plan
 
@@ -35,6 +36,8 @@ class Guard(Protocol):
     fast: bool
     ledger: Ledger | None  # only under verify=True
     verdicts: dict[Hashable, Plan]  # new plans for the kinds of call that verify=True found wrong
+    findings: list[Finding]
+    unchecked: dict[Hashable, Unchecked]
 
     def count(self, plan: Plan, times: int = 1) -> None: ...
 
@@ -45,6 +48,7 @@ class Audit(Protocol):
     """What the hook needs of a ``repro.audit``."""
 
     ledger: Ledger
+    findings: list[Finding]
 
     def notice(self, call: Call, plan: Plan) -> bool: ...
 

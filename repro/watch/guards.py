@@ -13,7 +13,7 @@ from repro.intercept import hooks
 from repro.intercept.ledger import Ledger
 from repro.intercept.leftovers import Leftover
 from repro.intercept.state import announce, cannot_cover
-from repro.records.summary import LeftToTorch, Reroute, Summary
+from repro.records.summary import Finding, LeftToTorch, Reroute, Summary, Unchecked
 from repro.runtime.plan import Plan
 from repro.system import native
 from repro.watch.watcher import Watcher
@@ -39,6 +39,8 @@ class Guard(Watcher):
         self.fast, self.verify = fast, verify
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
+        self.findings: list[Finding] = []  # the wrong results that its checks have found
+        self.unchecked: dict[Hashable, Unchecked] = {}  # what it should have checked, and could not
         self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Leftover] = {}  # the largest call, by function and reason
         if fast and (advice := _advice_on_kernels()):
@@ -73,7 +75,8 @@ class Guard(Watcher):
         left = sorted(self._left.copy().values(), key=lambda each: -each.size)
         return Summary(
             reroutes=reroutes,
-            unchecked=tuple(self.ledger.unchecked.values()) if self.ledger else (),
+            findings=tuple(self.findings),
+            unchecked=(*self.unchecked.values(), *(self.ledger.unchecked.values() if self.ledger else ())),
             left=tuple(LeftToTorch(*each.group, str(each.call)) for each in left),
         )
 
