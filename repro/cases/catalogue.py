@@ -7,272 +7,194 @@ from pathlib import Path
 from typing import Any
 
 from repro.cases import layers
-from repro.records import Case, Flags, PencilSetup, Setup, conv_call, load, matmul_call, permute_call
+from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
+from repro.records import Case, Flags, PencilSetup, Setup, load, matmul_call, permute_call
 from repro.records.codec import suggestion
 
-_TORCH = "https://github.com/pytorch/pytorch/issues/"
-_GUARD = "Call repro.guard() once, or start the script with `repro guard`."
+
+def _matmul(a: Shape, b: Shape, dtype: str, bias: bool = False) -> Setup:
+    return Setup(matmul_call(a, b, dtype, bias))
 
 
-def _conv(input: tuple[int, ...], weight: tuple[int, ...], dtype: str, **options: Any) -> Setup:
-    return Setup(conv_call(input, weight, dtype, **options))
+def _compiled(setup: Setup) -> Pair:
+    return replace(setup, compile_mode="max-autotune-no-cudagraphs"), setup, "not compiled"
 
 
-def _deterministic(setup: Setup) -> Setup:
-    return replace(setup, flags=Flags(deterministic=True))
+def _deterministic_conv(input: Shape, weight: Shape) -> Setup:
+    return replace(conv(input, weight), flags=Flags(deterministic=True))
 
 
-def _erratum(name: str, title: str, setup: Setup, source: str, advice: str) -> Case:
-    control = replace(setup, flags=Flags(cudnn=False))
-    title = f"{title} (from torch's errata; not run by us)"
-    return Case(name, title, setup, control, "cuDNN off", source=source, advice=f"{advice} Or: {_GUARD}")
+def _transpose(rows: int) -> Setup:
+    return Setup(permute_call((rows, 4), (1, 0), "float32"))
 
 
-def _matmul(a: tuple[int, ...], b: tuple[int, ...], dtype: str, **options: Any) -> Setup:
-    return Setup(matmul_call(a, b, dtype), **options)
+def _rounding(setup: Setup, issue: int) -> Fault:
+    title = f"A float32 {setup.call.stored.function} differs from the CPU's under TF32"
+    pair = setup, replace(setup, flags=Flags(conv_tf32=False)), "TF32 off"
+    advice = "For full float32, set torch.backends.cudnn.allow_tf32 = False."
+    return Fault(title, pair, issue, advice=advice, symptom="rounding")
 
 
-def _linear(a: tuple[int, ...], b: tuple[int, ...]) -> Setup:
-    return Setup(matmul_call(a, b, "float32", bias=True))
+def _erratum(title: str, setup: Setup, issue: int | str, workaround: str) -> Fault:
+    pair = setup, replace(setup, flags=Flags(cudnn=False)), "cuDNN off"
+    return Fault(f"{title} (from torch's errata; not run by us)", pair, issue, workaround)
 
 
-def _rounding(setup: Setup, issue: int) -> Case:
-    return Case(
-        f"tf32-{setup.call.stored.function}",
-        f"A float32 {setup.call.stored.function} differs from the CPU's under TF32",
-        setup,
-        replace(setup, flags=Flags(conv_tf32=False)),
-        "TF32 off",
-        symptom="rounding",
-        source=f"{_TORCH}{issue}",
-        advice="For full float32, set torch.backends.cudnn.allow_tf32 = False.",
+def _sm120_erratum(what: str, **options: Any) -> Fault:
+    return _erratum(
+        f"A convolution's {what} makes an illegal access on compute capability 12.0",
+        conv((8, 256, 56, 56), (64, 256, 1, 1), **options),
+        "https://github.com/pytorch/pytorch/pull/190112",
+        "Use torch 2.14 or later, or a cuDNN before 9.23.",
     )
 
 
-def cudnn_conv3d(shape: tuple[int, ...] = (1, 16, 124, 1282, 722), dtype: str = "bfloat16") -> Case:
+def cudnn_conv3d(shape: Shape = (1, 16, 124, 1282, 722), dtype: str = "bfloat16") -> Case:
     """Its control has as many frames as stay under 2^31 bytes."""
     weight = (shape[1], shape[1], 1, 3, 3)
-    trigger = _conv(shape, weight, dtype)
-    frame = trigger.call.args.input.numel * trigger.call.args.input.itemsize // shape[2]
+    x = conv(shape, weight, dtype).call.args.input
+    frame = x.numel * x.itemsize // shape[2]
     depth = max(min((2**31 - 1) // frame, shape[2] - 1), 1)
-    return Case(
-        "cudnn-conv3d",
-        "cuDNN computes a half-precision conv3d wrongly past 2^31 bytes of input",
-        trigger,
-        _conv((*shape[:2], depth, *shape[3:]), weight, dtype),
-        f"depth {depth}",
-        source=_TORCH + "163539",
-        advice=f"Load cuDNN 9.15 or later. Or: {_GUARD}",
-    )
+    title = "cuDNN computes a half-precision conv3d wrongly past 2^31 bytes of input"
+    pair = large_conv(shape, weight, dtype, f"depth {depth}")
+    return Fault(title, pair, 163539, "Load cuDNN 9.15 or later.").case("cudnn-conv3d")
 
 
-# What plain `repro check` runs.
-CORE = (
-    cudnn_conv3d(),
-    Case(
-        "conv2d-large-input",
+_CONVOLUTIONS = {
+    "conv2d-large-input": Fault(
         "cuDNN computes a conv2d wrongly past 2^31 elements of input",
-        _conv((1, 24, 7100, 12693), (1, 24, 2, 2), "float16"),
-        _conv((1, 24, 7000, 12693), (1, 24, 2, 2), "float16"),
-        "height 7000",
-        advice=_GUARD,
+        large_conv((1, 24, 7100, 12693), (1, 24, 2, 2), "float16", "height 7000"),
     ),
-    Case(
-        "conv3d-large-output",
+    "conv3d-large-output": Fault(
         "cuDNN computes a conv3d wrongly when only its output is large",
-        _conv((1, 8, 461, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)),
-        _conv((1, 8, 96, 503, 343), (64, 8, 3, 1, 1), "bfloat16", padding=(1, 0, 0)),
-        "depth 96",
-        advice=_GUARD,
+        large_conv((1, 8, 461, 503, 343), (64, 8, 3, 1, 1), "bfloat16", "depth 96", padding=(1, 0, 0)),
     ),
-    Case(
-        "conv2d-weight-gradient",
+    "conv2d-weight-gradient": Fault(
         "cuDNN computes the weight gradient of a large strided conv2d wrongly",
-        _conv((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", stride=2, gradient="weight"),
-        _conv((1, 32, 4000, 8180), (8, 32, 1, 1), "bfloat16", stride=2, gradient="weight"),
-        "height 4000",
-        advice=_GUARD,
+        large_conv(
+            (1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", "height 4000", stride=2, gradient="weight"
+        ),
     ),
-    *layers.SILENT,
-)
+}
 
 # From public reports, most of them fixed in a current torch.
-REPORTED = (
-    Case(
-        "inductor-matmul",
+_REPORTED = {
+    "inductor-matmul": Fault(
         "The matmul that torch.compile generates is wrong past 2^31 elements of output",
-        _matmul((32768, 1024), (1024, 131072), "bfloat16", compile_mode="max-autotune-no-cudagraphs"),
-        _matmul((32768, 1024), (1024, 131072), "bfloat16"),
-        "not compiled",
-        source=_TORCH + "189054",
-        advice=f"{_GUARD} Do so before compiling.",
+        _compiled(_matmul((32768, 1024), (1024, 131072), "bfloat16")),
+        issue=189054,
+        advice=f"{GUARD} Do so before compiling.",
     ),
-    Case(
-        "matmul-long-dimension",
+    "matmul-long-dimension": Fault(
         "matmul refuses a dimension of 2^31 or more",
-        _matmul((2**31 + 64, 2), (2, 2), "bfloat16"),
-        _matmul((2**30, 2), (2, 2), "bfloat16"),
-        "2^30 rows",
-        advice=_GUARD,
+        vary(lambda rows: _matmul((rows, 2), (2, 2), "bfloat16"), 2**31 + 64, 2**30, "2^30 rows"),
     ),
-    Case(
-        "bmm-outer-product",
+    "bmm-outer-product": Fault(
         "A batch of outer products is corrupt past 2^31 elements",
-        _matmul((8209, 512, 1), (8209, 1, 512), "bfloat16"),
-        _matmul((8191, 512, 1), (8191, 1, 512), "bfloat16"),
-        "batch 8191",
-        source=_TORCH + "196431",
-        advice=_GUARD,
+        vary(lambda n: _matmul((n, 512, 1), (n, 1, 512), "bfloat16"), 8209, 8191, "batch 8191"),
+        issue=196431,
     ),
-    Case(
-        "conv3d-pointwise-zeros",
+    "conv3d-pointwise-zeros": Fault(
         "A pointwise conv3d of 2^31 elements gives zeros",
-        _conv((1, 32, 512, 512, 256), (1, 32, 1, 1, 1), "float32"),
-        _conv((1, 32, 512, 512, 128), (1, 32, 1, 1, 1), "float32"),
-        "width 128",
-        source=_TORCH + "87354",
-        advice=_GUARD,
+        large_conv((1, 32, 512, 512, 256), (1, 32, 1, 1, 1), "float32", "width 128"),
+        issue=87354,
     ),
-    Case(
-        "conv3d-im2col-memory",
+    "conv3d-im2col-memory": Fault(
         "A large conv3d falls back to a buffer of 161 GiB",
-        _deterministic(_conv((1, 256, 5, 1090, 1922), (64, 256, 3, 3, 3), "float32")),
-        _deterministic(_conv((1, 256, 3, 1090, 1922), (64, 256, 3, 3, 3), "float32")),
-        "depth 3",
+        smaller(_deterministic_conv, (1, 256, 5, 1090, 1922), "depth 3", weight=(64, 256, 3, 3, 3)),
+        issue=128947,
         symptom="memory",
-        source=_TORCH + "128947",
-        advice=_GUARD,
     ),
-    Case(
-        "depthwise-conv2d-refused",
+    "depthwise-conv2d-refused": Fault(
         "A depthwise conv2d past 2^31 elements is refused",
-        _conv((1, 2, 32800, 32800), (2, 1, 3, 3), "float32", padding=1, groups=2),
-        _conv((1, 2, 32000, 32800), (2, 1, 3, 3), "float32", padding=1, groups=2),
-        "height 32000",
-        source=_TORCH + "152816",
-        advice=_GUARD,
+        large_conv((1, 2, 32800, 32800), (2, 1, 3, 3), "float32", "height 32000", padding=1, groups=2),
+        issue=152816,
     ),
-    Case(
-        "depthwise-conv3d-refused",
+    "depthwise-conv3d-refused": Fault(
         'A channels-last depthwise conv3d fails with "Input tensor is too large"',
-        _conv((3, 8, 358, 426, 715), (8, 1, 3, 1, 1), "float32", groups=8, channels_last=True),
-        _conv((1, 8, 358, 426, 715), (8, 1, 3, 1, 1), "float32", groups=8, channels_last=True),
-        "batch 1",
-        advice=_GUARD,
+        large_conv(
+            (3, 8, 358, 426, 715), (8, 1, 3, 1, 1), "float32", "batch 1", groups=8, channels_last=True
+        ),
     ),
-    Case(
-        "conv2d-batch-cliff",
+    "conv2d-batch-cliff": Fault(
         "A conv2d becomes many times slower when its batch passes 2^31 elements",
-        _conv((64, 128, 513, 513), (128, 128, 3, 3), "bfloat16", stride=2),
-        _conv((63, 128, 513, 513), (128, 128, 3, 3), "bfloat16", stride=2),
-        "batch 63",
+        large_conv((64, 128, 513, 513), (128, 128, 3, 3), "bfloat16", "batch 63", stride=2),
+        issue=128936,
         symptom="slow",
-        source=_TORCH + "128936",
-        advice=_GUARD,
     ),
-    Case(
-        "conv3d-illegal-access",
+    "conv3d-illegal-access": Fault(
         "A conv3d with one input channel and a wide kernel makes an illegal access",
-        _conv((25, 1, 100, 375, 128), (10, 1, 3, 3, 10), "float32", padding=(1, 1, 0)),
-        _conv((2, 1, 100, 375, 128), (10, 1, 3, 3, 10), "float32", padding=(1, 1, 0)),
-        "batch 2",
-        source=_TORCH + "17930",
-        advice=_GUARD,
+        large_conv((25, 1, 100, 375, 128), (10, 1, 3, 3, 10), "float32", "batch 2", padding=(1, 1, 0)),
+        issue=17930,
     ),
-    Case(
-        "bmm-last-batch",
+    "bmm-last-batch": Fault(
         "bmm leaves the last of 65,536 products zero",
-        _matmul((65536, 8, 64), (65536, 64, 8), "float16"),
-        _matmul((65535, 8, 64), (65535, 64, 8), "float16"),
-        "batch 65,535",
-        source=_TORCH + "25241",
+        vary(lambda n: _matmul((n, 8, 64), (n, 64, 8), "float16"), 65536, 65535, "batch 65,535"),
+        issue=25241,
         advice='Upgrade torch, or call repro.matmul with backend="native".',
     ),
-    Case(
-        "mv-illegal-access",
+    "mv-illegal-access": Fault(
         "A matrix of more than 2^31 elements times a vector makes an illegal access",
-        _matmul((35783, 65133), (65133,), "float32"),
-        _matmul((32000, 65133), (65133,), "float32"),
-        "32,000 rows",
-        source=_TORCH + "17897",
+        vary(lambda rows: _matmul((rows, 65133), (65133,), "float32"), 35783, 32000, "32,000 rows"),
+        issue=17897,
         advice='Upgrade torch, or call repro.matmul with backend="split".',
     ),
-    Case(
-        "transpose-grid-limit",
+    "transpose-grid-limit": Fault(
         "The transpose of a tall matrix needs more than 65,535 blocks",
-        Setup(permute_call((1048561, 4), (1, 0), "float32")),
-        Setup(permute_call((1048560, 4), (1, 0), "float32")),
-        "1,048,560 rows",
-        source="https://github.com/opencv/opencv/issues/26317",
+        vary(_transpose, 1048561, 1048560, "1,048,560 rows"),
+        issue="https://github.com/opencv/opencv/issues/26317",
         advice="Call repro.transpose.",
     ),
-    _rounding(_conv((8, 64, 4096), (64, 64, 3), "float32"), 153698),
-    _rounding(_conv((8, 64, 56, 56), (64, 64, 3, 3), "float32", padding=1), 107514),
-)
+    "tf32-conv1d": _rounding(conv((8, 64, 4096), (64, 64, 3)), 153698),
+    "tf32-conv2d": _rounding(conv((8, 64, 56, 56), (64, 64, 3, 3), padding=1), 107514),
+}
 
 # Confirmed by `repro hunt`.
-FOUND = (
-    Case(
-        "conv3d-weight-gradient",
+_FOUND = {
+    "conv3d-weight-gradient": Fault(
         "cuDNN computes the weight gradient of a very tall conv3d wrongly",
-        _conv((1, 64, 11, 524281, 9), (24, 64, 2, 5, 2), "float16", stride=2, gradient="weight"),
-        _conv((1, 64, 11, 524280, 9), (24, 64, 2, 5, 2), "float16", stride=2, gradient="weight"),
-        "height 524,280",
-        advice=_GUARD,
+        large_conv(
+            (1, 64, 11, 524281, 9),
+            (24, 64, 2, 5, 2),
+            "float16",
+            "height 524,280",
+            stride=2,
+            gradient="weight",
+        ),
     ),
-    Case(
-        "conv2d-strided",
+    "conv2d-strided": Fault(
         "cuDNN computes a large strided conv2d wrongly",
-        _conv((1, 8, 12100, 22185), (23, 8, 2, 2), "float16", stride=2, bias=True),
-        _conv((1, 8, 6000, 22185), (23, 8, 2, 2), "float16", stride=2, bias=True),
-        "height 6000",
-        advice=_GUARD,
+        large_conv((1, 8, 12100, 22185), (23, 8, 2, 2), "float16", "height 6000", stride=2, bias=True),
     ),
-    Case(
-        "conv2d-weight-gradient-hang",
+    "conv2d-weight-gradient-hang": Fault(
         "The weight gradient of a large conv2d with one channel hangs",
-        _conv((2, 1, 282273, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), gradient="weight"),
-        _conv((2, 1, 282272, 4599), (2, 1, 1, 1), "float16", stride=(2, 1), gradient="weight"),
-        "height 282,272",
-        advice=_GUARD,
+        large_conv(
+            (2, 1, 282273, 4599), (2, 1, 1, 1), "float16", "height 282,272", stride=(2, 1), gradient="weight"
+        ),
     ),
-    Case(
-        "matmul-thin",
+    "matmul-thin": Fault(
         "cuBLAS adds the bias wrongly to two rows times a matrix of 2^30 elements",
-        _linear((2, 47863), (47863, 22434)),
-        _linear((2, 47862), (47862, 22434)),
-        "k = 47,862",
-        advice=_GUARD,
+        vary(lambda k: _matmul((2, k), (k, 22434), "float32", bias=True), 47863, 47862, "k = 47,862"),
     ),
-)
+}
 
 # The errata name engines and no shapes. These shapes are guesses at calls that get those engines: one that
 # is a plain matmul, and a depthwise layer of MobileNetV2, which is among the reported models.
-ERRATA = (
-    *(
-        _erratum(
-            f"cudnn-sm120-{name}",
-            f"A convolution's {name.replace('-', ' ')} makes an illegal access on compute capability 12.0",
-            _conv((8, 256, 56, 56), (64, 256, 1, 1), "float32", gradient=gradient),
-            "https://github.com/pytorch/pytorch/pull/190112",
-            "Use torch 2.14 or later, or a cuDNN before 9.23.",
-        )
-        for name, gradient in (
-            ("output", None),
-            ("input-gradient", "input"),
-            ("weight-gradient", "weight"),
-        )
-    ),
-    _erratum(
-        "cudnn-sm86-depthwise",
+_ERRATA = {
+    "cudnn-sm120-output": _sm120_erratum("output"),
+    "cudnn-sm120-input-gradient": _sm120_erratum("input gradient", gradient="input"),
+    "cudnn-sm120-weight-gradient": _sm120_erratum("weight gradient", gradient="weight"),
+    "cudnn-sm86-depthwise": _erratum(
         "A convolution's result varies from run to run on compute capability 8.6",
-        _conv((8, 144, 56, 56), (144, 1, 3, 3), "float16", padding=1, groups=144, channels_last=True),
-        _TORCH + "188288",
-        "Load cuDNN 9.24 or later.",
+        conv((8, 144, 56, 56), (144, 1, 3, 3), "float16", padding=1, groups=144, channels_last=True),
+        issue=188288,
+        workaround="Load cuDNN 9.24 or later.",
     ),
-)
+}
 
-ALL = (*CORE, *REPORTED, *FOUND, *layers.OTHERS, *ERRATA)
+CORE = (cudnn_conv3d(), *named(_CONVOLUTIONS), *layers.SILENT)  # what plain `repro check` runs
+FOUND, ERRATA = named(_FOUND), named(_ERRATA)
+ALL = (*CORE, *named(_REPORTED), *FOUND, *layers.OTHERS, *ERRATA)
 
 # Imitations, which run only by name.
 MODELS = (
