@@ -10,7 +10,7 @@ from repro.articles import conv3d, error_map, page
 from repro.articles.lab import Lab
 from repro.articles.ways import Way, compare, observe, workarounds
 from repro.cases import runner
-from repro.cases.source import expression
+from repro.cases.functions import expression
 from repro.cases.target import Target
 from repro.oracle import Check
 from repro.records import Case, Measurement, Result, Setup, Status, TensorSpec

@@ -17,9 +17,8 @@ def moved_bytes(calls: Sequence[Call]) -> int:
     """Each operand read once, and each result written once."""
     call = calls[0].stored
     operands = call.input.numel + (call.weight.numel if call.weight else 0)
-    gradients = sum(
-        each.args[name].numel for each in calls if (name := operation_for(each.op).function.gradient(each))
-    )
+    leaves = (operation_for(each.op).function.gradient(each) for each in calls)
+    gradients = sum(calls[0].args[name].numel for name in leaves if name)
     return (operands + math.prod(call.output_shape) + gradients) * call.input.itemsize
 
 

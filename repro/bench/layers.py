@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,17 +15,15 @@ from torch import Tensor
 
 import repro
 from repro.bench import floors
-from repro.bench.measure import Options, extra_bytes, first_line, gradient_edge, means
+from repro.bench.measure import Options, backward_pass, extra_bytes, measure_each
+from repro.bench.workloads import require_known
 from repro.cases.instruments import free_bytes
 from repro.records import FLOATS
 from repro.records.benchmark import Benchmark, Outcome, Row
-from repro.records.codec import suggestion
 from repro.runtime.layouts import memory_format
-from repro.system import native, timing
-from repro.system.loaded import stack
+from repro.system import timing
 
 PASSES = ("forward", "backward")
-_NORMS = ("group_norm", "instance_norm")
 _GUARDED = ("cat",)  # it has no public function, so "auto" is torch's under fast=True
 _CAUSAL = (1, 1, 1, 1, 2, 0)
 _ROWS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
@@ -51,9 +49,8 @@ class Layer:
     options: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return ", ".join(
-            [f"{self.function} {self.dtype} {self.shape}", *(f"{k} {v}" for k, v in self.options.items())]
-        )
+        options = "".join(f", {name} {value}" for name, value in self.options.items())
+        return f"{self.function} {self.dtype} {self.shape}{options}"
 
     def call(self, x: Tensor, *others: Tensor, backend: str | None = None) -> Tensor:
         """torch's function, or with a ``backend`` ours."""
@@ -61,8 +58,8 @@ class Layer:
             return torch.cat([x, *others], **self.options)
         options = self.options | dict(zip(("weight", "bias"), others, strict=False))
         if backend is None:
-            return getattr(F, self.function)(x, **options)  # type: ignore[no-any-return]
-        return getattr(repro, self.function)(x, **options, backend=backend)  # type: ignore[no-any-return]
+            return getattr(F, self.function)(x, **options)
+        return getattr(repro, self.function)(x, **options, backend=backend)
 
     def operands(self, device: torch.device | str) -> list[Tensor]:
         layout = memory_format(len(self.shape), self.group.endswith("channels-last"))
@@ -73,7 +70,7 @@ class Layer:
     def moved_bytes(self) -> int:
         """A norm reads its input twice, and backward the gradient too."""
         size, itemsize = math.prod(self.shape), getattr(torch, self.dtype).itemsize
-        if self.function in _NORMS:
+        if self.function.endswith("_norm"):
             return (5 if self.group.startswith("backward") else 3) * size * itemsize
         inputs = self.operands("meta")
         return (len(inputs) * size + self.call(*inputs).numel()) * itemsize
@@ -81,15 +78,10 @@ class Layer:
 
 def rows(passes: Sequence[str] = PASSES, shape: Sequence[int] = (), dtype: str = "bfloat16") -> list[Layer]:
     """With a ``shape``, the rows of as many dimensions take that one. A cat's backward pass moves nothing."""
-    for which in passes:
-        if which not in PASSES:
-            raise ValueError(f"unknown pass {which!r}; {suggestion(which, PASSES)}")
-    if dtype not in FLOATS:
-        raise ValueError(f"unknown dtype {dtype!r}; expected one of {', '.join(FLOATS)}")
+    require_known("pass", passes, PASSES)
+    require_known("dtype", [dtype], FLOATS)
     if shape and (len(shape) not in (4, 5) or min(shape) < 1 or math.prod(shape) >= 2**48):
-        raise ValueError(
-            f"input is {tuple(shape)}; expected 4 or 5 sizes of 1 or more, and under 2^48 elements"
-        )
+        raise ValueError(f"input is {tuple(shape)}; expected 4 or 5 sizes above 0, and under 2^48 elements")
     found = []
     for name, (function, own, options) in _ROWS.items():
         if shape and "num_groups" in options:
@@ -105,27 +97,16 @@ def rows(passes: Sequence[str] = PASSES, shape: Sequence[int] = (), dtype: str =
 
 
 def benchmark(layers: Sequence[Layer], options: Options) -> Iterator[Benchmark]:
-    """Gives all that is measured so far after each row. One that fails says why, and the others still run."""
-    measured = []
-    for layer in layers:
-        row = Row(layer.name, layer.group, str(layer))
-        try:
-            row = _measure(row, layer, options)
-        except (RuntimeError, TypeError, ValueError, MemoryError) as error:
-            row = replace(row, problem=first_line(error))
-        measured.append(row)
-        yield Benchmark(stack(options.device), tuple(measured), tuple(means(measured, options.backends)))
+    return measure_each(layers, _measure, options)
 
 
-def _step(
-    function: Callable[..., Tensor], operands: Sequence[Tensor], grad: Tensor | None
-) -> Callable[[], Tensor]:
+def _step(function: Callable[..., Any], operands: Sequence[Tensor], grad: Tensor | None) -> Callable[[], Any]:
     """The call itself, or with a gradient one backward pass, which gives the input's."""
     if grad is None:
-        return functools.partial(function, *operands)
+        return partial(function, *operands)
     leaves = [x.detach().requires_grad_() for x in operands]
-    edge = gradient_edge(function(*leaves))
-    return lambda: torch.autograd.grad([edge], leaves, [grad], retain_graph=True)[0]
+    gradients = backward_pass(function(*leaves), leaves, grad)
+    return lambda: gradients()[0]
 
 
 def _errors(result: Tensor, exact: Tensor) -> Tensor:
@@ -145,8 +126,6 @@ def _measure(row: Row, layer: Layer, options: Options) -> Row:
     device, moved = options.device, layer.moved_bytes()
     if 8 * moved > free_bytes(device):
         raise MemoryError(f"needs {8 * moved / 2**30:.0f} GiB on {device}, to check its results")
-    if "native" in options.backends:
-        native.load(device)
     torch.manual_seed(0)
     operands, grad = layer.operands(device), None
     if layer.group.startswith("backward"):
@@ -159,19 +138,17 @@ def _measure(row: Row, layer: Layer, options: Options) -> Row:
         torch.compiler.reset()
         peers["compiled"] = _step(torch.compile(layer.call, dynamic=False), operands, grad)
     allowed = (2 * _errors(peers["eager"](), exact)).clamp_min(2 if wide is torch.float32 else 32)
-    samplers = {
-        name: functools.partial(_sample, step, contextlib.nullcontext, device) for name, step in peers.items()
-    }
+    samplers = {name: partial(_sample, step, nullcontext, device) for name, step in peers.items()}
     guarded, outcomes = layer.function in _GUARDED, {}
-    context: Any = functools.partial(repro.guard, fast=True) if guarded else contextlib.nullcontext
+    context: Any = partial(repro.guard, fast=True) if guarded else nullcontext
     for backend in [each for each in options.backends if each == "auto" or not guarded]:
         with context():
-            step = _step(functools.partial(layer.call, backend=backend), operands, grad)
+            step = _step(partial(layer.call, backend=backend), operands, grad)
             errors = _errors(step(), exact)
             right = bool((errors <= allowed).all())
             detail = "" if right else f"{backend} is up to {errors[1]:.3g} roundings from the exact result"
             outcomes[backend] = right, extra_bytes(step, device), detail
-        samplers[backend] = functools.partial(_sample, step, context, device)
+        samplers[backend] = partial(_sample, step, context, device)
     del exact
     timings = timing.compare(samplers, options.rounds)
     return replace(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from repro import ops
 from repro.bench import floors
-from repro.bench.workloads import OUTLIER, Workload
+from repro.bench.workloads import OUTLIER, Workload, require_known
 from repro.cases.functions import spelled, through
 from repro.oracle import checking, samples
 from repro.records import Args, Call, Flags
@@ -27,6 +28,8 @@ from repro.system import native, timing
 from repro.system.loaded import stack
 
 MAX_CPU_OPERATIONS = 10**11
+# torch caches cuDNN's plans per thread, whatever cudnn.benchmark is. So tuned calls get their own thread.
+_TUNER = ThreadPoolExecutor(1)
 
 
 @dataclass(frozen=True)
@@ -41,48 +44,41 @@ class Options:
     tf32: bool = True  # whether float32 runs as TF32
 
     def __post_init__(self) -> None:
-        for backend in self.backends:
-            if backend not in ("native", "split", "auto"):
-                raise ValueError(f"unknown backend {backend!r}; expected native, split or auto")
-        if self.tier and self.tier not in ops.TIERS:
-            raise ValueError(f"unknown tier {self.tier!r}; expected one of {', '.join(ops.TIERS)}")
+        require_known("backend", self.backends, ("native", "split", "auto"))
+        require_known("tier", filter(None, [self.tier]), ops.TIERS)
 
 
 def benchmark(workloads: Sequence[Workload], options: Options) -> Iterator[Benchmark]:
-    """Gives all that is measured so far after each row. One that fails says why, and the others still run."""
-    rows = []
-    tier = {"tier": options.tier} if options.tier else {}
-    # torch keeps cuDNN's plans for each thread, whatever cudnn.benchmark was when it made them.
-    with (
-        ThreadPoolExecutor(1) as tuner,
-        Flags(conv_tf32=options.tf32, matmul_tf32=options.tf32).applied(),
-        ops.override(**tier, shared_bytes=1024 * (options.shared_kb or 0)),
-    ):
-        for workload in workloads:
-            row = Row(
-                workload.name, workload.group, str(workload.calls[0]).removeprefix("input gradient of ")
-            )
+    return measure_each(workloads, _measure, options)
+
+
+def measure_each(
+    subjects: Sequence[Any], measure: Callable[..., Row], options: Options
+) -> Iterator[Benchmark]:
+    """Yields all that is measured so far after each row. One that fails says why, and the rest still run."""
+    rows, tf32 = [], options.tf32
+    changes = {"tier": options.tier, "shared_bytes": 1024 * (options.shared_kb or 0)}
+    changes = {name: value for name, value in changes.items() if value}
+    imposed = ops.override(**changes) if changes else contextlib.nullcontext()  # an override slows the guard
+    with Flags(conv_tf32=tf32, matmul_tf32=tf32).applied(), imposed:
+        for subject in subjects:
+            row = Row(subject.name, subject.group, str(subject))
             tuning.renew_allowance()
             try:
-                row = _measure(row, workload.calls, options, tuner)
+                if "native" in options.backends:
+                    native.load(options.device)
+                rows.append(measure(row, subject, options))
             except (RuntimeError, TypeError, ValueError, MemoryError) as error:
-                row = replace(row, problem=first_line(error))
-            rows.append(row)
-            yield Benchmark(
-                stack(options.device),
-                tuple(rows),
-                tuple(means(rows, options.backends)),
-                options.tier,
-                options.shared_kb,
-                options.tf32,
-            )
+                rows.append(replace(row, problem=first_line(error)))
+            means = tuple(_means(rows, options.backends))
+            yield Benchmark(stack(options.device), tuple(rows), means, options.tier, options.shared_kb, tf32)
 
 
 def first_line(error: BaseException) -> str:
     return "out of memory" if isinstance(error, torch.OutOfMemoryError) else str(error).partition("\n")[0]
 
 
-def means(rows: Sequence[Row], backends: Sequence[str]) -> Iterator[Mean]:
+def _means(rows: Sequence[Row], backends: Sequence[str]) -> Iterator[Mean]:
     for group in dict.fromkeys(row.group for row in rows):
         members = [row for row in rows if row.group == group]
         usual = [row for row in members if row.name != OUTLIER]
@@ -101,11 +97,9 @@ def _check_fits(calls: Sequence[Call], device: torch.device) -> None:
         raise ValueError(f"takes more than {MAX_CPU_OPERATIONS:.0e} operations, the limit for a CPU")
 
 
-def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoolExecutor) -> Row:
-    device = options.device
+def _measure(row: Row, workload: Workload, options: Options) -> Row:
+    calls, device = workload.calls, options.device
     _check_fits(calls, device)
-    if "native" in options.backends:
-        native.load(device)
     floor = floors.floor(calls, device)
     wrong = dict.fromkeys(options.backends, "")
     like = operation_for(calls[0].op).function.named(calls[0])[1]
@@ -126,7 +120,7 @@ def _measure(row: Row, calls: Sequence[Call], options: Options, tuner: ThreadPoo
     extra = {backend: extra_bytes(function, device) for backend, function in ours.items()}
     samplers = {name: _sampler(function, device) for name, function in ours.items()}
     problems = []
-    for name, sampler in _peers(calls, operands, options, tuner).items():
+    for name, sampler in _peers(calls, operands, options).items():
         try:
             sampler(1)
             samplers[name] = sampler
@@ -152,20 +146,16 @@ def as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: A
     positional, _ = spelled(Call(calls[0].op, args.but(**leaves)))
     if not leaves:
         return functools.partial(function, *positional)
-    edge = gradient_edge(function(*positional))
-    return functools.partial(
-        torch.autograd.grad, [edge], list(leaves.values()), [args.grad_output], retain_graph=True
-    )
+    return backward_pass(function(*positional), list(leaves.values()), args.grad_output)
 
 
-def gradient_edge(output: Tensor) -> Any:
-    """Where a backward pass starts, so that the output can be freed. Before 2.9 that frees the graph too."""
-    return output if torch.__version__ < "2.9" else torch.autograd.graph.get_gradient_edge(output)
+def backward_pass(output: Tensor, leaves: Sequence[Tensor], grad: Tensor) -> Callable[[], Any]:
+    """A repeatable backward pass. It lets the output be freed, except before torch 2.9, which needs it."""
+    start: Any = output if torch.__version__ < "2.9" else torch.autograd.graph.get_gradient_edge(output)
+    return functools.partial(torch.autograd.grad, [start], leaves, [grad], retain_graph=True)
 
 
-def _peers(
-    calls: Sequence[Call], args: Args, options: Options, tuner: ThreadPoolExecutor
-) -> dict[str, timing.Sampler]:
+def _peers(calls: Sequence[Call], args: Args, options: Options) -> dict[str, timing.Sampler]:
     module, name = operation_for(calls[0].op).function.named(calls[0])
     function = pkgutil.resolve_name(f"{module}:{name}")
     if "dims" in calls[0].args:  # torch's own only makes a view
@@ -183,7 +173,7 @@ def _peers(
 
         def tuned(repeats: int) -> float:
             with replace(Flags.current(), benchmark=True).applied():
-                return tuner.submit(in_this_thread, repeats).result()
+                return _TUNER.submit(in_this_thread, repeats).result()
 
         peers["cudnn.benchmark"] = tuned
     if options.compile:

@@ -69,15 +69,9 @@ def _wan() -> nn.Module:
 def _flux_vae() -> nn.Module:
     from diffusers import AutoencoderKL
 
-    return _Decoder(
-        AutoencoderKL(
-            down_block_types=("DownEncoderBlock2D",) * 4,
-            up_block_types=("UpDecoderBlock2D",) * 4,
-            block_out_channels=(128, 256, 512, 512),
-            layers_per_block=2,
-            latent_channels=16,
-        )
-    )
+    down, up, channels = ("DownEncoderBlock2D",) * 4, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512)
+    blocks = {"down_block_types": down, "up_block_types": up, "block_out_channels": channels}
+    return _Decoder(AutoencoderKL(**blocks, layers_per_block=2, latent_channels=16))
 
 
 def _dynunet() -> nn.Module:
@@ -92,34 +86,32 @@ def _mednext() -> nn.Module:
     return create_mednext("S", 3, 1, 3)
 
 
-MODELS = {
-    model.name: model
-    for model in (
-        Model("wan", _wan, (1, 16, 3, 90, 160), torch.bfloat16),
-        Model("wan-fp32", _wan, (1, 16, 3, 90, 160), torch.float32),
-        Model("flux-vae", _flux_vae, (1, 16, 256, 256), torch.bfloat16),
-        Model("dynunet", _dynunet, (2, 4, 128, 128, 128), train=True, autocast=torch.bfloat16),
-        Model("dynunet-fp32", _dynunet, (2, 4, 128, 128, 128), train=True),
-        Model("mednext", _mednext, (1, 1, 128, 128, 128), train=True, autocast=torch.bfloat16),
-    )
-}
+_MODELS = (
+    Model("wan", _wan, (1, 16, 3, 90, 160), torch.bfloat16),
+    Model("wan-fp32", _wan, (1, 16, 3, 90, 160), torch.float32),
+    Model("flux-vae", _flux_vae, (1, 16, 256, 256), torch.bfloat16),
+    Model("dynunet", _dynunet, (2, 4, 128, 128, 128), train=True, autocast=torch.bfloat16),
+    Model("dynunet-fp32", _dynunet, (2, 4, 128, 128, 128), train=True),
+    Model("mednext", _mednext, (1, 1, 128, 128, 128), train=True, autocast=torch.bfloat16),
+)
+MODELS = {model.name: model for model in _MODELS}
 
 
 def find(name: str, input: Sequence[int] = (), train: bool = False, autocast: str | None = None) -> Model:
-    """A row, perhaps with another input shape; or "module:function", which may train and autocast."""
-    if ":" not in name:
-        if name not in MODELS:
-            raise ValueError(f"unknown model {name!r}; {suggestion(name, MODELS)}, or module:function")
-        if train or autocast:
-            raise ValueError(
-                f"{name} has a step of its own; expected --train and --autocast with module:function"
-            )
-        own = MODELS[name].input
-        if input and (len(input) != len(own) or input[1] != own[1] or min(input) < 1):
-            raise ValueError(
-                f"input is {tuple(input)}; {name} expects {len(own)} sizes, with {own[1]} channels"
-            )
-        return replace(MODELS[name], input=tuple(input or own))
+    """One of ``MODELS``, perhaps with another input shape; or the user's "module:function"."""
+    if ":" in name:
+        return _users_model(name, input, train, autocast)
+    if name not in MODELS:
+        raise ValueError(f"unknown model {name!r}; {suggestion(name, MODELS)}, or module:function")
+    if train or autocast:
+        raise ValueError(f"{name} has a step of its own; --train and --autocast are for module:function")
+    own = MODELS[name].input
+    if input and (len(input) != len(own) or input[1] != own[1] or min(input) < 1):
+        raise ValueError(f"input is {tuple(input)}; {name} expects {len(own)} sizes, with {own[1]} channels")
+    return replace(MODELS[name], input=tuple(input or own))
+
+
+def _users_model(name: str, input: Sequence[int], train: bool, autocast: str | None) -> Model:
     if input:
         raise ValueError(f"{name} makes its own inputs; expected no --input")
     if autocast not in (None, "bfloat16", "float16"):

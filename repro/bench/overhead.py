@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,18 +17,17 @@ from repro.system import timing
 from repro.system.loaded import stack
 
 WAYS = ("guard", "native")
-_ANEW = "matmul, entering and leaving a guard for each"
 _CALLS = 200  # in one sample
 
 
-def _sample(function: Callable[[], Any], context: Callable[[], Any], device: torch.device, _: int) -> float:
+def _sample(device: torch.device, context: Callable[[], Any], function: Callable[[], Any], _: int) -> float:
     with context():
         timing.sample(function, device, 10)  # plans the call, and leaves the GPU idle
         return timing.sample(function, "cpu", _CALLS)
 
 
-def _in_a_new_guard(function: Callable[[], Any]) -> Any:
-    with repro.guard():
+def _within(context: Callable[[], Any], function: Callable[[], Any]) -> Any:
+    with context():
         return function()
 
 
@@ -36,42 +35,26 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
     def integers(*shape: int) -> Tensor:
         return torch.randint(-1, 2, shape, device=device).bfloat16()
 
+    def row(name: str, call: str, functions: Any, anew: bool = False) -> Row:
+        """``functions`` are torch's and ours. With ``anew``, each call enters a guard of its own."""
+        theirs, ours = functions
+        guard = (nullcontext, partial(_within, repro.guard, theirs)) if anew else (repro.guard, theirs)
+        ways: dict[str, Any] = {"eager": (nullcontext, theirs), "guard": guard, "native": (nullcontext, ours)}
+        times = timing.compare({way: partial(_sample, device, *how) for way, how in ways.items()}, rounds)
+        results = {way: tree_leaves(_within(*how)) for way, how in ways.items()}
+        outcomes = {x: Outcome(times[x], all(map(torch.equal, results[x], results["eager"]))) for x in WAYS}
+        return Row(name, "host time", call, peers={"eager": times["eager"]}, ours=outcomes)
+
     x, w, a, b = integers(1, 16, 8, 8, 8), integers(16, 16, 3, 3, 3), integers(64, 64), integers(64, 64)
     leaves, grad = (x.clone().requires_grad_(), w.clone().requires_grad_()), integers(1, 16, 6, 6, 6)
-    conv = torch.nn.functional.conv3d, functools.partial(repro.conv3d, backend="native")
-    calls: dict[str, Any] = {
-        "convolution": [functools.partial(each, x, w) for each in conv],
-        "forward and backward": [
-            lambda each=each: torch.autograd.grad(each(*leaves), leaves, grad) for each in conv
-        ],
-        "matmul": [
-            functools.partial(torch.matmul, a, b),
-            functools.partial(repro.matmul, a, b, backend="native"),
-        ],
-    }
-    calls[_ANEW] = calls["matmul"]
-    rows = []
-    for name, (by_torch, native) in calls.items():
-        ways: dict[str, Any] = {
-            "eager": (by_torch, contextlib.nullcontext),
-            "guard": (by_torch, repro.guard),
-            "native": (native, contextlib.nullcontext),
-        }
-        if name == _ANEW:
-            ways["guard"] = functools.partial(_in_a_new_guard, by_torch), contextlib.nullcontext
-        times = timing.compare(
-            {way: functools.partial(_sample, how[0], how[1], device) for way, how in ways.items()}, rounds
-        )
-        ours = {}
-        for way in WAYS:
-            function, context = ways[way]
-            with context():
-                results = tree_leaves(function())
-            ours[way] = Outcome(times[way], all(map(torch.equal, results, tree_leaves(by_torch()))))
-        call = (
-            "bfloat16 (64,64) @ (64,64)"
-            if name.startswith("matmul")
-            else "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)"
-        )
-        rows.append(Row(name, "host time", call, peers={"eager": times["eager"]}, ours=ours))
-    return Benchmark(stack(device), tuple(rows))
+    conv, matmul = "conv3d bfloat16 (1,16,8,8,8), weight (16,16,3,3,3)", "bfloat16 (64,64) @ (64,64)"
+    convs = torch.nn.functional.conv3d, partial(repro.conv3d, backend="native")
+    both_passes = [lambda each=each: torch.autograd.grad(each(*leaves), leaves, grad) for each in convs]
+    products = partial(torch.matmul, a, b), partial(repro.matmul, a, b, backend="native")
+    rows = (
+        row("convolution", conv, [partial(each, x, w) for each in convs]),
+        row("forward and backward", conv, both_passes),
+        row("matmul", matmul, products),
+        row("matmul, entering and leaving a guard for each", matmul, products, anew=True),
+    )
+    return Benchmark(stack(device), rows)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import math
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,17 +18,18 @@ from torch import Tensor, nn
 import repro
 from repro.bench.measure import first_line
 from repro.bench.models import Model
+from repro.bench.workloads import require_known
 from repro.cases import instruments
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.records import Flags
 from repro.records.benchmark import ModelBenchmark, ModelRow, ModelRun
-from repro.records.codec import suggestion
 from repro.system import timing
 from repro.system.loaded import stack
 
 WAYS = ("eager", "fast", "compiled", "both")
 MAX_CPU_INPUT = 2**18  # elements of a row's input; the rows' own would take a CPU many minutes
 
+Inputs = Sequence[Any]
 Results = list[list[Tensor]]  # the outputs, and in training the parameters' gradients
 
 
@@ -40,9 +41,7 @@ class Options:
     float32: bool = False  # also measure each way's error from the model in float32
 
     def __post_init__(self) -> None:
-        for way in self.ways:
-            if way not in WAYS:
-                raise ValueError(f"unknown way {way!r}; {suggestion(way, WAYS)}")
+        require_known("way", self.ways, WAYS)
 
 
 def benchmark(models: Sequence[Model], options: Options) -> Iterator[ModelBenchmark]:
@@ -89,16 +88,15 @@ def _measure(model: Model, options: Options) -> Iterator[ModelRow]:
             return
 
 
-def _in_words(model: Model, inputs: Sequence[Any]) -> str:
+def _in_words(model: Model, inputs: Inputs) -> str:
     tensors = [f"{x.dtype} {tuple(x.shape)}" for x in tree_leaves(inputs) if isinstance(x, Tensor)]
     text = f"{'a training step' if model.train else 'a forward pass'} on {', '.join(tensors) or 'no tensor'}"
-    text += ", channels-last" * model.channels_last + f", under {model.autocast} autocast" * bool(
-        model.autocast
-    )
+    text += ", channels-last" if model.channels_last else ""
+    text += f", under {model.autocast} autocast" if model.autocast else ""
     return text.replace("torch.", "")
 
 
-def _step(model: Model, module: Any, inputs: Sequence[Any], device: torch.device) -> Results:
+def _step(model: Model, module: Any, inputs: Inputs, device: torch.device) -> Results:
     with torch.set_grad_enabled(model.train):
         with torch.autocast(device.type, model.autocast, enabled=bool(model.autocast)):
             outputs = [x for x in tree_leaves(module(*inputs)) if isinstance(x, Tensor)]
@@ -112,17 +110,12 @@ def _step(model: Model, module: Any, inputs: Sequence[Any], device: torch.device
     return [[x.detach() for x in outputs], [x for x in gradients if x is not None]]
 
 
-def _run(
-    way: str, model: Model, module: Any, inputs: Sequence[Any], options: Options
-) -> tuple[ModelRun, Results]:
-    device = options.device
+def _run(way: str, model: Model, module: Any, inputs: Inputs, options: Options) -> tuple[ModelRun, Results]:
     if way in ("compiled", "both"):
         torch.compiler.reset()
         module = torch.compile(module, dynamic=False)
-
-    def step() -> Results:
-        return _step(model, module, inputs, device)
-
+    device = options.device
+    step = functools.partial(_step, model, module, inputs, device)
     torch.manual_seed(0)
     instruments.synchronize(device)
     began = time.perf_counter()
@@ -140,15 +133,11 @@ def _run(
 def _kernels(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
     """The milliseconds of one step in each GPU kernel, or on a CPU in each of torch's operators."""
     gpu = device.type == "cuda"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with torch.profiler.profile(
-            activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]
-        ) as profile:
-            step()
-            instruments.synchronize(device)
+    with instruments.profiler(device) as profile:
+        step()
+        instruments.synchronize(device)
     spent: Counter[str] = Counter()
-    events = [event for event in profile.events() if event.device_type.name == device.type.upper()]
+    events = [event for event in profile.function_events if event.device_type.name == device.type.upper()]
     busy_until = 0.0  # some kernels start early and wait for the one before, which is not their time
     for event in sorted(events, key=lambda event: event.time_range.end):
         alone = event.time_range.end - max(event.time_range.start, busy_until)
@@ -157,7 +146,7 @@ def _kernels(step: Callable[[], Any], device: torch.device) -> dict[str, float]:
     return dict(spent.most_common())
 
 
-def _in_float32(model: Model, module: Any, inputs: Sequence[Any], device: torch.device) -> Results:
+def _in_float32(model: Model, module: Any, inputs: Inputs, device: torch.device) -> Results:
     if not isinstance(module, nn.Module):
         raise TypeError("only an nn.Module can be run in float32")
     inputs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, inputs)
@@ -167,13 +156,10 @@ def _in_float32(model: Model, module: Any, inputs: Sequence[Any], device: torch.
 
 
 def _distance(results: Results, references: Results) -> float:
-    """The norm of the difference over that of the reference: for the outputs or the gradients, the larger."""
+    """The relative error in the 2-norm, of the outputs or of the gradients, whichever is larger."""
     distances = []
     for mine, theirs in zip(results, references, strict=True):
-        pairs = [(x.float(), y.float()) for x, y in zip(mine, theirs, strict=True)]
-        gap, size = (
-            torch.stack(each).norm()
-            for each in zip(*(((x - y).norm(), y.norm()) for x, y in pairs), strict=True)
-        )
+        gap = torch.stack([(x.float() - y.float()).norm() for x, y in zip(mine, theirs, strict=True)]).norm()
+        size = torch.stack([y.float().norm() for y in theirs]).norm()
         distances.append(gap / size.clamp_min(1e-30))
     return float(torch.stack(distances).max())

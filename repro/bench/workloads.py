@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,22 @@ from repro.records.codec import suggestion
 from repro.records.contractions import plain_product
 from repro.records.validation import validated
 
+Shape = Sequence[int]
+
 PASSES = {
     "forward": "forward, NCDHW",
     "channels-last": "forward, channels-last",
     "backward": "both gradients, NCDHW",
 }
-FORMS = {"NN": "a @ b", "NT": "a @ b.T", "TN": "a.T @ b", "TT": "a.T @ b.T"}
+FORMS = ("NN", "NT", "TN", "TT")  # which operands are stored transposed: "NT" is a @ b.T
 # cuDNN is 20 times slower than a GEMM on this row, which lifts any mean, so means are also given without it.
 OUTLIER = "patch"
+
+
+def require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"unknown {what} {name!r}; {suggestion(name, known)}")
 
 
 @dataclass(frozen=True)
@@ -32,8 +40,11 @@ class Workload:
             if 0 in validated(call.stored).output_shape or 0 in call.args.input.shape:
                 raise ValueError(f"{call} is empty; expected sizes of 1 or more")
 
+    def __str__(self) -> str:
+        return str(self.calls[0]).removeprefix("input gradient of ")
 
-_CONV: dict[str, tuple[Sequence[int], Sequence[int], dict[str, Any]]] = {
+
+_CONV: dict[str, tuple[Shape, Shape, dict[str, Any]]] = {
     "video": ((1, 16, 124, 1282, 722), (16, 16, 1, 3, 3), {}),
     "unet32": ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), {"padding": 1}),
     "unet64": ((2, 64, 64, 64, 64), (64, 64, 3, 3, 3), {"padding": 1}),
@@ -46,20 +57,16 @@ _CONV: dict[str, tuple[Sequence[int], Sequence[int], dict[str, Any]]] = {
     "patch": ((16384, 3, 2, 16, 16), (1152, 3, 2, 16, 16), {"stride": (2, 16, 16)}),
     "past-int32": ((1, 128, 35, 722, 1282), (128, 128, 3, 3, 3), {}),
 }
-_OTHER_CONV: dict[str, tuple[Sequence[int], Sequence[int], str, dict[str, Any]]] = {
+_UP = {"stride": 2, "transposed": True}
+_OTHER_CONV: dict[str, tuple[Shape, Shape, str, dict[str, Any]]] = {
     "ct-stem": ((2, 1, 192, 192, 192), (32, 1, 3, 3, 3), "float16", {"padding": 1}),
-    "unet-up": ((2, 64, 64, 64, 64), (64, 32, 2, 2, 2), "float16", {"stride": 2, "transposed": True}),
+    "unet-up": ((2, 64, 64, 64, 64), (64, 32, 2, 2, 2), "float16", _UP),
     "depthwise": ((2, 64, 96, 96, 96), (64, 1, 3, 3, 3), "bfloat16", {"padding": 1, "groups": 64}),
     "image-vae": ((1, 128, 4096, 4096), (128, 128, 3, 3), "float16", {"padding": 1}),
     "unet-tf32": ((2, 32, 128, 128, 128), (32, 32, 3, 3, 3), "float32", {"padding": 1}),
     "vae96-tf32": ((1, 96, 6, 362, 642), (96, 96, 3, 3, 3), "float32", {}),
     "depthwise-5": ((1, 32, 128, 128, 128), (32, 1, 5, 5, 5), "bfloat16", {"padding": 2, "groups": 32}),
-    "depthwise-up": (
-        (1, 64, 64, 64, 64),
-        (64, 1, 3, 3, 3),
-        "bfloat16",
-        {"stride": 2, "padding": 1, "groups": 64, "transposed": True},
-    ),
+    "depthwise-up": ((1, 64, 64, 64, 64), (64, 1, 3, 3, 3), "bfloat16", {**_UP, "padding": 1, "groups": 64}),
 }
 _GEMM = (
     ("aligned", (8192, 6912, 16384), "float16", "TN"),
@@ -91,46 +98,35 @@ _PERMUTE = {
 
 
 def conv(
-    name: str,
-    x: Sequence[int],
-    w: Sequence[int],
-    dtype: str,
-    passes: Sequence[str],
-    prefix: str = "",
-    **args: Any,
+    name: str, x: Shape, w: Shape, dtype: str, passes: Sequence[str], prefix: str = "", **args: Any
 ) -> Iterator[Workload]:
     if not 3 <= len(x) <= 5 or len(w) != len(x):
         raise ValueError(f"input is {x} and weight {w}; expected 3 to 5 dimensions, the same in both")
+    require_known("pass", passes, PASSES)
     for which in passes:
-        if which not in PASSES:
-            raise ValueError(f"unknown pass {which!r}; {suggestion(which, PASSES)}")
         forward = conv_call(x, w, dtype, channels_last=which == "channels-last", **args)
         validated(forward.stored)
         gradients = (conv_call(x, w, dtype, gradient=name, **args) for name in ("input", "weight"))
         yield Workload(name, prefix + PASSES[which], tuple(gradients) if which == "backward" else (forward,))
 
 
-def gemm(group: str, mnk: Sequence[int], dtype: str, form: str) -> Workload:
-    if form not in FORMS:
-        raise ValueError(f"unknown form {form!r}; expected one of {', '.join(FORMS)}")
+def gemm(group: str, mnk: Shape, dtype: str, form: str) -> Workload:
+    require_known("form", [form], FORMS)
     if len(mnk) != 3:
         raise ValueError(f"mnk is {mnk}; expected three sizes")
-    m, n, k = mnk
-    a, b = (
-        TensorSpec.dense(shape, dtype, (1, 0) if letter == "T" else (0, 1))
-        for shape, letter in zip(((m, k), (k, n)), form, strict=True)
-    )
+    (m, n, k), orders = mnk, {"N": (0, 1), "T": (1, 0)}
+    a, b = TensorSpec.dense((m, k), dtype, orders[form[0]]), TensorSpec.dense((k, n), dtype, orders[form[1]])
     return Workload(f"{m}x{n}x{k}", f"{group} GEMM", (Call(*plain_product(a, b)),))
 
 
-def permute(name: str, shape: Sequence[int], dims: Sequence[int], dtype: str) -> Workload:
+def permute(name: str, shape: Shape, dims: Shape, dtype: str) -> Workload:
     return Workload(name, "permute", (permute_call(shape, dims, dtype),))
 
 
 def conv_rows(passes: Sequence[str] = tuple(PASSES)) -> list[Workload]:
-    rows = [
-        row for name, (x, w, args) in _CONV.items() for row in conv(name, x, w, "bfloat16", passes, **args)
-    ]
+    rows: list[Workload] = []
+    for name, (x, w, args) in _CONV.items():
+        rows += conv(name, x, w, "bfloat16", passes, **args)
     for name, (x, w, dtype, args) in _OTHER_CONV.items():
         rows += conv(name, x, w, dtype, passes, "other: ", **args)
     return rows
@@ -145,11 +141,8 @@ def permute_rows() -> list[Workload]:
 
 
 def pick(rows: Sequence[Any], wanted: Sequence[str], skipped: Sequence[str]) -> list[Any]:
-    """Of any rows that have a ``name``."""
-    names = [row.name for row in rows]
-    for name in (*wanted, *skipped):
-        if name not in names:
-            raise ValueError(f"unknown row {name!r}; {suggestion(name, dict.fromkeys(names))}")
+    """The wanted rows, or all, less the skipped ones. A row is anything with a ``name``."""
+    require_known("row", [*wanted, *skipped], dict.fromkeys(row.name for row in rows))
     picked = [row for row in rows if (not wanted or row.name in wanted) and row.name not in skipped]
     if not picked:
         raise ValueError("every row is skipped; expected at least one")

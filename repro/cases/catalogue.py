@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from repro.cases import layers
 from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
 from repro.records import Case, Flags, PencilSetup, Setup, load, matmul_call, permute_call
 from repro.records.codec import suggestion
+
+_weight_gradient = partial(large_conv, gradient="weight")
 
 
 def _matmul(a: Shape, b: Shape, dtype: str, bias: bool = False) -> Setup:
@@ -22,10 +25,6 @@ def _compiled(setup: Setup) -> Pair:
 
 def _deterministic_conv(input: Shape, weight: Shape) -> Setup:
     return replace(conv(input, weight), flags=Flags(deterministic=True))
-
-
-def _transpose(rows: int) -> Setup:
-    return Setup(permute_call((rows, 4), (1, 0), "float32"))
 
 
 def _rounding(setup: Setup, issue: int) -> Fault:
@@ -71,9 +70,7 @@ _CONVOLUTIONS = {
     ),
     "conv2d-weight-gradient": Fault(
         "cuDNN computes the weight gradient of a large strided conv2d wrongly",
-        large_conv(
-            (1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", "height 4000", stride=2, gradient="weight"
-        ),
+        _weight_gradient((1, 32, 11142, 8180), (8, 32, 1, 1), "bfloat16", "height 4000", stride=2),
     ),
 }
 
@@ -141,7 +138,7 @@ _REPORTED = {
     ),
     "transpose-grid-limit": Fault(
         "The transpose of a tall matrix needs more than 65,535 blocks",
-        vary(_transpose, 1048561, 1048560, "1,048,560 rows"),
+        vary(lambda n: Setup(permute_call((n, 4), (1, 0), "float32")), 1048561, 1048560, "1,048,560 rows"),
         issue="https://github.com/opencv/opencv/issues/26317",
         advice="Call repro.transpose.",
     ),
@@ -153,14 +150,7 @@ _REPORTED = {
 _FOUND = {
     "conv3d-weight-gradient": Fault(
         "cuDNN computes the weight gradient of a very tall conv3d wrongly",
-        large_conv(
-            (1, 64, 11, 524281, 9),
-            (24, 64, 2, 5, 2),
-            "float16",
-            "height 524,280",
-            stride=2,
-            gradient="weight",
-        ),
+        _weight_gradient((1, 64, 11, 524281, 9), (24, 64, 2, 5, 2), "float16", "height 524,280", stride=2),
     ),
     "conv2d-strided": Fault(
         "cuDNN computes a large strided conv2d wrongly",
@@ -168,9 +158,7 @@ _FOUND = {
     ),
     "conv2d-weight-gradient-hang": Fault(
         "The weight gradient of a large conv2d with one channel hangs",
-        large_conv(
-            (2, 1, 282273, 4599), (2, 1, 1, 1), "float16", "height 282,272", stride=(2, 1), gradient="weight"
-        ),
+        _weight_gradient((2, 1, 282273, 4599), (2, 1, 1, 1), "float16", "height 282,272", stride=(2, 1)),
     ),
     "matmul-thin": Fault(
         "cuBLAS adds the bias wrongly to two rows times a matrix of 2^30 elements",

@@ -14,14 +14,7 @@ from repro.cases.checkup import Checkup, Report
 from repro.records import RecordError, Verdict
 from repro.records.files import OtherFormat
 
-_STACK_FIELDS = {
-    "gpu": "GPU",
-    "driver": "driver",
-    "torch": "torch",
-    "cuda": "CUDA",
-    "cudnn": "cuDNN",
-    "python": "Python",
-}
+_STACK_LABELS = ("GPU", "driver", "torch", "CUDA", "cuDNN", "Python")  # in lower case, fields of a Stack
 
 
 @dataclass(frozen=True)
@@ -79,22 +72,19 @@ def gather(folders: Sequence[Path]) -> Cluster | None:
         facts[name] = {checkup.place(report): _facts(report, checkup) for report in checkup.reports}
     subjects = dict.fromkeys(key for places in facts.values() for each in places.values() for key in each)
     groups = {subject: _groups(subject, facts) for subject in subjects}
-    return Cluster(
-        tuple(nodes),
-        tuple(Difference(subject, each) for subject, each in groups.items() if len(each) > 1),
-        {subject: each[0].value for subject, each in groups.items() if len(each) == 1},
-        tuple(problems),
-    )
+    differences = (Difference(subject, each) for subject, each in groups.items() if len(each) > 1)
+    shared = {subject: each[0].value for subject, each in groups.items() if len(each) == 1}
+    return Cluster(tuple(nodes), tuple(differences), shared, tuple(problems))
 
 
 def render(cluster: Cluster) -> str:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return templates.get_template("cluster.html.jinja").render(cluster=cluster)
+    page = Path(__file__).with_name("cluster.html.jinja").read_text("utf-8")
+    template = jinja2.Template(page, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.render(cluster=cluster)
 
 
 def _names(checkups: dict[Path, Checkup]) -> list[str]:
-    """Containers often share a host name, and folders a file name."""
+    """Each node's host name. Where that is not unique, as in containers, its file's name or else its path."""
     names = [checkup.host or path.stem for path, checkup in checkups.items()]
     for longer in (lambda path: path.stem, str):
         counts = Counter(names)
@@ -107,20 +97,19 @@ def _node(name: str, path: Path, checkup: Checkup) -> Node:
     for report in checkup.reports:
         where = f" on {checkup.place(report)}" if len(checkup.reports) > 1 else ""
         found = [(f.code, f.message, f.fix) for f in report.findings if f.severity == "fault"]
-        found += [
-            (r.case.name, r.reason, r.case.advice) for r in report.results if r.verdict is Verdict.AFFECTED
-        ]
+        for result in report.results:
+            if result.verdict is Verdict.AFFECTED:
+                found.append((result.case.name, result.reason, result.case.advice))
+            elif result.verdict is Verdict.NOT_RUN:
+                not_run.append(f"{result.case.name}{where}: {result.reason}")
         faults += [f"{what}{where}: {why}" + (f" Fix: {fix}" if fix else "") for what, why, fix in found]
-        not_run += [
-            f"{r.case.name}{where}: {r.reason}" for r in report.results if r.verdict is Verdict.NOT_RUN
-        ]
     return Node(name, str(path), checkup.verdict or Verdict.NOT_RUN, tuple(faults), tuple(not_run))
 
 
 def _facts(report: Report, checkup: Checkup) -> dict[str, str]:
     stack = report.stack
     return {
-        **{label: getattr(stack, field) or "none" for field, label in _STACK_FIELDS.items()},
+        **{label: getattr(stack, label.lower()) or "none" for label in _STACK_LABELS},
         "GPU memory": f"{stack.gpu_memory / 2**30:.0f} GiB" if stack.gpu_memory else "none",
         "GPUs checked": str(len({each.device for each in checkup.reports if each.stack.has_gpu})),
         "diagnosis": ", ".join(sorted(finding.code for finding in report.findings)) or "no findings",

@@ -1,4 +1,4 @@
-"""A described call as a function of its operands."""
+"""A described call as a function of its operands, and as Python source."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from repro.cases.target import Target
 from repro.internals.dispatcher import ThreadMode
 from repro.oracle import checking
 from repro.oracle.table import Reference
-from repro.records import Args, Call, signature
+from repro.records import Args, Call, TensorSpec, signature
 from repro.runtime.native import Declined
 from repro.runtime.operation import by_overload, operation_for
 from repro.runtime.planner import execute
@@ -36,11 +36,8 @@ def resolve(name: str) -> Callable[..., Any]:
 
 def reference_of(call: Call, target: Target) -> Reference | None:
     """The user's own, if the target names one."""
-    return (
-        checking.supplied(call, through(resolve(target.reference), call, target.like))
-        if target.reference
-        else None
-    )
+    name = target.reference
+    return checking.supplied(call, through(resolve(name), call, target.like)) if name else None
 
 
 def computation(call: Call, target: Target) -> Compute:
@@ -70,11 +67,8 @@ class _OnBackend(ThreadMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own, operation, kwargs = signature.of(func.name()), by_overload.get(func.name()), kwargs or {}
-        if (
-            not operation
-            or not (parts := operation.parts(Call(own.op, own.bind(args, kwargs))))
-            or parts.finish
-        ):
+        parts = operation.parts(Call(own.op, own.bind(args, kwargs))) if operation else None
+        if not operation or not parts or parts.finish:
             return func(*args, **kwargs)
         try:
             results = tuple(call and execute(call, self._backend) for call in parts.calls)
@@ -87,7 +81,7 @@ class _OnBackend(ThreadMode):
 
 
 def spelled(call: Call, like: str = "") -> tuple[Sequence[Any], dict[str, Any]]:
-    """For a function that is ``like`` one of torch's. It need not take the keywords that are None."""
+    """The arguments for a function with the signature of ``like``, less the keywords that are None."""
     function = operation_for(call.op).function
     positional, keywords = function.arguments(call, like or function.named(call)[1])
     return positional, {name: value for name, value in keywords.items() if value is not None}
@@ -118,3 +112,35 @@ def through(function: Callable[..., Any], call: Call, like: str = "") -> Compute
             raise
 
     return compute
+
+
+class _Source(str):
+    """Code that stands in an argument's place."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def t(self) -> _Source:
+        return _Source(f"{self}.t()")
+
+
+def expression(call: Call, target: Target) -> tuple[str, str]:
+    """The module to import, and the call. A tensor is a variable that has its argument's name."""
+
+    def source(name: str, value: Any) -> Any:
+        if any(isinstance(x, TensorSpec) for x in (value if isinstance(value, tuple) else [value])):
+            return _Source(name)
+        constant = getattr(torch, value, None) if isinstance(value, str) and not call.is_function else None
+        if isinstance(constant, torch.dtype | torch.memory_format | torch.layout):
+            return _Source(constant)
+        return _Source(f"float('{value}')") if isinstance(value, float) and value - value else value
+
+    function, ours = operation_for(call.op).function, target.backend in ("split", "native", "auto")
+    module, name = target.function.split(":") if target.function else function.named(call)
+    if ours and not function.script:
+        return "repro.cases.functions", "repro.cases.functions.computation(SETUP.call, TARGET)(args)"
+    args = Args({key: source(key, x) for key, x in signature.completed(call).args.items()})
+    positional, keywords = spelled(Call(call.op, args), target.like if target.function else "")
+    module, keywords = ("repro", keywords | {"backend": target.backend}) if ours else (module, keywords)
+    arguments = ", ".join([*map(repr, positional), *(f"{key}={value!r}" for key, value in keywords.items())])
+    return module, f"{module}.{name}({arguments})"

@@ -7,6 +7,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -23,8 +24,8 @@ def cap_memory(device: torch.device, limit: int | None) -> None:
         torch.cuda.set_per_process_memory_fraction(min((limit or total) / total, 1.0), device.index or 0)
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
+def free_bytes(device: torch.device | str) -> int:
+    if torch.device(device).type == "cuda":
         held = torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
     else:
@@ -51,18 +52,19 @@ def peak_memory(device: torch.device) -> Iterator[Callable[[], int | None]]:
 
 
 @contextlib.contextmanager
-def kernel_names(device: torch.device) -> Iterator[list[str]]:
-    """Afterwards the list holds what ran, the longest first: kernels, or on the CPU torch's operators."""
-    names: list[str] = []
-    gpu = device.type == "cuda"
+def profiler(device: torch.device) -> Iterator[Any]:
+    """Records a GPU's kernels, or on the CPU torch's operators."""
+    activity: dict[str, Any] = {"use_device": "cuda", "use_cpu": False} if device.type == "cuda" else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with torch.autograd.profiler.profile(
-            use_device="cuda" if gpu else None, use_cpu=not gpu, use_kineto=True
-        ) as profile:
-            yield names
+        with torch.autograd.profiler.profile(**activity, use_kineto=True) as profile:
+            yield profile
+
+
+def kernel_names(profile: Any, device: torch.device) -> tuple[str, ...]:
+    """What a finished ``profiler`` saw, the longest-running first."""
     spent: Counter[str] = Counter()
     for event in profile.kineto_results.events() if profile.kineto_results else ():
         if event.device_type().name == device.type.upper():
             spent[event.name()] += event.duration_ns()
-    names.extend(name for name, _ in spent.most_common())
+    return tuple(name for name, _ in spent.most_common())

@@ -33,15 +33,8 @@ def _timestamp(report: Report) -> str:
 
 
 def _suite(report: Report, number: int, place: str, host: str) -> Element:
-    suite = Element(
-        "testsuite",
-        name=f"{host} {place}",
-        package="repro",
-        id=str(number),
-        hostname=host,
-        timestamp=_timestamp(report),
-        time=f"{sum(report.seconds):.3f}",
-    )
+    suite = Element("testsuite", name=f"{host} {place}", package="repro", id=str(number), hostname=host)
+    suite.attrib |= {"timestamp": _timestamp(report), "time": f"{sum(report.seconds):.3f}"}
     properties = SubElement(suite, "properties")
     for name, value in report.stack.rows():
         SubElement(properties, "property", name=name, value=value)
@@ -59,21 +52,14 @@ def _suite(report: Report, number: int, place: str, host: str) -> Element:
         if finding.severity == "fault":
             fail(add_test(f"stack: {finding.code}"), "fault", finding.message, fix)
         else:
-            SubElement(
-                properties, "property", name=finding.code, value=f"{finding.message} {fix or ''}".strip()
-            )
+            value = f"{finding.message} {fix or ''}".strip()
+            SubElement(properties, "property", name=finding.code, value=value)
     passed = []  # Ant's schema gives a test no output of its own
     for result, seconds in itertools.zip_longest(report.results, report.seconds):
         case, test = result.case, add_test(result.case.name, seconds or 0)
         if result.verdict is Verdict.AFFECTED:
-            fail(
-                test,
-                "affected",
-                result.reason,
-                case.title,
-                case.source,
-                case.advice and f"fix: {case.advice}",
-            )
+            fix = case.advice and f"fix: {case.advice}"
+            fail(test, "affected", result.reason, case.title, case.source, fix)
         elif result.verdict is Verdict.NOT_RUN:
             SubElement(test, "skipped", message=result.reason).text = result.reason
         else:

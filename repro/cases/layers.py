@@ -231,9 +231,8 @@ def _arange(length: int) -> Setup:
 
 
 def _large_weight(what: str, **options: Any) -> Fault:
-    pair = vary(
-        lambda n: conv((4, 16384, 1, 1), (n, 16384, 1, 1), **options), 262144, 4096, "4,096 output channels"
-    )
+    trigger, control = (conv((4, 16384, 1, 1), (n, 16384, 1, 1), **options) for n in (262144, 4096))
+    pair = trigger, control, "4,096 output channels"
     return Fault(f"{what} with 2^32 weights makes an illegal access", pair, issue=77844)
 
 

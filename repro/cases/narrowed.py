@@ -32,9 +32,8 @@ def _messages(shape: list[int]) -> tuple[list[Rows], list[Rows]]:
     """What this rank sends to each other, and what it receives."""
     world = transports.world(60)
     geometry, ranks = Geometry(tuple(shape), (world.size, 1)), range(world.size)
-    return [_rows(geometry, world.rank, peer) for peer in ranks], [
-        _rows(geometry, peer, world.rank) for peer in ranks
-    ]
+    sent = [_rows(geometry, world.rank, peer) for peer in ranks]
+    return sent, [_rows(geometry, peer, world.rank) for peer in ranks]
 
 
 def _counts_and_offsets(blocks: list[Rows], length: int) -> tuple[list[int], list[int]]:
@@ -64,17 +63,14 @@ def refusals(shape: list[int], halo: int) -> dict[str, str]:
     """One rank's part of upstream's workaround, which checks each count. Every rank hears of a refusal."""
     world = transports.world(60)
     face = shape_of(Geometry(tuple(shape), (world.size, 1)).box("x", world.rank))[0] * shape[2]
-    needs = {
-        "transpose": [
-            n for side in _messages(shape) for values in _counts_and_offsets(side, shape[2]) for n in values
-        ],
-        f"halos of width {halo}": [halo * face],
-    }
+    sides = [_counts_and_offsets(side, shape[2]) for side in _messages(shape)]
+    needs = {"transpose": max(max(sizes + offsets) for sizes, offsets in sides)}
+    needs[f"halos of width {halo}"] = halo * face
     outcomes = {}
-    for name, numbers in needs.items():
+    for name, largest in needs.items():
         try:
             with agreement(world):
-                counts.narrow(max(numbers), "a count or an offset")
+                counts.narrow(largest, "a count or an offset")
             outcomes[name] = "accepted"
         except (OverflowError, RuntimeError) as error:
             outcomes[name] = f"refused {error}"
@@ -86,26 +82,19 @@ def run(setup: PencilSetup, timeout: float) -> tuple[Trial, Rows]:
     if reason := launcher.missing_mpi():
         return Trial(Status.NOT_RUN, reason), []
     if rows > MAX_ROWS:
-        return Trial(
-            Status.NOT_RUN, f"the first two extents make {rows:,} rows; the model takes {MAX_ROWS:,}"
-        ), []
+        reason = f"the first two extents make {rows:,} rows; the model takes {MAX_ROWS:,}"
+        return Trial(Status.NOT_RUN, reason), []
     if needed + setup.ranks * 2**29 > (free := psutil.virtual_memory().available):
-        return Trial(
-            Status.OUT_OF_MEMORY,
-            f"the array takes {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free",
-        ), []
+        reason = f"the array takes {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
+        return Trial(Status.OUT_OF_MEMORY, reason), []
     try:
-        by_rank = launcher.launch(
-            f"{__name__}:wrapped_transpose", setup.ranks, setup.shape, mpi=True, timeout=timeout
-        )
+        job = f"{__name__}:wrapped_transpose"
+        by_rank = launcher.launch(job, setup.ranks, setup.shape, mpi=True, timeout=timeout)
     except ChildProcessError as error:
         return Trial(Status.REFUSED, str(error).partition("\n")[0], stage="call"), []
     wrong = [(x, y) for each in by_rank for x, y in each]
     if not wrong:
         return Trial(Status.RIGHT, f"all {rows} rows arrived", 0.0), []
     hit = ", ".join(str(rank) for rank, each in enumerate(by_rank) if each)
-    return Trial(
-        Status.WRONG,
-        f"MPI reported success, and {len(wrong)} of {rows} rows are wrong, on rank {hit}",
-        len(wrong) / rows,
-    ), wrong
+    detail = f"MPI reported success, and {len(wrong)} of {rows} rows are wrong, on rank {hit}"
+    return Trial(Status.WRONG, detail, len(wrong) / rows), wrong

@@ -16,12 +16,6 @@ TORCH = Target()
 
 _SLOWDOWN_LIMIT = 5  # times the control's time for the same work
 _EXTRA_MEMORY_LIMIT = 4  # times the call's own tensors, in extra memory
-_STATUS = {
-    Ending.RAISED: Status.REFUSED,
-    Ending.CRASHED: Status.CRASHED,
-    Ending.TIMED_OUT: Status.TIMED_OUT,
-    Ending.OUT_OF_MEMORY: Status.OUT_OF_MEMORY,
-}
 
 
 def torch_child(environment: Environment | None = None) -> Child:
@@ -36,17 +30,14 @@ def stack_of(child: Child, device: str) -> Stack:
     reply = child.call("repro.system.loaded:stack", device, timeout=TIMEOUT)
     if reply.ok:
         return Stack(**vars(reply.value))
-    python = child.environment.python
-    return Stack(
-        executable=(python and str(python)) or None, torch_error=reply.detail, gpu_error=reply.detail
-    )
+    python = str(child.environment.python or "") or None
+    return Stack(executable=python, torch_error=reply.detail, gpu_error=reply.detail)
 
 
 def failure(reply: Reply) -> Trial:
     """The ``Trial`` for a job that raised, crashed, timed out or ran out of memory."""
-    status = _STATUS[reply.ending]
-    if status is Status.REFUSED and reply.stage != "call":
-        status = Status.NOT_RUN
+    raised = Status.REFUSED if reply.stage == "call" else Status.NOT_RUN
+    status = raised if reply.ending is Ending.RAISED else Status(reply.ending.value)
     return Trial(status, reply.detail, stage=reply.stage or "inputs")
 
 
@@ -56,12 +47,7 @@ def is_refusal(trial: Trial) -> bool:
 
 
 def run_trial(
-    child: Child,
-    setup: Setup | PencilSetup,
-    device: str,
-    target: Target = TORCH,
-    timeout: float = TIMEOUT,
-    **options: Any,
+    child: Child, setup: Setup | PencilSetup, device: str, target: Target, timeout: float, **options: Any
 ) -> Trial:
     """Run one trigger or control in the child. ``options`` are passed to ``trial.observe``."""
     if isinstance(setup, PencilSetup):
@@ -141,24 +127,15 @@ def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, s
 def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
     if control is not None and control.status in (Status.WRONG, Status.CRASHED):
         return Verdict.AFFECTED, f"the trigger is right, but the control is {control}"
-    if not isinstance(case.trigger, Setup):
-        return Verdict.NOT_AFFECTED, trigger.detail
-    call = case.trigger.call.stored
-    if case.symptom == "memory" and trigger.extra_bytes is not None:
-        verdict = (
-            Verdict.AFFECTED
-            if trigger.extra_bytes > _EXTRA_MEMORY_LIMIT * call.bytes
-            else Verdict.NOT_AFFECTED
-        )
-        return verdict, f"{trigger.detail}, with {trigger.extra_bytes / 2**30:.3g} GiB of extra memory"
-    if case.symptom == "slow":
-        if not (
-            isinstance(case.control, Setup) and control and control.milliseconds and trigger.milliseconds
-        ):
+    affected, reason = False, trigger.detail
+    if isinstance(case.trigger, Setup) and case.symptom == "memory" and trigger.extra_bytes is not None:
+        affected = trigger.extra_bytes > _EXTRA_MEMORY_LIMIT * case.trigger.call.stored.bytes
+        reason += f", with {trigger.extra_bytes / 2**30:.3g} GiB of extra memory"
+    if isinstance(case.trigger, Setup) and case.symptom == "slow":
+        time, control_time = trigger.milliseconds, control.milliseconds if control else None
+        if not (isinstance(case.control, Setup) and time and control_time):
             return Verdict.NOT_RUN, f"the control gave no time to compare with: {control}"
-        ratio = (
-            trigger.milliseconds / control.milliseconds * case.control.call.stored.work / max(call.work, 1)
-        )
-        reason = f"{trigger.milliseconds:.3g} ms, {ratio:.2g} times the control's time for the same work"
-        return Verdict.AFFECTED if ratio > _SLOWDOWN_LIMIT else Verdict.NOT_AFFECTED, reason
-    return Verdict.NOT_AFFECTED, trigger.detail
+        ratio = time / control_time * case.control.call.stored.work / max(case.trigger.call.stored.work, 1)
+        affected = ratio > _SLOWDOWN_LIMIT
+        reason = f"{time:.3g} ms, {ratio:.2g} times the control's time for the same work"
+    return Verdict.AFFECTED if affected else Verdict.NOT_AFFECTED, reason

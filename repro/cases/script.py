@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +60,7 @@ def _has_shebang(path: Path) -> bool:
 
 
 def _judge(path: Path, environment: Environment, device: str | None, timeout: float) -> tuple[Verdict, str]:
-    python = os.path.abspath(str(shutil.which(os.path.expanduser(environment.python or sys.executable))))
+    python = os.path.abspath(str(shutil.which(environment.executable)))
     # A shell script's `python` is then the interpreter under test.
     search = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
     variables = {**environment.variables, "PATH": search, **_visible_devices(device)}

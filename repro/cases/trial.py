@@ -30,6 +30,8 @@ from repro.runtime.operation import operation_for
 from repro.runtime.planner import describe
 from repro.system import timing
 
+Outputs = Sequence[Any]  # what a call has returned and written
+
 _ORACLE_BYTES = 2**27
 _SPOILED = 0x5A  # in every byte, this is a large number of any dtype
 
@@ -56,7 +58,7 @@ def observe(
     wrong values. With ``rounding`` the result that is judged comes from random normal inputs too.
     """
     place = torch.device(device)
-    announce("inputs")
+    announce(stage="inputs")
     if place.type == "cuda":
         torch.cuda.set_device(place.index or 0)
     instruments.cap_memory(place, setup.memory)
@@ -66,31 +68,30 @@ def observe(
         return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
     call, free = inputs_of(replace(setup, real=setup.real or rounding), place), instruments.free_bytes(place)
     with setup.flags.applied():
-        call = operation_for(call.op).after_forward(
-            call, lambda each: computation(describe(each), target)(each.args)
-        )
+        call = operation_for(call.op).after_forward(call, lambda x: computation(describe(x), target)(x.args))
         if setup.compile_mode:
-            announce("compile")
+            announce(stage="compile")
             torch.compiler.reset()
             compute = torch.compile(compute, mode=setup.compile_mode, dynamic=False)
             compute(effects.snapshot(call).args)
         before = effects.snapshot(call)
-        watching: Any = instruments.kernel_names(place) if kernels else contextlib.nullcontext([])
-        with instruments.peak_memory(place) as peak, watching as names:
-            announce("call")
+        watching: Any = instruments.profiler(place) if kernels else contextlib.nullcontext()
+        with instruments.peak_memory(place) as peak, watching as profile:
+            announce(stage="call")
             result = compute(call.args)
             instruments.synchronize(place)
             held = peak()
-        announce("check")
+        announce(stage="check")
         trial, check = judge(setup, target, before, effects.outputs(call, result), quick, rounding)
         results = sum(x.nbytes for x in tree_leaves(result) if isinstance(x, torch.Tensor))
         extra = None if held is None or check is None else max(held - results, 0)
-        trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=tuple(names))
+        names = instruments.kernel_names(profile, place) if kernels else ()
+        trial = replace(trial, extra_bytes=extra, free_bytes=free, kernels=names)
         if not repeats:  # an operand may be among the results
             spoil(result)
         del result
         if repeats:
-            announce("call")
+            announce(stage="call")
             _randomize(call.args, setup.seed)
             milliseconds, spread = timing.timed(lambda: compute(call.args), place, repeats)
             trial = replace(trial, milliseconds=milliseconds, spread=spread)
@@ -98,7 +99,7 @@ def observe(
 
 
 def spoil(result: Any) -> None:
-    """Before it is freed, so that a later kernel which skips elements does not find right ones there."""
+    """Overwrite a result before it is freed, or a later kernel that skips elements may find right ones."""
     with bypass(), torch.no_grad():
         for x in tree_leaves(result):
             if isinstance(x, torch.Tensor) and x.is_cuda and x.layout == torch.strided:
@@ -131,12 +132,7 @@ def _randomize(operands: Args, seed: int) -> None:
 
 
 def judge(
-    setup: Setup,
-    target: Target,
-    call: Call,
-    outputs: Sequence[Any],
-    quick: bool = False,
-    rounding: bool = False,
+    setup: Setup, target: Target, call: Call, outputs: Outputs, quick: bool = False, rounding: bool = False
 ) -> tuple[Trial, Check | None]:
     """``call`` has the inputs as they were before the call."""
     with bypass():
@@ -152,9 +148,8 @@ def judge(
             if setup.is_exact or not (target.function or target.backend == "native"):
                 raise
             # torch's kernel is not on trial, so it may be the reference.
-            check = checking.check(
-                call, outputs, replace(reference or checking.reference_for(call), judged=())
-            )
+            trusting = replace(reference or checking.reference_for(call), judged=())
+            check = checking.check(call, outputs, trusting)
         detail, sums = check.summary(), real and not reference and checking.sums_of(call)
         if rounding and sums:
             detail = _rounding_summary(check, checking.check_sums(call, outputs[0], FULL))
@@ -172,20 +167,17 @@ def judge(
 
 
 def _wrong_form(
-    setup: Setup, target: Target, call: Call, outputs: Sequence[Any], reference: Reference | None
+    setup: Setup, target: Target, call: Call, outputs: Outputs, reference: Reference | None
 ) -> str | None:
     result = outputs[0] if outputs else None
     if not any(isinstance(each, torch.Tensor) for each in outputs):
         return f"the result is {type(result).__name__}, expected a tensor"
     if not isinstance(result, torch.Tensor) or not (setup.is_exact or target.function):
         return None
-    expected, found = (
-        checking.expected_form(call, reference),
-        (tuple(result.shape), result.dtype, result.device),
-    )
+    expected = checking.expected_form(call, reference)
     if setup.is_exact and not reference:
         expected = *expected, call.args.input.device
-    pairs = zip(found, expected, strict=False)
+    pairs = zip((tuple(result.shape), result.dtype, result.device), expected, strict=False)
     return next((f"the result has {mine}, expected {right}" for mine, right in pairs if mine != right), None)
 
 

@@ -21,8 +21,7 @@ from repro.cli.options import Json, Timeout, positive
 from repro.cli.printing import print_entry, print_stack
 from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
-from repro.hunt.parameters import parameters
-from repro.hunt.sketches import setup_of
+from repro.hunt.sketches import parameters, setup_of
 from repro.records import FLOATS, Status, dumps
 from repro.records.shorthand import dtype_named
 

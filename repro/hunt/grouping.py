@@ -14,9 +14,8 @@ _HELPER = re.compile(r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|Mem(set|
 def family(kernels: Sequence[str]) -> str:
     """The longest-running kernel that is no mere copy, less its tile sizes, types and arguments."""
     name = next((kernel for kernel in kernels if not _HELPER.search(kernel)), kernels[0] if kernels else "")
-    wrapped = re.search(
-        r"Kernel2?<(?:\w+::)*(\w+)", name
-    )  # CUTLASS names its kernels by a template's argument
+    # CUTLASS names its kernels by a template's argument.
+    wrapped = re.search(r"Kernel2?<(?:\w+::)*(\w+)", name)
     name = wrapped[1] if wrapped else re.split(r"[<(]", name.replace("(anonymous namespace)::", ""))[0]
     name = re.split(r"_(?:tilesize)?\d+x\d+", name.removeprefix("void ").rpartition("::")[2])[0]
     return re.sub(r"_(?:b?f16|t?f32|f64)+(?=_|$)", "", name)

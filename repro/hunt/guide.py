@@ -10,6 +10,7 @@ from typing import TypeVar
 from repro.records import Status, Trial
 
 T = TypeVar("T")
+Traits = dict[str, str]  # the random choices that made one call, such as {"layout": "contiguous"}
 
 _MUTATIONS = 0.25  # the share of calls that vary an earlier one
 _INHERITED = 0.75  # the share of its traits that they keep
@@ -21,9 +22,9 @@ class Guide:
         self._tried: Counter[tuple[str, str]] = Counter()
         self._ran: Counter[tuple[str, str]] = Counter()
         self._new: Counter[tuple[str, str]] = Counter()
-        self._parents: list[Mapping[str, str]] = []
+        self._parents: list[Traits] = []
 
-    def learn(self, traits: Mapping[str, str], trial: Trial) -> None:
+    def learn(self, traits: Traits, trial: Trial) -> None:
         self._tried.update(traits.items())
         if trial.status in (Status.RIGHT, Status.WRONG):
             self._ran.update(traits.items())
@@ -46,9 +47,9 @@ class Guide:
 class Draw:
     """The traits of one call, chosen one at a time."""
 
-    def __init__(self, guide: Guide, rng: random.Random, inherited: Mapping[str, str]) -> None:
+    def __init__(self, guide: Guide, rng: random.Random, inherited: Traits) -> None:
         self.rng, self._guide, self._inherited = rng, guide, inherited
-        self.traits: dict[str, str] = {}
+        self.traits: Traits = {}
 
     def pick(self, name: str, priors: Mapping[T, float]) -> T:
         options = {str(value): value for value, prior in priors.items() if prior}

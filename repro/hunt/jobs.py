@@ -6,16 +6,8 @@ import inspect
 import math
 
 
-def free_bytes(device: str) -> int:
-    import torch
-
-    from repro.cases import instruments
-
-    return instruments.free_bytes(torch.device(device))
-
-
 def load_function(name: str) -> tuple[int, float]:
-    """The least and the most positional arguments that it takes."""
+    """Import the function, and return the least and the most positional arguments that it takes."""
     from repro.cases.functions import resolve
 
     function = resolve(name)

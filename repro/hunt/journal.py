@@ -108,9 +108,7 @@ class Journal:
 
     def save(self) -> None:
         judged = [each for each in self.attempts if each.trial.status in (Status.RIGHT, Status.WRONG)]
-        sizes = [
-            largest_bytes(call_of(each.sketch)) for each in judged if each.traits.get("scale") != "small"
-        ]
+        sizes = [largest_bytes(call_of(x.sketch)) for x in judged if x.traits.get("scale") != "small"]
         self.hunt = replace(
             self.hunt,
             calls=len(self.attempts),

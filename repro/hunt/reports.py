@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
-from repro.cases.source import expression
 from repro.cases.target import Target
-from repro.hunt.journal import Attempt, Finding, Hunt
+from repro.hunt.journal import Finding, Journal, Plan
 from repro.hunt.sketches import setup_of, table
-from repro.records import Case, Setup, Status, Trial, save, write_atomically
+from repro.records import Case, Setup, Sketch, Status, Trial, save, write_atomically
 from repro.records.codec import encode
 
 _SYMPTOMS = {
@@ -43,11 +41,14 @@ def _is_exact(setup: Setup, target: Target) -> bool:
     return setup.is_exact and not (setup.real or target.reference)
 
 
-def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: float) -> str:
+def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float) -> str:
     """A program that repeats the call in a fresh process.
 
     On exact values it needs only torch, and checks by a method of its own.
     """
+    from repro.cases.functions import expression  # it imports torch
+
+    setup, target = setup_of(sketch, plan.memory), plan.target
     module, source = expression(setup.call, target)
     function, exact = table().operation_for(setup.call.op).function, _is_exact(setup, target)
     plain = target.function or target.backend in ("torch", "guard") or function.script
@@ -61,28 +62,25 @@ def script(setup: Setup, trial: Trial, target: Target, device: str, timeout: flo
         target=target,
         module=module,
         expression=source,
-        device=device,
+        device=plan.device,
         suspects=[index for index in (trial.first_wrong, trial.last_wrong) if index is not None],
         errors_count=trial.status in (Status.CRASHED, Status.REFUSED),
         timeout=timeout,
     )
 
 
-def case_of(finding: Finding, hunt: Hunt) -> Case:
-    target, memory = hunt.plan.target, hunt.plan.memory
+def case_of(finding: Finding, plan: Plan) -> Case:
+    target, memory = plan.target, plan.memory
     trigger = setup_of(finding.sketch, memory)
-    what = (
-        str(trigger.call).partition(f" {trigger.call.dtype}")[0]
-        if trigger.call.dtype
-        else trigger.call.stored.function
-    )
+    call = trigger.call
+    what = str(call).partition(f" {call.dtype}")[0] if call.dtype else call.stored.function
     return Case(
         finding.name,
         f"{what} by {target} {_SYMPTOMS[finding.trial.status]}",
         trigger,
         setup_of(finding.neighbour, memory) if finding.neighbour else None,
         finding.difference,
-        device="cuda" if hunt.plan.device.startswith("cuda") else "cpu",
+        device="cuda" if plan.device.startswith("cuda") else "cpu",
         backend=target.backend,
         function=target.function,
         like=target.like if target.function else "",
@@ -90,17 +88,14 @@ def case_of(finding: Finding, hunt: Hunt) -> Case:
     )
 
 
-def write(folder: Path, finding: Finding, hunt: Hunt, source: str, members: Sequence[Attempt]) -> None:
-    case = case_of(finding, hunt)
-    others = [f"{setup_of(each.sketch)}" for each in members if each.sketch != finding.sketch]
-    report = _templates.get_template("report.md.jinja").render(
-        case=case,
-        finding=finding,
-        stack=hunt.stack,
-        source=source,
-        others=others,
-        exact=_is_exact(setup_of(finding.sketch), hunt.plan.target),
-    )
-    save(case, folder / f"{finding.name}.json")
-    write_atomically(folder / f"{finding.name}.py", source)
-    write_atomically(folder / f"{finding.name}.md", report)
+def write(journal: Journal, finding: Finding, source: str) -> None:
+    """Write the finding's three files, and enter it in the journal. ``source`` is its script."""
+    hunt, case = journal.hunt, case_of(finding, journal.hunt.plan)
+    others = [str(setup_of(x.sketch)) for x in journal.members(finding.group) if x.sketch != finding.sketch]
+    exact = _is_exact(setup_of(finding.sketch), hunt.plan.target)
+    facts = {"case": case, "finding": finding, "stack": hunt.stack, "others": others, "exact": exact}
+    report = _templates.get_template("report.md.jinja").render(facts, source=source)
+    save(case, journal.folder / f"{finding.name}.json")
+    write_atomically(journal.folder / f"{finding.name}.py", source)
+    write_atomically(journal.folder / f"{finding.name}.md", report)
+    journal.put(finding)

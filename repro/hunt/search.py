@@ -16,15 +16,15 @@ from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of
 from repro.hunt.guide import Guide
 from repro.hunt.journal import Attempt, Finding, Journal, Plan
-from repro.hunt.parameters import parameters
-from repro.hunt.shrinking import Outcome, OutOfTime, shrink
+from repro.hunt.shrinking import Outcome, Shrinker
 from repro.hunt.sizing import Scope, aim
-from repro.hunt.sketches import call_of, miniature, setup_of
+from repro.hunt.sketches import call_of, miniature, parameters, setup_of
 from repro.process.child import Child
 from repro.records import Sketch, Status, Trial
+from repro.system.loaded import Stack
 
-_SHRINK_SECONDS = 12  # kept back for each finding,
-_FINDINGS_SHARE = 0.4  # while confirming and shrinking take no more than this share of the time
+_SHRINK_SECONDS = 12  # reserved for shrinking each finding
+_FINDINGS_SHARE = 0.4  # of the time: no more is reserved for confirming and shrinking together
 _CONFIRMATIONS = 3  # calls of one group to try before it is left unconfirmed
 _PATIENCE = 3  # a script waits so many times longer, to tell a hang from a slow call
 _CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
@@ -47,24 +47,26 @@ def hunt(plan: Plan, limits: Limits, folder: Path, show: Callable[[Journal, floa
     """``show`` gets the journal and the seconds used after each step. Ctrl-C ends the hunt in order."""
     start = time.monotonic()
     with torch_child() as child:
-        stack = stack_of(child, plan.device)
-        if stack.torch_error or (plan.device != "cpu" and not stack.has_gpu):
-            raise CannotHunt(stack.torch_error or f"{plan.device} is not there: {stack.gpu_error}")
-        scope = _prepare(child, plan)
+        stack, scope = require_device(child, plan.device), _prepare(child, plan)
         folder.mkdir(parents=True, exist_ok=True)
         try:
             with FileLock(folder / ".lock", timeout=0):
-                journal = Journal(folder, plan, stack)
-                search = _Search(child, journal, scope, limits, start)
-                try:
-                    with contextlib.suppress(KeyboardInterrupt):
-                        while search.step():
-                            show(journal, time.monotonic() - start)
-                finally:
-                    search.finish()
+                return _Search(child, Journal(folder, plan, stack), scope, limits, start).run(show)
         except Timeout:
             raise ValueError(f"another hunt is running in {folder}; expected another --out") from None
-    return journal
+
+
+def require_device(child: Child, device: str) -> Stack:
+    stack = stack_of(child, device)
+    if stack.torch_error or (device != "cpu" and not stack.has_gpu):
+        raise CannotHunt(stack.torch_error or f"{device} is not there: {stack.gpu_error}")
+    return stack
+
+
+def free_bytes(child: Child, device: str) -> int:
+    if not (reply := child.call("repro.cases.instruments:free_bytes", device, timeout=TIMEOUT)).ok:
+        raise CannotHunt(reply.detail)
+    return int(reply.value)
 
 
 def _prepare(child: Child, plan: Plan) -> Scope:
@@ -77,16 +79,13 @@ def _prepare(child: Child, plan: Plan) -> Scope:
         if not target.like:
             tensors = max(tensors, least, 1)
         elif not least <= len(positional := parameters(target.like)[0]) <= most:
-            raise ValueError(
-                f"{name} cannot be called like {target.like}; expected f({', '.join(positional)})"
-            )
+            expected = ", ".join(positional)
+            raise ValueError(f"{name} cannot be called like {target.like}; expected f({expected})")
     if target.backend == "native":  # noqa: SIM102
         if not (reply := child.call(jobs.require_native, plan.device, timeout=5 * TIMEOUT)).ok:
             raise CannotHunt(reply.detail)
-    if not (reply := child.call(jobs.free_bytes, plan.device, timeout=TIMEOUT)).ok:
-        raise CannotHunt(reply.detail)
+    free = free_bytes(child, plan.device)
     # Whole gibibytes, so that a little more or less free memory draws the same calls.
-    free = int(reply.value)
     memory = min(free >> 30 << 30 or free, plan.memory or free)
     return Scope(target.like, plan.device != "cpu", memory, plan.dtypes, tensors)
 
@@ -94,9 +93,7 @@ def _prepare(child: Child, plan: Plan) -> Scope:
 class _Search:
     def __init__(self, child: Child, journal: Journal, scope: Scope, limits: Limits, start: float) -> None:
         self._child, self._journal, self._limits = child, journal, limits
-        self._plan = journal.hunt.plan
-        self._deadline = start + limits.seconds
-        self._scope = scope
+        self._plan, self._scope, self._start = journal.hunt.plan, scope, start
         self._guide = Guide()
         for attempt in journal.attempts:
             self._guide.learn(attempt.traits, attempt.trial)
@@ -106,9 +103,20 @@ class _Search:
         self._confirming = 0.0  # seconds so far; a hang takes most of a minute
 
     def _left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._start + self._limits.seconds - time.monotonic()
 
-    def step(self) -> bool:
+    def run(self, show: Callable[[Journal, float], None]) -> Journal:
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                while self._step():
+                    show(self._journal, time.monotonic() - self._start)
+        finally:
+            for finding in self._journal.hunt.findings:
+                self._write(finding)  # with the members that came later
+            self._journal.save()
+        return self._journal
+
+    def _step(self) -> bool:
         """Do the most urgent thing; False when time or work has run out."""
         if self._suspects:  # also past the deadline, since a suspect alone says nothing
             began = time.monotonic()
@@ -129,15 +137,9 @@ class _Search:
             return False
         return True
 
-    def finish(self) -> None:
-        for finding in self._journal.hunt.findings:
-            self._write(finding)  # with the members that came later
-        self._journal.save()
-
     def _timeout(self, sketch: Sketch) -> float:
-        return self._limits.timeout + (
-            0 if self._scope.gpu else call_of(sketch).stored.bytes / _CPU_BYTES_PER_SECOND
-        )
+        extra = 0 if self._scope.gpu else call_of(sketch).stored.bytes / _CPU_BYTES_PER_SECOND
+        return self._limits.timeout + extra
 
     def _try(self, sketch: Sketch, seconds: float) -> tuple[Trial, str]:
         """The trial, and its group if it shows a fault. A call that the clock cuts off shows none."""
@@ -158,7 +160,7 @@ class _Search:
         plan, target = self._plan, self._plan.target
         if is_refusal(trial) if target.function else target.backend in ("torch", "native"):
             return False
-        small = sketch if call_of(sketch).stored.bytes < _SMALL_BYTES else miniature(sketch)
+        small = sketch if call_of(sketch).stored.bytes < _SMALL_BYTES else miniature(sketch, (4, 8, 16, 32))
         other = Target(function=target.reference, like=target.like)
         tried = run_trial(self._child, setup_of(small), plan.device, other, self._timeout(small), quick=True)
         return tried.status is not Status.REFUSED
@@ -166,8 +168,7 @@ class _Search:
     def _search(self) -> None:
         line, began = len(self._journal.attempts), time.monotonic()
         allow_large = self._scope.gpu or self._left() > _LARGE_CPU_SECONDS
-        aimed = aim(self._plan.seed, line, self._guide, self._scope, allow_large)
-        sketch = aimed.sketch
+        sketch, traits = aim(self._plan.seed, line, self._guide, self._scope, allow_large)
         trial, group = self._try(sketch, self._left())
         if group and "real" in sketch.options:  # a fault that exact values show too is clearer on those
             exact = sketch.without("real")
@@ -176,16 +177,13 @@ class _Search:
                 sketch, trial, group = exact, again, its_group
         if trial.status is Status.NOT_RUN and self._left() <= 0:
             return  # it gets its turn when the hunt is resumed
-        self._journal.add(Attempt(sketch, aimed.traits, trial, round(time.monotonic() - began, 3), group))
-        self._guide.learn(aimed.traits, trial)
+        self._journal.add(Attempt(sketch, traits, trial, round(time.monotonic() - began, 3), group))
+        self._guide.learn(traits, trial)
         if group:
             self._suspects.append(line)
 
     def _script(self, sketch: Sketch, trial: Trial) -> str:
-        plan = self._plan
-        return reports.script(
-            setup_of(sketch, plan.memory), trial, plan.target, plan.device, _PATIENCE * self._timeout(sketch)
-        )
+        return reports.script(sketch, trial, self._plan, _PATIENCE * self._timeout(sketch))
 
     def _second_opinion(self, sketch: Sketch, trial: Trial) -> tuple[bool, str]:
         self._child.renew()
@@ -195,15 +193,14 @@ class _Search:
 
     def _confirm(self, line: int) -> None:
         attempt, findings = self._journal.attempts[line], self._journal.hunt.findings
-        known = next((finding for finding in findings if finding.group == attempt.group), None)
-        earlier = sum(each.group == attempt.group for each in self._journal.attempts[:line])
+        group, sketch, trial = attempt.group, attempt.sketch, attempt.trial
+        known = next((finding for finding in findings if finding.group == group), None)
+        earlier = sum(each.group == group for each in self._journal.attempts[:line])
         if known and (known.confirmed or line <= known.first_seen or earlier >= _CONFIRMATIONS):
             return
-        confirmed, opinion = self._second_opinion(attempt.sketch, attempt.trial)
         name = known.name if known else f"finding-{len(findings) + 1}"
-        self._write(
-            Finding(name, attempt.group, attempt.sketch, attempt.trial, confirmed, opinion, first_seen=line)
-        )
+        confirmed, opinion = self._second_opinion(sketch, trial)
+        self._write(Finding(name, group, sketch, trial, confirmed, opinion, first_seen=line))
 
     def _shrink(self, finding: Finding, seconds: float) -> None:
         self._shrunk_now.add(finding.name)
@@ -212,29 +209,26 @@ class _Search:
 
         def probe(sketch: Sketch) -> Outcome:
             if (left := end - time.monotonic()) <= 0:
-                raise OutOfTime
+                raise TimeoutError
             trials[sketch], group = self._try(sketch, left)
-            if trials[sketch].status is Status.NOT_RUN and time.monotonic() >= end:
-                raise OutOfTime
-            return (
-                "fails"
-                if group == finding.group
-                else "right"
-                if trials[sketch].status is Status.RIGHT
-                else "other"
-            )
+            status = trials[sketch].status
+            if status is Status.NOT_RUN and time.monotonic() >= end:
+                raise TimeoutError
+            return "fails" if group == finding.group else "right" if status is Status.RIGHT else "other"
 
-        found = shrink(finding.sketch, probe)
-        if found.sketch != finding.sketch:
-            confirmed, opinion = self._second_opinion(found.sketch, trials[found.sketch])
+        shrinker = Shrinker(finding.sketch, probe)
+        with contextlib.suppress(TimeoutError):
+            shrinker.run()
+            finding = replace(finding, shrunk=True)
+        best, (difference, neighbour) = shrinker.best, shrinker.neighbour()
+        if best != finding.sketch:
+            confirmed, opinion = self._second_opinion(best, trials[best])
             if not confirmed:
                 return
             finding = replace(finding, second_opinion=opinion, neighbour=None, difference="")
-        if found.neighbour:
-            finding = replace(finding, neighbour=found.neighbour, difference=found.difference)
-        self._write(replace(finding, sketch=found.sketch, trial=trials[found.sketch], shrunk=found.complete))
+        if neighbour:
+            finding = replace(finding, neighbour=neighbour, difference=difference)
+        self._write(replace(finding, sketch=best, trial=trials[best]))
 
     def _write(self, finding: Finding) -> None:
-        journal, source = self._journal, self._script(finding.sketch, finding.trial)
-        reports.write(journal.folder, finding, journal.hunt, source, journal.members(finding.group))
-        journal.put(finding)
+        reports.write(self._journal, finding, self._script(finding.sketch, finding.trial))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from repro.hunt.sketches import draws_of, is_valid
@@ -12,78 +12,58 @@ from repro.records import Sketch
 Outcome = Literal["fails", "right", "other"]  # "other": refused, or a different fault
 
 
-class OutOfTime(Exception):
-    """Raised by a probe, to end the shrinking where it is."""
-
-
-@dataclass(frozen=True)
-class Shrunk:
-    sketch: Sketch
-    neighbour: Sketch | None  # a right call that differs in one thing
-    difference: str
-    complete: bool
-
-
-def shrink(sketch: Sketch, probe: Callable[[Sketch], Outcome]) -> Shrunk:
-    shrinker = _Shrinker(sketch, probe)
-    try:
-        shrinker.run()
-    except OutOfTime:
-        return shrinker.result(complete=False)
-    return shrinker.result(complete=True)
-
-
 def _simpler(sketch: Sketch) -> Iterator[tuple[str, Sketch]]:
-    """``benchmark`` stays: torch keeps the plan for a shape, so only a new process could tell."""
+    """Each with one option less. cudnn.benchmark stays, since torch caches the plan for a shape anyway."""
     yield "no bias", sketch.without("bias")
     yield "contiguous", replace(sketch, layout="contiguous")
     yield from draws_of(sketch).simpler(sketch)
 
 
-class _Shrinker:
+class Shrinker:
     def __init__(self, sketch: Sketch, probe: Callable[[Sketch], Outcome]) -> None:
-        self._best, self._probe = sketch, probe
+        self.best, self._probe = sketch, probe
         self._known: dict[Sketch, Outcome] = {sketch: "fails"}
 
     def run(self) -> None:
+        """Afterwards ``best`` is the smallest failing call that was found, also if the probe has raised."""
         before = None
-        while before != self._best:
-            before = self._best
+        while before != self.best:
+            before = self.best
             # Sizes go first: they make later probes cheap, and give a neighbour if time runs out.
             for axis in sorted(range(len(before.sizes)), key=lambda axis: -before.sizes[axis]):
                 self._shrink_size(axis)
             for position in range(len(list(_simpler(before)))):
-                self._take(list(_simpler(self._best))[position][1])
+                self._take(list(_simpler(self.best))[position][1])
 
     def _take(self, candidate: Sketch) -> bool:
         if candidate not in self._known:
             self._known[candidate] = self._probe(candidate) if is_valid(candidate) else "other"
         if self._known[candidate] == "fails":
-            self._best = candidate
-        return self._best == candidate
+            self.best = candidate
+        return self.best == candidate
 
     def _shrink_size(self, axis: int) -> None:
-        size = self._best.sizes[axis]
-        smallest = next(n for n in range(1, size + 1) if is_valid(self._best.resized(axis, n)))
-        if self._take(self._best.resized(axis, smallest)):
+        size = self.best.sizes[axis]
+        smallest = next(n for n in range(1, size + 1) if is_valid(self.best.resized(axis, n)))
+        if self._take(self.best.resized(axis, smallest)):
             return
         # Halving finds faults that need an alignment; one less, those that need a total size.
-        if not any(self._take(self._best.resized(axis, n)) for n in ((size + 1) // 2, size - 1) if n < size):
+        if not any(self._take(self.best.resized(axis, n)) for n in ((size + 1) // 2, size - 1) if n < size):
             return
-        low = smallest if self._best.sizes[axis] < size - 1 else max(smallest, (size + 1) // 2)
-        while (high := self._best.sizes[axis]) - low > 1:
-            if not self._take(self._best.resized(axis, middle := (low + high) // 2)):
+        low = smallest if self.best.sizes[axis] < size - 1 else max(smallest, (size + 1) // 2)
+        while (high := self.best.sizes[axis]) - low > 1:
+            if not self._take(self.best.resized(axis, middle := (low + high) // 2)):
                 low = middle
 
-    def result(self, complete: bool) -> Shrunk:
-        best, neighbours = self._best, []
-        for other, outcome in self._known.items():
-            for axis, size in enumerate(other.sizes):
-                if outcome == "right" and other == best.resized(axis, size):
-                    distance = abs(size / best.sizes[axis] - 1)
-                    neighbours.append((distance, f"{draws_of(best).size_names(best)[axis]} {size}", other))
-        neighbours += [
-            (1, text, other) for text, other in _simpler(best) if self._known.get(other) == "right"
+    def neighbour(self) -> tuple[str, Sketch | None]:
+        """The nearest right call that differs from ``best`` in one thing, after that difference in words."""
+        best, right = self.best, [sketch for sketch, outcome in self._known.items() if outcome == "right"]
+        names = draws_of(best).size_names(best)
+        found = [
+            (abs(size / best.sizes[axis] - 1), f"{names[axis]} {size}", other)
+            for other in right
+            for axis, size in enumerate(other.sizes)
+            if other == best.resized(axis, size)
         ]
-        _, difference, neighbour = min(neighbours, key=lambda entry: entry[0], default=(0, "", None))
-        return Shrunk(best, neighbour, difference, complete)
+        found += [(1, text, other) for text, other in _simpler(best) if other in right]
+        return min(found, key=lambda entry: entry[0], default=(0, "", None))[1:]

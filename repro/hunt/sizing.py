@@ -5,9 +5,8 @@ from __future__ import annotations
 import bisect
 import random
 from dataclasses import dataclass, replace
-from typing import Any
 
-from repro.hunt.guide import Draw, Guide
+from repro.hunt.guide import Draw, Guide, Traits
 from repro.hunt.sketches import call_of, draws_of, is_valid, operations_like
 from repro.records import FLOATS, ITEMSIZE, Call, Sketch
 
@@ -32,14 +31,8 @@ class Scope:
     tensors: int = 0  # that a function takes which is like no operation
 
 
-@dataclass(frozen=True)
-class Aim:
-    sketch: Sketch
-    traits: dict[str, str]
-
-
-def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = True) -> Aim:
-    """The call number ``index``. It depends on nothing but the arguments."""
+def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool) -> tuple[Sketch, Traits]:
+    """The call number ``index``, and its traits. It depends on nothing but the arguments."""
     rng = random.Random(f"{seed} {index}")
     if scope.gpu:
         scales = {"large": 17, "grid": 1.5, "medium": 0.5, "small": 1}
@@ -61,23 +54,19 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool = T
         if scale in ("small", "medium") and _takes_real_values(sketch):
             sketch = sketch.flagged(real=draw.pick("real values", {False: 2, True: 1}))
         if is_valid(sketch) and _fits(call_of(sketch), scope, scale):
-            return Aim(sketch, {**draw.traits, "scale": scale})
+            return sketch, {**draw.traits, "scale": scale}
     raise ValueError(f"no call fits in {scope.memory / 2**30:.3g} GiB of memory")
 
 
 def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
     """Everything about a call but its size."""
-    drawn: Any = {
-        next(iter(each.draws.names), ""): each.draws
-        for each in operations_like(scope.like, scope.tensors)
-        if each.draws
-    }
+    operations = operations_like(scope.like, scope.tensors)
+    drawn = {next(iter(each.draws.names), ""): each.draws for each in operations if each.draws}
     name = draw.pick("operation", {name: each.share or 1 for name, each in drawn.items()})
-    sketch: Sketch = drawn[name].draw(draw, scope.like, scope.gpu)
+    sketch = drawn[name].draw(draw, scope.like, scope.gpu)
     sketch = sketch.with_options(tensors=scope.tensors) if scope.tensors else sketch
-    return (
-        replace(sketch, dtype=draw.pick("dtype", dict.fromkeys(scope.dtypes, 1))) if scope.dtypes else sketch
-    )
+    dtype = draw.pick("dtype", dict.fromkeys(scope.dtypes, 1)) if scope.dtypes else sketch.dtype
+    return replace(sketch, dtype=dtype)
 
 
 def largest_bytes(call: Call) -> int:
@@ -91,10 +80,9 @@ def _itemsize(call: Call) -> int:
 
 
 def _takes_real_values(sketch: Sketch) -> bool:
-    """What a backward operator reads of its forward pass would no longer fit."""
-    return sketch.dtype in FLOATS and (
-        "gradient" in sketch.options or not sketch.op.endswith(("_backward", "_backward_data"))
-    )
+    """A backward operator does not: what it reads of its forward pass would no longer fit."""
+    backward = "gradient" not in sketch.options and sketch.op.endswith(("_backward", "_backward_data"))
+    return sketch.dtype in FLOATS and not backward
 
 
 def _fits(call: Call, scope: Scope, scale: str) -> bool:
@@ -138,8 +126,7 @@ def _at_grid_limit(sketch: Sketch, draw: Draw, gpu: bool) -> Sketch:
     size = _GRID_LIMIT * block + draw.rng.choice((0, 1, 1, 2, block + 1))
     if not gpu:
         sketch = replace(sketch, sizes=tuple(min(n, 5) for n in sketch.sizes))
-    if (
-        gpu and sketch.options.get("groups", 1) > 1 and block == 1
-    ):  # a CPU takes groups one by one, which looks like a hang
+    # A CPU takes groups one by one, which looks like a hang.
+    if gpu and sketch.options.get("groups", 1) > 1 and block == 1:
         return sketch.with_options(groups=size)
     return sketch.resized(draw.rng.randrange(len(sketch.sizes)), size)

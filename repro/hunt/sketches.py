@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from repro.records import Call, Flags, RecordError, Setup, Sketch
+from repro.records import Args, Call, Flags, RecordError, Setup, Sketch
 from repro.records.functions import ANY_FUNCTION
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def table() -> ModuleType:
-    """It is imported late, so that a hunt can say that torch does not import."""
+    """The table of operations. It is imported late, so that a hunt can say that torch does not import."""
     importlib.import_module("repro.ops")
     return importlib.import_module("repro.runtime.operation")
 
@@ -25,16 +25,25 @@ def draws_of(each: Sketch | Call) -> Draws:
 
 
 def operations_like(like: str, tensors: int = 0) -> list[Operation]:
-    """Those to draw from. ``tensors`` is for a function that is like none, and takes so many."""
+    """The operations to draw from. ``tensors`` counts the arguments of a function that is like none."""
     if tensors:
         return [table().operation_for(ANY_FUNCTION)]
     drawn = [each for each in table().operations if each.draws and (like in each.draws.names or not like)]
-    # Where a function and an operator have one name, it stands for the function.
-    return (
-        [min(drawn, key=lambda each: each.draws.share)]
-        if like
-        else [each for each in drawn if each.draws.share]
-    )
+    if like:  # where a function and an operator have one name, it stands for the function
+        return [min(drawn, key=lambda each: each.draws.share)]
+    return [each for each in drawn if each.draws.share]
+
+
+def parameters(like: str) -> tuple[list[str], list[str]]:
+    """The names of what a function ``like`` this is given: positional arguments, and keywords unless None."""
+    from repro.records import signature
+
+    [operation] = operations_like(like)
+    if like in operation.function.parameters:
+        return operation.function.parameters[like].split(), []
+    own = signature.of(operation.draws.names[like])  # type: ignore[union-attr]
+    positional, keywords = own.spread(Args({name: name for name in own.names}))
+    return positional, list(keywords)
 
 
 def call_of(sketch: Sketch) -> Call:
@@ -48,9 +57,8 @@ def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:
     """On real values TF32 is off, since its rounding would hide that of bfloat16."""
     real, call = "real" in sketch.options, draws_of(sketch).build(sketch.without("real"))
     flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and "kernel" in sketch.options))
-    return Setup(
-        call, flags, seed=sketch.seed, memory=memory, real=real, scale=sketch.options.get("magnitude", 1)
-    )
+    scale = sketch.options.get("magnitude", 1)
+    return Setup(call, flags, seed=sketch.seed, memory=memory, real=real, scale=scale)
 
 
 def is_valid(sketch: Sketch) -> bool:
@@ -60,9 +68,9 @@ def is_valid(sketch: Sketch) -> bool:
         return False
 
 
-def miniature(sketch: Sketch) -> Sketch:
-    """With sizes of 4 at most, or as few more as its options need."""
+def miniature(sketch: Sketch, sizes: tuple[int, ...]) -> Sketch:
+    """With each size reduced to the first of ``sizes`` that its options allow."""
     for axis, size in enumerate(sketch.sizes):
-        smaller = (sketch.resized(axis, n) for n in (4, 8, 16, 32) if n < size)
+        smaller = (sketch.resized(axis, n) for n in sizes if n < size)
         sketch = next(filter(is_valid, smaller), sketch)
     return sketch

@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -34,7 +34,7 @@ _KILL_SECONDS = 30  # a process that is stuck in a driver cannot die
 class Ending(str, Enum):
     RETURNED = "returned"
     RAISED = "raised"
-    OUT_OF_MEMORY = "out of memory"
+    OUT_OF_MEMORY = "out of memory"  # this and the next two are values of a trial's ``Status`` too
     CRASHED = "crashed"
     TIMED_OUT = "timed out"
 
@@ -46,7 +46,7 @@ class Reply:
     detail: str = ""  # one line on why it did not
     output: str = ""  # the end of what the job printed, with any traceback
     stage: str = ""  # the last one that the job announced with ``worker.announce``
-    progress: int = 0  # and with ``worker.count_progress``
+    progress: int = 0  # how many of its parts it had announced as done
 
     @property
     def ok(self) -> bool:
@@ -66,11 +66,15 @@ class Environment:
     variables: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.python and not shutil.which(os.path.expanduser(self.python)):
+        if self.python and not shutil.which(self.executable):
             raise ValueError(f"{str(self.python)!r} is not a program; expected a Python interpreter")
 
+    @property
+    def executable(self) -> str:
+        return os.path.expanduser(self.python or sys.executable)
 
-class Child:
+
+class Child(contextlib.AbstractContextManager["Child"]):
     """A process that starts with the first job. Use it in a ``with``.
 
     The modules in ``preload`` are imported once for all workers, and must not start CUDA.
@@ -82,9 +86,6 @@ class Child:
         self._shared: set[str] = set()
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._worker: tuple[int, Connection] | None = None
-
-    def __enter__(self) -> Child:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -100,36 +101,29 @@ class Child:
         try:
             connection = self._connect()
             printed_before = os.fstat(self._log.fileno()).st_size
-            ending, payload, news = self._exchange(connection, job, timeout)
+            reply = self._exchange(connection, job, timeout)
         except OSError as error:
             self.close()
             return Reply(Ending.CRASHED, detail=f"could not start: {error}")
         except BaseException:  # such as Ctrl-C: the late answer must not go to the next job
             self.close()
             raise
-        output = self._output_since(printed_before)
-        if ending is Ending.RETURNED:
-            return Reply(ending, value=payload, output=output, **news)
-        if ending in (Ending.CRASHED, Ending.TIMED_OUT):
+        reply = replace(reply, output=self._output_since(printed_before))
+        if reply.ending in (Ending.CRASHED, Ending.TIMED_OUT):
             self.renew()
-        return Reply(ending, detail=payload, output=output, **news)
+        return reply
 
     def start(self) -> None:
         """Start importing in the background, if that has not begun. ``call`` does this too."""
         if self._supervisor is not None:
             return
-        python = self.environment.python
-        own_path = [] if python else [os.path.abspath(entry) for entry in sys.path]
+        own_path = [] if self.environment.python else [os.path.abspath(entry) for entry in sys.path]
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as the process)
-        command = [
-            os.path.expanduser(python or sys.executable),
-            "-u",
-            Path(__file__).with_name("bootstrap.py"),
-        ]
+        command = [self.environment.executable, "-u", str(Path(__file__).with_name("bootstrap.py"))]
         with theirs:
             self._supervisor = subprocess.Popen(
-                [*map(str, command), str(theirs.fileno()), json.dumps(own_path), *self._preload],
+                [*command, str(theirs.fileno()), json.dumps(own_path), *self._preload],
                 env={**os.environ, **self.environment.variables},
                 stdin=subprocess.PIPE,  # never written: the worker exits when it closes
                 stdout=self._log,
@@ -198,23 +192,21 @@ class Child:
             cause = f"no answer within {_START_SECONDS} s"
         return "; ".join([cause, *self._output_since(0).strip().splitlines()[-1:]])
 
-    def _exchange(
-        self, connection: Connection, job: bytes, timeout: float
-    ) -> tuple[Ending, Any, dict[str, Any]]:
+    def _exchange(self, connection: Connection, job: bytes, timeout: float) -> Reply:
         deadline, news = time.monotonic() + timeout, dict[str, Any]()
         with contextlib.suppress(EOFError, OSError):
             connection.send_bytes(job)
             # A grandchild may hold the pipe open, so only the supervisor can tell that the worker has died.
             while connection in wait([connection, self._control], max(deadline - time.monotonic(), 0)):
-                kind, payload = pickle.loads(connection.recv_bytes())
-                if kind not in ("stage", "progress"):
-                    return Ending(kind), payload, news
-                news[kind] = payload
+                news |= pickle.loads(connection.recv_bytes())
+                if "ending" in news:
+                    return Reply(**news)
         code = self._read_supervisor(max(deadline - time.monotonic(), 0))
         if code is None:
-            return Ending.TIMED_OUT, f"no answer within {timeout:.3g} s", news
+            return Reply(Ending.TIMED_OUT, detail=f"no answer within {timeout:.3g} s", **news)
         self._kill_worker()
-        return Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED, describe_exit(code), news
+        ending = Ending.OUT_OF_MEMORY if code == -signal.SIGKILL else Ending.CRASHED
+        return Reply(ending, detail=describe_exit(code), **news)
 
     def _output_since(self, start: int) -> str:
         start = max(start, os.fstat(self._log.fileno()).st_size - _OUTPUT_TAIL_BYTES)

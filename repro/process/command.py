@@ -12,7 +12,7 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO
+from functools import partial
 
 import psutil
 
@@ -56,7 +56,11 @@ def run_command(
     # It extends an inherited mark, so that the end of an outer job also ends this one.
     mark = os.environ.get(MARK, "") + uuid.uuid4().hex
     deadline, status = time.monotonic() + timeout, None
-    with _text_file(stdin) as given, _text_file() as stdout, _text_file() as stderr:
+    # The streams are files, since a surviving grandchild could hold a pipe open.
+    file = partial(tempfile.TemporaryFile, "w+", errors="replace")
+    with file() as given, file() as stdout, file() as stderr:
+        given.write(stdin)
+        given.seek(0)
         with subprocess.Popen(
             list(map(str, command)),
             env={**os.environ, **(variables or {}), MARK: mark},
@@ -75,9 +79,8 @@ def run_command(
         stdout.seek(0)
         stderr.seek(0)
         stopped = "stopped" if time.monotonic() < deadline else f"no end within {timeout:g} s"
-        return Finished(
-            status, stopped if status is None else describe_exit(status), stdout.read(), stderr.read()
-        )
+        ending = stopped if status is None else describe_exit(status)
+        return Finished(status, ending, stdout.read(), stderr.read())
 
 
 def run_in_foreground(command: Sequence[str], variables: Mapping[str, str]) -> int:
@@ -109,11 +112,3 @@ def kill_marked(mark: str) -> None:
         if not found:
             return
         psutil.wait_procs(found, timeout=0.2)
-
-
-def _text_file(text: str = "") -> IO[str]:
-    """A temporary file for a standard stream. A pipe could be held open by a surviving grandchild."""
-    file = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115 (the caller closes it)
-    file.write(text)
-    file.seek(0)
-    return file

@@ -33,20 +33,10 @@ def call_pickled(job: bytes) -> Any:
     return function(*args)
 
 
-def announce(stage: str) -> None:
-    """Tell the parent how far the job has got, in case it dies there."""
+def announce(**news: str | int) -> None:
+    """Tell the parent how far the job has got, in case it dies there: a ``Reply``'s stage or progress."""
     if _parent is not None:
-        _parent.send_bytes(pickle.dumps(("stage", stage), PICKLE_PROTOCOL))
-
-
-def count_progress(done: int) -> None:
-    """The same for a job of several parts: how many of them are done."""
-    if _parent is not None:
-        _parent.send_bytes(pickle.dumps(("progress", done), PICKLE_PROTOCOL))
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:400]
+        _parent.send_bytes(pickle.dumps(news, PICKLE_PROTOCOL))
 
 
 def supervise(descriptor: int) -> None:
@@ -96,13 +86,15 @@ def _die_with_parent(lifeline: int) -> None:
 
 
 def _answer(job: bytes) -> bytes:
+    """The fields of the job's ``Reply``, pickled."""
     try:
         function, args, kwargs = pickle.loads(job)
         value = pkgutil.resolve_name(function)(*args, **kwargs)
-        return pickle.dumps((Ending.RETURNED.value, value), PICKLE_PROTOCOL)
+        return pickle.dumps({"ending": Ending.RETURNED, "value": value}, PICKLE_PROTOCOL)
     except Exception as error:
         traceback.print_exc()
-        return pickle.dumps((_ending_of(error).value, one_line(error)), PICKLE_PROTOCOL)
+        line = f"{type(error).__name__}: {error}".strip().splitlines()[0][:400]
+        return pickle.dumps({"ending": _ending_of(error), "detail": line}, PICKLE_PROTOCOL)
 
 
 def _ending_of(error: Exception) -> Ending:

@@ -6,9 +6,10 @@ import math
 import random
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from repro.hunt.guide import Guide
-from repro.hunt.sketches import call_of, is_valid, operations_like, setup_of
+from repro.hunt.sketches import call_of, is_valid, miniature, operations_like, setup_of
 from repro.ops.safe import forms
 from repro.ops.safe.forms import WIDTH, Variant
 from repro.oracle import checking
@@ -28,12 +29,14 @@ _MOST_STRIDE = 4
 _DRAWS = 40  # of random calls, from which an operator's options and dtypes are taken
 _MOST_WORK = 2e12  # multiply-adds of one call
 
+Dtypes = tuple[str, ...]
+Choice = tuple[Setup, tuple[Setup, ...]]  # a small call, and the large ones, of which the largest comes first
+
 
 @dataclass(frozen=True)
 class Probe:
     name: str  # such as "flip rows expanded"
-    # For each dtype to try: a small call, and the large ones, of which the largest comes first.
-    choices: tuple[tuple[Setup, tuple[Setup, ...]], ...]
+    choices: tuple[Choice, ...]  # one for each dtype to try
     periodic: bool = False  # the large calls' inputs may be the small call's, repeated
     required: bool = False  # the list of safe operators rests on it, so torch must take its small call
 
@@ -47,7 +50,7 @@ def _operator(title: str) -> str:
     return family(f"aten.{title.split()[0]}")
 
 
-def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collection[str] = ()) -> list[Probe]:
+def probes(gpu: bool, limit: int, dtypes: Dtypes = (), names: Collection[str] = ()) -> list[Probe]:
     """Of the named operators, or of all. ``limit`` stands for 2^31."""
     found = [
         probe
@@ -55,7 +58,7 @@ def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collectio
         if not names or family(form.op) in names
         for variant in forms.variants(form)
         for layout in LAYOUTS
-        if (probe := _of_safe_operator(form, variant, layout, limit, dtypes or _DTYPES))
+        if (probe := _of_safe_form(form, variant, layout, limit, dtypes or _DTYPES))
     ]
     for operation in operations_like(""):
         for like in operation.draws.names if operation.draws else ():
@@ -64,31 +67,22 @@ def probes(gpu: bool, limit: int, dtypes: tuple[str, ...] = (), names: Collectio
     return found
 
 
-def _laid_out(layout: str, usual: str) -> forms.Make:
-    def make(*shape: int, dtype: str = usual) -> TensorSpec:
-        dense = TensorSpec.dense(shape, dtype)
-        if layout == "strided":
-            return replace(dense, strides=tuple(2 * step for step in dense.strides))
-        if layout == "expanded" and len(shape) > 1:  # along its rows, or along the shortest dimension
-            dim = 0 if shape[0] == 2 else -1
-            strides = list(
-                TensorSpec.dense(
-                    [1 if at == dim % len(shape) else n for at, n in enumerate(shape)], ""
-                ).strides
-            )
-            strides[dim] = 0
-            return replace(dense, strides=tuple(strides))
-        return dense
-
-    return make
+def _laid_out(layout: str, *shape: int, dtype: str) -> TensorSpec:
+    dense = TensorSpec.dense(shape, dtype)
+    if layout == "strided":
+        return replace(dense, strides=tuple(2 * step for step in dense.strides))
+    if layout == "expanded" and len(shape) > 1:  # along its rows, or along the shortest dimension
+        dim = 0 if shape[0] == 2 else len(shape) - 1
+        strides = TensorSpec.dense((*shape[:dim], 1, *shape[dim + 1 :]), dtype).strides
+        return replace(dense, strides=(*strides[:dim], 0, *strides[dim + 1 :]))
+    return dense
 
 
 def _call(form: Signature, variant: Variant, layout: str, dtype: str, rows: int) -> Call:
-    make = _laid_out(layout, dtype)
+    make = partial(_laid_out, layout, dtype=dtype)
     args = forms.completed(form, variant.arguments(rows, make), rows, make)
     if layout == "expanded":  # nothing may write to such a tensor
-        make = _laid_out("contiguous", dtype)
-        dense = forms.completed(form, variant.arguments(rows, make), rows, make)
+        dense = _call(form, variant, "contiguous", dtype, rows).args
         args = Args({name: dense[name] if name in form.updated else x for name, x in args.items()})
     outs = dict.fromkeys(form.outs, TensorSpec.dense((0,), dtype))
     return Call.of(form.op, **args, **outs)
@@ -99,9 +93,7 @@ def _sizes(limit: int, itemsizes: set[int]) -> list[int]:
     return sorted({edge // size for edge in (limit, 2 * limit) for size in {1, *itemsizes}}, reverse=True)
 
 
-def _of_safe_operator(
-    form: Signature, variant: Variant, layout: str, limit: int, dtypes: tuple[str, ...]
-) -> Probe | None:
+def _of_safe_form(form: Signature, variant: Variant, layout: str, limit: int, dtypes: Dtypes) -> Probe | None:
     name = family(form.op)
     near = forms.NEAR | forms.NEAR_BY_FAMILY.get(name.removesuffix("_backward"), {})
     choices = []
@@ -109,25 +101,18 @@ def _of_safe_operator(
         small = _call(form, variant, layout, dtype, _PERIOD)
         if layout != "contiguous" and small == _call(form, variant, "contiguous", dtype, _PERIOD):
             return None
-        itemsizes = {
-            ITEMSIZE[dtype],
-            *(spec.itemsize for _, spec in small.tensors() if spec.numel > 2 * WIDTH),
-        }
+        itemsizes = {ITEMSIZE[dtype]} | {x.itemsize for _, x in small.tensors() if x.numel > 2 * WIDTH}
         per_period = _PERIOD * WIDTH * (2 if layout == "strided" else 1)  # the gaps count
         counts = [_PERIOD * math.ceil(size * _PAST / per_period) for size in _sizes(limit, itemsizes)]
         values = tuple(Argument(*each) for each in near.items() if each[0] in dict(small.tensors()))
-        large = (
-            Setup(_call(form, variant, layout, dtype, rows), near=values) for rows in dict.fromkeys(counts)
-        )
+        large = (Setup(_call(form, variant, layout, dtype, n), near=values) for n in dict.fromkeys(counts))
         choices.append((Setup(small, near=values), tuple(large)))
     random_draws = checking.is_random(small)
     title = " ".join(filter(None, [small.stored.function, variant.name, layout]))
     return Probe(title, tuple(choices), variant.periodic and not random_draws, layout == "contiguous")
 
 
-def _of_table(
-    operation: Operation, like: str, gpu: bool, limit: int, dtypes: tuple[str, ...]
-) -> Iterator[Probe]:
+def _of_table(operation: Operation, like: str, gpu: bool, limit: int, dtypes: Dtypes) -> Iterator[Probe]:
     """Each size in turn past a launch's grid, and the first size past each limit that no size rule covers.
 
     float32 comes first, since it passes 2^32 bytes before it has the 2^31 elements of such a rule.
@@ -143,12 +128,9 @@ def _of_table(
         wide = {each.dtype for each in _draws(draws, like, gpu, layout)} & {"float32"}
         sketches = [replace(drawn, dtype=each) for each in dtypes or dict.fromkeys((*wide, drawn.dtype))]
         for axis, name in enumerate(draws.size_names(drawn)):
-            pairs = [(each, _past_grid(draws, _shrunk(each), axis, limit)) for each in sketches]
-            choices: list[tuple[Setup, tuple[Setup, ...]]] = [
-                (setup_of(a), (setup_of(b),)) for a, b in pairs if _is_affordable(draws, gpu, b)
-            ]
-            if choices:
-                yield Probe(f"{like} long {name} {layout}", tuple(choices))
+            pairs = [(each, _past_grid(draws, miniature(each, (2, 3)), axis, limit)) for each in sketches]
+            if long := tuple((setup_of(a), (setup_of(b),)) for a, b in pairs if _can_run(draws, gpu, b)):
+                yield Probe(f"{like} long {name} {layout}", long)
         if rule:
             found = (_under_size_rule(draws, rule, each, gpu, limit) for each in sketches)
             if choices := [(small, large) for small, large in filter(None, found) if large]:
@@ -165,18 +147,15 @@ def _past_grid(draws: Draws, sketch: Sketch, axis: int, limit: int) -> Sketch:
     return large
 
 
-def _under_size_rule(
-    draws: Draws, rule: SizeRule, sketch: Sketch, gpu: bool, limit: int
-) -> tuple[Setup, tuple[Setup, ...]] | None:
+def _under_size_rule(draws: Draws, rule: SizeRule, sketch: Sketch, gpu: bool, limit: int) -> Choice | None:
     if not (wide := _widened(draws, sketch, limit)):
         return None
     period = _largest(draws, wide)
     counts = (math.ceil(size * _PAST / period) for size in _sizes(limit, {ITEMSIZE[sketch.dtype]}))
     sketches = (wide.resized(0, wide.sizes[0] * count) for count in counts)
-    setups = (setup_of(each) for each in sketches if _is_affordable(draws, gpu, each))
-    return setup_of(wide), tuple(
-        each for each in setups if not rule.matches(signature.completed(each.call), each.flags, limit)
-    )
+    setups = (setup_of(each) for each in sketches if _can_run(draws, gpu, each))
+    uncovered = (x for x in setups if not rule.matches(signature.completed(x.call), x.flags, limit))
+    return setup_of(wide), tuple(uncovered)
 
 
 def _draws(draws: Draws, like: str, gpu: bool, layout: str) -> Iterator[Sketch]:
@@ -186,18 +165,10 @@ def _draws(draws: Draws, like: str, gpu: bool, layout: str) -> Iterator[Sketch]:
 
 def _small_sketch(draws: Draws, like: str, gpu: bool, layout: str) -> Sketch | None:
     for drawn in _draws(draws, like, gpu, layout):
-        sketch = replace(
-            drawn, layout=layout, sizes=tuple(3 + at for at in range(len(drawn.sizes))), benchmark=False
-        )
+        sketch = replace(drawn, layout=layout, sizes=tuple(range(3, 3 + len(drawn.sizes))), benchmark=False)
         if is_valid(sketch) and sketch.dtype != "float64":
             return sketch
     return None
-
-
-def _shrunk(sketch: Sketch) -> Sketch:
-    for axis in range(len(sketch.sizes)):
-        sketch = next(filter(is_valid, (sketch.resized(axis, size) for size in (2, 3))), sketch)
-    return sketch
 
 
 def _largest(draws: Draws, sketch: Sketch) -> int:
@@ -217,5 +188,5 @@ def _widened(draws: Draws, sketch: Sketch, limit: int) -> Sketch | None:
     return sketch if is_valid(sketch) else None
 
 
-def _is_affordable(draws: Draws, gpu: bool, sketch: Sketch) -> bool:
+def _can_run(draws: Draws, gpu: bool, sketch: Sketch) -> bool:
     return is_valid(sketch) and draws.cost(call_of(sketch), gpu) <= _MOST_WORK

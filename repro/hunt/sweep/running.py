@@ -12,11 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repro.cases.runner import TIMEOUT, failure, stack_of, torch_child
-from repro.cases.target import Target
-from repro.hunt import jobs
+from repro.cases.runner import TIMEOUT, failure, torch_child
 from repro.hunt.journal import Plan
-from repro.hunt.search import CannotHunt, Limits
+from repro.hunt.search import Limits, free_bytes, require_device
 from repro.hunt.sweep import screening
 from repro.hunt.sweep.probes import Probe, probes
 from repro.process.child import Child
@@ -49,11 +47,9 @@ class Row:
 
     @property
     def is_gap(self) -> bool:
-        """torch has no kernel for some layouts, and that leaves nothing unknown."""
-        refused = self.trial.status is Status.REFUSED
-        return not (self.is_fault or refused) and (
-            self.trial.status is not Status.RIGHT or self.too_large > 0
-        )
+        """Whether something stays unknown. A layout that torch refuses is no gap: it has no such kernel."""
+        unfinished = self.trial.status is not Status.RIGHT or self.too_large > 0
+        return unfinished and not self.is_fault and self.trial.status is not Status.REFUSED
 
 
 @dataclass(frozen=True)
@@ -70,12 +66,8 @@ class _Memory:
     """Lets probes run together while their tensors fit."""
 
     def __init__(self, total: int) -> None:
-        self.total, self._free, self._changed, self._turn = (
-            total,
-            total,
-            threading.Condition(),
-            threading.Lock(),
-        )
+        self.total = self._free = total
+        self._changed, self._turn = threading.Condition(), threading.Lock()
 
     @contextlib.contextmanager
     def taken(self, size: int) -> Iterator[None]:
@@ -105,13 +97,9 @@ def sweep(
     with contextlib.ExitStack() as exits:
         children = [exits.enter_context(torch_child()) for _ in range(_WORKERS if gpu else 1)]
         chosen = _chosen(gpu, plan.dtypes, names)
-        stack = stack_of(children[0], plan.device)
-        if stack.torch_error or (gpu and not stack.has_gpu):
-            raise CannotHunt(stack.torch_error or f"{plan.device} is not there: {stack.gpu_error}")
-        if not (reply := children[0].call(jobs.free_bytes, plan.device, timeout=TIMEOUT)).ok:
-            raise CannotHunt(reply.detail)
+        stack, free = require_device(children[0], plan.device), free_bytes(children[0], plan.device)
         folder.mkdir(parents=True, exist_ok=True)
-        runner = _Runner(plan, stack, limits, folder, children, min(reply.value, plan.memory or reply.value))
+        runner = _Runner(plan, stack, limits, folder, children, min(free, plan.memory or free))
         rows: list[Row] = []
         with ThreadPoolExecutor(len(children)) as pool:
             futures = [pool.submit(runner.run, probe) for probe in chosen]
@@ -142,7 +130,7 @@ class _Runner:
     ) -> None:
         self._plan, self._stack, self._timeout, self._folder = plan, stack, limits.timeout, folder
         self.deadline, self._memory = time.monotonic() + limits.seconds, _Memory(memory)
-        self._imposed = overrides()  # which belong to this thread
+        self._imposed = overrides()  # read here, since the pool's threads do not inherit them
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         for child in children:
             child.share("torch._dynamo")  # a check imports it, which takes seconds
@@ -163,9 +151,8 @@ class _Runner:
             return Row(probe.name, replace(failure(reply), status=Status.NOT_RUN))
         if isinstance(reply.value, str):
             status = Status.NOT_RUN if probe.required else Status.REFUSED
-            return Row(
-                probe.name, Trial(status, f"torch refuses the small call: {reply.value}", stage="inputs")
-            )
+            detail = f"torch refuses the small call: {reply.value}"
+            return Row(probe.name, Trial(status, detail, stage="inputs"))
         small, waiting = probe.choices[reply.value]
         row, alone = Row(probe.name, Trial(Status.OUT_OF_MEMORY, "no size fits the memory")), False
         while waiting:
@@ -186,7 +173,7 @@ class _Runner:
         return row
 
     def _call(self, child: Child, small: Setup, large: Sequence[Setup], periodic: bool) -> tuple[int, Trial]:
-        about = periodic, self._plan.device, self._plan.target, self._imposed.limit, self._imposed.stack
+        about = periodic, self._plan, {"limit": self._imposed.limit, "stack": self._imposed.stack}
         reply = child.call(screening.run, small, large, *about, timeout=self._timeout * len(large))
         right, trial = reply.value if reply.ok else (reply.progress, failure(reply))
         if trial.status is Status.TIMED_OUT and trial.stage != "call":
@@ -196,12 +183,11 @@ class _Runner:
         return right, trial
 
     def _with_case(self, row: Row, small: Setup, large: Setup) -> Row:
-        target: Target = self._plan.target
+        target = self._plan.target
         name = "sweep-" + re.sub(r"[^\w.]+", "-", row.probe)[:90]
         title = f"{row.probe}, by {target}: {row.trial.status.value}"
         device = "cpu" if self._plan.device == "cpu" else "cuda"
         case = Case(name, title, large, small, "a small size", device=device, backend=target.backend)  # type: ignore[arg-type]
         rule = forbidding(large.call, self._imposed.stack or self._stack, large.flags, self._imposed.limit)
-        return replace(
-            row, case=str(save(case, self._folder / f"{name}.json")), rule=rule.name if rule else ""
-        )
+        file = save(case, self._folder / f"{name}.json")
+        return replace(row, case=str(file), rule=rule.name if rule else "")

@@ -18,15 +18,15 @@ import repro
 from repro.cases import instruments, trial
 from repro.cases.functions import computation
 from repro.cases.target import Target
+from repro.hunt.journal import Plan
 from repro.hunt.sweep.probes import Probe
 from repro.internals.threads import bypass
 from repro.oracle import CannotCheck, checking, effects, inputs
 from repro.oracle.tolerance import Tolerance
-from repro.process.worker import announce, count_progress
+from repro.process.worker import announce
 from repro.records import Args, Call, Setup, Status, TensorSpec, Trial
 from repro.records.signature import tensors_of
 from repro.runtime.settings import override
-from repro.system.loaded import Stack
 
 _SLAB = 2**27  # elements that are written or compared at once, so that no large kernel has a part in that
 
@@ -43,76 +43,56 @@ def choose(probe: Probe, device: str) -> int | str:
     return refusal
 
 
-def run(
-    small: Setup,
-    large: Sequence[Setup],
-    periodic: bool,
-    device: str,
-    target: Target,
-    limit: int,
-    stack: Stack | None,
-) -> tuple[int, Trial]:
-    """How many of the large calls were right, and the trial of the last one that ran."""
-    place = torch.device(device)
-    outcome = Trial(Status.NOT_RUN)
-    guard = repro.guard if target.backend == "guard" else contextlib.nullcontext
-    with override(limit=limit, stack=stack), guard():
-        pattern = _Pattern.of(small, place, target) if periodic else None
+def run(small: Setup, large: Sequence[Setup], periodic: bool, plan: Plan, imposed: Any) -> tuple[int, Trial]:
+    """How many of the large calls were right, and the last one's trial. ``imposed`` is for ``override``."""
+    device, target, outcome = plan.device, plan.target, Trial(Status.NOT_RUN)
+    with override(**imposed), repro.guard() if target.backend == "guard" else contextlib.nullcontext():
+        pattern = _Pattern(small, torch.device(device), target) if periodic else None
         for number, setup in enumerate(large):
-            count_progress(number)
-            if pattern and pattern.repeats_in(setup):
+            announce(progress=number)
+            if pattern and pattern.is_right and pattern.repeats_in(setup):
                 outcome = Trial(Status.RIGHT, "it repeats the results of a small call", 0.0)
                 continue
-            outcome = trial.observe(
-                setup, device, computation(setup.call, target), target=target, quick=True
-            )[0]
+            compute = computation(setup.call, target)
+            outcome = trial.observe(setup, device, compute, target=target, quick=True)[0]
             if outcome.status is not Status.RIGHT:
                 return number, outcome
     return len(large), outcome
 
 
 class _Pattern:
-    """A small call's inputs, and its results, which are right."""
+    """A small call's inputs and results. They are of use only if it ``is_right``."""
 
-    def __init__(self, before: Args, results: Sequence[Any], device: torch.device, target: Target) -> None:
-        self._before, self._results, self._device, self._target = before, results, device, target
-
-    @classmethod
-    def of(cls, setup: Setup, device: torch.device, target: Target) -> _Pattern | None:
+    def __init__(self, setup: Setup, device: torch.device, target: Target) -> None:
         call = trial.inputs_of(setup, device)
+        args, self._device, self._target = call.args, device, target
+        scatters = any(name in args for name in ("src", "source", "values", "value")) and "query" not in args
         with bypass():
-            for index in (
-                tensors_of([call.args.get("index"), call.args.get("indices")]) if _scatters(call.args) else ()
-            ):
+            for index in tensors_of([args.get("index"), args.get("indices")]) if scatters else ():
                 index.copy_(index.argsort())  # of two values for one place, either may win
             before = effects.snapshot(call)
-        results = effects.outputs(call, computation(setup.call, target)(call.args))
-        with bypass(), contextlib.suppress(CannotCheck):  # then its own small results are all there is
-            if not checking.check(before, results).ok:
-                return None
-        return cls(before.args, _defined(call, results), device, target)
+        results = effects.outputs(call, computation(setup.call, target)(args))
+        self.is_right = True  # with no reference, its own results are all there is
+        with bypass(), contextlib.suppress(CannotCheck):
+            self.is_right = checking.check(before, results).ok
+        self._before, self._results = before.args, _defined(call, results) if self.is_right else ()
 
     def repeats_in(self, setup: Setup) -> bool:
-        announce("inputs")
-        described = setup.call.args
-        with bypass():
-            try:
-                args = Args(
-                    {name: self._repeated(x, described.get(name)) for name, x in self._before.items()}
-                )
-            except _NoRepetition:
-                return False
-        announce("call")
+        announce(stage="inputs")
+        described, repeats = setup.call.args, False
+        try:
+            with bypass():
+                args = Args({key: self._repeated(x, described.get(key)) for key, x in self._before.items()})
+        except _NoRepetition:
+            return False
+        announce(stage="call")
         call = Call(setup.call.op, args)
         results = effects.outputs(call, computation(setup.call, self._target)(args))
         instruments.synchronize(self._device)
-        announce("check")
-        with bypass():
+        announce(stage="check")
+        with bypass(), contextlib.suppress(_NoRepetition):
             pairs = zip(_defined(call, results), self._results, strict=True)
-            try:
-                repeats = all(_repeats(large, small) for large, small in pairs if isinstance(small, Tensor))
-            except _NoRepetition:
-                repeats = False
+            repeats = all(_repeats(large, small) for large, small in pairs if isinstance(small, Tensor))
         trial.spoil(results)
         return repeats
 
@@ -130,10 +110,6 @@ class _Pattern:
         for part, period in _periods(large[stored], small[stored]):
             part.copy_(period)
         return large
-
-
-def _scatters(args: Args) -> bool:
-    return any(name in args for name in ("src", "source", "values", "value")) and "query" not in args
 
 
 def _defined(call: Call, results: Sequence[Any]) -> Sequence[Any]:
