@@ -11,6 +11,7 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from repro.cases.runner import run_case, stack_of, torch_child
@@ -20,7 +21,7 @@ from repro.records import Case, RecordError, Result, Verdict, dumps, load, save
 from repro.system.folders import cache_dir
 from repro.system.loaded import Stack, release
 from repro.versions import cache, packages
-from repro.versions.environments import loading, torch_cuda
+from repro.versions.environments import loading, torch_cuda, with_cudnn
 from repro.versions.library import VersionError, agree, is_version
 
 
@@ -69,20 +70,13 @@ def cudnn_candidates(base: Environment, versions: Sequence[str], download: bool)
     available = cache.available("cudnn", cuda)
     named = [v for v in versions if not (download and is_version(v))]
     libraries = [cache.resolve("cudnn", version, cuda=cuda) for version in named] if versions else available
-    found = {
-        library.version: Candidate(str(library), lambda each=library: loading(base, each), library.version)  # type: ignore[misc]
-        for library in libraries
-    }
+    found = {x.version: Candidate(str(x), partial(loading, base, x), x.version) for x in libraries}
     wanted = [version for version in versions if version not in named]
     if download and not versions and cuda is not None:
         wanted = list({release(v)[:2]: v for v in packages.published("cudnn", cuda)}.values())
     for version in wanted:
         if not any(agree(version, known) for known in found):
-            found[version] = Candidate(
-                f"cuDNN {version}",
-                lambda v=version: loading(base, cache.resolve("cudnn", v, download=True, cuda=cuda)),  # type: ignore[misc]
-                version,
-            )
+            found[version] = Candidate(f"cuDNN {version}", partial(with_cudnn, base, version, True), version)
     if not found:
         raise VersionError("no cuDNN is at hand: add --download, or see `repro versions --help`")
     return [found[version] for version in sorted(found, key=release)]
@@ -104,22 +98,15 @@ def bisection_order(count: int) -> Iterator[int]:
             gaps += [(low, middle), (middle, high)]
 
 
-def windows(steps: Sequence[Step]) -> tuple[Window, ...]:
+def windows(steps: Sequence[Step]) -> Iterator[Window]:
     ran = [step for step in steps if step.result.verdict is not Verdict.NOT_RUN]
-    runs = [
-        (bad, [step.label for step in group])
-        for bad, group in itertools.groupby(ran, lambda step: step.result.verdict is Verdict.AFFECTED)
-    ]
-    return tuple(
-        Window(
-            runs[at - 1][1][-1] if at else None,
-            labels[0],
-            labels[-1],
-            runs[at + 1][1][0] if at + 1 < len(runs) else None,
-        )
-        for at, (bad, labels) in enumerate(runs)
-        if bad
-    )
+    labels, first = [step.label for step in ran], 0
+    for bad, group in itertools.groupby(step.result.verdict is Verdict.AFFECTED for step in ran):
+        end = first + len(list(group))
+        if bad:
+            before, after = labels[first - 1] if first else None, labels[end] if end < len(labels) else None
+            yield Window(before, labels[first], labels[end - 1], after)
+        first = end
 
 
 def bisect(
@@ -135,24 +122,25 @@ def bisect(
     steps: dict[int, Step] = {}
     kept = []
     for index in bisection_order(len(candidates)):
-        candidate = candidates[index]
+        candidate, earlier = candidates[index], None
         try:
             with torch_child(candidate.prepare()) as child:
                 stack = stack_of(child, device or case.device)
                 kept.append(path := _verdict_file(case, stack, candidate.label, device, target))
-                earlier = None if restart else _earlier_result(path)
-                result = earlier or _confirmed(run_case(child, case, device, target, timeout), candidate)
+                with contextlib.suppress(RecordError):  # there is no such file, or a damaged one
+                    earlier = None if restart else load(Result, path)
+                result = _confirmed(earlier or run_case(child, case, device, target, timeout), candidate)
         except VersionError as error:
-            earlier, result = None, Result(case, Verdict.NOT_RUN, str(error))
+            result = Result(case, Verdict.NOT_RUN, str(error))
         if result.verdict is not Verdict.NOT_RUN:
             save(result, path)
-        steps[index] = Step(candidate.label, _confirmed(result, candidate), resumed=earlier is not None)
+        steps[index] = Step(candidate.label, result, resumed=earlier is not None)
         show(steps[index])
     ordered = tuple(steps[index] for index in sorted(steps))
     if all(step.result.verdict is not Verdict.NOT_RUN for step in ordered):
         for path in kept:
             path.unlink(missing_ok=True)
-    return Bisection(ordered, windows(ordered))
+    return Bisection(ordered, tuple(windows(ordered)))
 
 
 def _confirmed(result: Result, candidate: Candidate) -> Result:
@@ -168,9 +156,3 @@ def _verdict_file(case: Case, stack: Stack, *options: object) -> Path:
     """Where a verdict is kept. The name depends on the case, the options, the stack, GPU and driver."""
     digest = hashlib.sha256(f"{dumps(case)}{dumps(stack)}{options}".encode()).hexdigest()
     return cache_dir() / "bisect" / f"{case.name}-{digest[:16]}.json"
-
-
-def _earlier_result(path: Path) -> Result | None:
-    with contextlib.suppress(RecordError):
-        return load(Result, path)
-    return None

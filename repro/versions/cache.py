@@ -67,9 +67,7 @@ def available(kind: str, cuda: int | None = None) -> list[Library]:
     for library in entries + _installed(kind):
         if not any(known.cuda == library.cuda and known.matches(library.version) for known in found):
             found.append(library)
-    return sorted(
-        (each for each in found if cuda in (None, each.cuda)), key=lambda each: release(each.version)
-    )
+    return sorted((x for x in found if cuda in (None, x.cuda)), key=lambda x: release(x.version))
 
 
 def _newest(kind: str, version: str, cuda: int | None) -> Library | None:
@@ -77,16 +75,15 @@ def _newest(kind: str, version: str, cuda: int | None) -> Library | None:
 
 
 def _fetch(kind: str, version: str, cuda: int) -> Library:
-    with _locked(kind) as scratch:
+    with _locked(kind) as draft:
         if found := _newest(kind, version, cuda):  # another process fetched it while we waited
             return found
-        (scratch / "entry").mkdir()
-        packaged = packages.download(kind, version, cuda, scratch, scratch / "entry/lib")
-        found = inspect(kind, scratch / "entry/lib", "downloaded")
+        packaged = packages.download(kind, version, cuda, draft.parent, draft / "lib")
+        found = inspect(kind, draft / "lib", "downloaded")
         if not found.matches(packaged):
             raise VersionError(f"the package of {NAMES[kind]} {packaged} holds {found}, so it was not kept")
         library = replace(found, version=packaged)
-        return replace(library, folder=_commit(library, "lib", scratch / "entry") / "lib")
+        return replace(library, folder=_commit(library, "lib", draft) / "lib")
 
 
 def register(kind: str, folder: str | os.PathLike[str]) -> Library:
@@ -94,9 +91,8 @@ def register(kind: str, folder: str | os.PathLike[str]) -> Library:
     library = inspect(kind, folder, "registered")
     if _root(kind).resolve() in library.folder.resolve().parents:
         raise VersionError(f"{library.folder} is in the cache already")
-    with _locked(kind) as scratch:
-        (scratch / "entry").mkdir()
-        _commit(library, str(library.folder), scratch / "entry")
+    with _locked(kind) as draft:
+        _commit(library, str(library.folder), draft)
     return library
 
 
@@ -109,8 +105,8 @@ def remove(kind: str, version: str) -> list[Library]:
     if not matching:
         raise VersionError(f"the cache holds no {NAMES[kind]} {version}")
     for entry in matching:
-        with _locked(kind) as scratch:
-            entry.rename(scratch / "old")
+        with _locked(kind) as draft:
+            entry.rename(draft.with_name("old"))
     return list(matching.values())
 
 
@@ -126,7 +122,7 @@ def _root(kind: str) -> Path:
 
 @contextlib.contextmanager
 def _locked(kind: str) -> Iterator[Path]:
-    """Lock this library's entries, and yield a scratch folder on the same file system."""
+    """Lock this library's entries, and yield an empty draft of one. Its parent is a scratch folder."""
     root = _root(kind)
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -134,11 +130,11 @@ def _locked(kind: str) -> Iterator[Path]:
             for abandoned in root.glob(".*partial-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             with tempfile.TemporaryDirectory(None, ".partial-", root, True) as scratch:
-                yield Path(scratch)
+                (draft := Path(scratch, "entry")).mkdir()
+                yield draft
     except OSError as error:
-        raise VersionError(
-            f"cannot write to the cache: {error}. Set REPRO_CACHE to use another folder"
-        ) from None
+        advice = "Set REPRO_CACHE to use another folder"
+        raise VersionError(f"cannot write to the cache: {error}. {advice}") from None
 
 
 def _commit(library: Library, folder: str, draft: Path) -> Path:
@@ -152,12 +148,10 @@ def _commit(library: Library, folder: str, draft: Path) -> Path:
 
 def _read(kind: str, entry: Path) -> Library | None:
     """An entry's library. None if it is absent, damaged or of another format; a fetch replaces it."""
-    try:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         data = json.loads((entry / "library.json").read_text())
         if data["format"] == FORMAT and is_version(data["version"]):
             return Library(kind, data["version"], int(data["cuda"]), entry / data["folder"], data["origin"])
-    except (OSError, ValueError, KeyError, TypeError, VersionError):
-        pass
     return None
 
 

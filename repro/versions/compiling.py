@@ -103,7 +103,5 @@ def _short(version: str) -> str:
 
 def _read(path: Path) -> Compiled:
     if not path.exists():
-        raise ValueError(
-            f"{path} is missing; fill the folder again, with this release and the same parameters"
-        )
+        raise ValueError(f"{path} is missing; fill the folder again with this release and these parameters")
     return records.load(Compiled, path)

@@ -61,6 +61,5 @@ def read(text: str) -> Listing:
     count = re.search(r"EIATTR_REGCOUNT.*?\.word\s+index@\S+\s.*?\.word\s+(0x[0-9a-f]+)", text, re.DOTALL)
     if count is None:
         raise RuntimeError("the disassembly names no count of registers")
-    return Listing(
-        tuple(loop), int(count[1], 16), sum(bool(re.search(r"\b(STL|LDL)\b", line)) for line in instructions)
-    )
+    spills = sum(bool(re.search(r"\b(STL|LDL)\b", line)) for line in instructions)
+    return Listing(tuple(loop), int(count[1], 16), spills)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
 from dataclasses import replace
+from pathlib import Path
 
 from repro.process.child import Environment
 from repro.process.command import run_command
@@ -20,10 +19,9 @@ _ASK_CUDA = (
 
 
 @functools.cache
-def torch_cuda(python: str | os.PathLike[str] | None = None) -> int | None:
+def torch_cuda(python: str | Path | None = None) -> int | None:
     """The major version of the CUDA that an interpreter's torch was built with, if it has one."""
-    command = [os.path.expanduser(python or sys.executable), "-c", _ASK_CUDA]
-    major = run_command(command).stdout.strip().partition(".")[0]
+    major = run_command([Environment(python).executable, "-c", _ASK_CUDA]).stdout.strip().partition(".")[0]
     return int(major) if major.isdecimal() else None
 
 
