@@ -17,14 +17,14 @@ from repro.oracle.lazy import JOINS, Lazy, apply
 from repro.records import TensorSpec
 
 _FEW = 16  # values are few if the base has so many elements for each
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # integers, by their size in bytes
 
 
 def read(table: Tensor, *coordinates: Lazy) -> Lazy:
     """``table[coordinates]``, by 64-bit offsets into its memory."""
     evaluation, table = coordinates[0].evaluation, table.detach().resolve_conj().resolve_neg()
     memory = table.as_strided((TensorSpec.of(table).span,), (1,))
-    memory = memory.view(_BITS.get(table.itemsize, table.dtype))  # numpy reads integers without a copy
+    memory = memory.view(BITS.get(table.itemsize, table.dtype))  # numpy reads integers without a copy
 
     def values(*places: Tensor) -> Tensor:
         offsets = _offsets(places, table.stride())
@@ -41,11 +41,8 @@ def _offsets(coordinates: Sequence[Tensor], strides: Sequence[int]) -> Tensor:
 
 def unraveled(flat: Lazy, shape: Sequence[int]) -> list[Lazy]:
     """From row-major numbers to coordinates."""
-    steps = TensorSpec.dense(shape, "").strides
-    return [
-        apply(lambda flat, step, size: flat // step % size, flat, step, max(size, 1))
-        for step, size in zip(steps, shape, strict=True)
-    ]
+    axes = zip(TensorSpec.dense(shape, "").strides, shape, strict=True)
+    return [apply(lambda flat, step, n: flat // step % n, flat, step, max(n, 1)) for step, n in axes]
 
 
 def owners(counts: Lazy) -> Lazy:
@@ -56,9 +53,8 @@ def owners(counts: Lazy) -> Lazy:
     firsts = [0, *itertools.accumulate(math.prod(sizes_of(run)) for run in runs)]
 
     def parts(wanted: slice) -> Iterator[Tensor]:
-        for at in range(
-            bisect.bisect_right(starts, wanted.start) - 1, bisect.bisect_left(starts, wanted.stop)
-        ):
+        first = bisect.bisect_right(starts, wanted.start) - 1
+        for at in range(first, bisect.bisect_left(starts, wanted.stop)):
             ranks = max(wanted.start, starts[at]), min(wanted.stop, starts[at + 1])
             ends = counts.at(runs[at]).reshape(-1).cumsum(0) + starts[at]
             found = torch.searchsorted(ends, torch.arange(*ranks, device=evaluation.device), right=True)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 Box = tuple[slice, ...]
 Sizes = tuple[int, ...]
@@ -34,11 +35,6 @@ def slab(device: torch.device) -> int:
 def _free_bytes(device: torch.device) -> int:
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + cached)
-
-
-def broadcast(*shapes: Sequence[int]) -> Sizes:
-    """torch's own function imports sympy, which takes a second."""
-    return tuple(np.broadcast_shapes(*shapes))
 
 
 def relative(box: Box, region: Box) -> Box:
@@ -82,3 +78,18 @@ def runs(shape: Sequence[int], limit: int) -> Iterator[Box]:
         sizes.insert(0, max(1, min(size, limit)))
         limit //= max(size, 1)
     return cut(whole(shape), tuple(sizes))
+
+
+def padded(x: Tensor, held: Box, wanted: Box, load: Callable[[Tensor], Tensor], fill: Any = 0) -> Tensor:
+    """The box ``wanted`` of an array that is ``x`` in the box ``held``, and ``fill`` everywhere else.
+
+    The boxes are over the last dimensions. ``load`` converts the part of ``x`` that is read.
+    """
+    edges = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True)]
+    shared = tuple(slice(start, max(start, stop)) for start, stop in edges)
+    values = load(x[(..., *relative(shared, held))])
+    if shared == wanted:
+        return values
+    result = values.new_zeros((*x.shape[: -len(wanted)], *sizes_of(wanted)))
+    (result.fill_(fill) if fill else result)[(..., *relative(shared, wanted))] = values
+    return result

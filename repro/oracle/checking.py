@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from repro.internals.dispatcher import tree_map_only
-from repro.oracle import checks, effects, functions, judging, randomness
+from repro.oracle import checks, cuts, effects, functions, judging, randomness
 from repro.oracle.bounds import Precision
 from repro.oracle.contraction import Contraction
 from repro.oracle.definitions import others
 from repro.oracle.interpreter import Interpreter
+from repro.oracle.judging import Subject
+from repro.oracle.lazy import wide_dtype
 from repro.oracle.outcome import CannotCheck, Check
-from repro.oracle.subjects import UNCUT, subject_of
 from repro.oracle.table import Reference, references
-from repro.oracle.tracing import ByDefinition, traced
+from repro.oracle.tracing import by_definitions, traced
 from repro.records import Args, Call, signature
 from repro.records.contractions import FACTORS, conv_gradient
 from repro.records.functions import ANY_FUNCTION
@@ -42,12 +43,11 @@ def is_random(call: Call) -> bool:
 
 
 def sums_of(call: Call) -> Contraction | None:
-    """For a convolution or a matrix product."""
+    """The call as a sum of products, if it is a convolution or a matrix product."""
     sums = reference_for(call).sums(call)
     if sums and (dtype := sums.factors()[1].tensor.dtype) not in checks.FLOATS:
-        raise CannotCheck(
-            f"cannot check {sums.family} in {dtype}: expected float16, bfloat16, float32 or float64"
-        )
+        expected = "float16, bfloat16, float32 or float64"
+        raise CannotCheck(f"cannot check {sums.family} in {dtype}: expected {expected}")
     return sums
 
 
@@ -70,10 +70,10 @@ def check(
     _refuse_unchecked(call, reference)
     if not (items := others.items(call)):
         by_autograd = bool(call.args.get("gradient") or conv_gradient(call.args))
-        return judging.judge(subject_of(call, outputs, reference), quick, few_may_cancel=by_autograd)
+        return judging.judge(Subject.of(call, outputs, reference), quick, few_may_cancel=by_autograd)
     for index, item in enumerate(items):
         own = reference if item.op == call.op else reference_for(item)
-        if not (found := judging.judge(subject_of(item, outputs[index :: len(items)], own), quick)).ok:
+        if not (found := judging.judge(Subject.of(item, outputs[index :: len(items)], own), quick)).ok:
             break
     return replace(found, output=found.output * len(items) + index)
 
@@ -99,7 +99,7 @@ def check_sums(call: Call, result: Tensor, precision: Precision | None = None) -
 
 
 def check_sample(call: Call, outputs: Sequence[Any], quick: bool = False) -> Check:
-    """For the inputs that ``samples`` makes, of which more can be said than of any values."""
+    """Like ``check``, but stricter: the inputs must be those that ``samples`` makes."""
     sums = sums_of(call)
     if sums and sums.alpha == sums.beta == 1 and not sums.activation:
         return checks.check_exact(sums, outputs[0], stop_early=quick)
@@ -122,23 +122,18 @@ def check_function(function: Callable[..., Any], results: Sequence[Tensor], args
             outputs[place] = result
         return check(calls[0], outputs)
 
-    def by_definitions(call: Call) -> Any:
-        with ByDefinition():
-            return function(*call.args.args, **call.args.kwargs)
+    def run(call: Call) -> Any:
+        return by_definitions(function, *call.args.args, **call.args.kwargs)
 
     roundings = max(sum(reference_for(call).roundings_of(call) for call in calls), 2)
     judged = {call.family for call in calls if not reference_for(call).sums(call)}
-    whole = Reference(function=by_definitions, on_cpu=True, judged=judged, roundings=roundings)
+    whole = Reference(function=run, on_cpu=True, judged=judged, roundings=roundings)
     return check(Call(ANY_FUNCTION, Args(args=list(args), kwargs=kwargs)), results, whole)
 
 
 def supplied(call: Call, function: Callable[[Args], Any]) -> Reference:
     """Somebody's own reference for the call. Nothing is known of it, so its cut is tested."""
-
-    def with_gradients(call: Call) -> Any:
-        with torch.enable_grad():
-            return function(call.args)
-
+    with_gradients = torch.enable_grad()(lambda call: function(call.args))
     own = reference_for(call)
     known = {"suggested_cut": own.cut, "temporaries": own.temporaries}
     return Reference(function=with_gradients, on_cpu=True, judged=(), roundings=8, **known)  # type: ignore[arg-type]
@@ -147,15 +142,11 @@ def supplied(call: Call, function: Callable[[Args], Any]) -> Reference:
 def expected_form(call: Call, reference: Reference | None = None) -> tuple[Any, ...]:
     """The shape and the dtype of the first result, as far as they are known."""
     if reference and reference.function:  # it need not take meta tensors
-        if max(x.numel() for x in signature.tensors_of(call.args)) > UNCUT:
+        if max(x.numel() for x in signature.tensors_of(call.args)) > cuts.UNCUT:
             return ()
-        wide = tree_map_only(
-            Tensor, lambda x: x.cpu().double() if x.is_floating_point() else x.cpu(), dict(call.args)
-        )
+        wide = tree_map_only(Tensor, lambda x: x.to("cpu", wide_dtype(x.dtype), copy=True), dict(call.args))
         try:
-            results = signature.tensors_of(
-                reference.function(Call(call.op, Args(tree_map_only(Tensor, Tensor.clone, wide))))
-            )
+            results = signature.tensors_of(reference.function(Call(call.op, Args(wide))))
         except Exception as error:
             raise CannotCheck(f"the reference raised {type(error).__name__}: {error}") from error
         return tuple(tuple(x.shape) for x in results[:1])
@@ -178,7 +169,7 @@ def overwrite(call: Call, outputs: Sequence[Any]) -> None:
     """Put the reference's values in the place of the kernel's."""
     if sums_of(call):
         raise CannotCheck("it has no reference that could run it")
-    judging.overwrite(subject_of(call, outputs, reference_for(call)))
+    judging.overwrite(Subject.of(call, outputs, reference_for(call)))
 
 
 def proves_nothing(call: Call, blank: set[str], blank_result: bool) -> bool:

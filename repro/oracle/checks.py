@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from repro.oracle import bias, boxes
+from repro.oracle.addressing import BITS
 from repro.oracle.bounds import FULL, Bound, Precision
 from repro.oracle.boxes import Box, Sizes
 from repro.oracle.contraction import Contraction, Load
@@ -16,12 +19,11 @@ from repro.oracle.outcome import Check
 from repro.oracle.tally import Tally
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LONG_SUM = 2**15  # terms
 _SLICES = 128  # at most, along each dimension of a long sum
 
 
-def check_exact(sums: Contraction, result: torch.Tensor, *, stop_early: bool = False) -> Check:
+def check_exact(sums: Contraction, result: Tensor, *, stop_early: bool = False) -> Check:
     """Check a result of exact inputs for equality.
 
     A random mix of its channels is one cheap convolution or product. Only the boxes where that
@@ -34,19 +36,19 @@ def check_exact(sums: Contraction, result: torch.Tensor, *, stop_early: bool = F
         for box, terms in _tiles(sums, suspect, limit, projected=False):
             got, expected = _widen(arranged[box]), _evaluate(sums, box, terms, _widen)
             tally.add(sums.locate(box), got != expected, got, expected)
-            if stop_early and tally.max_error >= 0.5:
+            if stop_early and tally.so_far.max_error >= 0.5:
                 return tally.check()
     return tally.check()
 
 
-def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision = FULL) -> Check:
+def check_rounded(sums: Contraction, result: Tensor, precision: Precision = FULL) -> Check:
     """Check a result of any inputs, each element against its own bound on rounding."""
     tally = _tally_for(sums, result, exact=False)
 
-    def as_cast(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
+    def as_cast(slab: Tensor, channels: int | None = None) -> Tensor:
         return _widen(slab.to(result.dtype))  # what the kernel saw, under autocast
 
-    def squared(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
+    def squared(slab: Tensor, channels: int | None = None) -> Tensor:
         return as_cast(slab).square()
 
     bound = Bound.of(result.dtype, math.prod(sums.terms), sums.stores, precision)
@@ -54,7 +56,7 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
     for box, terms in _tiles(sums, boxes.whole(sums.results), limit, projected=False):
         got, total = _widen(arranged[box]), _evaluate(sums, box, terms, as_cast)
         scale = total.abs() + _evaluate(sums, box, terms, squared, power=2).sqrt()
-        expected, allowed = sums.finish(total), scale * bound.relative + bound.absolute
+        expected, allowed = _activated(total, sums.activation), scale * bound.relative + bound.absolute
         wrong = _outside(got, expected, allowed)
         fair = bias.sample(scale) * bound.steady + bound.absolute
         steady = bias.steady_bias(bias.sample(got), bias.sample(expected), fair, result.dtype)
@@ -71,11 +73,18 @@ def check_rounded(sums: Contraction, result: torch.Tensor, precision: Precision 
     return tally.check()
 
 
-def _outside(got: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+def _activated(values: Tensor, activation: str | None) -> Tensor:
+    """Its slope is about 1 at most, so the bound on the sum holds after it too."""
+    if activation == "gelu":  # cuBLAS has only the approximation
+        return torch.nn.functional.gelu(values, approximate="tanh" if values.is_cuda else "none")
+    return values.relu() if activation else values
+
+
+def _outside(got: Tensor, expected: Tensor, allowed: Tensor) -> Tensor:
     return ~((got - expected).abs_() <= allowed) | got.isinf() | expected.isinf()
 
 
-def _partial_sums(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torch.Tensor:
+def _partial_sums(sums: Contraction, box: Box, terms: Sizes, load: Load) -> Tensor:
     """How large a kernel's running sums get, if it adds slice after slice along any one dimension.
 
     They are far above the result where the terms cancel in a pattern, as those of a weight gradient do
@@ -93,15 +102,13 @@ def _partial_sums(sums: Contraction, box: Box, terms: Sizes, load: Load) -> torc
     return 2 * largest
 
 
-def _largest_in_plane(planes: torch.Tensor, rank: int) -> torch.Tensor:
+def _largest_in_plane(planes: Tensor, rank: int) -> Tensor:
     dims = tuple(range(-rank, 0))
     largest = torch.maximum(planes.amax(dims, keepdim=True), -planes.amin(dims, keepdim=True))
     return largest.double().nan_to_num_(0, 0, 0)
 
 
-def _excused(
-    sums: Contraction, got: torch.Tensor, expected: torch.Tensor, allowed: torch.Tensor, most: float
-) -> torch.Tensor:
+def _excused(sums: Contraction, got: Tensor, expected: Tensor, allowed: Tensor, most: float) -> Tensor:
     """Where NaN or Inf came in with the operands, or the right answer overflows."""
     poisoned = ~expected.isfinite()
     if sums.must_keep_nan() and sums.alpha != 0:  # BLAS then need not read the operands
@@ -109,21 +116,21 @@ def _excused(
     return poisoned | (got.isinf() & (got.sign() * expected + allowed > most))
 
 
-def check_form(result: torch.Tensor, shape: Sizes, device: torch.device) -> None:
+def check_form(result: Tensor, shape: Sizes, device: torch.device) -> None:
     if tuple(result.shape) != shape:
         raise ValueError(f"the result has shape {tuple(result.shape)}, expected {shape}")
     if result.device != device:
         raise ValueError(f"the result is on {result.device}, expected {device}")
 
 
-def _tally_for(sums: Contraction, result: torch.Tensor, exact: bool) -> Tally:
+def _tally_for(sums: Contraction, result: Tensor, exact: bool) -> Tally:
     check_form(result, sums.shape, sums.factors()[0].tensor.device)
     if result.dtype not in FLOATS:
         raise ValueError(f"the result is {result.dtype}, expected a floating-point dtype")
     return Tally(sums.shape, exact)
 
 
-def _widen(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
+def _widen(slab: Tensor, channels: int | None = None) -> Tensor:
     return slab.detach().to(torch.float64, memory_format=torch.contiguous_format).resolve_neg().contiguous()
 
 
@@ -138,14 +145,12 @@ def _tiles(sums: Contraction, box: Box, limit: int, projected: bool) -> Iterator
     return ((part, sizes[rank:]) for part in boxes.cut(box, sizes[:rank]))
 
 
-def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load, power: int = 1) -> torch.Tensor:
-    total = None
-    for part in boxes.cut(boxes.whole(sums.terms), terms):
-        block = sums.block(box, part, load)
-        total = block if total is None else total.add_(block)
-    if total is None:  # a sum of no terms
-        zeros = sums.factors()[0].tensor.new_zeros(boxes.sizes_of(box))
-        total = load(zeros, channels=sums.channels)
+def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load, power: int = 1) -> Tensor:
+    blocks = (sums.block(box, part, load) for part in boxes.cut(boxes.whole(sums.terms), terms))
+    if 0 in sums.terms:  # a sum of no terms
+        total = load(sums.factors()[0].tensor.new_zeros(boxes.sizes_of(box)), channels=sums.channels)
+    else:
+        total = functools.reduce(Tensor.add_, blocks)
     if sums.alpha != 1:
         total = total * sums.alpha**power
     if sums.bias is not None:
@@ -153,7 +158,7 @@ def _evaluate(sums: Contraction, box: Box, terms: Sizes, load: Load, power: int 
     return total
 
 
-def _suspects(sums: Contraction, arranged: torch.Tensor, limit: int) -> Iterator[Box]:
+def _suspects(sums: Contraction, arranged: Tensor, limit: int) -> Iterator[Box]:
     """The boxes that a projection of the channels does not clear."""
     everything = boxes.whole(sums.results)
     if sums.results[sums.channels] == 1:
@@ -163,7 +168,7 @@ def _suspects(sums: Contraction, arranged: torch.Tensor, limit: int) -> Iterator
     count = min(sums.results[sums.channels], limit)
     mix = (hashed(torch.arange(count, device=arranged.device), seed=0) % 65535 + 1).double()
 
-    def project(slab: torch.Tensor, channels: int | None = None) -> torch.Tensor:
+    def project(slab: Tensor, channels: int | None = None) -> Tensor:
         if channels is None:
             return _widen(slab)
         weights = mix[: slab.shape[channels]].view(-1, *[1] * (slab.dim() - channels - 1))
@@ -176,14 +181,14 @@ def _suspects(sums: Contraction, arranged: torch.Tensor, limit: int) -> Iterator
             yield box
 
 
-def _bits(slab: torch.Tensor) -> torch.Tensor:
+def _bits(slab: Tensor) -> Tensor:
     """Integers with the same bits, and one more dimension for the parts of a complex number."""
     slab = slab.resolve_conj().resolve_neg()
     parts = torch.view_as_real(slab) if slab.is_complex() else slab.unsqueeze(-1)
-    return parts.view(_BITS[parts.element_size()])
+    return parts.view(BITS[parts.element_size()])
 
 
-def check_copy(source: torch.Tensor, result: torch.Tensor) -> Check:
+def check_copy(source: Tensor, result: Tensor) -> Check:
     """Check a copy bit for bit."""
     check_form(result, tuple(source.shape), source.device)
     if result.dtype != source.dtype:

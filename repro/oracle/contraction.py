@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from repro.oracle.boxes import Box, Sizes
 
@@ -18,14 +19,14 @@ _PIECE = 2048
 class Load(Protocol):
     """Turns a slab into float64. It may mix the channels, if told their axis, down to one."""
 
-    def __call__(self, slab: torch.Tensor, channels: int | None = None) -> torch.Tensor: ...
+    def __call__(self, slab: Tensor, channels: int | None = None) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Factor:
     """One of the two operands, seen from the sum."""
 
-    tensor: torch.Tensor
+    tensor: Tensor
     summed: tuple[int, ...]  # its dimensions that a single result sums over
     uses: int = 1  # how many of its rows (the other dimensions) one result can read
     # From an index into the other factor to the term of this one that multiplies it.
@@ -40,23 +41,19 @@ class Contraction(ABC):
     results: Sizes
     terms: Sizes
     channels: int  # the axis of `results` that only one factor has, so that it can be projected
-    bias: torch.Tensor | None = None  # expanded to `results`
+    bias: Tensor | None = None  # expanded to `results`
     stores = 1  # how often a fair kernel may round a partial sum to the result's dtype
     plane = 0  # over how many last axes of `results` a Winograd or FFT kernel spreads its rounding
-    alpha: float = 1.0  # a result is finish(alpha * sum + beta * bias)
+    alpha: float = 1.0  # a result is activation(alpha * sum + beta * bias)
     beta: float = 1.0
-    activation: str | None = None
-
-    def finish(self, values: torch.Tensor) -> torch.Tensor:
-        """An activation, whose slope is about 1 at most."""
-        return values
+    activation: str | None = None  # "relu" or "gelu"
 
     @abstractmethod
     def factors(self) -> tuple[Factor, Factor]:
-        """The one with the channels comes first."""
+        """The two operands. The one that has the ``channels`` axis comes first."""
 
     @abstractmethod
-    def arrange(self, result: torch.Tensor) -> torch.Tensor:
+    def arrange(self, result: Tensor) -> Tensor:
         """A view of ``result`` in the shape of ``results``."""
 
     @abstractmethod
@@ -68,7 +65,7 @@ class Contraction(ABC):
         """How many values ``block`` holds at once."""
 
     @abstractmethod
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
+    def block(self, results: Box, terms: Box, load: Load) -> Tensor:
         """These terms' share of these results."""
 
     def must_keep_nan(self) -> bool:
@@ -76,7 +73,7 @@ class Contraction(ABC):
         return True
 
 
-def batched_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def batched_product(a: Tensor, b: Tensor) -> Tensor:
     """``a @ b`` in float64. On a CPU numpy does it, and on a GPU ``bmm``, even for one matrix."""
     if not a.is_cuda:
         with np.errstate(all="ignore"):
@@ -86,9 +83,7 @@ def batched_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return torch.bmm(left, right).view(*batch, a.shape[-2], b.shape[-1])
 
 
-def long_product(
-    a: torch.Tensor, b: torch.Tensor, multiply: Callable[..., torch.Tensor] = batched_product
-) -> torch.Tensor:
+def long_product(a: Tensor, b: Tensor, multiply: Callable[..., Tensor] = batched_product) -> Tensor:
     """``a @ b``. A long sum with few results is cut into pieces, to keep a whole GPU busy."""
     pieces = a.shape[-1] // _PIECE
     if pieces < 8 or a.shape[-2] * b.shape[-1] > _PIECE * min(a.shape[-2], b.shape[-1]):

@@ -11,12 +11,7 @@ from repro.internals.dispatcher import storage_address, tree_leaves, tree_map_on
 from repro.records import Args, Call, signature
 
 WRITE_ONLY = ("copy", "fill", "zero")  # they work in place, but do not read their input
-_BATCH_NORMS = (
-    "native_batch_norm",
-    "_native_batch_norm_legit",
-    "_batch_norm_with_update",
-    "cudnn_batch_norm",
-)
+BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "cudnn_batch_norm")
 
 
 def outs(call: Call) -> Sequence[str]:
@@ -26,7 +21,7 @@ def outs(call: Call) -> Sequence[str]:
 
 def updated(call: Call) -> Sequence[str]:
     """The names of the arguments that it reads and then changes."""
-    if call.family in _BATCH_NORMS:  # most of their schemas do not say so
+    if call.family in BATCH_NORMS:  # most of their schemas do not say so
         tracks = call.args.get("training", True) and call.args.get("running_mean") is not None
         return ("running_mean", "running_var") if tracks else ()
     return () if call.is_function or call.family in WRITE_ONLY else signature.of(call.op).updated

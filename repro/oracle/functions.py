@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from repro.oracle.table import Reference
-from repro.oracle.tracing import ByDefinition
+from repro.oracle.tracing import by_definitions
 from repro.records import Args, Call, Cut, signature
 from repro.records.functions import ANY_FUNCTION, FUNCTIONS, POINTWISE, function_name, module_of
 
@@ -78,13 +79,9 @@ def cut(call: Call) -> Cut:
     return Cut(labels[args.gradient] if args.gradient else [] if is_loss else own, averaged=is_loss, **labels)
 
 
-def _by_definitions(call: Call) -> Any:
-    with ByDefinition():
-        return run(call)
-
-
 def reference(call: Call) -> Reference:
     """torch's own function in float64, with the oracle's definitions for its operators."""
     args = call.args
     scores = min(args.query.shape[-2], args.key.shape[-2]) / args.key.shape[-1] if "query" in args else 1
-    return Reference(function=_by_definitions, cut=cut, temporaries=max(scores, 1), judged=(), roundings=8)
+    function = functools.partial(by_definitions, run)
+    return Reference(function=function, cut=cut, temporaries=max(scores, 1), judged=(), roundings=8)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import torch
+from torch import Tensor
 
 _MASK = 2**31 - 1
 _BLOCK = 1024
 _STARTS = 2**16
 
 
-def hashed(positions: torch.Tensor, seed: int) -> torch.Tensor:
+def hashed(positions: Tensor, seed: int) -> Tensor:
     """31 well-mixed bits for each int64 position. No step overflows."""
     high = ((positions >> 31) + (seed * 0x2545F491 + 0x1B873593) % _MASK) & _MASK
     bits = (positions ^ high * 0x5BD1E995) & _MASK
@@ -18,7 +19,7 @@ def hashed(positions: torch.Tensor, seed: int) -> torch.Tensor:
     return bits ^ bits >> 16
 
 
-def signed(bits: torch.Tensor, amplitude: int) -> torch.Tensor:
+def signed(bits: Tensor, amplitude: int) -> Tensor:
     """Integers from -amplitude to amplitude without 0, which would hide a lost term."""
     values = bits % (2 * amplitude) - amplitude
     return values + (values >= 0)
@@ -38,7 +39,7 @@ class Stream:
         table = signed(hashed(torch.arange(self._starts + _BLOCK, device=device), seed), amplitude)
         self._windows = table.to(dtype).unfold(0, _BLOCK, 1)
 
-    def read(self, start: int, count: int) -> torch.Tensor:
+    def read(self, start: int, count: int) -> Tensor:
         blocks = torch.arange(start // _BLOCK, -(-(start + count) // _BLOCK), device=self._windows.device)
         values = self._windows.index_select(0, hashed(blocks, self._seed + 1) % self._starts)
         return values.view(-1)[start % _BLOCK :][:count]

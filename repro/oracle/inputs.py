@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from repro.oracle import boxes
 from repro.oracle.boxes import Sizes
@@ -26,37 +27,36 @@ _BOUNDARIES = (2**31, 2**32)
 _CHEAP_TO_FILL = 2**24
 
 
-def fill_exact(sums: Contraction, bias: torch.Tensor | None, seed: int) -> None:
+def fill_exact(sums: Contraction, bias: Tensor | None, seed: int) -> None:
     """Fill the tensors that a sum of products reads."""
     if bias is not None:
         _fill_dense(bias, _BIAS, seed)
     _fill_factors(*sums.factors(), seed + 2)
 
 
-def fill_reals(tensor: torch.Tensor, seed: int, near: float | None = None) -> None:
+def fill_reals(tensor: Tensor, seed: int, near: float | None = None) -> None:
     """Values between -2 and 2 that bfloat16 holds, or values close around ``near``."""
     fill_any(tensor, seed, amplitude=127)
     distinct(tensor).mul_(2.0**-6 if near is None else 2.0**-12).add_(near or 0)
 
 
-def fill_integers(tensor: torch.Tensor, seed: int, low: int, high: int) -> None:
+def fill_integers(tensor: Tensor, seed: int, low: int, high: int) -> None:
     """From ``low`` to ``high - 1``."""
-    target, start = distinct(tensor), 0
-    for box in boxes.runs(target.shape, boxes.budget(tensor.device) // 4):
-        slab = target[box]
+    for start, slab in _slabs(distinct(tensor), boxes.budget(tensor.device) // 4):
         positions = torch.arange(start, start + slab.numel(), device=tensor.device).view(slab.shape)
         slab.copy_((hashed(positions, seed) << 31 | hashed(positions, seed + 1)) % max(high - low, 1) + low)
-        start += slab.numel()
 
 
-def _span(shape: Sizes, strides: Sizes) -> int:
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+def _slabs(tensor: Tensor, limit: int) -> Iterator[tuple[int, Tensor]]:
+    """Views that cover the tensor in row-major order, each with the number of its first element."""
+    start = 0
+    for box in boxes.runs(tensor.shape, limit):
+        yield start, tensor[box]
+        start += tensor[box].numel()
 
 
-def allocate(spec: TensorSpec, device: torch.device) -> torch.Tensor:
-    size = spec.offset + _span(spec.shape, spec.strides)
+def allocate(spec: TensorSpec, device: torch.device) -> Tensor:
+    size = spec.offset + spec.span
     storage = torch.empty(size, dtype=getattr(torch, spec.dtype), device=device)
     # A read between the elements must show. The pages of a vast, thin view are left untouched.
     if storage.is_floating_point() and spec.numel < size <= max(4 * spec.numel, _CHEAP_TO_FILL):
@@ -64,15 +64,16 @@ def allocate(spec: TensorSpec, device: torch.device) -> torch.Tensor:
     return storage.as_strided(spec.shape, spec.strides, spec.offset)
 
 
-def _outermost_first(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+def _memory(tensor: Tensor) -> Tensor:
+    """A flat view from its first element to its last."""
+    return tensor.as_strided((TensorSpec.of(tensor).span,), (1,))
 
 
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
+def _unexpanded(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
-def _overlaps(tensor: torch.Tensor) -> bool:
+def _overlaps(tensor: Tensor) -> bool:
     """Whether elements may share memory other than by a stride of 0, as sliding windows do."""
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
@@ -82,23 +83,19 @@ def _overlaps(tensor: torch.Tensor) -> bool:
     return False
 
 
-def distinct(tensor: torch.Tensor) -> torch.Tensor:
+def distinct(tensor: Tensor) -> Tensor:
     """A view that covers the tensor's memory once, in the order that it lies there."""
-    if _overlaps(tensor):
-        return tensor.as_strided((_span(tuple(tensor.shape), tensor.stride()),), (1,))
-    return _unexpanded(tensor).permute(_outermost_first(tensor))
+    return _memory(tensor) if _overlaps(tensor) else _unexpanded(tensor).permute(TensorSpec.of(tensor).order)
 
 
-def _fill_dense(tensor: torch.Tensor, amplitude: int, seed: int) -> None:
-    target, start = distinct(tensor), 0
+def _fill_dense(tensor: Tensor, amplitude: int, seed: int) -> None:
+    target = distinct(tensor)
     stream = Stream(amplitude, seed, target.numel(), tensor.dtype, tensor.device)
-    for box in boxes.runs(target.shape, boxes.budget(tensor.device)):
-        slab = target[box]
+    for start, slab in _slabs(target, boxes.budget(tensor.device)):
         slab.copy_(stream.read(start, slab.numel()).view(slab.shape))
-        start += slab.numel()
 
 
-def fill_any(tensor: torch.Tensor, seed: int, amplitude: int | None = None) -> None:
+def fill_any(tensor: Tensor, seed: int, amplitude: int | None = None) -> None:
     """As many different values as any dtype of this size holds."""
     if tensor.dtype is torch.bool:
         bits = distinct(tensor).view(torch.int8)
@@ -107,10 +104,6 @@ def fill_any(tensor: torch.Tensor, seed: int, amplitude: int | None = None) -> N
     else:
         parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         _fill_dense(parts, amplitude or (127 if parts.element_size() < 4 else 2**23), seed)
-
-
-def _length(factor: Factor) -> int:
-    return math.prod(factor.tensor.shape[dim] for dim in factor.summed)
 
 
 def _repeats(factor: Factor) -> float:
@@ -122,7 +115,7 @@ def _repeats(factor: Factor) -> float:
 
 
 def _fill_factors(first: Factor, second: Factor, seed: int) -> None:
-    length = min(_length(factor) * factor.uses for factor in (first, second))
+    length = min(x.uses * math.prod(x.tensor.shape[dim] for dim in x.summed) for x in (first, second))
     if length <= _MOST_TERMS or not first.tensor.numel() or not second.tensor.numel():
         room = _SUM // max(1, min(length, _MOST_TERMS))
         amplitude = math.isqrt(room // 2)
@@ -140,27 +133,24 @@ def _fill_factors(first: Factor, second: Factor, seed: int) -> None:
     _fill_sparse(sparse, dense.tensor, count, seed + 2)
 
 
-def boundary_indices(tensor: torch.Tensor, limit: int) -> Iterator[Sizes]:
-    """The elements whose offset, in bytes or in elements, is once or twice the limit."""
-    span = _span(tuple(tensor.shape), tensor.stride())
-    units = (1, tensor.element_size())
-    for offset in sorted({n * limit // unit for n in (1, 2) for unit in units}):
-        if offset < span:
+def _boundary_indices(tensor: Tensor) -> Iterator[Sizes]:
+    """The elements whose offset, in bytes or in elements, is once or twice the first boundary."""
+    spec, units = TensorSpec.of(tensor), (1, tensor.element_size())
+    for offset in sorted({n * _BOUNDARIES[0] // unit for n in (1, 2) for unit in units}):
+        if offset < spec.span:
             index = [0] * tensor.dim()
-            for dim in _outermost_first(tensor):
+            for dim in spec.order:
                 if stride := tensor.stride(dim):
                     index[dim] = min(offset // stride, tensor.shape[dim] - 1)
                     offset -= index[dim] * stride
             yield tuple(index)
 
 
-def _landmarks(factor: Factor, other: torch.Tensor, sizes: Sizes) -> list[int]:
+def _landmarks(factor: Factor, other: Tensor, sizes: Sizes) -> list[int]:
     """The terms that a fault of size is most likely to lose, counted in row-major order."""
-    terms = [
-        tuple(index[d] for d in factor.summed) for index in boundary_indices(factor.tensor, _BOUNDARIES[0])
-    ]
+    terms = [tuple(index[d] for d in factor.summed) for index in _boundary_indices(factor.tensor)]
     if factor.meets is not None:
-        terms += map(factor.meets, boundary_indices(other, _BOUNDARIES[0]))
+        terms += map(factor.meets, _boundary_indices(other))
     steps = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
     marks = [sum(i * step for i, step in zip(term, steps, strict=True)) for term in terms]
     length = math.prod(sizes)
@@ -168,7 +158,7 @@ def _landmarks(factor: Factor, other: torch.Tensor, sizes: Sizes) -> list[int]:
     return list(dict.fromkeys(mark for mark in (length - 1, 0, *beside) if 0 <= mark < length))
 
 
-def _offsets(flat: torch.Tensor, tensor: torch.Tensor, dims: Sizes) -> torch.Tensor:
+def _offsets(flat: Tensor, tensor: Tensor, dims: Sizes) -> Tensor:
     """From row-major numbers over ``dims`` to offsets in memory."""
     offsets = torch.zeros_like(flat)
     for dim in reversed(dims):
@@ -177,7 +167,7 @@ def _offsets(flat: torch.Tensor, tensor: torch.Tensor, dims: Sizes) -> torch.Ten
     return offsets
 
 
-def _fill_sparse(factor: Factor, other: torch.Tensor, count: int, seed: int) -> None:
+def _fill_sparse(factor: Factor, other: Tensor, count: int, seed: int) -> None:
     """Put at most ``count`` values of 1 or -1 in each row."""
     tensor = _unexpanded(factor.tensor)
     sizes = tuple(tensor.shape[dim] for dim in factor.summed)
@@ -186,7 +176,6 @@ def _fill_sparse(factor: Factor, other: torch.Tensor, count: int, seed: int) -> 
         _fill_dense(tensor, 1, seed)
         return
     tensor.zero_()
-    memory = tensor.as_strided((_span(tuple(tensor.shape), tensor.stride()),), (1,))
     row_dims = tuple(dim for dim in range(tensor.dim()) if dim not in factor.summed)
     marks = torch.tensor(_landmarks(factor, other, sizes)[: count // 2], dtype=torch.int64, device=device)
     strata = count - len(marks)
@@ -196,4 +185,4 @@ def _fill_sparse(factor: Factor, other: torch.Tensor, count: int, seed: int) -> 
         draws = hashed(rows * strata + torch.arange(strata, device=device), seed)
         terms = torch.cat([marks.expand(len(rows), -1), edges[:-1] + draws % edges.diff()], dim=1)
         offsets = _offsets(rows, tensor, row_dims) + _offsets(terms, tensor, factor.summed)
-        memory[offsets] = signed(hashed(offsets, seed + 1), 1).to(tensor.dtype)
+        _memory(tensor)[offsets] = signed(hashed(offsets, seed + 1), 1).to(tensor.dtype)

@@ -18,18 +18,18 @@ import torch
 from torch import Tensor
 
 from repro.internals import dispatcher
-from repro.internals.dispatcher import ThreadMode, schema_of, tree_leaves, tree_map_only
+from repro.internals.dispatcher import ThreadMode, schema_of, tree_map_only
 from repro.oracle.primitives import OWN_DTYPE, PRIMITIVES
 from repro.oracle.twins import TWINS
 from repro.records.calls import family
+from repro.records.signature import tensors_of
 
 _COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
 _LEAST_NOISE = 0.25  # of the largest, so that every value moves by more than one rounding
 _FLOAT32 = torch.finfo(torch.float32)
 
-without_rounding = (
-    dispatcher.without_modes
-)  # for positions and weights, which are not the kernel's arithmetic
+# For positions and weights, which are not the kernel's arithmetic.
+without_rounding = dispatcher.without_modes
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,19 @@ class Rounding:
 
 
 class Interpreter(ThreadMode):
-    def __init__(self, judged: Collection[str] = (), rounding: Rounding = Rounding()) -> None:
+    def __init__(
+        self, judged: Collection[str] = (), rounding: Rounding = Rounding(), in_numpy: bool = False
+    ) -> None:
         super().__init__()
         self.judged, self._rounding = judged, rounding
+        self.in_numpy = in_numpy  # on a CPU, every primitive operator runs in numpy, judged or not
         self._rng = np.random.default_rng(rounding.seed)
         self._expanding: list[Any] = []
-        self.distrusts_all = False  # on a CPU, every primitive operator then runs in numpy
         self.used_judged_kernel = False  # there was no other way
 
     def plain(self) -> Interpreter:
         """The same, with no rounding."""
-        other = Interpreter(self.judged)
-        other.distrusts_all = self.distrusts_all
-        return other
+        return Interpreter(self.judged, in_numpy=self.in_numpy)
 
     def loaded(self, values: Tensor) -> Tensor:
         if not self._rounding.inputs:
@@ -75,9 +75,8 @@ class Interpreter(ThreadMode):
         if x.dtype is not torch.float64:
             return x
         if self._rounding.float32_range:
-            return torch.where(
-                x.abs() < _FLOAT32.tiny, 0, torch.where(x.isfinite() & (x.abs() > _FLOAT32.max), np.nan, x)
-            )
+            overflows = x.isfinite() & (x.abs() > _FLOAT32.max)
+            return torch.where(x.abs() < _FLOAT32.tiny, 0, torch.where(overflows, np.nan, x))
         # A whole number may be a position, which noise would move to its neighbour.
         return torch.where((x == x.round()) & (x.abs() < 2**24), x, self._perturbed(x, self._rounding.steps))
 
@@ -95,15 +94,12 @@ class Interpreter(ThreadMode):
             return tree_map_only(Tensor, self._rounded, result)
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name not in self.judged and not self.distrusts_all:
+        if name not in self.judged and not self.in_numpy:
             return func(*args, **kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_of((args, kwargs))
         device = next((x.device for x in tensors if not x.is_cpu), None)
-        if (
-            name in self.judged
-            and name in TWINS
-            and (device or not self.distrusts_all or name not in PRIMITIVES)
-        ):
+        prefers_numpy = self.in_numpy and not device and name in PRIMITIVES
+        if name in self.judged and name in TWINS and not prefers_numpy:
             with contextlib.suppress(TypeError, RuntimeError):  # a form that the twin lacks
                 return _deliver(func, args, kwargs, [TWINS[name](*args, **_options(func, kwargs))])
         if name in PRIMITIVES and tensors and (name in self.judged or not device):
@@ -133,12 +129,9 @@ def _made_of_others(func: Any) -> Any:
 
 @functools.cache
 def _is_arithmetic(func: Any) -> bool:
-    rounds = torch.Tag.pointwise in func.tags or family(func.name()) in ("sum", "mean", "mm", "bmm", "cumsum")
-    return (
-        rounds
-        and not schema_of(func).is_mutable
-        and family(func.name()) not in ("clone", "where", "masked_fill")
-    )
+    name = family(func.name())
+    rounds = torch.Tag.pointwise in func.tags or name in ("sum", "mean", "mm", "bmm", "cumsum")
+    return rounds and not schema_of(func).is_mutable and name not in ("clone", "where", "masked_fill")
 
 
 def _decomposition(func: Any, name: str) -> Any:
@@ -163,7 +156,7 @@ def _deliver(func: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor]
 
 
 def _by_numpy(name: str, args: Any, options: dict[str, Any]) -> list[Tensor]:
-    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    tensors = tensors_of(args)
     if any(x.is_complex() for x in tensors) and not name.startswith(_COMPLEX):
         raise TypeError
     if any(_wraps(number, x.dtype) for number in args if type(number) is int for x in tensors):
@@ -172,9 +165,8 @@ def _by_numpy(name: str, args: Any, options: dict[str, Any]) -> list[Tensor]:
         found = PRIMITIVES[name](*tree_map_only(Tensor, _array, args), **options)
         if getattr(found, "dtype", None) in (np.float16, np.float32):  # as numpy answers narrow integers
             found = PRIMITIVES[name](*tree_map_only(Tensor, lambda x: _array(x.double()), args), **options)
-    results = [
-        torch.from_numpy(np.array(x, order="C")) for x in (found if isinstance(found, tuple) else [found])
-    ]
+    arrays = found if isinstance(found, tuple) else [found]
+    results = [torch.from_numpy(np.array(x, order="C")) for x in arrays]
     floats = [x.dtype for x in tensors if x.is_floating_point()]
     if dtype := options.get("dtype"):
         results[0] = results[0].to(dtype)
@@ -196,9 +188,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _on_cpu(func: Any, args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
     moved = tree_map_only(Tensor, Tensor.cpu, (args, kwargs))
     result = func(*moved[0], **moved[1])
-    pairs = [
-        (x, y) for x, y in zip(*map(tree_leaves, ((args, kwargs), moved)), strict=True) if torch.is_tensor(x)
-    ]
+    pairs = list(zip(tensors_of((args, kwargs)), tensors_of(moved), strict=True))
     for x, copy in pairs if schema_of(func).is_mutable else ():
         (x if x.shape == copy.shape else x.resize_(copy.shape)).copy_(copy)
     return tree_map_only(Tensor, lambda y: next((x for x, copy in pairs if copy is y), y).to(device), result)

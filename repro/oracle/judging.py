@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,20 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repro.internals.dispatcher import tree_leaves, tree_map_only
-from repro.oracle import bias, boxes
+from repro.internals.dispatcher import tree_map_only
+from repro.oracle import bias, cuts
 from repro.oracle.boxes import Box
-from repro.oracle.errors import Errors, Inequalities
 from repro.oracle.interpreter import Interpreter, Rounding
 from repro.oracle.lazy import Evaluation, Lazy
 from repro.oracle.outcome import CannotCheck, Check
+from repro.oracle.table import Formula, Reference
 from repro.oracle.tally import Tally
-from repro.oracle.tolerance import Tolerance
-from repro.records import Args, TensorSpec
-
-Formula = Callable[
-    [Args, Evaluation], Sequence[Lazy | None]
-]  # None for a result that holds no defined values
+from repro.oracle.tolerance import Errors, Inequalities, Tolerance
+from repro.records import Args, Call, TensorSpec
+from repro.records.signature import tensors_of
 
 ON_HOST = 2**14  # elements; a call with no larger tensor is checked on the CPU, in numpy
 _PATIENCE, _PATIENCE_WITH_FEW = 4, 10  # noisy runs in a row that explain next to nothing
@@ -43,9 +41,22 @@ class Subject:
     judged: Collection[str]  # the operators whose kernels the formula must not run
     roundings: float  # how often a fair kernel rounds one value to the result's dtype
 
+    @classmethod
+    def of(cls, call: Call, outputs: Sequence[Any], reference: Reference) -> Subject:
+        outputs, roundings = reference.comparable(call, outputs), reference.roundings_of(call)
+        floats = {x.dtype for x in tensors_of([*call.args.values(), *outputs]) if x.is_floating_point()}
+        if not roundings and len(floats) > 1:
+            roundings = 1  # it casts what it moves
+        judged = [call.family] if reference.judged is None else reference.judged
+        if reference.definition and reference.where(call.args):
+            formula: Formula = functools.partial(reference.definition, call.family)
+        else:
+            formula = cuts.on_slabs(call, outputs, reference, Interpreter(judged))
+        return cls(formula, call.args, outputs, judged, roundings)
+
     @property
     def tensors(self) -> list[Tensor]:
-        return [x for x in tree_leaves([*self.args.values(), *self.results]) if isinstance(x, Tensor)]
+        return tensors_of([*self.args.values(), *self.results])
 
 
 @contextlib.contextmanager
@@ -64,16 +75,13 @@ class _Run:
 
     def __init__(self, subject: Subject, rounding: Rounding = Rounding(), in_numpy: bool = False) -> None:  # noqa: B008
         largest = max(subject.tensors, key=Tensor.numel)
-        self.interpreter = Interpreter(subject.judged, rounding)
-        self.interpreter.distrusts_all = in_numpy or largest.numel() <= ON_HOST
-        self.evaluation = Evaluation(
-            largest.device, boxes.slab(largest.device), self.interpreter, subject.results
-        )
+        self.interpreter = Interpreter(subject.judged, rounding, in_numpy or largest.numel() <= ON_HOST)
+        self.evaluation = Evaluation(largest.device, self.interpreter, subject.results)
         with self.interpreter:
             self.arrays = list(subject.formula(subject.args, self.evaluation))
 
     def once(self, array: Lazy | None, box: Box) -> Tensor:
-        """A box, and nothing is kept for the next."""
+        """Compute one box, and free what was cached on the way."""
         assert array is not None
         with self.interpreter:
             values: Tensor = array.at(box)
@@ -169,10 +177,10 @@ class _Comparison:
         return within and not bias.steady_bias(bias.sample(got), sample, fair, dtype)
 
     def _look_closely(self, index: int, box: Box, got: Tensor, tally: Tally) -> None:
-        if self.run.evaluation.device.type != "cpu" or self.run.interpreter.distrusts_all or tally.found:
+        if self.run.evaluation.device.type != "cpu" or self.run.interpreter.in_numpy or tally.found:
             self._explain(self.run, index, box, got, tally)
             return
-        self._explain(self.run, index, box, got, trial := Tally(tally.shape, exact=False))
+        self._explain(self.run, index, box, got, trial := Tally(tally.so_far.shape, exact=False))
         if trial.found:  # the fault may be in another of torch's kernels, which the formula has used
             self._explain(_Run(self._subject, in_numpy=True), index, box, got, tally)
 
@@ -181,16 +189,18 @@ class _Comparison:
         array, plain = run.arrays[index], run.interpreter.plain()
         assert array is not None
         expected, slack = run.once(array, box), None if array.slack is None else run.once(array.slack, box)
+        errors: Errors | Inequalities
         with plain:
-            errors = (Errors if _is_inexact(got) else Inequalities)(
-                run.evaluation, got, expected, slack, self.tolerance
-            )
+            if _is_inexact(got):
+                errors = Errors(run.evaluation.widen(got), got.dtype, expected, slack, self.tolerance)
+            else:
+                errors = Inequalities(got.to(run.evaluation.device), expected)
         idle = 0  # noisy runs since one has explained something
         for rounding in self._roundings():
             count = errors.count
             # A few errors may be fair ones that noise meets by chance. Many are a fault.
             patience = _PATIENCE_WITH_FEW if 0 < count <= _FEW * got.numel() + 8 else _PATIENCE
-            if errors.explained or idle >= (2 if tally.found else patience):
+            if not (count or errors.bias) or idle >= (2 if tally.found else patience):
                 break
             other = self._other_run(rounding)
             if (own := other.arrays[index]) is not None and own.shape == array.shape:
@@ -210,7 +220,7 @@ class _Comparison:
             yield from self.tolerance.noises()
 
     def _other_run(self, rounding: Rounding | None) -> _Run:
-        """The first ones are kept for later boxes, with the statistics that they have computed."""
+        """A run with this rounding. The first few are cached, since later boxes reuse their reductions."""
         if rounding in self._other_runs:
             return self._other_runs[rounding]
         run = _Run(self._subject, rounding) if rounding else _Run(_with_rounded_scalars(self._subject))
@@ -224,9 +234,7 @@ def _is_inexact(x: Tensor) -> bool:
 
 
 def _with_rounded_scalars(subject: Subject) -> Subject:
-    floats = [
-        x.dtype for x in tree_leaves(dict(subject.args)) if torch.is_tensor(x) and x.is_floating_point()
-    ]
+    floats = [x.dtype for x in tensors_of(subject.args) if x.is_floating_point()]
     dtype = min(floats, key=lambda each: each.itemsize, default=torch.float32)
     args = tree_map_only(float, lambda x: torch.tensor(x, device="cpu").to(dtype).item(), dict(subject.args))
     return replace(subject, args=Args(args))

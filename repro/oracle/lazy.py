@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,21 +23,23 @@ JOINS: dict[str, Any] = {"sum": torch.add, "prod": torch.mul, "amax": torch.maxi
 _SHORT_SHARE, _KEPT_SHARE = 64, 8
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which a reference computes such values."""
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
+
+
 class Evaluation:
     """What the arrays of one formula share."""
 
-    def __init__(
-        self, device: torch.device, slab: int, interpreter: Interpreter, results: Sequence[Any]
-    ) -> None:
+    def __init__(self, device: torch.device, interpreter: Interpreter, results: Sequence[Any] = ()) -> None:
         self.device, self.interpreter = device, interpreter
-        self.slab = slab  # the most elements that are computed at once
+        self.slab = boxes.slab(device)  # the most elements that are computed at once
         self.results = results  # the kernel's, for a formula that has several right answers
         self.latest: dict[object, tuple[Box, Any]] = {}  # each array's last box, which is often wanted again
 
     def widen(self, values: Tensor) -> Tensor:
         """A contiguous copy on this device, in float64 unless it holds integers."""
-        dtype = torch.promote_types(values.dtype, torch.float64) if values.is_complex() else values.dtype
-        dtype = torch.float64 if values.is_floating_point() else dtype
+        dtype = wide_dtype(values.dtype)
         wide = values.detach().to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
         return self.interpreter.loaded(wide)
 
@@ -64,7 +67,7 @@ class Evaluation:
 
 
 class Lazy:
-    """``compute`` gives a box of it, which nobody may change.
+    """An array that is never stored. ``compute`` returns any box of it, which callers must not change.
 
     ``rows`` are the dimensions that a box had better hold whole, since their values are computed together.
     """
@@ -72,13 +75,9 @@ class Lazy:
     slack: Lazy | None = None  # how far off a fair kernel may be, beyond the rounding of values
 
     def __init__(
-        self,
-        evaluation: Evaluation,
-        shape: Sequence[int],
-        compute: Callable[[Box], Any],
-        rows: Collection[int] = (),
+        self, ev: Evaluation, shape: Sequence[int], compute: Callable[[Box], Any], rows: Collection[int] = ()
     ) -> None:
-        self.evaluation, self.shape, self.rows = evaluation, tuple(shape), frozenset(rows)
+        self.evaluation, self.shape, self.rows = ev, tuple(shape), frozenset(rows)
         self._compute, self._key = compute, object()
 
     def at(self, box: Box) -> Any:
@@ -133,9 +132,7 @@ class Lazy:
 
         def compute(box: Box) -> Tensor:
             region = tuple(slice(0, self.shape[dim]) if dim in dims else at for dim, at in enumerate(box))
-            parts = (
-                (_within(piece, shape), _reduce(self.at(piece), dims, how)) for piece in self.pieces(region)
-            )
+            parts = ((_within(at, shape), _reduce(self.at(at), dims, how)) for at in self.pieces(region))
             return assembled(box, parts, JOINS[how])
 
         length = math.prod(self.shape[dim] for dim in dims)
@@ -180,7 +177,7 @@ def assembled(region: Box, parts: Iterator[tuple[Box, Tensor]], join: Any = None
 def apply(function: Callable[..., Tensor], *operands: Any) -> Lazy:
     """A function of each element. The arrays among the operands broadcast, and all else is passed on."""
     arrays = [x for x in operands if isinstance(x, Lazy)]
-    shape: Sizes = boxes.broadcast(*(x.shape for x in arrays))
+    shape: Sizes = np.broadcast_shapes(*(x.shape for x in arrays))
 
     def compute(box: Box) -> Tensor:
         values = function(*(x.broadcast_to(box) if isinstance(x, Lazy) else x for x in operands))
@@ -193,7 +190,7 @@ def apply(function: Callable[..., Tensor], *operands: Any) -> Lazy:
 def product(a: Lazy, b: Lazy) -> Lazy:
     """``a @ b``, for arrays of one rank."""
     evaluation, length = a.evaluation, a.shape[-1]
-    shape = (*boxes.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
     def cost(sizes: Sizes) -> int:
         *batch, rows, columns, terms = sizes
@@ -210,11 +207,9 @@ def product(a: Lazy, b: Lazy) -> Lazy:
 
 def scan(x: Lazy, dim: int, join: Callable[[Tensor, Tensor], Tensor]) -> Lazy:
     """The running ``join`` along a dimension."""
-    carries: dict[
-        tuple[tuple[int, int], ...], Tensor
-    ] = {}  # by the rows, and the place that they have reached
+    carries: dict[Hashable, Tensor] = {}  # the running value of some rows, at the place they have reached
 
-    def key(box: Box, at: int) -> tuple[tuple[int, int], ...]:
+    def key(box: Box, at: int) -> Hashable:
         return tuple((at, at) if each == dim else (piece.start, piece.stop) for each, piece in enumerate(box))
 
     def compute(box: Box) -> Tensor:

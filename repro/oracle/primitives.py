@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -80,12 +81,9 @@ def _put(x: Array, places: Any, values: Array, accumulate: bool = False, unsafe:
     return result
 
 
-def _scatter(accumulate: bool) -> Callable[..., Array]:
-    def scatter(x: Array, dim: int, index: Array, src: Array) -> Array:
-        values = src[tuple(map(slice, index.shape))] if np.ndim(src) else src
-        return _put(x, _along(index, dim), values, accumulate)
-
-    return scatter
+def _scatter(x: Array, dim: int, index: Array, src: Array, accumulate: bool = False) -> Array:
+    values = src[tuple(map(slice, index.shape))] if np.ndim(src) else src
+    return _put(x, _along(index, dim), values, accumulate)
 
 
 def _scatter_reduce(
@@ -112,12 +110,6 @@ def _running(join: Any) -> Callable[[Array, int], Any]:
     return running
 
 
-def _triangle(keep: Any) -> Callable[..., Array]:
-    return lambda x, diagonal=0: np.where(
-        keep(np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None], diagonal), x, np.zeros((), x.dtype)
-    )
-
-
 def _masked_scatter(x: Array, mask: Array, source: Array) -> Array:
     x, mask = np.broadcast_arrays(x, mask)
     return _put(x, [mask], source.ravel()[: mask.sum()])
@@ -138,10 +130,6 @@ def _transform(unscaled: Callable[..., Array]) -> Callable[..., Array]:
     return transform
 
 
-def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    return np.vectorize(function, otypes=[np.float64])
-
-
 _SAME_NAME = (
     "abs bitwise_and bitwise_or bitwise_xor ceil copysign cos cosh exp exp2 expm1 floor floor_divide fmax "
     "fmin fmod hypot isinf isnan log log10 log1p log2 logaddexp logical_and logical_not logical_or "
@@ -149,18 +137,11 @@ _SAME_NAME = (
 )
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
-    **{
-        f"a{name}": getattr(np, f"arc{name}")
-        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-    },
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "tan2")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
     **{name: _reduction(getattr(np, name)) for name in ("sum", "mean", "prod", "amax", "amin", "any", "all")},
     **{name: _reduction(getattr(np, name)) for name in ("argmax", "argmin", "nansum")},
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
+    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     "neg": np.negative,
     "bitwise_not": np.invert,
     "round": lambda x, *, decimals=0: np.round(x, decimals),
@@ -171,8 +152,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "pow": np.power,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "erf": _each(math.erf),
-    "erfc": _each(math.erfc),
+    **{name: np.vectorize(getattr(math, name), otypes=[np.float64]) for name in ("erf", "erfc")},
     "max": _extreme(np.max, np.argmax),
     "min": _extreme(np.min, np.argmin),
     "var": _variance,
@@ -181,13 +161,11 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "_logcumsumexp": lambda x, dim: np.logaddexp.accumulate(x, dim),
     "cummax": _running(np.maximum),
     "cummin": _running(np.minimum),
-    "tril": _triangle(np.less_equal),
-    "triu": _triangle(np.greater_equal),
+    "tril": lambda x, diagonal=0: np.tril(x, diagonal),
+    "triu": lambda x, diagonal=0: np.triu(x, diagonal),
     "nonzero": np.argwhere,
     "take": np.take,
-    "put": lambda x, index, source, accumulate=False: _put(x.ravel(), [index], source, accumulate).reshape(
-        x.shape
-    ),
+    "put": lambda x, at, source, accumulate=False: _put(x.ravel(), [at], source, accumulate).reshape(x.shape),
     "scatter_reduce": _scatter_reduce,
     "index_fill": lambda x, dim, index, value: _put(x, [*[None] * (dim % x.ndim), index], value),
     "sort": _sort,
@@ -203,8 +181,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "index_select": lambda x, dim, index: np.take(x, index.reshape(-1), dim),
     "index": lambda x, indices: x[tuple(slice(None) if each is None else each for each in indices)],
     "gather": lambda x, dim, index, *, sparse_grad=False: x[_along(index, dim)],
-    "scatter": _scatter(accumulate=False),
-    "scatter_add": _scatter(accumulate=True),
+    "scatter": _scatter,
+    "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, accumulate=True),
     "index_put": _put,
     "_index_put_impl": _put,
     "roll": lambda x, shifts, dims=(): np.roll(x, shifts, tuple(dims) or None),

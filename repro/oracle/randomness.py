@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from repro.oracle import boxes
 from repro.oracle.definitions.attention import grouped
 from repro.oracle.interpreter import Interpreter
-from repro.oracle.lazy import Evaluation, Lazy, apply
+from repro.oracle.lazy import Evaluation, apply
 from repro.oracle.outcome import Check
 from repro.oracle.tally import Tally
 from repro.records import Args, TensorSpec
@@ -26,9 +27,12 @@ def check_draws(result: Tensor) -> Check:
     """Every stretch of memory holds values that are spread as the first one's are, and no stretch repeats."""
     flat = result.permute(TensorSpec.of(result).order).contiguous().view(-1)
     count, window = len(flat), min(_WINDOW, len(flat) // 4)
-    right = Check((count,), exact=False, cell=(max(count, 1),))
+    right = Check((count,), cell=(max(count, 1),))
     if window < 16 * _RUN:
         return right
+
+    def fault(wrong: int, first: int, last: int, **evidence: Any) -> Check:
+        return replace(right, wrong=wrong, first=(first,), last=(last,), counts=(wrong,), **evidence)
 
     middle = float(flat[:window].double().median())
     above = torch.gt if bool((flat[:window] > middle).any()) else torch.ge
@@ -36,24 +40,18 @@ def check_draws(result: Tensor) -> Check:
     for start in range(0, count, step):
         part = flat[start : start + step]
         share = int(above(part, middle).count_nonzero()) / len(part)
-        if abs(share - fair) > _SIGMAS * math.sqrt(
-            2 * max(fair * (1 - fair), 1 / window) / min(len(part), window)
-        ):
-            found = replace(
-                right, wrong=len(part), first=(start,), last=(start + len(part) - 1,), counts=(len(part),)
-            )
-            return replace(
-                found, got=share, expected=fair, note="that is the share of draws above the median"
-            )
+        deviation = math.sqrt(2 * max(fair * (1 - fair), 1 / window) / min(len(part), window))
+        if abs(share - fair) > _SIGMAS * deviation:
+            note = "that is the share of draws above the median"
+            return fault(len(part), start, start + len(part) - 1, got=share, expected=fair, note=note)
     varied = int((flat[-window:] != flat[-window - 1 : -1]).count_nonzero()) > window // 8
     for start in (count // 3, count - _RUN - 8) if varied else ():
         start -= start % 8
         if others := [at for at in _places_of(flat, start) if at != start]:
             first, later = sorted((start, others[0]))
             note = f"{_RUN} draws in a row from there are the very ones from {first:,}"
-            value = float(flat[later])
-            found = replace(right, wrong=_RUN * len(others), first=(later,), last=(max(others) + _RUN - 1,))
-            return replace(found, got=value, expected=math.nan, note=note, counts=(found.wrong,))
+            value, last = float(flat[later]), max(others) + _RUN - 1
+            return fault(_RUN * len(others), later, last, got=value, expected=math.nan, note=note)
     return right
 
 
@@ -76,13 +74,11 @@ def check_same_dropout(args: Args, of_values: Tensor) -> Check:
 
     The result is linear in the values, so Σ grad · result = Σ their gradient · values, for each column.
     """
-    ev = Evaluation(of_values.device, boxes.slab(of_values.device), Interpreter(), ())
+    ev = Evaluation(of_values.device, Interpreter())
 
     def sums(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        terms: Lazy = apply(torch.mul, grouped(args, ev, a), grouped(args, ev, b))
-        total, squares = (
-            each.reduced([2, 3]).whole()[:, :, 0, 0] for each in (terms, apply(torch.square, terms))
-        )
+        terms = apply(torch.mul, grouped(args, ev, a), grouped(args, ev, b))
+        total, squares = (x.reduced([2, 3]).whole()[:, :, 0, 0] for x in (terms, apply(torch.square, terms)))
         return total, squares.sqrt()
 
     (expected, first), (got, second) = sums(args.grad_output, args.out), sums(of_values, args.value)

@@ -63,9 +63,8 @@ def _of_function(call: Call, device: torch.device, seed: int, near: Mapping[str,
         if isinstance(spec, TensorSpec):
             classes = call.args.input.shape[:2][-1] if name == "target" else 2
             args[name] = inputs.allocate(spec, device)
-            _fill(
-                args[name], 64 * seed + 2 * index, near.get(name, {"running_var": 1}.get(name)), (0, classes)
-            )
+            centre = near.get(name, 1 if name == "running_var" else None)
+            _fill(args[name], 64 * seed + 2 * index, centre, (0, classes))
     if isinstance(mask := args.get("attn_mask"), Tensor) and mask.dtype == torch.bool:
         mask[..., 0] = True  # a row that sees nothing has no defined result
     return signature.completed(Call(call.op, args))

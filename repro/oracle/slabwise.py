@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -20,43 +19,42 @@ from repro.records.cut import Labels
 MAX_SLAB = 2**27  # elements that the function takes at once, where its axes cannot be cut smaller
 
 
-@dataclass(frozen=True)
 class Slabwise:
-    """A formula. With no labels, the function gets its arguments whole."""
+    """One call of ``function``, whose results have the shapes of the tensors in ``like``.
 
-    function: Callable[[Args], Any]
-    cut: Cut
-    on_cpu: bool = False  # the function must get its tensors there
-    temporaries: float = 1  # the memory that it takes, relative to its largest tensor
-    promotes: bool = False  # it gets integers as float64 too
+    ``load`` prepares a slab for it; a tensor that ``cut`` does not label is loaded whole.
+    ``temporaries`` is the memory that it takes, relative to its largest tensor.
+    """
 
-    def __call__(self, args: Args, evaluation: Evaluation) -> list[Lazy | None]:
-        return self.arrays(args, evaluation, evaluation.results)
-
-    def arrays(self, args: Args, evaluation: Evaluation, like: Sequence[Tensor | None]) -> list[Lazy | None]:
-        """For results in the shapes of these tensors."""
-        call = _Call(self, args, evaluation, like)
-        return [
-            None if result is None else call.array(index, result.shape) for index, result in enumerate(like)
-        ]
-
-
-class _Call:
-    def __init__(self, formula: Slabwise, args: Args, evaluation: Evaluation, like: Sequence[Any]) -> None:
-        self._formula, self._args, self._evaluation, self._key = formula, args, evaluation, object()
-        self._labelled = [
-            pair for name, x in args.items() for pair in _pairs(x, formula.cut.operands.get(name))
-        ]
-        self._labelled += [
-            pair for x, labels in zip(like, formula.cut.results, strict=False) for pair in _pairs(x, labels)
-        ]
-        self._extents: dict[Hashable, int] = {}
+    def __init__(
+        self,
+        function: Callable[[Args], Any],
+        cut: Cut,
+        args: Args,
+        ev: Evaluation,
+        like: Sequence[Tensor | None],
+        load: Callable[[Tensor], Tensor],
+        temporaries: float = 1,
+    ) -> None:
+        self._cut, self._evaluation, self._like, self._temporaries = cut, ev, like, temporaries
+        given = [(x, cut.operands.get(name)) for name, x in args.items()]
+        given += zip(like, cut.results, strict=False)
+        self._labelled = [pair for x, labels in given for pair in _pairs(x, labels)]
+        self._extents = extents = dict[Hashable, int]()
         for x, labels in self._labelled:
             for axis, size in zip(labels, x.shape, strict=True):
-                if axis is not None and self._extents.get(axis, 1) == 1:
-                    self._extents[axis] = size
-        if self._elements((1,) * len(self._extents)) > MAX_SLAB * formula.temporaries:
+                if axis is not None and extents.get(axis, 1) == 1:
+                    extents[axis] = size
+        if self._elements((1,) * len(extents)) > MAX_SLAB * temporaries:
             raise CannotCheck(f"it cannot be cut into slabs of under 2^{MAX_SLAB.bit_length() - 1} elements")
+
+        def results(box: Box) -> list[Any]:
+            return tree_leaves(function(slabs_of(args, cut, dict(zip(extents, box, strict=True)), load)))
+
+        self._results = Lazy(ev, tuple(extents.values()), results)  # so that all results share one run
+
+    def arrays(self) -> list[Lazy | None]:
+        return [None if x is None else self._array(index, x.shape) for index, x in enumerate(self._like)]
 
     def _elements(self, sizes: Sizes) -> float:
         tile = dict(zip(self._extents, sizes, strict=True))
@@ -64,10 +62,10 @@ class _Call:
             math.prod(min(tile.get(axis, size), size) for axis, size in zip(labels, x.shape, strict=True))
             for x, labels in self._labelled
         )
-        return max(counts, default=0) * self._formula.temporaries
+        return max(counts, default=0) * self._temporaries
 
-    def array(self, index: int, shape: Sizes) -> Lazy:
-        given = self._formula.cut.results[index] if index < len(self._formula.cut.results) else None
+    def _array(self, index: int, shape: Sizes) -> Lazy:
+        given = self._cut.results[index] if index < len(self._cut.results) else None
         labels = _axes(given, len(shape))
 
         def compute(box: Box) -> Tensor:
@@ -76,48 +74,36 @@ class _Call:
                 for piece, axis, size in zip(box, labels, shape, strict=True)
             )
             parts = self._parts(index, labels, region, repeated=given is None)
-            return assembled(region, parts, self._formula.cut.combine)[boxes.relative(box, region)]
+            return assembled(region, parts, self._cut.combine)[boxes.relative(box, region)]
 
-        return Lazy(
-            self._evaluation, shape, compute, [dim for dim, axis in enumerate(labels) if axis is None]
-        )
+        rows = [dim for dim, axis in enumerate(labels) if axis is None]
+        return Lazy(self._evaluation, shape, compute, rows)
 
     def _parts(self, index: int, labels: Labels, region: Box, repeated: bool) -> Iterator[tuple[Box, Tensor]]:
         """A ``repeated`` result is the same for every slab."""
         own = dict(zip(labels, region, strict=True))
-        whole = tuple(
-            own.get(axis, slice(0, 1 if repeated else size)) for axis, size in self._extents.items()
-        )
+        whole = tuple(own.get(axis, slice(0, 1 if repeated else n)) for axis, n in self._extents.items())
         room = max(self._evaluation.slab, int(self._elements((1,) * len(whole))))
         sizes = boxes.fit(boxes.sizes_of(whole), self._elements, room)
         for box in boxes.cut(whole, sizes) if all(sizes) else [whole]:
             named = dict(zip(self._extents, box, strict=True))
             place = tuple(named.get(axis, piece) for axis, piece in zip(labels, region, strict=True))
-            part = self._results(box)[index]
+            part = self._results.at(box)[index]
             if not isinstance(part, Tensor) or part.shape != boxes.sizes_of(place):
                 raise CannotCheck(f"result {index} and its reference differ in shape")
-            if self._formula.cut.averaged:
+            if self._cut.averaged:
                 part = part * (math.prod(boxes.sizes_of(box)) / math.prod(self._extents.values()))
             yield place, part.to(self._evaluation.device)
 
-    def _results(self, box: Box) -> Sequence[Any]:
-        latest, named = self._evaluation.latest, dict(zip(self._extents, box, strict=True))
-        if self._key not in latest or latest[self._key][0] != box:
-            operands = self._formula.cut.operands
-            slabs = {
-                name: slab_of(x, operands.get(name), named, self._load) for name, x in self._args.items()
-            }
-            latest[self._key] = box, tree_leaves(self._formula.function(Args(slabs)))
-        return latest[self._key][1]  # type: ignore[no-any-return]
 
-    def _load(self, slab: Tensor) -> Tensor:
-        wide = self._evaluation.widen(slab.double() if self._formula.promotes else slab)
-        return wide.cpu() if self._formula.on_cpu else wide
+def slabs_of(args: Args, cut: Cut, box: Mapping[Hashable, slice], load: Callable[[Tensor], Tensor]) -> Args:
+    """The arguments, with the part of each tensor that lies in the box."""
+    return Args({name: _slab(x, cut.operands.get(name), box, load) for name, x in args.items()})
 
 
-def slab_of(value: Any, labels: Any, box: Mapping[Hashable, slice], load: Callable[[Tensor], Tensor]) -> Any:
+def _slab(value: Any, labels: Any, box: Mapping[Hashable, slice], load: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, list | tuple) and labels:
-        return [slab_of(item, own, box, load) for item, own in zip(value, labels, strict=True)]
+        return [_slab(item, own, box, load) for item, own in zip(value, labels, strict=True)]
 
     def slab(x: Tensor) -> Tensor:
         dims = zip(_axes(labels, x.dim()), x.shape, strict=True)

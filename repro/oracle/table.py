@@ -10,7 +10,8 @@ from repro.oracle.contraction import Contraction
 from repro.oracle.lazy import Evaluation, Lazy
 from repro.records import Args, Call, Cut
 
-Results = Sequence[Lazy | None]
+Results = Sequence[Lazy | None]  # None for a result that holds no defined values
+Formula = Callable[[Args, Evaluation], Results]
 Definition = Callable[[str, Args, Evaluation], Results]  # it gets the family's name
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from repro.oracle.bias import Bias
-from repro.oracle.boxes import Box, Sizes, sizes_of
+from repro.oracle.boxes import Box, Sizes, sizes_of, whole
 from repro.oracle.outcome import Check
 
 _CELLS = 16384
@@ -24,60 +27,47 @@ def _cell_sizes(shape: Sizes) -> Sizes:
 
 
 def _index(box: Box, flat: int) -> Sizes:
-    index = []
-    for part in reversed(box):
-        flat, offset = divmod(flat, part.stop - part.start)
-        index.append(part.start + offset)
-    return tuple(reversed(index))
+    offsets = np.unravel_index(flat, sizes_of(box))
+    return tuple(part.start + int(offset) for part, offset in zip(box, offsets, strict=True))
 
 
-def _number(value: torch.Tensor) -> float:
+def _number(value: Tensor) -> float:
     return float(value.abs() if value.is_complex() else value)
 
 
 class Tally:
     def __init__(self, shape: Sizes, exact: bool) -> None:
-        self.shape, self._exact = shape, exact
         self._cell = _cell_sizes(shape)
+        self.so_far = Check(shape, exact=exact, cell=self._cell)  # without the counts, which `check` adds
         grid = [-(-n // c) for n, c in zip(shape, self._cell, strict=True)]
         self._counts = torch.zeros(grid, dtype=torch.int64, device="cpu")
-        self._first: tuple[Sizes, float, float] | None = None
-        self._last: Sizes = ()
-        self._bias: Bias | None = None
-        self.max_error = 0.0
 
     @property
     def found(self) -> bool:
-        return self._first is not None
+        return self.so_far.first is not None
 
-    def add(
-        self,
-        box: Box,
-        wrong: torch.Tensor,
-        got: torch.Tensor,
-        expected: torch.Tensor,
-        bias: Bias | None = None,
-    ) -> None:
+    def add(self, box: Box, wrong: Tensor, got: Tensor, expected: Tensor, bias: Bias | None = None) -> None:
         """The three tensors hold the elements of ``box`` in row-major order, in any shape.
 
         With a ``bias``, the elements that show it are wrong too.
         """
         if bias:
-            wrong, self._bias = wrong | bias.shown_by(got, expected), self._bias or bias
+            wrong = wrong | bias.shown_by(got, expected)
         if not wrong.any():
             return
-        flags = wrong.reshape(-1).to(torch.uint8)
+        flags, check = wrong.reshape(-1).to(torch.uint8), self.so_far
         first, last = int(flags.argmax()), len(flags) - 1 - int(flags.flip(0).argmax())
         index = _index(box, first)
-        if self._first is None or index < self._first[0]:
-            at = _index(tuple(slice(0, n) for n in got.shape), first)
-            self._first = (index, _number(got[at]), _number(expected[at]))
-        self._last = max(self._last, _index(box, last))
+        if check.first is None or index < check.first:
+            at = _index(whole(got.shape), first)
+            check = replace(check, first=index, got=_number(got[at]), expected=_number(expected[at]))
         error = float(torch.where(wrong, (got - expected).abs(), 0).max())
-        self.max_error = max(self.max_error, math.inf if math.isnan(error) else error)
+        error = max(check.max_error, math.inf if math.isnan(error) else error)
+        check = replace(check, last=max(check.last or (), _index(box, last)), max_error=error)
+        self.so_far = replace(check, note=check.note or str(bias or ""))
         self._count(box, flags.view(sizes_of(box)))
 
-    def _count(self, box: Box, counts: torch.Tensor) -> None:
+    def _count(self, box: Box, counts: Tensor) -> None:
         cells = tuple(
             slice(part.start // c, (part.stop - 1) // c + 1) for part, c in zip(box, self._cell, strict=True)
         )
@@ -93,19 +83,7 @@ class Tally:
         self._counts[cells] += counts.cpu()
 
     def check(self) -> Check:
-        if self._first is None:
-            return Check(self.shape, exact=self._exact, cell=self._cell)
-        first, got, expected = self._first
-        return Check(
-            shape=self.shape,
-            wrong=int(self._counts.sum()),
-            exact=self._exact,
-            first=first,
-            last=self._last,
-            got=got,
-            expected=expected,
-            max_error=self.max_error,
-            note=str(self._bias or ""),
-            cell=self._cell,
-            counts=tuple(self._counts.reshape(-1).tolist()),
-        )
+        if not self.found:
+            return self.so_far
+        counts = tuple(self._counts.reshape(-1).tolist())
+        return replace(self.so_far, wrong=sum(counts), counts=counts)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from repro.internals.dispatcher import ThreadMode, has_kernel, tree_leaves, tree_map_only
-from repro.oracle import boxes, definitions, effects  # noqa: F401 (the definitions fill the table)
+from repro.oracle import definitions, effects  # noqa: F401 (the definitions fill the table)
 from repro.oracle.boxes import Sizes
 from repro.oracle.interpreter import Interpreter
 from repro.oracle.lazy import Evaluation
@@ -66,7 +66,7 @@ def traced(op: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Call], 
     return recorder.calls, places
 
 
-class ByDefinition(_OnKernels):
+class _ByDefinition(_OnKernels):
     """Runs an operator by its definition, unless the interpreter has a quicker stand-in for it."""
 
     def run(self, call: Call, kernel: Callable[[], Any]) -> Any:
@@ -81,10 +81,15 @@ class ByDefinition(_OnKernels):
         device = signature.tensors_of(call.args)[0].device
         results = tree_map_only(Tensor, lambda x: torch.zeros_like(x, device=device), blanks)
         outputs = found.comparable(call, effects.outputs(call, results))
-        evaluation = Evaluation(device, boxes.slab(device), Interpreter(), outputs)
+        evaluation = Evaluation(device, Interpreter(), outputs)
         pairs = zip(outputs, found.definition(call.family, call.args, evaluation), strict=False)
-        for result, values in [
-            (x, array.whole()) for x, array in pairs if array and x is not None and x.numel()
-        ]:
+        computed = [(x, array.whole()) for x, array in pairs if array and x is not None and x.numel()]
+        for result, values in computed:
             result.copy_(values.reshape(result.shape))
         return results
+
+
+def by_definitions(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function, with the oracle's definitions in place of torch's kernels."""
+    with _ByDefinition():
+        return function(*args, **kwargs)

@@ -23,6 +23,7 @@ from tests.oracle.slabs import in_small_slabs
 from tests.oracle.test_planted import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore::repro.WrongResultWarning")
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +103,7 @@ def test_a_twin_agrees_with_numpy(name, device):
     a, b = x[:, None].repeat(1, len(x)), x.repeat(len(x), 1)
     if name.startswith("bitwise") or name in ("sum", "prod"):
         a, b = (torch.randint(-3, 4, a.shape) for _ in range(2))
-    count = getattr(PRIMITIVES[name], "nin", 2 if name in ("add", "sub", "div") else 1)
+    count = getattr(PRIMITIVES[name], "nin", 2 if name in ("add", "sub", "div", *COMPARISONS) else 1)
     args = {"where": (a > 0, a, b), "take": (a, torch.tensor([5, 99]))}.get(name, (a, b)[:count])
     if name == "pow":
         args = a[len(special) :].T, torch.tensor([0, 1, 2, 3, -1, 0.5], dtype=torch.float64)[:, None, None]

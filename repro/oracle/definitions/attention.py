@@ -38,19 +38,15 @@ def _scores(name: str, args: Args, ev: Evaluation) -> Lazy:
         return scores
     # On a GPU, flash aligns the diagonal with the last key. All others align it with the first.
     shift = (keys - queries) * (name.removesuffix("_backward") == _FORWARD[0])
-    return apply(
-        lambda scores, query, key: scores.masked_fill(key > query + shift, -math.inf),
-        scores,
-        *ev.coordinates((queries, keys)),
-    )
+    hidden = apply(lambda query, key: key > query + shift, *ev.coordinates((queries, keys)))
+    return apply(Tensor.masked_fill, scores, hidden, -math.inf)
 
 
 def _logsumexp(scores: Lazy) -> tuple[Lazy, Lazy]:
-    """As the largest score, and the rest. Their sum may be too coarse to subtract from a score."""
+    """In two parts: the largest score, and the rest. Adding them would round the rest away."""
     top = apply(_finite, scores.reduced([_KEYS], "amax"))
-    return top, apply(
-        torch.log, apply(lambda scores, top: (scores - top).exp(), scores, top).reduced([_KEYS])
-    )
+    powers = apply(lambda scores, top: (scores - top).exp(), scores, top)
+    return top, apply(torch.log, powers.reduced([_KEYS]))
 
 
 def _finite(x: Tensor) -> Tensor:
@@ -69,7 +65,7 @@ def _ragged(call: Call) -> str | None:
 
 
 def _result_and_logsumexp(call: Call, outputs: Sequence[Any]) -> Sequence[Any]:
-    """Without the padding of the latter's rows."""
+    """The first two outputs, without the padding that kernels add to the rows of the logsumexp."""
     rows: Any = outputs[1] if call.args.get("compute_log_sumexp", True) else None
     saved = rows is not None and rows.numel()
     return [outputs[0], rows.flatten(2)[..., : call.args.query.shape[2]] if saved else None]
@@ -95,9 +91,7 @@ def attention_gradients(name: str, args: Args, ev: Evaluation) -> Results:
     else:
         weights = _weights(scores, *_logsumexp(scores))
     averages = apply(torch.mul, grad, out).reduced([_KEYS])
-    slopes = apply(
-        lambda weight, own, average: weight * (own - average), weights, product(grad, value.mT), averages
-    )
+    slopes = apply(torch.mul, weights, apply(torch.sub, product(grad, value.mT), averages))
     return [
         apply(torch.mul, product(slopes, key), _scale(args)),
         apply(torch.mul, product(slopes.mT, query).reduced([_GROUP]), _scale(args)),

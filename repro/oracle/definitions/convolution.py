@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any
 
-import torch
+from torch import Tensor
 
-from repro.oracle.boxes import Box, Sizes, sizes_of
+from repro.oracle.boxes import Box, Sizes, padded, sizes_of, whole
 from repro.oracle.contraction import Contraction, Factor, Load, batched_product, long_product
 from repro.oracle.table import describe
 from repro.records import Call
@@ -22,29 +20,23 @@ from repro.records.contractions import ConvArgs, conv_gradient
 _THREAD_SUMS = 32  # as many roundings as a tree of a block's sums may make
 
 
-def _trailing(slices: Iterable[slice]) -> Any:
-    """An index into the last dimensions."""
-    return (..., *slices)
-
-
 class _Convolution(Contraction):
     """Tensors are held with their groups as a dimension of their own, at ``channels - 1``."""
 
     family = "conv"
 
-    def __init__(self, conv: ConvArgs, shape: Sizes, dim: int, bias: torch.Tensor | None) -> None:
-        self._conv = conv
-        self.shape, self.plane = shape, len(conv.stride)
-        self._rank = len(conv.stride)
+    def __init__(self, conv: ConvArgs, shape: Sizes, dim: int, bias: Tensor | None) -> None:
+        self._conv, self.shape = conv, shape
+        self._rank = self.plane = len(conv.stride)
         self.results = (*shape[:dim], conv.groups, shape[dim] // conv.groups, *shape[dim + 1 :])
         self.channels = dim + 1
         if bias is not None:
             self.bias = self._grouped(bias, 0)[(..., *[None] * self._rank)].expand(self.results)
 
-    def _grouped(self, tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    def _grouped(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.unflatten(dim, (self._conv.groups, tensor.shape[dim] // self._conv.groups))
 
-    def arrange(self, result: torch.Tensor) -> torch.Tensor:
+    def arrange(self, result: Tensor) -> Tensor:
         return self._grouped(result, self.channels - 1)
 
     def locate(self, box: Box) -> Box:
@@ -75,13 +67,10 @@ class _Convolution(Contraction):
         reach = self._reach(sizes_of(positions), sizes_of(taps))
         return tuple(slice(start, start + n) for start, n in zip(starts, reach, strict=True))
 
-    def _window(self, x: torch.Tensor, positions: Box, taps: Box, load: Load) -> torch.Tensor:
-        held = tuple(slice(0, n) for n in x.shape[3:])
-        footprint = self._footprint(positions, taps)
-        source, target = _overlap(held, footprint)
-        return _placed(load(x[_trailing(source)]), target, sizes_of(footprint))
+    def _window(self, x: Tensor, positions: Box, taps: Box, load: Load) -> Tensor:
+        return padded(x, whole(x.shape[3:]), self._footprint(positions, taps), load)
 
-    def _by_tap(self, window: torch.Tensor, positions: Sizes, taps: Sizes) -> torch.Tensor:
+    def _by_tap(self, window: Tensor, positions: Sizes, taps: Sizes) -> Tensor:
         """From [n, g, c, *taps, *footprint] the view [n, g, c, *taps, *positions] that y meets."""
         conv, steps = self._conv, window.stride()[-self._rank :]
         tap_steps = zip(window.stride()[3 : -self._rank], steps, conv.dilation, strict=True)
@@ -92,7 +81,7 @@ class _Convolution(Contraction):
         )
         return window.as_strided((*window.shape[:3], *taps, *positions), strides)
 
-    def _columns(self, window: torch.Tensor, positions: Sizes, taps: Sizes) -> torch.Tensor:
+    def _columns(self, window: Tensor, positions: Sizes, taps: Sizes) -> Tensor:
         """im2col: [n, g, c * taps, positions]."""
         shared = window[(slice(None),) * 3 + (None,) * self._rank]
         shared = shared.expand(*window.shape[:3], *taps, *window.shape[3:])
@@ -111,9 +100,7 @@ class _Convolution(Contraction):
 class Gather(_Convolution):
     """y from x and w. Results are [n, g, k, *positions], terms [c, *taps]."""
 
-    def __init__(
-        self, conv: ConvArgs, shape: Sizes, x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None
-    ) -> None:
+    def __init__(self, conv: ConvArgs, shape: Sizes, x: Tensor, w: Tensor, bias: Tensor | None) -> None:
         super().__init__(conv, shape, 1, bias)
         self._x, self._w = self._grouped(x, 1), self._grouped(w, 0)
         self.terms = tuple(w.shape[1:])
@@ -130,15 +117,14 @@ class Gather(_Convolution):
         shifted = self._shifted_cost(1 if projected else k, terms[0], results[3:], terms[1:])
         return n * g * (shifted + k * math.prod(terms))
 
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
+    def block(self, results: Box, terms: Box, load: Load) -> Tensor:
         (n, g, k), c = results[:3], terms[0]
         positions, taps = sizes_of(results[3:]), sizes_of(terms[1:])
         window = self._window(self._x[n, g, c], results[3:], terms[1:], load)
         w = load(self._w[(g, k, *terms)], channels=1)
         if not self._is_narrow(w.shape[1], w.shape[2], positions, taps):
-            return batched_product(w.flatten(2), self._columns(window, positions, taps)).unflatten(
-                -1, positions
-            )
+            columns = self._columns(window, positions, taps)
+            return batched_product(w.flatten(2), columns).unflatten(-1, positions)
         products = batched_product(w.movedim(2, -1).flatten(1, -2), window.flatten(3))
         products = products.reshape(*window.shape[:2], -1, *taps, *window.shape[3:])
         return self._by_tap(products, positions, taps).sum(tuple(range(3, 3 + self._rank)))
@@ -147,9 +133,7 @@ class Gather(_Convolution):
 class Scatter(_Convolution):
     """x from y and w. Results are [n, g, c, *places], terms [k, *taps]."""
 
-    def __init__(
-        self, conv: ConvArgs, shape: Sizes, y: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None
-    ) -> None:
+    def __init__(self, conv: ConvArgs, shape: Sizes, y: Tensor, w: Tensor, bias: Tensor | None) -> None:
         super().__init__(conv, shape, 1, bias)
         self._y, self._w = self._grouped(y, 1), self._grouped(w, 0)
         self.terms = (self._w.shape[1], *w.shape[2:])
@@ -179,7 +163,7 @@ class Scatter(_Convolution):
             sources.append(slice(start, max(start, stop)))
         return tuple(sources)
 
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
+    def block(self, results: Box, terms: Box, load: Load) -> Tensor:
         (n, g, c), places, k, taps = results[:3], results[3:], terms[0], terms[1:]
         sources = self._sources(places, taps)
         positions, footprint = sizes_of(sources), self._footprint(sources, taps)
@@ -192,15 +176,14 @@ class Scatter(_Convolution):
         for number, tap in enumerate(itertools.product(*map(range, sizes_of(taps)))):
             axes = zip(tap, positions, self._conv.stride, self._conv.dilation, strict=True)
             hit = (slice(t * d, t * d + (m - 1) * s + 1, s) for t, m, s, d in axes)
-            window[_trailing(hit)].add_(products[:, :, :, number])
-        source, target = _overlap(footprint, places)
-        return _placed(window[_trailing(source)], target, sizes_of(places))
+            window[(..., *hit)].add_(products[:, :, :, number])
+        return padded(window, footprint, places, lambda part: part)
 
 
 class Correlate(_Convolution):
     """w from x and y. Results are [g, k, c, *taps], terms [n, *positions]."""
 
-    def __init__(self, conv: ConvArgs, shape: Sizes, x: torch.Tensor, y: torch.Tensor) -> None:
+    def __init__(self, conv: ConvArgs, shape: Sizes, x: Tensor, y: Tensor) -> None:
         super().__init__(conv, shape, 0, None)
         self._x, self._y = self._grouped(x, 1), self._grouped(y, 1)
         self.terms = (y.shape[0], *y.shape[2:])
@@ -223,7 +206,7 @@ class Correlate(_Convolution):
         shifted = self._shifted_cost(1 if projected else k, c, terms[1:], results[3:])
         return n * (g * (shifted + k * math.prod(terms[1:])) + math.prod(results))
 
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
+    def block(self, results: Box, terms: Box, load: Load) -> Tensor:
         (g, k, c), n = results[:3], terms[0]
         positions, taps = sizes_of(terms[1:]), sizes_of(results[3:])
         window = self._window(self._x[n, g, c], terms[1:], results[3:], load)
@@ -238,27 +221,8 @@ class Correlate(_Convolution):
         return sums.unflatten(1, (-1, *taps)).movedim(-1, 2)
 
 
-def _overlap(first: Box, second: Box) -> tuple[Box, Box]:
-    """The part that two boxes share, counted from the corner of each."""
-    in_first, in_second = [], []
-    for a, b in zip(first, second, strict=True):
-        start = max(a.start, b.start)
-        stop = max(start, min(a.stop, b.stop))
-        in_first.append(slice(start - a.start, stop - a.start))
-        in_second.append(slice(start - b.start, stop - b.start))
-    return tuple(in_first), tuple(in_second)
-
-
-def _placed(values: torch.Tensor, target: Box, sizes: Sizes) -> torch.Tensor:
-    """``values`` amid zeros."""
-    if sizes_of(target) == sizes:
-        return values
-    padded = values.new_zeros((*values.shape[:3], *sizes))
-    padded[_trailing(target)] = values
-    return padded
-
-
 def _output_shape(x: Sizes, w: Sizes, conv: ConvArgs) -> Sizes:
+    """The kernels use ``ConvArgs.output_shape``, so the oracle must not."""
     reach = [d * (k - 1) + 1 - 2 * p for k, d, p in zip(w[2:], conv.dilation, conv.padding, strict=True)]
     axes = list(zip(x[2:], reach, conv.stride, conv.output_padding, strict=True))
     channels = 0 if not x[1] else w[1] * conv.groups if conv.transposed else w[0]

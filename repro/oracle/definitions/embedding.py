@@ -47,10 +47,8 @@ def bag(name: str, args: Args, ev: Evaluation) -> Results:
     """Its other results differ from one kernel to the next."""
     indices = _column(ev, args.indices)
     zeros = ev.full((len(args.offsets) - args.include_last_offset, args.weight.shape[1]), 0)
-    bags, values = (
-        _unless_padding(_bags(args, ev), indices, args),
-        _weighted(_rows(args.weight, indices), args),
-    )
+    bags = _unless_padding(_bags(args, ev), indices, args)
+    values = _weighted(_rows(args.weight, indices), args)
     return [scattered(zeros, [bags, 1], values, ("sum", "mean", "amax")[args.mode], include_base=False)]
 
 
@@ -60,9 +58,7 @@ def table_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     zeros = ev.full((args.num_weights, grad.shape[-1]), 0)
     if args.get("mode") == _MAX:
         rows, sizes = ev.array(args.maximum_indices), _column(ev, args.bag_size[: len(grad)])
-        rows = apply(
-            lambda row, size: torch.where(size > 0, row, -1), _unless_padding(rows, rows, args), sizes
-        )
+        rows = apply(torch.where, apply(torch.gt, sizes, 0), _unless_padding(rows, rows, args), -1)
         return [scattered(zeros, [rows, 1], ev.array(grad))]
     indices = _column(ev, args.indices)
     if args.get("offset2bag") is None:
@@ -82,9 +78,7 @@ def table_gradient(name: str, args: Args, ev: Evaluation) -> Results:
 
 @defines("_embedding_bag_per_sample_weights_backward", roundings=_roundings)
 def sample_weight_gradient(name: str, args: Args, ev: Evaluation) -> Results:
-    indices, bags = (
-        _column(ev, args.indices),
-        apply(lambda bag: bag.clamp(max=len(args.grad) - 1), _bags(args, ev)),
-    )
+    indices = _column(ev, args.indices)
+    bags = apply(lambda bag: bag.clamp(max=len(args.grad) - 1), _bags(args, ev))
     sums = apply(torch.mul, _rows(args.grad, bags), _rows(args.weight, indices)).reduced([1])
     return [apply(lambda total, index: total.masked_fill(index == args.padding_idx, 0), sums, indices)]

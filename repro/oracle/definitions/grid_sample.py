@@ -13,6 +13,7 @@ from torch import Tensor
 
 from repro.oracle.addressing import read, scattered
 from repro.oracle.boxes import Box
+from repro.oracle.definitions.taps import cubic
 from repro.oracle.interpreter import without_rounding
 from repro.oracle.lazy import Evaluation, Lazy, apply
 from repro.oracle.table import Results, defines
@@ -91,11 +92,8 @@ class _Axis:
         if self._mode == _LINEAR:
             return (1 - distance).clamp(min=0), (steps == 1).double() - (steps == 0).double() + 0 * offset
         inner, outer = distance <= 1, distance.clamp(max=2)
-        weight = torch.where(
-            inner, (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (outer - 1) * (outer - 2) ** 2
-        )
         slope = torch.where(inner, (3.75 * distance - 4.5) * distance, -0.75 * (outer - 2) * (3 * outer - 4))
-        return weight, slope * offset.sign()
+        return cubic(distance, -0.75), slope * offset.sign()
 
 
 def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[Lazy]:
@@ -108,11 +106,9 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
         return apply(lambda *each: math.prod(x.abs() if sizes else x for x in each), *factors)  # type: ignore[arg-type]
 
     indices, lead = [each.place for each in taps], ev.coordinates([*x.shape[:2], *[1] * 2 * rank])[:2]
-    values = apply(
-        lambda value, *indices: torch.where(functools.reduce(torch.minimum, indices) >= 0, value, 0),
-        read(x, *lead, *(apply(lambda index: index.clamp(min=0), each) for each in indices)),
-        *indices,
-    )
+    inside = apply(lambda *indices: functools.reduce(torch.minimum, indices) >= 0, *indices)
+    clamped = [apply(lambda index: index.clamp(min=0), each) for each in indices]
+    values = apply(torch.where, inside, read(x, *lead, *clamped), 0)
     weights = [each.weight for each in taps]
     if "grad_output" not in args:
         return [multiplied(*weights, values).reduced(tap_dims).arranged(*result_dims)]
@@ -124,14 +120,9 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
         .arranged(0, *result_dims[2:], None)
         for dim in reversed(range(rank))
     ]
-    return [
-        of_image,
-        apply(
-            lambda at, *each: functools.reduce(torch.add, (x.where(at == i, 0) for i, x in enumerate(each))),
-            ev.positions(rank),
-            *by_dim,
-        ),
-    ]  # type: ignore[arg-type]
+    at = ev.positions(rank)
+    columns = [apply(torch.where, apply(torch.eq, at, i), x, 0) for i, x in enumerate(by_dim)]
+    return [of_image, apply(lambda *each: functools.reduce(torch.add, each), *columns)]
 
 
 @defines(
@@ -144,6 +135,4 @@ def grid_sample(name: str, args: Args, ev: Evaluation) -> Results:
     bounds = (_sampling(args, ev, doubtful, sizes=True) for doubtful in (True, False))
     for result, most, exact in zip(results, *bounds, strict=True):
         result.slack = apply(lambda most, exact: (most - exact).abs(), most, exact)
-    if not args.get("output_mask", [True])[0]:
-        return [None, results[1]]
-    return results
+    return results if args.get("output_mask", [True])[0] else [None, results[1]]

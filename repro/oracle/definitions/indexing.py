@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ Places = list[Any]  # for each dimension of the table: coordinates, or the dimen
 _REDUCE = {"add": "sum", "multiply": "prod"}
 _BY_ELEMENTS = ("scatter", "scatter_add", "scatter_reduce")
 _BY_SLICES = ("index_select", "index_add", "index_copy", "index_fill", "index_reduce")
+_PUTS = ("index_put", "_index_put_impl", "put")
 
 
 def _true_places(mask: Tensor, ev: Evaluation) -> list[Lazy]:
@@ -36,7 +38,7 @@ def _advanced(x: Tensor, indices: Sequence[Tensor | None], ev: Evaluation) -> tu
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         given += _true_places(index, ev) if index is not None and is_mask else [ev.array(index)]
     used = {dim: index for dim, index in enumerate(given) if index is not None}
-    inner = boxes.broadcast(*(index.shape for index in used.values()))
+    inner = np.broadcast_shapes(*(index.shape for index in used.values()))
     free = [dim for dim in range(x.dim()) if dim not in used]
     at = min(used) if max(used) - min(used) < len(used) else 0
     shape = [*(x.shape[dim] for dim in free[:at]), *inner, *(x.shape[dim] for dim in free[at:])]
@@ -58,10 +60,8 @@ def _entries(name: str, args: Args, ev: Evaluation) -> tuple[Sequence[int], Plac
     dim, index = args.dim % x.dim(), torch.atleast_1d(args.index)
     shape: Sequence[int] = index.shape
     if name in _BY_SLICES:
-        shape, index = (
-            (*x.shape[:dim], len(index), *x.shape[dim + 1 :]),
-            index.view(-1, *[1] * (x.dim() - dim - 1)),
-        )
+        shape = (*x.shape[:dim], len(index), *x.shape[dim + 1 :])
+        index = index.view(-1, *[1] * (x.dim() - dim - 1))
     places: Places = list(range(x.dim()))
     places[dim] = _from_the_front(ev.array(index), x.shape[dim])
     return shape, places
@@ -78,10 +78,7 @@ def gather(name: str, args: Args, ev: Evaluation) -> Results:
     return [read(torch.atleast_1d(args.input), *(own[at] if isinstance(at, int) else at for at in places))]
 
 
-# Atomic additions round each time.
-@defines(
-    *_BY_ELEMENTS, *_BY_SLICES[1:], "index_put", "_index_put_impl", "put", where=_has_entries, roundings=8
-)
+@defines(*_BY_ELEMENTS, *_BY_SLICES[1:], *_PUTS, where=_has_entries, roundings=8)  # atomic additions round
 def scatter(name: str, args: Args, ev: Evaluation) -> Results:
     x, (shape, places) = torch.atleast_1d(args.input), _entries(name, args, ev)
     given = next(args[each] for each in ("src", "source", "values", "value") if each in args)

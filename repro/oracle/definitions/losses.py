@@ -22,12 +22,7 @@ def _targets(args: Args, ev: Evaluation) -> tuple[Tensor, Lazy, Any, Lazy]:
     counted = apply(lambda target: target.long() != args.ignore_index, target)
     classes = apply(lambda target, counted: target.long() * counted, target, counted)
     weights = ev.full((), 1.0) if args.weight is None else read(args.weight, classes)
-    return (
-        x,
-        counted,
-        classes,
-        apply(lambda counted, weight: torch.where(counted, weight, 0), counted, weights),
-    )
+    return x, counted, classes, apply(torch.where, counted, weights, 0)
 
 
 def _roundings(call: Call) -> float:
@@ -41,9 +36,7 @@ def loss(name: str, args: Args, ev: Evaluation) -> Results:
     x, counted, classes, weights = _targets(args, ev)
     batch, _, *plane = ev.coordinates(classes.shape)
     picked = read(x, batch, classes, *plane)
-    losses = apply(
-        lambda counted, value, weight: torch.where(counted, -value * weight, 0), counted, picked, weights
-    )
+    losses = apply(torch.where, counted, apply(lambda value, weight: -value * weight, picked, weights), 0)
     if args.reduction == _NONE:
         return [losses]
     total, weight = (each.reduced(range(x.dim())) for each in (losses, weights))
@@ -55,10 +48,6 @@ def loss_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     x, counted, classes, weights = _targets(args, ev)
     grad = ev.array(args.grad_output, classes.shape if args.reduction == _NONE else ())
     total = ev.array(args.total_weight, ()) if args.reduction == _MEAN else 1
-
-    def gradient(
-        own: Tensor, counted: Tensor, target: Tensor, grad: Tensor, weight: Tensor, total: Any
-    ) -> Tensor:
-        return torch.where(own == target, torch.where(counted, -grad * weight / total, 0), 0)
-
-    return [apply(gradient, ev.coordinates(x.shape)[1], counted, classes, grad, weights, total)]
+    slopes = apply(lambda grad, weight, total: -grad * weight / total, grad, weights, total)
+    is_target = apply(torch.eq, ev.coordinates(x.shape)[1], classes)
+    return [apply(torch.where, is_target, apply(torch.where, counted, slopes, 0), 0)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from repro.oracle.addressing import read, unraveled
-from repro.oracle.boxes import Box, sizes_of
+from repro.oracle.boxes import Box, padded, sizes_of
 from repro.oracle.lazy import Evaluation, Lazy, apply
 from repro.oracle.table import Results, defines
 from repro.records import Args, Call
@@ -88,44 +88,25 @@ def roll(name: str, args: Args, ev: Evaluation) -> Results:
 def constant_pad(name: str, args: Args, ev: Evaluation) -> Results:
     x = args.input
     pairs = [*zip(args.pad[::2], args.pad[1::2], strict=True), *[(0, 0)] * x.dim()][x.dim() - 1 :: -1]
-    starts = [before for before, _ in pairs]
-
-    def compute(box: Box) -> Tensor:
-        values = ev.widen(x.new_full((), args.value).expand(sizes_of(box)))
-        inside = tuple(
-            slice(max(at.start - start, 0), max(at.stop - start, 0))
-            for at, start in zip(box, starts, strict=True)
-        )
-        slab = x[inside]
-        corner = [max(start - at.start, 0) for at, start in zip(box, starts, strict=True)]
-        if slab.numel():
-            values[tuple(slice(at, at + n) for at, n in zip(corner, slab.shape, strict=True))] = ev.widen(
-                slab
-            )
-        return values
-
-    return [Lazy(ev, [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)], compute)]
+    held = tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, pairs, strict=True))
+    shape = [size + sum(pair) for size, pair in zip(x.shape, pairs, strict=True)]
+    value = x.new_full((), args.value).item()  # rounded to the input's dtype
+    return [Lazy(ev, shape, lambda box: padded(x, held, box, ev.widen, value))]
 
 
 @defines("tril", "triu", roundings=0)
 def triangle(name: str, args: Args, ev: Evaluation) -> Results:
     outside = torch.gt if name == "tril" else torch.lt
     diagonal = max(min(args.diagonal, args.input.shape[-1]), -args.input.shape[-2])
-    return [
-        apply(
-            lambda x, row, column: x.masked_fill(outside(column, row + diagonal), 0),
-            ev.array(args.input),
-            *ev.coordinates(args.input.shape[-2:]),
-        )
-    ]
+    rows, columns = ev.coordinates(args.input.shape[-2:])
+    dropped = apply(lambda row, column: outside(column, row + diagonal), rows, columns)
+    return [apply(Tensor.masked_fill, ev.array(args.input), dropped, 0)]
 
 
 def _numbers(args: Args) -> list[Any]:
     """The start, the end and the step."""
-    return [
-        x.item() if isinstance(x, Tensor) else x
-        for x in (args.get("start", 0), args.end, args.get("step", 1))
-    ]
+    given = args.get("start", 0), args.end, args.get("step", 1)
+    return [x.item() if isinstance(x, Tensor) else x for x in given]
 
 
 def _truncates(call: Call) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.oracle.effects import BATCH_NORMS
 from repro.oracle.lazy import Evaluation, Lazy, apply
 from repro.oracle.table import Results, defines
 from repro.records import Args
@@ -86,12 +87,8 @@ def _general(
         shared = [dim for dim, size in enumerate(vector) if size == 1]
         return _gradients(ev.array(args.grad_output, shape), x, weight, mean, rstd, row, shared)
     mean = x.mean(row) if centred else None
-    eps = (
-        torch.finfo(torch.promote_types(args.input.dtype, torch.float32)).eps
-        if args.eps is None
-        else args.eps
-    )
-    unit, _, rstd = _normalized(x, mean, row, eps)
+    default_eps = torch.finfo(torch.promote_types(args.input.dtype, torch.float32)).eps
+    unit, _, rstd = _normalized(x, mean, row, default_eps if args.eps is None else args.eps)
     y = _affine(unit, weight, _optional(ev, args.get("bias"), vector))
     return [y, mean, rstd] if centred else [y, rstd]
 
@@ -122,13 +119,12 @@ def _other_dimensions(x: Lazy) -> list[int]:
     return [0, *range(2, len(x.shape))]
 
 
-@defines("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update", "cudnn_batch_norm")
+@defines(*BATCH_NORMS)
 def batch_norm(name: str, args: Args, ev: Evaluation) -> Results:
     """The running statistics are the last two results."""
     x, eps = ev.array(args.input), args.get("eps", args.get("epsilon"))
-    weight, bias, old_mean, old_variance = _by_channel(
-        args, ev, "weight", "bias", "running_mean", "running_var"
-    )
+    weight, bias = _by_channel(args, ev, "weight", "bias")
+    old_mean, old_variance = _by_channel(args, ev, "running_mean", "running_var")
     if args.get("training") is False:
         return [_affine(_times(_minus(x, old_mean), _inverse_root(old_variance, eps)), weight, bias)]
     row = _other_dimensions(x)
@@ -137,16 +133,12 @@ def batch_norm(name: str, args: Args, ev: Evaluation) -> Results:
     results: list[Lazy | None] = [_affine(unit, weight, bias), mean, rstd]
     if old_mean is None:
         return results
-    rate, unbiased = (
-        args.get("momentum", args.get("exponential_average_factor")),
-        count / (count - 1 or math.nan),
-    )
+    rate = args.get("momentum", args.get("exponential_average_factor"))
+    unbiased = count / (count - 1 or math.nan)
     results += [None] * (name in ("_batch_norm_with_update", "cudnn_batch_norm"))  # cuDNN's saved state
-    return [
-        *results,
-        apply(lambda old, new: (1 - rate) * old + rate * new, old_mean, mean),
-        apply(lambda old, new: (1 - rate) * old + rate * unbiased * new, old_variance, variance),
-    ]
+    new_mean = apply(lambda old, new: (1 - rate) * old + rate * new, old_mean, mean)
+    new_variance = apply(lambda old, new: (1 - rate) * old + rate * unbiased * new, old_variance, variance)
+    return [*results, new_mean, new_variance]
 
 
 @defines("native_batch_norm_backward", "batch_norm_backward", "cudnn_batch_norm_backward")
@@ -169,10 +161,7 @@ def synchronized_batch_norm(name: str, args: Args, ev: Evaluation) -> Results:
 
 @defines("batch_norm_backward_reduce")
 def synchronized_batch_norm_sums(name: str, args: Args, ev: Evaluation) -> Results:
-    x, grad, (mean, rstd) = (
-        ev.array(args.input),
-        ev.array(args.grad_output),
-        _by_channel(args, ev, "mean", "invstd"),
-    )
+    x, grad = ev.array(args.input), ev.array(args.grad_output)
+    mean, rstd = _by_channel(args, ev, "mean", "invstd")
     plain, centred = (each.reduced(_other_dimensions(x)) for each in (grad, _times(grad, _minus(x, mean))))
     return [plain, centred, _times(centred, rstd), plain]

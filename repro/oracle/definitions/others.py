@@ -15,7 +15,7 @@ from repro.records import Call, Cut, signature
 from repro.records.calls import family
 from repro.records.cut import all_but, trailing
 
-# torch leaves its pointwise tag off many of them.
+# The elementwise operators. torch's own pointwise tag is missing from many of them.
 _NAMES = (
     "__ilshift__ __irshift__ __lshift__ __rshift__ _masked_scale _prelu_kernel _prelu_kernel_backward abs "
     "acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bernoulli binary_cross_entropy "
@@ -47,15 +47,9 @@ _NAMES = (
 ELEMENTWISE = frozenset(_NAMES.split())
 _LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 _MEAN = 1  # torch's number for that reduction of a loss
-_NOT_UNIQUE = (
-    "linalg_",
-    "_linalg_",
-    "geqrf",
-    "_unique",
-    "_to_sparse",
-    "hash_tensor",
-)  # how their names start
-_ITEM_BY_ITEM = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")  # and these, which take lists
+# These two say how the operators' names start.
+_NOT_UNIQUE = ("linalg_", "_linalg_", "geqrf", "_unique", "_to_sparse", "hash_tensor")
+_ITEM_BY_ITEM = ("_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 _ITEM_REDUCTIONS = {"_foreach_norm": "aten.linalg_vector_norm", "_foreach_max": "aten.max"}
 
 
@@ -69,9 +63,8 @@ def items(call: Call) -> list[Call]:
     if not call.family.startswith(_ITEM_BY_ITEM) or not isinstance(call.args.get("input"), list | tuple):
         return []
     lists = {name: x for name, x in call.args.items() if isinstance(x, list | tuple) or name == "scalars"}
-    calls = [
-        call.but(**{name: x[i : i + 1] for name, x in lists.items()}) for i in range(len(call.args.input))
-    ]
+    count = len(call.args.input)
+    calls = [call.but(**{name: x[i : i + 1] for name, x in lists.items()}) for i in range(count)]
     if reduction := _ITEM_REDUCTIONS.get(call.family):
         return [Call(reduction, each.args.but(input=each.args.input[0])) for each in calls]
     return calls
@@ -85,11 +78,10 @@ def _cut(call: Call) -> Cut | None:
         count = len(signature.of(call.op).schema.returns)
         return Cut(*[result] * count, averaged=args.get("reduction") == _MEAN, **operands)
     if call.family.startswith(_ITEM_BY_ITEM) and call.family != "_foreach_powsum":
-        lists = {
-            key: x for key, x in args.items() if isinstance(x, list | tuple) and x and torch.is_tensor(x[0])
-        }
+        firsts = {key: x[0] for key, x in args.items() if isinstance(x, list | tuple) and x}
+        lists = {key: [trailing(x, rank)] for key, x in firsts.items() if torch.is_tensor(x)}
         count = len([key for key in effects.updated(call) if key in lists]) or 1
-        return Cut(*[range(rank)] * count, **{key: [trailing(x[0], rank)] for key, x in lists.items()})
+        return Cut(*[range(rank)] * count, **lists)
     return None
 
 

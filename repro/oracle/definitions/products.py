@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from repro.oracle.boxes import Box, Sizes, budget, whole
 from repro.oracle.contraction import Contraction, Factor, Load, batched_product, long_product
@@ -14,14 +15,14 @@ from repro.records import Call
 from repro.records.contractions import FACTORS, Product
 
 
-def _by_elements(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _by_elements(a: Tensor, b: Tensor) -> Tensor:
     results = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2])) * a.shape[-2] * b.shape[-1]
     step = max(budget(a.device) // max(results, 1), 1)
     pieces = zip(a.split(step, -1), b.split(step, -2), strict=True)
     return sum((left[..., None] * right[..., None, :, :]).sum(-2) for left, right in pieces)  # type: ignore[return-value]
 
 
-def _one_by_one(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _one_by_one(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-2] * a.shape[-1] * b.shape[-1] < 2**22:
         return _by_elements(a, b)
     pairs = zip(a.flatten(0, -3), b.flatten(0, -3), strict=True)
@@ -33,7 +34,6 @@ class _Product(Contraction):
 
     def __init__(self, call: Call) -> None:
         a, b, bias, self.alpha, self.beta, summed, self.activation, _ = Product.of(call.op, call.args)
-        self._on_gpu = a.is_cuda
         if summed:
             a, b = a.transpose(0, 1).flatten(1), b.flatten(0, 1)
         # On a GPU the reference must not call the operator that it judges, nor judge float64 by cuBLAS.
@@ -53,19 +53,11 @@ class _Product(Contraction):
         if bias is not None:
             self.bias = self.arrange(bias.expand(self.shape))
 
-    def finish(self, values: torch.Tensor) -> torch.Tensor:
-        if self.activation == "gelu":  # cuBLAS has only the approximation
-            return torch.nn.functional.gelu(values, approximate="tanh" if self._on_gpu else "none")
-        return values.relu() if self.activation else values
-
     def factors(self) -> tuple[Factor, Factor]:
-        last = self.channels
-        return (
-            Factor(self._b, (last - 1,), meets=lambda index: (index[-1],)),
-            Factor(self._a, (last,), meets=lambda index: (index[-2],)),
-        )
+        right = Factor(self._b, (self.channels - 1,), meets=lambda index: (index[-1],))
+        return right, Factor(self._a, (self.channels,), meets=lambda index: (index[-2],))
 
-    def arrange(self, result: torch.Tensor) -> torch.Tensor:
+    def arrange(self, result: Tensor) -> Tensor:
         result = result if self._has_columns else result.unsqueeze(-1)
         return result if self._has_rows else result.unsqueeze(-2)
 
@@ -75,7 +67,7 @@ class _Product(Contraction):
     def cost(self, results: Sizes, terms: Sizes, projected: bool) -> float:
         return math.prod(results[:-2]) * (results[-2] + results[-1]) * terms[0]
 
-    def block(self, results: Box, terms: Box, load: Load) -> torch.Tensor:
+    def block(self, results: Box, terms: Box, load: Load) -> Tensor:
         *batch, rows, columns = results
         a, b = self._a[(*batch, rows, *terms)], self._b[(*batch, *terms, columns)]
         return long_product(load(a), load(b, channels=self.channels), self._multiply)

@@ -12,6 +12,7 @@ from repro.oracle.lazy import Evaluation, Lazy, apply, scan
 from repro.oracle.table import Results, defines
 from repro.records import Args, Call, TensorSpec
 
+_EXTREMES = ("amax", "amin", "aminmax", "max", "min", "argmax", "argmin")
 _SCANS: dict[str, Any] = {"cumsum": torch.add, "cumprod": torch.mul, "_logcumsumexp": torch.logaddexp}
 
 
@@ -41,9 +42,8 @@ def total(name: str, args: Args, ev: Evaluation) -> Results:
     x, dims = _input(args, ev)
     if name == "nansum":
         x = apply(lambda x: x.masked_fill(x.isnan(), 0), x)
-    return [
-        x.mean(dims) if name == "mean" else _numbers(x).reduced(dims, "prod" if name == "prod" else "sum")
-    ]
+    how = "prod" if name == "prod" else "sum"
+    return [x.mean(dims) if name == "mean" else _numbers(x).reduced(dims, how)]
 
 
 @defines(
@@ -67,27 +67,14 @@ def _first_place(x: Lazy, extreme: Lazy, dims: list[int]) -> Lazy:
     return apply(place, x, extreme, *x.evaluation.coordinates(sizes)).reduced(dims, "amin")
 
 
-@defines(
-    "amax",
-    "amin",
-    "aminmax",
-    "max",
-    "min",
-    "argmax",
-    "argmin",
-    where=_has_values,
-    roundings=lambda call: 2 * ("other" in call.args),
-)
+@defines(*_EXTREMES, where=_has_values, roundings=lambda call: 2 * ("other" in call.args))
 def extreme(name: str, args: Args, ev: Evaluation) -> Results:
     x, dims = _input(args, ev)
     if name == "aminmax":
         return [x.reduced(dims, "amin"), x.reduced(dims, "amax")]
     values = x.reduced(dims, f"a{name[-3:]}")
-    return (
-        [_first_place(x, values, dims)]
-        if name in ("argmax", "argmin")
-        else [values, _first_place(x, values, dims)]
-    )
+    places = _first_place(x, values, dims)
+    return [places] if name in ("argmax", "argmin") else [values, places]
 
 
 @defines("var", "std", "var_mean", "std_mean", where=lambda args: _has_values(args) and "correction" in args)
@@ -96,10 +83,8 @@ def spread(name: str, args: Args, ev: Evaluation) -> Results:
     mean, correction = x.mean(dims), 1 if args.correction is None else args.correction
     squares = apply(lambda x, mean: (x - mean).abs().square(), x, mean).reduced(dims)
     freedom = max(math.prod(x.shape[dim] for dim in dims) - correction, 0)
-    return [
-        apply(lambda total: (total / freedom) ** (0.5 if name in ("std", "std_mean") else 1), squares),
-        mean,
-    ]
+    power = 0.5 if name in ("std", "std_mean") else 1
+    return [apply(lambda total: (total / freedom) ** power, squares), mean]
 
 
 @defines("linalg_vector_norm", "norm", where=_has_values)

@@ -19,10 +19,8 @@ def _same(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _are_distinct(indices: Tensor, length: int) -> Tensor:
-    counts = indices.new_zeros(*indices.shape[:-1], length).scatter_add_(
-        -1, indices, torch.ones_like(indices)
-    )
-    return counts.gather(-1, indices) == 1
+    counts = indices.new_zeros(*indices.shape[:-1], length)
+    return counts.scatter_add_(-1, indices, torch.ones_like(indices)).gather(-1, indices) == 1
 
 
 def _is_sorted(x: Tensor, indices: Tensor, descending: bool, stable: bool) -> bool:
@@ -56,9 +54,8 @@ def _places(name: str, args: Args, x: Tensor, given: Tensor) -> Tensor:
     if name in ("median", "nanmedian"):
         known = (x == x).sum(-1, keepdim=True)
         middle = ((known - 1) // 2).clamp(min=0)
-        order = order.gather(
-            -1, torch.where(known < length, length - 1, middle) if name == "median" else middle
-        )
+        place = torch.where(known < length, length - 1, middle) if name == "median" else middle
+        order = order.gather(-1, place)
     elif name != "sort":
         order = order[..., args.k - 1 if name == "kthvalue" else 0 : args.k]
     if args.get("sorted") is False:  # each given index stands for the place that its value has in order
@@ -82,12 +79,9 @@ def sorting(name: str, args: Args, ev: Evaluation) -> Results:
     x, dim = args.input, args.dim % args.input.dim()
     shape = list(x.shape)
     shape[dim] = {"sort": shape[dim], "topk": args.get("k")}.get(name, 1)
-    given = (
-        x.new_zeros((), dtype=torch.int64).expand(shape)
-        if ev.results[1] is None
-        else ev.results[1].view(shape)
-    )
+    indices = ev.results[1]
+    given = x.new_zeros((), dtype=torch.int64).expand(shape) if indices is None else indices.view(shape)
     labels = all_but([dim], x.dim())
     options = {key: value for key, value in args.items() if not isinstance(value, Tensor)}
-    formula = Slabwise(functools.partial(_pick, name, dim), Cut(labels, labels, input=labels, given=labels))
-    return formula.arrays(Args(options, input=x, given=given), ev, [given] * 2)
+    pick, cut = functools.partial(_pick, name, dim), Cut(labels, labels, input=labels, given=labels)
+    return Slabwise(pick, cut, Args(options, input=x, given=given), ev, [given] * 2, ev.widen).arrays()

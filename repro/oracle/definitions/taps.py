@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,20 +26,13 @@ class Taps:
     at: Callable[[Tensor, Tensor], tuple[Tensor, Tensor | None]]
 
 
-def _each(value: int | list[int], rank: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * rank if len(values) == 1 else values
-
-
 def padding(args: Args, dim: int, size: int, reflects: bool) -> Taps:
     before, after = args.padding[len(args.padding) - 2 * dim - 2 :][:2]
 
     def at(outputs: Tensor, taps: Tensor) -> tuple[Tensor, None]:
         inputs = outputs - before + taps
         if reflects:
-            inputs = torch.where(
-                inputs < 0, -inputs, torch.where(inputs < size, inputs, 2 * size - 2 - inputs)
-            )
+            inputs = torch.where(inputs < size, inputs.abs(), 2 * size - 2 - inputs)
         return inputs.clamp(0, size - 1), None
 
     return Taps(size, size + before + after, 1, at)
@@ -46,12 +40,11 @@ def padding(args: Args, dim: int, size: int, reflects: bool) -> Taps:
 
 def sliding(args: Args, dim: int, size: int, rank: int) -> Taps:
     options = args.kernel_size, args.stride or args.kernel_size, args.padding or 0, args.get("dilation") or 1
-    width, stride, pad, dilation = (_each(each, rank)[dim] for each in options)
+    width, stride, pad, dilation = (int(np.broadcast_to(each, rank)[dim]) for each in options)
     room = size + 2 * pad - dilation * (width - 1) - 1
     outputs = 1 + (-(-room // stride) if args.ceil_mode else room // stride)
-    outputs -= (
-        bool(args.ceil_mode) and (outputs - 1) * stride >= size + pad
-    )  # no window starts in the padding
+    if args.ceil_mode and (outputs - 1) * stride >= size + pad:  # no window starts in the padding
+        outputs -= 1
 
     def at(outputs: Tensor, taps: Tensor) -> tuple[Tensor, Tensor]:
         first = outputs * stride - pad
@@ -97,7 +90,7 @@ class Interpolation:
         self._stretch = max(self._step, 1) if self._antialias else 1
 
     def taps(self, doubtful: bool = False, sizes: bool = False) -> Taps:
-        """``sizes`` gives absolute weights, and ``doubtful`` the most that a fair kernel's can be."""
+        """``sizes`` gives absolute weights. ``doubtful`` widens them by a kernel's rounding of positions."""
         spare = 2 * doubtful
         width = math.ceil(self._points * self._stretch) + self._antialias + 2 * spare
 
@@ -142,6 +135,10 @@ class Interpolation:
         x = (inputs.double() + 0.5 - position).abs() / self._stretch
         if self._points == 2:
             return (1 - x).clamp(min=0)
-        a = -0.5 if self._antialias else -0.75  # Keys' cubic, with Pillow's constant or OpenCV's
-        inner, outer = ((a + 2) * x - (a + 3)) * x * x + 1, a * (((x - 5) * x + 8) * x - 4)
-        return torch.where(x <= 1, inner, torch.where(x < 2, outer, 0))
+        return cubic(x, -0.5 if self._antialias else -0.75)  # Pillow's constant, or OpenCV's
+
+
+def cubic(x: Tensor, a: float) -> Tensor:
+    """Keys' cubic filter, at the distance ``x``."""
+    inner, outer = ((a + 2) * x - (a + 3)) * x * x + 1, a * (x - 1) * (x - 2) ** 2
+    return torch.where(x <= 1, inner, torch.where(x < 2, outer, 0))

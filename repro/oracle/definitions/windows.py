@@ -41,35 +41,28 @@ class _Dimension:
         self.shape = (*source.shape[:dim], own.inputs if backward else own.outputs, *source.shape[dim + 1 :])
         room = max(source.evaluation.slab // _LINK_TEMPORARIES, 1)
         self._blocks = list(boxes.runs((own.outputs, own.width), room))
-        self._reach: dict[
-            int, tuple[int, int]
-        ] = {}  # the first and last input of each block that has been seen
+        # The first and last place that each block makes. Backward, it is known once the block has been seen.
+        self._reach = [(0, math.inf) if backward else (at.start, at.stop - 1) for at, _ in self._blocks]
         self._latest: tuple[int, _Links] | None = None
 
     def _links(self, number: int) -> _Links:
         if self._latest is None or self._latest[0] != number:
             device = self._source.evaluation.device
-            outputs, numbers = (
-                torch.arange(each.start, each.stop, device=device) for each in self._blocks[number]
-            )
+            outputs, numbers = (torch.arange(at.start, at.stop, device=device) for at in self._blocks[number])
             inputs, weights = self._taps.at(outputs[:, None], numbers)
             used = inputs >= 0
             made, read = outputs[:, None].expand_as(used)[used], inputs[used]
-            self._reach[number] = (int(read.min()), int(read.max())) if len(read) else (0, -1)
-            made, read = (read, made) if self._backward else (made, read)
+            if self._backward:
+                made, read = read, made
+                self._reach[number] = (int(made.min()), int(made.max())) if len(made) else (0, -1)
             read, order = read.sort()
             weights = None if weights is None else weights.expand_as(used)[used][order]
             self._latest = number, _Links(made[order], read, weights)
         return self._latest[1]
 
     def _pieces(self, wanted: slice, most: int) -> Iterator[tuple[slice, _Links]]:
-        """The links to these places, counted from the starts. A piece has and spans ``most`` at most."""
-        for number, (outputs, _) in enumerate(self._blocks):
-            first, last = (
-                self._reach.get(number, (0, math.inf))
-                if self._backward
-                else (outputs.start, outputs.stop - 1)
-            )
+        """Spans of the source, with their links to the wanted places. Neither is longer than ``most``."""
+        for number, (first, last) in enumerate(self._reach):
             if last < wanted.start or first >= wanted.stop:
                 continue
             links = self._links(number)
@@ -80,10 +73,8 @@ class _Dimension:
                 stop = min(at + most, int(torch.searchsorted(read, start + most)))
                 part = chosen[at:stop]
                 weights = None if links.weights is None else links.weights[part]
-                yield (
-                    slice(start, int(read[stop - 1]) + 1),
-                    _Links(links.made[part] - wanted.start, read[at:stop] - start, weights),
-                )
+                span = slice(start, int(read[stop - 1]) + 1)
+                yield span, _Links(links.made[part] - wanted.start, read[at:stop] - start, weights)
                 at = stop
 
     def _terms(self, box: Box) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
@@ -159,6 +150,7 @@ _FILTERS = {
     "_upsample_bilinear2d_aa": Filter(2, antialias=True),
     "_upsample_bicubic2d_aa": Filter(4, antialias=True),
 }
+_WEIGHTED = [name for name, kind in _FILTERS.items() if kind.points > 1]
 _REFLECTIONS = _both_ways(*(f"reflection_pad{rank}d" for rank in (1, 2, 3)))
 
 
@@ -166,30 +158,20 @@ def _roundings(call: Call) -> float:
     """The backward kernels add in the gradient's own dtype. ``terms`` are added for a typical input."""
     args, rank = call.args, _rank(call.family)
     if not call.is_backward:
-        return 2 * (
-            call.family in _AVERAGES or (call.family in _FILTERS and _FILTERS[call.family].points > 1)
-        )
+        return 2 if call.family in _AVERAGES or call.family in _WEIGHTED else 0
     if "kernel_size" in args:
         lists = args.kernel_size, args.get("dilation") or 1, args.stride or args.kernel_size
         size, gap, step = (np.broadcast_to(each, rank) for each in lists)
-        terms = np.maximum((gap * (size - 1) + 1) / step, 1).prod()
+        terms = (gap * (size - 1) + 1) / step
     elif "padding" in args:
-        terms = (
-            1
-            if call.family in _REFLECTIONS
-            else (1 + np.reshape(args.padding, (-1, 2)).max(1, initial=0)).prod()
-        )
+        terms = 1 if call.family in _REFLECTIONS else 1 + np.reshape(args.padding, (-1, 2)).max(1)
     else:
-        terms = np.maximum(
-            args.grad_output.shape[-rank:] / np.maximum(_sizes(call.family, args), 1), 1
-        ).prod()
-    return 2 + min(float(terms), 256) * 2**rank
+        terms = args.grad_output.shape[-rank:] / np.maximum(_sizes(call.family, args), 1)
+    return 2 + min(float(np.maximum(terms, 1).prod()), 256) * 2**rank
 
 
 def _weighs_integers(call: Call) -> str | None:
-    rounds = (
-        not call.is_backward and _FILTERS[call.family].points > 1 and not call.args.input.is_floating_point()
-    )
+    rounds = call.family in _WEIGHTED and not call.args.input.is_floating_point()
     return "it rounds to whole numbers between its passes" if rounds else None
 
 
@@ -198,9 +180,8 @@ def interpolation(name: str, args: Args, ev: Evaluation) -> Results:
     kind = _FILTERS[name.removesuffix("_backward")]
     axes = [taps.Interpolation(kind, args, dim, size) for dim, size in enumerate(_sizes(name, args))]
     result = _summed(args, ev, [each.taps() for each in axes])
-    most, exact = (
-        _summed(args, ev, [each.taps(doubtful, True) for each in axes], True) for doubtful in (True, False)
-    )
+    most = _summed(args, ev, [each.taps(doubtful=True, sizes=True) for each in axes], sizes=True)
+    exact = _summed(args, ev, [each.taps(sizes=True) for each in axes], sizes=True)
     result.slack = apply(lambda most, exact: (most - exact).abs().nan_to_num(math.inf), most, exact)
     return [result]
 
@@ -233,11 +214,7 @@ def average(name: str, args: Args, ev: Evaluation) -> Results:
     return [result]
 
 
-_MAXIMA = [
-    f"{name}{rank}d{form}"
-    for name, form in (("max_pool", "_with_indices"), ("adaptive_max_pool", ""))
-    for rank in (2, 3)
-]
+_MAXIMA = ("max_pool2d_with_indices", "max_pool3d_with_indices", "adaptive_max_pool2d", "adaptive_max_pool3d")
 
 
 @defines(*_MAXIMA, where=_has_elements, roundings=0)
@@ -249,18 +226,14 @@ def maximum(name: str, args: Args, ev: Evaluation) -> Results:
         flat = places[0]
         for place, size in zip(places[1:], sizes[1:], strict=True):
             flat = flat * size + place
-        return torch.complex(
-            x.double().nan_to_num(math.inf, math.inf, -math.inf),
-            torch.where(x != x, -1 - flat, flat).double(),
-        )
+        rank = torch.where(x != x, -1 - flat, flat).double()
+        return torch.complex(x.double().nan_to_num(math.inf, math.inf, -math.inf), rank)
 
     x = apply(ranked, ev.array(args.input), *ev.coordinates(sizes))
     for dim, own in reversed(list(enumerate(_pooling_taps(name, args), args.input.dim() - len(sizes)))):
         x = _Dimension(x, dim, own, False).maxima()
-    return [
-        apply(lambda x: x.real.masked_fill(x.imag < 0, math.nan), x),
-        apply(lambda x: torch.where(x.imag < 0, -1 - x.imag, x.imag).long(), x),
-    ]
+    values = apply(lambda x: x.real.masked_fill(x.imag < 0, math.nan), x)
+    return [values, apply(lambda x: torch.where(x.imag < 0, -1 - x.imag, x.imag).long(), x)]
 
 
 @defines(*(f"{name}_backward" for name in _MAXIMA), where=_has_elements, roundings=_roundings)
