@@ -87,9 +87,10 @@ def padded(x: Tensor, held: Box, wanted: Box, load: Callable[[Tensor], Tensor], 
     """
     edges = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True)]
     shared = tuple(slice(start, max(start, stop)) for start, stop in edges)
-    values = load(x[(..., *relative(shared, held))])
+    leading = (slice(None),) * (x.dim() - len(wanted))
+    values = load(x[leading + relative(shared, held)])
     if shared == wanted:
         return values
     result = values.new_zeros((*x.shape[: -len(wanted)], *sizes_of(wanted)))
-    (result.fill_(fill) if fill else result)[(..., *relative(shared, wanted))] = values
+    (result.fill_(fill) if fill else result)[leading + relative(shared, wanted)] = values
     return result

@@ -110,12 +110,9 @@ def _tested(function: Function, args: Args, candidate: Cut, far: bool) -> Cut | 
     for axis in corner:
         with contextlib.suppress(Exception):
             dims[axis] = _dimensions(run, corner, axis, whole, candidate)
-    results = [
-        None
-        if x is None
-        else [next((axis for axis in dims if dims[axis][i] == dim), None) for dim in range(x.dim())]
-        for i, x in enumerate(whole)
-    ]
+    axis_at = {(i, dim): axis for axis in reversed(dims) for i, dim in enumerate(dims[axis])}
+    ranks = [None if x is None else x.dim() for x in whole]
+    results = [None if n is None else [axis_at.get((i, d)) for d in range(n)] for i, n in enumerate(ranks)]
     kept = {name: _only(dims, args.get(name), labels) for name, labels in candidate.operands.items()}
     return Cut(*results, combine=candidate.combine, averaged=candidate.averaged, **kept) if dims else None
 

@@ -58,10 +58,9 @@ class Check:
         values = f"{self.total:,} values" + (f" of result {self.output}" if self.output else "")
         if self.ok:
             return f"all {values} are {'exact' if self.exact else 'within rounding'}"
-        return (
-            f"{self.wrong:,} of {values} are wrong ({100 * self.fraction:.3g}%); "
-            f"the first, at {self.first}, is {self.got:.6g} instead of {self.expected:.6g}"
-        ) + (f"; {self.note}" if self.note else "")
+        share = f"{self.wrong:,} of {values} are wrong ({100 * self.fraction:.3g}%)"
+        first = f"the first, at {self.first}, is {self.got:.6g} instead of {self.expected:.6g}"
+        return "; ".join(filter(None, [share, first, self.note]))
 
     def map(self, rows: int, columns: int) -> npt.NDArray[np.float64]:
         """The wrong fraction over two dimensions. A pixel is ``cell[rows]`` by ``cell[columns]``."""

@@ -67,16 +67,13 @@ class Slabwise:
     def _array(self, index: int, shape: Sizes) -> Lazy:
         given = self._cut.results[index] if index < len(self._cut.results) else None
         labels = _axes(given, len(shape))
+        rows = [dim for dim, axis in enumerate(labels) if axis is None]
 
         def compute(box: Box) -> Tensor:
-            region = tuple(
-                piece if axis is not None else slice(0, size)
-                for piece, axis, size in zip(box, labels, shape, strict=True)
-            )
+            region = tuple(slice(0, shape[dim]) if dim in rows else piece for dim, piece in enumerate(box))
             parts = self._parts(index, labels, region, repeated=given is None)
             return assembled(region, parts, self._cut.combine)[boxes.relative(box, region)]
 
-        rows = [dim for dim, axis in enumerate(labels) if axis is None]
         return Lazy(self._evaluation, shape, compute, rows)
 
     def _parts(self, index: int, labels: Labels, region: Box, repeated: bool) -> Iterator[tuple[Box, Tensor]]:

@@ -83,18 +83,14 @@ def attention(name: str, args: Args, ev: Evaluation) -> Results:
 @defines(*(f"{name}_backward" for name in _FORWARD), roundings=4, unchecked=_ragged)
 def attention_gradients(name: str, args: Args, ev: Evaluation) -> Results:
     scores, saved = _scores(name, args, ev), args.logsumexp
-    query, key, value, out, grad = (
-        grouped(args, ev, args[each]) for each in ("query", "key", "value", "out", "grad_output")
-    )
+    names = "query", "key", "value", "out", "grad_output"
+    query, key, value, out, grad = (grouped(args, ev, args[each]) for each in names)
     if saved.numel():  # whose rows may be padded
         weights = _weights(scores, grouped(args, ev, saved.flatten(2)[..., : scores.shape[-2], None]))
     else:
         weights = _weights(scores, *_logsumexp(scores))
     averages = apply(torch.mul, grad, out).reduced([_KEYS])
     slopes = apply(torch.mul, weights, apply(torch.sub, product(grad, value.mT), averages))
-    return [
-        apply(torch.mul, product(slopes, key), _scale(args)),
-        apply(torch.mul, product(slopes.mT, query).reduced([_GROUP]), _scale(args)),
-        product(weights.mT, grad).reduced([_GROUP]),
-        slopes,
-    ]
+    of_query = apply(torch.mul, product(slopes, key), _scale(args))
+    of_key = apply(torch.mul, product(slopes.mT, query).reduced([_GROUP]), _scale(args))
+    return [of_query, of_key, product(weights.mT, grad).reduced([_GROUP]), slopes]

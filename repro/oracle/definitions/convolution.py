@@ -74,11 +74,9 @@ class _Convolution(Contraction):
         """From [n, g, c, *taps, *footprint] the view [n, g, c, *taps, *positions] that y meets."""
         conv, steps = self._conv, window.stride()[-self._rank :]
         tap_steps = zip(window.stride()[3 : -self._rank], steps, conv.dilation, strict=True)
-        strides = (
-            *window.stride()[:3],
-            *(own + step * d for own, step, d in tap_steps),
-            *(step * s for step, s in zip(steps, conv.stride, strict=True)),
-        )
+        taps_apart = [own + step * d for own, step, d in tap_steps]
+        positions_apart = [step * s for step, s in zip(steps, conv.stride, strict=True)]
+        strides = (*window.stride()[:3], *taps_apart, *positions_apart)
         return window.as_strided((*window.shape[:3], *taps, *positions), strides)
 
     def _columns(self, window: Tensor, positions: Sizes, taps: Sizes) -> Tensor:
@@ -176,7 +174,7 @@ class Scatter(_Convolution):
         for number, tap in enumerate(itertools.product(*map(range, sizes_of(taps)))):
             axes = zip(tap, positions, self._conv.stride, self._conv.dilation, strict=True)
             hit = (slice(t * d, t * d + (m - 1) * s + 1, s) for t, m, s, d in axes)
-            window[(..., *hit)].add_(products[:, :, :, number])
+            window[(slice(None),) * 3 + tuple(hit)].add_(products[:, :, :, number])
         return padded(window, footprint, places, lambda part: part)
 
 

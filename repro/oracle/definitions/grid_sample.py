@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -114,19 +113,16 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
         return [multiplied(*weights, values).reduced(tap_dims).arranged(*result_dims)]
     grad = ev.array(args.grad_output[(..., *[None] * rank)])
     of_image = scattered(ev.full(x.shape, 0), [0, 1, *indices], multiplied(*weights, grad))
-    by_dim = [
-        multiplied(*weights[:dim], taps[dim].slope, *weights[dim + 1 :], grad, values)
-        .reduced([1, *tap_dims])
-        .arranged(0, *result_dims[2:], None)
-        for dim in reversed(range(rank))
-    ]
-    at = ev.positions(rank)
-    columns = [apply(torch.where, apply(torch.eq, at, i), x, 0) for i, x in enumerate(by_dim)]
+    columns, at = [], ev.positions(rank)
+    for column, dim in enumerate(reversed(range(rank))):  # the grid lists the last dimension first
+        terms = multiplied(*weights[:dim], taps[dim].slope, *weights[dim + 1 :], grad, values)
+        slope = terms.reduced([1, *tap_dims]).arranged(0, *result_dims[2:], None)
+        columns.append(apply(torch.where, apply(torch.eq, at, column), slope, 0))
     return [of_image, apply(lambda *each: functools.reduce(torch.add, each), *columns)]
 
 
 @defines(
-    *(f"grid_sampler_{rank}d{way}" for rank, way in itertools.product((2, 3), ("", "_backward"))),
+    *(f"grid_sampler_{rank}d{way}" for rank in (2, 3) for way in ("", "_backward")),
     where=lambda args: bool(args.input.numel() and args.grid.numel()),
     roundings=16,  # atomic additions round each time
 )
