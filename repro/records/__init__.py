@@ -1,5 +1,6 @@
 """Calls, cases and results, and their JSON. Nothing here needs torch to import."""
 
+# ruff: noqa: F401 (these imports are the package's interface)
 from repro.records.arguments import FLOATS, HALF, ITEMSIZE, Args, Argument, TensorSpec
 from repro.records.builders import conv_call, matmul_call, permute_call
 from repro.records.calls import Call
@@ -10,34 +11,3 @@ from repro.records.files import dumps, from_document, load, save, to_document, w
 from repro.records.flags import Flags
 from repro.records.result import Measurement, Result, Status, Trial, Verdict
 from repro.records.sketch import Sketch
-
-__all__ = [
-    "FLOATS",
-    "HALF",
-    "ITEMSIZE",
-    "Args",
-    "Argument",
-    "Call",
-    "Case",
-    "Cut",
-    "Flags",
-    "Measurement",
-    "PencilSetup",
-    "RecordError",
-    "Result",
-    "Setup",
-    "Sketch",
-    "Status",
-    "TensorSpec",
-    "Trial",
-    "Verdict",
-    "conv_call",
-    "dumps",
-    "from_document",
-    "load",
-    "matmul_call",
-    "permute_call",
-    "save",
-    "to_document",
-    "write_atomically",
-]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -132,9 +132,15 @@ class Args(dict[str, Any]):
     def but(self, **changes: Any) -> Args:
         return Args(self, **changes)
 
+    def specs(self) -> Iterator[tuple[str, TensorSpec]]:
+        """The described tensors, with the names of their arguments. Those of a list share one."""
+        for name, value in self.items():
+            items = value if isinstance(value, tuple) else (value,)
+            yield from ((name, x) for x in items if isinstance(x, TensorSpec))
+
 
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
-    """None if they do not. torch's own function imports sympy, which takes a second."""
+    """The shape that they broadcast to, or None. torch's own function imports sympy, which takes a second."""
     try:
         return np.broadcast_shapes(*shapes)
     except (ValueError, RuntimeError):  # the latter past numpy's limit of dimensions

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import geometric_mean
 
 from repro.records.codec import OMIT_DEFAULT
 from repro.records.summary import Summary
@@ -62,21 +62,12 @@ class Mean:
 
     @classmethod
     def of(cls, group: str, backend: str, rows: Iterable[Row]) -> Mean | None:
-        timed = [row for row in rows if row.speedup(backend)]
-        if not timed:
+        rows = list(rows)
+        if not (speedups := [speedup for row in rows if (speedup := row.speedup(backend))]):
             return None
-        speedups = [speedup for row in timed if (speedup := row.speedup(backend))]
-        shares = [share for row in timed if (share := row.of_floor(backend))]
-        mean = statistics.geometric_mean
-        return cls(
-            group,
-            backend,
-            len(timed),
-            mean(speedups),
-            min(speedups),
-            mean(shares) if shares else None,
-            min(shares, default=None),
-        )
+        shares = [share for row in rows if row.speedup(backend) and (share := row.of_floor(backend))]
+        of_floor = (geometric_mean(shares), min(shares)) if shares else (None, None)
+        return cls(group, backend, len(speedups), geometric_mean(speedups), min(speedups), *of_floor)
 
 
 @dataclass(frozen=True)

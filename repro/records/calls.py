@@ -56,10 +56,7 @@ class Call:
         return "grad_output" in self.args
 
     def tensors(self) -> Iterator[tuple[str, TensorSpec]]:
-        """With the names of their arguments. Those of a list share one."""
-        for name, value in self.args.items():
-            items = value if isinstance(value, tuple) else (value,)
-            yield from ((name, x) for x in items if isinstance(x, TensorSpec))
+        return self.args.specs()
 
     @property
     def extent(self) -> int:

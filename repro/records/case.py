@@ -9,7 +9,7 @@ from typing import Any, Literal
 from repro.records import shorthand
 from repro.records.arguments import Argument
 from repro.records.calls import Call
-from repro.records.codec import OMIT_DEFAULT, RecordError
+from repro.records.codec import OMIT_DEFAULT, within
 from repro.records.flags import Flags
 from repro.records.validation import require, validated
 from repro.records.version1 import OPERATORS
@@ -35,10 +35,8 @@ class Setup:
     scale: int = field(default=1, metadata=OMIT_DEFAULT)  # of the first tensor's values, which are under 2
 
     def __post_init__(self) -> None:
-        try:
+        with within("call"):
             validated(self.call.stored)
-        except RecordError as error:
-            raise error.within("call") from None
         require(0 <= self.seed < 2**31, "seed", f"expected 0 to 2^31 - 1, got {self.seed}")
         require(0 < self.scale <= 2**14, "scale", f"expected 1 to 16,384, got {self.scale}")
         problem = "is not for a convolution, matmul or permute, whose inputs are exact"
@@ -94,10 +92,8 @@ class Case:
     model: bool = False  # an imitation of a fault, which says nothing about this machine
     source: str = ""  # the upstream report
     advice: str = ""
-    reference: str = field(
-        default="", metadata=OMIT_DEFAULT
-    )  # the "module:function" that judged it; a note too
-    any_device: bool = field(default=False, metadata=OMIT_DEFAULT)  # its file names none, so --device may
+    reference: str = field(default="", metadata=OMIT_DEFAULT)  # the "module:function" that judged it; a note
+    any_device: bool = field(default=False, metadata=OMIT_DEFAULT)  # the file has no device: --device picks
 
     @classmethod
     def completed(cls, document: dict[str, Any], name: str) -> dict[str, Any]:
@@ -105,20 +101,14 @@ class Case:
         if shorthand.is_short(document):
             document = shorthand.nested(document, cls.__annotations__, "trigger")
         name = re.sub(r"[^A-Za-z0-9.-]+", "-", name).strip(".-")[:100] or "case"
-        document = {
-            "name": name,
-            "title": document.get("name", name),
-            "any_device": "device" not in document,
-            **document,
-        }
+        implied = {"name": name, "title": document.get("name", name), "any_device": "device" not in document}
+        document = implied | document
         for role in ("trigger", "control"):
             if shorthand.is_short(setup := document.get(role)):
                 setup = shorthand.nested(setup, Setup.__annotations__, "call")  # type: ignore[arg-type]
             if isinstance(setup, dict) and "call" in setup:
-                try:
+                with within(f"{role}.call"):
                     document[role] = setup | {"call": shorthand.expand_call(setup["call"])}
-                except RecordError as error:
-                    raise error.within(f"{role}.call") from None
         return document
 
     def __post_init__(self) -> None:

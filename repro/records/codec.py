@@ -10,11 +10,12 @@ import dataclasses
 import difflib
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import Enum
 from functools import cache, partial, reduce
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 T = TypeVar("T")
 Form = TypeVar("Form")
@@ -32,9 +33,14 @@ class RecordError(ValueError):
         super().__init__(f"{field}: {problem}" if field else problem)
         self.problem, self.field = problem, field
 
-    def within(self, parent: str) -> RecordError:
-        """The same error, with ``parent`` put in front of the field's path."""
-        return RecordError(self.problem, _join(parent, self.field))
+
+@contextmanager
+def within(parent: str) -> Iterator[None]:
+    """Put ``parent`` in front of the field's path, in any ``RecordError`` that the block raises."""
+    try:
+        yield
+    except RecordError as error:
+        raise RecordError(error.problem, _join(parent, error.field)) from None
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -51,13 +57,8 @@ class _UnknownFields(RecordError):
         self.count = len(unknown)
 
 
-class _Conversion(NamedTuple):
-    form: type
-    write: Callable[[Any], Any]
-    read: Callable[[Any], Any]
-
-
-_CONVERSIONS: dict[type, _Conversion] = {}
+# For each class that is stored as another: that other class, and the functions to it and from it.
+_CONVERSIONS: dict[type, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {}
 
 
 def stored_as(cls: type[T], form: type[Form], write: Callable[[T], Form], read: Callable[[Form], T]) -> None:
@@ -66,14 +67,15 @@ def stored_as(cls: type[T], form: type[Form], write: Callable[[T], Form], read: 
     A value is written as ``write(value)``, and a file is decoded as a ``form`` and then given to ``read``.
     A ``RecordError`` that ``read`` raises gets the path of the field in front.
     """
-    _CONVERSIONS[cls] = _Conversion(form, write, read)
+    _CONVERSIONS[cls] = form, write, read
     _adapter.cache_clear()
 
 
 def encode(value: Any) -> Any:
     """``value`` in JSON's types."""
-    if conversion := _CONVERSIONS.get(type(value)):
-        return encode(conversion.write(value))
+    if type(value) in _CONVERSIONS:
+        _, write, _ = _CONVERSIONS[type(value)]
+        return encode(write(value))
     if dataclasses.is_dataclass(value):
         fields = ((f, getattr(value, f.name)) for f in dataclasses.fields(value))
         return {f.name: encode(item) for f, item in fields if not _is_omitted(f, item)}
@@ -103,7 +105,7 @@ def decode(kind: type[T], data: Any) -> T:
         error = min(failure.errors(), key=lambda e: (-len(e["loc"]), getattr(_cause(e), "count", 0)))
     path = reduce(lambda p, key: f"{p}[{key}]" if isinstance(key, int) else _join(p, key), error["loc"], "")
     if isinstance(cause := _cause(error), RecordError):
-        raise cause.within(path)
+        raise RecordError(cause.problem, _join(path, cause.field))
     if error["type"] == "missing":
         raise RecordError("is missing", path)
     expected = {"tuple_type": "a list", "dict_type": "an object"}.get(error["type"])
@@ -132,8 +134,9 @@ def _annotated(kind: Any) -> Any:
     from typing_extensions import NotRequired, TypedDict
 
     origin, members = get_origin(kind), get_args(kind)
-    if conversion := _CONVERSIONS.get(kind):
-        return Annotated[_annotated(conversion.form), AfterValidator(lambda form: conversion.read(form))]
+    if kind in _CONVERSIONS:
+        form, _, read = _CONVERSIONS[kind]
+        return Annotated[_annotated(form), AfterValidator(lambda stored: read(stored))]
     if kind in (bool, int, float, str):
         return Annotated[kind, Strict(), BeforeValidator(partial(_scalar, kind))]
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):

@@ -13,7 +13,10 @@ import numpy as np
 
 from repro.records.arguments import Args
 
+Shape = tuple[int, ...]
+
 CONV, CONV_BACKWARD, PERMUTE = "aten.convolution", "aten.convolution_backward", "aten.permute_copy"
+CONV_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}  # and the least valid values
 # The ``output_mask`` that asks for one gradient of a convolution.
 MASKS = {"input": (True, False, False), "weight": (False, True, False)}
 # The names of the two factors. Where they do not start with "input", that is the tensor which is added.
@@ -45,7 +48,7 @@ class ConvArgs:
         stride, padding, dilation, extra = (tuple(x) * rank if len(x) == 1 else tuple(x) for x in given)
         return cls(stride, padding, dilation, transposed, extra, args.groups)
 
-    def output_shape(self, x: Sequence[int], w: Sequence[int]) -> tuple[int, ...]:
+    def output_shape(self, x: Sequence[int], w: Sequence[int]) -> Shape:
         sizes = []
         for dim, size in enumerate(x[2:]):
             reach = self.dilation[dim] * (w[2 + dim] - 1) + 1 - 2 * self.padding[dim]
@@ -97,13 +100,11 @@ class Product(NamedTuple):
         return bool(self.alpha != 1 or self.beta != 1 or self.summed or self.activation)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return product_shape(self.a.shape, self.b.shape)[self.summed :]
 
 
-def product_shape(
-    a: Sequence[int], b: Sequence[int], broadcast: Any = np.broadcast_shapes
-) -> tuple[int, ...]:
+def product_shape(a: Sequence[int], b: Sequence[int], broadcast: Any = np.broadcast_shapes) -> Shape:
     """Symbolic sizes need torch's ``broadcast``, whose first call takes a second to import sympy."""
     batch = broadcast(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))

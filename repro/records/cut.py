@@ -49,9 +49,8 @@ class Cut:
     def result_elements(self, args: Args) -> int:
         """Of the largest result."""
         extents = self.extents(args)
-        return max(
-            (math.prod(extents.get(axis, 1) for axis in each or ()) for each in self.results), default=0
-        )
+        sizes = (math.prod(extents.get(axis, 1) for axis in each or ()) for each in self.results)
+        return max(sizes, default=0)
 
 
 def trailing(x: Any, rank: int) -> list[Hashable]:

@@ -20,58 +20,30 @@ MODULES = {**dict.fromkeys((*ARITHMETIC, "clone", "cat"), "torch"), "vector_norm
 _RANKS = (1, 2, 3)
 _AFFINE = {"weight": None, "bias": None}
 _STATISTICS = {"running_mean": None, "running_var": None}
+_ATTENTION = "scaled_dot_product_attention"
 _WINDOW = {"kernel_size": 2, "stride": None, "padding": 0}
 
-# The positional arguments in torch's order, with what each is if a case leaves it out.
-FUNCTIONS: dict[str, dict[str, Any]] = {
-    **{name: {"input": None, "dim": -1} for name in ("softmax", "log_softmax")},
-    "layer_norm": {"input": None, "normalized_shape": None, **_AFFINE, "eps": 1e-5},
-    "rms_norm": {"input": None, "normalized_shape": None, "weight": None, "eps": 1e-6},
-    "group_norm": {"input": None, "num_groups": None, **_AFFINE, "eps": 1e-5},
-    "instance_norm": {
-        "input": None,
-        **_STATISTICS,
-        **_AFFINE,
-        "use_input_stats": True,
-        "momentum": 0.1,
-        "eps": 1e-5,
-    },
-    "batch_norm": {"input": None, **_STATISTICS, **_AFFINE, "training": True, "momentum": 0.1, "eps": 1e-5},
-    "interpolate": {
-        "input": None,
-        "size": None,
-        "scale_factor": None,
-        "mode": "nearest",
-        "align_corners": None,
-    },
-    "grid_sample": {
-        "input": None,
-        "grid": None,
-        "mode": "bilinear",
-        "padding_mode": "zeros",
-        "align_corners": False,
-    },
-    "pad": {"input": None, "pad": None, "mode": "constant", "value": None},
-    **{f"max_pool{n}d": {"input": None, **_WINDOW, "dilation": 1, "ceil_mode": False} for n in _RANKS},
-    **{
-        f"avg_pool{n}d": {"input": None, **_WINDOW, "ceil_mode": False, "count_include_pad": True}
-        for n in _RANKS
-    },
-    **{
-        f"adaptive_{kind}_pool{n}d": {"input": None, "output_size": 2}
-        for kind in ("avg", "max")
-        for n in _RANKS
-    },
-    **{name: {"input": None, "target": None} for name in ("cross_entropy", "nll_loss")},
-    "scaled_dot_product_attention": {
-        **dict.fromkeys(("query", "key", "value", "attn_mask")),
-        "dropout_p": 0.0,
-        "is_causal": False,
-    },
-    **{name: dict.fromkeys(("input", "other")[: 1 + (name in ARITHMETIC)]) for name in POINTWISE},
-    "cat": {"input": None, "other": None, "dim": 0},  # torch takes the two tensors as a list
-    "vector_norm": {"input": None, "ord": 2, "dim": -1, "keepdim": True},
+# The positional arguments after the input, in torch's order, with what each is if a case leaves it out.
+_AFTER_INPUT: dict[str, dict[str, Any]] = {
+    **{name: {"dim": -1} for name in ("softmax", "log_softmax")},
+    "layer_norm": {"normalized_shape": None, **_AFFINE, "eps": 1e-5},
+    "rms_norm": {"normalized_shape": None, "weight": None, "eps": 1e-6},
+    "group_norm": {"num_groups": None, **_AFFINE, "eps": 1e-5},
+    "instance_norm": {**_STATISTICS, **_AFFINE, "use_input_stats": True, "momentum": 0.1, "eps": 1e-5},
+    "batch_norm": {**_STATISTICS, **_AFFINE, "training": True, "momentum": 0.1, "eps": 1e-5},
+    "interpolate": {"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None},
+    "grid_sample": {"grid": None, "mode": "bilinear", "padding_mode": "zeros", "align_corners": False},
+    "pad": {"pad": None, "mode": "constant", "value": None},
+    **{f"max_pool{n}d": {**_WINDOW, "dilation": 1, "ceil_mode": False} for n in _RANKS},
+    **{f"avg_pool{n}d": {**_WINDOW, "ceil_mode": False, "count_include_pad": True} for n in _RANKS},
+    **{f"adaptive_{kind}_pool{n}d": {"output_size": 2} for kind in ("avg", "max") for n in _RANKS},
+    **{name: {"target": None} for name in ("cross_entropy", "nll_loss")},
+    _ATTENTION: {"key": None, "value": None, "attn_mask": None, "dropout_p": 0.0, "is_causal": False},
+    **{name: {"other": None} if name in ARITHMETIC else {} for name in POINTWISE},
+    "cat": {"other": None, "dim": 0},  # torch takes the two tensors as a list
+    "vector_norm": {"ord": 2, "dim": -1, "keepdim": True},
 }
+FUNCTIONS = {name: {"query" if name == _ATTENTION else "input": None} | x for name, x in _AFTER_INPUT.items()}
 
 # torch's functions whose operator has the same arguments.
 OPERATORS: dict[str, dict[str, Any]] = {

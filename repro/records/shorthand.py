@@ -12,7 +12,8 @@ from repro.records import version1
 from repro.records.arguments import ITEMSIZE, Argument, TensorSpec
 from repro.records.builders import conv_call
 from repro.records.calls import Call
-from repro.records.codec import RecordError, decode, encode, suggestion
+from repro.records.codec import RecordError, decode, encode, suggestion, within
+from repro.records.contractions import CONV_DEFAULTS
 from repro.records.functions import FUNCTIONS, OPERATORS, function_call, tensor_names
 from repro.records.validation import MAX_RANK, require, validate_tensor
 from repro.records.version1 import GRADIENTS, TENSOR_FIELDS, StoredCall
@@ -22,17 +23,15 @@ _DTYPES |= {"double": "float64", "fp64": "float64", "long": "int64"}
 _CONVS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _PRODUCTS = ("matmul", "mm", "bmm", "mv", "linear")
 _NAMES = [*_CONVS, "conv", *GRADIENTS, *_PRODUCTS, "permute", "transpose", *FUNCTIONS, *OPERATORS]
+_VALUE: Any = bool | int | float | str | tuple[bool | int | float, ...]
 
 
 def dtype_named(name: Any) -> str:
     """From any usual spelling, such as "torch.half" or "BF16"."""
     plain = str(name).strip().lower().removeprefix("torch.")
-    require(
-        _DTYPES.get(plain, plain) in ITEMSIZE,
-        "dtype",
-        f"unknown {plain[:40]!r}; {suggestion(plain[:40], ITEMSIZE)}",
-    )
-    return _DTYPES.get(plain, plain)
+    dtype = _DTYPES.get(plain, plain)
+    require(dtype in ITEMSIZE, "dtype", f"unknown {plain[:40]!r}; {suggestion(plain[:40], ITEMSIZE)}")
+    return dtype
 
 
 def is_short(document: Any) -> bool:
@@ -48,7 +47,7 @@ def nested(document: dict[str, Any], outer: Collection[str], key: str) -> dict[s
 
 
 def expand_call(given: Any) -> Any:
-    """A call as it is stored."""
+    """Turn a hand-written call into the stored form. Anything else is returned as it is."""
     if not is_short(given) or _is_complete(given):
         return given
     fields = _Fields({name: value for name, value in given.items() if value is not None})
@@ -72,7 +71,7 @@ def expand_call(given: Any) -> Any:
 
 
 def _is_complete(call: dict[str, Any]) -> bool:
-    """Such a call is only validated."""
+    """Whether it is already a full stored call, so that nothing needs filling in."""
     op, tensors = str(call.get("op")), [call[name] for name in TENSOR_FIELDS if call.get(name) is not None]
     stored = "." in op or op in version1.OPERATORS
     needed = {"conv", "grad_output"} if "_grad_" in op else {"conv"} if op == "conv" else set()
@@ -94,10 +93,8 @@ class _Fields(dict[str, Any]):
 
     def option(self, name: str, kind: Any, default: Any = None) -> Any:
         self._known.append(name)
-        try:
+        with within(name):
             return decode(kind, self.pop(name)) if name in self else default
-        except RecordError as error:
-            raise error.within(name) from None
 
     def tensors(self, names: list[str], needed: int) -> dict[str, TensorSpec]:
         """By their names, or as "shapes" in their order. "shape" is the first."""
@@ -112,24 +109,19 @@ class _Fields(dict[str, Any]):
             if name not in self:
                 self.refuse_the_rest(near=name)
                 raise RecordError("is missing; expected a shape, such as [1, 16, 64, 64]", name)
-        return {
-            name: self._tensor(name)
-            for name in names
-            if isinstance(self.get(name), list | dict) or name in names[:needed]
-        }
+        given = [name for name in names if isinstance(self.get(name), list | dict) or name in names[:needed]]
+        return {name: self._tensor(name) for name in given}
 
     def _tensor(self, name: str) -> TensorSpec:
         given = self.pop(name)
         given = given if isinstance(given, dict) else {"shape": given}
-        try:
+        with within(name):
             own = {"target": "int64", "index": "int64", "attn_mask": "bool"}.get(name, self._dtype)
             require(bool(given.get("dtype", own)), "dtype", "is missing; expected one such as 'bfloat16'")
             dtype = dtype_named(given.get("dtype", own))
             self._dtype = self._dtype or dtype
             spec = decode(TensorSpec, {"strides": [], **given, "dtype": dtype})
             require(len(spec.shape) <= MAX_RANK, "shape", f"has more than {MAX_RANK} dimensions")
-        except RecordError as error:
-            raise error.within(name) from None
         if "strides" not in given:
             last = self._last and len(spec.shape) in (4, 5) and name in ("input", "weight", "grad_output")
             dense = (TensorSpec.channels_last if last else TensorSpec.dense)(spec.shape, dtype)
@@ -150,11 +142,9 @@ def _convolution(name: str, fields: _Fields) -> StoredCall:
     ranks = (int(name[-2]) + 2,) if name in _CONVS else (3, 4, 5)
     require(len(x) in ranks, "input.shape", f"expected {' or '.join(map(str, ranks))} dimensions, got {x}")
     require(len(w) == len(x), "weight.shape", f"expected {len(x)} dimensions, got {w}")
-    options = {
-        "groups": fields.option("groups", int, 1),
-        "transposed": fields.option("transposed", bool, "transpose" in name),
-    }
-    for option, default in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
+    options = {"groups": fields.option("groups", int, 1)}
+    options["transposed"] = fields.option("transposed", bool, "transpose" in name)
+    for option, default in CONV_DEFAULTS.items():
         value = options[option] = fields.option(option, int | tuple[int, ...], default)
         least = min(value, default=-1) if isinstance(value, tuple) else value
         fits = least >= default and (isinstance(value, int) or len(value) == len(x) - 2)
@@ -213,13 +203,7 @@ def _function(name: str, fields: _Fields) -> Call:
 
 def _operator(op: str, fields: _Fields) -> Call:
     """A list is a shape only for the usual names of tensors. Any other is given as {"shape": ...}."""
-    names = [
-        *TENSOR_FIELDS,
-        *(name for name, x in fields.items() if isinstance(x, dict) and name not in TENSOR_FIELDS),
-    ]
-    args: dict[str, Any] = {**fields.tensors(names, 0)}
+    others = [name for name, x in fields.items() if isinstance(x, dict) and name not in TENSOR_FIELDS]
+    args: dict[str, Any] = {**fields.tensors([*TENSOR_FIELDS, *others], 0)}
     args |= {each.name: each.value for each in fields.option("arguments", tuple[Argument, ...], ())}
     return Call.of(op, **args | {name: fields.option(name, _VALUE) for name in list(fields)})
-
-
-_VALUE: Any = bool | int | float | str | tuple[bool | int | float, ...]

@@ -24,10 +24,9 @@ class Signature:
         self.op, self.arguments = name_of(operator.name()), self.schema.arguments
         own = [each.name for each in self.arguments]
         self.names = [name if _RENAMED.get(name) in own else _RENAMED.get(name, name) for name in own]
-        self.types = {
-            name: str(each.real_type) for name, each in zip(self.names, self.arguments, strict=True)
-        }
+        self._names = dict(zip(own, self.names, strict=True))  # from the schema's names to a call's
         pairs = list(zip(self.names, self.arguments, strict=True))
+        self.types = {name: str(each.real_type) for name, each in pairs}
         self.outs = [name for name, each in pairs if each.is_out]
         self.updated = [name for name, each in pairs if each.is_write and not each.is_out]
         self.defaults = {name: each.default_value for name, each in pairs if each.has_default_value()}
@@ -38,11 +37,7 @@ class Signature:
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Args:
         given = self.defaults | dict(zip(self.names, args, strict=False))
-        given |= {
-            name: kwargs[each.name]
-            for name, each in zip(self.names, self.arguments, strict=True)
-            if each.name in kwargs
-        }
+        given |= {self._names[own]: value for own, value in kwargs.items() if own in self._names}
         return Args({name: given.get(name) for name in self.names})
 
     def spread(self, args: Args) -> tuple[list[Any], dict[str, Any]]:
@@ -51,9 +46,8 @@ class Signature:
         for name in self._tensors:
             if isinstance(values.get(name), int | float | complex):
                 values[name] = _as_tensor(values[name], [values.get(each) for each in self._tensors])
-        return [values.get(name) for name in self._positional], {
-            own: values.get(name) for name, own in self._keywords.items()
-        }
+        keywords = {own: values.get(name) for name, own in self._keywords.items()}
+        return [values.get(name) for name in self._positional], keywords
 
     def __call__(self, args: Args) -> Any:
         positional, keywords = self.spread(args)
@@ -80,15 +74,14 @@ class Signature:
 def forms_of(packet: str, in_place: bool = True) -> list[Signature]:
     """Every overload that this torch's dispatcher has of an operator such as "cumsum" or "mylib::scale"."""
     namespace, _, name = qualified(packet).partition(".")
-    packets = [
-        getattr(getattr(torch.ops, namespace), each, None) for each in (name, f"{name}_")[: 1 + in_place]
-    ]
+    names = [name, f"{name}_"] if in_place else [name]
+    packets = [getattr(getattr(torch.ops, namespace), each, None) for each in names]
     operators = [getattr(each, overload) for each in filter(None, packets) for overload in each.overloads()]
     return [of(each.name()) for each in operators if is_defined(each.name())]
 
 
 def forms(*packets: str) -> list[str]:
-    """The ``op`` of each of those, the in-place and ``out=`` ones too."""
+    """The ``op`` of every overload of these operators, the in-place and ``out=`` ones too."""
     return [form.op for packet in packets for form in forms_of(packet)]
 
 
@@ -98,9 +91,8 @@ def qualified(packet: str) -> str:
 
 def _as_tensor(number: complex, beside: Sequence[Any]) -> Tensor:
     """A Python number in a tensor's place, which promotes as the number does."""
-    exact = torch.tensor(
-        number, dtype={float: torch.float64, complex: torch.complex128}.get(type(number)), device="cpu"
-    )
+    widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+    exact = torch.tensor(number, dtype=widest, device="cpu")
     other = next((x for x in beside if isinstance(x, Tensor)), exact)
     dtype = torch.result_type(other, number)
     return exact if torch.result_type(other, exact) == dtype else exact.to(dtype)
@@ -138,9 +130,8 @@ def taken_from(op: str, known: Args) -> Args:
 
 def tensors_of(values: Any) -> list[Tensor]:
     """Those among a call's arguments, or in any nested lists."""
-    return [
-        x for x in tree_leaves(dict(values) if isinstance(values, Args) else values) if isinstance(x, Tensor)
-    ]
+    leaves = tree_leaves(dict(values) if isinstance(values, Args) else values)
+    return [x for x in leaves if isinstance(x, Tensor)]
 
 
 def meta_tensor(x: Tensor | TensorSpec) -> Tensor:
@@ -154,23 +145,16 @@ def on_meta(args: Args) -> Args:
     return Args(tree_map_only((Tensor, TensorSpec), meta_tensor, dict(args)))
 
 
-_NO_VALUES = (
-    "empty",
-    "new_empty",
-    "resize",
-    "set",
-    "record_stream",
-    "lift",
-    "_unsafe_view",
-    "_efficientzero",
-)
+# How the names start of operators that only allocate, and of those that only rebind or mark a tensor.
+_ALLOCATIONS = ("empty", "new_empty", "resize", "_efficientzero")
+_BOOKKEEPING = ("set", "record_stream", "lift", "_unsafe_view")
 
 
 @functools.cache
 def computes(overload: str) -> bool:
     """Whether an operator gives tensors new values. Views and allocations do not."""
     schema, (namespace, _, name) = schema_of(overload), overload.partition("::")
-    if namespace == "aten" and name.startswith(_NO_VALUES):
+    if namespace == "aten" and name.startswith(_ALLOCATIONS + _BOOKKEEPING):
         return False
     fresh = any("Tensor" in str(each.type) and each.alias_info is None for each in schema.returns)
     return fresh or schema.is_mutable

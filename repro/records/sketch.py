@@ -12,6 +12,9 @@ from repro.records.codec import OMIT_DEFAULT, stored_as
 SIZES = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257)  # around tiles' edges
 GPU_DTYPES = {"bfloat16": 4, "float16": 4, "float32": 2, "float64": 0.3}  # how often a hunt draws each
 CPU_DTYPES = {"bfloat16": 1, "float16": 1, "float32": 6, "float64": 2}
+_SHARED = ("dtype", "sizes", "layout", "benchmark", "seed")  # the fields of both classes below
+_OPTIONS = ("bias", "dims")  # the options that are stored in fields of their own
+_CONV_OPTIONS = ("kernel", "stride", "padding", "dilation", "groups", "transposed", *_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -76,26 +79,17 @@ class StoredSketch:
         op = version1.stored_name(sketch.op, options.get("gradient"))
         if op in version1.GRADIENTS:
             del options["gradient"]
-        own = {name: options.pop(name) for name in _own_fields("kernel" in options) if name in options}
-        return cls(
-            op, **{name: getattr(sketch, name) for name in _SHARED}, **own, others=version1.listed(options)
-        )
+        fields = _CONV_OPTIONS if "kernel" in options else _OPTIONS
+        own = {name: options.pop(name) for name in fields if name in options}
+        shared = {name: getattr(sketch, name) for name in _SHARED}
+        return cls(op, **shared, **own, others=version1.listed(options))
 
     def unpacked(self) -> Sketch:
-        own = {name: x for name in _own_fields(bool(self.kernel)) if (x := getattr(self, name))}
+        own = {name: x for name in (_CONV_OPTIONS if self.kernel else _OPTIONS) if (x := getattr(self, name))}
         own |= {"gradient": version1.GRADIENTS[self.op]} if self.op in version1.GRADIENTS else {}
         options = Args(own, **{each.name: each.value for each in self.others})
         shared = {name: getattr(self, name) for name in _SHARED}
         return Sketch(version1.OPERATORS.get(self.op, self.op), **shared, options=options)
 
 
-def _own_fields(convolution: bool) -> list[str]:
-    return [
-        *["kernel", "stride", "padding", "dilation", "groups", "transposed"] * convolution,
-        "bias",
-        "dims",
-    ]
-
-
-_SHARED = ("dtype", "sizes", "layout", "benchmark", "seed")
 stored_as(Sketch, StoredSketch, StoredSketch.of, StoredSketch.unpacked)

@@ -75,21 +75,16 @@ class Summary:
     @classmethod
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
-        times: Counter[Reroute] = Counter()
-        checked, findings, unchecked = None, list[Finding](), list[Unchecked]()
-        left: list[LeftToTorch] = []
-        for summary in summaries:
-            left += summary.left
-            times.update({replace(each, times=0): each.times for each in summary.reroutes})
-            checked = checked if summary.checked is None else (checked or 0) + summary.checked
-            findings += summary.findings
-            unchecked += summary.unchecked
+        parts, times = list(summaries), Counter[Reroute]()
+        for reroute in (each for part in parts for each in part.reroutes):
+            times[replace(reroute, times=0)] += reroute.times
+        counts = [part.checked for part in parts if part.checked is not None]
         return cls(
             tuple(replace(each, times=n) for each, n in times.items()),
-            checked,
-            tuple(dict.fromkeys(findings)),
-            tuple(dict.fromkeys(unchecked)),
-            tuple(dict.fromkeys(left)),
+            sum(counts) if counts else None,
+            tuple(dict.fromkeys(each for part in parts for each in part.findings)),
+            tuple(dict.fromkeys(each for part in parts for each in part.unchecked)),
+            tuple(dict.fromkeys(each for part in parts for each in part.left)),
         )
 
     def __str__(self) -> str:
@@ -99,10 +94,6 @@ class Summary:
             head = f"kinds of call checked: {self.checked}, wrong: {len(self.findings)}"
         head += f", not checked: {len(self.unchecked)}" if self.unchecked else ""
         large = [each for each in self.unchecked if each.large]
-        small = Counter(
-            (each.call.partition(" ")[0], each.reason) for each in self.unchecked if not each.large
-        )
-        rest = [
-            f"not checked: {name} ({kinds} of the kinds); {reason}" for (name, reason), kinds in small.items()
-        ]
+        small = Counter((x.call.partition(" ")[0], x.reason) for x in self.unchecked if not x.large)
+        rest = [f"not checked: {name} ({n} of the kinds); {reason}" for (name, reason), n in small.items()]
         return "\n  ".join([head, *map(str, (*self.reroutes, *self.left, *self.findings, *large)), *rest])

@@ -6,19 +6,14 @@ import re
 
 from repro.records.arguments import ITEMSIZE, TensorSpec, broadcast
 from repro.records.codec import RecordError, suggestion
-from repro.records.contractions import ConvArgs
-from repro.records.version1 import NO_TENSOR, OPERATORS, TENSOR_FIELDS, StoredCall
+from repro.records.contractions import CONV_DEFAULTS, ConvArgs
+from repro.records.version1 import GRADIENTS, NO_TENSOR, OPERATORS, TENSOR_FIELDS, StoredCall
 
 MAX_RANK = 64  # torch's own limit for most operations
 MAX_BYTES = 2**63 - 1
 
-_NEEDED = {
-    "conv": {"weight", "conv"},
-    "conv_grad_input": {"weight", "conv", "grad_output"},
-    "conv_grad_weight": {"weight", "conv", "grad_output"},
-    "matmul": {"weight"},
-    "permute": {"dims"},
-}
+_NEEDED = {"conv": {"weight", "conv"}, "matmul": {"weight"}, "permute": {"dims"}}
+_NEEDED |= {name: {"weight", "conv", "grad_output"} for name in GRADIENTS}
 
 
 def require(holds: bool, field: str, problem: str) -> None:
@@ -31,10 +26,8 @@ def validated(call: StoredCall) -> StoredCall:
     if call.op not in OPERATORS:  # the rest is checked against its schema when it runs
         problem = f"{suggestion(call.op, OPERATORS)} An operator is named like 'aten._softmax'"
         require(bool(re.fullmatch(r"\w+(\.\w+){1,2}", call.op)), "op", f"unknown {call.op[:80]!r}; {problem}")
-        for name, value in call.unpacked()[1].items():
-            for item in value if isinstance(value, tuple) else [value]:
-                if isinstance(item, TensorSpec):
-                    validate_tensor(item, name)
+        for name, spec in call.unpacked()[1].specs():
+            validate_tensor(spec, name)
         return call
     require(call.input != NO_TENSOR, "input", "is missing")
     for name in ("weight", "grad_output", "conv", "dims"):
@@ -82,7 +75,7 @@ def _validate_conv(call: StoredCall, args: ConvArgs) -> None:
     x, w = call.input.shape, call.weight.shape
     require(3 <= len(x) <= 5, "input.shape", f"expected 3 to 5 dimensions, got {x}")
     _require_each(w, len(x), 1, "weight.shape")
-    for name, least in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
+    for name, least in CONV_DEFAULTS.items():
         _require_each(getattr(args, name), len(x) - 2, least, f"conv.{name}")
     problem = f"expected a divisor of the weight's {w[0]} channels, got {args.groups}"
     require(args.groups > 0 and w[0] % args.groups == 0, "conv.groups", problem)

@@ -9,34 +9,21 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from repro.records import contractions
 from repro.records.arguments import Args, Argument, TensorSpec, compact
 from repro.records.codec import OMIT_DEFAULT, RecordError
-from repro.records.contractions import (
-    CONV,
-    CONV_BACKWARD,
-    FACTORS,
-    MASKS,
-    PERMUTE,
-    ConvArgs,
-    Product,
-    conv_gradient,
-    plain_product,
-)
+from repro.records.contractions import CONV_DEFAULTS, FACTORS, MASKS, ConvArgs, Product
 
 NO_TENSOR = TensorSpec((), (), "")
 TENSOR_FIELDS = ("input", "weight", "bias", "grad_output")
 GRADIENTS = {"conv_grad_input": "input", "conv_grad_weight": "weight"}
 # The operator that each of the format's own names stands for.
-OPERATORS = {
-    "conv": CONV,
-    **dict.fromkeys(GRADIENTS, CONV_BACKWARD),
-    "matmul": "aten.matmul",
-    "permute": PERMUTE,
-}
+OPERATORS = {"conv": contractions.CONV, **dict.fromkeys(GRADIENTS, contractions.CONV_BACKWARD)}
+OPERATORS |= {"matmul": "aten.matmul", "permute": contractions.PERMUTE}
 
 
 def stored_name(op: str, gradient: str | None = None) -> str:
-    if op == CONV_BACKWARD:
+    if op == contractions.CONV_BACKWARD:
         return f"conv_grad_{gradient}" if gradient else op
     return next((name for name in OPERATORS if OPERATORS[name] == op), op)
 
@@ -61,7 +48,7 @@ class StoredCall:
         """A call that lacks something for the format's own spelling keeps its operator's name."""
         tensors = {name: x for name, x in args.items() if isinstance(x, TensorSpec)}
         fields: dict[str, Any] = {name: tensors[name] for name in TENSOR_FIELDS if name in tensors}
-        name, (namespace, _, form) = stored_name(op, conv_gradient(args)), op.partition(".")
+        name, (namespace, _, form) = stored_name(op, contractions.conv_gradient(args)), op.partition(".")
         factors = FACTORS.get(form.removesuffix(".out").removesuffix("_")) if namespace == "aten" else None
         if factors and {"input", *factors} <= tensors.keys():
             return cls._of_product(Product.of(op, args), None if form in ("matmul", "linear") else form)
@@ -89,19 +76,18 @@ class StoredCall:
         """The inverse of ``of``."""
         fields = {name: x for name in TENSOR_FIELDS if (x := getattr(self, name)) not in (None, NO_TENSOR)}
         rest = {each.name: each.value for each in self.arguments}
+        if self.op == "matmul" and "form" in rest:
+            return self._as_product(Args(rest))
         if self.op == "matmul":
-            return (
-                self._as_product(Args(rest))
-                if "form" in rest
-                else plain_product(self.input, self.weight, self.bias)
-            )
+            return contractions.plain_product(self.input, self.weight, self.bias)
+        op = OPERATORS.get(self.op, self.op)
         if self.op == "permute":
-            return PERMUTE, Args(input=self.input, dims=self.dims)
+            return op, Args(input=self.input, dims=self.dims)
         if self.op in GRADIENTS:
-            return CONV_BACKWARD, Args(fields, **vars(self.conv), output_mask=MASKS[GRADIENTS[self.op]])
+            return op, Args(fields, **vars(self.conv), output_mask=MASKS[GRADIENTS[self.op]])
         if self.op == "conv":
-            return CONV, Args(fields, bias=self.bias, **vars(self.conv))
-        return self.op, Args(fields | rest)
+            return op, Args(fields, bias=self.bias, **vars(self.conv))
+        return op, Args(fields | rest)
 
     def _as_product(self, rest: Args) -> tuple[str, Args]:
         form = str(rest.form)
@@ -172,7 +158,7 @@ class StoredCall:
             parts = [f"{head} {self.input} @ {self.weight}"]
         else:
             parts = [head, f"input {self.input}", f"weight {self.weight}"]
-            for name, default in {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}.items():
+            for name, default in CONV_DEFAULTS.items():
                 if set(values := getattr(self.conv, name)) != {default}:
                     parts.append(f"{name} {compact(values)}")
             if self.conv.groups != 1:
