@@ -1,7 +1,7 @@
 """Times random convolutions on this GPU.
 
 python -m tools.survey tilings 700    # many tilings of each layer, for tools/fit_costs.py
-python -m tools.survey calls 300      # torch, "native" and "auto", for the prior in repro/ops/conv/speed.py
+python -m tools.survey calls 300      # torch, "native" and "auto", for the prior in repro/ops/conv/native.py
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ Modules that are named in the variable REPRO_OPERATIONS, with commas between, ar
 an operation that one of them registers is known to every command and to its child processes.
 """
 
+# ruff: noqa: F401 (the imported names are the public ones)
 import importlib
 import os
 import pkgutil
@@ -26,30 +27,6 @@ from repro.ops.verification import verify
 from repro.records import Cut
 from repro.runtime.custom import Operator, register
 from repro.runtime.settings import TIERS, override
-
-__all__ = [
-    "TIERS",
-    "Cut",
-    "Operator",
-    "conv1d",
-    "conv2d",
-    "conv3d",
-    "conv_transpose1d",
-    "conv_transpose2d",
-    "conv_transpose3d",
-    "explain",
-    "group_norm",
-    "instance_norm",
-    "interpolate",
-    "linear",
-    "matmul",
-    "override",
-    "pad",
-    "permute",
-    "register",
-    "transpose",
-    "verify",
-]
 
 for _found in pkgutil.walk_packages(__path__, "repro.ops."):  # each registers its operations
     importlib.import_module(_found.name)

@@ -25,9 +25,7 @@ from repro.runtime.plan import Plan
 _SHORTEST_ROW = 32  # elements; in shorter rows, the native kernels spend their time on addresses
 _MOST_DIMENSIONS = 12
 _MOST_PARTS = 8  # of a cat, each of which is a launch
-_SHARED_ELEMENTS = (
-    "elements of its result may share memory"  # which torch refuses, or writes in its own order
-)
+_SHARED_ELEMENTS = "elements of its result may share memory"  # torch refuses that, or writes in its own order
 
 
 def _broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
@@ -83,9 +81,8 @@ def _row(out: TensorSpec, spec: TensorSpec) -> int:
 
 
 def _transposes(out: TensorSpec, spec: TensorSpec) -> bool:
-    return (
-        spec.shape == out.shape and _row(out, out) >= _SHORTEST_ROW and _row(out, spec) == 1 and spec.is_dense
-    )
+    across = spec.shape == out.shape and _row(out, out) >= _SHORTEST_ROW and _row(out, spec) == 1
+    return across and spec.is_dense
 
 
 def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
@@ -122,12 +119,8 @@ def _slow_copy(call: Call) -> str | None:
         return None
     if source.dtype == "float32" and out.dtype in HALF and _row(out, source) == out.numel:
         return None  # torch has a kernel for just this
-    kind = _slow_layout(out, source)
-    if (
-        not kind
-        and (out.shape, out.dtype) == (source.shape, source.dtype)
-        and _row(out, out) >= _SHORTEST_ROW
-    ):
+    kind, alike = _slow_layout(out, source), (out.shape, out.dtype) == (source.shape, source.dtype)
+    if not kind and alike and _row(out, out) >= _SHORTEST_ROW:
         kind = "operands in different layouts" if _row(out, source) == 1 and 1 in source.strides else None
     return kind and f"a large copy with {kind}"
 
@@ -213,9 +206,8 @@ def _cat(call: Call, plan: Plan) -> Any:
     if "channels_last" not in plan.launch_cache:
         plan.launch_cache["channels_last"] = all(map(is_channels_last, parts))
     out = empty(parts[0], _joined(parts, dim), plan.launch_cache["channels_last"])
-    for part, place in zip(
-        parts, out.split_with_sizes([part.shape[dim] for part in parts], dim), strict=True
-    ):
+    places = out.split_with_sizes([part.shape[dim] for part in parts], dim)
+    for part, place in zip(parts, places, strict=True):
         native.operator("copy", out.device)(part, place)
     return out
 

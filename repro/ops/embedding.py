@@ -16,7 +16,7 @@ from repro.records.calls import family
 from repro.runtime.draws import Draw, Draws, by_name
 from repro.runtime.operation import Operation, add, by_operator
 from repro.runtime.rules import size_rule
-from repro.runtime.split import Axes, Box, Kernel, length
+from repro.runtime.split import Axes, Box, Kernel, Tile, length, per_element
 from repro.runtime.splitter import Splitter
 
 _SUM, _MEAN, _MAX = range(3)
@@ -52,16 +52,10 @@ def _terms(args: Args) -> tuple[Tensor, Tensor, Tensor | None]:
     if args.scale_grad_by_freq:
         _, inverse, counts = indices.unique(return_inverse=True, return_counts=True)
         factors.append(1 / counts.double()[inverse])
-    rows = (
-        indices
-        if args.padding_idx < 0
-        else indices.masked_fill(indices == args.padding_idx, args.num_weights)
-    )
-    return (
-        grad.reshape(-1, grad.shape[-1]),
-        rows,
-        math.prod(factors[1:], start=factors[0]) if factors else None,
-    )
+    if args.padding_idx >= 0:  # its terms go to a row past the table
+        indices = indices.masked_fill(indices == args.padding_idx, args.num_weights)
+    factor = math.prod(factors[1:], start=factors[0]) if factors else None
+    return grad.reshape(-1, grad.shape[-1]), indices, factor
 
 
 def _axes(call: Call) -> Axes:
@@ -88,11 +82,8 @@ def _axes(call: Call) -> Axes:
                 total = part if total is None else total.to(wide).add_(part)
         return [grad.new_zeros(count, features) if total is None else total.to(grad.dtype)]
 
-    def elements(tile: dict[Any, int]) -> list[float]:
-        return [math.prod(tile.values()) * 4 / grad.itemsize]
-
-    extents: dict[Any, int] = {"row": args.num_weights, "feature": grad.shape[1]}
-    return Axes(extents, [("row", "feature")], compute, elements, grad.dtype)
+    extents: Tile = {"row": args.num_weights, "feature": grad.shape[1]}
+    return Axes(extents, [("row", "feature")], compute, per_element(4 / grad.itemsize), grad.dtype)
 
 
 def _of_maxima(args: Args) -> Axes:
@@ -111,10 +102,8 @@ def _of_maxima(args: Args) -> Axes:
             total.scatter_add_(0, (rows - box["row"].start).clamp_(0, count - 1), terms)
         return [total.to(grad.dtype)]
 
-    extents: dict[Any, int] = {"feature": grad.shape[1], "row": args.num_weights}
-    return Axes(
-        extents, [("row", "feature")], compute, lambda tile: [4 * math.prod(tile.values())], grad.dtype
-    )
+    extents: Tile = {"feature": grad.shape[1], "row": args.num_weights}
+    return Axes(extents, [("row", "feature")], compute, per_element(4), grad.dtype)
 
 
 def _of_sample_weights(args: Args) -> Axes:
@@ -126,19 +115,16 @@ def _of_sample_weights(args: Args) -> Axes:
         places = torch.arange(box["index"].start, box["index"].stop, device=grad.device)
         bags = torch.searchsorted(starts, places, right=True).clamp_(max=len(grad) - 1)
         terms = grad[:, features][bags].to(wide) * args.weight[:, features][rows]
-        sums = terms.sum(1).masked_fill_(rows == args.padding_idx, 0)
-        return [sums]
+        return [terms.sum(1).masked_fill_(rows == args.padding_idx, 0)]
 
-    extents: dict[Any, int] = {"index": len(args.indices), "feature": grad.shape[1]}
-    return Axes(extents, [("index",)], compute, lambda tile: [8 * math.prod(tile.values())], grad.dtype)
+    extents: Tile = {"index": len(args.indices), "feature": grad.shape[1]}
+    return Axes(extents, [("index",)], compute, per_element(8), grad.dtype)
 
 
 def _sketch(draw: Draw) -> Sketch:
     sketch = draw.sketch(4)
-    if (
-        family(sketch.op) == _SAMPLE_WEIGHTS and sketch.dtype == "bfloat16"
-    ):  # torch has no such kernel for a GPU
-        sketch = replace(sketch, dtype="float16")
+    if family(sketch.op) == _SAMPLE_WEIGHTS and sketch.dtype == "bfloat16":
+        sketch = replace(sketch, dtype="float16")  # torch has no bfloat16 kernel for a GPU
     return sketch.with_options(
         mode=draw.pick("mode", {_SUM: 2, _MEAN: 1, _MAX: 1}),
         index=draw.pick("index dtype", {"int64": 2, "int32": 1}),
@@ -154,17 +140,12 @@ def _example(sketch: Sketch) -> Call:
     each = min(each, 32)
     count, rows = bags * each, max(rows, bags * each // 64)
     mode = _SUM if family(sketch.op) == _SAMPLE_WEIGHTS else options.mode
-    indices, offsets = (
-        TensorSpec.dense((n,), options.index if rows < 2**31 else "int64") for n in (count, bags)
-    )
+    index_dtype = options.index if rows < 2**31 else "int64"
+    indices, offsets = (TensorSpec.dense((n,), index_dtype) for n in (count, bags))
     args = Args(weight=sketch.tensor(rows, features), indices=indices, offsets=offsets, mode=mode)
     args |= {"grad": sketch.tensor(bags, features), "grad_output": sketch.tensor(count, features)}
-    args |= {
-        "offset2bag": indices,
-        "bag_size": offsets,
-        "num_weights": rows,
-        "padding_idx": -1 if mode == _MAX and family(sketch.op) in _GRADIENTS else options.padding,
-    }
+    args |= {"offset2bag": indices, "bag_size": offsets, "num_weights": rows}
+    args["padding_idx"] = -1 if mode == _MAX and family(sketch.op) in _GRADIENTS else options.padding
     args["maximum_indices"] = TensorSpec.dense((bags, features) if mode == _MAX else (0,), indices.dtype)
     args["per_sample_weights"] = sketch.tensor(count) if options.weighted and mode == _SUM else None
     args["scale_grad_by_freq"] = options.weighted and family(sketch.op) == _GRADIENTS[0]
@@ -196,13 +177,6 @@ def _draws(operators: Sequence[str], results: Callable[[Call], int]) -> Draws:
 
 
 _BAG_DRAWS = _draws(_BAGS, lambda call: call.args.offsets.shape[0] * call.args.weight.shape[1])
-add(Operation(signature.forms(*_BAGS), split=by_operator, draws=_BAG_DRAWS, prepare=_prepare, hooked=False))
-add(
-    Operation(
-        signature.forms(*_GRADIENTS),
-        [size_rule("embedding", matches=_is_large)],
-        Splitter(_axes, meta_strides=True),
-        draws=_draws(_GRADIENTS, _table_elements),
-        prepare=_prepare,
-    )
-)
+add(Operation(_BAGS, split=by_operator, draws=_BAG_DRAWS, prepare=_prepare, hooked=False))
+_RULE, _DRAWS = size_rule("embedding", matches=_is_large), _draws(_GRADIENTS, _table_elements)
+add(Operation(_GRADIENTS, [_RULE], Splitter(_axes, meta_strides=True), draws=_DRAWS, prepare=_prepare))

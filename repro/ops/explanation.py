@@ -53,6 +53,5 @@ def explain(
         plan = replace(plan, reason=f"{plan.reason}, assuming an {machines.in_words(here)}")
     if backend == "auto":
         return plan
-    return replace(
-        plan, backend=backend, reason=f"it was asked for; 'auto' would take {plan.backend}: {plan.reason}"
-    )
+    reason = f"it was asked for; 'auto' would take {plan.backend}: {plan.reason}"
+    return replace(plan, backend=backend, reason=reason)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from repro.records import Call, Cut, Flags, signature
+from repro.records import Call, Cut, Flags
 from repro.runtime.labels import axes_of
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import Rule
@@ -33,4 +33,4 @@ def _axes(call: Call) -> Axes:
 
 _REASON = "the flip of an expanded tensor writes a result of 2^31 bytes or more with 32-bit offsets"
 _RULE = Rule("flip-expanded", _REASON, _result_outgrows_input)
-add(Operation(signature.forms("flip"), [_RULE], Splitter(_axes, meta_strides=True)))
+add(Operation(["flip"], [_RULE], Splitter(_axes, meta_strides=True)))

@@ -51,9 +51,8 @@ def _options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
             chosen["num_groups"] = draw.pick("groups", {1: 1, 2: 1, 3: 1, 8: 1, 32: 1})
     elif name == "interpolate":
         smooth = ("linear", "bilinear", "trilinear")[rank - 3]
-        chosen["mode"] = draw.pick(
-            "mode", {"nearest": 3, "nearest-exact": 1, smooth: 3, "bicubic": rank == 4}
-        )
+        modes = {"nearest": 3, "nearest-exact": 1, smooth: 3, "bicubic": rank == 4}
+        chosen["mode"] = draw.pick("mode", modes)
         chosen["align_corners"] = None if "nearest" in chosen["mode"] else draw.pick("corners", _YES_OR_NO)
         # These factors give positions that float32 and float64 agree on.
         chosen["scale_factor"] = draw.pick("factor", {2.0: 4, 0.5: 2, 4.0: 0.5})
@@ -98,12 +97,8 @@ def _arguments(name: str, sketch: Sketch) -> dict[str, Any]:
         *heads, queries, keys = sizes
         mask = sketch.tensor(queries, keys, dtype="bool") if chosen.mask == "boolean" else None
         query, key = (sketch.tensor(*heads, rows, chosen.width) for rows in (queries, keys))
-        return args | {
-            "query": sketch.laid_out(query),
-            "key": key,
-            "attn_mask": mask,
-            "is_causal": chosen.mask == "causal",
-        }
+        args |= {"query": sketch.laid_out(query), "key": key}
+        return args | {"attn_mask": mask, "is_causal": chosen.mask == "causal"}
     if name == "group_norm":
         sizes[1] *= chosen.num_groups
     if chosen.get("affine"):
@@ -121,9 +116,8 @@ def _arguments(name: str, sketch: Sketch) -> dict[str, Any]:
 def _sketch(op: str, draw: Draw) -> Sketch:
     name, dtype = function_name(op), draw.dtype()
     layout = draw.pick("layout", {"contiguous": 6, "channels-last": 2, "gaps": 1, "odd offset": 1})
-    rank, options = (
-        (draw.pick("rank", {1: 1, 2: 4, 3: 2, 4: 1}), {}) if op == ANY_FUNCTION else _options(name, draw)
-    )
+    any_ranks = {1: 1, 2: 4, 3: 2, 4: 1}
+    rank, options = (draw.pick("rank", any_ranks), {}) if op == ANY_FUNCTION else _options(name, draw)
     sizes = draw.sizes(rank)
     if draw.pick("long rows", {False: 3, True: 1}):
         sizes = _with_long_rows(name, sizes, options, draw)

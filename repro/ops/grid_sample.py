@@ -38,21 +38,15 @@ def _example(sketch: Sketch) -> Args:
     """The image is small: float32 holds the places in a large one too coarsely to judge."""
     batch, channels, *places = sketch.sizes
     args = Args(input=sketch.tensor(batch, channels, *(min(size, 65) for size in places)))
-    args |= {
-        "grid": sketch.tensor(batch, *places, len(places)),
-        "interpolation_mode": 0,
-        **sketch.options,
-    }
+    args |= {"grid": sketch.tensor(batch, *places, len(places)), "interpolation_mode": 0, **sketch.options}
     backward = Args(grad_output=sketch.tensor(*sketch.sizes), output_mask=(True, True))
     return args.but(**signature.taken_from(sketch.op, backward))
 
 
-_DRAWS = Draws(
-    by_name(*_OPERATORS),
-    _sketch,
-    _example,
-    results=_results,
-    cost=lambda call, _: 30.0 * max(call.extent, _results(call)),
-)
+def _cost(call: Call, gpu: bool) -> float:
+    return 30.0 * max(call.extent, _results(call))
+
+
+_DRAWS = Draws(by_name(*_OPERATORS), _sketch, _example, results=_results, cost=_cost)
 _SPLITTER = Splitter(labelled(_cut, widens=True))
-add(Operation(signature.forms(*_OPERATORS), [size_rule("sampling", _results)], _SPLITTER, draws=_DRAWS))
+add(Operation(_OPERATORS, [size_rule("sampling", _results)], _SPLITTER, draws=_DRAWS))

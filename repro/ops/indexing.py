@@ -71,11 +71,6 @@ def _size_names(sketch: Sketch) -> list[str]:
 
 
 for _operators in (_READS, _WRITES):
-    _draws = Draws(
-        by_name(*_operators, **_OVERLOADS), _sketch, _example, size_names=_size_names, results=_results
-    )
-    add(
-        Operation(
-            signature.forms(*_operators), split=by_operator, draws=_draws, prepare=_prepare, hooked=False
-        )
-    )
+    _names = by_name(*_operators, **_OVERLOADS)
+    _draws = Draws(_names, _sketch, _example, size_names=_size_names, results=_results)
+    add(Operation(_operators, split=by_operator, draws=_draws, prepare=_prepare, hooked=False))

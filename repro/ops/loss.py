@@ -14,11 +14,11 @@ from repro.oracle import inputs
 from repro.records import Args, Call, Flags, Sketch, TensorSpec, signature
 from repro.records.calls import family
 from repro.records.cut import all_but
-from repro.runtime import labels
-from repro.runtime.draws import Draw, Draws, by_name
+from repro.runtime.draws import Draw, Draws, by_name, one_tensor
 from repro.runtime.operation import Operation, add
+from repro.runtime.rows import formula
 from repro.runtime.rules import HALF_TERMS, Rule, size_rule
-from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
+from repro.runtime.split import Axes, Box, Kernel, Tile, length, per_element, split
 from repro.runtime.splitter import Splitter
 
 _OPERATORS = [f"nll_loss{rank}_{form}" for rank in ("", "2d") for form in ("forward", "backward")]
@@ -68,28 +68,19 @@ def _loss(batch: _Batch, kernel: Kernel) -> Axes:
         losses = torch.where(target == batch.args.ignore_index, 0, -picked * batch.weights(target, kernel))
         return [losses if batch.args.reduction == _NONE else losses.sum(), None]
 
-    def elements(tile: Tile) -> list[float]:
-        return [_TEMPORARIES * math.prod(tile.values())]
-
     extents: Tile = {dim: size for dim, size in enumerate(batch.shape) if dim != 1}
-    axes = Axes(extents, [all_but([1], batch.x.dim()), None], compute, elements, batch.x.dtype)
+    axes = Axes(extents, [[], None], compute, per_element(_TEMPORARIES), batch.x.dtype)
     if batch.args.reduction == _NONE:
+        axes.results, axes.known = [all_but([1], batch.x.dim()), None], {1: batch.x.new_zeros(())}
         axes.arrange = lambda results: [results[0].view(batch.shape), *results[1:], None][:2]
-        axes.known = {1: batch.x.new_zeros(())}
         return axes
-    axes.results = [[], None]
-    total = split(axes, kernel)[0]
-    weight = labels.reduced(
-        kernel, lambda x: batch.weights(x, kernel), batch.target, over=range(batch.x.dim())
-    )
-    axes.results, axes.known = (
-        [None, None],
-        {0: total / weight if batch.args.reduction == _MEAN else total, 1: weight},
-    )
-    return axes
+    total, every = split(axes, kernel)[0], range(batch.x.dim())
+    (weight,) = split(formula(lambda x: batch.weights(x, kernel), [batch.target], every), kernel)
+    loss = total / weight if batch.args.reduction == _MEAN else total
+    return replace(axes, results=[None, None], known={0: loss, 1: weight})
 
 
-def _gradient(batch: _Batch, in_place: bool) -> Axes:
+def _gradient(batch: _Batch) -> Axes:
     args, x = batch.args, batch.x
     grad = args.grad_output.unsqueeze(1) if args.grad_output.numel() > 1 else args.grad_output.reshape(())
 
@@ -99,26 +90,22 @@ def _gradient(batch: _Batch, in_place: bool) -> Axes:
         if args.reduction == _MEAN:
             values = values / kernel.load(args.total_weight).reshape(())
         index = target.long() - box[1].start
-        values = torch.where(
-            (index >= 0) & (index < length(box[1])) & (target != args.ignore_index), values, 0
-        )
+        picked = (index >= 0) & (index < length(box[1])) & (target != args.ignore_index)
+        values = torch.where(picked, values, 0)
         into = kernel.into[0] if kernel.into else None
         part = values.new_empty([length(box[dim]) for dim in range(x.dim())]) if into is None else into
         return [part.zero_().scatter_(1, index.clamp(0, length(box[1]) - 1), values.to(part.dtype))]
 
     def elements(tile: Tile) -> list[float]:
-        return [math.prod(tile.values()) * max(0 if in_place else 5, _TEMPORARIES / tile[1])]
+        return [math.prod(tile.values()) * (_TEMPORARIES / tile[1])]
 
     # The classes are cut last, since each part of them reads all targets again.
     extents: Tile = {dim: x.shape[dim] for dim in (0, *range(2, x.dim()), 1)}
-    axes = Axes(extents, [range(x.dim())], compute, elements, x.dtype)
-    axes.arrange = lambda results: [results[0].view(x.shape)]
-    return axes
+    return Axes(extents, [range(x.dim())], compute, elements, x.dtype, arrange=lambda y: [y[0].view(x.shape)])
 
 
 def _formula(call: Call, kernel: Kernel) -> Axes | None:
-    batch = _Batch(call.args)
-    return _gradient(batch, kernel.has_results) if call.is_backward else _loss(batch, kernel)
+    return _gradient(_Batch(call.args)) if call.is_backward else _loss(_Batch(call.args), kernel)
 
 
 def _sketch(draw: Draw) -> Sketch:
@@ -132,9 +119,7 @@ def _example(sketch: Sketch) -> Args:
     shape = (sketch.sizes[0], *sketch.sizes[2:])
     weight = TensorSpec.dense(sketch.sizes[1:2], sketch.dtype) if sketch.options.get("bias") else None
     target, total = TensorSpec.dense(shape, "int64"), TensorSpec.dense((), sketch.dtype)
-    args = Args(
-        input=sketch.tensor(*sketch.sizes), target=target, weight=weight, **sketch.without("bias").options
-    )
+    args = one_tensor(sketch.without("bias")).but(target=target, weight=weight)
     grad = TensorSpec.dense(shape, sketch.dtype) if args.reduction == _NONE else total
     return args.but(**signature.taken_from(sketch.op, Args(grad_output=grad, total_weight=total)))
 
@@ -151,8 +136,4 @@ def _prepare(call: Call, seed: int) -> None:
 _HALF_SUM = Rule("loss-half-sum", "torch adds up this loss in half precision, and loses terms", _sums_in_half)
 _RULES = _HALF_SUM, size_rule("loss")
 _DRAWS = Draws(by_name(*_OPERATORS), _sketch, _example, share=0.4)
-add(
-    Operation(
-        signature.forms(*_OPERATORS), _RULES, Splitter(formula=_formula), draws=_DRAWS, prepare=_prepare
-    )
-)
+add(Operation(_OPERATORS, _RULES, Splitter(formula=_formula), draws=_DRAWS, prepare=_prepare))

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from repro.oracle import boxes
-from repro.records import Args, Call, signature
+from repro.records import Call
 from repro.runtime.draws import Draws, by_name
 from repro.runtime.native import Declined
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import size_rule
-from repro.runtime.split import Axes, Box, Kernel, split
+from repro.runtime.split import Axes, Box, Kernel, per_element, split
 from repro.runtime.splitter import Splitter, write
 
 _LONGEST_RUN = 2**24
@@ -27,9 +27,11 @@ def _results(call: Call) -> int:
     return math.prod(call.args.input.shape) * len(call.args.input.shape)
 
 
-def _formula(call: Call, kernel: Kernel) -> Axes:
+def _split(call: Call) -> Any:
     x = call.args.input
-    room = max(kernel.budget // (32 * x.dim()), 1)
+    if not x.dim():
+        raise Declined("a scalar has no slabs")
+    room = max(Kernel().budget // (32 * x.dim()), 1)
     runs = list(boxes.runs(x.shape, min(room * 4, _LONGEST_RUN)))
     counts = torch.stack([(x[run] != 0).sum() for run in runs]).tolist() if runs else []
     starts = [0, *itertools.accumulate(counts)]
@@ -42,27 +44,9 @@ def _formula(call: Call, kernel: Kernel) -> Axes:
                 parts.append(found + found.new_tensor([piece.start for piece in run]))
         return [torch.cat(parts)]
 
-    return Axes(
-        {"row": starts[-1]},
-        [("row", None)],
-        compute,
-        lambda tile: [4 * x.dim() * tile["row"]],
-        torch.int64,
-    )
-
-
-def _split(call: Call) -> Any:
-    x, kernel = call.args.input, Kernel(dtype=torch.float64)
-    if not x.dim():
-        raise Declined("a scalar has no slabs")
-    axes = _formula(call, kernel)
-    blanks = [torch.empty(x.dim(), axes.extents["row"], dtype=torch.int64, device="meta").t()]
-
-    def compute(into: Any) -> Any:
-        results = into or Splitter().allocate(call, blanks)
-        return split(axes, kernel, results) if axes.extents["row"] else results
-
-    return write(call, blanks, compute)
+    axes = Axes({"row": starts[-1]}, [("row", None)], compute, per_element(4 * x.dim()), torch.int64)
+    blanks = [torch.empty(x.dim(), starts[-1], dtype=torch.int64, device="meta").t()]
+    return write(call, blanks, lambda into: split(axes, out=into or Splitter().allocate(call, blanks)))
 
 
 def _prepare(call: Call, seed: int) -> None:
@@ -74,12 +58,7 @@ def _prepare(call: Call, seed: int) -> None:
 _DRAWS = Draws(
     by_name("nonzero"),
     lambda draw: draw.sketch(draw.pick("rank", {1: 1, 2: 2, 3: 1})),
-    lambda sketch: Args(input=sketch.tensor(*sketch.sizes)),
     accepts=lambda call: True,  # it has no meta kernel
     results=lambda call: 0,
 )
-add(
-    Operation(
-        signature.forms("nonzero"), [size_rule("nonzero", _results)], _split, draws=_DRAWS, prepare=_prepare
-    )
-)
+add(Operation(["nonzero"], [size_rule("nonzero", _results)], _split, draws=_DRAWS, prepare=_prepare))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +11,15 @@ from torch import Tensor
 
 from repro.records import Args, Call, Flags, Sketch
 from repro.records.contractions import PERMUTE
-from repro.runtime import labels, native, overlap
+from repro.runtime import native, overlap
 from repro.runtime.arguments import check_alike, check_tensors, dimension
 from repro.runtime.draws import Draw, Draws
-from repro.runtime.library import define, is_plain, needs_grad, readers, route
+from repro.runtime.library import Gradients, Needs, define, is_plain, needs_grad, readers, route
 from repro.runtime.native import Fit, Native
-from repro.runtime.operation import Function, Operation, add
+from repro.runtime.operation import Function, Operation, Spread, add
 from repro.runtime.plan import Plan
 from repro.runtime.planner import execute
+from repro.runtime.rows import formula
 from repro.runtime.settings import check_backend
 from repro.runtime.split import split
 from repro.system.loaded import Stack
@@ -42,7 +43,7 @@ def _by_torch(call: Call) -> Any:
 
 def _split(call: Call) -> Any:
     source, out = _ends(call)
-    return split(labels.formula(lambda x: x, source), out=[out])[0] if out.numel() else out
+    return split(formula(lambda x: x, [source]), out=[out])[0] if out.numel() else out
 
 
 def _natively(call: Call, plan: Plan) -> Any:
@@ -57,7 +58,7 @@ def _faster_on(call: Call, stack: Stack, flags: Flags) -> str | None:
     return "a large copy that reorders memory" if large and steps != sorted(steps, reverse=True) else None
 
 
-def _arguments(call: Call, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
+def _arguments(call: Call, like: str) -> Spread:
     x, dims = call.args.input, call.args.dims
     moved = [dim for dim, source in enumerate(dims) if dim != source] or [0, 0]
     if like == "transpose" and len(moved) != 2:
@@ -133,42 +134,26 @@ def _read(order: Callable[..., tuple[int, ...]], *args: Any, **kwargs: Any) -> C
     return Call(PERMUTE, Args(input=args[0], dims=order(*args, **kwargs)))
 
 
+def _gradient(grad: Tensor, needs: Needs, x: Any, dims: Sequence[int], backend: str) -> Gradients:
+    return [_operator(grad, [dims.index(dim) for dim in range(len(dims))], backend)]
+
+
 _operator: Any = route(
     "permute(Tensor x, int[] dims, str backend) -> Tensor",
     lambda x, dims, backend: Call(PERMUTE, Args(input=x, dims=tuple(dims))),
     lambda x, dims, backend: ([x.shape[dim] for dim in dims], False),
-    backward=lambda grad, needs, x, dims, backend: [
-        _operator(grad, [dims.index(d) for d in range(len(dims))], backend)
-    ],
+    backward=_gradient,
     batched=lambda mapped, x, dims, backend: _operator(x, [0, *(dim + 1 for dim in dims)], backend),
 )
 _operator_into = define(
     "permute_into(Tensor x, int[] dims, Tensor(a!) out, str backend) -> ()", _copy_into, lambda *_: None
 )
-readers.update(
-    dict.fromkeys((permute, torch.permute, Tensor.permute), functools.partial(_read, _permutation))
-)
-readers.update(dict.fromkeys((transpose, torch.transpose, Tensor.transpose), functools.partial(_read, _swap)))
+readers[permute] = readers[torch.permute] = readers[Tensor.permute] = partial(_read, _permutation)
+readers[transpose] = readers[torch.transpose] = readers[Tensor.transpose] = partial(_read, _swap)
 
 _PARAMETERS = {"permute": "input dims", "transpose": "input dim0 dim1"}
-_DRAWS = Draws(
-    dict.fromkeys(_PARAMETERS, PERMUTE),
-    _sketch,
-    lambda sketch: Args(input=sketch.tensor(*sketch.sizes), **sketch.options),
-    share=0.8,
-    accepts=lambda call: True,
-    results=lambda call: 0,
-)
-add(
-    Operation(
-        [PERMUTE, f"{PERMUTE}.out"],
-        split=_split,
-        native=Native(lambda *_: Fit("copy"), _natively, _faster_on),
-        draws=_DRAWS,
-        function=Function(
-            lambda call: ("torch", "permute"), _arguments, _PARAMETERS, script="permute.py.jinja"
-        ),
-        by_torch=_by_torch,
-        hooked=False,
-    )
-)
+_NAMES, _OPERATORS = dict.fromkeys(_PARAMETERS, PERMUTE), [PERMUTE, f"{PERMUTE}.out"]
+_DRAWS = Draws(_NAMES, _sketch, share=0.8, accepts=lambda call: True, results=lambda call: 0)
+_FUNCTION = Function(lambda call: ("torch", "permute"), _arguments, _PARAMETERS, script="permute.py.jinja")
+_KERNEL = Native(lambda *_: Fit("copy"), _natively, _faster_on)
+add(Operation(_OPERATORS, (), _split, _KERNEL, _DRAWS, function=_FUNCTION, by_torch=_by_torch, hooked=False))

@@ -14,7 +14,7 @@ from repro.internals.dispatcher import tree_map_only
 from repro.ops.spatial.operation import Spatial, with_backward
 from repro.ops.spatial.windows import Period, Windows, period_of, rank_of
 from repro.oracle import table
-from repro.records import Args, Call, Cut, Sketch, signature
+from repro.records import Args, Call, Cut, Sketch
 from repro.records.calls import family
 from repro.runtime.draws import Draw
 from repro.runtime.labels import labelled
@@ -73,32 +73,24 @@ def _each(value: Any, rank: int) -> Sequence[int]:
     return values * rank if len(values) == 1 else values
 
 
-def _forgets_padding(call: Call) -> bool:
+def _forgets_padding(call: Call, *_: object) -> bool:
     """For a call or its description."""
-    return (
-        call.family == "avg_pool2d_backward"
-        and is_channels_last(call.args.input)
-        and any(_each(call.args.padding or 0, 2))
-    )
+    is_gradient = call.family == "avg_pool2d_backward"
+    return is_gradient and is_channels_last(call.args.input) and any(_each(call.args.padding or 0, 2))
 
 
-def _passes_grid(call: Call) -> bool:
+def _passes_grid(call: Call, *_: object) -> bool:
     """A block of the 3-D kernels takes 4 rows or more."""
     return rank_of(call.op) == 3 and call.args.input.shape[-2] > 4 * GRID
 
 
-def _misaligns(call: Call) -> bool:
+def _misaligns(call: Call, *_: object) -> bool:
     """A block of one thread keeps its float64 maximum in shared memory behind one int32."""
     x = call.args.input
-    if (
-        call.family != "max_pool2d_with_indices"
-        or len(x.shape) != 4
-        or x.dtype not in ("float64", torch.float64)
-    ):
+    if call.family != "max_pool2d_with_indices" or x.dtype not in ("float64", torch.float64):
         return False
-    return (
-        x.shape[1] == 1 and is_channels_last(x) and all(each.outputs == 1 for each in _sliding_windows(call))
-    )
+    one_channel = len(x.shape) == 4 and x.shape[1] == 1 and is_channels_last(x)
+    return one_channel and all(each.outputs == 1 for each in _sliding_windows(call))
 
 
 def _as_volume(x: Tensor) -> Tensor:
@@ -108,12 +100,8 @@ def _as_volume(x: Tensor) -> Tensor:
 
 def _sliding_windows(call: Call) -> Sequence[Windows]:
     args, rank, found = call.args, rank_of(call.op), []
-    options = (
-        args.kernel_size,
-        args.stride or args.kernel_size,
-        args.get("padding") or 0,
-        args.get("dilation") or 1,
-    )
+    strides = args.stride or args.kernel_size
+    options = args.kernel_size, strides, args.get("padding") or 0, args.get("dilation") or 1
     divisors = [args.get("divisor_override"), *[args.get("divisor_override") and 1] * (rank - 1)]
     sides = zip(args.input.shape[-rank:], *(_each(each, rank) for each in options), divisors, strict=True)
     for size, taps, stride, padding, dilation, divisor in sides:
@@ -146,7 +134,7 @@ def _options(draw: Draw, op: str) -> dict[str, Any]:
     return {**sizes, "ceil_mode": draw.rng.random() < 0.3, **own}
 
 
-def _positions_overflow(call: Call) -> bool:
+def _positions_overflow(call: Call, *_: object) -> bool:
     """torch's kernels find a window by multiplying two positions, in 32 bits."""
     return any(each.inputs * each.outputs >= 2**31 for each in _adaptive_windows(call))
 
@@ -184,18 +172,18 @@ _RULES = (
     Rule(
         "avg-pool-padding",
         "torch's gradient of a channels-last avg_pool2d ignores the padding",
-        lambda call, *_: _forgets_padding(call),
+        _forgets_padding,
         url="https://github.com/pytorch/pytorch/issues/188344",
     ),
     Rule(
         "pool-grid",
         "3-D pooling launches one block for every 4 or 8 rows, and a grid holds 65,535",
-        lambda call, *_: _passes_grid(call),
+        _passes_grid,
     ),
     Rule(
         "max-pool-alignment",
         "a channels-last float64 max_pool2d of one channel to one value makes a misaligned access",
-        lambda call, *_: _misaligns(call),
+        _misaligns,
     ),
 )
 _SLIDING = Spatial(
@@ -205,16 +193,11 @@ _SLIDING = Spatial(
     longest=lambda call: GRID if _passes_grid(call) else math.inf,
     weighs=lambda call: call.family in _AVERAGES,
 )
-_operators = with_backward(
-    *(name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices"))
-)
+_operators = [name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices")]
 add(_SLIDING.operation("pool", _operators, _RULES))
 
-_LENGTH = Rule(
-    "adaptive-pool-length",
-    "adaptive pooling multiplies an input's position by an output's in 32 bits",
-    lambda call, *_: _positions_overflow(call),
-)
+_REASON = "adaptive pooling multiplies an input's position by an output's in 32 bits"
+_LENGTH = Rule("adaptive-pool-length", _REASON, _positions_overflow)
 _ADAPTIVE = Spatial(
     _adaptive_windows,
     lambda draw, op: {"factor": draw.pick("factor", {2: 4, 3: 2, 16: 1, 1.3: 1})},
@@ -223,19 +206,10 @@ _ADAPTIVE = Spatial(
     needs_planes=_needs_planes,
     weighs=_SLIDING.weighs,
 )
-_operators = with_backward(
-    *(f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3))
-)
+_operators = [f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3)]
 add(_ADAPTIVE.operation("adaptivepool", _operators, [_LENGTH]))
 
-_operators = [
-    *with_backward("fractional_max_pool2d", "fractional_max_pool3d"),
-    "max_unpool2d",
-    "max_unpool3d",
-]
-add(
-    Operation(
-        signature.forms(*_operators), [size_rule("planepool", _plane_results)], Splitter(labelled(_planes))
-    )
-)
+_operators = with_backward("fractional_max_pool2d", "fractional_max_pool3d")
+_operators += ["max_unpool2d", "max_unpool3d"]
+add(Operation(_operators, [size_rule("planepool", _plane_results)], Splitter(labelled(_planes))))
 table.describe(*_operators, suggested_cut=_planes)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from repro.ops import generic
-from repro.records import HALF, Call, Cut, Flags, signature
+from repro.records import HALF, Call, Cut, Flags
 from repro.records.cut import all_but
-from repro.runtime.labels import axes_of
+from repro.runtime.labels import axes_of, sliced
 from repro.runtime.operation import Operation, add, by_operator
 from repro.runtime.rules import Rule
 from repro.runtime.split import Axes, Box, Kernel
@@ -30,7 +30,7 @@ def _axes(call: Call) -> Axes:
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point or dtype.is_complex else None
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
-        slab = kernel.load(x[tuple(box[dim] for dim in range(x.dim()))])
+        slab = kernel.load(sliced(x, range(x.dim()), box))
         return kernel.run(args.but(input=slab.to(dtype), dtype=wide or args.dtype))
 
     return axes_of(Cut(result, combine=torch.mul, input=range(x.dim())), args, compute=compute)
@@ -39,9 +39,8 @@ def _axes(call: Call) -> Axes:
 def _split(call: Call) -> Any:
     if not call.args.input.numel():
         return by_operator(call)
-    return Splitter(_axes, meta_strides=True)(
-        call.but(dtype=call.args.out.dtype) if "out" in call.args else call
-    )
+    call = call.but(dtype=call.args.out.dtype) if "out" in call.args else call
+    return Splitter(_axes, meta_strides=True)(call)
 
 
 _RULE = Rule(
@@ -50,4 +49,4 @@ _RULE = Rule(
     _keeps_floats_in_halves,
     url="https://github.com/pytorch/pytorch/issues/190964",
 )
-add(Operation(signature.forms("prod"), [_RULE], _split, prepare=generic.prepare))
+add(Operation(["prod"], [_RULE], _split, prepare=generic.prepare))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from repro.runtime.draws import Draw, Draws, by_name
 from repro.runtime.native import Declined
 from repro.runtime.operation import Operation, add, by_operator
 from repro.runtime.rules import size_rule
-from repro.runtime.split import Axes, Box, Kernel, length, split
+from repro.runtime.split import Axes, Box, Kernel, length, per_element, split
 from repro.runtime.splitter import on_meta, write
 
 _TEMPORARIES = 8
@@ -25,10 +25,8 @@ _FORMS = {"arange": ".start_out", "linspace": ".out", "logspace": ".out"}  # all
 
 def _numbers(args: Args) -> list[Any]:
     """The start, the end and the step."""
-    return [
-        x.item() if isinstance(x, Tensor) else complex(x) if isinstance(x, str) else x
-        for x in (args.get("start", 0), args.end, args.get("step", 1))
-    ]
+    values = args.get("start", 0), args.end, args.get("step", 1)
+    return [x.item() if isinstance(x, Tensor) else complex(x) if isinstance(x, str) else x for x in values]
 
 
 def _progression(args: Args) -> tuple[Any, Any, int]:
@@ -44,10 +42,6 @@ def _progression(args: Args) -> tuple[Any, Any, int]:
 
 def _whole(*numbers: Any) -> bool:
     return all(isinstance(x, int) for x in numbers)
-
-
-def _axes(count: int, compute: Callable[[Box, Kernel], Sequence[Tensor]], dtype: torch.dtype) -> Axes:
-    return Axes({"place": count}, [["place"]], compute, lambda tile: [tile["place"]], dtype)
 
 
 def _spaced_integers(args: Args) -> Axes:
@@ -68,9 +62,7 @@ def _spaced_integers(args: Args) -> Axes:
         values = torch.addcmul(torch.where(front, rounded(start), rounded(end)), step, distances).to(dtype)
         return [torch.pow(values.new_tensor(args.base), values) if "base" in args else values]
 
-    return Axes(
-        {"place": count}, [["place"]], compute, lambda tile: [_TEMPORARIES * tile["place"]], torch.float64
-    )
+    return Axes({"place": count}, [["place"]], compute, per_element(_TEMPORARIES), torch.float64)
 
 
 def _results(call: Call) -> int:
@@ -107,7 +99,8 @@ def _split(call: Call) -> Any:
         signature.of(call.op)(args.but(start=first, end=end, steps=size, out=part))
         return [part]
 
-    return write(call, blanks, lambda into: split(_axes(count, compute, dtype), out=into))
+    axes = Axes({"place": count}, [["place"]], compute, per_element(1), dtype)
+    return write(call, blanks, lambda into: split(axes, out=into))
 
 
 def _sketch(draw: Draw) -> Sketch:

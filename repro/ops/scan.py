@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from torch import Tensor
 from repro.records import Args, Call, Cut, Sketch, signature
 from repro.records.cut import all_but
 from repro.runtime.draws import Draw, Draws, by_name
-from repro.runtime.labels import axes_of
+from repro.runtime.labels import axes_of, sliced
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import size_rule
-from repro.runtime.split import Axes, Box, Kernel, Tile, length
+from repro.runtime.split import Axes, Box, Kernel, Tile, per_element
 from repro.runtime.splitter import Splitter, on_meta
 
 # How a slab's scan is joined to the total of all before it, or when its value replaces their extreme.
@@ -25,38 +24,8 @@ _EXTREMES: dict[str, Any] = {"cummax": torch.ge, "cummin": torch.le}
 Scanned = Sequence[Tensor]  # values, and for an extreme their indices
 
 
-class _Carried:
-    def __init__(self, call: Call, kernel: Kernel) -> None:
-        self.name, self.x, self.kernel = call.family, call.args.input, kernel
-        self.dim, self.dtype = call.args.dim % self.x.dim(), call.args.get("dtype")
-        self._carries: dict[Hashable, Scanned] = {}  # by where the next slab starts
-
-    def _load(self, box: Box) -> Tensor:
-        slab = self.x[tuple(box[dim] for dim in range(self.x.dim()))]
-        return self.kernel.load(slab.to(self.dtype or slab.dtype))
-
-    def _join(self, carry: Scanned | None, parts: Scanned) -> Scanned:
-        if carry is None:
-            return parts
-        if self.name in _TOTALS:
-            return [_TOTALS[self.name](parts[0], carry[0])]
-        later = _EXTREMES[self.name](parts[0], carry[0]) | parts[0].isnan()  # it wins a tie
-        return [torch.where(later, new, old) for new, old in zip(parts, carry, strict=True)]
-
-    def compute(self, box: Box, kernel: Kernel) -> Scanned:
-        dim, piece = self.dim, box[self.dim]
-        others = {axis: (each.start, each.stop) for axis, each in box.items() if axis != dim}
-        carry = self._carries.pop((piece.start, *sorted(others.items())), None)
-        found = signature.of(f"aten.{self.name}").operator(self._load(box), dim)
-        parts = self._join(carry, [found] if self.name in _TOTALS else [found[0], found[1] + piece.start])
-        if piece.stop < self.x.shape[dim]:
-            last = [x.narrow(dim, length(piece) - 1, 1).clone() for x in parts]
-            self._carries[(piece.stop, *sorted(others.items()))] = last
-        return parts
-
-
 def _axes(call: Call) -> Axes | None:
-    """torch keeps a running total in the tensor's own dtype, and the formula in float32."""
+    """None in half precision, where torch's running total rounds. The formula keeps it in float32."""
     x = call.args.input
     if x.dtype in (torch.float16, torch.bfloat16) and call.family in _TOTALS and x.dim():
         return None
@@ -64,21 +33,35 @@ def _axes(call: Call) -> Axes | None:
     return axes_of(Cut(*[labels] * (1 + (call.family in _EXTREMES)), input=labels), call.args)
 
 
+def _joined(name: str, carry: Scanned, parts: Scanned) -> Scanned:
+    if name in _TOTALS:
+        return [_TOTALS[name](parts[0], carry[0])]
+    later = _EXTREMES[name](parts[0], carry[0]) | parts[0].isnan()  # it wins a tie
+    return [torch.where(later, new, old) for new, old in zip(parts, carry, strict=True)]
+
+
 def _formula(call: Call, kernel: Kernel) -> Axes | None:
-    x = call.args.input
+    name, x, dtype = call.family, call.args.input, call.args.get("dtype")
     if not x.dim():
         return None
-    if call.args.get("dtype") is torch.float64:
+    if dtype is torch.float64:
         kernel.dtype = torch.float64
-    scan, results, labels = _Carried(call, kernel), 1 + (call.family in _EXTREMES), range(x.dim())
-    extents: Tile = {dim: x.shape[dim] for dim in sorted(labels, key=lambda dim: dim == scan.dim)}
-    return Axes(
-        extents,
-        [labels] * results,
-        scan.compute,
-        lambda tile: [4 * results**2 * math.prod(tile.values())],
-        x.dtype,
-    )
+    dim, results, labels = call.args.dim % x.dim(), 1 + (name in _EXTREMES), range(x.dim())
+    carries: dict[Hashable, Scanned] = {}  # by where the next slab starts
+
+    def compute(box: Box, kernel: Kernel) -> Scanned:
+        piece, others = box[dim], [(box[axis].start, box[axis].stop) for axis in labels if axis != dim]
+        slab = kernel.load(sliced(x, labels, box).to(dtype or x.dtype))
+        found = signature.of(f"aten.{name}").operator(slab, dim)
+        parts: Scanned = [found] if name in _TOTALS else [found[0], found[1] + piece.start]
+        if carry := carries.pop((piece.start, *others), None):
+            parts = _joined(name, carry, parts)
+        if piece.stop < x.shape[dim]:
+            carries[(piece.stop, *others)] = [part.narrow(dim, -1, 1).clone() for part in parts]
+        return parts
+
+    extents: Tile = {axis: x.shape[axis] for axis in sorted(labels, key=lambda axis: axis == dim)}
+    return Axes(extents, [labels] * results, compute, per_element(4 * results**2), x.dtype)
 
 
 def _blanks(call: Call) -> list[Any]:
@@ -93,8 +76,7 @@ def _split(call: Call) -> Any:
 
 
 def _sketch(draw: Draw) -> Sketch:
-    sketch = draw.sketch(draw.pick("rank", {1: 1, 2: 3, 3: 2, 4: 1}))
-    return sketch.with_options(dims=(draw.rng.randrange(len(sketch.sizes)),))
+    return draw.along_a_dimension({1: 1, 2: 3, 3: 2, 4: 1})
 
 
 def _example(sketch: Sketch) -> Args:
@@ -118,16 +100,10 @@ def _prepare(call: Call, seed: int) -> None:
 
 def _cost(call: Call, gpu: bool) -> float:
     """On a GPU one thread or block walks a row, unless it is the only one."""
-    row = call.args.input.shape[call.args.dim]
-    return call.args.input.numel + 2e5 * row * (
-        gpu and (row < call.args.input.numel or call.family in _EXTREMES)
-    )
+    size, row = call.args.input.numel, call.args.input.shape[call.args.dim]
+    return size + 2e5 * row * (gpu and (row < size or call.family in _EXTREMES))
 
 
 SPLITTER = Splitter(_axes, _formula, blanks=_blanks)
 _DRAWS = Draws(by_name(*_TOTALS, *_EXTREMES), _sketch, _example, accepts=lambda call: True, cost=_cost)
-add(
-    Operation(
-        signature.forms(*_TOTALS, *_EXTREMES), [size_rule("scan")], _split, draws=_DRAWS, prepare=_prepare
-    )
-)
+add(Operation([*_TOTALS, *_EXTREMES], [size_rule("scan")], _split, draws=_DRAWS, prepare=_prepare))

@@ -8,7 +8,7 @@ from torch import Tensor
 from repro.ops import lines
 from repro.records import Args, Call, Cut, Sketch, signature
 from repro.records.cut import all_but
-from repro.runtime.draws import Draw, Draws, by_name
+from repro.runtime.draws import Draw, Draws, by_name, one_tensor
 from repro.runtime.labels import labelled
 from repro.runtime.operation import Operation, add
 from repro.runtime.rows import Reduce, Result, rows
@@ -45,18 +45,9 @@ def _sketch(draw: Draw) -> Sketch:
 
 
 def _example(sketch: Sketch) -> Args:
-    known = dict.fromkeys(("input", "grad_output", "output"), sketch.tensor(*sketch.sizes))
-    return signature.taken_from(
-        sketch.op, sketch.options.but(**known, input_dtype=sketch.dtype, half_to_float=False)
-    )
+    known = one_tensor(sketch).but(input_dtype=sketch.dtype, half_to_float=False)
+    return signature.taken_from(sketch.op, known.but(grad_output=known.input, output=known.input))
 
 
-add(
-    Operation(
-        signature.forms(*_OPERATORS),
-        [size_rule("softmax")],
-        Splitter(labelled(_cut), _formula),
-        lines.SOFTMAX,
-        Draws(by_name(*_OPERATORS), _sketch, _example, share=0.6),
-    )
-)
+_DRAWS = Draws(by_name(*_OPERATORS), _sketch, _example, share=0.6)
+add(Operation(_OPERATORS, [size_rule("softmax")], Splitter(labelled(_cut), _formula), lines.SOFTMAX, _DRAWS))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from repro.oracle import table
-from repro.records import Args, Call, Cut, Flags, signature
+from repro.records import Args, Call, Cut, Flags
 from repro.runtime.labels import labelled
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import GRID, Rule, size_rule
@@ -35,14 +35,8 @@ def _cut(call: Call) -> Cut:
     args, (matrix, sides) = call.args, _names(call.args)
     rank = max(len(args[name].shape) for name in (matrix, sides))
     batch, own = list(range(rank - 2)), ["sides", None] if args.get("left") is False else [None, "sides"]
-    labels: dict[str, Any] = {
-        matrix: [*batch, None, None],
-        sides: [*batch, *own],
-        "pivots": [*batch, None],
-    }
-    fitted = {
-        name: each[len(each) - len(args[name].shape) :] for name, each in labels.items() if name in args
-    }
+    labels: dict[str, Any] = {matrix: [*batch, None, None], sides: [*batch, *own], "pivots": [*batch, None]}
+    fitted = {name: x[len(x) - len(args[name].shape) :] for name, x in labels.items() if name in args}
     # triangular_solve also returns a copy of the matrix.
     return Cut(labels[sides], *[labels[matrix]] * (matrix == "A"), combine=lambda a, _: a, **fitted)
 
@@ -70,5 +64,5 @@ _MANY_SIDES = Rule(
 )
 _RULES = _MANY_SIDES, size_rule("solve", lambda call: _cut(call).result_elements(call.args))
 _SPLITTER = Splitter(labelled(_cut, most={"sides": MOST_SIDES}), miniature=_miniature)
-add(Operation(signature.forms(*_OPERATORS), _RULES, _SPLITTER, prepare=_prepare))
+add(Operation(_OPERATORS, _RULES, _SPLITTER, prepare=_prepare))
 table.describe(*_OPERATORS, suggested_cut=_cut)

@@ -28,16 +28,14 @@ def _axes(call: Call) -> Axes | None:
 
 
 def _sketch(draw: Draw) -> Sketch:
-    sketch = draw.sketch(draw.pick("rank", {2: 2, 3: 1}))
-    return sketch.with_options(dims=(draw.rng.randrange(len(sketch.sizes)),))
+    return draw.along_a_dimension({2: 2, 3: 1})
 
 
 def _example(sketch: Sketch) -> Args:
     sizes, (dim,) = list(sketch.sizes), sketch.options.dims
     sizes[dim] = min(sizes[dim], 2**20)  # a longer row can be neither split nor checked
-    return signature.taken_from(
-        sketch.op, Args(input=sketch.tensor(*sizes), dim=dim, k=min(sizes[dim] // 2 + 1, 50))
-    )
+    known = Args(input=sketch.tensor(*sizes), dim=dim, k=min(sizes[dim] // 2 + 1, 50))
+    return signature.taken_from(sketch.op, known)
 
 
 def _cost(call: Call, gpu: bool) -> float:
@@ -49,4 +47,4 @@ def _cost(call: Call, gpu: bool) -> float:
 
 _NAMES = by_name(*_OPERATORS, median=".dim", nanmedian=".dim")
 _DRAWS = Draws(_NAMES, _sketch, _example, results=lambda call: 0, cost=_cost)
-add(Operation(signature.forms(*_OPERATORS), [size_rule("sorting")], Splitter(_axes), draws=_DRAWS))
+add(Operation(_OPERATORS, [size_rule("sorting")], Splitter(_axes), draws=_DRAWS))

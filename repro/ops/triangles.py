@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from repro.records import Args, Call, Cut, Sketch, signature
+from repro.records import Call, Cut, Sketch
 from repro.runtime.draws import Draw, Draws, by_name
-from repro.runtime.labels import axes_of
+from repro.runtime.labels import axes_of, sliced
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import size_rule
 from repro.runtime.split import Axes, Box, Kernel
@@ -18,7 +18,7 @@ def _axes(call: Call) -> Axes:
     args, rank = call.args, call.args.input.dim()
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
-        slab = kernel.load(args.input[tuple(box[dim] for dim in range(rank))])
+        slab = kernel.load(sliced(args.input, range(rank), box))
         diagonal = args.diagonal + box[rank - 2].start - box[rank - 1].start
         return kernel.run(args.but(input=slab, diagonal=diagonal), in_place=True)
 
@@ -29,9 +29,5 @@ def _sketch(draw: Draw) -> Sketch:
     return draw.sketch(draw.pick("rank", {2: 2, 3: 1, 4: 1})).with_options(diagonal=draw.rng.randint(-2, 2))
 
 
-_DRAWS = Draws(
-    by_name("tril", "triu"),
-    _sketch,
-    lambda sketch: Args(input=sketch.tensor(*sketch.sizes), **sketch.options),
-)
-add(Operation(signature.forms("tril", "triu"), [size_rule("triangle")], Splitter(_axes), draws=_DRAWS))
+_DRAWS = Draws(by_name("tril", "triu"), _sketch)
+add(Operation(["tril", "triu"], [size_rule("triangle")], Splitter(_axes), draws=_DRAWS))

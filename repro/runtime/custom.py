@@ -57,19 +57,12 @@ def register(operator: Operator) -> Operator:
     def results(call: Call) -> int:
         return cut.result_elements(call.args) if (cut := operator.cut(call)) else 0
 
-    names = by_name(*operator.operators)
-    draws = Draws(
-        names, lambda draw: operator.draw(draw, draw.like, draw.gpu), operator.example, results=results
-    )
-    add(
-        Operation(
-            signature.forms(*operator.operators),
-            [size_rule(type(operator).__name__.lower(), results)],
-            Splitter(labelled(operator.cut)),
-            draws=draws if gives("draw") else None,
-            prepare=operator.prepare,
-        )
-    )
+    def sketch(draw: Draw) -> Sketch:
+        return operator.draw(draw, draw.like, draw.gpu)
+
+    names, rule = operator.operators, size_rule(type(operator).__name__.lower(), results)
+    draws = Draws(by_name(*names), sketch, operator.example, results=results) if gives("draw") else None
+    add(Operation(names, [rule], Splitter(labelled(operator.cut)), draws=draws, prepare=operator.prepare))
     # With no reference of its own, its kernel for the CPU judges that for a GPU.
     known = {"function": operator.reference} if gives("reference") else {}
     table.describe(*map(family, operator.operators), **known, on_cpu=True, suggested_cut=operator.cut)

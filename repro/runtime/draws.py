@@ -34,12 +34,16 @@ class Draw:
     def sketch(self, rank: int = 0) -> Sketch:
         """One of the operators, a floating-point dtype, a layout, and so many small sizes."""
         keys = "CUDA" if self.gpu else "CPU", "CompositeExplicitAutograd"
-        runs = [
-            name for name, op in self._names.items() if has_kernel(signature.of(op).operator.name(), *keys)
-        ]
+        overloads = {name: signature.of(op).operator.name() for name, op in self._names.items()}
+        runs = [name for name, overload in overloads.items() if has_kernel(overload, *keys)]
         name, dtype = self.like or self.pick("operator", dict.fromkeys(runs or self._names, 1)), self.dtype()
         layout = self.pick("layout", {"contiguous": 5, "channels-last": 4, "gaps": 1, "odd offset": 1})
         return Sketch(self._names[name], dtype, self.sizes(rank), layout)
+
+    def along_a_dimension(self, ranks: Mapping[int, float]) -> Sketch:
+        """A sketch of one of these ranks, whose option ``dims`` holds one of its dimensions."""
+        sketch = self.sketch(self.pick("rank", ranks))
+        return sketch.with_options(dims=(self.rng.randrange(len(sketch.sizes)),))
 
 
 def by_name(*packets: str, **overloads: str) -> dict[str, str]:
@@ -59,6 +63,11 @@ def passes_meta(call: Call) -> bool:
     return True
 
 
+def one_tensor(sketch: Sketch) -> Args:
+    """The usual example: an input of the sketch's sizes, with its options as the other arguments."""
+    return Args(input=sketch.tensor(*sketch.sizes), **sketch.options)
+
+
 def numbered(sketch: Sketch) -> list[str]:
     return [f"dimension {axis}" for axis in range(len(sketch.sizes))]
 
@@ -69,7 +78,8 @@ class Draws:
 
     names: Mapping[str, str]  # what ``repro hunt --like`` calls each form, and its operator
     sketch: Callable[[Draw], Sketch]  # small random sizes, and options
-    example: Callable[[Sketch], Args | Call]  # of arguments, the first tensor then gets the sketch's layout
+    # The call of a sketch. If it gives only the arguments, the first tensor then gets the sketch's layout.
+    example: Callable[[Sketch], Args | Call] = one_tensor
     share: float = 1.0  # of a hunt's calls, relative to other operations. With 0 it must be asked for.
     accepts: Callable[[Call], bool] = passes_meta  # whether the sizes suit the options
     size_names: Callable[[Sketch], Sequence[str]] = numbered
@@ -80,9 +90,7 @@ class Draws:
     growing: Callable[[Sketch, str], Sequence[int]] = lambda sketch, aim: range(len(sketch.sizes))
     cost: Callable[[Call, bool], float] = lambda call, gpu: call.stored.work  # its time, in multiply-adds
     simpler: Callable[[Sketch], Iterable[tuple[str, Sketch]]] = lambda sketch: ()  # each with one option less
-    strided_sizes: Callable[[Call], Sequence[int]] | None = (
-        None  # the sizes that a stride makes of the sketch's
-    )
+    strided_sizes: Callable[[Call], Sequence[int]] | None = None  # the sketch's sizes after the stride
 
     def draw(self, source: Any, like: str, gpu: bool) -> Sketch:
         return self.sketch(Draw(source, self.names, like, gpu))

@@ -7,15 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from repro.records import Args, Call, Cut
-from repro.records.cut import Labels, trailing
-from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
-
-_TEMPORARIES = 6  # of a formula, each as large as its largest slab
-_COMBINE: dict[str, Any] = {"sum": torch.add, "amax": torch.maximum, "amin": torch.minimum}
+from repro.records.cut import Labels
+from repro.runtime.split import Axes, Box, Kernel, Tile, length, place
 
 
 def labelled(cut_of: Callable[[Call], Cut | None], **fields: Any) -> Callable[[Call], Axes | None]:
@@ -51,50 +47,10 @@ def _slab(x: Any, labels: Any, box: Box, kernel: Kernel) -> Any:
 
 
 def sliced(x: Tensor, labels: Labels, box: Box) -> Tensor:
-    whole = slice(None)
-    return x[
-        tuple(whole if n == 1 else box.get(axis, whole) for axis, n in zip(labels, x.shape, strict=False))
-    ]
+    """The slab of a box. A dimension of size 1 broadcasts, so it is not cut."""
+    return x[place({}, [None if n == 1 else axis for axis, n in zip(labels, x.shape, strict=False)], box)]
 
 
 def _count(x: Tensor, labels: Labels, tile: Tile) -> int:
     dims = zip(labels, x.shape, x.stride(), strict=True)
     return math.prod(min(tile.get(axis, size), size) for axis, size, step in dims if step or size == 0)
-
-
-def formula(
-    function: Callable[..., Tensor],
-    *tensors: Tensor | None,
-    over: Sequence[int] = (),
-    reduce: str = "sum",
-) -> Axes:
-    """A function of tensors that broadcast, and its "sum", "amax" or "amin" ``over`` some dimensions."""
-    given = [x for x in tensors if x is not None]
-    rank = max(x.dim() for x in given)
-    whole = Cut(operands=[trailing(x, rank) for x in given])
-
-    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
-        values = function(
-            *(x if x is None else kernel.load(sliced(x, trailing(x, rank), box)) for x in tensors)
-        )
-        return [getattr(values, reduce)(tuple(over), keepdim=True) if over else values]
-
-    return Axes(
-        whole.extents(Args(operands=given)),
-        [[None if dim in over else dim for dim in range(rank)]],
-        compute,
-        lambda tile: [_TEMPORARIES * math.prod(tile.values())],
-        given[0].dtype,
-        _COMBINE[reduce],
-    )
-
-
-def reduced(
-    kernel: Kernel,
-    function: Callable[..., Tensor],
-    *tensors: Tensor | None,
-    over: Sequence[int],
-    reduce: str = "sum",
-) -> Tensor:
-    """One whole pass of a ``formula``, for a statistic that a later pass needs."""
-    return split(formula(function, *tensors, over=over, reduce=reduce), kernel)[0]

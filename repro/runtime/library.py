@@ -22,6 +22,10 @@ from repro.runtime.settings import check_backend
 LIBRARY = torch.library.Library("repro", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+Form = tuple[Sequence[int], bool]  # a result's shape, and whether it is channels-last
+Needs = Sequence[bool]  # for each argument, whether it needs a gradient
+Gradients = Sequence[Tensor | None]
+
 # For ``explain`` and ``verify``: the call that a function makes of its arguments, where tracing would give
 # several. Each has one of our public functions for its key, or one of torch's.
 readers: dict[Callable[..., Any], Callable[..., Call]] = {}
@@ -30,14 +34,14 @@ readers: dict[Callable[..., Any], Callable[..., Call]] = {}
 def route(
     schema: str,
     call_of: Callable[..., Call | None],
-    form: Callable[..., tuple[Sequence[int], bool]],
+    form: Callable[..., Form],
     direct: Callable[..., Tensor] | None = None,
     **gradients: Any,
 ) -> Callable[..., Tensor]:
     """A function whose arguments are those of the schema: its tensors first, and the backend last.
 
     ``call_of`` gives the call that they make. Where no operator of torch's is that call it gives None, and
-    ``direct`` computes the result. ``form`` gives the result's shape, and whether it is channels-last.
+    ``direct`` computes the result. ``form`` gives the result's shape and layout.
     """
     count = schema.partition("->")[0].count("Tensor")
 
@@ -81,7 +85,7 @@ def define(
     schema: str,
     real: Callable[..., Any],
     fake: Callable[..., Any],
-    backward: Callable[..., Sequence[Any]] | None = None,
+    backward: Callable[..., Gradients] | None = None,
     saved: int = 0,
     batched: Callable[..., Any] | None = None,
     tag: torch.Tag = torch.Tag.pt2_compliant_tag,
@@ -110,11 +114,8 @@ def define(
 
     def gradients(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Any, ...]:
         kept = ctx.saved_tensors
-        found = (
-            ()
-            if grad is None
-            else backward(grad, ctx.needs_input_grad, *kept[:saved], *ctx.rest, *kept[saved:])
-        )
+        args = *kept[:saved], *ctx.rest, *kept[saved:]
+        found = () if grad is None else backward(grad, ctx.needs_input_grad, *args)
         return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
 
     def vmap(info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, int]:
@@ -123,25 +124,17 @@ def define(
         mapped = [dim is not None for dim in dims]
         if batched and (result := batched(mapped, *args)) is not None:
             return result, 0
-        samples = (
-            [x[i] if own else x for x, own in zip(args, mapped, strict=True)] for i in range(info.batch_size)
-        )
-        results = [call(*each) for each in samples]
+        pairs = list(zip(args, mapped, strict=True))
+        results = [call(*(x[i] if own else x for x, own in pairs)) for i in range(info.batch_size)]
         several = isinstance(results[0], tuple)
         return tuple(map(torch.stack, zip(*results, strict=True))) if several else torch.stack(results), 0
 
     torch.library.register_autograd(f"repro::{name}", gradients, setup_context=save, lib=LIBRARY)
     torch.library.register_vmap(f"repro::{name}", vmap, lib=LIBRARY)
     # torch.func cannot differentiate an operator's own registration, only an autograd.Function.
-    methods: dict[str, Any] = {
-        "forward": lambda *args: operator(*args),
-        "setup_context": save,
-        "backward": gradients,
-        "vmap": vmap,
-    }
-    function: Any = type(
-        name, (torch.autograd.Function,), {key: staticmethod(x) for key, x in methods.items()}
-    )
+    methods = {"forward": lambda *args: operator(*args), "setup_context": save, "backward": gradients}
+    static = {key: staticmethod(x) for key, x in (methods | {"vmap": vmap}).items()}  # type: ignore[arg-type]
+    function: Any = type(name, (torch.autograd.Function,), static)
 
     def call(*args: Any) -> Any:
         transformed = not torch.compiler.is_compiling() and dispatcher.is_under_torch_func()
@@ -165,22 +158,18 @@ def call_torch(function: Callable[..., Tensor], *args: Any) -> Tensor:
         return function(*args)
 
 
-def autocast_devices(*operators: str) -> dict[str, tuple[str, ...]]:
-    """For each of these aten operators, the devices on which this torch's autocast casts its arguments."""
+def autocast_devices(operator: str) -> tuple[str, ...]:
+    """The devices on which this torch's autocast casts the arguments of an aten operator."""
     keys = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
-    return {
-        name: tuple(x for x in keys if dispatcher.has_kernel(f"aten::{name}", keys[x])) for name in operators
-    }
+    return tuple(device for device, key in keys.items() if dispatcher.has_kernel(f"aten::{operator}", key))
 
 
 def autocast(*tensors: Any, float32_on: Sequence[str] | None = None) -> tuple[Any, ...]:
     """Cast as torch's autocast does: to its lower precision, or else to float32 on the given devices."""
     if not dispatcher.is_any_autocast_on():
         return tensors
-    kind = tensors[0].device.type
-    if kind not in (("cpu", "cuda") if float32_on is None else float32_on) or not torch.is_autocast_enabled(
-        kind
-    ):
+    kind, devices = tensors[0].device.type, ("cpu", "cuda") if float32_on is None else float32_on
+    if kind not in devices or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind) if float32_on is None else torch.float32
     eligible = [x is not None and x.is_floating_point() and x.dtype != torch.float64 for x in tensors]

@@ -155,10 +155,10 @@ def target(device: torch.device, stack: Stack) -> Target | None:
         tier = overrides().tier
     elif device.type == "cuda":
         tier = load().best_tier(torch.cuda.current_device() if device.index is None else device.index)
+    elif stack.capability == (9, 0):
+        tier = TIERS["sm90"]
     else:
-        tier = TIERS[
-            "sm90" if stack.capability == (9, 0) else "sm80" if stack.capability >= (8, 0) else "general"
-        ]
+        tier = TIERS["sm80" if stack.capability >= (8, 0) else "general"]
     own = 1024 * _SHARED_KB.get(stack.capability, 227 if stack.capability[0] in (10, 11) else 99)
     return Target(tier, min(overrides().shared_bytes or own, own))
 
@@ -166,11 +166,8 @@ def target(device: torch.device, stack: Stack) -> Target | None:
 def settings(like: Tensor, family: str, plan: Plan | None = None) -> tuple[bool, int, int]:
     """What follows a call's own arguments for a "conv" or "matmul" kernel: TF32, and the limits imposed."""
     general, now = plan is not None and plan.backend == "general", overrides()
-    return (
-        like.dtype is torch.float32 and like.is_cuda and tf32(family),
-        0 if general else now.tier,
-        now.shared_bytes,
-    )
+    uses_tf32 = like.dtype is torch.float32 and like.is_cuda and tf32(family)
+    return uses_tf32, 0 if general else now.tier, now.shared_bytes
 
 
 def copy(source: Tensor, out: Tensor) -> None:

@@ -18,6 +18,7 @@ from repro.runtime.rules import Rule
 ANY = "*"  # the operator of the operation that takes all which no other one does
 
 Run = Callable[[Call], Any]  # it returns what torch returns, and writes the arguments that torch writes
+Spread = tuple[Sequence[Any], dict[str, Any]]  # positional and keyword arguments
 
 
 def by_operator(call: Call) -> Any:
@@ -36,10 +37,8 @@ class Function:
     """How plain PyTorch makes a call, for cases, hunts and benchmarks."""
 
     named: Callable[[Call], tuple[str, str]] = lambda call: ("torch", f"ops.{call.op}")  # module and name
-    # The positional and keyword arguments of a function that has the signature of the given name.
-    arguments: Callable[[Call, str], tuple[Sequence[Any], dict[str, Any]]] = lambda call, like: signature.of(
-        call.op
-    ).spread(call.args)
+    # The arguments for a function that has the signature of the given name.
+    arguments: Callable[[Call, str], Spread] = lambda call, like: signature.of(call.op).spread(call.args)
     parameters: Mapping[str, str] = field(default_factory=dict)  # of each such signature that is no schema
     gradient: Callable[[Call], str | None] = lambda call: None  # the argument, if the call is its gradient
     script: str = ""  # the template under repro/ops of a reproducer that needs only torch
@@ -61,7 +60,8 @@ class Compiled:
 class Operation:
     """Only ``operators`` is needed. The right results are not here, but in repro/oracle."""
 
-    operators: Sequence[str]  # the ``op`` of each of its calls
+    # The ``op`` of each of its calls. A name with no dot, such as "cumsum", stands for all forms of it.
+    operators: Sequence[str]
     rules: Sequence[Rule] = ()  # the narrowest first, so that a plan names the most exact cause
     split: Run | None = None  # usually a ``Splitter``
     native: Native | None = None
@@ -79,6 +79,10 @@ class Operation:
     by_torch: Run = by_operator
     hooked: bool = True  # whether the guard looks at its calls
     is_safe: Callable[[str], bool] = lambda overload: False  # the sweep finds the kernel right at any size
+
+    def __post_init__(self) -> None:
+        forms = ([name] if "." in name or name == ANY else signature.forms(name) for name in self.operators)
+        self.operators = [op for each in forms for op in each]
 
 
 operations: list[Operation] = []

@@ -57,11 +57,8 @@ def select(
     rule, kernel = forbidding(call, stack, flags, limit), operation_for(call.op).native
     if not (fast and kernel):
         return _by_prior(rule, None, fit)
-    plan = (
-        _by_times(rule, times)
-        if times
-        else _by_prior(rule, None if rule else kernel.faster_on(call, stack, flags), fit)
-    )
+    kind = None if rule or times else kernel.faster_on(call, stack, flags)
+    plan = _by_times(rule, times) if times else _by_prior(rule, kind, fit)
     return replace(plan, measured=bool(times)) if kernel.is_worth_timing(call, flags) else plan
 
 
@@ -114,16 +111,13 @@ def decide(
     """
     call, device = signature.completed(call), torch.device(device)
     here, now = stack or stack_of(device), flags or Flags.current()
+    about: dict[str, Any] = {"call": call, "device": device, "flags": now}
     if unknown := [spec.dtype for _, spec in call.tensors() if spec.dtype not in ITEMSIZE]:
-        return Plan(
-            "torch", None, f"only torch has kernels for {unknown[0]}", call=call, device=device, flags=now
-        )
+        return Plan("torch", None, f"only torch has kernels for {unknown[0]}", **about)
     fit = functools.cache(lambda: fit_of(call, device, here, now))
 
     def by(times: tuning.Times | None) -> Plan:
-        return replace(
-            select(call, here, now, fit, fast, overrides().limit, times), call=call, device=device, flags=now
-        )
+        return replace(select(call, here, now, fit, fast, overrides().limit, times), **about)
 
     plan = by(None)
     if not (tune and plan.measured is False and tuning.is_on(device, now) and fit().choices):
@@ -136,9 +130,8 @@ def decide(
     values = effects.functional(values)
     ways = {} if plan.rule else {tuning.TORCH: functools.partial(execute, values, "torch", plan)}
     for choice in fit().choices:
-        ways[str(choice)] = functools.partial(
-            execute, values, "native", replace(plan, choice=choice, launch_cache={})
-        )
+        chosen = replace(plan, choice=choice, launch_cache={})
+        ways[str(choice)] = functools.partial(execute, values, "native", chosen)
     # cuDNN may copy every tensor to another layout.
     return by(tuning.measure(key, device, ways, 2 * call.stored.bytes + tuning.WORKSPACE))
 
@@ -201,10 +194,8 @@ def plan_for(call: Call, fast: bool = True, tune: bool = False) -> Plan:
 
     def make() -> Plan:
         operation.validate(call)
-        devices = [x.device for x in signature.tensors_of(call.args) if not x.is_cpu]
-        return replace(
-            decide(describe(call), devices[0] if devices else "cpu", fast, tune=tune, values=call), kind=kind
-        )
+        device = next((x.device for x in signature.tensors_of(call.args) if not x.is_cpu), "cpu")
+        return replace(decide(describe(call), device, fast, tune=tune, values=call), kind=kind)
 
     return cached((kind, fast, tune), make)
 
@@ -212,11 +203,9 @@ def plan_for(call: Call, fast: bool = True, tune: bool = False) -> Plan:
 def gradients_at_risk(plan: Plan) -> bool:
     """Whether a rule forbids a call of this one's backward pass."""
     if "at risk" not in plan.launch_cache:
-        about, calls = (
-            (stack_of(plan.device), plan.flags, overrides().limit),
-            operation_for(plan.call.op).gradients,
-        )
-        plan.launch_cache["at risk"] = any(forbidding(call, *about) for call in calls(plan.call))
+        calls, here = operation_for(plan.call.op).gradients(plan.call), stack_of(plan.device)
+        rules = (forbidding(call, here, plan.flags, overrides().limit) for call in calls)
+        plan.launch_cache["at risk"] = any(rules)
     return bool(plan.launch_cache["at risk"])
 
 
@@ -227,10 +216,8 @@ def with_gradients(
     now = tuning.measurements()
     if plan.launch_cache.get(needs, (None,))[0] != now:
         pairs = zip(operation_for(plan.call.op).gradients(plan.call), needs, strict=False)
-        plans = [
-            decide(call, plan.device, flags=plan.flags, tune=tune) if need else None for call, need in pairs
-        ]
-        plan.launch_cache[needs] = now, plans
+        plan_of = functools.partial(decide, device=plan.device, flags=plan.flags, tune=tune)
+        plan.launch_cache[needs] = now, [plan_of(call) if need else None for call, need in pairs]
     return [plan, *plan.launch_cache[needs][1]]
 
 

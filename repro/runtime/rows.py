@@ -1,17 +1,44 @@
-"""Formulas that first reduce each row to a few statistics, as softmax and the norms do."""
+"""Splits for formulas of tensors that broadcast. Softmax and the norms first reduce rows to statistics."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from repro.runtime import labels
-from repro.runtime.split import Axes, Box, Kernel
+from repro.records import Args, Cut
+from repro.records.cut import all_but, trailing
+from repro.runtime.labels import sliced
+from repro.runtime.split import Axes, Box, Kernel, per_element, split
 
+_TEMPORARIES = 6  # of a formula, each as large as its largest slab
 _LONGEST_ROW = 2**16  # that is read in one piece
+
+Tensors = Sequence[Tensor | None]
+
+
+def _slabs(tensors: Tensors, box: Box, kernel: Kernel, rank: int) -> list[Any]:
+    return [x if x is None else kernel.load(sliced(x, trailing(x, rank), box)) for x in tensors]
+
+
+def formula(
+    function: Callable[..., Tensor], tensors: Tensors, over: Sequence[int] = (), how: str = "sum"
+) -> Axes:
+    """A function of tensors that broadcast, and its "sum" or "amax" ``over`` some dimensions."""
+    given = [x for x in tensors if x is not None]
+    rank = max(x.dim() for x in given)
+    extents = Cut(operands=[trailing(x, rank) for x in given]).extents(Args(operands=given))
+
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        values = function(*_slabs(tensors, box, kernel, rank))
+        return [getattr(values, how)(tuple(over), keepdim=True) if over else values]
+
+    combine: Any = torch.maximum if how == "amax" else torch.add
+    return Axes(extents, [all_but(over, rank)], compute, per_element(_TEMPORARIES), given[0].dtype, combine)
 
 
 class Reduce(NamedTuple):
@@ -37,70 +64,49 @@ class Result(NamedTuple):
 
 
 def rows(
-    kernel: Kernel,
-    tensors: Sequence[Tensor | None],
-    row: Sequence[int],
-    statistics: Sequence[Reduce],
-    results: Sequence[Result],
+    kernel: Kernel, tensors: Tensors, row: Sequence[int], steps: Sequence[Reduce], results: Sequence[Result]
 ) -> Axes:
     """The tensors broadcast against the first, and ``row`` lists the dimensions that make a row.
 
-    A long row gets one pass over the tensors for each statistic, and can then be cut anywhere.
+    Each step gives a statistic. A long row gets one pass over the tensors for each, and can be cut anywhere.
     """
-    shape = tensors[0].shape  # type: ignore[union-attr]
-    count, values = math.prod(shape[dim] for dim in row), list(tensors)
+    values: list[Any] = list(tensors)
+    shape, rank = values[0].shape, values[0].dim()
+    count = math.prod(shape[dim] for dim in row)
     is_long = count > min(_LONGEST_ROW, kernel.budget // 64)
-    first = tuple(slice(1 if dim in row else None) for dim in range(len(shape)))
-    for each in statistics if is_long else ():
-        origin = [kernel.load(values[0][first])] if each is CENTRE else []  # type: ignore[index]
-        total = labels.reduced(
-            kernel, each.function, *values, *origin, over=row, reduce=each.how.replace("mean", "sum")
-        )
-        values.append(sum(origin, total / count if each.how == "mean" else total))
-    axes = labels.formula(lambda x, *_: x, *values)
-    if not is_long:
-        axes.extents = {dim: size for dim, size in axes.extents.items() if dim not in row}
-        per_row = axes.elements
-        axes.elements = lambda tile: [count * each for each in per_row(tile)]
+    first = tuple(slice(1 if dim in row else None) for dim in range(rank))
+    for step in steps if is_long else ():
+        origin = [kernel.load(values[0][first])] if step is CENTRE else []
+        how = "sum" if step.how == "mean" else step.how
+        (total,) = split(formula(step.function, [*values, *origin], row, how), kernel)
+        values.append(sum(origin, total / count if step.how == "mean" else total))
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
-        slabs = [
-            x if x is None else kernel.load(labels.sliced(x, labels.trailing(x, len(shape)), box))
-            for x in values
-        ]
-        for each in () if is_long else statistics:
-            origin = [slabs[0][first]] if each is CENTRE else []  # type: ignore[index]
-            slabs.append(
-                sum(origin, getattr(each.function(*slabs, *origin), each.how)(tuple(row), keepdim=True))
-            )
+        slabs = _slabs(values, box, kernel, rank)
+        for step in () if is_long else steps:
+            origin = [slabs[0][first]] if step is CENTRE else []
+            terms = step.function(*slabs, *origin)
+            slabs.append(sum(origin, getattr(terms, step.how)(tuple(row), keepdim=True)))
         parts = [(None if is_long and each.per_row else each.function(*slabs), each.over) for each in results]
         return [x.sum(tuple(over), keepdim=True) if over and x is not None else x for x, over in parts]
 
-    def kept(result: Result) -> Any:
-        gone = row if result.per_row else result.over
-        return (
-            None
-            if is_long and result.per_row
-            else [None if dim in gone else dim for dim in range(len(shape))]
-        )
+    labels = [all_but(row if each.per_row else each.over, rank) for each in results]
 
     def arrange(found: Sequence[Any]) -> Sequence[Any]:
-        shapes = [
-            [1 if dim in (row if each.per_row else each.over) else n for dim, n in enumerate(shape)]
-            for each in results
+        shapes = [[1 if dim is None else shape[dim] for dim in each] for each in labels]
+        return [
+            None if x is None or not x.numel() else x.view(n) for x, n in zip(found, shapes, strict=False)
         ]
-        views = [
-            x if x is None or not x.numel() else x.view(own) for x, own in zip(found, shapes, strict=False)
-        ]
-        return [x if x is not None and x.numel() else None for x in views]
 
-    axes.results, axes.compute, axes.arrange = [kept(each) for each in results], compute, arrange
-    if is_long:
-        small = [
-            x
-            if x is None or any(x.shape[d - len(shape)] > 1 for d in row if d - len(shape) >= -x.dim())
-            else kernel.load(x)
-            for x in values
-        ]
+    def is_per_row(x: Tensor | None) -> bool:
+        return x is not None and all(x.shape[dim - rank] <= 1 for dim in row if dim >= rank - x.dim())
+
+    axes = replace(formula(lambda x, *_: x, values), results=labels, compute=compute, arrange=arrange)
+    if is_long:  # the results that have one value for each row are known by now
+        small = [kernel.load(x) if is_per_row(x) else x for x in values]
         axes.known = {index: each.function(*small) for index, each in enumerate(results) if each.per_row}
+        axes.results = [None if index in axes.known else each for index, each in enumerate(labels)]
+    else:
+        axes.extents = {dim: size for dim, size in axes.extents.items() if dim not in row}
+        axes.elements = per_element(count * _TEMPORARIES)
     return axes

@@ -52,9 +52,8 @@ def override(**changes: Any) -> Iterator[None]:
             raise ValueError(f"unknown tier {changes['tier']!r}; expected one of {', '.join(TIERS)}")
     shared = changes.get("shared_bytes", 0)
     if type(shared) is not int or not (shared == 0 or 2**15 <= shared < 2**31):
-        raise ValueError(
-            f"shared_bytes is {shared!r}; expected a number of bytes from 32768 on, or 0 for all"
-        )
+        expected = "a number of bytes from 32768 on, or 0 for all"
+        raise ValueError(f"shared_bytes is {shared!r}; expected {expected}")
     before = overrides()
     own = dataclasses.replace(before, **changes)
     try:

@@ -28,10 +28,7 @@ SLAB_BYTES = 2**29  # of all the slabs of one box
 
 
 class Along(NamedTuple):
-    """The label of a dimension that moves ``step`` places for each one of an axis.
-
-    The last box takes the rest.
-    """
+    """The label of a dimension that moves ``step`` places for each of an axis. The last box has the rest."""
 
     axis: Hashable
     step: Any  # whole for a result; an operand's may be any ratio
@@ -46,7 +43,6 @@ class Kernel:
     dtype: torch.dtype | None = None  # that floating-point slabs are cast to
     budget: int = field(default_factory=lambda: overrides().limit // 4)  # bytes; torch wants workspace on top
     into: Sequence[Tensor | None] = ()  # where the parts of the current box may be written at once
-    has_results: bool = False  # whether ``into`` will be there for every box that makes whole parts
 
     def load(self, slab: Tensor) -> Tensor:
         """The slab without gaps, since a view's own strides may pass the limit. A broadcast stays one."""
@@ -54,9 +50,8 @@ class Kernel:
         dtype = self.dtype if self.dtype and slab.is_floating_point() else slab.dtype
         spec = TensorSpec.of(stored)
         if dtype != slab.dtype or spec.span > spec.numel + spec.numel // 8:
-            stored = move(
-                stored, torch.empty_permuted(spec.shape, spec.order, dtype=dtype, device=slab.device)
-            )
+            dense = torch.empty_permuted(spec.shape, spec.order, dtype=dtype, device=slab.device)
+            stored = move(stored, dense)
         elif spec.is_dense:  # a dimension of size 1 may still have a vast stride
             stored = stored.as_strided(spec.shape, TensorSpec.dense(spec.shape, "", spec.order).strides)
         return stored.expand(slab.shape)
@@ -90,9 +85,6 @@ class Axes:
         labels = [each.axis if isinstance(each, Along) else each for each in self.results[index] or ()]
         return [axis for axis in self.extents if axis in labels]
 
-    def place(self, labels: Labels, box: Box) -> tuple[slice, ...]:
-        return place(self.extents, labels, box)
-
     def tile(self, budget: float, start: Tile | None = None) -> Tile:
         """Halve axes until all ``elements`` fit, taking the first axis that cuts well or else the best.
 
@@ -111,14 +103,14 @@ class Axes:
 
     def boxes(self, tile: Tile, axes: Sequence[Hashable]) -> Iterator[Box]:
         """The last of the axes moves fastest."""
-        pieces = [
-            [
-                slice(at, min(at + tile[axis], self.extents[axis]))
-                for at in range(0, self.extents[axis], tile[axis])
-            ]
-            for axis in axes
-        ]
+        ends = {axis: [*range(0, self.extents[axis], tile[axis]), self.extents[axis]] for axis in axes}
+        pieces = [itertools.starmap(slice, itertools.pairwise(ends[axis])) for axis in axes]
         return (dict(zip(axes, chosen, strict=True)) for chosen in itertools.product(*pieces))
+
+
+def per_element(factor: float) -> Callable[[Tile], Sequence[float]]:
+    """For ``Axes.elements``, where a box needs so many elements of memory for each of its own."""
+    return lambda tile: [factor * math.prod(tile.values())]
 
 
 def place(extents: Tile, labels: Labels, box: Box) -> tuple[slice, ...]:
@@ -141,6 +133,22 @@ def slab_bytes() -> int:
 
 def length(piece: slice) -> int:
     return piece.stop - piece.start
+
+
+def within(piece: slice, whole: slice) -> slice:
+    """The piece, counted from the start of the whole."""
+    return slice(piece.start - whole.start, piece.stop - whole.start)
+
+
+def clip(tensor: Tensor, window: Sequence[slice]) -> tuple[Tensor, list[int]]:
+    """The part of a window of the last dimensions that exists, and the margins that ``pad`` must add."""
+    margins: list[int] = []
+    for dim, piece in enumerate(window, -len(window)):
+        start, stop = (min(max(end, 0), tensor.shape[dim]) for end in (piece.start, piece.stop))
+        front = min(max(-piece.start, 0), length(piece))
+        margins = [front, length(piece) - front - (stop - start), *margins]
+        tensor = tensor.narrow(dim, start, stop - start)
+    return tensor, margins
 
 
 def unexpanded(x: Tensor, but_last: int = 0) -> Tensor:
@@ -178,7 +186,7 @@ def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = 
     counts = {i: math.prod(-(-axes.extents[axis] // tile[axis]) for axis in summed[i]) for i in streamed}
     unfinished: dict[Hashable, tuple[Tensor, int]] = {}  # sums, and how many parts each has had
     for box in axes.boxes(tile, [*axes.kept(streamed[0]), *summed[streamed[0]]]):
-        targets = {index: views[index][axes.place(axes.results[index] or (), box)] for index in streamed}
+        targets = {i: views[i][place(axes.extents, axes.results[i] or (), box)] for i in streamed}
         kernel.into = [targets.get(i) if counts.get(i) == 1 else None for i in range(len(views))]
         parts = axes.compute(box, kernel)
         for index, target in targets.items():

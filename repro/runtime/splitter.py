@@ -48,12 +48,9 @@ class Splitter:
         slab = max(axes.elements(axes.tile(kernel.budget / axes.dtype.itemsize))) if axes else math.inf
         if not axes or slab >= min(limit, 2 * SLAB_BYTES / axes.dtype.itemsize):
             doubles = any(x.dtype is torch.float64 for x in tensors_of(call.args))
+            wide = torch.float64 if doubles else torch.float32
             # A formula's budget counts its temporaries, so each of its slabs stays under the limit.
-            plain = Kernel(
-                dtype=torch.float64 if doubles else torch.float32,
-                budget=min(16 * limit, SLAB_BYTES),
-                has_results=True,
-            )
+            plain = Kernel(dtype=wide, budget=min(16 * limit, SLAB_BYTES))
             if formula := self.formula(reading, plain):
                 axes, kernel, allocates = formula, plain, True
             elif not axes or slab >= limit:
@@ -61,11 +58,9 @@ class Splitter:
         assert axes is not None
 
         def compute(into: Sequence[Tensor] | None) -> list[Any]:
-            results, more = (
-                into or (self.allocate(call, blanks) if allocates else None),
-                self.also_writes(call),
-            )
-            return split(axes, kernel, [*results, *more])[: len(results)] if results else split(axes, kernel)
+            if not (results := into or (self.allocate(call, blanks) if allocates else None)):
+                return split(axes, kernel)
+            return split(axes, kernel, [*results, *self.also_writes(call)])[: len(results)]
 
         return write(call, blanks, compute)
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 
 import repro
-from repro.ops.conv.speed import kind_that_wins
+from repro.ops.conv.native import kind_that_wins
 from tools import fit_costs, layers
 
 

@@ -25,9 +25,8 @@ class RandomState:
     def run(self, slab: Args) -> Sequence[Any]:
         """torch's kernel on the next slab."""
         batch, heads, queries, _ = slab.query.shape
-        draws = (
-            batch * heads * (_FLASH_DRAWS if kernel_of(self._name) == FLASH else queries * slab.key.shape[2])
-        )
+        per_head = _FLASH_DRAWS if kernel_of(self._name) == FLASH else queries * slab.key.shape[2]
+        draws = batch * heads * per_head
         draws += -draws % _ALIGNMENT
         results = self._backward(slab) if "grad_output" in slab else self._forward(slab, draws)
         self._drawn += draws

@@ -84,35 +84,27 @@ def _sketch(draw: Draw) -> Sketch:
 
 
 def _example(sketch: Sketch) -> Args:
-    (batch, shared, queries, keys), options, name = sketch.sizes, sketch.options, sketch.op
+    (batch, shared, queries, keys), options, kernel = sketch.sizes, sketch.options, kernel_of(sketch.op)
     heads, queries, keys = shared * options.group, queries + 1, keys + 1
     order = (0, 2, 1, 3) if sketch.layout == "channels-last" else None
-    query, key = (
-        TensorSpec.dense((batch, *sizes, options.depth), sketch.dtype, order)
-        for sizes in ((heads, queries), (shared, keys))
-    )
+    query = TensorSpec.dense((batch, heads, queries, options.depth), sketch.dtype, order)
+    key = TensorSpec.dense((batch, shared, keys, options.depth), sketch.dtype, order)
     mask = None
     if options.mask in ("shared", "full"):
         steps = TensorSpec.dense((batch, heads, queries, keys + -keys % MASK_ALIGNMENT), "").strides
         steps = steps if options.mask == "full" else (0, 0, *steps[2:])
         mask = TensorSpec((batch, heads, queries, keys), steps, sketch.dtype)
-    rows: tuple[int, ...] = (
-        batch,
-        heads,
-        queries + -queries % LSE_ALIGNMENT * (kernel_of(name) == EFFICIENT),
-    )
-    rows += (1,) * (kernel_of(name) == CUDNN)
+    padded = queries + -queries % LSE_ALIGNMENT * (kernel == EFFICIENT)
+    rows = (batch, heads, padded, 1) if kernel == CUDNN else (batch, heads, padded)
     # The efficient kernel takes the saved result to be laid out as its forward pass leaves it.
-    out = TensorSpec.dense(query.shape, sketch.dtype, (0, 2, 1, 3)) if kernel_of(name) == EFFICIENT else query
-    state = (
-        TensorSpec.dense((2,), "uint64") if kernel_of(name) in (FLASH, CPU) else TensorSpec.dense((), "int64")
-    )
+    out = TensorSpec.dense(query.shape, sketch.dtype, (0, 2, 1, 3)) if kernel == EFFICIENT else query
+    state = TensorSpec.dense((2,), "uint64") if kernel in (FLASH, CPU) else TensorSpec.dense((), "int64")
     args = Args(grad_output=query, query=query, key=key, value=key, out=out, scale=options.scale)
     args = args.but(attn_mask=mask, attn_bias=mask, is_causal=options.mask == "causal", dropout_p=0.0)
     args |= {"logsumexp": TensorSpec.dense(rows, "float64" if sketch.dtype == "float64" else "float32")}
     args |= {"philox_seed": state, "philox_offset": state, "max_q": queries, "max_k": keys}
     args |= {"compute_log_sumexp": True, "grad_input_mask": (True, True, True, options.mask == "full")}
-    return signature.taken_from(name, args)
+    return signature.taken_from(sketch.op, args)
 
 
 def _after_forward(call: Call, run: Run) -> Call:
@@ -141,15 +133,6 @@ _DRAWS = Draws(
     results=lambda call: rules.result_elements(call.args),
     cost=_cost,
 )
-add(
-    Operation(
-        [op for op in signature.forms(*_OPERATORS) if not op.endswith(".quantized")],
-        [*rules.RULES, size_rule("attention", matches=_is_large)],
-        _split,
-        KERNEL,
-        _DRAWS,
-        _gradients,
-        _prepare,
-        _after_forward,
-    )
-)
+_FORMS = [op for op in signature.forms(*_OPERATORS) if not op.endswith(".quantized")]
+_RULES = [*rules.RULES, size_rule("attention", matches=_is_large)]
+add(Operation(_FORMS, _RULES, _split, KERNEL, _DRAWS, _gradients, _prepare, _after_forward))

@@ -26,11 +26,13 @@ def has_half_tile(name: str, mask: Any, keys: int) -> bool:
 
 def padded_head(name: str, queries: int, depth: int) -> int:
     """The elements of one head in the workspace of flash attention's gradient."""
-    return (
-        (queries + -queries % 128)
-        * (depth + -depth % (32 if depth <= 128 else 64))
-        * (kernel_of(name) == FLASH)
-    )
+    padded_depth = depth + -depth % (32 if depth <= 128 else 64)
+    return (queries + -queries % 128) * padded_depth if kernel_of(name) == FLASH else 0
+
+
+def wants_mask_gradient(args: Args) -> bool:
+    wanted = args.get("grad_input_mask")
+    return bool(wanted and wanted[3] and args.get("attn_bias") is not None)
 
 
 def _spec(x: Any) -> TensorSpec:
@@ -48,17 +50,8 @@ def is_large(args: Args, limit: int) -> bool:
 def result_elements(args: Args, gradients: bool = True) -> int:
     """The gradient of a shared key is computed for each query head."""
     (batch, heads, queries, depth), keys = args.query.shape, args.key.shape[2]
-    of_mask = (
-        gradients
-        and args.get("grad_input_mask")
-        and args.grad_input_mask[3]
-        and args.get("attn_bias") is not None
-    )
-    return int(
-        batch
-        * heads
-        * max(max(queries, keys) * max(depth, args.value.shape[3]), queries * keys * bool(of_mask))
-    )
+    scores = queries * keys if gradients and wants_mask_gradient(args) else 0
+    return int(batch * heads * max(max(queries, keys) * max(depth, args.value.shape[3]), scores))
 
 
 def _passes_grid(name: str, args: Args, limit: int) -> bool:
@@ -78,9 +71,8 @@ def _passes_random_offsets(name: str, args: Args, limit: int) -> bool:
 
 def _meets_half_tile(name: str, args: Args, limit: int) -> bool:
     """The mend changes which scores are dropped, so with dropout the forward pass gets it too."""
-    return bool("logsumexp" in args or args.dropout_p) and has_half_tile(
-        name, args.get("attn_bias"), args.key.shape[2]
-    )
+    affected = bool("logsumexp" in args or args.dropout_p)
+    return affected and has_half_tile(name, args.get("attn_bias"), args.key.shape[2])
 
 
 def _shares_keys_with_a_last_query(name: str, args: Args, limit: int) -> bool:
@@ -88,9 +80,8 @@ def _shares_keys_with_a_last_query(name: str, args: Args, limit: int) -> bool:
     queries, keys = args.query.shape[2], args.key.shape[2]
     shared = _spec(args.key).strides[1] == _spec(args.value).strides[1] == 0
     hides = (args.get("attn_bias") is not None and queries > 1) or (args.is_causal and keys > queries)
-    return bool(
-        family(name) == EFFICIENT and not args.compute_log_sumexp and shared and queries % 32 == 1 and hides
-    )
+    inference = family(name) == EFFICIENT and not args.compute_log_sumexp
+    return bool(inference and shared and queries % 32 == 1 and hides)
 
 
 def _lacks_logsumexp(name: str, args: Args, limit: int) -> bool:

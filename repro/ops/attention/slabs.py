@@ -21,7 +21,7 @@ from repro.ops.attention.wide import LSE_ALIGNMENT
 from repro.records import Args, Call, signature
 from repro.runtime.rules import GRID
 from repro.runtime.settings import overrides
-from repro.runtime.split import Axes, Box, Kernel, Tile, length, unexpanded
+from repro.runtime.split import Axes, Box, Kernel, Tile, length, place, unexpanded, within
 
 MASK_ALIGNMENT = 16  # of a mask's rows, in elements
 _HALF_TILE = 64
@@ -48,15 +48,10 @@ def _visible(queries: slice, keys: slice, shift: int) -> Iterator[_Block]:
     yield from (block for block in blocks if length(block.queries) > 0 and length(block.keys) > 0)
 
 
-def _within(piece: slice, whole: slice) -> slice:
-    return slice(piece.start - whole.start, piece.stop - whole.start)
-
-
 def _aligned(mask: Tensor) -> Tensor:
     stored = unexpanded(mask, but_last=1)
-    if mask.stride(-1) == 1 and not any(
-        x % MASK_ALIGNMENT for x in (mask.storage_offset(), *mask.stride()[:-1])
-    ):
+    steps = mask.storage_offset(), *mask.stride()[:-1]
+    if mask.stride(-1) == 1 and not any(step % MASK_ALIGNMENT for step in steps):
         return mask
     width = mask.shape[-1]
     padded = mask.new_empty(*stored.shape[:-1], width + -width % MASK_ALIGNMENT)
@@ -88,8 +83,7 @@ class Slabs:
         self.shift = (self.keys - self.queries) * (self.which == FLASH) if args.is_causal else None
         self.mask_name = "attn_mask" if "attn_mask" in args else "attn_bias"
         self.backward = "grad_output" in args
-        self.mask_gradient = bool(args.get("grad_input_mask") and args.grad_input_mask[3])
-        self.mask_gradient &= args.get("attn_bias") is not None
+        self.mask_gradient = rules.wants_mask_gradient(args)
         self.tensors: dict[str, tuple[Tensor, Sequence[str | None]]] = {
             name: (self.grouped(args[name]), _KEYS if name in ("key", "value") else _QUERIES)
             for name in ("query", "key", "value", *["out", "grad_output"] * self.backward)
@@ -100,9 +94,8 @@ class Slabs:
             self.tensors["mask"] = self.grouped(mask.expand(batch, heads, self.queries, self.keys)), _SCORES
         self.room = kernel.budget // args.query.itemsize
         self.random = RandomState(self.name) if args.dropout_p else None
-        self.key_step = (
-            self.keys if self.random else min(max(self.room // (2 * self.depths + 12), 1), self.keys)
-        )
+        most_keys = max(self.room // (2 * self.depths + 12), 1)
+        self.key_step = self.keys if self.random else min(most_keys, self.keys)
         # A mask such as -1e9 makes a logsumexp too coarse to merge blocks by, and kernels give nothing else.
         self.by_formula = mask is not None and self.key_step < self.keys and not self.backward
         self.first_results: Sequence[Any] = ()  # which hold the random state
@@ -128,9 +121,8 @@ class Slabs:
     def _elements(self, tile: Tile) -> list[float]:
         tile = {"key": self.key_step} | tile
         rows, heads = math.prod(tile[axis] for axis in _ROWS), tile["head"] * tile["group"]
-        scores = rows * tile["key"] * (8 if self.by_formula else self.mask_gradient) + self._mask_elements(
-            tile
-        )
+        scores = rows * tile["key"] * (8 if self.by_formula else self.mask_gradient)
+        scores += self._mask_elements(tile)
         keys = tile["batch"] * heads * tile["key"] * self.depths
         grid = max(tile["batch"], heads) > GRID and max(tile["batch"], heads) * self.room
         workspace = tile["batch"] * heads * rules.padded_head(self.name, tile["query"], self.depths // 2)
@@ -152,20 +144,16 @@ class Slabs:
 
         def is_too_large() -> bool:
             heads = tile["batch"] * tile["head"] * tile["group"]
-            own = (
-                max(tile["query"], self.keys) * self.depths,
-                tile["query"] * self.keys * (self.which == EFFICIENT),
-            )
+            scores = tile["query"] * self.keys * (self.which == EFFICIENT)
             padded = rules.padded_head(self.name, tile["query"], self.depths // 2)
-            # A head stays whole for as long as it may.
-            most = limit if heads == 1 else limit // 2
-            sizes = heads * max(*own, padded), self._mask_elements(tile)
+            per_head = max(max(tile["query"], self.keys) * self.depths, scores, padded)
+            most = limit if heads == 1 else limit // 2  # a head stays whole for as long as it may
+            sizes = heads * per_head, self._mask_elements(tile)
             return max(sizes) >= most or max(tile["batch"], tile["head"] * tile["group"]) > GRID
 
         whole_heads = (self.which == FLASH) and not rules.is_large(self.args, limit)
-        for axis in (
-            _ROWS[: 3 if whole_heads else 4] if rules.needs_slabs(self.name, self.args, limit) else ()
-        ):
+        axes = _ROWS[:3] if whole_heads else _ROWS
+        for axis in axes if rules.needs_slabs(self.name, self.args, limit) else ():
             while tile[axis] > 1 and is_too_large():
                 tile[axis] = (tile[axis] + 1) // 2
         return tile
@@ -179,15 +167,10 @@ class Slabs:
 
     def _slabs(self, box: Box, block: _Block) -> Args:
         box = box | {"query": block.queries, "key": block.keys}
-        slabs = Args(
-            {
-                name: self.kernel.load(x[tuple(box.get(axis, slice(None)) for axis in labels)])
-                for name, (x, labels) in self.tensors.items()
-            }
-        )
-        if slabs.get("mask") is not None and self.shift is not None and not block.causal:
-            stored = unexpanded(slabs.get("mask"), but_last=2)
-            slabs["mask"] = self._hidden(stored, block).expand(slabs.mask.shape)
+        views = {name: x[place({}, labels, box)] for name, (x, labels) in self.tensors.items()}
+        slabs = Args({name: self.kernel.load(x) for name, x in views.items()})
+        if "mask" in slabs and self.shift is not None and not block.causal:
+            slabs["mask"] = self._hidden(unexpanded(slabs.mask, but_last=2), block).expand(slabs.mask.shape)
         return slabs
 
     def _hidden(self, scores: Tensor, block: _Block) -> Tensor:
@@ -204,7 +187,7 @@ class Slabs:
 
     def _by_formula(self, slabs: Args, block: _Block) -> Sequence[Tensor]:
         scores = slabs.query @ slabs.key.mT * self.scale
-        scores = scores if slabs.get("mask") is None else scores + slabs.get("mask")
+        scores = scores + slabs.mask if "mask" in slabs else scores
         scores = self._hidden(scores, block) if block.causal else scores
         if not self.backward:
             top = scores.amax(-1, keepdim=True)
@@ -259,7 +242,7 @@ class Slabs:
         totals = self._zeros(box, "query")[..., 0].clone()
         tops, out = totals - math.inf, totals.new_zeros(*totals.shape, self.args.value.shape[-1])
         for block in blocks:
-            rows = _within(block.queries, queries)
+            rows = within(block.queries, queries)
             part, top, total = self._compute(self._slabs(box, block), block)
             highest = torch.maximum(tops[..., rows], top)
             earlier = totals[..., rows] * (tops[..., rows] - _finite(highest)).exp()
@@ -272,14 +255,13 @@ class Slabs:
         blocks = self._blocks(box["query"], box["key"])
         if [block[:2] for block in blocks] == [(box["query"], box["key"])]:
             return self._compute(self._slabs(box, blocks[0]), blocks[0])
-        totals = [
-            self._zeros(box, name) for name in ("query", "key", "value", *["mask"] * self.mask_gradient)
-        ]
+        names = "query", "key", "value", *["mask"] * self.mask_gradient
+        totals = [self._zeros(box, name) for name in names]
         for block in blocks:
-            rows, columns = _within(block.queries, box["query"]), _within(block.keys, box["key"])
+            rows, columns = within(block.queries, box["query"]), within(block.keys, box["key"])
             places = [(rows, slice(None)), *[(columns, slice(None))] * 2, (rows, columns)]
             parts = self._compute(self._slabs(box, block), block)
-            for total, place, part in zip(totals, places, parts, strict=False):
+            for total, at, part in zip(totals, places, parts, strict=False):
                 if part is not None:
-                    total[(..., *place)].add_(part)
+                    total[(..., *at)].add_(part)
         return totals

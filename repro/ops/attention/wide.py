@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops.attention.rules import EFFICIENT, kernel_of
+from repro.ops.attention.rules import EFFICIENT, kernel_of, wants_mask_gradient
 from repro.records import HALF, Args, Call, signature
 from repro.runtime import native
 from repro.runtime.native import MB, holds_floats, memory_bound
@@ -51,15 +51,8 @@ def attend(head: Args, out: Tensor) -> Tensor:
         scores = sums.new_empty(rows.stop - rows.start, count + -count % 8)
         weights = out.new_empty(scores.shape)
         _add_product(scores[:, :count], query[rows], head.key[keys].T, 0, head.scale)
-        step(
-            scores,
-            count,
-            mask if mask is None else mask[rows, keys],
-            weights,
-            peaks[rows],
-            totals[rows],
-            sums[rows],
-        )
+        bias = mask if mask is None else mask[rows, keys]
+        step(scores, count, bias, weights, peaks[rows], totals[rows], sums[rows])
         _add_product(sums[rows], weights[:, :count], head.value[keys])
         del scores, weights
     totals.clamp_min_(1)  # only a query that sees no key has less, and its result is 0
@@ -96,7 +89,7 @@ def _refusal(call: Call) -> str | None:
     args, mask = call.args, call.args.get("attn_bias")
     if kernel_of(call.op) != EFFICIENT:
         return "only attention that torch gives to its efficient kernel is taken"
-    if args.is_causal or args.dropout_p or (mask and args.get("grad_input_mask") and args.grad_input_mask[3]):
+    if args.is_causal or args.dropout_p or wants_mask_gradient(args):
         return "it is causal, has dropout, or has a mask that needs a gradient"
     query, key, value = specs = args.query, args.key, args.value
     if not holds_floats(*specs) or {x.dtype for x in specs} not in [{dtype} for dtype in HALF]:

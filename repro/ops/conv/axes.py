@@ -18,10 +18,10 @@ from torch import Tensor
 
 from repro.ops.conv import rules
 from repro.ops.conv.shapes import Pass, padded_channels
-from repro.records.contractions import ConvArgs
+from repro.records.contractions import MASKS, ConvArgs
 from repro.runtime import layouts
 from repro.runtime.planner import stack_of
-from repro.runtime.split import Axes, Box, Kernel, Tile, length, split
+from repro.runtime.split import Axes, Box, Kernel, Tile, clip, length, split, within
 
 
 class Loops(NamedTuple):
@@ -108,11 +108,9 @@ class SplitConv:
     def _weight_gradient(self, box: Loops) -> Tensor:
         if self.avoids_cudnn:
             return self._weight_gradient_by_taps(box)
-        x, y, w = self._x_slab(box), self._y_slab(box), self._w_slab(box)
-        gradients = torch.ops.aten.convolution_backward(
-            y, x, w, None, *self._arguments(box), (False, True, False)
-        )
-        return gradients[1].unflatten(0, (length(box.group), -1))
+        slabs = self._y_slab(box), self._x_slab(box), self._w_slab(box)
+        found = torch.ops.aten.convolution_backward(*slabs, None, *self._arguments(box), MASKS["weight"])
+        return found[1].unflatten(0, (length(box.group), -1))
 
     def _weight_gradient_by_taps(self, box: Loops) -> Tensor:
         """One matmul for each tap, since ``convolution_backward`` has no argument that turns cuDNN off."""
@@ -123,9 +121,7 @@ class SplitConv:
         taps, rows, parts = [length(piece) for piece in box.taps], y.flatten(2), []
         for tap in itertools.product(*map(range, taps)):
             sides = zip(tap, self.conv.dilation, self.conv.stride, y.shape[3:], strict=True)
-            read = [
-                slice(at * gap, at * gap + (count - 1) * step + 1, step) for at, gap, step, count in sides
-            ]
+            read = [slice(at * gap, at * gap + (n - 1) * step + 1, step) for at, gap, step, n in sides]
             parts.append(rows @ x[(..., *read)].flatten(2).mT)
         return torch.stack(parts, -1).unflatten(-1, taps)
 
@@ -137,11 +133,10 @@ class SplitConv:
             return self.x.new_zeros(shape, dtype=self.dtype)
         arguments = self._arguments(box, transposed=True)
         spread = self._convolve(self._y_slab(sources), self._w_slab(box), arguments)
-        wanted = [
-            slice(piece.start - landed.start, piece.stop - landed.start)
-            for piece, landed in zip(box.positions, self._read_by(sources), strict=True)
-        ]
-        return _window(spread, wanted).unflatten(1, (length(box.group), -1))
+        pairs = zip(box.positions, self._read_by(sources), strict=True)
+        inside, margins = clip(spread, [within(piece, landed) for piece, landed in pairs])
+        part = torch.constant_pad_nd(inside, margins) if any(margins) else inside
+        return part.unflatten(1, (length(box.group), -1))
 
     def _offsets(self, box: Loops, dim: int) -> tuple[int, int]:
         """Where the box's first and last tap read x, for position 0 of y."""
@@ -167,7 +162,7 @@ class SplitConv:
         return self.conv.stride, zeros, self.conv.dilation, transposed, zeros, length(box.group)
 
     def _x_slab(self, box: Loops) -> Tensor:
-        inside, margins = _clip(self.x[box.batch, box.group, box.c], self._read_by(box))
+        inside, margins = clip(self.x[box.batch, box.group, box.c], self._read_by(box))
         if not any(margins):
             return self._dense(inside.flatten(1, 2))
         # torch's own padding would take a slice of a channels-last tensor for a contiguous one.
@@ -189,20 +184,3 @@ class SplitConv:
         """A view's own strides may pass the limit, so torch gets only dense tensors."""
         slab = slab.to(self.dtype, memory_format=self.memory_format)
         return slab.contiguous(memory_format=self.memory_format)
-
-
-def _clip(tensor: Tensor, window: Sequence[slice]) -> tuple[Tensor, list[int]]:
-    """The part of a window of the last dimensions that exists, and the margins that ``pad`` must add."""
-    margins: list[int] = []
-    for dim, piece in enumerate(window, -len(window)):
-        start, stop = (min(max(end, 0), tensor.shape[dim]) for end in (piece.start, piece.stop))
-        front = min(max(-piece.start, 0), length(piece))
-        margins = [front, length(piece) - front - (stop - start), *margins]
-        tensor = tensor.narrow(dim, start, stop - start)
-    return tensor, margins
-
-
-def _window(tensor: Tensor, window: Sequence[slice]) -> Tensor:
-    """A slice of the last dimensions, with zeros where it leaves the tensor."""
-    inside, margins = _clip(tensor, window)
-    return torch.constant_pad_nd(inside, margins) if any(margins) else inside

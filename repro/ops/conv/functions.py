@@ -13,7 +13,7 @@ from repro.ops.conv.native import compute, form
 from repro.ops.conv.shapes import Pass, call_of
 from repro.records import Call
 from repro.runtime.arguments import check_alike, check_tensors, integer, per_dimension
-from repro.runtime.library import autocast, readers, route
+from repro.runtime.library import Gradients, Needs, autocast, readers, route
 from repro.runtime.settings import check_backend
 
 Ints = int | Sequence[int]
@@ -76,25 +76,19 @@ def transposed_arguments(
     dilation: Ints = 1,
 ) -> Arguments:
     input, weight, bias, batched = _conv_operands(rank, input, weight, bias)
-    args = (
-        per_dimension("stride", stride, rank, 1),
-        per_dimension("padding", padding, rank, 0),
-        per_dimension("dilation", dilation, rank, 1),
-        True,
-        per_dimension("output_padding", output_padding, rank, 0),
-        integer("groups", groups),
-    )
+    steps, front = per_dimension("stride", stride, rank, 1), per_dimension("padding", padding, rank, 0)
+    gaps = per_dimension("dilation", dilation, rank, 1)
+    extra = per_dimension("output_padding", output_padding, rank, 0)
+    args = (steps, front, gaps, True, extra, integer("groups", groups))
     return Arguments(input, weight, bias, args, batched, ())
 
 
-def _conv_operands(
-    rank: int, input: Tensor, weight: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None, bool]:
+def _conv_operands(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Any, ...]:
+    """The three tensors after autocast, the input with a batch dimension, and whether it came with one."""
     check_tensors(input=input, weight=weight, bias=bias)
     if input.dim() not in (rank + 1, rank + 2):
-        raise ValueError(
-            f"input is {tuple(input.shape)}; expected {rank + 2} dimensions, or {rank + 1} with no batch"
-        )
+        expected = f"{rank + 2} dimensions, or {rank + 1} with no batch"
+        raise ValueError(f"input is {tuple(input.shape)}; expected {expected}")
     if weight.dim() != rank + 2:
         raise ValueError(
             f"weight is {tuple(weight.shape)}; expected {rank + 2} dimensions. "
@@ -120,14 +114,12 @@ def _convolve_complex(call: Arguments, backend: str) -> Tensor:
     check_alike(input=call.input, weight=call.weight, bias=call.bias)
     x, w, bias = call.input, call.weight, call.bias
     real_bias, summed_bias = (None, None) if bias is None else (bias.real, bias.real + bias.imag)
-    parts = (
-        (x.real, w.real, real_bias),
-        (x.imag, w.imag, None),
-        (x.real + x.imag, w.real + w.imag, summed_bias),
-    )
-    a, b, c = [
-        _convolve(Arguments(*tensors, call.args, call.batched, call.behind), backend) for tensors in parts
-    ]
+
+    def real(*tensors: Any) -> Tensor:
+        return _convolve(Arguments(*tensors, *call[3:]), backend)  # type: ignore[call-arg]
+
+    a, b = real(x.real, w.real, real_bias), real(x.imag, w.imag, None)
+    c = real(x.real + x.imag, w.real + w.imag, summed_bias)
     return torch.complex(a - b, c - a - b)
 
 
@@ -145,10 +137,8 @@ def _public(name: str, read: Callable[..., Arguments], rank: int) -> Callable[..
     function.__code__ = function.__code__.replace(co_name=name)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"``torch.nn.functional.{name}``, right at any size."
-    _, *shown = (
-        *inspect.signature(read).parameters.values(),
-        inspect.signature(function).parameters["backend"],
-    )
+    _, *shown = inspect.signature(read).parameters.values()
+    shown.append(inspect.signature(function).parameters["backend"])
     function.__signature__ = inspect.Signature(shown, return_annotation=Tensor)  # type: ignore[attr-defined]
     readers[function] = readers[getattr(torch, name)] = call
     return function
@@ -172,34 +162,22 @@ def _route(which: Pass, name: str, tensors: str, **gradients: Any) -> Callable[.
     )
 
 
-def _gradients(
-    grad: Tensor, needs: Sequence[bool], x: Tensor, w: Tensor, bias: Any, *rest: Any
-) -> tuple[Any, ...]:
+def _gradients(grad: Tensor, needs: Needs, x: Tensor, w: Tensor, bias: Any, *rest: Any) -> Gradients:
     grad_bias = None
     if bias is not None and needs[2]:
         others = [0, *range(2, grad.dim())]
         grad_bias = grad.sum(others, dtype=grad.dtype) if grad.numel() else torch.zeros_like(bias)
-    return (
-        _grad_input(grad, x, w, *rest) if needs[0] else None,
-        _grad_weight(grad, x, w, *rest) if needs[1] else None,
-        grad_bias,
-    )
+    grad_x = _grad_input(grad, x, w, *rest) if needs[0] else None
+    return grad_x, _grad_weight(grad, x, w, *rest) if needs[1] else None, grad_bias
 
 
 # The three tensors enter one trilinear form, with `grad` in the place of the one that was computed.
-def _grad_input_gradients(
-    grad: Tensor, needs: Sequence[bool], y: Tensor, _: Tensor, w: Tensor, *rest: Any
-) -> tuple[Any, ...]:
-    return (
-        _forward(grad, w, None, *rest) if needs[0] else None,
-        None,
-        _grad_weight(y, grad, w, *rest) if needs[2] else None,
-    )
+def _of_grad_input(grad: Tensor, needs: Needs, y: Tensor, _: Tensor, w: Tensor, *rest: Any) -> Gradients:
+    of_output = _forward(grad, w, None, *rest) if needs[0] else None
+    return of_output, None, _grad_weight(y, grad, w, *rest) if needs[2] else None
 
 
-def _grad_weight_gradients(
-    grad: Tensor, needs: Sequence[bool], y: Tensor, x: Tensor, _: Tensor, *rest: Any
-) -> tuple[Any, ...]:
+def _of_grad_weight(grad: Tensor, needs: Needs, y: Tensor, x: Tensor, _: Tensor, *rest: Any) -> Gradients:
     of_output = _forward(x, grad, None, *rest) if needs[0] else None
     return of_output, _grad_input(y, x, grad, *rest) if needs[1] else None
 
@@ -208,13 +186,11 @@ def _as_one_batch(mapped: Sequence[bool], x: Tensor, *rest: Any) -> Tensor | Non
     return None if any(mapped[1:]) else _forward(x.flatten(0, 1), *rest).unflatten(0, x.shape[:2])
 
 
-_OPERANDS, _GRADIENT = (
-    "Tensor input, Tensor weight, Tensor? bias",
-    "Tensor grad_output, Tensor input, Tensor weight",
-)
+_OPERANDS = "Tensor input, Tensor weight, Tensor? bias"
+_GRADIENT = "Tensor grad_output, Tensor input, Tensor weight"
 _forward = _route(Pass.OUTPUT, "convolution", _OPERANDS, backward=_gradients, batched=_as_one_batch)
-_grad_input = _route(Pass.INPUT, "convolution_grad_input", _GRADIENT, backward=_grad_input_gradients)
-_grad_weight = _route(Pass.WEIGHT, "convolution_grad_weight", _GRADIENT, backward=_grad_weight_gradients)
+_grad_input = _route(Pass.INPUT, "convolution_grad_input", _GRADIENT, backward=_of_grad_input)
+_grad_weight = _route(Pass.WEIGHT, "convolution_grad_weight", _GRADIENT, backward=_of_grad_weight)
 
 conv1d, conv2d, conv3d = (_public(f"conv{rank}d", arguments, rank) for rank in (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = (

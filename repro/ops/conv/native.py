@@ -8,15 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from repro.ops.conv import shapes, speed
+from repro.ops.conv import shapes
 from repro.ops.conv.axes import SplitConv
 from repro.ops.conv.shapes import COMPUTED, Pass, astuple, pass_of
 from repro.records import FLOATS, Args, Call, Flags, signature
-from repro.records.contractions import CONV, ConvArgs
+from repro.records.contractions import CONV, ConvArgs, conv_gradient
 from repro.runtime import layouts, native, tuning
 from repro.runtime.layouts import empty
 from repro.runtime.native import NOT_FLOATS, Fit, Native, Shortcut, Target
 from repro.runtime.plan import Plan
+from repro.system.loaded import Stack
 
 _GENERAL, _BY_TORCH = -1, -2  # as choices: the kernel that takes any call, and torch's
 
@@ -43,17 +44,8 @@ def planner(call: Call, flags: Flags, target: Target) -> Any:
 def _kernel_arguments(which: Pass, args: Args) -> tuple[Any, ...]:
     conv = ConvArgs.of(args)
     which, x, y = shapes.untransposed(which, args.input, args.grad_output, conv.transposed)
-    return (
-        x,
-        args.weight,
-        y,
-        args.get("bias"),
-        int(which),
-        conv.stride,
-        conv.padding,
-        conv.dilation,
-        conv.groups,
-    )
+    geometry = conv.stride, conv.padding, conv.dilation, conv.groups
+    return x, args.weight, y, args.get("bias"), int(which), *geometry
 
 
 def _choice(plan: Plan | None) -> int:
@@ -74,9 +66,8 @@ def _in_cpp(call: Call, plan: Plan, choices: tuple[int, ...] = (0, 0, 0), automa
 
 def _by_auto(call: Call, plan: Plan, plans: Sequence[Plan | None]) -> Any:
     """The same, once the plans of all three are settled. A gradient that is not needed has None."""
-    if any(each and (each.provisional or each.backend == "split") for each in plans) or native.refusal(
-        plan.device
-    ):
+    unsettled = any(each and (each.provisional or each.backend == "split") for each in plans)
+    if unsettled or native.refusal(plan.device):
         return None
     choices = tuple([each.choice if each and each.backend == "native" else _BY_TORCH for each in plans])
     return _in_cpp(call, plan, choices, True)
@@ -127,15 +118,39 @@ def compute(call: Call, backend: str, same: bool = False, plan: Plan | None = No
         which, x, y = shapes.untransposed(which, args.input, args.grad_output, args.transposed)
         SplitConv(which, x, args.weight, y, args.get("bias"), ConvArgs.of(args)).run()
     else:
-        arguments = _kernel_arguments(
-            which, args.but(**{name: args[name].resolve_neg() for name in COMPUTED})
-        )
-        native.operator("conv", result.device)(
-            *arguments, *native.settings(result, "conv", plan), _choice(plan)
-        )
+        arguments = _kernel_arguments(which, args.but(**{x: args[x].resolve_neg() for x in COMPUTED}))
+        settings = native.settings(result, "conv", plan)
+        native.operator("conv", result.device)(*arguments, *settings, _choice(plan))
     return result
 
 
+def kind_that_wins(call: Call, stack: Stack, flags: Flags) -> str | None:
+    """The prior. tools/survey.py times random calls, and tests/ops/test_prior.py holds it against those."""
+    small = shapes.largest_conv_bytes(call) < 4 * native.SMALL_BYTES
+    if not native.on_hopper(stack) or call.dtype == "float64" or small:
+        return None
+    x, w, y, conv = call.args.input, call.args.weight, shapes.output_shape(call), ConvArgs.of(call.args)
+    narrow, wide = sorted(shape[1] // conv.groups for shape in (x.shape, y))
+    taps, contiguous = math.prod(w.shape[2:]), not shapes.runs_channels_last(call)
+    if conv.groups > 1:
+        return "a depthwise layer" if wide == 1 and (contiguous or len(conv.stride) == 3) else None
+    if x.shape[1:] == w.shape[1:] and not conv.transposed and narrow < 8 < w.shape[-1]:
+        return "a patch embedding"
+    if taps < 8 or max(conv.dilation) > 1 or min(x.shape[-1], y[-1]) < 16:
+        return None
+    if narrow <= 48 and wide <= (128 if contiguous else 64):
+        return "a narrow layer"
+    if contiguous and wide <= 192 and max(conv.stride) == 1 and conv_gradient(call.args) != "weight":
+        return "a contiguous layer of up to 192 channels"
+    return None
+
+
+def _is_worth_timing(call: Call, flags: Flags) -> bool:
+    """cuDNN's slow calls start at small sizes, above all for groups and for float32."""
+    slowness = 8 if call.args.groups > 1 or call.dtype == "float32" else 1
+    return slowness * max(shapes.largest_conv_bytes(call), call.stored.work // 512) >= native.SMALL_BYTES // 2
+
+
 KERNEL = Native(
-    _fit, _run, speed.kind_that_wins, speed.is_worth_timing, shortcut=_shortcut, with_autograd=_with_autograd
+    _fit, _run, kind_that_wins, _is_worth_timing, shortcut=_shortcut, with_autograd=_with_autograd
 )

@@ -15,32 +15,32 @@ from repro.records import Args, Call
 from repro.records.contractions import CONV, CONV_BACKWARD, MASKS, ConvArgs, conv_gradient
 from repro.runtime import layouts
 from repro.runtime.arguments import check_alike
-from repro.runtime.operation import Compiled, Function, Operation, Parts, add, by_operator
+from repro.runtime.operation import Compiled, Function, Operation, Parts, Spread, add, by_operator
 
 # Traced models call ``_convolution``, and frozen TorchScript the two with a ReLU.
 _WITH_RELU = ("aten.cudnn_convolution_relu", "aten.cudnn_convolution_add_relu")
 _OPERATORS = (CONV, CONV_BACKWARD, "aten._convolution", *_WITH_RELU)
 
 
+def _backward_calls(call: Call, grad: Any) -> list[Call]:
+    x, w, conv = call.args.input, call.args.weight, astuple(ConvArgs.of(call.args))
+    return [call_of(which, x, w, grad, conv) for which in (Pass.INPUT, Pass.WEIGHT)]
+
+
 def _parts(call: Call) -> Parts | None:
-    args, x, w, conv = call.args, call.args.input, call.args.weight, astuple(ConvArgs.of(call.args))
+    args, x, w = call.args, call.args.input, call.args.weight
     if not (x.numel() and w.numel()):
         return None
     if call.is_backward:
-        grad = args.grad_output
-        summed = Args(input=grad, dim=[0, *range(2, grad.dim())], keepdim=False, dtype=None)
-        calls = [
-            *(call_of(which, x, w, grad, conv) for which in (Pass.INPUT, Pass.WEIGHT)),
-            Call("aten.sum.dim_IntList", summed),
-        ]
+        summed = Args(input=args.grad_output, dim=[0, *range(2, x.dim())], keepdim=False, dtype=None)
+        calls = [*_backward_calls(call, args.grad_output), Call("aten.sum.dim_IntList", summed)]
         return Parts([each if wanted else None for each, wanted in zip(calls, args.output_mask, strict=True)])
 
     def add_and_relu(y: Tensor) -> Tensor:
         return (y.add_(args.z, alpha=1 if args.alpha is None else args.alpha) if "z" in args else y).relu_()
 
-    return Parts(
-        [call_of(Pass.OUTPUT, x, w, args.bias, conv)], add_and_relu if call.op in _WITH_RELU else None
-    )
+    forward = call_of(Pass.OUTPUT, x, w, args.bias, astuple(ConvArgs.of(args)))
+    return Parts([forward], add_and_relu if call.op in _WITH_RELU else None)
 
 
 def _validate(call: Call) -> None:
@@ -63,34 +63,25 @@ def _by_torch(call: Call) -> Any:
 def _gradients(call: Call) -> Sequence[Call]:
     if call.is_backward:
         return ()
-    args, grad = (
-        call.args,
-        layouts.dense(shapes.output_shape(call), call.dtype, shapes.runs_channels_last(call)),
-    )
-    return [
-        call_of(which, args.input, args.weight, grad, astuple(ConvArgs.of(args)))
-        for which in (Pass.INPUT, Pass.WEIGHT)
-    ]
+    grad = layouts.dense(shapes.output_shape(call), call.dtype, shapes.runs_channels_last(call))
+    return _backward_calls(call, grad)
 
 
 _PLAIN = "input weight bias stride padding dilation groups"
 _TRANSPOSED = "input weight bias stride padding output_padding groups dilation"
 
 
-def _arguments(call: Call, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
+def _arguments(call: Call, like: str) -> Spread:
     return [call.args.get(name) for name in (_TRANSPOSED if call.args.transposed else _PLAIN).split()], {}
 
 
-_FUNCTION = Function(
-    lambda call: (
-        "torch.nn.functional",
-        f"conv{'_transpose' * call.args.transposed}{len(call.args.stride)}d",
-    ),
-    _arguments,
-    {name: _TRANSPOSED if transposed else _PLAIN for name, (_, transposed) in sketches.FUNCTIONS.items()},
-    lambda call: conv_gradient(call.args),
-    "conv/reproducer.py.jinja",
-)
+def _named(call: Call) -> tuple[str, str]:
+    return "torch.nn.functional", f"conv{'_transpose' * call.args.transposed}{len(call.args.stride)}d"
+
+
+_PARAMETERS = {name: _TRANSPOSED if up else _PLAIN for name, (_, up) in sketches.FUNCTIONS.items()}
+_SCRIPT = "conv/reproducer.py.jinja"
+_FUNCTION = Function(_named, _arguments, _PARAMETERS, lambda call: conv_gradient(call.args), _SCRIPT)
 CONVOLUTION = add(
     Operation(
         _OPERATORS,

@@ -64,28 +64,22 @@ def checked_shape(input: Tensor, weight: Tensor, bias: Tensor | None, conv: Conv
         raise ValueError(f"groups is {groups}; expected a positive divisor of {w[0]}, as weight is {w}")
     channels = w[0] if conv.transposed else w[1] * groups
     if x[1] != channels:
-        raise ValueError(
-            f"input {x} has {x[1]} channels; expected {channels} for weight {w}, groups {groups}"
-        )
+        expected = f"{channels} for weight {w}, groups {groups}"
+        raise ValueError(f"input {x} has {x[1]} channels; expected {expected}")
     if min(*conv.padding, *conv.output_padding) < 0 or min(*conv.stride, *conv.dilation) < 1:
         raise ValueError(f"{conv} is out of range; expected no negative padding, and steps of 1 or more")
     if 0 in w[2:]:
         raise ValueError(f"weight is {w}; expected a kernel of at least one tap")
     if 0 in x[2:] and 0 not in x[:2]:
         raise ValueError(f"input is {x}; only the batch and the channels may be empty")
-    if conv.transposed:
-        for extra, stride, dilation in zip(conv.output_padding, conv.stride, conv.dilation, strict=True):
-            if extra >= stride and extra >= dilation:
-                raise ValueError(
-                    f"output_padding is {conv.output_padding}; expected less than "
-                    f"the stride {conv.stride} or the dilation {conv.dilation}"
-                )
+    extras = zip(conv.output_padding, conv.stride, conv.dilation, strict=True) if conv.transposed else ()
+    if any([extra >= stride and extra >= dilation for extra, stride, dilation in extras]):  # noqa: C419
+        expected = f"less than the stride {conv.stride} or the dilation {conv.dilation}"
+        raise ValueError(f"output_padding is {conv.output_padding}; expected {expected}")
     y = conv.output_shape(x, w)
     if any(size < 1 for size in y[2:]):
-        raise ValueError(
-            f"input {x} is too small for the kernel {w[2:]} with padding {conv.padding} and "
-            f"dilation {conv.dilation}: the output would be {y}"
-        )
+        kernel = f"the kernel {w[2:]} with padding {conv.padding} and dilation {conv.dilation}"
+        raise ValueError(f"input {x} is too small for {kernel}: the output would be {y}")
     if bias is not None and tuple(bias.shape) != y[1:2]:
         raise ValueError(f"bias is {tuple(bias.shape)}; expected {y[1:2]}, one for each output channel")
     return y if x[1] else (y[0], 0, *y[2:])  # torch gives an input with no channels an output with none

@@ -39,26 +39,22 @@ def _sketch(draw: Draw) -> Sketch:
     dilation = per_axis("dilation", {1: 12, "mixed": 1}, (1, 2, 3))
     padded = draw.pick("padded", {False: 1, True: 1})
     padding = tuple(padded * d * (k // 2) for k, d in zip(kernel, dilation, strict=True))
-    c, k = (
-        rng.choice(_CHANNELS[draw.pick(name, {"one": 1, "few": 1.5, "aligned": 5, "wide": 2, "odd": 1})])
-        for name in ("input channels", "output channels")
-    )
+    kinds = {"one": 1, "few": 1.5, "aligned": 5, "wide": 2, "odd": 1}
+    c, k = (rng.choice(_CHANNELS[draw.pick(name, kinds)]) for name in ("input channels", "output channels"))
     grouping = draw.pick("groups", {"none": 10, "some": 1, "depthwise": 1})
     groups = {"none": 1, "some": rng.choice((2, 3, 4)), "depthwise": max(c, 2)}[grouping]
     if grouping == "depthwise":
         c, k = 1, rng.choice((1, 1, 2))
     batch = rng.randint(*draw.pick("batch", {(1, 1): 6, (2, 4): 2, (5, 70): 1 if gpu else 0.2}))
-    extents = [
-        d * size + rng.choice(SIZES[: 19 - 4 * rank]) for size, d in zip(kernel, dilation, strict=True)
-    ]
+    sizes = SIZES[: 19 - 4 * rank]
+    extents = [d * taps + rng.choice(sizes) for taps, d in zip(kernel, dilation, strict=True)]
     priors = {"contiguous": 7, "channels-last": 3 * (rank > 1), "odd offset": 0.7, "gaps": 0.5}
     layout, bias = draw.pick("layout", priors), not gradient and draw.pick("bias", {False: 3, True: 1})
     benchmark = gpu and draw.pick("benchmark", {False: 24, True: 1})
     options = Args(kernel=kernel, stride=stride, padding=padding, dilation=dilation, groups=groups)
     sketch = Sketch(CONV_BACKWARD if gradient else CONV, dtype, (batch, c, k, *extents), layout, benchmark)
-    return sketch.with_options(**options, **{"gradient": gradient} if gradient else {}).flagged(
-        bias=bias, transposed=transposed
-    )
+    options |= {"gradient": gradient} if gradient else {}
+    return sketch.with_options(**options).flagged(bias=bias, transposed=transposed)
 
 
 def _example(sketch: Sketch) -> Call:
@@ -85,10 +81,8 @@ def _size_names(sketch: Sketch) -> Sequence[str]:
 
 def _aims(call: Call) -> dict[str, int]:
     sides = {"input": call.args.input.shape, "output": shapes.output_shape(call)}
-    padded = {
-        f"padded {name}": shapes.padded_elements(shape) for name, shape in sides.items() if shape[1] % 8
-    }
-    return {"input": call.args.input.span, "output": math.prod(shapes.output_shape(call)), **padded}
+    padded = {f"padded {name}": shapes.padded_elements(x) for name, x in sides.items() if x[1] % 8}
+    return {"input": call.args.input.span, "output": math.prod(sides["output"]), **padded}
 
 
 def _cost(call: Call, gpu: bool) -> float:

@@ -62,9 +62,8 @@ def in_steps(call: Call) -> Tensor:
     args, x, rest = call.args, call.args.input, shared_padding(call.args.pads)[1]
     if args.affine is not None:
         x = torch.empty_like(x)
-        native.operator("scale_channels", x.device)(
-            args.input, args.affine, x, args.activation, args.negative_slope
-        )
+        scale_channels = native.operator("scale_channels", x.device)
+        scale_channels(args.input, args.affine, x, args.activation, args.negative_slope)
     plain = _plain(args, F.pad(x, rest) if any(rest) else x, laid_out(args.weight, args.channels_last), None)
     y = execute(plain) if is_bypassed() else CONVOLUTION.by_torch(plain)
     if args.bias is not None:  # torch's own addition of a bias is far from a copy's speed
@@ -74,10 +73,8 @@ def in_steps(call: Call) -> Tensor:
 
 def at_once(args: Args, choice: int) -> Tensor:
     y, (tf32, *limits) = _new_result(args), native.settings(args.input, "conv")
-    tensors, geometry = (
-        (args.input, args.weight, y, args.bias),
-        (args.stride, args.pads[-2::-2], args.dilation),
-    )
+    tensors = args.input, args.weight, y, args.bias
+    geometry = args.stride, args.pads[-2::-2], args.dilation
     if args.affine is None:
         native.operator("conv", y.device)(*tensors, 0, *geometry, 1, tf32, *limits, choice)
     else:
@@ -90,9 +87,8 @@ def _fit(call: Call, flags: Flags, target: Target | None) -> Fit:
     args = signature.on_meta(call.args)
     geometry, limits = (args.stride, args.pads[-2::-2], args.dilation, 1), target or (overrides().tier, 0)
     tf32 = flags.conv_tf32 and target is not None
-    planner = native.load().ConvPlanner(
-        args.input, args.weight, _new_result(args), args.bias, 0, *geometry, tf32, *limits
-    )
+    tensors = args.input, args.weight, _new_result(args), args.bias
+    planner = native.load().ConvPlanner(*tensors, 0, *geometry, tf32, *limits)
     if args.affine is not None:
         planner.add_prologue(args.affine)
     choices = tuple(planner.choices(tuning.PLANS))
@@ -102,16 +98,10 @@ def _fit(call: Call, flags: Flags, target: Target | None) -> Fit:
 def _faster_on(call: Call, stack: Stack, flags: Flags) -> str | None:
     """Wherever the convolution by itself would be ours."""
     args, plain = call.args, _described(call.args)
-    if not forbidding(plain, stack, flags, overrides().limit) and not conv.KERNEL.faster_on(
-        plain, stack, flags
-    ):
+    if not (forbidding(plain, stack, flags, overrides().limit) or conv.KERNEL.faster_on(plain, stack, flags)):
         return None
-    folded = {
-        "bias": args.bias,
-        "padding": any(args.pads),
-        "norm": args.affine,
-        args.activation: args.activation != "none",
-    }
+    folded = {"bias": args.bias, "padding": any(args.pads), "norm": args.affine}
+    folded[args.activation] = args.activation != "none"
     names = " and ".join(name for name in folded if folded[name])
     return f"a convolution with its {names or 'change of layout'}"
 
@@ -120,9 +110,7 @@ def _call(*values: Any) -> Call:
     return Call(OP, Args(zip(signature.of(OP).names, values, strict=True)))
 
 
-KERNEL = Native(
-    _fit, lambda call, plan: at_once(call.args, plan.choice), _faster_on, lambda call, flags: True
-)
+KERNEL = Native(_fit, lambda call, plan: at_once(call.args, plan.choice), _faster_on, lambda *_: True)
 OPERATOR = define(
     "fused_convolution(Tensor input, Tensor weight, Tensor? bias, Tensor? affine, str activation, "
     "float negative_slope, int[] stride, int[] pads, int[] dilation, bool channels_last) -> Tensor",

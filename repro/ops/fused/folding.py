@@ -13,7 +13,7 @@ from torch import fx
 
 from repro.internals.compiler import force_stride_order
 from repro.ops.fused import convolution, prologues, statistics
-from repro.ops.fused.convolution import shared_padding
+from repro.ops.fused.convolution import KERNEL, OP, in_steps, shared_padding
 from repro.ops.fused.prologues import CAST, aten
 from repro.ops.pad.native import padded_shape
 from repro.records import TensorSpec
@@ -53,9 +53,8 @@ def _fold_padding(conv: Any) -> None:
     # The convolution must stay in its layout, which strides do not tell where sizes are 1.
     if source is pad or transposed or min(padded_shape(value_of(source).shape, rest)[-2:]) < 2:
         return
-    conv.update_arg(
-        0, call_function(conv.graph, aten.constant_pad_nd.default, source, rest) if any(rest) else source
-    )
+    padded = call_function(conv.graph, aten.constant_pad_nd.default, source, rest) if any(rest) else source
+    conv.update_arg(0, padded)
     conv.update_arg(4, shared)
     conv.meta.pop("eager_input_vals", None)
     erase_unused(pad)
@@ -84,27 +83,16 @@ def fold(conv: Any, channels_last: bool) -> bool:
     """Replace a large 2-D or 3-D convolution of one group. With ``channels_last`` it takes that layout."""
     given, weight, bias, stride, _, dilation, transposed, _, groups = conv.args
     x, y = value_of(given), value_of(conv)
-    if (
-        transposed
-        or groups != 1
-        or x.dim() < 4
-        or x.dtype not in native.DTYPES[:3]
-        or native.refusal(x.device)
-    ):
+    if transposed or groups != 1 or x.dim() < 4 or x.dtype not in native.DTYPES[:3]:
         return False
-    if (
-        not is_static_on_gpu(weight)
-        or not x.numel()
-        or max(each.numel() * each.itemsize for each in (x, y)) < LEAST_BYTES
-    ):
+    if native.refusal(x.device) or not is_static_on_gpu(weight) or not x.numel():
+        return False
+    if max(each.numel() * each.itemsize for each in (x, y)) < LEAST_BYTES:
         return False
     source, pads = zero_padding(conv)
     affine, activation = None, ("none", 0.0)
-    if (
-        x.itemsize == 2
-        and x.shape[1] % 8 == 0
-        and (found := prologues.before(source, conv if source is given else given))
-    ):
+    takes_prologue = x.itemsize == 2 and x.shape[1] % 8 == 0
+    if takes_prologue and (found := prologues.before(source, conv if source is given else given)):
         source, affine, activation = found
     last = (min(x.shape[1], y.shape[1]) >= 8 and channels_last) or is_channels_last(y)
     if x.shape[1] >= 8 and channels_last:
@@ -126,11 +114,8 @@ def _in_channels_last(source: Any) -> fx.Node:
     if forced := next((user for user in source.users if user.target is force and "repro" in user.meta), None):
         return forced  # type: ignore[no-any-return]
     strides = list(TensorSpec.channels_last(value_of(source).shape, "").strides)
-    place = (
-        next(node for node in source.graph.nodes if node.op != "placeholder")
-        if source.op == "placeholder"
-        else source.next
-    )
+    first = next(node for node in source.graph.nodes if node.op != "placeholder")
+    place = first if source.op == "placeholder" else source.next
     with source.graph.inserting_before(place):
         forced = call_function(source.graph, force, source, strides)
     forced.meta["repro"] = True
@@ -147,21 +132,10 @@ def write_residuals(graph: fx.Graph) -> None:
     """Inductor would add up all earlier convolutions' results again for each reader of a residual sum."""
     for conv in graph.find_nodes(op="call_function", target=convolution.OPERATOR):
         for user in list(conv.users) if conv.args[-1] else ():
-            if (
-                user.target is aten.add.Tensor
-                and len(user.users) > 1
-                and value_of(user).shape == value_of(conv).shape
-            ):
+            shared_sum = user.target is aten.add.Tensor and len(user.users) > 1
+            if shared_sum and value_of(user).shape == value_of(conv).shape:
                 _in_channels_last(user)
 
 
 _COMPILED = Compiled(rewrite=_rewrite, planned=True)
-add(
-    Operation(
-        [convolution.OP],
-        native=convolution.KERNEL,
-        compiled=_COMPILED,
-        by_torch=convolution.in_steps,
-        hooked=False,
-    )
-)
+add(Operation([OP], native=KERNEL, compiled=_COMPILED, by_torch=in_steps, hooked=False))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from repro.runtime import native
 from repro.runtime.nodes import call_function, is_static_on_gpu, value_of
 
 aten = torch.ops.aten
@@ -35,10 +36,7 @@ def _is(node: Any, target: Any) -> bool:
 def _keeps_values(node: Any) -> bool:
     """Up to rounding, which Inductor leaves out too."""
     if node.target is CAST:
-        return all(
-            value_of(each).dtype in (torch.float16, torch.bfloat16, torch.float32)
-            for each in (node, node.args[0])
-        )
+        return all(value_of(each).dtype in native.DTYPES[:3] for each in (node, node.args[0]))
     return node.target in VIEWS or node.target is aten.clone.default
 
 
@@ -52,12 +50,9 @@ def _activation(node: Any) -> tuple[tuple[str, float], Any, list[Any]]:
         return ("silu", 0.0), a, [node, b]
     if _is(node, aten.div.Tensor) and _is(b, aten.add.Tensor) and b.args[1] == 1:
         power = b.args[0]
-        if (
-            _is(power, aten.exp.default)
-            and _is(power.args[0], aten.neg.default)
-            and power.args[0].args[0] is a
-        ):
-            return ("silu", 0.0), a, [node, b, power, power.args[0]]
+        negated = power.args[0] if _is(power, aten.exp.default) else None
+        if negated and _is(negated, aten.neg.default) and negated.args[0] is a:
+            return ("silu", 0.0), a, [node, b, power, negated]
     selects = _is(node, aten.where.self) and _is(a, aten.gt.Scalar) and a.args == (b, 0)
     if selects and _is(c, aten.mul.Tensor) and c.args[0] is b and isinstance(c.args[1], int | float):
         return ("leaky_relu", float(c.args[1])), b, [node, a, c]
@@ -77,20 +72,15 @@ def _is_per_channel(node: Any, count: int) -> bool:
     if node.target not in _ARITHMETIC or node.kwargs or not isinstance(node.args[0], fx.Node):
         return False
     first, other, leading = value_of(node.args[0]), node.args[1], _leading(node, count)
-    if (
-        not isinstance(first, Tensor)
-        or first.shape != value_of(node).shape
-        or not first.is_floating_point()
-        or not leading
-    ):
+    keeps_shape = isinstance(first, Tensor) and first.shape == value_of(node).shape
+    if not (keeps_shape and first.is_floating_point() and leading):
         return False
     if not isinstance(other, fx.Node):
         return isinstance(other, int | float)
     if not is_static_on_gpu(other) or value_of(other).device != first.device:
         return False
-    return all(
-        size in (1, full) for size, full in zip(value_of(other).shape[::-1], leading[::-1], strict=False)
-    )
+    sizes = zip(value_of(other).shape[::-1], leading[::-1], strict=False)
+    return all(size in (1, full) for size, full in sizes)
 
 
 def before(given: Any, reader: fx.Node) -> Prologue | None:
@@ -109,11 +99,8 @@ def before(given: Any, reader: fx.Node) -> Prologue | None:
         readers = {user for each in chain[1:private] for user in each.users}
         if not readers <= set(chain):
             break
-        stored = (
-            node.op == "placeholder"
-            or "convolution" in str(node.target)
-            or any(len(each.users.keys() - chain) for each in (node, *chain[max(private, 1) :]))
-        )
+        shared = any(len(each.users.keys() - chain) for each in (node, *chain[max(private, 1) :]))
+        stored = node.op == "placeholder" or "convolution" in str(node.target) or shared
         if private and stored and value_of(node).dtype == x.dtype:
             best = node, list(steps)
         if is_step := _is_per_channel(node, count):
@@ -125,12 +112,10 @@ def before(given: Any, reader: fx.Node) -> Prologue | None:
         node = node.args[0]
     if best is None:
         return None
-    source = (
-        best[0]
-        if value_of(best[0]).shape == x.shape
-        else call_function(given.graph, aten.reshape.default, best[0], list(x.shape))
-    )
-    return Prologue(source, _affine(source, best[1][::-1]), activation)
+    source, steps = best
+    if value_of(source).shape != x.shape:
+        source = call_function(given.graph, aten.reshape.default, source, list(x.shape))
+    return Prologue(source, _affine(source, steps[::-1]), activation)
 
 
 def _affine(source: Any, steps: list[Any]) -> fx.Node:
@@ -148,16 +133,11 @@ def _affine(source: Any, steps: list[Any]) -> fx.Node:
     for step in steps:
         other = step.args[1]
         if isinstance(other, fx.Node):
-            other = call_function(
-                graph,
-                aten.expand.default,
-                call_function(graph, CAST, other, torch.float32),
-                _leading(step, math.prod(shape)),
-            )
+            other = call_function(graph, CAST, other, torch.float32)
+            other = call_function(graph, aten.expand.default, other, _leading(step, math.prod(shape)))
             other = call_function(graph, aten.reshape.default, other, shape)
         shift = call_function(graph, step.target, shift, other)
         if step.target in (aten.mul.Tensor, aten.div.Tensor):
             scale = call_function(graph, step.target, scale, other)
-    return call_function(
-        graph, aten.reshape.default, call_function(graph, aten.cat.default, [scale, shift]), [2, *shape]
-    )
+    both = call_function(graph, aten.cat.default, [scale, shift])
+    return call_function(graph, aten.reshape.default, both, [2, *shape])

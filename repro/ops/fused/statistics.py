@@ -20,12 +20,8 @@ def take_group_statistics(node: Any) -> None:
 
     The rest stays Inductor's, which fuses it with the activation and the padding that follow.
     """
-    rows = node.args[0].meta["val"]
-    options = (
-        list(node.args[1]) if len(node.args) > 1 else None,
-        node.kwargs.get("correction"),
-        node.kwargs.get("keepdim"),
-    )
+    rows, dims = node.args[0].meta["val"], list(node.args[1]) if len(node.args) > 1 else None
+    options = dims, node.kwargs.get("correction"), node.kwargs.get("keepdim")
     if rows.dim() != 4 or rows.dtype is not torch.float32 or options != ([2, 3], 0, True):
         return
     source, viewed = node.args[0], False
@@ -34,15 +30,10 @@ def take_group_statistics(node: Any) -> None:
     if source.target is aten.clone.default:  # torch makes the input contiguous, which ours need not be
         source = source.args[0]
     x, (batch, groups, members, _) = source.meta["val"], rows.shape
-    if (
-        not viewed
-        or x.dim() < 3
-        or x.shape[:2] != (batch, groups * members)
-        or x.dtype not in native.DTYPES[:3]
-    ):
+    if not viewed or x.dim() < 3 or x.shape[:2] != (batch, groups * members):
         return
     large = x.numel() * x.itemsize >= KERNEL.least_bytes
-    if large and not native.refusal(x.device):
+    if x.dtype in native.DTYPES[:3] and large and not native.refusal(x.device):
         node.replace_all_uses_with(call_function(node.graph, OPERATOR, source, groups))
         erase_unused(node)
 

@@ -37,9 +37,8 @@ def _deliver(product: Product, multiply: Callable[..., None]) -> Tensor:
     if a.numel() and b.numel():
         multiply(*_matrices(a, b, bias, result))
     else:
-        result.copy_(
-            shapes.activate(a.new_zeros(()) if bias is None else bias * product.beta, product.activation)
-        )
+        added = a.new_zeros(()) if bias is None else bias * product.beta
+        result.copy_(shapes.activate(added, product.activation))
     return result if out is None or out is result else out.copy_(result)
 
 
@@ -57,11 +56,10 @@ def _multiply_slabs(product: Product, a: Tensor, b: Tensor, bias: Tensor | None,
             return [left @ right]
         # One kernel scales and adds before it rounds.
         shape = (*left.shape[:-1], right.shape[-1])
-        added = (
-            kernel.load(bias[(*outer[product.summed :], m, n)])
-            if first and bias is not None
-            else left.new_zeros(()).expand(shape)
-        )  # type: ignore[index]
+        if first and bias is not None:
+            added = kernel.load(bias[(*outer[product.summed :], m, n)])
+        else:
+            added = left.new_zeros(()).expand(shape)
         stacks = (x.reshape(-1, *x.shape[-2:]) for x in (added, left, right))
         return [torch.baddbmm(*stacks, alpha=product.alpha, beta=product.beta if first else 0).view(shape)]
 
@@ -121,18 +119,14 @@ def _faster_on(call: Call, stack: Stack, flags: Flags) -> str | None:
         return None
     if _is_full_float32(call, flags):
         return "a large float32 matmul with TF32 off" if min(m, n) >= 1024 else None
-    return (
-        "a large matmul whose rows are not 16-byte aligned"
-        if call.dtype in HALF and _is_unaligned(call)
-        else None
-    )
+    unaligned = call.dtype in HALF and _is_unaligned(call)
+    return "a large matmul whose rows are not 16-byte aligned" if unaligned else None
 
 
 def _is_worth_timing(call: Call, flags: Flags) -> bool:
-    """On all others cuBLAS is at the tensor cores' limit."""
-    return math.prod(shapes.as_gemm(call)[:4]) >= 2**30 and (
-        _is_full_float32(call, flags) or _is_unaligned(call)
-    )
+    """On all other calls, cuBLAS already runs at the tensor cores' limit."""
+    large = math.prod(shapes.as_gemm(call)[:4]) >= 2**30
+    return large and (_is_full_float32(call, flags) or _is_unaligned(call))
 
 
 KERNEL = Native(_fit, _run, _faster_on, _is_worth_timing)

@@ -14,7 +14,7 @@ from repro.records import Call
 from repro.records.contractions import plain_product
 from repro.runtime import native
 from repro.runtime.arguments import check_alike, check_tensors
-from repro.runtime.library import autocast, is_plain, readers, route
+from repro.runtime.library import Gradients, Needs, autocast, is_plain, readers, route
 from repro.runtime.settings import check_backend
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
@@ -40,10 +40,8 @@ def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     if weight.dim() not in (1, 2):
         raise ValueError(f"weight is {tuple(weight.shape)}; expected 1 or 2 dimensions")
     if input.dim() == 0 or input.shape[-1] != weight.shape[-1]:
-        raise ValueError(
-            f"input is {tuple(input.shape)}; expected {weight.shape[-1]} features in its last dimension, "
-            f"as weight is {tuple(weight.shape)}"
-        )
+        expected = f"{weight.shape[-1]} features in its last dimension, as weight is {tuple(weight.shape)}"
+        raise ValueError(f"input is {tuple(input.shape)}; expected {expected}")
     input, weight, bias = autocast(input, weight, bias)
     check_alike(input=input, weight=weight, bias=bias)
     if bias is not None and input.dim() == 1 and weight.dim() == 2 and bias.shape == (1, weight.shape[0]):
@@ -62,9 +60,7 @@ def _multiply(tensors: Operands, backend: str) -> Tensor:
     return _product(*tensors, backend)
 
 
-def _gradients(
-    grad: Tensor, needs: Sequence[bool], a: Tensor, b: Tensor, bias: Any, backend: str
-) -> tuple[Any, ...]:
+def _gradients(grad: Tensor, needs: Needs, a: Tensor, b: Tensor, bias: Any, backend: str) -> Gradients:
     (left, right), matrices = shapes.as_matrices(a, b), shapes.like_matrices(grad, a, b)
     return (
         _summed_product(matrices, right.mH, left.shape, backend).reshape(a.shape) if needs[0] else None,
@@ -102,8 +98,6 @@ _product = route(
     saved=3,
     batched=_as_more_rows,
 )
-readers[matmul] = _read
-readers.update(
-    {getattr(owner, name): _read for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")}
-)
+_TORCHS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")]
+readers.update(dict.fromkeys((matmul, *_TORCHS), _read))
 readers[linear] = readers[F.linear] = lambda *args, **kwargs: _call(*_linear_operands(*args, **kwargs))

@@ -45,9 +45,8 @@ def operands(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor) -> tuple[li
     views: list[Any] = []
     for which, x in enumerate(tensors):
         height, step = (x.shape[-2], x.stride(-2)) if which == 1 else (rows.size, rows.steps[which])
-        views.append(
-            x.as_strided((inner.size, height, x.shape[-1]), (inner.steps[which], step, x.stride(-1)))
-        )
+        shape, strides = (inner.size, height, x.shape[-1]), (inner.steps[which], step, x.stride(-1))
+        views.append(x.as_strided(shape, strides))
     return [*views, None][:4], axes
 
 
@@ -57,9 +56,7 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, settings: t
     if math.prod(axis.size for axis in outer) > _MAX_LAUNCHES:
         views, outer = operands(_merged(a, out), _merged(b, out), bias, out)
     for index in itertools.product(*(range(axis.size) for axis in outer)):
-        left, right, result, added = (
-            x if x is None else _moved(x, i, index, outer) for i, x in enumerate(views)
-        )
+        left, right, result, added = (_moved(x, i, index, outer) for i, x in enumerate(views))
         native.operator("gemm", a.device)(left, right, added, result, *settings)
 
 
@@ -69,6 +66,6 @@ def _merged(operand: Tensor, out: Tensor) -> Tensor:
     return expanded.contiguous() if expanded.nbytes <= _MAX_COPIED_BYTES else operand
 
 
-def _moved(view: Tensor, which: int, index: Sequence[int], axes: Sequence[_Axis]) -> Tensor:
-    offset: Any = sum(at * axis.steps[which] for at, axis in zip(index, axes, strict=True))
+def _moved(view: Any, which: int, index: Sequence[int], axes: Sequence[_Axis]) -> Tensor | None:
+    offset = view is not None and sum(at * axis.steps[which] for at, axis in zip(index, axes, strict=True))
     return view.as_strided(view.shape, view.stride(), view.storage_offset() + offset) if offset else view

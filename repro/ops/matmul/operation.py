@@ -14,7 +14,7 @@ from repro.records import Call, Sketch, TensorSpec, matmul_call
 from repro.records.contractions import plain_product
 from repro.records.sketch import SIZES
 from repro.runtime.draws import Draw, Draws
-from repro.runtime.operation import Compiled, Function, Operation, Parts, add, by_operator
+from repro.runtime.operation import Compiled, Function, Operation, Parts, Spread, add, by_operator
 
 # The ranks of the two factors. torch refuses any others, in its own words.
 _PLAIN = {"mm": (2, 2), "bmm": (3, 3), "dot": (1, 1), "vdot": (1, 1)}
@@ -53,7 +53,11 @@ def _gradients(call: Call) -> Sequence[Call]:
     return [matmul_call((*batch, i, j), (*batch, j, p), call.dtype) for i, j, p in ((m, n, k), (k, m, n))]
 
 
-def _arguments(call: Call, like: str) -> tuple[Sequence[Any], dict[str, Any]]:
+def _named(call: Call) -> tuple[str, str]:
+    return ("torch", "matmul") if shapes.product_of(call).bias is None else ("torch.nn.functional", "linear")
+
+
+def _arguments(call: Call, like: str) -> Spread:
     if like == call.family == "linear":
         return (call.args.input, call.args.weight, call.args.get("bias")), {}
     a, b, bias, *_ = shapes.product_of(call)
@@ -77,9 +81,8 @@ def _example(sketch: Sketch) -> Call:
         TensorSpec.dense(shape, sketch.dtype, swapped if sketch.layout in (own, "both transposed") else None)
         for shape, own in (((*batch, m, k), "a transposed"), ((*batch, k, n), "b transposed"))
     )
-    return Call(
-        *plain_product(sketch.laid_out(a), b, sketch.tensor(n) if sketch.options.get("bias") else None)
-    )
+    bias = sketch.tensor(n) if sketch.options.get("bias") else None
+    return Call(*plain_product(sketch.laid_out(a), b, bias))
 
 
 def _growing(sketch: Sketch, measure: str) -> Sequence[int]:
@@ -97,14 +100,7 @@ _DRAWS = Draws(
     aims=shapes.spans,
     growing=_growing,
 )
-_FUNCTION = Function(
-    lambda call: (
-        ("torch", "matmul") if shapes.product_of(call).bias is None else ("torch.nn.functional", "linear")
-    ),
-    _arguments,
-    _PARAMETERS,
-    script="matmul/reproducer.py.jinja",
-)
+_FUNCTION = Function(_named, _arguments, _PARAMETERS, script="matmul/reproducer.py.jinja")
 add(
     Operation(
         [*_OPERATORS, "aten.matmul", "aten.linear"],

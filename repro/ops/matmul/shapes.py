@@ -52,9 +52,8 @@ def output_shape(a: Tensor, b: Tensor, bias: Tensor | None, summed: bool = False
     try:
         shape = product_shape(left, right, broadcast)[summed:]
     except (ValueError, RuntimeError):
-        raise ValueError(
-            f"cannot multiply {left} by {right}; expected batch dimensions that broadcast"
-        ) from None
+        expected = "batch dimensions that broadcast"
+        raise ValueError(f"cannot multiply {left} by {right}; expected {expected}") from None
     with contextlib.suppress(ValueError, RuntimeError):
         if bias is None or tuple(broadcast(bias.shape, shape)) == shape:
             return shape

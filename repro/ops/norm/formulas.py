@@ -18,25 +18,19 @@ def _scaled(x: Tensor, weight: Maybe, bias: Maybe = None) -> Tensor:
 
 
 def normalize(
-    kernel: Kernel,
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    row: Sequence[int],
-    eps: float,
-    *more: Maybe,
-    also: Sequence[Result] = (),
+    kernel: Kernel, tensors: Sequence[Maybe], row: Sequence[int], eps: float, also: Sequence[Result] = ()
 ) -> Axes:
-    """The output, the means and the inverse deviations. Those ``also`` get ``more`` tensors too."""
+    """The output, the means and the inverse deviations.
+
+    The tensors are the input, the weight, the bias, and any that the results ``also`` need.
+    """
     statistics = [CENTRE, Reduce("mean", lambda x, *rest: (x - rest[-1]) ** 2)]
     results = [
-        Result(
-            lambda x, weight, bias, *rest: _scaled((x - rest[-2]) * (rest[-1] + eps).rsqrt(), weight, bias)
-        ),
+        Result(lambda x, w, bias, *rest: _scaled((x - rest[-2]) * (rest[-1] + eps).rsqrt(), w, bias)),
         Result(lambda *values: values[-2], per_row=True),
         Result(lambda *values: (values[-1] + eps).rsqrt(), per_row=True),
     ]
-    return rows(kernel, [x, weight, bias, *more], row, statistics, [*results, *also])
+    return rows(kernel, tensors, row, statistics, [*results, *also])
 
 
 def normalize_rms(kernel: Kernel, x: Tensor, weight: Maybe, row: Sequence[int], eps: float) -> Axes:
@@ -47,28 +41,18 @@ def normalize_rms(kernel: Kernel, x: Tensor, weight: Maybe, row: Sequence[int], 
     return rows(kernel, [x, weight], row, [Reduce("mean", lambda x, _: x * x)], results)
 
 
-def apply(
-    kernel: Kernel, x: Tensor, weight: Maybe, bias: Maybe, mean: Tensor, rstd: Tensor, row: Sequence[int]
-) -> Axes:
-    """With statistics that are given, and that a GPU returns too."""
+def apply(kernel: Kernel, tensors: Sequence[Maybe], row: Sequence[int]) -> Axes:
+    """The tensors are the input, the weight, the bias, the mean and rstd. A GPU returns the last two too."""
     result = Result(lambda x, weight, bias, mean, rstd: _scaled((x - mean) * rstd, weight, bias))
     saved = [Result(lambda *values, at=at: values[at], per_row=True) for at in (3, 4)]  # type: ignore[misc]
-    return rows(kernel, [x, weight, bias, mean, rstd], row, (), [result, *saved])
+    return rows(kernel, tensors, row, (), [result, *saved])
 
 
-def gradients(
-    kernel: Kernel,
-    grad: Tensor,
-    x: Tensor,
-    weight: Maybe,
-    mean: Maybe,
-    rstd: Tensor,
-    row: Sequence[int],
-    shared: Sequence[int],
-) -> Axes:
+def gradients(kernel: Kernel, tensors: Sequence[Maybe], row: Sequence[int], shared: Sequence[int]) -> Axes:
     """Of the input, the weight and the bias, which are the same along the dimensions ``shared``.
 
-    With no mean it is an RMS norm. With no ``row`` the statistics do not depend on the input.
+    The tensors are the input, the incoming gradient, the weight, the mean and rstd. With no mean it is an
+    RMS norm. With no ``row`` the statistics do not depend on the input.
     """
 
     def unit(x: Tensor, mean: Maybe, rstd: Tensor) -> Tensor:
@@ -89,7 +73,5 @@ def gradients(
         Result(lambda x, grad, weight, mean, rstd, *_: grad * unit(x, mean, rstd), shared),
         Result(lambda x, grad, *_: grad, shared),
     ]
-    count = 2 if mean is None else 3
-    return rows(
-        kernel, [x, grad, weight, mean, rstd], row, statistics[: count - 1] if row else (), results[:count]
-    )
+    count = 2 if tensors[3] is None else 3
+    return rows(kernel, tensors, row, statistics[: count - 1] if row else (), results[:count])

@@ -32,7 +32,9 @@ from repro.runtime.library import (
 from repro.runtime.plan import Plan
 from repro.runtime.planner import cached, decide, execute, with_gradients
 
-_AUTOCAST = autocast_devices("group_norm")["group_norm"]
+_AUTOCAST = autocast_devices("group_norm")
+
+Results = tuple[Tensor, ...]
 
 
 def group_norm(
@@ -98,9 +100,8 @@ def _check(x: Tensor, **vectors: Tensor | None) -> None:
         if vector is not None:
             check_tensors(**{name: vector})
             if vector.shape != x.shape[1:2]:
-                raise ValueError(
-                    f"{name} is {tuple(vector.shape)}; expected ({x.shape[1]},), one for a channel"
-                )
+                expected = f"({x.shape[1]},), one for a channel"
+                raise ValueError(f"{name} is {tuple(vector.shape)}; expected {expected}")
             if vector.device != x.device:
                 raise ValueError(f"{name} is on {vector.device}; expected {x.device}, like input")
             if vector.dtype not in (x.dtype, wide(x.dtype)):
@@ -110,12 +111,8 @@ def _check(x: Tensor, **vectors: Tensor | None) -> None:
 def _goes_to_torch(x: Tensor, groups: int, training: bool, backend: str) -> bool:
     if wants_torch(backend) or x.numel() == 0:
         return True
-    return (
-        backend == "auto"
-        and is_plain(x)
-        and x.dim() > 1
-        and _backends(x, groups, training, backend) == ("torch", "torch")
-    )
+    planned = backend == "auto" and is_plain(x) and x.dim() > 1
+    return planned and _backends(x, groups, training, backend) == ("torch", "torch")
 
 
 def _backends(x: Tensor, groups: int, training: bool, asked: str) -> tuple[str, str]:
@@ -162,16 +159,14 @@ def _for_torch(x: Tensor, groups: int, training: bool, *vectors: Tensor | None) 
     return [laid_out(x, _channels_last(x, groups, "torch")).view(shape), *repeated]
 
 
-def _blanks(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _blanks(x: Tensor, *rest: Any) -> Results:
     groups, training, _, backend = rest[4:]
     shape = (x.shape[0] if training else 1, groups or x.shape[1])
     statistics = [x.new_empty(shape, dtype=wide(x.dtype)) for _ in range(2)]
     return empty(x, x.shape, _channels_last(x, groups, backend)), *statistics
 
 
-def _forward(
-    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any
-) -> tuple[Tensor, ...]:
+def _forward(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Results:
     """The result, and each group's mean and rstd. Out of training, the mean and variance are given."""
     groups, training, eps, backend = options
     last, chosen = _channels_last(x, groups, backend), _backends(x, groups, training, backend)[0]
@@ -179,37 +174,26 @@ def _forward(
         native.require(x, "norm")
         if not training:
             mean, variance = mean.contiguous(), variance.contiguous()
-        y, *saved = kernels.forward(
-            _call(x, weight, bias, mean, variance, 0, eps).args,
-            (groups or x.shape[1]) * training,
-            empty(x, x.shape, last),
-            wide(x.dtype),
-        )
+        args = _call(x, weight, bias, mean, variance, 0, eps).args
+        out = empty(x, x.shape, last)
+        y, *saved = kernels.forward(args, (groups or x.shape[1]) * training, out, wide(x.dtype))
     else:
-        args: tuple[Any, ...] = (*_for_torch(x, groups, training, weight, bias, mean, variance), groups, eps)
-        y, *saved = execute(_call(*args), chosen)
+        tensors = _for_torch(x, groups, training, weight, bias, mean, variance)
+        y, *saved = execute(_call(*tensors, groups, eps), chosen)  # type: ignore[call-arg]
         y = laid_out(y.view(x.shape), last)
         if not training:
             saved = [mean.clone(), (variance.to(wide(x.dtype)) + eps).rsqrt()]
     return y, *(each.to(wide(x.dtype)).reshape(-1, groups or x.shape[1]) for each in saved)
 
 
-def _gradient_blanks(grad: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _gradient_blanks(grad: Tensor, x: Tensor, *rest: Any) -> Results:
     sums = [x.new_empty(x.shape[1], dtype=wide(x.dtype)) for _ in range(2)]
     return empty(x, x.shape, is_channels_last(x)), *sums
 
 
-def _backward(
-    grad: Tensor,
-    x: Tensor,
-    weight: Any,
-    mean: Tensor,
-    rstd: Tensor,
-    groups: int,
-    training: bool,
-    backend: str,
-) -> tuple[Tensor, ...]:
+def _backward(grad: Tensor, x: Tensor, weight: Any, mean: Tensor, rstd: Tensor, *options: Any) -> Results:
     """The gradients of the input, the weight and the bias."""
+    groups, training, backend = options
     chosen = _backends(x, groups, training, backend)[1]
     if chosen == "native":
         args = Args(grad_output=grad, input=x, weight=weight, mean=mean, rstd=rstd, train=training)
@@ -232,13 +216,11 @@ def _backward(
 
 def _backward_by_formula(
     grad: Tensor, x: Tensor, weight: Any, mean: Tensor, rstd: Tensor, groups: int, training: bool, eps: float
-) -> tuple[Tensor, ...]:
+) -> Results:
     """The same in plain arithmetic, which autograd can differentiate again."""
     (batch, channels), dtype = x.shape[:2], wide(x.dtype)
-    rows, grad = (
-        x.to(dtype).reshape(batch, groups or channels, -1),
-        grad.to(dtype).reshape(batch, channels, -1),
-    )
+    rows = x.to(dtype).reshape(batch, groups or channels, -1)
+    grad = grad.to(dtype).reshape(batch, channels, -1)
     centred = rows - (rows.mean(2, True) if training else mean[..., None])
     scale = (centred.square().mean(2, True) + eps).rsqrt() if training else rstd[..., None]
     normal = centred * scale
@@ -273,5 +255,5 @@ _gradient_operator = define(
 )
 
 
-def _normalize(*args: Any) -> tuple[Tensor, ...]:
+def _normalize(*args: Any) -> Results:
     return _forward(*args) if is_plain(*args[:5]) and not needs_grad(*args[:3]) else _operator(*args)

@@ -35,26 +35,16 @@ def forward(args: Args, groups: int, out: Tensor, dtype: torch.dtype) -> tuple[T
     shape = (x.shape[0], groups) if groups else (x.shape[1],)
     mean, rstd = x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=dtype)
     vectors = _stored(args.weight), _stored(args.bias), args.get("running_mean"), args.get("running_var")
-    native.operator("norm", x.device)(
-        x,
-        groups,
-        *vectors,
-        args.get("training", True),
-        args.get("momentum") or 0.0,
-        args.eps,
-        out,
-        mean,
-        rstd,
-    )
+    options = args.get("training", True), args.get("momentum") or 0.0, args.eps
+    native.operator("norm", x.device)(x, groups, *vectors, *options, out, mean, rstd)
     return out, mean, rstd
 
 
 def backward(args: Args, groups: int, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Writes those that are given of the gradients of the input, the weight and the bias."""
     vectors = _stored(args.weight), None, _stored(args.mean), _stored(args.rstd)
-    native.operator("norm_backward", args.input.device)(
-        args.grad_output, args.input, groups, *vectors, args.get("train", True), *gradients
-    )
+    run = native.operator("norm_backward", args.input.device)
+    run(args.grad_output, args.input, groups, *vectors, args.get("train", True), *gradients)
     return tuple(gradients)
 
 
@@ -66,13 +56,11 @@ def _like_input(call: Call) -> Tensor:
     if call.family in BY_CUDNN:
         return empty(x, x.shape, is_channels_last(x))
     if x.is_cuda and call.op in _BACKWARD:
-        keeps = (
-            call.args.get("train") and is_channels_last(x) and takes_channels_last_kernels(TensorSpec.of(x))
-        )
-        return empty(x, x.shape, keeps)
-    return (
-        torch.empty_like(x) if x.is_cuda else empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
-    )
+        last = call.args.get("train") and is_channels_last(x)
+        return empty(x, x.shape, last and takes_channels_last_kernels(TensorSpec.of(x)))
+    if x.is_cuda:
+        return torch.empty_like(x)
+    return empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
 
 
 def _suits_cudnn(call: Call) -> bool:
@@ -107,23 +95,15 @@ def _refusal(call: Call) -> str | None:
     running = [args.get("running_mean"), args.get("running_var")]
     if not all(running) and (any(running) or not training):
         return "a running statistic is missing"
-    if (
-        call.op in _BACKWARD[1:]
-        and training
-        and not (args.save_mean and (args.get("save_invstd") or args.get("save_var")))
-    ):
-        return "a saved statistic is missing"
-    return None
+    saved = args.get("save_mean") and (args.get("save_invstd") or args.get("save_var"))
+    return "a saved statistic is missing" if call.op in _BACKWARD[1:] and training and not saved else None
 
 
 def _launch(call: Call, plan: Plan) -> Any:
     args, x = call.args, call.args.input
     if call.family in BY_CUDNN:
-        args = args.but(
-            momentum=args.get("exponential_average_factor"),
-            eps=args.epsilon,
-            save_invstd=args.get("save_var"),
-        )
+        momentum = args.get("exponential_average_factor")
+        args = args.but(momentum=momentum, eps=args.epsilon, save_invstd=args.get("save_var"))
     if call.op in _BACKWARD:
         return _gradients(call, args)
     if args.get("group"):

@@ -60,9 +60,9 @@ def _layer_formula(call: Call, kernel: Kernel) -> Axes | None:
     row = range(lead, x.dim())
     if "grad_output" in args:
         mean, rstd = _views([*x.shape[:lead], *[1] * len(row)], args.get("mean"), args.rstd)
-        return formulas.gradients(kernel, args.grad_output, x, args.weight, mean, rstd, row, range(lead))
+        return formulas.gradients(kernel, [x, args.grad_output, args.weight, mean, rstd], row, range(lead))
     if call.family not in lines.RMS_NORM:
-        return formulas.normalize(kernel, x, args.weight, args.bias, row, args.eps)
+        return formulas.normalize(kernel, [x, args.weight, args.bias], row, args.eps)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if args.eps is None else args.eps
     return formulas.normalize_rms(kernel, x, args.weight, row, eps)
 
@@ -87,9 +87,9 @@ def _group_formula(call: Call, kernel: Kernel) -> Axes | None:
     ones, row = [1] * (x.dim() - 3), range(2, x.dim())
     weight, bias = _views([groups, -1, *ones], args.weight, args.get("bias"))
     if "grad_output" not in args:
-        return formulas.normalize(kernel, x, weight, bias, row, args.eps)
+        return formulas.normalize(kernel, [x, weight, bias], row, args.eps)
     grad, saved = args.grad_output.view(x.shape), _views([-1, groups, 1, *ones], args.mean, args.rstd)
-    return formulas.gradients(kernel, grad, x, weight, saved[0], saved[1], row, [0, *row[1:]])
+    return formulas.gradients(kernel, [x, grad, weight, *saved], row, [0, *row[1:]])
 
 
 def _group_miniature(call: Call) -> Args:
@@ -142,11 +142,11 @@ def _batch_formula(call: Call, kernel: Kernel) -> Axes | None:
     if not _is_training(call):
         rstd = (kernel.load(var) + eps).rsqrt()
         if "grad_output" in args:
-            return formulas.gradients(kernel, args.grad_output, x, weight, mean, rstd, (), row)
-        return formulas.apply(kernel, x, weight, bias, mean, rstd, row)
+            return formulas.gradients(kernel, [x, args.grad_output, weight, mean, rstd], (), row)
+        return formulas.apply(kernel, [x, weight, bias, mean, rstd], row)
     if "grad_output" in args:
         mean, rstd = _views(shape, args.save_mean, args.get("save_invstd", args.get("save_var")))
-        return formulas.gradients(kernel, args.grad_output, x, weight, mean, rstd, row, row)
+        return formulas.gradients(kernel, [x, args.grad_output, weight, mean, rstd], row, row)
     rate, count = args.get("momentum", args.get("exponential_average_factor")), x.numel() // x.shape[1]
     unbiased = count / (count - 1) if count > 1 else math.nan
     running = [
@@ -156,7 +156,7 @@ def _batch_formula(call: Call, kernel: Kernel) -> Axes | None:
     also = running if _running(call) else []
     if also and len(signature.of(call.op).schema.returns) == 4:
         also.insert(0, also[0])  # in the place of cuDNN's saved state, which is never written
-    return formulas.normalize(kernel, x, weight, bias, row, eps, mean, var, also=also)
+    return formulas.normalize(kernel, [x, weight, bias, mean, var], row, eps, also)
 
 
 def _batch_example(sketch: Sketch) -> Args:
@@ -189,32 +189,15 @@ _BATCH = ("native_batch_norm", "native_batch_norm_backward")
 # These run the same kernels, or cuDNN's on saved state, so they are not drawn.
 _OTHER_BATCH = ("_native_batch_norm_legit", "_batch_norm_with_update", "batch_norm_backward", *BY_CUDNN)
 
-add(
-    Operation(
-        signature.forms(*_LAYER),
-        [size_rule("layernorm")],
-        Splitter(labelled(_layer_cut), _layer_formula),
-        lines.NORM,
-        Draws(by_name(*_LAYER), _sketch, _layer_example, share=0.6),
-    )
-)
-add(
-    Operation(
-        signature.forms(*_GROUP),
-        [size_rule("groupnorm", matches=_group_is_large)],
-        Splitter(formula=_group_formula, miniature=_group_miniature),
-        KERNEL,
-        Draws(by_name(*_GROUP), _sketch, _group_example, share=0.4),
-    )
-)
-add(
-    Operation(
-        signature.forms(*_BATCH, *_OTHER_BATCH),
-        [HALF_SUM, size_rule("batchnorm", matches=_batch_is_large)],
-        Splitter(formula=_batch_formula, miniature=lambda call: shrunk(call.args), also_writes=_running),
-        KERNEL,
-        Draws(by_name(*_BATCH), _sketch, _batch_example, share=0.4, accepts=_batch_accepts),
-        gradients=_batch_gradients,
-        prepare=_batch_prepare,
-    )
-)
+_draws = Draws(by_name(*_LAYER), _sketch, _layer_example, share=0.6)
+_splitter = Splitter(labelled(_layer_cut), _layer_formula)
+add(Operation(_LAYER, [size_rule("layernorm")], _splitter, lines.NORM, _draws))
+
+_draws = Draws(by_name(*_GROUP), _sketch, _group_example, share=0.4)
+_splitter = Splitter(formula=_group_formula, miniature=_group_miniature)
+add(Operation(_GROUP, [size_rule("groupnorm", matches=_group_is_large)], _splitter, KERNEL, _draws))
+
+_draws = Draws(by_name(*_BATCH), _sketch, _batch_example, share=0.4, accepts=_batch_accepts)
+_splitter = Splitter(formula=_batch_formula, miniature=lambda call: shrunk(call.args), also_writes=_running)
+_rules = [HALF_SUM, size_rule("batchnorm", matches=_batch_is_large)]
+add(Operation((*_BATCH, *_OTHER_BATCH), _rules, _splitter, KERNEL, _draws, _batch_gradients, _batch_prepare))

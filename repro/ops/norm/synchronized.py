@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from repro.ops.norm.rules import HALF_SUM
-from repro.records import Args, Call, Cut, TensorSpec, signature
-from repro.runtime import labels
+from repro.records import Args, Call, Cut, TensorSpec
 from repro.runtime.labels import labelled
 from repro.runtime.operation import Operation, add
+from repro.runtime.rows import formula
 from repro.runtime.rules import size_rule
-from repro.runtime.split import Kernel, slab_bytes
+from repro.runtime.split import Kernel, slab_bytes, split
 from repro.runtime.splitter import Splitter
 
 
@@ -34,10 +34,9 @@ def _split(call: Call) -> Any:
         return Splitter(labelled(_cut), blanks=lambda _: [torch.empty_like(x, device="meta")])(call)
     kernel = Kernel(dtype=torch.promote_types(x.dtype, torch.float32), budget=slab_bytes())
     others, mean = [0, *range(2, x.dim())], args.mean.view(-1, *[1] * (x.dim() - 2))
-    plain = labels.reduced(kernel, lambda grad: grad, args.grad_output, over=others).flatten()
-    centred = labels.reduced(
-        kernel, lambda grad, x, mean: grad * (x - mean), args.grad_output, x, mean, over=others
-    ).flatten()
+    plain = split(formula(lambda grad: grad, [args.grad_output], others), kernel)[0].flatten()
+    products = formula(lambda grad, x, mean: grad * (x - mean), [args.grad_output, x, mean], others)
+    centred = split(products, kernel)[0].flatten()
     dtype = (args.mean if args.weight is None else args.weight).dtype
     return (
         *(each.to(args.mean.dtype) if args.input_g else None for each in (plain, centred)),
@@ -46,5 +45,5 @@ def _split(call: Call) -> Any:
     )
 
 
-_OPERATORS = signature.forms("batch_norm_elemt", "batch_norm_backward_reduce")
+_OPERATORS = ("batch_norm_elemt", "batch_norm_backward_reduce")
 add(Operation(_OPERATORS, [HALF_SUM, size_rule("syncbatchnorm")], _split, gradients=_gradients))

@@ -8,14 +8,23 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from repro.ops.pad.native import OPERATORS, keeps_channels_last, padded_shape, problem
+from repro.ops.pad.native import MODES, OPERATORS, keeps_channels_last, padded_shape, problem
 from repro.records import Args, Call
 from repro.runtime import native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.layouts import empty
-from repro.runtime.library import autocast, autocast_devices, call_torch, route, wants_torch
+from repro.runtime.library import (
+    Form,
+    Gradients,
+    Needs,
+    autocast,
+    autocast_devices,
+    call_torch,
+    route,
+    wants_torch,
+)
 
-_AUTOCAST = autocast_devices(*{name.format(rank) for name in OPERATORS.values() for rank in (1, 2, 3)})
+_AUTOCAST = {name: autocast_devices(name) for name in MODES}
 
 
 def pad(
@@ -51,33 +60,29 @@ def _call(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str)
     return None if backend == "native" else Call("aten." + OPERATORS[mode].format(len(pads) // 2), args)
 
 
-def _form(
-    x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str, sign: int = 1
-) -> tuple[Any, bool]:
+def _form(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str, sign: int = 1) -> Form:
     """torch's choice of layout, but for "native" on a GPU, which chooses as on a CPU."""
-    return padded_shape(x.shape, pads, sign), keeps_channels_last(
-        x, mode, not x.is_cuda or backend == "native"
-    )
+    as_on_cpu = not x.is_cuda or backend == "native"
+    return padded_shape(x.shape, pads, sign), keeps_channels_last(x, mode, as_on_cpu)
 
 
 def _natively(x: Tensor, pads: Sequence[int], mode: str, value: float, backend: str) -> Tensor:
     native.require(x, "padding")
-    native.operator("pad", x.device)(
-        x, pads, mode, value, out := empty(x, *_form(x, pads, mode, value, backend))
-    )
+    out = empty(x, *_form(x, pads, mode, value, backend))
+    native.operator("pad", x.device)(x, pads, mode, value, out)
     return out
 
 
-def _gradient_form(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> tuple[Any, bool]:
+def _gradient_form(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Form:
     return _form(grad, pads, mode, 0.0, backend, -1)
 
 
 def _gradient_call(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Call | None:
     """Of the input, torch reads only the shape and the layout."""
-    forward = backend != "native" and _call(
-        empty(grad, *_gradient_form(grad, pads, mode, backend)), pads, mode, 0.0, backend
-    )
-    return Call(f"{forward.op}_backward", Args(grad_output=grad, **forward.args)) if forward else None
+    if backend == "native":
+        return None
+    args = Args(grad_output=grad, input=empty(grad, *_gradient_form(grad, pads, mode, backend)), padding=pads)
+    return Call(f"aten.{OPERATORS[mode].format(len(pads) // 2)}_backward", args)
 
 
 def _gradient_natively(grad: Tensor, pads: Sequence[int], mode: str, backend: str) -> Tensor:
@@ -86,9 +91,7 @@ def _gradient_natively(grad: Tensor, pads: Sequence[int], mode: str, backend: st
     return out
 
 
-def _gradient(
-    grad: Tensor, needs: Any, x: Any, pads: Sequence[int], mode: str, value: float, backend: str
-) -> list[Tensor]:
+def _gradient(grad: Tensor, _: Needs, x: Any, pads: Any, mode: str, value: float, backend: str) -> Gradients:
     if mode == "constant":
         return [_forward(grad, [-amount for amount in pads], mode, 0.0, backend)]
     return [_backward(grad, pads, mode, backend)]
@@ -98,14 +101,8 @@ def _batched(mapped: Sequence[bool], x: Tensor, pads: Sequence[int], mode: str, 
     return _forward(x, pads, mode, *rest) if mode == "constant" or x.dim() <= len(pads) // 2 + 2 else None
 
 
-_forward = route(
-    "pad(Tensor input, SymInt[] pad, str mode, float value, str backend) -> Tensor",
-    _call,
-    _form,
-    _natively,
-    backward=_gradient,
-    batched=_batched,
-)
+_SCHEMA = "pad(Tensor input, SymInt[] pad, str mode, float value, str backend) -> Tensor"
+_forward = route(_SCHEMA, _call, _form, _natively, backward=_gradient, batched=_batched)
 _backward = route(
     "pad_backward(Tensor grad_output, SymInt[] pad, str mode, str backend) -> Tensor",
     _gradient_call,

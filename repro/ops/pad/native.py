@@ -16,11 +16,11 @@ from repro.runtime.native import NOT_FLOATS, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
 OPERATORS = {"constant": "constant_pad_nd", "replicate": "replication_pad{}d", "reflect": "reflection_pad{}d"}
-_MODES = {name.format(rank): mode for mode, name in OPERATORS.items() for rank in (1, 2, 3)}
+MODES = {name.format(rank): mode for mode, name in OPERATORS.items() for rank in (1, 2, 3)}
 
 
 def mode_of(call: Call) -> str:
-    return _MODES[call.family.removesuffix("_backward")]
+    return MODES[call.family.removesuffix("_backward")]
 
 
 def padded_shape(shape: Sequence[int], pads: Sequence[int], sign: int = 1) -> list[int]:

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from repro.ops.pad.native import KERNEL, mode_of, padded_shape
-from repro.ops.spatial.operation import Spatial, input_shape, with_backward
+from repro.ops.spatial.operation import Spatial, input_shape
 from repro.ops.spatial.windows import Period, Windows, rank_of
-from repro.records import Args, Call, Cut, Sketch, signature
+from repro.records import Call, Cut, Sketch
 from repro.runtime.draws import Draw, Draws, by_name
 from repro.runtime.labels import labelled
 from repro.runtime.operation import Operation, add
 from repro.runtime.rules import GRID, Rule
-from repro.runtime.split import Axes, Kernel
+from repro.runtime.split import Axes, Box, Kernel, Tile, clip, per_element
 from repro.runtime.splitter import Splitter
 
 
@@ -84,18 +85,13 @@ def _constant_formula(call: Call, kernel: Kernel) -> Axes:
     x, pairs = call.args.input, _pairs(call.args.pad)
     pairs = [(0, 0)] * (x.dim() - len(pairs)) + pairs
 
-    def compute(box: Any, kernel: Kernel) -> Sequence[Tensor]:
-        pieces = [(box[dim].start - before, box[dim].stop - before) for dim, (before, _) in enumerate(pairs)]
-        slab = kernel.load(x[tuple(slice(max(start, 0), max(stop, 0)) for start, stop in pieces)])
-        part = slab.new_full([stop - start for start, stop in pieces], call.args.value)
-        starts = [max(-start, 0) for start, _ in pieces]
-        if slab.numel():
-            part[tuple(slice(at, at + n) for at, n in zip(starts, slab.shape, strict=True))] = slab
-        return [part]
+    def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
+        window = [slice(box[dim].start - n, box[dim].stop - n) for dim, (n, _) in enumerate(pairs)]
+        inside, margins = clip(x, window)
+        return [torch.constant_pad_nd(kernel.load(inside), margins, call.args.value)]
 
-    extents: Any = {dim: x.shape[dim] + sum(pair) for dim, pair in enumerate(pairs)}
-    labels = range(x.dim())
-    return Axes(extents, [labels], compute, lambda tile: [2 * math.prod(tile.values())], x.dtype)
+    extents: Tile = {dim: x.shape[dim] + sum(pair) for dim, pair in enumerate(pairs)}
+    return Axes(extents, [range(x.dim())], compute, per_element(2), x.dtype)
 
 
 def _constant_sketch(draw: Draw) -> Sketch:
@@ -110,15 +106,14 @@ _GRID = Rule(
     _passes_grid,
     url="https://github.com/pytorch/pytorch/pull/185024",
 )
-_OPERATORS = with_backward(*(f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3)))
-add(Spatial(_windows, _options).operation("pad", _OPERATORS, [_GRID], native=KERNEL))
+_OPERATORS = [f"{mode}_pad{n}d" for mode in ("replication", "reflection") for n in (1, 2, 3)]
+add(Spatial(_windows, _options).operation("pad", _OPERATORS, [_GRID], KERNEL))
 
 _DRAWS = Draws(
     by_name("constant_pad_nd"),
     _constant_sketch,
-    lambda sketch: Args(input=sketch.tensor(*sketch.sizes), **sketch.options),
     share=0.1,
     results=lambda call: math.prod(padded_shape(call.args.input.shape, call.args.pad)),
 )
 _SPLITTER = Splitter(labelled(_constant_cut), _constant_formula)
-add(Operation(signature.forms("constant_pad_nd"), split=_SPLITTER, native=KERNEL, draws=_DRAWS))
+add(Operation(["constant_pad_nd"], split=_SPLITTER, native=KERNEL, draws=_DRAWS))

@@ -14,15 +14,13 @@ from repro.records.calls import family
 
 FLOAT32_POSITIONS = 2**22  # from here on, float32 no longer holds a quarter of an element
 _MAX_PERIOD = 1024
+_LINEAR = ("linear", "bilinear", "trilinear")
 SCALES = {1: ("scales",), 2: ("scales_h", "scales_w"), 3: ("scales_d", "scales_h", "scales_w")}
 # torch's operator, by F.interpolate's mode, the number of spatial dimensions and whether it antialiases.
 OPERATORS = {
     **{("nearest", rank, False): f"upsample_nearest{rank}d" for rank in SCALES},
     **{("nearest-exact", rank, False): f"_upsample_nearest_exact{rank}d" for rank in SCALES},
-    **{
-        (mode, n, False): f"upsample_{mode}{n}d"
-        for n, mode in enumerate(("linear", "bilinear", "trilinear"), 1)
-    },
+    **{(mode, n, False): f"upsample_{mode}{n}d" for n, mode in enumerate(_LINEAR, 1)},
     ("bicubic", 2, False): "upsample_bicubic2d",
     **{(mode, 2, True): f"_upsample_{mode}2d_aa" for mode in ("bilinear", "bicubic")},
 }
@@ -110,10 +108,7 @@ class Filter(Windows):
         ratio = Fraction(self.scale).limit_denominator(_MAX_PERIOD)
         if float(ratio) != self.scale or self.outputs != int(self.inputs * ratio):
             return None
-        if (
-            self.inputs % ratio.denominator
-            and self.outputs // self.inputs in (1, 2)
-            and ratio.denominator > 2
-        ):
-            return None  # a slab could meet torch's shortcut for a size that stays or doubles
+        stays_or_doubles = self.outputs // self.inputs in (1, 2)
+        if self.inputs % ratio.denominator and stays_or_doubles and ratio.denominator > 2:
+            return None  # a slab could meet torch's shortcut for such sizes
         return period_of(ratio.denominator, ratio.numerator, reach)

@@ -16,10 +16,19 @@ from repro.records import Args, Call, signature
 from repro.runtime import layouts, native
 from repro.runtime.arguments import check_tensors, per_dimension
 from repro.runtime.layouts import empty, is_channels_last
-from repro.runtime.library import autocast, autocast_devices, call_torch, route, wants_torch
+from repro.runtime.library import (
+    Form,
+    Gradients,
+    Needs,
+    autocast,
+    autocast_devices,
+    call_torch,
+    route,
+    wants_torch,
+)
 from repro.runtime.settings import overrides
 
-_AUTOCAST = autocast_devices(*OPERATORS.values())
+_AUTOCAST = {name: autocast_devices(name) for name in OPERATORS.values()}
 
 
 def interpolate(
@@ -59,16 +68,13 @@ def _sizes(x: Tensor, size: Any, factor: Any, recompute: bool) -> tuple[list[int
     """The result's spatial sizes, and the scale factors for the kernel, where 0 takes one from the sizes."""
     rank = x.dim() - 2
     if rank not in SCALES or min(x.shape[1:]) == 0:
-        raise ValueError(
-            f"input is {tuple(x.shape)}; expected 3 to 5 dimensions, and none empty but the batch"
-        )
+        expected = "3 to 5 dimensions, and none empty but the batch"
+        raise ValueError(f"input is {tuple(x.shape)}; expected {expected}")
     if (size is None) == (factor is None):
         raise ValueError("expected exactly one of size and scale_factor")
-    given = factor if size is None else size
+    name, given = ("scale_factor", factor) if size is None else ("size", size)
     if isinstance(given, (tuple, list)) and len(given) != rank:
-        raise ValueError(
-            f"{'scale_factor' if size is None else 'size'} is {given}; expected one number or {rank}"
-        )
+        raise ValueError(f"{name} is {given}; expected one number or {rank}")
     if size is not None:
         if recompute:
             raise ValueError("recompute_scale_factor is True; expected it only with a scale_factor")
@@ -76,9 +82,8 @@ def _sizes(x: Tensor, size: Any, factor: Any, recompute: bool) -> tuple[list[int
     scales = [float(each) for each in (factor if isinstance(factor, (tuple, list)) else [factor] * rank)]
     pairs = list(zip(x.shape[2:], scales, strict=True))
     if not all([0 < scale < 2**40 and extent * scale >= 1 for extent, scale in pairs]):  # noqa: C419
-        raise ValueError(
-            f"scale_factor is {factor} and input {tuple(x.shape)}; expected a result that is not empty"
-        )
+        expected = "a result that is not empty"
+        raise ValueError(f"scale_factor is {factor} and input {tuple(x.shape)}; expected {expected}")
     return [math.floor(extent * scale) for extent, scale in pairs], [0.0] * rank if recompute else scales
 
 
@@ -92,19 +97,16 @@ def _by_planes(x: Tensor, sizes: Sequence[int], given: Sequence[Any]) -> Tensor:
     return torch.cat(parts).unflatten(0, x.shape[:2]).contiguous(memory_format=layout)
 
 
-def _call(
-    x: Tensor, name: str, backward: bool, old: Any, new: Any, corners: bool, scales: Any, backend: str
-) -> Call:
+def _call(x: Tensor, name: str, backward: bool, old: Any, new: Any, *rest: Any) -> Call:
     """``x`` has the spatial sizes ``old``. It is the input, or for a backward operator the gradient."""
-    known = Args(
-        input=x, grad_output=x, output_size=list(old if backward else new), input_size=[*x.shape[:2], *new]
-    )
+    (corners, scales, _), op = rest, f"aten.{name}{'_backward' * backward}"
+    known = Args(input=x, grad_output=x, align_corners=corners)
+    known |= {"output_size": list(old if backward else new), "input_size": [*x.shape[:2], *new]}
     known |= {key: scale or None for key, scale in zip(SCALES[len(new)], scales, strict=True)}
-    op = f"aten.{name}{'_backward' * backward}"
-    return Call(op, signature.taken_from(op, known.but(align_corners=corners)))
+    return Call(op, signature.taken_from(op, known))
 
 
-def _form(x: Tensor, name: str, backward: bool, old: Any, new: Sequence[int], *rest: Any) -> tuple[Any, bool]:
+def _form(x: Tensor, name: str, backward: bool, old: Any, new: Sequence[int], *rest: Any) -> Form:
     return [*x.shape[:2], *new], is_channels_last(x)
 
 
@@ -113,11 +115,10 @@ def _natively(x: Tensor, *rest: Any) -> Tensor:
     return resize(_call(x, *rest), empty(x, *_form(x, *rest)))
 
 
-def _gradient(
-    grad: Tensor, needs: Any, x: Any, name: str, backward: bool, old: Any, new: Any, *rest: Any
-) -> list[Tensor]:
+def _gradient(grad: Tensor, needs: Needs, x: Any, name: str, backward: bool, *rest: Any) -> Gradients:
     """Resizing is linear, so each of the two operators is the other's gradient."""
-    return [_operator(grad, name, not backward, new, old, *rest)]
+    old, new, *options = rest
+    return [_operator(grad, name, not backward, new, old, *options)]
 
 
 _operator: Any = route(

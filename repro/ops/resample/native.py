@@ -55,12 +55,9 @@ def _refusal(call: Call) -> str | None:
     fits = len(small) == len(resized) == 2 + form_of(call.op)[1]
     if not fits or (call.is_backward and call.args.grad_output.shape != resized):
         return "its shapes do not fit the operator"
-    sizes = zip(small[2:], resized[2:], _scales(args), strict=True)
-    if any(
-        scale > 0 and (new != math.floor(old * scale) or (old == new and scale != 1))
-        for old, new, scale in sizes
-    ):
-        return "a scale factor does not agree with the sizes"
+    for old, new, scale in zip(small[2:], resized[2:], _scales(args), strict=True):
+        if scale > 0 and (new != math.floor(old * scale) or (old == new and scale != 1)):
+            return "a scale factor does not agree with the sizes"
     return None
 
 

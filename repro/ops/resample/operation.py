@@ -12,7 +12,7 @@ import torch
 from repro.ops.resample.compiled import DECOMPOSITIONS
 from repro.ops.resample.filters import FLOAT32_POSITIONS, OPERATORS, SCALES, Filter, form_of, is_nearest
 from repro.ops.resample.native import KERNEL
-from repro.ops.spatial.operation import Spatial, input_shape, with_backward
+from repro.ops.spatial.operation import Spatial, input_shape
 from repro.ops.spatial.windows import rank_of
 from repro.records import HALF, Args, Call, Flags, Sketch, TensorSpec, signature
 from repro.runtime.draws import Draw
@@ -47,7 +47,7 @@ def _sums_in_half(call: Call, dtype: str) -> bool:
     return call.is_backward and not is_nearest(call.op) and dtype in HALF and terms >= HALF_TERMS[dtype]
 
 
-def _passes_grid(call: Call) -> bool:
+def _passes_grid(call: Call, *_: object) -> bool:
     """A block of the antialiased kernels takes 1 to 8 rows of the result, as its shared memory allows."""
     return form_of(call.op)[2] and call.args.output_size[0] > GRID
 
@@ -55,13 +55,8 @@ def _passes_grid(call: Call) -> bool:
 def _doubtful_scales(call: Call) -> list[str]:
     """Where a size stays or doubles though the scale is not quite 1 or 2, some kernels go by the size."""
     pairs = zip(SCALES[rank_of(call.op)], filters(call), strict=True)
-    return [
-        name
-        for name, each in pairs
-        if each.scale
-        and each.outputs in (each.inputs, 2 * each.inputs)
-        and each.scale * each.inputs != each.outputs
-    ]
+    near = [(name, each) for name, each in pairs if each.outputs in (each.inputs, 2 * each.inputs)]
+    return [name for name, each in near if each.scale and each.scale * each.inputs != each.outputs]
 
 
 def _ignores_scale(call: Call, name: str) -> bool:
@@ -69,9 +64,7 @@ def _ignores_scale(call: Call, name: str) -> bool:
     args, found = call.args, filters(call)
     source = args.grad_output if call.is_backward else args.input
     inputs = [min(each.inputs, _PROBE) for each in found]
-    outputs = [
-        max(-(-each.outputs * size // each.inputs), 1) for each, size in zip(found, inputs, strict=True)
-    ]
+    outputs = [max(-(-each.outputs * n // each.inputs), 1) for each, n in zip(found, inputs, strict=True)]
     lead = [1, min(source.shape[1], 4)]
     shape = [*lead, *(outputs if call.is_backward else inputs)]
     values = torch.arange(math.prod(shape), device=source.device).remainder_(61).view(shape).to(source.dtype)
@@ -129,7 +122,7 @@ _RULES = (
     Rule(
         "resample-grid",
         "antialiased interpolation leaves out the rows that a grid of 65,535 blocks does not reach",
-        lambda call, *_: _passes_grid(call),
+        _passes_grid,
     ),
 )
 _SPATIAL = Spatial(
@@ -141,9 +134,5 @@ _SPATIAL = Spatial(
     weighs=lambda call: not is_nearest(call.op),
 )
 SPLITTER = replace(_SPATIAL.splitter(), axes=_axes)
-_PARTS: dict[str, Any] = {
-    "split": _split,
-    "native": KERNEL,
-    "compiled": Compiled(decompositions=DECOMPOSITIONS),
-}
-add(_SPATIAL.operation("resample", with_backward(*OPERATORS.values()), _RULES, share=1.2, **_PARTS))
+_OPERATION = _SPATIAL.operation("resample", list(OPERATORS.values()), _RULES, KERNEL, share=1.2)
+add(replace(_OPERATION, split=_split, compiled=Compiled(decompositions=DECOMPOSITIONS)))

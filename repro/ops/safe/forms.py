@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from repro.internals.dispatcher import has_kernel
@@ -32,9 +33,8 @@ def forms(device: str) -> Iterator[Signature]:
         every = signature.forms_of(name)
         for form in sorted(every, key=lambda each: (bool(each.outs), bool(each.updated))):
             overload = form.operator.name()
-            lists = (
-                name in safe.ON_LISTS and bool(form.updated or name.startswith("_foreach")) and not form.outs
-            )
+            writes = form.updated or name.startswith("_foreach")
+            lists = name in safe.ON_LISTS and writes and not form.outs
             if has_kernel(overload, device) or lists or name in ("copy", "constant_pad_nd"):
                 key = tuple((each, kind) for each, kind in form.types.items() if each not in form.outs)
                 found.setdefault(key, _plainest(form))
@@ -47,26 +47,11 @@ def _plainest(form: Signature) -> Signature:
     return (form.functional or form) if form.outs else form
 
 
-_VALUES: dict[str, Any] = {
-    **{"min": -1, "max": 1, "min_val": -1, "max_val": 1, "threshold": 0.5, "lambd": 0.5, "weight": 0.25},
-    **{
-        "rounding_mode": "floor",
-        "reduce": "amax",
-        "n": 2,
-        "decimals": 1,
-        "from": 0,
-        "to": 100,
-    },
-    **{
-        "train": True,
-        "keepdim": False,
-        "lr": 0.5,
-        "beta1": 0.9,
-        "beta2": 0.99,
-        "eps": 0.25,
-        "negative_slope": 0.25,
-    },
-}
+_VALUES: dict[str, Any] = {"min": -1, "max": 1, "min_val": -1, "max_val": 1, "from": 0, "to": 100}  # bounds
+_VALUES |= {"threshold": 0.5, "lambd": 0.5, "weight": 0.25, "negative_slope": 0.25, "n": 2, "decimals": 1}
+_VALUES |= {"rounding_mode": "floor", "reduce": "amax", "train": True, "keepdim": False}  # modes
+_VALUES |= {"lr": 0.5, "beta1": 0.9, "beta2": 0.99, "eps": 0.25}  # of optimizers
+_LISTS = {"state_steps": (TensorSpec.dense((), "float32"),), "max_exp_avg_sqs": ()}
 _BY_TYPE: dict[str, Any] = {"number": 2, "float": 0.5, "int": 1, "bool": False, "ScalarType": "float32"}
 # Values that the kernels insist on, or that mean something only there.
 NEAR = {"p": 0.5, "std": 1.0, "mean": 0.0, "state_steps": 1.0, "exp_avg_sqs": 1.0, "state_sums": 1.0}
@@ -85,16 +70,10 @@ def completed(form: Signature, given: Args, rows: int, make: Make) -> Args:
         elif base == "Tensor" and (name not in form.defaults or name in ("min", "max")):
             args[name] = _tensor(form, name, x)
         elif kind == "List[Tensor]":
-            args[name] = {"state_steps": (TensorSpec.dense((), "float32"),), "max_exp_avg_sqs": ()}.get(
-                name, (x,)
-            )
+            args[name] = _LISTS.get(name, (x,))
         elif kind == "List[number]":
             args[name] = (2,)
-        elif (
-            base != "Tensor"
-            and name in _VALUES
-            and (name not in form.defaults or form.defaults[name] is None)
-        ):
+        elif base != "Tensor" and name in _VALUES and form.defaults.get(name) is None:
             args[name] = _VALUES[name]
         elif name not in form.defaults:
             args[name] = _BY_TYPE[base]
@@ -171,11 +150,9 @@ def _indexing(form: Signature) -> list[Variant]:
     found += [Variant("rows", along_rows)] * (name not in ("take", "put"))
     found += [Variant("many", many)] * (name in ("gather", "take", "index", "index_select"))
     if "accumulate" in form.types:
-        found.append(
-            Variant("far, added", lambda rows, make: far(rows, make, accumulate=True), periodic=False)
-        )
+        found.append(Variant("far, added", partial(far, accumulate=True), periodic=False))
     if name == "_index_put_impl":
-        found.append(Variant("rows, added", lambda rows, make: along_rows(rows, make, accumulate=True)))
+        found.append(Variant("rows, added", partial(along_rows, accumulate=True)))
     return found
 
 
@@ -184,31 +161,19 @@ def _bags() -> list[Variant]:
         return Args(weight=table, indices=_indices(2 * count), offsets=_indices(count), mode=mode)
 
     return [
-        Variant("far", lambda rows, make: bags(make(rows, WIDTH), min(_FEW, rows), 0), periodic=False),
-        Variant(
-            "far, maxima", lambda rows, make: bags(make(rows, WIDTH), min(_FEW, rows), 2), periodic=False
-        ),
-        Variant("many", lambda rows, make: bags(make(7, WIDTH), rows, 0), periodic=False),
+        Variant("far", lambda rows, make: bags(make(rows, WIDTH), min(_FEW, rows), 0), False),
+        Variant("far, maxima", lambda rows, make: bags(make(rows, WIDTH), min(_FEW, rows), 2), False),
+        Variant("many", lambda rows, make: bags(make(7, WIDTH), rows, 0), False),
     ]
 
 
 def _others(name: str) -> list[Variant]:
     window = {"kernel_size": (1, 2), "dilation": (1, 1), "padding": (0, 0), "stride": (1, 2)}
 
-    def along(dim: int) -> Callable[[int, Make], Args]:
-        def arguments(rows: int, make: Make) -> Args:
-            half = (rows, WIDTH // 2) if dim else (rows // 2, WIDTH)
-            pad = (1, 2, *[3, 1] * (1 - dim))
-            return Args(
-                tensors=(make(*half),) * 2,
-                grad_output=make(*half),
-                dim=dim,
-                dims=(dim,),
-                shifts=(3,),
-                pad=pad,
-            )
-
-        return arguments
+    def along(dim: int, rows: int, make: Make) -> Args:
+        half = make(rows, WIDTH // 2) if dim else make(rows // 2, WIDTH)
+        pad = (1, 2) if dim else (1, 2, 3, 1)
+        return Args(tensors=(half, half), grad_output=half, dim=dim, dims=(dim,), shifts=(3,), pad=pad)
 
     if name == "im2col":
         return [Variant("", lambda rows, make: Args(window, input=make(1, rows, 20, WIDTH // 20)))]
@@ -221,4 +186,4 @@ def _others(name: str) -> list[Variant]:
         ]
     if name == "repeat_interleave":  # each is repeated five times on average
         return [Variant("", lambda rows, make: Args(repeats=make(rows * WIDTH // 5, dtype="int32")), False)]
-    return [Variant("rows", along(1)), Variant("columns", along(0), periodic=False)]
+    return [Variant("rows", partial(along, 1)), Variant("columns", partial(along, 0), periodic=False)]

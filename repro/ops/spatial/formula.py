@@ -20,29 +20,23 @@ _SHORT = 64  # a longer window is read in parts
 _NONE = torch.iinfo(torch.int64).max
 
 
-def formula(args: Args, windows: Sequence[Windows], results: int) -> Axes:
+class Formula:
     """Two results are the maxima and their indices. One is a weighted sum, or the gradient of either."""
-    return _Formula(args, windows, results).axes()
 
-
-class _Formula:
     def __init__(self, args: Args, windows: Sequence[Windows], results: int) -> None:
         self._args, self._maxima, self._backward = args, results == 2, "grad_output" in args
         self._source = source = args.grad_output if self._backward else args.input
         lead = source.dim() - len(windows)
         self._windows = dict(enumerate(windows, lead))
-        shape = [*source.shape[:lead], *(w.inputs if self._backward else w.outputs for w in windows)]
-        self._ratios = [size / made for size, made in zip(source.shape, shape, strict=True)]
-        self._widths = [
-            length(self._read(dim, slice(size // 2, size // 2 + 1))) for dim, size in enumerate(shape)
-        ]
-        self._shape, self._results = shape, results
+        self._shape = [*source.shape[:lead], *(w.inputs if self._backward else w.outputs for w in windows)]
+        self._ratios = [size / made for size, made in zip(source.shape, self._shape, strict=True)]
+        middles = [slice(size // 2, size // 2 + 1) for size in self._shape]
+        self._widths = [length(self._read(dim, middle)) for dim, middle in enumerate(middles)]
 
     def axes(self) -> Axes:
-        source = self._source
-        extents: Tile = {dim: self._shape[dim] for dim in TensorSpec.of(source).order}
-        results = [range(source.dim())] * self._results
-        return Axes(extents, results, self._compute, self._elements, source.dtype)
+        extents: Tile = {dim: self._shape[dim] for dim in TensorSpec.of(self._source).order}
+        results = [range(len(extents))] * (1 + self._maxima)
+        return Axes(extents, results, self._compute, self._elements, self._source.dtype)
 
     def _read(self, dim: int, piece: slice) -> slice:
         """The part of the source that this part of the result is made from."""
@@ -63,9 +57,7 @@ class _Formula:
         read = {dim: self._read(dim, box[dim]) for dim in range(len(box))}
         lead = {dim: length(piece) for dim, piece in read.items() if dim not in self._windows}
         extents: Tile = {dim: length(read[dim]) for dim in self._windows}
-        parts = Axes(
-            extents, (), self._compute, lambda tile: self._working_set(lead | tile), self._source.dtype
-        )
+        parts = Axes(extents, (), self._compute, lambda tile: self._working_set(lead | tile), torch.float64)
         least = self._elements({dim: length(piece) for dim, piece in box.items()})[0]
         for part in parts.boxes(parts.tile(2 * max(kernel.budget / 8, least)), list(extents)):
             starts = {dim: read[dim].start for dim in self._windows}
@@ -80,19 +72,15 @@ class _Formula:
 
     def _compute(self, box: Box, kernel: Kernel) -> Sequence[Tensor]:
         step = self._largest if self._maxima else self._scattered if "indices" in self._args else self._summed
-        parts = (
-            step(kernel.load(self._source[tuple(part.values())]), box, part, kernel)
-            for part in self._parts(box, kernel)
-        )
+        reads = self._parts(box, kernel)
+        parts = (step(kernel.load(self._source[tuple(read.values())]), box, read, kernel) for read in reads)
         if not self._maxima:
             return [functools.reduce(torch.add, parts)]
         ranks = functools.reduce(_larger, parts)[1]
         indices, lead = torch.where(ranks < 0, -1 - ranks, ranks), min(self._windows)
         # The values are read again by their indices, since a maximum does not say which zero it was.
-        places = [
-            _along(torch.arange(box[dim].start, box[dim].stop, device=ranks.device), dim, ranks)
-            for dim in range(lead)
-        ]
+        leading = [torch.arange(box[dim].start, box[dim].stop, device=ranks.device) for dim in range(lead)]
+        places = [_along(each, dim, ranks) for dim, each in enumerate(leading)]
         sizes = self._source.shape[lead:]
         places += [indices // math.prod(sizes[at + 1 :]) % size for at, size in enumerate(sizes)]
         return self._source[tuple(places)], indices
@@ -113,12 +101,8 @@ class _Formula:
         x = x if x.is_floating_point() else x.double()
         for dim, windows in self._windows.items():
             made, read, _weights = self._links(windows, box[dim], part[dim], x.device)
-            values, ranks, shape = (
-                x.index_select(dim, read),
-                ranks.index_select(dim, read),
-                _resized(x, dim, box[dim]),
-            )
-            places = _along(made, dim, x).expand(values.shape)
+            values, ranks = x.index_select(dim, read), ranks.index_select(dim, read)
+            shape, places = _resized(x, dim, box[dim]), _along(made, dim, x).expand(values.shape)
             x = x.new_full(shape, -math.inf).scatter_reduce_(dim, places, values, "amax")
             ranks = torch.where((values == x.index_select(dim, made)) | values.isnan(), ranks, _NONE)
             ranks = ranks.new_full(shape, _NONE).scatter_reduce_(dim, places, ranks, "amin")

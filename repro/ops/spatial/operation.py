@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from repro.ops.spatial.formula import formula
+from repro.ops.spatial.formula import Formula
 from repro.ops.spatial.slabs import slabs
 from repro.ops.spatial.windows import Windows, rank_of
 from repro.records import Args, Call, Sketch, signature
@@ -46,14 +46,13 @@ def _miniature(call: Call) -> Args:
     rank = rank_of(call.op)
     args = shrunk(call.args, rank)
     shape = args.get("grad_output", args.get("input")).shape
-    sizes = {
-        "kernel_size": [1] * rank,
-        "stride": [1] * rank,
-        "output_size": [2] * rank,
-        "input_size": shape,
-    }
+    sizes = {"kernel_size": [1] * rank, "stride": [1] * rank, "output_size": [2] * rank, "input_size": shape}
     sizes["padding"] = [0] * rank * (1 if "kernel_size" in args else 2)
     return args.but(**{name: sizes.get(name) for name in args if name in sizes or name.startswith("scales")})
+
+
+def _size_names(sketch: Sketch) -> list[str]:
+    return ["batch", "channels", *["depth", "height", "width"][2 - len(sketch.sizes) :]]
 
 
 @dataclass(frozen=True)
@@ -64,40 +63,21 @@ class Spatial:
     options: Callable[[Draw, str], dict[str, Any]]  # random options for a hunt, given the operator
     forward_args: Callable[[Sketch], Args] = lambda sketch: sketch.options  # as the forward operator has them
     # torch's kernel on one slab. The last argument says whether it may write the result in place.
-    run: Callable[[Call, Args, Kernel, bool], Sequence[Any]] = lambda call, slab, kernel, in_place: (
-        kernel.run(slab, in_place)
-    )
+    run: Callable[[Call, Args, Kernel, bool], Sequence[Any]] = lambda _, slab, kernel, x: kernel.run(slab, x)
     longest: Callable[[Call], float] = lambda call: math.inf  # of one dimension of a slab
     # Whether torch's kernel gives each plane one block, so that a few planes leave the GPU idle.
     needs_planes: Callable[[Call], bool] = lambda call: False
     weighs: Callable[[Call], bool] = lambda call: False  # or else its outputs are some of its inputs
 
     def operation(
-        self, name: str, operators: Sequence[str], rules: Sequence[Rule], share: float = 0.7, **parts: Any
+        self, name: str, forward: list[str], rules: Sequence[Rule], native: Any = None, share: float = 0.7
     ) -> Operation:
-        draws = Draws(
-            by_name(*operators),
-            self._sketch,
-            self._example,
-            share,
-            accepts=self._accepts,
-            size_names=lambda sketch: [
-                "batch",
-                "channels",
-                *["depth", "height", "width"][2 - len(sketch.sizes) :],
-            ],
-            results=self._result_elements,
-            strided_sizes=self.output_shape,
-        )
-        own: dict[str, Any] = {
-            "split": self.splitter(),
-            "draws": draws,
-            "gradients": self._gradients,
-            "prepare": self._prepare,
-        }
-        return Operation(
-            signature.forms(*operators), [*rules, size_rule(name, self._result_elements)], **own | parts
-        )
+        """Of these forward operators, and their backward ones."""
+        operators, results = with_backward(*forward), self._result_elements
+        draws = Draws(by_name(*operators), self._sketch, self._example, share, self._accepts, _size_names)
+        draws = replace(draws, results=results, strided_sizes=self.output_shape)
+        rules = [*rules, size_rule(name, results)]
+        return Operation(operators, rules, self.splitter(), native, draws, self._gradients, self._prepare)
 
     def splitter(self) -> Splitter:
         return Splitter(self.axes, self._formula, _miniature)
@@ -116,10 +96,8 @@ class Spatial:
         return math.prod(input_shape(call.args) if call.is_backward else self.output_shape(call))
 
     def axes(self, call: Call) -> Axes | None:
-        run = functools.partial(self.run, call)
-        axes = slabs(
-            call.args, self.windows(call), _results(call), run, self.longest(call), self.needs_planes(call)
-        )
+        run, longest = functools.partial(self.run, call), self.longest(call)
+        axes = slabs(call.args, self.windows(call), _results(call), run, longest, self.needs_planes(call))
         budget = slab_bytes() / axes.dtype.itemsize
         tile = axes.tile(budget)
         elements, longest = axes.elements(tile)
@@ -128,35 +106,30 @@ class Spatial:
         return None if (mostly_halo or longest > budget) and not self.rounds_to_integers(call) else axes
 
     def _formula(self, call: Call, kernel: Kernel) -> Axes | None:
-        return (
-            None if self.rounds_to_integers(call) else formula(call.args, self.windows(call), _results(call))
-        )
+        if self.rounds_to_integers(call):
+            return None
+        return Formula(call.args, self.windows(call), _results(call)).axes()
 
     def _backward_call(self, call: Call) -> Call:
         """Both are descriptions."""
         x, shape, op = call.args.input, self.output_shape(call), f"aten.{call.family}_backward"
-        grad = layouts.dense(shape, x.dtype, x.layout == "channels-last")
+        last = x.layout == "channels-last"
         # The forward pass of adaptive_max_pool3d always gives contiguous indices.
-        indices = layouts.dense(
-            shape, "int64", x.layout == "channels-last" and call.family != "adaptive_max_pool3d"
-        )
-        return Call(
-            op, signature.taken_from(op, call.args.but(grad_output=grad, indices=indices, input_size=x.shape))
-        )
+        indices = layouts.dense(shape, "int64", last and call.family != "adaptive_max_pool3d")
+        known = Args(grad_output=layouts.dense(shape, x.dtype, last), indices=indices, input_size=x.shape)
+        return Call(op, signature.taken_from(op, call.args.but(**known)))
 
     def _gradients(self, call: Call) -> Sequence[Call]:
         return () if call.is_backward else [self._backward_call(call)]
 
     def _sketch(self, draw: Draw) -> Sketch:
         sketch = draw.sketch()
-        return replace(sketch, sizes=draw.sizes(rank_of(sketch.op) + 2)).with_options(
-            **self.options(draw, sketch.op)
-        )
+        sizes = draw.sizes(rank_of(sketch.op) + 2)
+        return replace(sketch, sizes=sizes).with_options(**self.options(draw, sketch.op))
 
     def _example(self, sketch: Sketch) -> Args:
-        forward = Call.of(
-            _forward_op(sketch.op), input=sketch.tensor(*sketch.sizes), **self.forward_args(sketch)
-        )
+        x = sketch.tensor(*sketch.sizes)
+        forward = Call.of(_forward_op(sketch.op), input=x, **self.forward_args(sketch))
         return (forward if forward.op == sketch.op else self._backward_call(forward)).args
 
     def _accepts(self, call: Call) -> bool:
@@ -166,7 +139,6 @@ class Spatial:
         """A gradient's indices are those of the forward call."""
         if call.is_backward and (indices := call.args.get("indices")) is not None:
             op, sizes = _forward_op(call.op), list(indices.shape[-rank_of(call.op) :])
+            forward = Call(op, signature.taken_from(op, call.args.but(output_size=sizes)))
             with torch.no_grad():
-                indices.copy_(
-                    self.splitter()(Call(op, signature.taken_from(op, call.args.but(output_size=sizes))))[1]
-                )
+                indices.copy_(self.splitter()(forward)[1])

@@ -15,7 +15,7 @@ from torch import Tensor
 from repro.ops.spatial.windows import Period, Windows
 from repro.records import Args, TensorSpec
 from repro.runtime.rules import GRID
-from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, place, slab_bytes
+from repro.runtime.split import Along, Axes, Box, Kernel, Tile, length, place, slab_bytes, within
 
 Run = Callable[[Args, Kernel, bool], Sequence[Any]]
 
@@ -59,13 +59,11 @@ def slabs(
         shape, starts = [length(piece) for piece in inputs[lead:]], [piece.start for piece in inputs[lead:]]
         made, wanted = inputs if backward else outputs, place(extents, labels[not backward], box)
         if "indices" in args:
-            slab["indices"] = _reindexed(
-                slab.indices, whole, shape, [-start for start in starts], made != wanted
-            )
+            shifts = [-start for start in starts]
+            slab["indices"] = _reindexed(slab.indices, whole, shape, shifts, made != wanted)
         parts = list(run(slab, kernel, made == wanted))
         if made != wanted:
-            crop = [slice(b.start - a.start, b.stop - a.start) for a, b in zip(made, wanted, strict=True)]
-            parts = [part[tuple(crop)] for part in parts]
+            parts = [part[tuple(map(within, wanted, made))] for part in parts]
         if shape[1:] == whole[1:]:  # the usual cut, in one pass over the indices
             shift = starts[0] * math.prod(whole[1:])
             return [parts[0], *(x.add_(shift) if shift else x for x in parts[1:])]
