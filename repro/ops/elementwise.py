@@ -28,12 +28,8 @@ _MOST_PARTS = 8  # of a cat, each of which is a launch
 _SHARED_ELEMENTS = "elements of its result may share memory"  # torch refuses that, or writes in its own order
 
 
-def _broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
-    return broadcast(*(spec.shape for spec in specs))
-
-
 def _strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
-    """Once it is broadcast to that shape."""
+    """The strides of a tensor that is broadcast to this shape."""
     missing = len(shape) - len(spec.shape)
     pairs = zip(spec.shape, spec.strides, shape[missing:], strict=True)
     return [0] * missing + [step if own == size else 0 for own, step, size in pairs]
@@ -99,7 +95,7 @@ def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
 
 
 def _copy_parts(call: Call) -> Parts:
-    """A description names no devices, so a transfer gets the operator's long name, which we never take."""
+    """A described call has no devices, so a copy between devices is renamed to keep it from our kernel."""
     local = isinstance(call.args.src, Tensor) and call.args.src.device == call.args.input.device
     return Parts([call if local else Call("aten.copy_.default", call.args)])
 
@@ -108,14 +104,14 @@ def _copy_refusal(call: Call) -> str | None:
     out, source = call.args.input, call.args.src
     if not holds_floats(out, source):
         return NOT_FLOATS
-    if _broadcast(out, source) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
+    if broadcast(out.shape, source.shape) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
         return f"the source does not broadcast to the result, in up to {_MOST_DIMENSIONS} dimensions"
     return _SHARED_ELEMENTS if overlap.repeats_addresses(out.shape, out.strides) else None
 
 
 def _slow_copy(call: Call) -> str | None:
     out, source = call.args.input, call.args.src
-    if _broadcast(out, source) != out.shape:
+    if broadcast(out.shape, source.shape) != out.shape:
         return None
     if source.dtype == "float32" and out.dtype in HALF and _row(out, source) == out.numel:
         return None  # torch has a kernel for just this
@@ -140,7 +136,7 @@ def _is_in_place(call: Call) -> bool:
 def _arithmetic_result(call: Call) -> TensorSpec | None:
     """None unless both operands are floating-point tensors with dimensions, which broadcast."""
     a, b = call.args.input, call.args.other
-    if not (holds_floats(a, b) and a.shape and b.shape and (shape := _broadcast(a, b))):
+    if not (holds_floats(a, b) and a.shape and b.shape and (shape := broadcast(a.shape, b.shape))):
         return None
     return (a if a.shape == shape else None) if _is_in_place(call) else result_of(shape, a, b)
 

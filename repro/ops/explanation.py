@@ -20,7 +20,7 @@ from repro.system.loaded import Stack
 
 
 def _parts(calls: list[Call]) -> list[Call]:
-    """As the guard takes them apart."""
+    """The calls that the guard would plan for these: a backward call gives one for each gradient."""
     found = (by_name[call.op].parts(call) for call in calls if call.op in by_name)
     return [call for parts in found if parts for call in parts.calls if call]
 

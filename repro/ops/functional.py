@@ -10,17 +10,8 @@ from typing import Any
 
 from repro.oracle import functions
 from repro.records import Call, Sketch
-from repro.records.functions import (
-    ANY_FUNCTION,
-    ARITHMETIC,
-    FUNCTIONS,
-    POINTWISE,
-    function_call,
-    function_name,
-    module_of,
-    op_named,
-    tensor_names,
-)
+from repro.records import functions as known
+from repro.records.functions import ANY_FUNCTION, FUNCTIONS, function_call, function_name
 from repro.runtime.draws import Draw, Draws
 from repro.runtime.operation import Function, Operation, add
 
@@ -35,10 +26,10 @@ def _options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
     rng, chosen, takes = draw.rng, dict[str, Any](), FUNCTIONS[name]
     pools = "kernel_size" in takes or "output_size" in takes
     rank = int(name[-2]) + 2 if pools else draw.pick("rank", {3: 2, 4: 4, 5: 2})
-    leaves = {tensor_names(name)[0]: 2.0}
-    if name in POINTWISE:
+    leaves = {known.tensor_names(name)[0]: 2.0}
+    if name in known.POINTWISE:
         rank = draw.pick("rank", {1: 2, 2: 2, 3: 1, 4: 2, 5: 1})
-        if name in ARITHMETIC:
+        if name in known.ARITHMETIC:
             chosen["broadcast"] = draw.pick("broadcast", {"none": 3, "rows": 1, "columns": 1})
     elif "dim" in takes:
         rank = draw.pick("rank", {1: 1, 2: 4, 3: 2, 4: 2})
@@ -157,12 +148,12 @@ def _cost(call: Call, gpu: bool) -> float:
 
 
 _FUNCTION = Function(
-    lambda call: (module_of(call.op), function_name(call.op)),
+    lambda call: (known.module_of(call.op), function_name(call.op)),
     lambda call, like: (functions.arguments(call), {}),
     {name: " ".join(arguments) for name, arguments in FUNCTIONS.items()} | {"cat": "tensors dim"},
     lambda call: call.args.get("gradient"),
 )
-for _op in (*map(op_named, FUNCTIONS), ANY_FUNCTION):
+for _op in (*map(known.op_named, FUNCTIONS), ANY_FUNCTION):
     _draws = Draws(
         {} if _op == ANY_FUNCTION else {function_name(_op): _op},
         functools.partial(_sketch, _op),

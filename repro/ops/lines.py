@@ -18,7 +18,7 @@ from repro.runtime.plan import Plan
 from repro.runtime.planner import execute
 
 LONGEST = 2**18  # one block adds up a line
-DTYPES = (*HALF, "float32")
+_DTYPES = (*HALF, "float32")
 LOG_SOFTMAX = ("_log_softmax", "_log_softmax_backward_data")
 RMS_NORM = ("_fused_rms_norm", "_fused_rms_norm_backward")
 
@@ -30,7 +30,7 @@ def as_lines(x: Tensor, dim: int, count: int = 1) -> Tensor:
 
 def _unsuited(length: int, *specs: TensorSpec | None) -> str | None:
     first, *others = (spec for spec in specs if spec is not None)
-    if first.dtype not in DTYPES or not first.numel:
+    if first.dtype not in _DTYPES or not first.numel:
         return "it is empty, or not in float16, bfloat16 or float32"
     if any(spec.layout != "contiguous" or spec.dtype != first.dtype for spec in (first, *others)):
         return "its tensors are not contiguous and of one dtype"

@@ -14,7 +14,7 @@ from repro.oracle import inputs
 from repro.records import Args, Call, Flags, Sketch, TensorSpec, signature
 from repro.records.calls import family
 from repro.records.cut import all_but
-from repro.runtime.draws import Draw, Draws, by_name, one_tensor
+from repro.runtime.draws import Draw, Draws, by_name
 from repro.runtime.operation import Operation, add
 from repro.runtime.rows import formula
 from repro.runtime.rules import HALF_TERMS, Rule, size_rule
@@ -119,7 +119,8 @@ def _example(sketch: Sketch) -> Args:
     shape = (sketch.sizes[0], *sketch.sizes[2:])
     weight = TensorSpec.dense(sketch.sizes[1:2], sketch.dtype) if sketch.options.get("bias") else None
     target, total = TensorSpec.dense(shape, "int64"), TensorSpec.dense((), sketch.dtype)
-    args = one_tensor(sketch.without("bias")).but(target=target, weight=weight)
+    args = Args(input=sketch.tensor(*sketch.sizes), target=target, weight=weight)
+    args |= sketch.without("bias").options
     grad = TensorSpec.dense(shape, sketch.dtype) if args.reduction == _NONE else total
     return args.but(**signature.taken_from(sketch.op, Args(grad_output=grad, total_weight=total)))
 

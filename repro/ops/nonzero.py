@@ -23,7 +23,7 @@ _LONGEST_RUN = 2**24
 
 
 def _results(call: Call) -> int:
-    """As if no value were zero."""
+    """The elements of the largest possible result, where no input value is zero."""
     return math.prod(call.args.input.shape) * len(call.args.input.shape)
 
 

@@ -74,7 +74,7 @@ def _each(value: Any, rank: int) -> Sequence[int]:
 
 
 def _forgets_padding(call: Call, *_: object) -> bool:
-    """For a call or its description."""
+    """The call may hold tensors or their descriptions."""
     is_gradient = call.family == "avg_pool2d_backward"
     return is_gradient and is_channels_last(call.args.input) and any(_each(call.args.padding or 0, 2))
 
@@ -194,7 +194,7 @@ _SLIDING = Spatial(
     weighs=lambda call: call.family in _AVERAGES,
 )
 _operators = [name for n in (2, 3) for name in (f"avg_pool{n}d", f"max_pool{n}d_with_indices")]
-add(_SLIDING.operation("pool", _operators, _RULES))
+add(_SLIDING.operation("pool", _operators, _RULES, native=None))
 
 _REASON = "adaptive pooling multiplies an input's position by an output's in 32 bits"
 _LENGTH = Rule("adaptive-pool-length", _REASON, _positions_overflow)
@@ -207,7 +207,7 @@ _ADAPTIVE = Spatial(
     weighs=_SLIDING.weighs,
 )
 _operators = [f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3)]
-add(_ADAPTIVE.operation("adaptivepool", _operators, [_LENGTH]))
+add(_ADAPTIVE.operation("adaptivepool", _operators, [_LENGTH], native=None))
 
 _operators = with_backward("fractional_max_pool2d", "fractional_max_pool3d")
 _operators += ["max_unpool2d", "max_unpool3d"]

@@ -22,13 +22,10 @@ def _names(args: Args) -> tuple[str, str]:
     return ("LU" if "LU" in args else "input", "B") if "B" in args else ("A", "input")
 
 
-def _sides_axis(args: Args) -> int:
-    return -2 if args.get("left") is False else -1
-
-
 def _has_too_many_sides(call: Call, _: Flags, limit: int) -> bool:
     sides = call.args[_names(call.args)[1]].shape
-    return len(sides) > 1 and sides[_sides_axis(call.args)] > min(MOST_SIDES, limit // 64)
+    axis = -2 if call.args.get("left") is False else -1
+    return len(sides) > 1 and sides[axis] > min(MOST_SIDES, limit // 64)
 
 
 def _cut(call: Call) -> Cut:

@@ -132,8 +132,9 @@ def define(
     torch.library.register_autograd(f"repro::{name}", gradients, setup_context=save, lib=LIBRARY)
     torch.library.register_vmap(f"repro::{name}", vmap, lib=LIBRARY)
     # torch.func cannot differentiate an operator's own registration, only an autograd.Function.
-    methods = {"forward": lambda *args: operator(*args), "setup_context": save, "backward": gradients}
-    static = {key: staticmethod(x) for key, x in (methods | {"vmap": vmap}).items()}  # type: ignore[arg-type]
+    methods: dict[str, Any] = {"setup_context": save, "backward": gradients, "vmap": vmap}
+    methods["forward"] = lambda *args: operator(*args)
+    static: dict[str, Any] = {key: staticmethod(x) for key, x in methods.items()}
     function: Any = type(name, (torch.autograd.Function,), static)
 
     def call(*args: Any) -> Any:
@@ -144,14 +145,14 @@ def define(
 
 
 def wants_torch(backend: str) -> bool:
-    """Also under ``explain`` and ``verify``, which trace a function down to torch's own operators."""
+    """True for backend="torch", and while ``explain`` or ``verify`` traces down to torch's operators."""
     check_backend(backend)
     traced = not torch.compiler.is_compiling() and isinstance(dispatcher.current_mode(), Recorder)
     return backend == "torch" or traced
 
 
 def call_torch(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Past the guard."""
+    """Call one of torch's functions without the guard intercepting it."""
     if torch.compiler.is_compiling():
         return function(*args)
     with bypass(autocast=True):

@@ -11,7 +11,7 @@ from repro.runtime.planner import stack_of
 
 
 def value_of(node: Any) -> Any:
-    """Its fake tensor."""
+    """The fake tensor that stands for a node's result."""
     return node.meta.get("val")
 
 

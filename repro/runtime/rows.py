@@ -94,9 +94,8 @@ def rows(
 
     def arrange(found: Sequence[Any]) -> Sequence[Any]:
         shapes = [[1 if dim is None else shape[dim] for dim in each] for each in labels]
-        return [
-            None if x is None or not x.numel() else x.view(n) for x, n in zip(found, shapes, strict=False)
-        ]
+        pairs = zip(found, shapes, strict=False)
+        return [None if x is None or not x.numel() else x.view(own) for x, own in pairs]
 
     def is_per_row(x: Tensor | None) -> bool:
         return x is not None and all(x.shape[dim - rank] <= 1 for dim in row if dim >= rank - x.dim())

@@ -37,7 +37,7 @@ class Along(NamedTuple):
 
 @dataclass
 class Kernel:
-    """What computes on slabs."""
+    """The function that computes on slabs, with the dtype and the memory budget of those slabs."""
 
     call: Callable[..., Sequence[Any]] | None = None
     dtype: torch.dtype | None = None  # that floating-point slabs are cast to

@@ -67,7 +67,7 @@ locks.add(_lock)
 
 
 def is_on(device: torch.device, flags: Flags) -> bool:
-    """Else the prior decides, and runs repeat bit for bit."""
+    """Whether calls may be timed. If not, the prior decides, and runs repeat bit for bit."""
     wanted = overrides().autotune and os.environ.get("REPRO_AUTOTUNE") != "0"
     return wanted and device.type == "cuda" and not flags.deterministic and overrides().stack is None
 
@@ -97,7 +97,7 @@ def fastest_native(times: Times) -> int:
 
 
 def native_wins(times: Times) -> bool:
-    """By enough to outweigh the noise of a timing, and the host's time for taking the call."""
+    """Whether ours is faster by more than the timing noise and the host time of intercepting the call."""
     ours = times[str(fastest_native(times))]
     return 1.03 * ours + 0.01 < times.get(TORCH, math.inf)
 

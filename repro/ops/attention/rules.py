@@ -15,7 +15,7 @@ _TORCH = "https://github.com/pytorch/pytorch/"
 
 
 def kernel_of(op: str) -> str:
-    """Which of those four a forward or a backward operator is."""
+    """FLASH, EFFICIENT, CUDNN or CPU, for a forward or a backward operator."""
     return family(op).removesuffix("_backward")
 
 
@@ -70,7 +70,7 @@ def _passes_random_offsets(name: str, args: Args, limit: int) -> bool:
 
 
 def _meets_half_tile(name: str, args: Args, limit: int) -> bool:
-    """The mend changes which scores are dropped, so with dropout the forward pass gets it too."""
+    """The workaround pads the keys, which changes what dropout drops, so then both passes need it."""
     affected = bool("logsumexp" in args or args.dropout_p)
     return affected and has_half_tile(name, args.get("attn_bias"), args.key.shape[2])
 

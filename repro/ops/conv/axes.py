@@ -114,10 +114,8 @@ class SplitConv:
 
     def _weight_gradient_by_taps(self, box: Loops) -> Tensor:
         """One matmul for each tap, since ``convolution_backward`` has no argument that turns cuDNN off."""
-        x, y = (
-            slab.unflatten(1, (length(box.group), -1)).movedim(0, 2)  # [group, channel, batch, *positions]
-            for slab in (self._x_slab(box), self._y_slab(box))
-        )
+        slabs = self._x_slab(box), self._y_slab(box)  # viewed next as [group, channel, batch, *positions]
+        x, y = (slab.unflatten(1, (length(box.group), -1)).movedim(0, 2) for slab in slabs)
         taps, rows, parts = [length(piece) for piece in box.taps], y.flatten(2), []
         for tap in itertools.product(*map(range, taps)):
             sides = zip(tap, self.conv.dilation, self.conv.stride, y.shape[3:], strict=True)

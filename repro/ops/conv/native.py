@@ -65,7 +65,7 @@ def _in_cpp(call: Call, plan: Plan, choices: tuple[int, ...] = (0, 0, 0), automa
 
 
 def _by_auto(call: Call, plan: Plan, plans: Sequence[Plan | None]) -> Any:
-    """The same, once the plans of all three are settled. A gradient that is not needed has None."""
+    """``_in_cpp`` with the choices of "auto", once all plans are final. An unneeded gradient has None."""
     unsettled = any(each and (each.provisional or each.backend == "split") for each in plans)
     if unsettled or native.refusal(plan.device):
         return None
@@ -145,12 +145,10 @@ def kind_that_wins(call: Call, stack: Stack, flags: Flags) -> str | None:
     return None
 
 
-def _is_worth_timing(call: Call, flags: Flags) -> bool:
+def _worth_timing(call: Call, flags: Flags) -> bool:
     """cuDNN's slow calls start at small sizes, above all for groups and for float32."""
     slowness = 8 if call.args.groups > 1 or call.dtype == "float32" else 1
     return slowness * max(shapes.largest_conv_bytes(call), call.stored.work // 512) >= native.SMALL_BYTES // 2
 
 
-KERNEL = Native(
-    _fit, _run, kind_that_wins, _is_worth_timing, shortcut=_shortcut, with_autograd=_with_autograd
-)
+KERNEL = Native(_fit, _run, kind_that_wins, _worth_timing, shortcut=_shortcut, with_autograd=_with_autograd)

@@ -27,7 +27,7 @@ _CHAIN = 4  # so many convolutions gain more from channels-last than the changes
 
 
 def _rewrite(graph: fx.Graph) -> None:
-    """It changes only what has no other reader."""
+    """Nodes are folded away only where nothing else reads them."""
 
     def static(target: Any) -> list[Any]:
         return [node for node in graph.nodes if node.target is target and is_static_on_gpu(node.args[0])]

@@ -67,5 +67,5 @@ def _merged(operand: Tensor, out: Tensor) -> Tensor:
 
 
 def _moved(view: Any, which: int, index: Sequence[int], axes: Sequence[_Axis]) -> Tensor | None:
-    offset = view is not None and sum(at * axis.steps[which] for at, axis in zip(index, axes, strict=True))
+    offset = 0 if view is None else sum(at * axis.steps[which] for at, axis in zip(index, axes, strict=True))
     return view.as_strided(view.shape, view.stride(), view.storage_offset() + offset) if offset else view

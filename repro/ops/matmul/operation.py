@@ -40,7 +40,7 @@ def _validate(call: Call) -> None:
 
 
 def _by_torch(call: Call) -> Any:
-    """torch's functions are quicker to call than its operators."""
+    """It calls torch's Python functions where it can, which cost less host time than ``torch.ops``."""
     if call.op != "aten.matmul":
         return F.linear(**call.args) if call.op == "aten.linear" else by_operator(call)
     result = torch.matmul(call.args["input"], call.args["other"])

@@ -17,22 +17,14 @@ from repro.internals.dispatcher import is_under_torch_func
 from repro.ops.norm import native as kernels
 from repro.ops.norm.native import wide
 from repro.records import Args, Call, TensorSpec
-from repro.runtime import native
+from repro.runtime import library, native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.layouts import empty, is_channels_last, laid_out
-from repro.runtime.library import (
-    autocast,
-    autocast_devices,
-    call_torch,
-    define,
-    is_plain,
-    needs_grad,
-    wants_torch,
-)
+from repro.runtime.library import call_torch, is_plain, needs_grad, wants_torch
 from repro.runtime.plan import Plan
 from repro.runtime.planner import cached, decide, execute, with_gradients
 
-_AUTOCAST = autocast_devices("group_norm")
+_AUTOCAST = library.autocast_devices("group_norm")
 
 Results = tuple[Tensor, ...]
 
@@ -48,7 +40,7 @@ def group_norm(
 ) -> Tensor:
     """``torch.nn.functional.group_norm``, right at any size."""
     check_tensors(input=input)
-    input, weight, bias = autocast(input, weight, bias, float32_on=_AUTOCAST)
+    input, weight, bias = library.autocast(input, weight, bias, float32_on=_AUTOCAST)
     _check(input, weight=weight, bias=bias)
     groups = integer("num_groups", num_groups)
     if groups < 1 or input.shape[1] % groups:
@@ -239,7 +231,7 @@ def _gradients(grad: Tensor, needs: Sequence[bool], x: Tensor, weight: Any, *res
     return [each if needed else None for each, needed in zip(found, needs, strict=False)]
 
 
-_operator = define(
+_operator = library.define(
     "norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, int groups, "
     "bool training, float eps, str backend) -> (Tensor, Tensor, Tensor)",
     _forward,
@@ -247,7 +239,7 @@ _operator = define(
     _gradients,
     saved=2,
 )
-_gradient_operator = define(
+_gradient_operator = library.define(
     "norm_backward(Tensor grad_output, Tensor input, Tensor? weight, Tensor mean, Tensor rstd, int groups, "
     "bool training, str backend) -> (Tensor, Tensor, Tensor)",
     _backward,

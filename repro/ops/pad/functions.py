@@ -10,21 +10,12 @@ from torch import Tensor
 
 from repro.ops.pad.native import MODES, OPERATORS, keeps_channels_last, padded_shape, problem
 from repro.records import Args, Call
-from repro.runtime import native
+from repro.runtime import library, native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.layouts import empty
-from repro.runtime.library import (
-    Form,
-    Gradients,
-    Needs,
-    autocast,
-    autocast_devices,
-    call_torch,
-    route,
-    wants_torch,
-)
+from repro.runtime.library import Form, Gradients, Needs, call_torch, wants_torch
 
-_AUTOCAST = {name: autocast_devices(name) for name in MODES}
+_AUTOCAST = {name: library.autocast_devices(name) for name in MODES}
 
 
 def pad(
@@ -50,7 +41,7 @@ def pad(
         raise ValueError(f"pad is {tuple(pads)} and input {tuple(input.shape)}; expected {expected}")
     if value and mode != "constant":
         raise ValueError(f"value is {value}; expected none with mode {mode!r}")
-    (input,) = autocast(input, float32_on=_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)])
+    (input,) = library.autocast(input, float32_on=_AUTOCAST[OPERATORS[mode].format(len(pads) // 2)])
     return _forward(input, pads, mode, 0.0 if value is None else float(value), backend)
 
 
@@ -102,8 +93,8 @@ def _batched(mapped: Sequence[bool], x: Tensor, pads: Sequence[int], mode: str, 
 
 
 _SCHEMA = "pad(Tensor input, SymInt[] pad, str mode, float value, str backend) -> Tensor"
-_forward = route(_SCHEMA, _call, _form, _natively, backward=_gradient, batched=_batched)
-_backward = route(
+_forward = library.route(_SCHEMA, _call, _form, _natively, backward=_gradient, batched=_batched)
+_backward = library.route(
     "pad_backward(Tensor grad_output, SymInt[] pad, str mode, str backend) -> Tensor",
     _gradient_call,
     _gradient_form,

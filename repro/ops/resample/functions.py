@@ -13,22 +13,13 @@ from torch import Tensor
 from repro.ops.resample.filters import OPERATORS, SCALES
 from repro.ops.resample.native import resize
 from repro.records import Args, Call, signature
-from repro.runtime import layouts, native
+from repro.runtime import layouts, library, native
 from repro.runtime.arguments import check_tensors, per_dimension
 from repro.runtime.layouts import empty, is_channels_last
-from repro.runtime.library import (
-    Form,
-    Gradients,
-    Needs,
-    autocast,
-    autocast_devices,
-    call_torch,
-    route,
-    wants_torch,
-)
+from repro.runtime.library import Form, Gradients, Needs, call_torch, wants_torch
 from repro.runtime.settings import overrides
 
-_AUTOCAST = {name: autocast_devices(name) for name in OPERATORS.values()}
+_AUTOCAST = {name: library.autocast_devices(name) for name in OPERATORS.values()}
 
 
 def interpolate(
@@ -59,7 +50,7 @@ def interpolate(
         return _by_planes(input, sizes, given)
     if align_corners is not None and "nearest" in mode:
         raise ValueError(f"align_corners is {align_corners}; expected None with mode {mode!r}")
-    (input,) = autocast(input, float32_on=_AUTOCAST[name])
+    (input,) = library.autocast(input, float32_on=_AUTOCAST[name])
     args = name, False, list(input.shape[2:]), sizes, bool(align_corners), scales
     return _operator(input, *args, backend)  # type: ignore[no-any-return]
 
@@ -121,7 +112,7 @@ def _gradient(grad: Tensor, needs: Needs, x: Any, name: str, backward: bool, *re
     return [_operator(grad, name, not backward, new, old, *options)]
 
 
-_operator: Any = route(
+_operator: Any = library.route(
     "interpolate(Tensor input, str operator, bool backward, SymInt[] old, SymInt[] new, bool align_corners, "
     "float[] scales, str backend) -> Tensor",
     lambda *args: None if args[-1] == "native" else _call(*args),

@@ -17,12 +17,15 @@ from repro.records import Args, Call, Sketch, signature
 from repro.records.calls import family
 from repro.runtime import layouts
 from repro.runtime.draws import Draw, Draws, by_name, passes_meta
+from repro.runtime.native import Native
 from repro.runtime.operation import Operation
 from repro.runtime.rules import Rule, size_rule
 from repro.runtime.split import Axes, Kernel, slab_bytes
 from repro.runtime.splitter import Splitter, shrunk
 
 _MAX_WORK = 8  # times that of the whole call; past it the formula is cheaper than slabs and their halos
+
+Run = Callable[[Call, Args, Kernel, bool], Sequence[Any]]
 
 
 def with_backward(*names: str) -> list[str]:
@@ -63,14 +66,14 @@ class Spatial:
     options: Callable[[Draw, str], dict[str, Any]]  # random options for a hunt, given the operator
     forward_args: Callable[[Sketch], Args] = lambda sketch: sketch.options  # as the forward operator has them
     # torch's kernel on one slab. The last argument says whether it may write the result in place.
-    run: Callable[[Call, Args, Kernel, bool], Sequence[Any]] = lambda _, slab, kernel, x: kernel.run(slab, x)
+    run: Run = lambda call, slab, kernel, in_place: kernel.run(slab, in_place)
     longest: Callable[[Call], float] = lambda call: math.inf  # of one dimension of a slab
     # Whether torch's kernel gives each plane one block, so that a few planes leave the GPU idle.
     needs_planes: Callable[[Call], bool] = lambda call: False
     weighs: Callable[[Call], bool] = lambda call: False  # or else its outputs are some of its inputs
 
     def operation(
-        self, name: str, forward: list[str], rules: Sequence[Rule], native: Any = None, share: float = 0.7
+        self, name: str, forward: list[str], rules: Sequence[Rule], native: Native | None, share: float = 0.7
     ) -> Operation:
         """Of these forward operators, and their backward ones."""
         operators, results = with_backward(*forward), self._result_elements
@@ -111,7 +114,7 @@ class Spatial:
         return Formula(call.args, self.windows(call), _results(call)).axes()
 
     def _backward_call(self, call: Call) -> Call:
-        """Both are descriptions."""
+        """The described gradient call of a described forward call."""
         x, shape, op = call.args.input, self.output_shape(call), f"aten.{call.family}_backward"
         last = x.layout == "channels-last"
         # The forward pass of adaptive_max_pool3d always gives contiguous indices.
