@@ -1,4 +1,4 @@
-"""``repro.Operator`` and ``repro.register``: a user's own operation. docs/own-kernel.md describes them."""
+"""``repro.Operator`` and ``repro.register``: a user's own operation. docs/own-operation.md describes them."""
 
 from __future__ import annotations
 
