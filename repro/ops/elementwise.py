@@ -25,17 +25,11 @@ from repro.runtime.plan import Plan
 _SHORTEST_ROW = 32  # elements; in shorter rows, the native kernels spend their time on addresses
 _MOST_DIMENSIONS = 12
 _MOST_PARTS = 8  # of a cat, each of which is a launch
-_SHARED_ELEMENTS = (
-    "elements of its result may share memory"  # which torch refuses, or writes in its own order
-)
-
-
-def _broadcast(*specs: TensorSpec) -> tuple[int, ...] | None:
-    return broadcast(*(spec.shape for spec in specs))
+_SHARED_ELEMENTS = "elements of its result may share memory"  # torch refuses that, or writes in its own order
 
 
 def _strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
-    """Once it is broadcast to that shape."""
+    """The strides of a tensor that is broadcast to this shape."""
     missing = len(shape) - len(spec.shape)
     pairs = zip(spec.shape, spec.strides, shape[missing:], strict=True)
     return [0] * missing + [step if own == size else 0 for own, step, size in pairs]
@@ -83,9 +77,8 @@ def _row(out: TensorSpec, spec: TensorSpec) -> int:
 
 
 def _transposes(out: TensorSpec, spec: TensorSpec) -> bool:
-    return (
-        spec.shape == out.shape and _row(out, out) >= _SHORTEST_ROW and _row(out, spec) == 1 and spec.is_dense
-    )
+    across = spec.shape == out.shape and _row(out, out) >= _SHORTEST_ROW and _row(out, spec) == 1
+    return across and spec.is_dense
 
 
 def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
@@ -102,7 +95,7 @@ def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
 
 
 def _copy_parts(call: Call) -> Parts:
-    """A description names no devices, so a transfer gets the operator's long name, which we never take."""
+    """A described call has no devices, so a copy between devices is renamed to keep it from our kernel."""
     local = isinstance(call.args.src, Tensor) and call.args.src.device == call.args.input.device
     return Parts([call if local else Call("aten.copy_.default", call.args)])
 
@@ -111,23 +104,19 @@ def _copy_refusal(call: Call) -> str | None:
     out, source = call.args.input, call.args.src
     if not holds_floats(out, source):
         return NOT_FLOATS
-    if _broadcast(out, source) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
+    if broadcast(out.shape, source.shape) != out.shape or len(out.shape) > _MOST_DIMENSIONS:
         return f"the source does not broadcast to the result, in up to {_MOST_DIMENSIONS} dimensions"
     return _SHARED_ELEMENTS if overlap.repeats_addresses(out.shape, out.strides) else None
 
 
 def _slow_copy(call: Call) -> str | None:
     out, source = call.args.input, call.args.src
-    if _broadcast(out, source) != out.shape:
+    if broadcast(out.shape, source.shape) != out.shape:
         return None
     if source.dtype == "float32" and out.dtype in HALF and _row(out, source) == out.numel:
         return None  # torch has a kernel for just this
-    kind = _slow_layout(out, source)
-    if (
-        not kind
-        and (out.shape, out.dtype) == (source.shape, source.dtype)
-        and _row(out, out) >= _SHORTEST_ROW
-    ):
+    kind, alike = _slow_layout(out, source), (out.shape, out.dtype) == (source.shape, source.dtype)
+    if not kind and alike and _row(out, out) >= _SHORTEST_ROW:
         kind = "operands in different layouts" if _row(out, source) == 1 and 1 in source.strides else None
     return kind and f"a large copy with {kind}"
 
@@ -147,7 +136,7 @@ def _is_in_place(call: Call) -> bool:
 def _arithmetic_result(call: Call) -> TensorSpec | None:
     """None unless both operands are floating-point tensors with dimensions, which broadcast."""
     a, b = call.args.input, call.args.other
-    if not (holds_floats(a, b) and a.shape and b.shape and (shape := _broadcast(a, b))):
+    if not (holds_floats(a, b) and a.shape and b.shape and (shape := broadcast(a.shape, b.shape))):
         return None
     return (a if a.shape == shape else None) if _is_in_place(call) else result_of(shape, a, b)
 
@@ -213,9 +202,8 @@ def _cat(call: Call, plan: Plan) -> Any:
     if "channels_last" not in plan.launch_cache:
         plan.launch_cache["channels_last"] = all(map(is_channels_last, parts))
     out = empty(parts[0], _joined(parts, dim), plan.launch_cache["channels_last"])
-    for part, place in zip(
-        parts, out.split_with_sizes([part.shape[dim] for part in parts], dim), strict=True
-    ):
+    places = out.split_with_sizes([part.shape[dim] for part in parts], dim)
+    for part, place in zip(parts, places, strict=True):
         native.operator("copy", out.device)(part, place)
     return out
 
