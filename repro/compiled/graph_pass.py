@@ -107,10 +107,12 @@ def _must_hide(overload: str, args: Any, kwargs: Any) -> bool:
 
 
 def run(graph: fx.Graph) -> None:
-    if not (mode := modes.mode()):
+    if not modes.is_guarded():
         return
     for operation in operations:
-        if mode == "fast" and operation.compiled.rewrite:
+        if operation.compiled.mend:
+            operation.compiled.mend(graph)
+        if modes.mode() == "fast" and operation.compiled.rewrite:
             operation.compiled.rewrite(graph)
     opaque = _opaque_operators()
     for node in graph.nodes:
@@ -126,7 +128,7 @@ def run(graph: fx.Graph) -> None:
 
 
 def cache_key() -> str | None:
-    """All that steers this pass, for the keys of Inductor's and AOTAutograd's caches. None with no guard."""
+    """All that steers this pass, for the keys of the compiler's caches. None with no watcher."""
     if not (mode := modes.mode()):
         return None
     rules = [rule.name for each in operations for rule in (*each.rules, *each.compiled.rules)]

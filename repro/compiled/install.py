@@ -20,7 +20,7 @@ from repro.runtime.operation import operations
 
 def update() -> None:
     """Call it after a guard or an audit has come, without the state's lock: Dynamo's lock comes first."""
-    if _watch_compilations() and state.guards:
+    if _watch_compilations():
         _drop_earlier_graphs()
     if compiler.is_inductor_loaded():
         _extend_inductor()
@@ -42,7 +42,7 @@ def _watch_compilations() -> bool:
 
 @functools.cache
 def _drop_earlier_graphs() -> None:
-    """Dynamo would go on using them under a guard. Later graphs know the mode that they were compiled in."""
+    """Dynamo would go on using them, unguarded and unchecked. Later graphs know their mode."""
     torch.compiler.reset()
 
 
@@ -57,10 +57,16 @@ def _new_compilation(init: Callable[..., None], context: Any, *args: Any, **kwar
 
 @functools.cache
 def _extend_inductor() -> None:
-    from repro.compiled import graph_pass  # it imports Inductor
+    from repro.compiled import checks, graph_pass, templates  # they import Inductor
+    from repro.internals import inductor
 
     patches.SAVE_COMPILED.wrap(modes.save_if_it_fits)
-    patches.RUN_COMPILED.wrap(replays.run_compiled)
+    patches.LOWER_NODE.wrap(functools.partial(inductor.lower_node, checks.header))
+    patches.BEGIN_KERNELS.wrap(inductor.begin_kernels)
+    patches.AFTER_KERNEL.wrap(inductor.after_kernel)
+    patches.NEW_COMPILED.wrap(checks.keep_pieces)
+    patches.RENDER_TEMPLATE.wrap(templates.render)
+    patches.RUN_COMPILED.wrap(checks.run)
     if not compiler.add_graph_pass(graph_pass.run, graph_pass.cache_key):
         cannot_cover(f"on torch {torch.__version__}, the kernels that Inductor generates are not covered")
 
@@ -68,4 +74,4 @@ def _extend_inductor() -> None:
 def _mended_if_guarded(
     mended: Callable[..., Any], theirs: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    return mended(theirs, *args, **kwargs) if modes.mode() else theirs(*args, **kwargs)
+    return mended(theirs, *args, **kwargs) if modes.is_guarded() else theirs(*args, **kwargs)

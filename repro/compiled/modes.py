@@ -1,4 +1,4 @@
-"""Which guard a graph is compiled for: none, the plain one or a fast one.
+"""What a graph is compiled for: no watcher, an audit alone, the plain guard or a fast one.
 
 The compiler's caches store a graph's backward pass under the key of its forward pass, but compile it only
 when it first runs, perhaps after the guard has gone. So each compilation keeps the mode that it began in.
@@ -16,13 +16,13 @@ from repro.internals import compiler
 from repro.records import Flags
 from repro.runtime.settings import overrides
 
-Mode = Literal["plain", "fast"] | None  # None is torch's own way
+Mode = Literal["audited", "plain", "fast"] | None  # None is torch's own way
 
 _this_thread = threading.local()
 
 
-def mode_of_guards() -> Mode:
-    return None if not state.guards else "fast" if state.fast else "plain"
+def mode_of_watchers() -> Mode:
+    return "fast" if state.fast else "plain" if state.guards else "audited" if state.audits else None
 
 
 def settings() -> object:
@@ -32,26 +32,30 @@ def settings() -> object:
 
 def begin(context: Any) -> None:
     """A compilation has begun. A backward pass that is compiled later gets the same context."""
-    context.repro_mode = own = mode_of_guards()
-    reason = "repro.guard: the frame was compiled without a guard, or for one with another value of `fast`"
-    compiler.reuse_only_if(context, functools.partial(_suits_the_guards, own), reason)
+    context.repro_mode = own = mode_of_watchers()
+    reason = "repro: the frame was compiled under another kind of guard or audit, or under none"
+    compiler.reuse_only_if(context, functools.partial(_suits_the_watchers, own), reason)
 
 
-def _suits_the_guards(own: Mode) -> bool:
-    return not state.guards or own == mode_of_guards()
+def _suits_the_watchers(own: Mode) -> bool:
+    return not state.watched or own == mode_of_watchers()
 
 
 def mode() -> Mode:
     """For the graph that this thread is compiling."""
     if (context := compiler.current_context()) is None:
-        return mode_of_guards()
+        return mode_of_watchers()
     backward = "".join(context.aot_graph_name or ()).endswith("backward")
     if not hasattr(context, "repro_key"):  # the mode and the settings in the key of the forward pass
         context.repro_key = None if backward else getattr(context, "repro_mode", None), settings()
     own, own_settings = context.repro_key
-    now: Mode = own or (mode_of_guards() if backward else None)
+    now: Mode = own or (mode_of_watchers() if backward else None)
     _this_thread.fits_key = now == own and (now is None or own_settings == settings())
     return now
+
+
+def is_guarded() -> bool:
+    return mode() in ("plain", "fast")
 
 
 def save_if_it_fits(save: Callable[..., None], *args: Any, **kwargs: Any) -> None:

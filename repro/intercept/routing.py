@@ -17,7 +17,7 @@ from repro.internals.dispatcher import tree_leaves
 from repro.internals.threads import bypass, no_torch_function
 from repro.records import Args, Call, TensorSpec, signature
 from repro.runtime.native import Declined, Shortcut
-from repro.runtime.operation import by_name, hooked_by, vouches_for
+from repro.runtime.operation import by_name, hooked_by, operation_for, vouches_for
 from repro.runtime.plan import Plan, all_to_torch
 from repro.runtime.planner import execute, gradients_at_risk, plan_for, stack_of
 from repro.runtime.settings import overrides
@@ -95,6 +95,17 @@ def on_call(overload: str, values: Sequence[Any], original: Callable[[], Any]) -
         ):  # a removed guard may have to count them, which only Python knows
             taken = []
         return result, Settled(shortcut, covers_backward, left, taken) if shortcut else None
+
+
+def run_by_rules(call: Call) -> Any:
+    """As under the plain guard, but no watcher sees it. The caller has turned the hooks off."""
+    operation, own = operation_for(call.op), signature.of(call.op)
+    parts = operation.parts(call) if operation.rules else None
+    plans = [part and plan_for(part, fast=False) for part in parts.calls] if parts else []
+    if not parts or all_to_torch(plans):
+        return own(call.args)
+    results = [part and execute(part, "auto", plan) for part, plan in zip(parts.calls, plans, strict=True)]
+    return parts.finish(results[0]) if parts.finish else tuple(results) if len(results) > 1 else results[0]
 
 
 def _run(

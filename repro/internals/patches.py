@@ -55,6 +55,15 @@ class Patch:
 NEW_COMPILATION = Patch("torch._guards", "TracingContext.__init__")
 SAVE_COMPILED = Patch("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache.save")
 RUN_COMPILED = Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", ("self", "inputs"))
+NEW_COMPILED = Patch(
+    "torch._inductor.output_code", "CompiledFxGraph.__init__", ("self", "current_callable", "graph")
+)
+LOWER_NODE = Patch("torch._inductor.graph", "GraphLowering.run_node", ("self", "n"))
+BEGIN_KERNELS = Patch("torch._inductor.scheduler", "Scheduler._codegen", ("self", "nodes"))
+AFTER_KERNEL = Patch("torch._inductor.scheduler", "Scheduler.free_buffers")
+RENDER_TEMPLATE = Patch(
+    "torch._inductor.select_algorithm", "TritonTemplateKernel.render", ("self", "template")
+)
 RUN_PACKAGE = Patch("torch._C", "_aoti.AOTIModelPackageLoader.boxed_run")
 CAPTURE_CUDA_GRAPH = Patch("torch.cuda.graphs", "CUDAGraph.capture_begin")
 REPLAY_CUDA_GRAPH = Patch("torch.cuda.graphs", "CUDAGraph.replay")

@@ -1,4 +1,4 @@
-"""Gathers and scatters. torch's kernels are right at any size, so this module only draws their calls."""
+"""Gathers and scatters. torch's own kernels are right at any size, but Inductor's are not."""
 
 from __future__ import annotations
 
@@ -6,18 +6,22 @@ import math
 from dataclasses import replace
 
 import torch
+from torch import fx
 
+from repro.internals.dispatcher import OpOverload, tree_leaves
 from repro.oracle import inputs
 from repro.records import Args, Call, Sketch, TensorSpec, signature
 from repro.records.calls import family
 from repro.runtime.draws import Draw, Draws, by_name, numbered
-from repro.runtime.operation import Operation, add, by_operator
+from repro.runtime.nodes import call_function, may_be_large, value_of
+from repro.runtime.operation import Compiled, Operation, add, by_operator
 
 _READS = ["gather", "index", "index_select", "take"]
 _WRITES = ["scatter", "scatter_add", "scatter_reduce", "index_put", "_index_put_impl", "put"]
 _WRITES += ["index_add", "index_copy", "index_fill", "index_reduce"]
 _BY_ELEMENTS = ("gather", *_WRITES[:3])  # these have an index for each value
 _OVERLOADS = {"index": ".Tensor", "scatter": ".src", "scatter_reduce": ".two", "index_fill": ".int_Scalar"}
+_CAST = torch.ops.prims.convert_element_type.default
 
 
 def _sketch(draw: Draw) -> Sketch:
@@ -70,7 +74,24 @@ def _size_names(sketch: Sketch) -> list[str]:
     return [*numbered(sketch)[:-1], "indices"]
 
 
+def _widen_indices(graph: fx.Graph) -> None:
+    """Inductor multiplies an int32 index by a stride in 32 bits, and so reads or writes foreign memory."""
+    for node in [each for each in graph.nodes if isinstance(each.target, OpOverload)]:
+        name = family(node.target.name()).removeprefix("_unsafe_").removeprefix("masked_")
+        if name in ("embedding", "index_put_accumulate", *_READS, *_WRITES) and may_be_large(node.args[0]):
+            args = signature.of(node.target.name()).bind(node.args, node.kwargs)
+            for index in filter(None, dict.fromkeys(tree_leaves([args.get("index"), args.get("indices")]))):
+                if value_of(index).dtype is torch.int32:
+                    with graph.inserting_before(node):
+                        node.replace_input_with(index, call_function(graph, _CAST, index, torch.int64))
+
+
 for _operators in (_READS, _WRITES):
     _names = by_name(*_operators, **_OVERLOADS)
     _draws = Draws(_names, _sketch, _example, size_names=_size_names, results=_results)
-    add(Operation(_operators, split=by_operator, draws=_draws, prepare=_prepare, hooked=False))
+    _compiled = Compiled(mend=_widen_indices if _operators is _READS else None)
+    add(
+        Operation(
+            _operators, split=by_operator, draws=_draws, prepare=_prepare, compiled=_compiled, hooked=False
+        )
+    )

@@ -66,12 +66,13 @@ def traced(op: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Call], 
     return recorder.calls, places
 
 
-class _ByDefinition(_OnKernels):
+class ByDefinition(_OnKernels):
     """Runs an operator by its definition, unless the interpreter has a quicker stand-in for it."""
 
     def run(self, call: Call, kernel: Callable[[], Any]) -> Any:
         own, found = signature.of(call.op), references.get(call.family)
         plain = call.family in TWINS or call.family in PRIMITIVES or own.schema.is_mutable
+        plain = plain or not signature.tensors_of(call.args)
         if plain or not (found and found.definition and found.where(call.args)):
             return kernel()
         try:
@@ -91,5 +92,5 @@ class _ByDefinition(_OnKernels):
 
 def by_definitions(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call the function, with the oracle's definitions in place of torch's kernels."""
-    with _ByDefinition():
+    with ByDefinition():
         return function(*args, **kwargs)

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, fx
 
 from repro.internals.compiler import fake_mode_of, is_erased
+from repro.records import TensorSpec
 from repro.runtime.planner import stack_of
+from repro.runtime.settings import overrides
 
 
 def value_of(node: Any) -> Any:
@@ -18,6 +20,15 @@ def value_of(node: Any) -> Any:
 def is_static_on_gpu(node: Any) -> bool:
     x = value_of(node)
     return isinstance(x, Tensor) and all(type(n) is int for n in x.shape) and stack_of(x.device).has_gpu
+
+
+def may_be_large(node: Any) -> bool:
+    """Whether it is a tensor whose offsets pass 32 bits, or could with other sizes."""
+    if not isinstance(x := value_of(node), Tensor):
+        return False
+    if not all(type(n) is int for n in (*x.shape, *x.stride())):
+        return True
+    return max(x.numel(), TensorSpec(tuple(x.shape), x.stride(), "").span) >= overrides().limit - 1
 
 
 def call_function(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:

@@ -52,6 +52,7 @@ class Compiled:
     has_templates: bool = False  # max-autotune writes kernels of its own for it
     # Wrappers for functions of torch's decompositions that are wrong. Each gets torch's function first.
     decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    mend: Callable[[fx.Graph], None] | None = None  # changes a graph whose kernels would crash
     rewrite: Callable[[fx.Graph], None] | None = None  # changes a graph for speed, under fast=True
     planned: bool = False  # its operators are ours, for a rewrite to insert, and each call runs by its plan
 

@@ -1,0 +1,196 @@
+"""Watches Inductor generate a graph's code, to learn which buffer holds each node's value, and when.
+
+It puts a line after each kernel, a checkpoint, at which a check can look at those buffers. The functions that
+take another function first are wrappers: see ``patches``. Import this module only once Inductor is loaded.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+from torch._inductor import ir
+from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+NEVER = 2**62  # as the number of a checkpoint
+_CHECKPOINT = "if _repro.run: _repro.run.checkpoint({}, globals(), locals())"
+_KERNEL = re.compile(r"^\s+((?:triton|cpp)_\w+|multi_kernel_\d+)(?:\.run)?\(", re.MULTILINE)
+
+
+class Buffer(NamedTuple):
+    """Where the generated code keeps a node's value."""
+
+    name: str  # of its variable
+    view: str | None  # the source of the value's sizes, strides and offset, unless it is the whole buffer
+    made: int  # the checkpoint after the kernels that compute the node
+    writes: tuple[int, ...]  # the checkpoints after all kernels that change the buffer in place
+    deleted: int  # the last checkpoint before its variable is deleted, or its memory is used again
+
+
+class Generated(NamedTuple):
+    graph: fx.Graph
+    buffers: dict[fx.Node, Buffer]
+    by_library: set[fx.Node]  # the nodes that run as calls of torch's own kernels
+    kernels: list[str]  # the name of the generated kernel before each checkpoint, if there is one
+
+
+@dataclass
+class _Record:
+    header: str  # the import of `_repro`
+    lowered: dict[fx.Node, tuple[Any, int]] = field(default_factory=dict)  # with the operations up to there
+    done_at: dict[str, int] = field(default_factory=dict)  # the checkpoint after each operation
+    checkpoints: int = 0
+
+
+def lower_node(header: Callable[[], str | None], run: Callable[..., Any], graph: Any, node: fx.Node) -> Any:
+    """``header`` gives the import of ``_repro``, or None if this graph is not to be checked."""
+    if not hasattr(graph, "repro_record"):
+        in_python = not (graph.cpp_wrapper or graph.aot_mode or getattr(graph, "fx_wrapper", False))
+        line = in_python and not hasattr(graph, "parent") and header()
+        graph.repro_record = line and _Record(line)
+    result = run(graph, node)
+    if graph.repro_record:
+        graph.repro_record.lowered[node] = result, len(graph.operations)
+    return result
+
+
+def begin_kernels(codegen: Callable[..., None], scheduler: Any, nodes: Any) -> None:
+    """It runs once for each function of the generated code."""
+    if record := getattr(V.graph, "repro_record", None):
+        if not record.checkpoints:
+            getattr(V.graph.wrapper_code, "parent_wrapper", V.graph.wrapper_code).header.writeline(
+                record.header
+            )
+        _add_checkpoint(record)
+    codegen(scheduler, nodes)
+
+
+def after_kernel(free_buffers: Callable[[Any], None], scheduler: Any) -> None:
+    """Inductor frees buffers right after it has written the call of a kernel."""
+    if (record := getattr(V.graph, "repro_record", None)) and record.checkpoints:
+        current = scheduler.current_node.get_operation_names() if scheduler.current_node else ()
+        if len(scheduler.completed_operations) > len(record.done_at) or set(current) - record.done_at.keys():
+            done = [
+                name for name in (*scheduler.completed_operations, *current) if name not in record.done_at
+            ]
+            record.done_at |= dict.fromkeys(done, record.checkpoints)
+            _add_checkpoint(record)
+    free_buffers(scheduler)
+
+
+def _add_checkpoint(record: _Record) -> None:
+    V.graph.wrapper_code.writeline(_CHECKPOINT.format(record.checkpoints))
+    record.checkpoints += 1
+
+
+def generated(graph: Any, source: str) -> Generated | None:
+    """For a ``GraphLowering`` whose code is complete. None if it has no checkpoints."""
+    if not (record := getattr(graph, "repro_record", None)):
+        return None
+    _, *parts = re.split(r"if _repro\.run: _repro\.run\.checkpoint\((\d+),", source)
+    after = dict(zip(map(int, parts[::2]), parts[1::2], strict=True))  # the code up to the next checkpoint
+    deleted: dict[str, int] = {}
+    for number in sorted(after, reverse=True):
+        for names in re.findall(r"\bdel ([\w, ]+)", after[number]):
+            deleted |= dict.fromkeys(names.replace(",", " ").split(), number)
+    kernels = [_KERNEL.search(after.get(number - 1, "")) for number in range(record.checkpoints)]
+
+    lowered = dict(record.lowered)
+    outputs = graph.module.graph.output_node().args[0]
+    # An output may be copied to a buffer of its own after its node has been lowered.
+    for node, value in zip(outputs, graph.graph_outputs, strict=False):
+        if isinstance(node, fx.Node) and not _buffer_of(lowered[node][0]):
+            lowered[node] = value, lowered[node][1]
+    with V.set_graph_handler(graph):
+        writers = _Writers(graph, record.done_at)
+        buffers = {node: writers.buffer(*each, deleted) for node, each in lowered.items()}
+    return Generated(
+        graph.module.graph,
+        {node: buffer for node, buffer in buffers.items() if buffer},
+        {node for node, (value, _) in lowered.items() if _is_from_library(value)},
+        [found[1] if found else "" for found in kernels],
+    )
+
+
+class _Writers:
+    """The operations that write each buffer."""
+
+    def __init__(self, graph: Any, done_at: dict[str, int]) -> None:
+        self._graph = graph
+        self._made: dict[str, int] = {}
+        self._whole: dict[str, str] = {}  # for a part of a concatenation, the buffer that it lies in
+        self._changes: dict[str, list[tuple[int, int]]] = defaultdict(list)  # operations and checkpoints
+        for index, operation in enumerate(graph.operations):
+            done = done_at.get(operation.get_operation_name(), NEVER)
+            for buffer in operation.get_outputs():
+                name, is_cat = buffer.get_name(), isinstance(buffer, ir.ConcatKernel)
+                parts = [part.get_name() for part in buffer.inputs] if is_cat else []
+                self._whole |= dict.fromkeys(parts, name)
+                self._made[name] = max((self._made.get(part, NEVER) for part in parts), default=done)
+                for changed in buffer.get_mutation_names() if done < NEVER else ():
+                    self._changes[changed].append((index, done))
+
+    def buffer(self, value: Any, operations: int, deleted: dict[str, int]) -> Buffer | None:
+        if not (found := _buffer_of(value)) or (name := found.get_name()) in self._graph.removed_buffers:
+            return None
+        view = value.data if isinstance(value, ir.TensorBox) else value
+        layout = view.get_layout() if isinstance(view, ir.ReinterpretView) else None
+        if layout and layout.dtype != found.get_dtype():
+            return None
+        changes, whole = list(self._changes[name]), name
+        while whole := self._whole.get(whole, ""):
+            changes += self._changes[whole]
+        made = max([self._made.get(name, 0), *(done for index, done in changes if index < operations)])
+        source = (
+            layout and f"{source_of(layout.size)}, {source_of(layout.stride)}, {source_of(layout.offset)}"
+        )
+        writes = tuple(sorted(done for _, done in changes))
+        return Buffer(name, source, made, writes, deleted.get(name, NEVER)) if made < NEVER else None
+
+
+def _buffer_of(value: Any) -> Any:
+    """None unless the value is in memory, as a buffer or a strided view of one."""
+    while isinstance(value, ir.MutableBox | ir.ReinterpretView):
+        value = value.data
+    return value if isinstance(value, ir.Buffer) and value.has_tensor_output() else None
+
+
+def _is_from_library(value: Any) -> bool:
+    buffers = [_buffer_of(each) for each in tree_leaves(value) if isinstance(each, ir.IRNode)]
+    return bool(buffers) and all(isinstance(each, ir.ExternKernel) for each in buffers)
+
+
+def largest_span() -> int:
+    """The most elements that a tensor of the graph spans, at the sizes that it is being compiled for."""
+
+    def example(n: Any) -> int:
+        return (n.node.hint or 0) if isinstance(n, torch.SymInt) else n
+
+    values = tree_leaves([node.meta.get("val") for node in V.graph.module.graph.nodes])
+    tensors = [x for x in values if isinstance(x, torch.Tensor)]
+    spans = (
+        sum(example(n - 1) * example(step) for n, step in zip(x.shape, x.stride(), strict=True))
+        for x in tensors
+    )
+    return 1 + max(spans, default=0)
+
+
+def source_of(size: Any) -> str:
+    """A symbolic size, or a list of them, in Python. It may use ``math`` and ``torch``."""
+    if isinstance(size, list | tuple):
+        return f"[{', '.join(map(source_of, size))}]"
+    return str(
+        pexpr(
+            size.node.expr
+            if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool)
+            else sympy.sympify(size)
+        )
+    )

@@ -1,0 +1,217 @@
+"""A short program of torch's operators, such as those that a compiler has fused into one kernel.
+
+Its results are first compared with torch's, which is quick. Only those that differ get a float64 reference.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from repro.internals.dispatcher import current_mode
+from repro.oracle import boxes, checking
+from repro.oracle.outcome import CannotCheck, Check
+from repro.oracle.table import Reference
+from repro.oracle.tracing import ByDefinition
+from repro.records import Args, Call, Cut, signature
+from repro.records.contractions import FACTORS
+from repro.records.functions import ANY_FUNCTION
+
+ITEM = "getitem"  # as a step's operator: one result of an earlier step
+_LOOKUPS = (
+    "embedding",
+    "index",
+    "_unsafe_index",
+    "gather",
+    "index_select",
+)  # they may read little of a table
+# For each operator that writes by indices, what reads the same places.
+_READS: dict[str, Callable[[Tensor, Args], Tensor]] = {
+    "index_put": lambda x, args: torch.ops.aten.index(x, args.indices),
+    "scatter": lambda x, args: x.gather(args.dim, args.index),
+    "index_copy": lambda x, args: x.index_select(args.dim, args.index),
+}
+_CAST = "prims.convert_element_type"
+_PRODUCTS = (*FACTORS, "convolution")  # in float32 they may round their factors to TF32
+
+
+@dataclass(frozen=True)
+class Result:
+    """As an argument: the result of an earlier step, or an input."""
+
+    step: int
+
+
+class Step(NamedTuple):
+    op: str  # as in a ``Call``
+    args: Args
+    dtype: torch.dtype | None  # of its result, as it was traced
+    by_library: bool = False  # it is a call of torch's own kernel, which computes in the traced dtypes
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: Mapping[int, Step]  # in order, by number
+    inputs: Mapping[int, Any]
+    execute: Callable[[Call], Any]  # runs one operator by a kernel that is right at its size
+
+    def only_for(self, result: int) -> Program:
+        needed = {result}
+        for number in reversed(list(self.steps)):
+            needed.update(sources(self.steps[number]) if number in needed else ())
+        steps, inputs = ({n: x for n, x in each.items() if n in needed} for each in (self.steps, self.inputs))
+        return Program(steps, inputs, self.execute)
+
+    def run(self, wide: torch.dtype | None, on_result: Callable[[int, Any], Any]) -> None:
+        """Compute in ``wide`` or wider, or as traced. Later steps get what ``on_result`` returns."""
+        values, dtypes = dict(self.inputs), {n: getattr(x, "dtype", None) for n, x in self.inputs.items()}
+        last_use = {source: number for number, step in self.steps.items() for source in sources(step)}
+
+        def argument(x: Any, step: Step, widens: bool) -> Any:
+            value = values[x.step] if isinstance(x, Result) else x
+            if isinstance(value, Tensor) and _needs_traced_dtypes(step, wide):
+                return value.to(dtypes[x.step])
+            return _widened(value, wide) if widens else value
+
+        for number, step in self.steps.items():
+            widens = bool(wide) and _computes(step) and not _needs_traced_dtypes(step, wide)
+            args = Args(map_aggregate(dict(step.args), lambda x: argument(x, step, widens)))  # type: ignore[arg-type]  # noqa: B023
+            result = (
+                operator.getitem(*args.values()) if step.op == ITEM else self.execute(Call(step.op, args))
+            )
+            del args
+            values[number], dtypes[number] = on_result(number, result), step.dtype
+            for source in [each for each in {number, *sources(step)} if last_use.get(each, number) == number]:
+                del values[source]
+
+    def results(self, numbers: Sequence[int], wide: torch.dtype | None = None) -> dict[int, Tensor]:
+        found: dict[int, Tensor] = {}
+        self.run(wide, lambda number, x: found.setdefault(number, x) if number in numbers else x)
+        return found
+
+
+def sources(step: Step) -> list[int]:
+    found: list[Any] = []
+    map_aggregate(dict(step.args), found.append)
+    return [x.step for x in found if isinstance(x, Result)]
+
+
+def is_view(step: Step) -> bool:
+    return step.op == ITEM or not signature.computes(signature.of(step.op).operator.name())
+
+
+def _computes(step: Step) -> bool:
+    return not is_view(step) and Call(step.op, step.args).family not in _LOOKUPS
+
+
+def _needs_traced_dtypes(step: Step, wide: torch.dtype | None) -> bool:
+    return step.op == "aten.view.dtype" or (step.by_library and wide is torch.float32)
+
+
+def _widened(value: Any, wide: Any) -> Any:
+    """Of a tensor or a dtype. 8-bit floats stay, since rounding to them is no matter of precision."""
+    dtype = value.dtype if isinstance(value, Tensor) else value
+    if not (
+        isinstance(dtype, torch.dtype) and dtype.is_floating_point and 1 < dtype.itemsize < wide.itemsize
+    ):
+        return value
+    return value.to(wide) if isinstance(value, Tensor) else wide
+
+
+def differing(program: Program, results: Mapping[int, Tensor]) -> list[int]:
+    """Those results that are not, within a rounding, what torch gives in any way that a compiler may go."""
+    left = set(results)
+    # A fused kernel computes in float32. A later step may read a result from memory, where it is rounded.
+    for wide, reads_back in ((torch.float32, False), (torch.float32, True), (None, True)):
+
+        def compare(number: int, value: Any, reads_back: bool = reads_back) -> Any:
+            if number in left and _is_close(results[number], value):
+                left.remove(number)
+            return results.get(number, value) if reads_back else value
+
+        if left:
+            program.run(wide, compare)
+    return sorted(left)
+
+
+def _is_close(got: Tensor, expected: Tensor) -> bool:
+    if got.shape != expected.shape:
+        raise CannotCheck("its buffer and its reference differ in shape")
+    inexact = got.is_floating_point() or got.is_complex()
+    for box in boxes.runs(got.shape, boxes.slab(got.device)) if got.numel() else ():
+        ours, theirs = got[box], expected[box].to(got.device, got.dtype)
+        if inexact:
+            stored, wide = torch.finfo(got.dtype), got.dtype if got.itemsize > 2 else torch.float32
+            ours, theirs, working = ours.to(wide), theirs.to(wide), 256 * torch.finfo(wide).eps
+            sizes = theirs.abs().nan_to_num(0, 0, 0)
+            allowed = sizes * (stored.eps + working) + (working * sizes.nanmedian() + stored.tiny)
+            same = ((ours - theirs).abs() <= allowed) | (ours == theirs) | theirs.isnan()
+        if not (same if inexact else ours == theirs).all():
+            return False
+    return True
+
+
+class _Unambiguous(ByDefinition):
+    def run(self, call: Call, kernel: Callable[[], Any]) -> Any:
+        if call.op.startswith("aten.") and (reason := checking.reference_for(call).unchecked(call)):
+            raise CannotCheck(reason)
+        if _has_ties(call):
+            raise CannotCheck("it has more than one right result")
+        return super().run(call, kernel)
+
+
+def _has_ties(call: Call) -> bool:
+    """Whether it sorts equal values, or writes to one place twice. A kernel may do that in any order."""
+    args, name = call.args, call.family.removeprefix("_unsafe_")
+    if name in ("sort", "topk") and not args.get("stable"):
+        return bool((torch.atleast_1d(args.input).sort(args.dim)[0].diff(dim=args.dim) == 0).any())
+    if name not in _READS or args.get("accumulate") or args.get("reduce"):
+        return False
+    places = torch.arange(args.input.numel(), device=args.input.device).view(args.input.shape)
+    written = _READS[name](places, args)
+    return bool(written.unique().numel() < written.numel())
+
+
+def check(program: Program, number: int, result: Tensor) -> Check:
+    """Judge one result against float64, with room for the roundings of all steps. Raises ``CannotCheck``."""
+    program = program.only_for(number)
+    families = [Call(step.op, step.args).family for step in program.steps.values() if not is_view(step)]
+    dtypes = {step.dtype for step in program.steps.values() if step.dtype and step.dtype.is_floating_point}
+    if torch.float32 in dtypes and result.is_cuda and set(families) & set(_PRODUCTS):
+        dtypes.add(torch.float16)
+    # The bound follows the narrowest dtype of the arguments, so each dtype of a step gets one.
+    blanks = [torch.zeros((), dtype=dtype, device=result.device) for dtype in {result.dtype, *dtypes}]
+
+    def reference(call: Call) -> Tensor:
+        inputs, steps = dict(zip(program.inputs, call.args.args, strict=False)), program.steps
+        if call.args.args[-1].is_cpu:  # a small call is checked there
+            steps = {n: step._replace(args=_on_cpu(step.args)) for n, step in steps.items()}
+        interpreter, found = current_mode(), list[Tensor]()
+
+        def on_result(at: int, value: Any) -> Any:
+            """A cast may round a value just as storing an input has."""
+            if at == number:
+                found.append(value)
+            return interpreter.loaded(value) if at != number and _narrows(steps[at]) else value
+
+        with _Unambiguous():
+            Program(steps, inputs, program.execute).run(torch.float64, on_result)
+        return found[0]
+
+    whole = Reference(function=reference, cut=lambda _: Cut(()), judged=(), roundings=max(len(families), 2))
+    call = Call(ANY_FUNCTION, Args(args=[*program.inputs.values(), *blanks], kwargs={}))
+    return checking.check(call, [result], whole)
+
+
+def _narrows(step: Step) -> bool:
+    return step.op == _CAST and step.args.dtype.is_floating_point and step.args.dtype.itemsize < 4
+
+
+def _on_cpu(args: Args) -> Args:
+    return Args({name: torch.device("cpu") if isinstance(x, torch.device) else x for name, x in args.items()})

@@ -1,0 +1,266 @@
+"""The first run of a compiled graph is checked kernel by kernel, and a wrong kernel is mended."""
+
+import contextlib
+import copy
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._inductor import inductor_prims
+from torch.utils.checkpoint import checkpoint
+
+import repro
+from repro.compiled import philox, runs
+from repro.oracle import programs
+from tests.commands import environment
+from tests.compiled.planting import aten, lowered, scaled, wrong_from
+
+pytestmark = pytest.mark.filterwarnings("error::repro.WrongResultWarning", "error::repro.CoverageWarning")
+
+
+@contextlib.contextmanager
+def one_warning(match):
+    with pytest.warns(repro.WrongResultWarning, match=match) as caught:
+        yield
+    assert [each.category for each in caught].count(repro.WrongResultWarning) == 1
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """The programs that were compared with torch."""
+    seen, differing = [], programs.differing
+    monkeypatch.setattr(programs, "differing", lambda *args: seen.append(args[0].steps) or differing(*args))
+    return seen
+
+
+def layers(x, w):
+    hidden = (x @ w).tanh()
+    return (hidden.softmax(1) @ w.T).sin().sum(1), hidden
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_wrong_kernel_is_mended_in_that_call_and_in_later_ones(device, dtype, judged):
+    compiled, w = torch.compile(layers), torch.randn(24, 40, device=device, dtype=dtype) / 5
+    first, *later = torch.randn(3, 16, 24, device=device, dtype=dtype)
+    close = {"rtol": 0.03, "atol": 0.03} if dtype is torch.bfloat16 else {}
+    with scaled(aten.tanh.default), repro.guard() as guard:
+        with one_warning(r"test_checks.py:\d+ \(hidden = \(x @ w\).tanh\(\)\): \w+ \(tanh"):
+            torch.testing.assert_close(compiled(first, w), layers(first, w), **close)
+        judged.clear()
+        torch.testing.assert_close(compiled(later[0], w), layers(later[0], w), **close)
+    torch.testing.assert_close(compiled(later[1], w), layers(later[1], w), **close)
+    assert len(guard.findings) == 1 and "wrong result" in str(guard.summary()) and not judged
+
+
+FAULTS = {
+    "a reduction": (lambda: scaled(aten.amax.default), lambda x: (x * 2).amax(1).exp()),
+    "some rows": (lambda: wrong_from(aten.sigmoid.default, 15), lambda x: x.sigmoid().sum(0)),
+    "a view": (lambda: lowered(aten.permute.default, lambda right, x, dims: x), lambda x: x.T + x),
+    "integers": (
+        lambda: lowered(aten.argmax.default, lambda right, x, dim: right(x, 1 - dim)),
+        lambda x: x.argmax(0),
+    ),
+    "a part of a cat": (lambda: scaled(aten.cos.default), lambda x: torch.cat([x @ x, x.cos()]) @ x),
+    "a scatter": (lambda: scaled(aten.exp.default), lambda x: x.index_add(0, x[0].long().abs(), x.exp())),
+    "a lookup": (lambda: scaled(aten.embedding.default), lambda x: F.embedding(x[0].long().abs(), x)),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_kind_of_fault_is_mended(device, name):
+    (fault, function), x = FAULTS[name], torch.randn(16, 16, device=device)
+    with fault(), repro.guard(), one_warning("Eager torch has computed"):
+        torch.testing.assert_close(torch.compile(function)(x), function(x))
+
+
+def test_the_reported_overflow_of_arange(device):
+    """pytorch/pytorch#175966. Where this torch has mended it, there is nothing to warn of."""
+    with repro.guard(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        got = torch.compile(lambda: torch.arange(11, device=device) * torch.tensor([10**9], device=device))()
+    assert got.tolist() == [n * 10**9 for n in range(11)]
+
+
+def test_a_wrong_backward_pass_is_mended_after_the_guard_has_gone(device):
+    def loss(x):
+        return checkpoint(lambda x: (x.sin() * x).softmax(0), x, use_reentrant=False).square().sum()
+
+    x = torch.randn(8, 32, device=device, requires_grad=True)
+    with scaled(aten.cos.default):
+        with repro.guard():
+            y = torch.compile(loss)(x)
+        with one_warning("cos"):
+            torch.testing.assert_close(torch.autograd.grad(y, x), torch.autograd.grad(loss(x), x))
+
+
+def test_inputs_that_are_changed_in_place_are_mended(device):
+    def update(x, cache):
+        x.add_(x.sin())
+        cache[2:4] = x[:2].sin()
+        return x.sum() + cache.sum(0)
+
+    compiled, ours = torch.compile(update), list(torch.randn(2, 8, 32, device=device).unbind())
+    ours = [x.clone() for x in ours]
+    theirs = copy.deepcopy(ours)
+    with scaled(aten.sin.default), repro.guard(), one_warning("sin"):
+        for _ in range(2):
+            torch.testing.assert_close((compiled(*ours), ours), (update(*theirs), theirs))
+
+
+def test_inductor_s_random_numbers_are_known(device):
+    if device == "cuda" and torch.__version__ >= "2.12":
+        pytest.skip("this torch draws four numbers at a time on a GPU")
+    seed = torch.tensor(-(2**61) - 12345, device=device)
+    drawn = torch.compile(lambda seed: inductor_prims.random([50, 7], seed, "rand"))(seed)
+    assert torch.equal(drawn, philox.uniform([50, 7], seed))
+
+
+def test_a_wrong_kernel_with_dropout_keeps_its_mask(device):
+    def dropped(x):
+        torch.manual_seed(1)
+        return torch.compile(lambda x: F.dropout(x.exp()))(x), torch.rand(3, device=device)
+
+    x = torch.randn(64, 64, device=device)
+    with scaled(aten.exp.default):
+        wrong, following = dropped(x)
+        with repro.guard(), one_warning("exp"):
+            torch.testing.assert_close(dropped(x), (wrong / 1.1, following))
+
+
+def test_it_is_checked_again_when_a_size_passes_a_limit(device, judged):
+    compiled = torch.compile(lambda x: x.sigmoid() * 2, dynamic=True)
+    with wrong_from(aten.sigmoid.default, 1000), repro.ops.override(limit=4096), repro.guard():
+        for rows in (10, 11, 20):
+            compiled(torch.randn(rows, 5, device=device))
+        assert len(judged) == 1
+        with one_warning("sigmoid"):
+            for x in (torch.randn(rows, 5, device=device) for rows in (1200, 1300, 10)):
+                torch.testing.assert_close(compiled(x), x.sigmoid() * 2)
+
+
+def network():
+    features = [
+        nn.Conv2d(3, 8, 3),
+        nn.BatchNorm2d(8),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.3),
+    ]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(8 * 7 * 7, 32), nn.LayerNorm(32), nn.GELU())
+
+
+@pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
+def test_a_right_model_keeps_its_bits_random_numbers_and_buffers(device, mode, judged):
+    def trained():
+        torch.manual_seed(0)
+        model, states = network().to(device), []
+        compiled, optimizer = torch.compile(model, mode=mode), torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.randn(4, 4, 3, 16, 16, device=device):
+            optimizer.zero_grad()
+            with (
+                torch.autocast(device, torch.bfloat16),
+                torch.backends.cudnn.flags(enabled=True, deterministic=True),
+            ):
+                compiled(x).float().square().mean().backward()
+            optimizer.step()
+            states.append(len(judged))
+        return model.state_dict(), torch.rand(3, device=device), states
+
+    *expected, _ = trained()
+    with repro.guard() as guard:
+        *got, counts = trained()
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    assert counts[0] > 4 and counts == counts[:1] * 4 and not guard.unchecked
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_mended_kernel():
+    compiled, w = torch.compile(layers, mode="reduce-overhead"), torch.randn(24, 40, device="cuda") / 5
+    with scaled(aten.tanh.default), repro.guard(), one_warning("tanh"):
+        for x in torch.randn(5, 16, 24, device="cuda"):
+            torch.testing.assert_close(compiled(x, w), layers(x, w))
+
+
+def test_several_right_results_are_no_fault(device):
+    def ambiguous(x, at):
+        return x.round().sort(1)[1], x.new_zeros(4, 32).index_put((at,), x + 1), x.round().argmax(1)
+
+    x, at = torch.randn(64, 32, device=device), torch.randint(4, (64,), device=device)
+    with repro.guard() as guard:
+        torch.compile(ambiguous)(x, at)
+    assert not guard.findings
+
+
+def test_another_library_s_operator_runs_once(device):
+    calls = []
+
+    @torch.library.custom_op(f"checked::count_{device}", mutates_args=["x"])
+    def count(x: torch.Tensor) -> None:
+        calls.append(x.add_(1).numel())
+
+    def function(x):
+        count(y := x.sin())
+        return y.cos()
+
+    x = torch.randn(8, 8, device=device)
+    with scaled(aten.sin.default), repro.guard() as guard, one_warning("sin"):
+        torch.testing.assert_close(torch.compile(function)(x), (x.sin() + 1).cos())
+    assert calls == [64] and not guard.unchecked
+
+
+def test_an_audit_names_the_kernel_and_changes_nothing(device, tmp_path):
+    x, compiled = (
+        torch.randn(8, 8, device=device),
+        torch.compile(lambda x: (x.tanh() + 1, torch.randn_like(x))),
+    )
+    with scaled(aten.tanh.default):
+        wrong = compiled(x)[0]
+        for _ in range(2):
+            with repro.audit(tmp_path) as audit, one_warning("tanh"):
+                assert torch.equal(compiled(x)[0], wrong)
+            [finding] = audit.findings
+            assert (
+                "test_checks.py" in finding.layer
+                and "fused" in finding.call
+                and "(tanh, add)" in finding.call
+            )
+            assert "its result is random" in {each.reason for each in audit.unchecked}
+
+
+def test_a_check_with_no_memory_says_so(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("simulated")
+
+    monkeypatch.setattr(programs, "differing", fail)
+    with repro.guard() as guard, pytest.warns(repro.CoverageWarning, match="no memory"):
+        assert torch.compile(torch.cos)(torch.zeros(3)).tolist() == [1, 1, 1]
+    assert [each.reason for each in guard.summary().unchecked] == [runs.NO_MEMORY]
+
+
+CACHED = """
+import torch, repro
+from torch._dynamo.utils import counters
+from tests.compiled.planting import aten, scaled
+
+x = torch.randn(8, 8, requires_grad=True)
+compiled = torch.compile(lambda x: x.sin())
+for _ in range(2):
+    torch.compiler.reset()
+    with scaled(aten.cos.default, cached=True), repro.guard() as guard:
+        torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], x.cos())
+    print(counters["aot_autograd"]["autograd_cache_hit"], len(guard.findings))
+"""
+
+
+def test_a_graph_from_the_caches_is_checked(tmp_path):
+    options = {
+        "env": environment(TORCHINDUCTOR_CACHE_DIR=str(tmp_path)),
+        "capture_output": True,
+        "text": True,
+    }
+    done = subprocess.run([sys.executable, "-c", CACHED], **options)
+    assert done.stdout.split() == ["0", "1", "1", "1"], done.stderr
