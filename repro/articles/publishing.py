@@ -34,7 +34,7 @@ def _verdict(result: Result, where: str) -> Markup:
     case, word = result.case, result.verdict.value.capitalize()
     lines = [
         Markup("<b>{}{}:</b> {}").format(word, where, advice.with_code(result.reason)),
-        f"The fault in question: {case.title}" + (f" ({advice.MODEL_NOTE})" if case.model else ""),
+        f"The fault in question: {case.title}{advice.model_note(case)}",
     ]
     if result.verdict is Verdict.AFFECTED:
         lines.append(advice.html(case))

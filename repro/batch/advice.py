@@ -6,7 +6,9 @@ from markupsafe import Markup
 
 from repro.records import Case
 
-MODEL_NOTE = "a model, not a fault of this machine"
+
+def model_note(case: Case) -> str:
+    return " (a model, not a fault of this machine)" if case.model else ""
 
 
 def fix(case: Case) -> str:

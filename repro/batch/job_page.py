@@ -44,8 +44,7 @@ def _banner(job: Job, has_stopped_cell: bool) -> Markup:
     for result in job.results:
         case, verdict = result.case, result.verdict.value.capitalize()
         cudnn = f" with cuDNN {result.stack.cudnn}" if result.stack and result.stack.cudnn else ""
-        note = f" ({advice.MODEL_NOTE})" if case.model else ""
-        lines.append(Markup("<b>{}</b>{}: {}{}").format(verdict, cudnn, case.name, note))
+        lines.append(Markup("<b>{}</b>{}: {}{}").format(verdict, cudnn, case.name, advice.model_note(case)))
         if result.verdict is Verdict.AFFECTED:
             lines.append(advice.html(case))
     bad = job.error or any(result.verdict is Verdict.AFFECTED for result in job.results)

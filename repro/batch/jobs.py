@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -68,6 +68,9 @@ class PlannedJob:
             job = records.load(Job, self.folder / RECORD)
             return job if job.status == "done" and (self.folder / PAGE).exists() else None
         return None
+
+
+EndedJobs = Generator[tuple[PlannedJob, Job], None, None]
 
 
 def _in_words(values: dict[str, Any]) -> str:

@@ -6,11 +6,11 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from repro.batch import runner
-from repro.batch.jobs import Job, PlannedJob
+from repro.batch.jobs import EndedJobs, Job, PlannedJob
 from repro.system import driver
 
 
@@ -28,7 +28,7 @@ def gpus() -> list[str]:
     )
 
 
-def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> EndedJobs:
     """Yield each job as it ends. Closing the generator stops the jobs that are running."""
     idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     slots: Sequence[str | None] = gpus() or [None]

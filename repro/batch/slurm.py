@@ -6,13 +6,13 @@ import json
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from repro import records
 from repro.batch import runner
-from repro.batch.jobs import RECORD, Job, PlannedJob
+from repro.batch.jobs import RECORD, EndedJobs, Job, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -32,7 +32,7 @@ def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -
     return slurm
 
 
-def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> EndedJobs:
     """Yield each job as it ends. Closing the generator cancels the rest."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Sequence
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import typer
 from rich.table import Table
@@ -14,14 +16,20 @@ from rich.table import Table
 from repro import records
 from repro.bench import workloads
 from repro.bench.workloads import Workload
-from repro.cli.bench_common import Device, Out, Rounds, require_device, sizes
-from repro.cli.bench_model import model
-from repro.cli.common import console, errors, finish, reading_arguments
+from repro.cli.common import console, errors, finish, not_run, print_json, reading_arguments
 from repro.cli.options import Json
-from repro.records.benchmark import Benchmark, Row
+from repro.records.benchmark import Benchmark, ModelBenchmark, ModelRow, Row
+from repro.system import native
+from repro.system.loaded import Stack, stack
 
 app = typer.Typer(rich_markup_mode=None)
 
+_NAME_WIDTH = 150  # of a kernel
+
+Measured = TypeVar("Measured", Benchmark, ModelBenchmark)
+Device = Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")]
+Rounds = Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")]
+Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")]
 Dtype = Annotated[str, typer.Option(help="The dtype of your own shape.")]
 
 
@@ -55,49 +63,68 @@ def _measure(
 ) -> None:
     with reading_arguments():
         rows = workloads.pick(rows, row or (), skip or ())
-        if out:
-            out.parent.mkdir(parents=True, exist_ok=True)
         import torch
 
         from repro.bench import layers, measure
-        from repro.system.loaded import stack
 
         here = stack(device)
         of_layers = not isinstance(rows[0], Workload)
         backends = tuple(backend or ["native", *["auto"] * of_layers])
-        options = measure.Options(
-            torch.device(device), backends, rounds, autotune, compile, tier, shared_kb, tf32
-        )
-    require_device(here, device)
-    result = Benchmark(here, ())
-    with contextlib.suppress(KeyboardInterrupt):  # the rows so far are still shown
-        for result in (layers.benchmark if of_layers else measure.benchmark)(rows, options):
-            errors.print(
-                f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}",
-                style="dim",
-            )
-            if out:
-                with reading_arguments():
-                    records.save(result, out)
-    _report(result, options.backends, json, out, len(result.rows) < len(rows), exact=not of_layers)
+        place = torch.device(device)
+        options = measure.Options(place, backends, rounds, autotune, compile, tier, shared_kb, tf32)
+    _require_device(here, device, " with a small shape")
+
+    def progress(result: Benchmark) -> str:
+        return f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}"
+
+    results = (layers.benchmark if of_layers else measure.benchmark)(rows, options)
+    result, stopped = _follow(Benchmark(here, ()), results, progress, out)
+    _report(result, backends, json, out, stopped, "right" if of_layers else "exact")
 
 
-def _report(
-    result: Benchmark,
-    backends: Sequence[str],
-    json: bool,
-    out: Path | None,
-    stopped: bool = False,
-    exact: bool = True,
-) -> None:
-    """``exact`` says that results were checked bit for bit, and not within rounding."""
-    if json:
-        print(records.dumps(result), end="")
-    else:
-        _show(result, backends, "exact" if exact else "right")
+def _sizes(name: str, text: str | None) -> tuple[int, ...]:
+    try:
+        return tuple(int(part) for part in (text or "").strip("()[] ").replace("x", ",").split(","))
+    except ValueError:
+        raise ValueError(f"--{name} is {text!r}; expected integers such as 2,64,128") from None
+
+
+def _require_device(here: Stack, device: str, hint: str = "") -> None:
+    if not device.startswith("cpu") and not here.has_gpu:
+        not_run(f"no GPU ({here.gpu_error}). Try --device cpu{hint}.")
+
+
+def _follow(
+    latest: Measured, results: Iterable[Measured], progress: Callable[[Measured], str], out: Path | None
+) -> tuple[Measured, bool]:
+    """Log and save each partial result. Return the last one, and whether Ctrl-C cut the run short."""
+    if out:
+        with reading_arguments():
+            out.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        for latest in results:
+            errors.print(progress(latest), style="dim")
+            _save(latest, out)
+    except KeyboardInterrupt:
+        return latest, True
+    return latest, False
+
+
+def _save(result: object, out: Path | None) -> None:
     if out:
         with reading_arguments():
             records.save(result, out)
+
+
+def _report(
+    result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool, passed: str
+) -> NoReturn:
+    """``passed`` is the word for a good result: "exact" if bit for bit, "right" if within rounding."""
+    if json:
+        print_json(result)
+    else:
+        _show(result, backends, passed)
+    _save(result, out)
     wrong = any(not outcome.exact for each in result.rows for outcome in each.ours.values())
     finish(fault=wrong, incomplete=stopped or any(each.problem for each in result.rows))
 
@@ -137,11 +164,10 @@ def conv(
         return workloads.conv_rows(passes)
     args: dict[str, Any] = {"groups": groups, "transposed": transposed}
     for name, text in {"stride": stride, "padding": padding, "dilation": dilation}.items():
-        values = sizes(name, text)
+        values = _sizes(name, text)
         args[name] = values if len(values) > 1 else values[0]
-    return list(
-        workloads.conv("yours", sizes("input", input), sizes("weight", weight), dtype, passes, **args)
-    )
+    shapes = _sizes("input", input), _sizes("weight", weight)
+    return list(workloads.conv("yours", *shapes, dtype, passes, **args))
 
 
 @_command
@@ -153,7 +179,7 @@ def gemm(
     dtype: Dtype = "bfloat16",
 ) -> Sequence[Workload]:
     """Matrix products. float32 runs as TF32, unless --no-tf32 is given."""
-    yours = [workloads.gemm("your", sizes("mnk", text), dtype, form.upper()) for text in mnk or ()]
+    yours = [workloads.gemm("your", _sizes("mnk", text), dtype, form.upper()) for text in mnk or ()]
     return yours or workloads.gemm_rows()
 
 
@@ -166,7 +192,7 @@ def permute(
     """Permuting copies. Their floor is a plain copy."""
     if shape is None and dims is None:
         return workloads.permute_rows()
-    return [workloads.permute("yours", sizes("shape", shape), sizes("dims", dims), dtype)]
+    return [workloads.permute("yours", _sizes("shape", shape), _sizes("dims", dims), dtype)]
 
 
 @_command
@@ -181,10 +207,60 @@ def layer(
     """Norms, padding, upsampling and cat. Their floor is a copy of the bytes that they must move."""
     from repro.bench import layers
 
-    return layers.rows(passes or layers.PASSES, () if input is None else sizes("input", input), dtype)
+    return layers.rows(passes or layers.PASSES, () if input is None else _sizes("input", input), dtype)
 
 
-app.command()(model)
+@app.command()
+def model(
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="wan, wan-fp32, flux-vae, dynunet, dynunet-fp32 or mednext; by default all. "
+            "Or module:function, which returns (model, input, ...) and may take the device.",
+        ),
+    ] = None,
+    way: Annotated[
+        list[str] | None,
+        typer.Option(help="fast, compiled or both, beside eager. By default all; compiling takes minutes."),
+    ] = None,
+    input: Annotated[str | None, typer.Option(help="Another input shape for a named model.")] = None,
+    train: Annotated[bool, typer.Option(help="Time your model's gradients too.")] = False,
+    autocast: Annotated[str | None, typer.Option(help="Run your model under bfloat16 or float16.")] = None,
+    channels_last: Annotated[bool, typer.Option(help="Lay out weights and inputs so.")] = False,
+    float32: Annotated[bool, typer.Option(help="Also measure the error from the model in float32.")] = False,
+    kernels: Annotated[int, typer.Option(min=0, help="How many of the longest kernels to show.")] = 6,
+    summary: Annotated[bool, typer.Option(help="Show what fast=True took and left.")] = False,
+    device: Device = "cuda",
+    rounds: Rounds = 5,
+    json: Json = False,
+    out: Out = None,
+) -> None:
+    """Whole models as eager torch, under fast=True, compiled, and both."""
+    with reading_arguments():
+        import torch
+
+        from repro.bench import models, steps
+
+        shape = () if input is None else _sizes("input", input)
+        found = [models.find(name, shape, train, autocast) for name in dict.fromkeys(names or models.MODELS)]
+        result = ModelBenchmark(stack(device), ())
+        options = steps.Options(torch.device(device), tuple(way or steps.WAYS), rounds, float32)
+    _require_device(result.stack, device, " with a small shape")
+
+    def progress(result: ModelBenchmark) -> str:
+        return f"{result.rows[-1].name}: {', '.join(result.rows[-1].runs) or 'not run'}"
+
+    results = steps.benchmark([replace(each, channels_last=channels_last) for each in found], options)
+    result, stopped = _follow(result, results, progress, out)
+    if json:
+        print_json(result)
+    else:
+        _show_models(result, kernels, summary)
+    # Where eager torch's own results are not finite, no way can be told from it.
+    comparable = [row for row in result.rows if row.runs and math.isfinite(row.runs["eager"].difference)]
+    broken = any(not math.isfinite(run.difference) for row in comparable for run in row.runs.values())
+    finish(fault=broken, incomplete=stopped or any(row.problem for row in result.rows))
 
 
 @app.command()
@@ -204,62 +280,47 @@ def pencil(
 
     from repro.bench.pencil import benchmark
     from repro.pencil import BACKENDS
-    from repro.system.loaded import stack
 
     with reading_arguments():
         if backend not in BACKENDS:
             raise ValueError(f"unknown backend {backend!r}; expected one of {', '.join(BACKENDS)}")
         here = stack(device)
+    _require_device(here, device)
     try:
-        if device != "cpu" and not here.has_gpu:
-            raise ChildProcessError(f"no GPU ({here.gpu_error})")
         result = benchmark(size or (256, 512), ranks, backend, torch.device(device), rounds)
     except (ChildProcessError, torch.OutOfMemoryError) as error:
-        errors.print(f"not run: {error}", soft_wrap=True)
-        finish(fault=False, incomplete=True)
-    _report(result, [backend], json, out)
+        not_run(error)
+    _report(result, [backend], json, out, stopped=False, passed="exact")
 
 
 @app.command()
-def overhead(
-    device: Device = "cuda",
-    rounds: Rounds = 15,
-    json: Json = False,
-    out: Out = None,
-) -> None:
+def overhead(device: Device = "cuda", rounds: Rounds = 15, json: Json = False, out: Out = None) -> None:
     """The host time of small calls, under the guard and native, beside torch's own."""
     import torch
 
     from repro.bench.overhead import WAYS, benchmark
-    from repro.system import native
-    from repro.system.loaded import stack
 
     with reading_arguments():
         here = stack(device)
+    _require_device(here, device)
     try:
-        if device != "cpu" and not here.has_gpu:
-            raise native.NativeUnavailable(f"no GPU ({here.gpu_error})")
         native.load(device)
     except native.NativeUnavailable as error:
-        errors.print(f"not run: {error}", soft_wrap=True)
-        finish(fault=False, incomplete=True)
+        not_run(error)
     result = benchmark(torch.device(device), rounds)
     if not json:
         for row in result.rows:
             peer = row.peers["eager"].median
-            ours = (
-                f"{way} {1e3 * x.timing.median:.1f} ({x.timing.median / peer:.2f}×)"
-                for way, x in row.ours.items()
-            )
-            console.print(f"{row.name}, in µs: torch {1e3 * peer:.1f}, {', '.join(ours)}", soft_wrap=True)
-    _report(result, WAYS, json, out)
+            medians = {way: outcome.timing.median for way, outcome in row.ours.items()}
+            ours = ", ".join(f"{way} {1e3 * ms:.1f} ({ms / peer:.2f}×)" for way, ms in medians.items())
+            console.print(f"{row.name}, in µs: torch {1e3 * peer:.1f}, {ours}")
+    _report(result, WAYS, json, out, stopped=False, passed="exact")
 
 
 def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
     here = result.stack
-    console.print(
-        f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}. Median times in ms."
-    )
+    versions = f"torch {here.torch}, cuDNN {here.cudnn or 'none'}"
+    console.print(f"{here.gpu or 'CPU'}, {versions}. Median times in ms.")
     for group in dict.fromkeys(row.group for row in result.rows):
         rows = [row for row in result.rows if row.group == group]
         for backend in backends:
@@ -270,18 +331,17 @@ def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
             for row in rows:
                 table.add_row(row.name, *_cells(row, backend, passed))
             console.print(f"\n{group}", style="bold")
-            console.print(table)
+            console.print(table, soft_wrap=False)
         for row in rows:
             for text in filter(None, (row.problem, *(outcome.detail for outcome in row.ours.values()))):
-                console.print(f"{row.name}: {text}", style="red", soft_wrap=True)
+                console.print(f"{row.name}: {text}", style="red")
     if result.means:
         console.print("\nGeometric means, and the worst row", style="bold")
     for mean in result.means:
         console.print(
             f"{mean.group}: {mean.backend} is {mean.speedup:.2f}× the peer's best ({mean.worst_speedup:.2f}×)"
             + (f", at {mean.of_floor:.0%} of the floor ({mean.worst_of_floor:.0%})" if mean.of_floor else "")
-            + f"; rows: {mean.rows}",
-            soft_wrap=True,
+            + f"; rows: {mean.rows}"
         )
 
 
@@ -300,3 +360,51 @@ def _cells(row: Row, backend: str, passed: str) -> list[str]:
     )
     cells = ["" if value is None else form.format(value) for value, form in figures]
     return [*cells, passed if ours.exact else "WRONG", row.auto]
+
+
+def _show_models(result: ModelBenchmark, kernels: int, summary: bool) -> None:
+    console.print(f"{result.stack.gpu or 'CPU'}, torch {result.stack.torch}. Median times in ms.")
+    for row in result.rows:
+        console.print(f"\n{row.name}: {row.step or 'not run'}", style="bold")
+        if row.runs:
+            console.print(_model_table(row), soft_wrap=False)
+        if row.problem:
+            console.print(row.problem, style="red")
+        for way, run in row.runs.items():
+            if kernels:
+                console.print(f"{way}: {sum(run.kernels.values()):.4g} ms in kernels, of which")
+            for name, spent in list(run.kernels.items())[:kernels]:
+                console.print(f"{spent:9.2f}  {_short(name)}")
+            if summary and run.summary:
+                console.print(f"{way}: {run.summary}")
+    for way, over in (("fast", "eager"), ("fast", "compiled"), ("both", "compiled")):
+        gains = [gain for row in result.rows if (gain := row.speedup(way, over))]
+        if len(gains) > 1:
+            mean = statistics.geometric_mean(gains)
+            console.print(f"{way} is {mean:.2f}× {over}, as a mean of {len(gains)}")
+
+
+def _short(kernel: str) -> str:
+    for noise in ("void ", "at::native::", "(anonymous namespace)::", "c10::", "at::"):
+        kernel = kernel.replace(noise, "")
+    return kernel[:_NAME_WIDTH]
+
+
+def _model_table(row: ModelRow) -> Table:
+    columns = {
+        "step": lambda way, run: f"{run.timing.median:.4g}",
+        "× eager": lambda way, run: f"{row.speedup(way):.2f}",
+        "× compiled": lambda way, run: "compiled" in row.runs and f"{row.speedup(way, 'compiled'):.2f}",
+        "first call": lambda way, run: f"{run.first_call:.0f}",
+        "peak MB": lambda way, run: run.peak_bytes is not None and f"{run.peak_bytes / 1e6:.0f}",
+        "from eager": lambda way, run: f"{run.difference:.2g}",
+        "from float32": lambda way, run: run.error is not None and f"{run.error:.3g}",
+    }
+    cells = {heading: [cell(*each) or "" for each in row.runs.items()] for heading, cell in columns.items()}
+    shown = {heading: column for heading, column in cells.items() if any(column)}
+    table = Table("way", box=None, pad_edge=False)
+    for heading in shown:
+        table.add_column(heading, justify="right")
+    for line in zip(row.runs, *shown.values(), strict=True):
+        table.add_row(*line)
+    return table

@@ -9,23 +9,17 @@ import typer
 from repro.cases.checkup import device_name
 from repro.cases.runner import TIMEOUT
 from repro.cases.target import Target
-from repro.cli.check import Reference
-from repro.cli.common import console, finish, reading_arguments
-from repro.cli.options import Download, Function, Json, Pythons, Timeout, find_case
-from repro.cli.printing import STYLES, print_entry
+from repro.cli.common import STYLES, console, finish, print_entry, print_json, reading_arguments, refuse
+from repro.cli.options import Download, Function, Json, Pythons, Reference, Timeout, find_case
 from repro.process.child import Environment
-from repro.records import Verdict, dumps
+from repro.records import Verdict
 from repro.versions import bisection
+
+_CASE_HELP = "A name from the catalogue, a case file, or a script that exits non-zero on the fault."
 
 
 def bisect(
-    name: Annotated[
-        str,
-        typer.Argument(
-            help="A name from the catalogue, a case file, or a script that exits non-zero on the fault.",
-            metavar="CASE",
-        ),
-    ],
+    name: Annotated[str, typer.Argument(help=_CASE_HELP, metavar="CASE")],
     cudnn: Annotated[
         list[str] | None, typer.Option(help="A version or a folder to test; repeat it. Default: all at hand.")
     ] = None,
@@ -47,27 +41,24 @@ def bisect(
         target = Target(function=op, reference=reference) if op or reference else None
         if pythons and len(pythons) > 1:
             if cudnn or download:
-                raise ValueError(
-                    "several --python are compared as they are; expected no --cudnn or --download"
-                )
+                refuse("several --python are compared as they are; expected no --cudnn or --download")
             candidates = bisection.python_candidates(pythons)
         else:
             base = Environment(pythons[0] if pythons else None)
             candidates = bisection.cudnn_candidates(base, cudnn or (), download)
     if not as_json:
-        console.print(f"{case.name}: {case.title}", style="bold", soft_wrap=True)
-        console.print(f"Testing {', '.join(each.label for each in candidates)}\n", soft_wrap=True)
-    outcome = bisection.bisect(
-        case, candidates, device, timeout, (lambda _: None) if as_json else _show, restart, target
-    )
+        console.print(f"{case.name}: {case.title}", style="bold")
+        console.print(f"Testing {', '.join(each.label for each in candidates)}\n")
+    show = (lambda _: None) if as_json else _show
+    outcome = bisection.bisect(case, candidates, device, timeout, show, restart, target)
     missing = [step.label for step in outcome.steps if step.result.verdict is Verdict.NOT_RUN]
     if as_json:
-        typer.echo(dumps(outcome), nl=False)
+        print_json(outcome)
     else:
         clear = "Nothing ran." if len(missing) == len(candidates) else "No version that ran has the fault."
         lines = [*map(str, outcome.windows)] or [clear]
         lines += [f"Not run, so unknown: {', '.join(missing)}."] * bool(missing)
-        console.print("\n" + "\n".join(lines), style="bold", soft_wrap=True)
+        console.print("\n" + "\n".join(lines), style="bold")
     finish(fault=bool(outcome.windows), incomplete=bool(missing))
 
 

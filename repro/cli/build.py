@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from repro.cli.common import console, errors, finish, reading_arguments
+from repro.cli.common import Exit, console, not_run, reading_arguments, refuse
 from repro.system import native, native_build
 from repro.system.loaded import stack
 from repro.versions import toolkit
@@ -22,22 +22,16 @@ def build(
 
     TORCH_CUDA_ARCH_LIST chooses the GPUs, and MAX_JOBS the number of compilers that run at once.
     """
-    problem = None
     with reading_arguments():
         if stack().torch_error:
-            problem = "torch does not import; `repro check` says why"
-        elif native_build.find_cxx() is None:
-            problem = f"there is no C++ compiler, which nvcc needs; install {os.environ.get('CXX') or 'g++'}"
-        elif (nvcc := toolkit.find_nvcc(stack(), download)) is None:
-            problem = "there is no nvcc; `repro build --download` fetches one"
-        else:
-            try:
-                console.print(f"Building with {nvcc}", soft_wrap=True)
-                folder = native.build(nvcc)
-            except RuntimeError as error:
-                errors.print(f"error: {error}", style="red", soft_wrap=True)
-                finish(fault=True)
-            console.print(f"Built {', '.join(native.architectures())} in {folder}", soft_wrap=True)
-    if problem:
-        errors.print(f"Nothing was built: {problem}.", style="yellow", soft_wrap=True)
-    finish(fault=False, incomplete=bool(problem))
+            not_run("torch does not import; `repro check` says why")
+        if native_build.find_cxx() is None:
+            not_run(f"there is no C++ compiler, which nvcc needs; install {os.environ.get('CXX') or 'g++'}")
+        if (nvcc := toolkit.find_nvcc(stack(), download)) is None:
+            not_run("there is no nvcc; `repro build --download` fetches one")
+        console.print(f"Building with {nvcc}")
+        try:
+            folder = native.build(nvcc)
+        except RuntimeError as error:
+            refuse(error, Exit.FAULT)
+        console.print(f"Built {', '.join(native.architectures())} in {folder}")

@@ -8,18 +8,16 @@ from typing import Annotated
 
 import typer
 
+from repro.batch.advice import model_note
 from repro.cases import catalogue, checkup, junit
 from repro.cases.checkup import Report
 from repro.cases.runner import TIMEOUT
 from repro.cases.target import BACKENDS, Target
-from repro.cli.common import console, finish, reading_arguments
-from repro.cli.options import Download, Function, Json, Pythons, Timeout, find_case
-from repro.cli.printing import print_result, print_stack
+from repro.cli.common import STYLES, console, finish, print_entry, print_json, print_stack, reading_arguments
+from repro.cli.options import Download, Function, Json, Pythons, Reference, Timeout, find_case
 from repro.process.child import Environment
-from repro.records import Case, Result, Verdict, dumps, write_atomically
+from repro.records import Case, Result, Verdict, write_atomically
 from repro.versions.environments import with_cudnn
-
-Reference = Annotated[str, typer.Option(help="Judge the results of --op by this module:function.")]
 
 
 def check(
@@ -49,7 +47,7 @@ def check(
     if listing:
         width = max(len(case.name) for case in catalogue.ALL)
         for case in (*catalogue.ALL, *catalogue.MODELS):
-            console.print(f"{case.name:<{width}}  {case.title}", soft_wrap=True)
+            console.print(f"{case.name:<{width}}  {case.title}")
         return
 
     def target(case: Case) -> Target:
@@ -67,11 +65,10 @@ def check(
             environments = [with_cudnn(each, cudnn, download) for each in environments]
         if junit_file:
             junit_file.parent.mkdir(parents=True, exist_ok=True)
-    outcome = checkup.check(
-        chosen, environments, device, target, timeout, (lambda _: None) if as_json else _show
-    )
+    show = (lambda _: None) if as_json else _show
+    outcome = checkup.check(chosen, environments, device, target, timeout, show)
     if as_json:
-        typer.echo(dumps(outcome), nl=False)
+        print_json(outcome)
     else:
         _print_summary(outcome.reports)
     if junit_file:
@@ -84,7 +81,24 @@ def _show(item: Report | Result) -> None:
     if isinstance(item, Report):
         print_stack(item.stack, item.device, item.findings)
     else:
-        print_result(item)
+        _print_result(item)
+
+
+def _print_result(result: Result) -> None:
+    case, affected = result.case, result.verdict is Verdict.AFFECTED
+    control = f"control ({case.difference})" if case.difference else "control"
+    shows_control = result.control and result.verdict is not Verdict.NOT_AFFECTED
+    shows_fix = case.advice and (affected or case.symptom == "rounding") and result.trigger
+    print_entry(
+        result.verdict.value,
+        STYLES[result.verdict],
+        f"{case.name}: {case.title}{model_note(case)}",
+        f"call: {case.trigger}" if affected else None,
+        result.reason if result.backend == "torch" else f"with {result.backend}: {result.reason}",
+        f"{control}: {result.control}" if shows_control else None,
+        f"report: {case.source}" if affected and case.source else None,
+        f"fix: {case.advice}" if shows_fix else None,
+    )
 
 
 def _print_summary(reports: tuple[Report, ...]) -> None:
@@ -95,8 +109,8 @@ def _print_summary(reports: tuple[Report, ...]) -> None:
         if faults := sum(finding.severity == "fault" for finding in report.findings):
             parts.append(f"{faults} wrong with the stack")
         where = f"{report.stack.executable} on {report.device}: " if len(reports) > 1 else ""
-        console.print(where + ", ".join(parts), style="bold", soft_wrap=True)
+        console.print(where + ", ".join(parts), style="bold")
     for results in zip(*(report.results for report in reports), strict=True):
         if len({result.verdict for result in results}) > 1:
             verdicts = " / ".join(result.verdict.value for result in results)
-            console.print(f"They differ on {results[0].case.name}: {verdicts}", soft_wrap=True)
+            console.print(f"They differ on {results[0].case.name}: {verdicts}")

@@ -1,21 +1,27 @@
-"""What the commands share: exit statuses, consoles and errors of usage."""
+"""What the commands share: exit statuses, errors of usage, and printing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import NoReturn
 
 import typer
 from rich.console import Console
+from rich.text import Text
 
+from repro.records import Verdict, dumps
 from repro.records.files import NO_ROOM
+from repro.system.diagnosis import Finding
+from repro.system.loaded import Stack
 
 # Markup is off, so that text from users, files and libraries is printed as it is.
-console = Console(markup=False, highlight=False, emoji=False)
-errors = Console(markup=False, highlight=False, emoji=False, stderr=True)
+console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 LOG_SECONDS = 20  # between lines of progress in a log
+STYLES = {Verdict.AFFECTED: "bold red", Verdict.NOT_AFFECTED: "green", Verdict.NOT_RUN: "yellow"}
+_MARGIN = 14
 
 
 class Exit(IntEnum):
@@ -29,9 +35,14 @@ def finish(*, fault: bool, incomplete: bool = False) -> NoReturn:
     raise typer.Exit(Exit.FAULT if fault else Exit.INCOMPLETE if incomplete else Exit.OK)
 
 
-def refuse(problem: object) -> NoReturn:
-    errors.print(f"error: {problem}", style="red", soft_wrap=True)
-    raise typer.Exit(Exit.USAGE)
+def refuse(problem: object, status: Exit = Exit.USAGE) -> NoReturn:
+    errors.print(f"error: {problem}", style="red")
+    raise typer.Exit(status)
+
+
+def not_run(reason: object) -> NoReturn:
+    errors.print(f"not run: {reason}", style="yellow")
+    raise typer.Exit(Exit.INCOMPLETE)
 
 
 @contextmanager
@@ -44,7 +55,23 @@ def reading_arguments() -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         if isinstance(error, OSError) and error.errno in NO_ROOM:
-            place = error.filename or "a temporary file"
-            errors.print(f"error: cannot write {place}: {error.strerror}", style="red", soft_wrap=True)
-            finish(fault=True)
+            refuse(f"cannot write {error.filename or 'a temporary file'}: {error.strerror}", Exit.FAULT)
         refuse(error)
+
+
+def print_json(record: object) -> None:
+    typer.echo(dumps(record), nl=False)
+
+
+def print_entry(label: str, style: str, head: str, *lines: str | None) -> None:
+    console.print(Text.assemble((label.ljust(_MARGIN), style), head))
+    for line in filter(None, lines):
+        console.print(" " * _MARGIN + line)
+
+
+def print_stack(stack: Stack, device: str, findings: Sequence[Finding] = ()) -> None:
+    console.print(f"\n{stack.executable or 'Python'} on {device}", style="bold")
+    console.print(f"{stack}\n")
+    for finding in findings:
+        style = "bold red" if finding.severity == "fault" else "yellow"
+        print_entry(finding.severity, style, finding.message, finding.fix and f"fix: {finding.fix}")

@@ -5,28 +5,39 @@ from __future__ import annotations
 import contextlib
 import math
 import signal
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 from rich.progress import BarColumn, Progress, TextColumn
 
 from repro.cases.checkup import device_name
 from repro.cases.target import BACKENDS, Target, signatures
-from repro.cli.check import Reference
-from repro.cli.common import LOG_SECONDS, console, errors, finish, reading_arguments
-from repro.cli.options import Json, Timeout, positive
-from repro.cli.printing import print_entry, print_stack
+from repro.cli.common import (
+    LOG_SECONDS,
+    console,
+    errors,
+    finish,
+    not_run,
+    print_entry,
+    print_json,
+    print_stack,
+    reading_arguments,
+    refuse,
+)
+from repro.cli.options import Json, Reference, Timeout, positive
 from repro.hunt import search
 from repro.hunt.journal import Journal, Plan
 from repro.hunt.parameters import parameters
 from repro.hunt.sketches import setup_of
-from repro.records import FLOATS, Status, dumps
+from repro.records import FLOATS, Status
 from repro.records.shorthand import dtype_named
 
 _MINUTES = 3
+_SWEEP_HELP = "In place of random calls: every operator that is listed as safe, past every limit."
 
 
 def hunt(
@@ -40,13 +51,7 @@ def hunt(
     ] = None,
     backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
-    sweep: Annotated[
-        bool,
-        typer.Option(
-            "--sweep",
-            help="In place of random calls: every operator that is listed as safe, past every limit.",
-        ),
-    ] = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help=_SWEEP_HELP)] = False,
     minutes: Annotated[
         float | None,
         typer.Option(help="How long to hunt. Default: 3, and a sweep runs to its end.", callback=positive),
@@ -74,39 +79,26 @@ def hunt(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as a scheduler ends a job
     with reading_arguments():
         if op and not (like or reference):
-            raise ValueError("--op needs --like or --reference; `repro hunt --list` has the names for --like")
+            refuse("--op needs --like or --reference; `repro hunt --list` has the names for --like")
         if sweep and (op or reference or calls or seed or backend not in ("torch", "guard")):
-            raise ValueError(
-                "--sweep runs fixed calls on torch or the guard; expected no --op, --calls or --seed"
-            )
+            refuse("--sweep runs fixed calls on torch or the guard; expected no --op, --calls or --seed")
         target = Target(backend, op, "" if sweep else like, reference)  # type: ignore[arg-type]
         cap = int(memory * 2**30) if memory else None
         plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []))
-        words = [
-            "sweep" if sweep else "hunt",
-            op or backend,
-            like,
-            reference,
-            *plan.dtypes,
-            plan.device,
-            str(seed),
-        ]
+        kind = "sweep" if sweep else "hunt"
+        words = [kind, op or backend, like, reference, *plan.dtypes, plan.device, str(seed)]
         name = "-".join(filter(None, words)).replace(":", ".")
         limits = search.Limits(60 * (minutes or (math.inf if sweep else _MINUTES)), calls, timeout)
         folder = out or Path("out", name[:200])
         try:
             if sweep:
-                from repro.cli import sweep as sweeping  # it imports torch
-
-                names = [each.strip() for each in like.split(",") if each.strip()]
-                sweeping.report(sweeping.run(plan, names, limits, folder), folder, as_json)
+                _sweep(plan, like, limits, folder, as_json)
             with _progress(limits.seconds) as show:
                 journal = search.hunt(plan, limits, folder, show)
         except search.CannotHunt as error:
-            errors.print(f"not run: {error}", style="yellow", soft_wrap=True)
-            finish(fault=False, incomplete=True)
+            not_run(error)
     if as_json:
-        typer.echo(dumps(journal.hunt), nl=False)
+        print_json(journal.hunt)
     else:
         _sum_up(journal)
     findings = journal.hunt.findings
@@ -169,4 +161,44 @@ def _sum_up(journal: Journal) -> None:
         lines.append("No call gave a result, so this is not a pass.")
     elif not any(attempt.group for attempt in journal.attempts):
         lines.append("No fault was found." if hunt.past_limit else "No fault was found at the smaller sizes.")
-    console.print("\n" + " ".join(lines), style="bold", soft_wrap=True)
+    console.print("\n" + " ".join(lines), style="bold")
+
+
+def _sweep(plan: Plan, like: str, limits: search.Limits, folder: Path, as_json: bool) -> NoReturn:
+    from repro.hunt.sweep import running  # it imports torch
+
+    logged, seen = time.monotonic(), 0
+
+    def show(row: running.Row, share: float) -> None:
+        nonlocal logged, seen
+        seen += row.is_fault
+        if time.monotonic() - logged >= LOG_SECONDS:
+            logged = time.monotonic()
+            errors.print(f"{share:.0%} done, faults: {seen}; at {row.probe}")
+
+    names = [each.strip() for each in like.split(",") if each.strip()]
+    found = running.sweep(plan, names, limits, folder, show)
+    faults, gaps = [row for row in found.rows if row.is_fault], [row for row in found.rows if row.is_gap]
+    if as_json:
+        print_json(found)
+        finish(fault=bool(faults), incomplete=bool(gaps))
+    print_stack(found.stack, found.plan.device)
+    for row in faults:
+        cover = f"the guard's rule {row.rule} covers it" if row.rule else "no rule of the guard covers it"
+        status = row.trial.status.value
+        print_entry(status, "bold red", row.probe, row.trial.detail, cover, f"case: {row.case}")
+    reasons = [
+        f"{row.too_large} of its sizes did not fit the memory" if row.too_large else row.trial.detail
+        for row in gaps
+    ]
+    for reason, count in Counter(reasons).most_common(20):
+        first = gaps[reasons.index(reason)].probe
+        print_entry("not run", "yellow", first + f" and {count - 1} more" * (count > 1), reason)
+    console.print(
+        f"\n{len(found.rows):,} probes of {found.plan.target} took {found.seconds:.0f} s. "
+        f"Large calls that are right: {sum(row.right for row in found.rows):,}. "
+        f"Probes with a fault: {len(faults)}; not run in full: {len(gaps)}. "
+        f"The record is {folder / 'sweep.json'}.",
+        style="bold",
+    )
+    finish(fault=bool(faults), incomplete=bool(gaps))

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-from importlib import metadata
 from typing import Annotated
 
 import typer
 
+import repro
 from repro.cli import batch, bench, bisect, build, check, hunt, versions, watch
 
 app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
 )
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        try:
-            typer.echo(f"repro {metadata.version('cuda-repro')}")
-        except metadata.PackageNotFoundError:
-            typer.echo("repro (a source tree that is not installed)")
+        typer.echo(f"repro {repro.__version__}")
         raise typer.Exit
 
 
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")]
+
+
 @app.callback()
-def options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
-    ] = False,
-) -> None:
+def options(version: Version = False) -> None:
     """Find, show and get round silent faults in a PyTorch GPU stack.
 
     Exit status: 0 all ran and nothing is wrong; 1 a fault is present or a job failed;

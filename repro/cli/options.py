@@ -31,6 +31,7 @@ Download = Annotated[
     bool, typer.Option("--download", help="Fetch versions that are missing, 350 MB or more each.")
 ]
 Function = Annotated[str, typer.Option("--op", help="Run the calls with this module:function.")]
+Reference = Annotated[str, typer.Option(help="Judge the results of --op by this module:function.")]
 Timeout = Annotated[
     float, typer.Option(help="Seconds that one call, or a script, may take.", callback=positive)
 ]

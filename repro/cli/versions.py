@@ -20,9 +20,7 @@ Version = Annotated[str, typer.Argument(help="Such as 9.14, which means its newe
 
 
 def _print(library: Library) -> None:
-    console.print(
-        f"{library!s:<18} CUDA {library.cuda:<3} {library.origin:<11} {library.folder}", soft_wrap=True
-    )
+    console.print(f"{library!s:<18} CUDA {library.cuda:<3} {library.origin:<11} {library.folder}")
 
 
 @app.command("list")

@@ -10,8 +10,8 @@ from typing import Annotated, Any
 
 import typer
 
-from repro import launcher, records
-from repro.cli.common import Exit, errors, refuse
+from repro import launcher
+from repro.cli.common import Exit, errors, print_json, refuse
 from repro.records.summary import Summary
 
 # Whatever follows the script is the script's.
@@ -21,6 +21,7 @@ Command = Annotated[
     list[str],
     typer.Argument(help="A script, or -m and a module; then its arguments.", metavar="SCRIPT [ARGS]..."),
 ]
+Cases = Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")]
 
 
 def guard(
@@ -39,9 +40,7 @@ def guard(
 
 def audit(
     command: Command,
-    out: Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")] = Path(
-        "repro-cases"
-    ),
+    out: Cases = Path("repro-cases"),
     every: Annotated[
         int | None, typer.Option(min=1, help="Check each kind again after so many calls.")
     ] = None,
@@ -59,7 +58,7 @@ def audit(
     with _output_to_stderr() if as_json else contextlib.nullcontext():
         status, summary = _run(command, "audit", **options)
     if as_json:
-        typer.echo(records.dumps(summary), nl=False)
+        print_json(summary)
     complete = summary.checked and not any(each.large for each in summary.unchecked)
     raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if complete else Exit.INCOMPLETE))
 
@@ -88,5 +87,5 @@ def _run(command: list[str], watcher: str, **options: Any) -> tuple[int, Summary
     status, summaries = launcher.run(command, watcher, options)
     summary = Summary.merged(summaries)
     text = f"processes: {len(summaries)}, {summary}" if summaries else "no process imported torch"
-    errors.print(f"repro {watcher}: {text}", soft_wrap=True)
+    errors.print(f"repro {watcher}: {text}")
     return status, summary
