@@ -25,6 +25,7 @@ _CHART = Markup(
     '<figcaption style="font-weight:600">{title}</figcaption>'
     '<table style="width:100%;margin:0;font-size:13px;table-layout:fixed">{bars}</table></figure>'
 )
+_SENTENCE = Markup('<div style="margin:.6em 0;overflow-wrap:anywhere"><div><b>{}</b></div>{}: {}</div>')
 
 
 def number(value: float) -> str:
@@ -50,10 +51,7 @@ def html(title: str, values: Mapping[str, float], unit: str) -> Markup:
     """One bar for each label. Fewer than two values compare with nothing, and become a sentence."""
     values = {label: value for label, value in values.items() if math.isfinite(value) and value >= 0}
     if len(values) < 2:
-        sentence = Markup(
-            '<div style="margin:.6em 0;overflow-wrap:anywhere"><div><b>{}</b></div>{}: {}</div>'
-        )
-        return Markup().join(sentence.format(title, k, quantity(v, unit)) for k, v in values.items())
+        return Markup().join(_SENTENCE.format(title, k, quantity(v, unit)) for k, v in values.items())
     longest = max(values.values()) or 1
     bars = (
         _BAR.format(

@@ -9,7 +9,7 @@ import math
 import re
 import reprlib
 import warnings
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ MAX_JOBS = 1000
 MAX_BYTES = 2**20
 
 Row = dict[str, Text]
-Known = Mapping[str, type | None] | None
+Known = Mapping[str, type | None]  # the type of each parameter
 
 _SUFFIXES = (".csv", ".tsv", ".yaml", ".yml")
 _LINES_BEFORE_HEADER = 50  # not counting blank ones
@@ -30,12 +30,8 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A\b|NAME\?|(DIV/0|NULL|NUM|REF|SPILL|VALUE
 _TOTAL = re.compile(r"(grand |sub-?)?totals?(\s*[:(].*)?", re.IGNORECASE | re.DOTALL)
 
 
-def read(path: Path, lists: Container[str] = (), known: Known = None) -> list[Row]:
-    """One row for each job. A parameter that keeps its default is left out.
-
-    ``lists`` names the parameters for which one value is itself a list. ``known`` gives each
-    parameter's type: with it, names may be in any letter case, and an unknown one is refused.
-    """
+def read(path: Path, known: Known) -> list[Row]:
+    """One row for each job. A parameter that keeps its default is left out, and an unknown one is refused."""
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"{path} has the ending {path.suffix!r}; expected one of {', '.join(_SUFFIXES)}")
@@ -45,7 +41,7 @@ def read(path: Path, lists: Container[str] = (), known: Known = None) -> list[Ro
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
         text = data.decode("utf-8-sig")
-        rows = _csv(text, known) if suffix.endswith("sv") else _yaml(text, lists, known)
+        rows = _csv(text, known) if suffix.endswith("sv") else _yaml(text, known)
         if not rows:
             raise ValueError("it holds no job")
     except UnicodeDecodeError as error:
@@ -67,10 +63,9 @@ def _parameter_names(names: Iterable[str], known: Known, what: str) -> list[str]
     for typed in names:
         name = typed
         if typed and not typed.startswith("#"):
-            if known is not None and not (name := parameters.match(typed, known) or ""):
-                raise ValueError(
-                    f"{parameters.unknown(typed, known)}\nTo keep this {what} out, start its name with #."
-                )
+            if not (name := parameters.match(typed, known) or ""):
+                hint = f"To keep this {what} out, start its name with #."
+                raise ValueError(f"{parameters.unknown(typed, known)}\n{hint}")
             if name in seen:
                 raise ValueError(f"{name!r} is given twice")
             seen.add(name)
@@ -80,10 +75,10 @@ def _parameter_names(names: Iterable[str], known: Known, what: str) -> list[str]
 
 def _csv(text: str, known: Known) -> list[Row]:
     lines = list(io.StringIO(text, newline=""))
-    start, delimiter, header = _find_header(lines, known or ())
+    start, delimiter, header = _find_header(lines, known)
     names = _parameter_names(header, known, "column")
     rows: list[Row] = []
-    starts_with_text = bool(names) and (known or {}).get(names[0], str) is str
+    starts_with_text = bool(names) and known.get(names[0], str) is str
     for number, cells in _records(lines, start + 1, delimiter, starts_with_text):
         if cells == header and len(header) > 1:  # repeated, as when two files are joined
             continue
@@ -148,10 +143,8 @@ def _records(
         is_label = starts_with_text and delimiter in line and re.match(r"#[0-9]+\b(?!\.)", line)
         if line.lstrip().startswith("#") and not is_label and not _SPREADSHEET_ERROR.match(line.lstrip()):
             if not _is_blank(line.partition(delimiter)[2]):
-                warnings.warn(
-                    "grid rows that start with # are left out; quote a value that starts with it",
-                    stacklevel=1,
-                )
+                note = "grid rows that start with # are left out; quote a value that starts with it"
+                warnings.warn(note, stacklevel=1)
             continue
         source = itertools.chain([line], (later for _, later in numbered))  # a quoted cell may span lines
         try:
@@ -160,22 +153,19 @@ def _records(
             raise ValueError(f"row {number}: {error}") from None
         cells = [cell.strip() for cell in cells]
         # A spreadsheet quotes a comment that holds the delimiter. Beside other cells, it is a value.
-        if (
-            any(cells[1:])
-            or (cells[0] and not cells[0].startswith("#"))
-            or _SPREADSHEET_ERROR.match(cells[0])
-        ):
+        is_comment = cells[0].startswith("#") and not _SPREADSHEET_ERROR.match(cells[0])
+        if any(cells[1:]) or (cells[0] and not is_comment):
             yield number, cells
 
 
-def _yaml(text: str, lists: Container[str], known: Known) -> list[Row]:
+def _yaml(text: str, known: Known) -> list[Row]:
     def renamed(mapping: dict[str, Any]) -> dict[str, Any]:
         pairs = zip(_parameter_names(mapping, known, "key"), mapping.values(), strict=True)
         return {name: value for name, value in pairs if name and not name.startswith("#")}
 
     document = yaml_text.load(text) or []
     if isinstance(document, dict):
-        choices = {name: _choices(value, name in lists) for name, value in renamed(document).items()}
+        choices = {name: _choices(value, known[name]) for name, value in renamed(document).items()}
         check_size(math.prod(map(len, choices.values())))
         rows = [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
     else:
@@ -186,9 +176,9 @@ def _yaml(text: str, lists: Container[str], known: Known) -> list[Row]:
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
 
-def _choices(value: Any, takes_list: bool) -> list[Any]:
+def _choices(value: Any, kind: type | None) -> list[Any]:
     """``shape: [1, 16]`` is one value, and ``shape: [[1, 16], 2x8]`` two."""
     if not isinstance(value, list):
         return [value]
-    is_one = takes_list and all(isinstance(item, str) and not parameters.is_list(item) for item in value)
+    is_one = kind is list and all(isinstance(item, str) and not parameters.is_list(item) for item in value)
     return [value] if is_one else value

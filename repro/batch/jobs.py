@@ -35,13 +35,13 @@ class Job:
     @property
     def parameters_in_words(self) -> str:
         try:
-            return _in_words(dict(json.loads(self.parameters)))
+            return ", ".join(f"{name}={value}" for name, value in dict(json.loads(self.parameters)).items())
         except (ValueError, TypeError, RecursionError):  # the file was edited
             return self.parameters
 
     @property
     def title(self) -> str:
-        return _title(self.notebook, self.parameters_in_words)
+        return f"{self.notebook} with {words}" if (words := self.parameters_in_words) else self.notebook
 
     @property
     def ending(self) -> str:
@@ -59,8 +59,8 @@ class PlannedJob:
     parameters: dict[str, Any]
     folder: Path
 
-    def __str__(self) -> str:
-        return _title(self.notebook.stem, _in_words(self.parameters))
+    def record(self, status: Any, error: str, **details: Any) -> Job:
+        return Job(self.notebook.stem, json.dumps(self.parameters), status, error, **details)
 
     def finished(self) -> Job | None:
         """The record of an earlier run of this job, if that run succeeded."""
@@ -73,22 +73,13 @@ class PlannedJob:
 EndedJobs = Generator[tuple[PlannedJob, Job], None, None]
 
 
-def _in_words(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in values.items())
-
-
-def _title(notebook: str, parameters_in_words: str) -> str:
-    return f"{notebook} with {parameters_in_words}" if parameters_in_words else notebook
-
-
 def plan(
     names: Sequence[str], given: Sequence[tuple[str, str]], grid: Path | None, out: Path
 ) -> list[PlannedJob]:
     """One job for each notebook and grid row. A parameter goes to each notebook that has it."""
     chosen = [notebooks.find(name) for name in names or notebooks.ours()]
     known = {name: kind for notebook in chosen for name, kind in notebook.parameters.items()}
-    lists = {name for name, kind in known.items() if kind is list}
-    rows = grids.read(grid, lists, known) if grid else [{}]
+    rows = grids.read(grid, known) if grid else [{}]
     fixed: dict[str, str] = {}
     for typed, value in given:
         if (name := parameters.match(typed, known)) is None:

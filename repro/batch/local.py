@@ -23,9 +23,8 @@ def gpus() -> list[str]:
         except driver.DriverError:
             return []
     entries = (entry.strip() for entry in inherited.split(","))
-    return list(
-        dict.fromkeys(itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries))
-    )
+    valid = itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries)
+    return list(dict.fromkeys(valid))
 
 
 def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> EndedJobs:

@@ -35,11 +35,10 @@ def find(name: str) -> Notebook:
 
     path, known = Path(name).expanduser(), ours()
     if not path.is_file():
-        if name.removesuffix(".ipynb") not in known:
-            raise ValueError(
-                f"{name!r} is neither a file nor one of our notebooks; {suggestion(name, known)}"
-            )
-        path = known[name.removesuffix(".ipynb")]
+        if (stem := name.removesuffix(".ipynb")) not in known:
+            hint = suggestion(name, known)
+            raise ValueError(f"{name!r} is neither a file nor one of our notebooks; {hint}")
+        path = known[stem]
     try:
         cells = nbformat.reads(path.read_bytes().decode("utf-8-sig"), as_version=4).cells
         sources = [cell.source for cell in cells]

@@ -44,14 +44,14 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def main(notebook: str, output: str, parameters: dict[str, Any]) -> None:
+def main(notebook: str, output: str, values: dict[str, Any]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     papermill_io.register("atomic://", _AtomicWriter())
     with tempfile.TemporaryDirectory() as folder:
         papermill.execute_notebook(
             notebook,
             f"atomic://{output}",
-            parameters,
+            values,
             kernel_name="python3",
             language="python",
             progress_bar=False,

@@ -86,15 +86,12 @@ def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
             raise ValueError(f"{folder} is not a folder")
     paths = sorted({path.resolve() for folder in folders for path in folder.rglob(RECORD)})
     if not paths:
-        raise ValueError(
-            f"there is no {RECORD} under {', '.join(map(str, folders))}; `repro run --out` writes them"
-        )
+        places = ", ".join(map(str, folders))
+        raise ValueError(f"there is no {RECORD} under {places}; `repro run --out` writes them")
     entries, problems = list[Entry](), list[Problem]()
     for path in paths:
-        notebook = path.with_name(PAGE)
-        page = ""
-        if page_folder and notebook.exists():
-            page = quote(os.path.relpath(notebook, page_folder.resolve()))
+        html = path.with_name(PAGE)
+        page = quote(os.path.relpath(html, page_folder.resolve())) if page_folder and html.exists() else ""
         try:
             job = records.load(Job, path)
         except RecordError as error:
@@ -128,15 +125,9 @@ def _checked(folders: Sequence[Path]) -> Iterator[Entry]:
 
 
 def _change(old: Column, new: Column) -> Change:
-    pairs = {
-        name: (old.stack.get(name, "none"), new.stack.get(name, "none")) for name in _STACK_LABELS.values()
-    }
-    return Change(
-        str(old),
-        str(new),
-        tuple(f"{name}: {a} → {b}" for name, (a, b) in pairs.items() if a != b),
-        tuple(_differences(old, new)),
-    )
+    pairs = [(x, old.stack.get(x, "none"), new.stack.get(x, "none")) for x in _STACK_LABELS.values()]
+    moved = tuple(f"{name}: {before} → {after}" for name, before, after in pairs if before != after)
+    return Change(str(old), str(new), moved, tuple(_differences(old, new)))
 
 
 def _differences(old: Column, new: Column) -> Iterator[str]:

@@ -13,7 +13,7 @@ from markupsafe import Markup
 from repro.batch import advice, charts
 from repro.batch.report import Column, Entry, Report
 from repro.cases import catalogue
-from repro.records import Case, Verdict
+from repro.records import Verdict
 
 _ALIGNED_STACKS = 3  # up to this many, a fault's row also has a cell for each stack that did not run it
 
@@ -21,22 +21,15 @@ _ALIGNED_STACKS = 3  # up to this many, a fault's row also has a cell for each s
 @dataclass(frozen=True)
 class _StackSummary:
     column: Column
-    label: str  # what sets this stack apart from the others
+    label: str  # what sets this stack apart from the others, or else its GPU
     affected: list[Entry]  # one for each case
     counts: str
     untested: list[str]  # the cases of a plain `repro check` that gave no verdict here
     measured: list[Entry]
 
 
-@dataclass(frozen=True)
-class _Row:
-    fault: str
-    case: Case
-    cells: list[tuple[str, list[Entry]]]  # a stack's label, and its entries
-
-
 def render(report: Report) -> str:
-    stacks = list(map(_summarize, report.columns, _labels(report.columns)))
+    stacks = [_summarize(column, report.columns) for column in report.columns]
     stacks.sort(key=lambda stack: not stack.affected)
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -45,17 +38,8 @@ def render(report: Report) -> str:
     )
 
 
-def _labels(columns: Sequence[Column]) -> list[str]:
-    """Each stack, named by the parts in which the stacks differ, or else by its GPU."""
-    shared = set.intersection(*(set(column.stack.items()) for column in columns)) if columns else set()
-    differing = [{k: v for k, v in column.stack.items() if (k, v) not in shared} for column in columns]
-    return [
-        str(Column(parts, ())) or column.stack["GPU"]
-        for parts, column in zip(differing, columns, strict=True)
-    ]
-
-
-def _summarize(column: Column, label: str) -> _StackSummary:
+def _summarize(column: Column, columns: Sequence[Column]) -> _StackSummary:
+    own = {k: v for k, v in column.stack.items() if any(other.stack.get(k) != v for other in columns)}
     counts = Counter(entry.result.verdict for entry in column.entries)
     affected = {
         (entry.result.case.name, entry.result.case.title): entry
@@ -65,7 +49,7 @@ def _summarize(column: Column, label: str) -> _StackSummary:
     tested = {e.result.case.name for e in column.entries if e.result.verdict is not Verdict.NOT_RUN}
     return _StackSummary(
         column,
-        label,
+        str(Column(own, ())) or column.stack["GPU"],
         sorted(affected.values(), key=lambda entry: (entry.result.case.model, entry.notebook)),
         ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict if counts[verdict]),
         [case.name for case in catalogue.CORE if case.name not in tested],
@@ -73,20 +57,16 @@ def _summarize(column: Column, label: str) -> _StackSummary:
     )
 
 
-def _rows(stacks: Sequence[_StackSummary]) -> list[_Row]:
-    """One for each fault, the affected ones first."""
-    empty = range(len(stacks) if len(stacks) <= _ALIGNED_STACKS else 0)
-    by_fault: dict[str, dict[int, list[Entry]]] = defaultdict(lambda: {index: [] for index in empty})
-    cases, affected = {}, set()
-    for index, stack in enumerate(stacks):
-        for fault, entries in stack.column.by_fault().items():
-            by_fault[fault][index], cases[fault] = entries, entries[0].result.case
-            if any(entry.result.verdict is Verdict.AFFECTED for entry in entries):
-                affected.add(fault)
-    return [
-        _Row(fault, cases[fault], [(stacks[index].label, each) for index, each in by_fault[fault].items()])
-        for fault in sorted(by_fault, key=lambda fault: (fault not in affected, cases[fault].model))
-    ]
+def _rows(stacks: Sequence[_StackSummary]) -> list[tuple[Entry, list[tuple[str, list[Entry]]]]]:
+    """For each fault, one of its entries and each stack's label and entries. Affected faults come first."""
+    grouped = [(stack.label, stack.column.by_fault()) for stack in stacks]
+    samples = {fault: entries[0] for _, faults in grouped for fault, entries in faults.items()}
+    affected = {e.fault for s in stacks for e in s.column.entries if e.result.verdict is Verdict.AFFECTED}
+    rows, aligned = [], len(stacks) <= _ALIGNED_STACKS
+    for fault in sorted(samples, key=lambda name: (name not in affected, samples[name].result.case.model)):
+        cells = [(label, faults.get(fault, [])) for label, faults in grouped if aligned or fault in faults]
+        rows.append((samples[fault], cells))
+    return rows
 
 
 def _charts(entry: Entry, stack_label: str) -> list[Markup]:

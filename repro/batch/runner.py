@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import nbformat
@@ -30,12 +29,15 @@ def run(
     planned.folder.mkdir(parents=True, exist_ok=True)
     drafts = {name: planned.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
     drafts[NOTEBOOK].unlink(missing_ok=True)
-    start = time.monotonic()
-    process = _execute(planned, drafts[NOTEBOOK], gpu, timeout, stop or threading.Event())
+    order = {"notebook": str(planned.notebook), "output": str(drafts[NOTEBOOK]), "values": planned.parameters}
+    command = [sys.executable, "-m", "repro.batch.papermill_process", json.dumps(order)]
+    variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+    start, stop = time.monotonic(), stop or threading.Event()
+    process = run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
     seconds = round(time.monotonic() - start, 1)
     for leftover in planned.folder.glob(".*.tmp"):
         leftover.unlink()
-    if stop and stop.is_set() and not process.ok:
+    if stop.is_set() and not process.ok:
         return None
     if process.status in NO_ROOM:
         raise OSError(process.status, os.strerror(process.status), str(drafts[NOTEBOOK]))
@@ -44,22 +46,13 @@ def run(
     notebook = nbformat.reads(drafts[NOTEBOOK].read_text("utf-8"), as_version=4)
     used = os.environ.get("CUDA_VISIBLE_DEVICES", "") if gpu is None else gpu
     results, error = _outcome(notebook, process)
-    status: Any = "timed out" if process.status is None else "failed" if error else "done"
-    job = Job(planned.notebook.stem, json.dumps(planned.parameters), status, error, used, seconds, results)
+    status = "timed out" if process.status is None else "failed" if error else "done"
+    job = planned.record(status, error, gpu=used, seconds=seconds, results=results)
     records.write_atomically(drafts[PAGE], job_page.render(notebook, job))
     records.save(job, drafts[RECORD])
     for name, draft in drafts.items():
         draft.replace(planned.folder / name)
     return job
-
-
-def _execute(
-    planned: PlannedJob, output: Path, gpu: str | None, timeout: float, stop: threading.Event
-) -> Finished:
-    arguments = {"notebook": str(planned.notebook), "output": str(output), "parameters": planned.parameters}
-    command = [sys.executable, "-m", "repro.batch.papermill_process", json.dumps(arguments)]
-    variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
-    return run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)
 
 
 def _outcome(notebook: Any, process: Finished) -> tuple[tuple[Result, ...], str]:

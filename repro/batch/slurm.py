@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import shutil
 import time
@@ -12,7 +11,7 @@ from typing import Any
 
 from repro import records
 from repro.batch import runner
-from repro.batch.jobs import RECORD, EndedJobs, Job, PlannedJob
+from repro.batch.jobs import RECORD, EndedJobs, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -36,10 +35,9 @@ def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Ended
     """Yield each job as it ends. Closing the generator cancels the rest."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
+    count = len(planned_jobs)
     try:
-        submitted = slurm.map_array(
-            runner.run, planned_jobs, [None] * len(planned_jobs), [timeout] * len(planned_jobs)
-        )
+        submitted = slurm.map_array(runner.run, planned_jobs, [None] * count, [timeout] * count)
     except FailedJobError as error:
         raise ValueError(f"Slurm refused the jobs: {error}. See --gpus and --sbatch") from None
     waiting = list(zip(planned_jobs, submitted, strict=True))
@@ -51,9 +49,7 @@ def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Ended
                 try:
                     job = task.result()
                 except UncompletedJobError as error:
-                    job = Job(
-                        planned.notebook.stem, json.dumps(planned.parameters), "failed", str(error).strip()
-                    )
+                    job = planned.record("failed", str(error).strip())
                     if not planned.finished():  # an earlier run's result stays
                         records.save(job, planned.folder / RECORD)
                 yield planned, job

@@ -130,4 +130,4 @@ def test_a_header_of_very_many_names_is_read_in_one_pass(tmp_path):
     path = tmp_path / "wide.csv"
     path.write_text(",".join(f"p{n}" for n in range(120_000)) + ",p119999\n")
     with pytest.raises(ValueError, match="'p119999' is given twice"):
-        grids.read(path)
+        grids.read(path, {f"p{n}": None for n in range(120_000)})

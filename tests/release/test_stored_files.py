@@ -99,9 +99,12 @@ def test_a_report_shows_every_result_of_a_job(path, tmp_path):
     assert all(escape(each["reason"]) in page for each in stored)
 
 
+GRID_PARAMETERS = {"label": str, "cudnn": str, "size": int, "rate": float, "shape": list, "download": bool}
+
+
 def test_a_csv_grid():
-    names = ("label", "cudnn", "size", "rate", "shape", "download")
-    assert grids.read(RELEASES / "c7bc735/grid.csv", {"shape"}) == [
+    names = list(GRID_PARAMETERS)
+    assert grids.read(RELEASES / "c7bc735/grid.csv", GRID_PARAMETERS) == [
         dict(zip(names, ("first run", "9.10", "4", "0.25", "1,16,64", "true"), strict=True)),
         dict(zip(names, ("second run", "9.14", "1200", "1.5", "2,8", "false"), strict=True)),
         {"label": "third", "size": "16"},
@@ -110,6 +113,6 @@ def test_a_csv_grid():
 
 def test_a_yaml_grid():
     fixed = {"label": "first run", "rate": "0.25", "shape": ["1", "16", "64"], "download": "true"}
-    assert grids.read(RELEASES / "c7bc735/grid.yaml", {"shape"}) == [
+    assert grids.read(RELEASES / "c7bc735/grid.yaml", GRID_PARAMETERS) == [
         {**fixed, "cudnn": cudnn, "size": size} for cudnn in ("9.10", "9.14") for size in ("4", "1200")
     ]
