@@ -71,33 +71,25 @@ AARCH64_TORCH_BUILDS = (
 )
 
 
-@dataclass(frozen=True)
-class Target:
-    """One kind of GPU code: "sm_90a" is a cubin for exactly 9.0, "compute_80" is PTX for 8.0 and later."""
+def _runs_on(architecture: str, gpu: Capability) -> bool | None:
+    """Whether one kind of code runs on a GPU. None if its name is not understood.
 
-    capability: Capability
-    ptx: bool
-    suffix: str  # "", "a" (this capability only) or "f" (this family only)
-
-    @classmethod
-    def parse(cls, name: str) -> Target | None:
-        found = re.fullmatch(r"(sm|compute)_([0-9]+)([0-9])([af]?)", name)
-        return cls((int(found[2]), int(found[3])), found[1] == "compute", found[4]) if found else None
-
-    def runs_on(self, capability: Capability) -> bool:
-        if self.suffix == "a":
-            return capability == self.capability
-        crosses_majors = self.ptx and not self.suffix
-        return capability >= self.capability and (crosses_majors or capability[0] == self.capability[0])
+    "sm_80" is a cubin for 8.0 and any later 8.x, and "compute_80" is PTX for every GPU from 8.0 on. The
+    suffix "a" limits either to that capability, and "f" to that major version.
+    """
+    if not (found := re.fullmatch(r"(sm|compute)_([0-9]+)([0-9])([af]?)", architecture)):
+        return None
+    target, suffix = (int(found[2]), int(found[3])), found[4]
+    crosses_majors = found[1] == "compute" and not suffix
+    return gpu == target if suffix == "a" else gpu >= target and (crosses_majors or gpu[0] == target[0])
 
 
 def code_for(architectures: tuple[str, ...], capability: Capability) -> str:
     """The best of this code for a GPU: "cubin", "ptx", "none", or "unknown" for a name not understood."""
-    targets = [Target.parse(name) for name in architectures]
-    usable = [target for target in targets if target and target.runs_on(capability)]
-    if usable:
-        return "ptx" if all(target.ptx for target in usable) else "cubin"
-    return "none" if targets and all(targets) else "unknown"
+    runs = {name: _runs_on(name, capability) for name in architectures}
+    if usable := [name for name in runs if runs[name]]:
+        return "cubin" if any(name.startswith("sm") for name in usable) else "ptx"
+    return "none" if runs and None not in runs.values() else "unknown"
 
 
 def toolkit_fit(cuda: tuple[int, ...], capability: Capability) -> str:

@@ -27,9 +27,8 @@ def diagnose(stack: Stack, native: Sequence[str] | None = None, nvcc: str | None
     findings = [*_torch(stack), *_cudnn(stack), *_driver(stack)]
     if stack.capability:
         findings += _toolkit(stack, stack.capability)
-        if stack.cuda:
-            fix = _install_torch(stack)
-            findings += _code(stack, stack.capability, "torch", stack.architectures, stack.cuda, fix)
+    if stack.cuda:
+        findings += _code(stack, "torch", stack.architectures, stack.cuda, _install_torch(stack))
     if native is not None:
         findings += _extension(stack, tuple(native), nvcc)
     return sorted(findings, key=lambda finding: finding.severity != "fault")
@@ -46,7 +45,8 @@ def _pip(stack: Stack, *arguments: str) -> str:
 def _torch(stack: Stack) -> Iterator[Finding]:
     if stack.torch_error:
         message = f"torch does not import: {stack.torch_error}"
-        if _chosen_cudnn_breaks_import(stack, stack.torch_error):
+        names_cudnn = "cudnn" in stack.torch_error.lower() or f"{stack.cudnn_path}/" in stack.torch_error
+        if stack.cudnn_source == BY_REPRO and names_cudnn:
             message += f" It was tried with the cuDNN that you chose, in {stack.cudnn_path}; choose another."
             yield Finding("torch-import", "fault", message)
         else:
@@ -54,11 +54,6 @@ def _torch(stack: Stack) -> Iterator[Finding]:
     elif stack.torch and stack.cuda is None and stack.gpu:
         message = f"torch {stack.torch} was built without CUDA, so it cannot use the {stack.gpu}."
         yield Finding("torch-without-cuda", "warning", message, _install_torch(stack))
-
-
-def _chosen_cudnn_breaks_import(stack: Stack, error: str) -> bool:
-    named = "cudnn" in error.lower() or f"{stack.cudnn_path}/" in error
-    return stack.cudnn_source == BY_REPRO and named
 
 
 def _repair_import(stack: Stack, error: str) -> str | None:
@@ -84,21 +79,14 @@ def _uv(stack: Stack, requirement: str, build: str) -> str:
 
 def _install_torch(stack: Stack) -> str | None:
     """Install a torch with cubins for the GPU: one that the driver runs, or else a driver as well."""
-    builds = [
-        build
-        for build in (tables.AARCH64_TORCH_BUILDS if stack.processor == "aarch64" else tables.TORCH_BUILDS)
-        if stack.capability is None
-        or (
-            tables.code_for(build.architectures, stack.capability) == "cubin"
-            and tables.toolkit_fit(build.cuda, stack.capability) == "fits"
-        )
-    ]
+    builds = list(tables.AARCH64_TORCH_BUILDS if stack.processor == "aarch64" else tables.TORCH_BUILDS)
+    if gpu := stack.capability:
+        builds = [build for build in builds if tables.code_for(build.architectures, gpu) == "cubin"]
+        builds = [build for build in builds if tables.toolkit_fit(build.cuda, gpu) == "fits"]
     if not builds:
         return None
     supported = _driver_cuda(stack)
-    runnable = [
-        build for build in builds if not supported or supported >= tables.least_driver_cuda(build.cuda)
-    ]
+    runnable = [each for each in builds if not supported or supported >= tables.least_driver_cuda(each.cuda)]
     build = (runnable or builds)[0]
     if build.default:
         command = _pip(stack, "--force-reinstall", build.requirement)
@@ -226,9 +214,8 @@ def _toolkit(stack: Stack, capability: tables.Capability) -> Iterator[Finding]:
         message = f"{gpu} was dropped after CUDA {_dotted(generation.last)}, and {built}."
         yield Finding("toolkit-too-new", "fault", message, _install_torch(stack))
     elif fit == "unknown":
-        yield Finding(
-            "toolkit-unknown", "unknown", f"CUDA {stack.cuda} is unknown to repro, so are its GPUs."
-        )
+        message = f"CUDA {stack.cuda} is unknown to repro, so are its GPUs."
+        yield Finding("toolkit-unknown", "unknown", message)
 
 
 def _extension(stack: Stack, architectures: tuple[str, ...], nvcc: str | None) -> Iterator[Finding]:
@@ -247,18 +234,15 @@ def _extension(stack: Stack, architectures: tuple[str, ...], nvcc: str | None) -
             )
             yield Finding("extension-driver-too-old", "fault", message, fix)
         else:
-            yield from _code(stack, capability, "extension", architectures, nvcc, fix)
+            yield from _code(stack, "extension", architectures, nvcc, fix)
 
 
 def _code(
-    stack: Stack,
-    capability: tables.Capability,
-    owner: str,
-    architectures: tuple[str, ...],
-    cuda: str | None,
-    fix: str | None,
+    stack: Stack, owner: str, architectures: tuple[str, ...], cuda: str | None, fix: str | None
 ) -> Iterator[Finding]:
     """Whether GPU code that this version of CUDA compiled runs here."""
+    if not (capability := stack.capability):
+        return
     who = "torch" if owner == "torch" else "repro's extension"
     gpu = f"the {stack.gpu or 'GPU'} ({_dotted(capability)})"
     has = f"it has {', '.join(architectures) or 'no list of its code'}"

@@ -6,19 +6,11 @@ import contextlib
 import ctypes
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # CUdevice_attribute, from cuda.h.
 _MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    capability: tuple[int, int]
-    memory: int
-    multiprocessors: int
 
 
 class DriverError(RuntimeError):
@@ -68,8 +60,8 @@ def count() -> int:
     return number.value
 
 
-def gpu(index: int) -> Gpu:
-    """The GPU that CUDA numbers ``index``. It creates no context."""
+def gpu(index: int) -> dict[str, Any]:
+    """The fields of a ``Stack`` that describe the GPU which CUDA numbers ``index``. It creates no context."""
     device, memory, name = ctypes.c_int(), ctypes.c_size_t(), ctypes.create_string_buffer(256)
     call("cuInit", 0)
     call("cuDeviceGet", ctypes.byref(device), index)
@@ -81,8 +73,8 @@ def gpu(index: int) -> Gpu:
         call("cuDeviceGetAttribute", ctypes.byref(value), which, device)
         return value.value
 
-    capability = attribute(_MAJOR), attribute(_MINOR)
-    return Gpu(name.value.decode(), capability, memory.value, attribute(_MULTIPROCESSORS))
+    sizes = {"gpu_memory": memory.value, "multiprocessors": attribute(_MULTIPROCESSORS)}
+    return {"gpu": name.value.decode(), "capability": (attribute(_MAJOR), attribute(_MINOR)), **sizes}
 
 
 def _mappings() -> list[tuple[range, str]]:

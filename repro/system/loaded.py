@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib.metadata
 import os
@@ -11,9 +10,9 @@ import re
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from repro.system import driver
 
@@ -57,7 +56,7 @@ class Stack:
     multiprocessors: int | None = None
     gpu_error: str | None = None  # why torch has no GPU to use
     # "x86_64" or "aarch64". It is not compared, so that a hunt whose folder does not name it still resumes.
-    processor: str | None = dataclasses.field(default=None, compare=False)
+    processor: str | None = field(default=None, compare=False)
 
     @property
     def has_gpu(self) -> bool:
@@ -111,10 +110,6 @@ def _current_device() -> int:
     return int(cuda.current_device()) if cuda and cuda.is_initialized() else 0
 
 
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip()
-
-
 @functools.cache
 def _software() -> Stack:
     """Everything that can be learned without starting CUDA."""
@@ -130,27 +125,19 @@ def _software() -> Stack:
         version, cuda = str(torch.__version__), torch.version.cuda
     except Exception as error:  # a broken install raises OSError, ImportError, ValueError and more
         if folder := os.environ.get(CHOSEN_CUDNN):
-            base = dataclasses.replace(base, cudnn_path=folder, cudnn_source=BY_REPRO)
-        return dataclasses.replace(base, torch=_installed("torch"), torch_error=_describe(error))
+            base = replace(base, cudnn_path=folder, cudnn_source=BY_REPRO)
+        problem = f"{type(error).__name__}: {error}".strip()
+        return replace(base, torch=_installed("torch"), torch_error=problem)
     if cuda is None:
-        return dataclasses.replace(base, torch=version)
-    from repro.internals.settings import cuda_architectures
+        return replace(base, torch=version)
+    from repro.internals.settings import cuda_architectures, cudnn_versions
 
-    return dataclasses.replace(base, torch=version, cuda=cuda, architectures=cuda_architectures(), **_cudnn())
-
-
-def _cudnn() -> dict[str, Any]:
-    from repro.internals.settings import cudnn_versions
-
-    if not (versions := cudnn_versions()):
-        return {}
+    base = replace(base, torch=version, cuda=cuda, architectures=cuda_architectures())
+    if not (cudnn := cudnn_versions()):
+        return base
     path = driver.provider("cudnnGetVersion", user="libtorch_cuda.so")
-    return {
-        "cudnn": versions[0],
-        "cudnn_compiled": versions[1],
-        "cudnn_path": path,
-        "cudnn_source": library_source(path, os.environ) if path else None,
-    }
+    source = library_source(path, os.environ) if path else None
+    return replace(base, cudnn=cudnn[0], cudnn_compiled=cudnn[1], cudnn_path=path, cudnn_source=source)
 
 
 def library_source(path: str, environ: Mapping[str, str]) -> str:
@@ -192,21 +179,14 @@ def _pinned_cudnn() -> str | None:
 @functools.cache
 def _with_gpu(index: int) -> Stack:
     software = _software()
-    found = dataclasses.replace(software, driver=driver.version(), driver_cuda=driver.cuda_version())
+    found = replace(software, driver=driver.version(), driver_cuda=driver.cuda_version())
     if software.cudnn:
-        found = dataclasses.replace(found, cudnn_error=_cudnn_error())
+        found = replace(found, cudnn_error=_cudnn_error())
     try:
         gpu = driver.gpu(index)
     except driver.DriverError as error:
-        return dataclasses.replace(found, gpu_error=str(error))
-    return dataclasses.replace(
-        found,
-        gpu=gpu.name,
-        capability=gpu.capability,
-        gpu_memory=gpu.memory,
-        multiprocessors=gpu.multiprocessors,
-        gpu_error=_why_torch_has_no_gpu(software),
-    )
+        return replace(found, gpu_error=str(error))
+    return replace(found, **gpu, gpu_error=_why_torch_has_no_gpu(software))
 
 
 def _why_torch_has_no_gpu(software: Stack) -> str | None:

@@ -36,8 +36,7 @@ class NativeUnavailable(RuntimeError):
 
 def load(device: str | torch.device = "cpu") -> ModuleType:
     """Register `torch.ops.repro_native` and return the binding, if its kernels run on `device`."""
-    refusal = _refusal(str(device))
-    if refusal:
+    if refusal := _refusal(str(device)):
         raise NativeUnavailable(refusal)
     binding = _binding()
     assert isinstance(binding, ModuleType)
@@ -142,9 +141,7 @@ def _binding() -> ModuleType | str:
         if cached.exists():
             return _import(cached)
         if native_build.find_cxx() is None:
-            return (
-                f"the native kernels need a binding for {tag}, and there is no compiler to build it. {_HOW}"
-            )
+            return f"the native kernels need a binding for {tag}, and no compiler is here to build it. {_HOW}"
         print(f"repro: building the binding for {tag}, once; it takes a minute or two", file=sys.stderr)
         binding = native_build.build_binding(folder() / "csrc", folder(), cached.parent / "build")
         native_build.install_file(cached.parent / "build" / cached.name, cached)

@@ -15,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -52,16 +52,8 @@ class BuildError(RuntimeError):
     """The native code could not be built."""
 
 
-@dataclass(frozen=True, order=True)
-class Arch:
-    """A compute capability, such as 86, and whether to embed its PTX too."""
-
-    capability: int
-    ptx: bool = False
-
-
-def parse_archs(text: str) -> list[Arch]:
-    """Read a TORCH_CUDA_ARCH_LIST."""
+def parse_archs(text: str) -> dict[int, bool]:
+    """Each compute capability in a TORCH_CUDA_ARCH_LIST, such as 86, and whether to embed its PTX too."""
     for name, archs in NAMED_ARCHS.items():
         text = text.replace(name, archs)
     wants_ptx: dict[int, bool] = {}
@@ -71,7 +63,7 @@ def parse_archs(text: str) -> list[Arch]:
             raise BuildError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}; expected entries such as 8.6 or 9.0+PTX")
         capability = int(match[1] + match[2])
         wants_ptx[capability] = wants_ptx.get(capability, False) or bool(match[3])
-    return sorted(Arch(*item) for item in wants_ptx.items())
+    return dict(sorted(wants_ptx.items()))
 
 
 @dataclass(frozen=True)
@@ -80,19 +72,19 @@ class Cuda:
 
     nvcc: str
     version: tuple[int, ...]
-    archs: Sequence[Arch]
+    archs: dict[int, bool]  # as from parse_archs
 
     def gencode(self, file_name: str) -> list[str]:
         """nvcc's flags for a file, whose name says which GPUs it is for. Empty if it is for none of ours."""
         hopper = self.version >= OLDEST_HOPPER_NVCC
         targets = []
-        for arch in self.archs:
-            code = "90a" if arch.capability == 90 and hopper else str(arch.capability)
-            if ("sm90" in file_name and code != "90a") or ("sm80" in file_name and arch.capability < 80):
+        for arch, ptx in self.archs.items():
+            code = "90a" if arch == 90 and hopper else str(arch)
+            if ("sm90" in file_name and code != "90a") or ("sm80" in file_name and arch < 80):
                 continue
             targets.append(f"-gencode=arch=compute_{code},code=sm_{code}")
-            if arch.ptx and "sm90" not in file_name:
-                targets.append(f"-gencode=arch=compute_{arch.capability},code=compute_{arch.capability}")
+            if ptx and "sm90" not in file_name:
+                targets.append(f"-gencode=arch=compute_{arch},code=compute_{arch}")
         return targets
 
     @property
@@ -132,14 +124,14 @@ def configure_cuda(nvcc: str) -> Cuda | None:
         uncovered = [gpu for gpu in present if not 7.5 <= float(gpu) <= 9.0]
         wanted = parse_archs(";".join([DEFAULT_ARCHS, *uncovered]))
     known = {int(number) for number in re.findall(r"compute_(\d+)", _output(nvcc, "--list-gpu-arch"))}
-    archs = []
-    for arch in wanted:
-        if arch.capability < OLDEST_ARCH:
-            _say(f"skipping sm_{arch.capability}: the kernels need sm_{OLDEST_ARCH} or later")
-        elif arch.capability not in known:
-            _say(f"skipping sm_{arch.capability}: nvcc {version[0]}.{version[1]} does not compile for it")
+    archs = {}
+    for arch, ptx in wanted.items():
+        if arch < OLDEST_ARCH:
+            _say(f"skipping sm_{arch}: the kernels need sm_{OLDEST_ARCH} or later")
+        elif arch not in known:
+            _say(f"skipping sm_{arch}: nvcc {version[0]}.{version[1]} does not compile for it")
         else:
-            archs.append(arch)
+            archs[arch] = ptx
     if not archs:
         _say("leaving out CUDA, as no GPU is left to compile for")
     return Cuda(nvcc, version, archs) if archs else None
@@ -218,9 +210,8 @@ def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -
         linker += ["-Xlinker", option]
 
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "build.ninja").write_text(
-        _RULES + "".join(steps.values()) + _step("link", KERNELS, steps, linker)
-    )
+    steps[KERNELS] = _step("link", KERNELS, list(steps), linker)
+    (folder / "build.ninja").write_text(_RULES + "".join(steps.values()))
     _put_ninja_on_path()
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
     if subprocess.run(["ninja", "-j", jobs], cwd=folder, check=False).returncode:

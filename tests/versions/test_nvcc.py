@@ -89,7 +89,7 @@ def test_a_download_takes_the_toolkits_parts_and_comes_after_the_systems(tmp_pat
 def test_gpus_that_cannot_be_built_for_are_skipped_by_name(monkeypatch, capsys, nvcc, listed, kept, skipped):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     cuda = native_build.configure_cuda(str(nvcc))
-    assert (cuda and [arch.capability for arch in cuda.archs]) == kept
+    assert (cuda and list(cuda.archs)) == kept
     said = capsys.readouterr().err
     assert all(f"skipping {name}:" in said for name in skipped)
 
