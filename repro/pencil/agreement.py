@@ -36,7 +36,6 @@ def agreement(world: World) -> Iterator[list[str]]:
     for rank, (kind, text) in enumerate(reports):
         if kind is not None:
             raise _KINDS[kind](f"on rank {rank}: {text}") from problem
-    other = next(rank for rank, report in enumerate(reports) if report != reports[0])
-    raise ValueError(
-        f"the ranks disagree: rank 0 has {reports[0][1]}, and rank {other} has {reports[other][1]}"
-    )
+    texts = [text for _, text in reports]
+    other = next(rank for rank, text in enumerate(texts) if text != texts[0])
+    raise ValueError(f"the ranks disagree: rank 0 has {texts[0]}, and rank {other} has {texts[other]}")

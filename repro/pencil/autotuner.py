@@ -36,18 +36,16 @@ def autotune(
     timings: dict[tuple[str, tuple[int, int]], float | str] = {}
     for backend, grid in itertools.product(backends or transports.BACKENDS[1:], grids(first.ranks)):
         try:
-            timings[backend, grid] = _time(
-                Decomposition(global_shape, grid, backend, **options), dtype, device, repeats
-            )
+            candidate = Decomposition(global_shape, grid, backend, **options)
+            timings[backend, grid] = _time(candidate, dtype, device, repeats)
         except transports.LostRank:
             raise
         except (RuntimeError, ValueError) as error:  # raised on all ranks alike
             timings[backend, grid] = str(error)
     ran = {key: seconds for key, seconds in timings.items() if isinstance(seconds, float)}
     if not ran:
-        raise RuntimeError(
-            "no transport can do this size: " + "; ".join(map(str, dict.fromkeys(timings.values())))
-        )
+        reasons = "; ".join(map(str, dict.fromkeys(timings.values())))
+        raise RuntimeError(f"no transport can do this size: {reasons}")
     backend, grid = min(ran, key=ran.__getitem__)
     best = Decomposition(global_shape, grid, backend, **options)
     best.timings = timings

@@ -19,15 +19,14 @@ from repro.pencil.workspace import Workspace, move
 from repro.runtime import overlap
 
 Device = torch.device | str
+LinearMap = Callable[[Tensor], Tensor]
 
 
 class _Linear(torch.autograd.Function):
     """A linear map, given with its adjoint, so that it has gradients of any order."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, apply: Callable[[Tensor], Tensor], adjoint: Callable[[Tensor], Tensor]
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, apply: LinearMap, adjoint: LinearMap) -> Tensor:
         ctx.maps = adjoint, apply
         return apply(x.detach())
 
@@ -72,7 +71,7 @@ class Decomposition:
         self.rank, self.ranks = self._world.rank, self._world.size
 
         with agreement(self._world) as description:
-            self.global_shape = integers("global_shape", global_shape, 3, 1)
+            self.global_shape = shape = integers("global_shape", global_shape, 3, 1)
             grid = grids(self.ranks)[0] if process_grid is None else process_grid
             self.process_grid = grid = integers("process_grid", grid, 2, 1)
             if (needed := math.prod(grid)) != self.ranks:
@@ -80,9 +79,7 @@ class Decomposition:
             self._layouts = layouts(order, padding)
             transports.check(backend, self._world)
             orders = [layout.order for layout in self._layouts.values()]
-            description.append(
-                f"shape {self.global_shape}, grid {grid}, backend {backend!r}, orders {orders}"
-            )
+            description.append(f"shape {shape}, grid {grid}, backend {backend!r}, orders {orders}")
         self.backend = backend
         self._geometry = Geometry(self.global_shape, self.process_grid)
         self._workspace = Workspace()
@@ -155,11 +152,8 @@ class Decomposition:
         return self._last_transport
 
     def _check_shape(self, name: str, tensor: Tensor, pencil: str) -> None:
-        if tuple(tensor.shape) != self.shape(pencil):
-            raise ValueError(
-                f"{name} has shape {tuple(tensor.shape)}; "
-                f"expected {self.shape(pencil)}, the {pencil} pencil's"
-            )
+        if (shape := tuple(tensor.shape)) != (expected := self.shape(pencil)):
+            raise ValueError(f"{name} has shape {shape}; expected {expected}, the {pencil} pencil's")
 
     def _result(self, local: Tensor, target: str, out: Tensor | None, inplace: bool) -> Tensor:
         if (inplace or out is not None) and _records_gradient(local, out):
@@ -232,8 +226,8 @@ class Decomposition:
                 )
             else:
                 padded = local
-            shifts = halos.shifts(self._geometry, self.rank, padded.detach(), pencil, sides, wraps)
-            run = halos.prepare(transport, shifts)
+            neighbours = self._geometry.neighbours(pencil, self.rank, wraps)
+            run = halos.prepare(transport, list(halos.shifts(padded.detach(), sides, neighbours)))
             description.append(
                 f"halos of {sides}, periodic {wraps}, in {_kind(local)} round {pencil} of {self}"
             )
@@ -242,7 +236,6 @@ class Decomposition:
 
     def _add_halos_back(self, grad: Tensor, pencil: str, widths: Any, periodic: Any) -> Tensor:
         padded = grad.clone(memory_format=torch.contiguous_format)
-        halos.add_back(
-            self._transport(grad), halos.shifts(self._geometry, self.rank, padded, pencil, widths, periodic)
-        )
+        neighbours = self._geometry.neighbours(pencil, self.rank, periodic)
+        halos.add_back(self._transport(grad), list(halos.shifts(padded, widths, neighbours)))
         return halos.interior(padded, widths)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 PENCILS = ("x", "y", "z")
@@ -11,6 +11,7 @@ PENCILS = ("x", "y", "z")
 _SPLIT_BY = {"x": (None, 0, 1), "y": (0, None, 1), "z": (0, 1, None)}
 
 Box = tuple[slice, ...]
+Neighbours = tuple[int | None, int | None]  # the ranks below and above; None beyond an edge
 
 
 def check_pencil(pencil: object) -> None:
@@ -40,25 +41,20 @@ class Geometry:
     shape: tuple[int, ...]
     grid: tuple[int, ...]
 
-    def coordinates(self, rank: int) -> tuple[int, int]:
-        return divmod(rank, self.grid[1])
-
     def box(self, pencil: str, rank: int) -> Box:
-        at = self.coordinates(rank)
+        at = divmod(rank, self.grid[1])  # the rank's row and column
         axes = zip(self.shape, _SPLIT_BY[pencil], strict=True)
         return tuple(
             slice(0, size) if by is None else share(size, self.grid[by], at[by]) for size, by in axes
         )
 
-    def line(self, rank: int, along: int) -> list[int]:
+    def line(self, rank: int, along: int) -> Sequence[int]:
         """The ranks that differ from this one in that coordinate alone."""
-        row, column = self.coordinates(rank)
-        return [
-            i * self.grid[1] + column if along == 0 else row * self.grid[1] + i
-            for i in range(self.grid[along])
-        ]
+        rows, columns = self.grid
+        column, first = rank % columns, rank - rank % columns
+        return range(column, rows * columns, columns) if along == 0 else range(first, first + columns)
 
-    def partners(self, source: str, target: str, rank: int) -> list[int]:
+    def partners(self, source: str, target: str, rank: int) -> Sequence[int]:
         """The ranks that this one exchanges blocks with, in a transpose from ``source`` to ``target``."""
         return [rank] if source == target else self.line(rank, 0 if "x" in (source, target) else 1)
 
@@ -75,13 +71,13 @@ class Geometry:
         first = self.partners(source, target, rank)[0]
         return math.prod(shape_of(self.block(source, first, target, first)))
 
-    def neighbours(self, pencil: str, rank: int, axis: int, periodic: bool) -> tuple[int | None, int | None]:
-        """The ranks below and above along an axis of the array."""
-        by = _SPLIT_BY[pencil][axis]
-        line = [rank] if by is None else self.line(rank, by)
-        at = line.index(rank)
-        below, above = line[at - 1], line[(at + 1) % len(line)]
-        return below if periodic or at > 0 else None, above if periodic or at + 1 < len(line) else None
+    def neighbours(self, pencil: str, rank: int, periodic: Sequence[bool]) -> Iterator[Neighbours]:
+        """This rank's neighbours along each axis of the array."""
+        for by, wraps in zip(_SPLIT_BY[pencil], periodic, strict=True):
+            line = [rank] if by is None else self.line(rank, by)
+            at = line.index(rank)
+            below, above = line[at - 1], line[(at + 1) % len(line)]
+            yield below if wraps or at > 0 else None, above if wraps or at + 1 < len(line) else None
 
     def check_halos(self, pencil: str, widths: Sequence[int], periodic: Sequence[bool]) -> None:
         for axis, by in enumerate(_SPLIT_BY[pencil]):

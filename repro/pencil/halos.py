@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from repro.pencil.geometry import Geometry
+from repro.pencil.geometry import Neighbours
 from repro.pencil.transports.base import Exchange, Transport
 from repro.pencil.workspace import move
 
@@ -26,16 +26,8 @@ def interior(padded: Tensor, widths: Sequence[int]) -> Tensor:
     return padded[tuple(slice(width, size - width) for size, width in zip(padded.shape, widths, strict=True))]
 
 
-def shifts(
-    geometry: Geometry,
-    rank: int,
-    padded: Tensor,
-    pencil: str,
-    widths: Sequence[int],
-    periodic: Sequence[bool],
-) -> Iterator[Shift]:
-    for axis, width in enumerate(widths):
-        below, above = geometry.neighbours(pencil, rank, axis, periodic[axis])
+def shifts(padded: Tensor, widths: Sequence[int], neighbours: Iterable[Neighbours]) -> Iterator[Shift]:
+    for axis, (width, (below, above)) in enumerate(zip(widths, neighbours, strict=True)):
         if width == 0 or (below is None and above is None):
             continue
         size = padded.shape[axis] - 2 * width
@@ -50,21 +42,20 @@ def _prepare(transport: Transport, shift: Shift) -> Callable[[], None]:
     return transport.prepare(Exchange(sends, {} if shift.origin is None else {shift.origin: shift.halo}))
 
 
-def prepare(transport: Transport, all_: Iterator[Shift]) -> Callable[[], None]:
-    listed = list(all_)
-    for shift in listed:  # allocate the largest workspace now, so that a failure reaches all ranks
+def prepare(transport: Transport, steps: list[Shift]) -> Callable[[], None]:
+    for shift in steps:  # allocate the largest workspace now, so that a failure reaches all ranks
         _prepare(transport, shift)
 
     def run() -> None:
-        for shift in listed:
+        for shift in steps:
             _prepare(transport, shift)()
 
     return run
 
 
-def add_back(transport: Transport, all_: Iterator[Shift]) -> None:
+def add_back(transport: Transport, steps: list[Shift]) -> None:
     """The adjoint: each halo is added to the edge that it was copied from, and cleared."""
-    for shift in reversed(list(all_)):
+    for shift in reversed(steps):
         arrived = torch.zeros_like(shift.edge)
         _prepare(transport, Shift(shift.halo, shift.origin, arrived, shift.to))()
         if shift.origin is not None:

@@ -27,9 +27,8 @@ _OPEN_MPI = {
 
 
 def _mpirun() -> str | None:
-    return shutil.which(
-        "mpirun", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    )
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    return shutil.which("mpirun", path=path)
 
 
 @functools.cache
@@ -39,9 +38,8 @@ def missing_mpi() -> str | None:
         return "needs an MPI, such as Debian's openmpi-bin or conda-forge's openmpi"
     if not importlib.util.find_spec("mpi4py"):
         return "needs mpi4py: pip install 'cuda-repro[mpi]'"
-    done = run_command(
-        [sys.executable, "-c", "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"]
-    )
+    probe = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
+    done = run_command([sys.executable, "-c", probe])
     return None if done.ok else f"needs an MPI library that mpi4py can load: {done.last_lines()}"
 
 
@@ -49,9 +47,9 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
     """Calls "module:function" on each rank, and gives each one's value. Arguments and values are JSON."""
     if not isinstance(ranks, int) or not 1 <= ranks <= MAX_RANKS:
         raise ValueError(f"ranks is {ranks!r}; expected 1 to {MAX_RANKS}")
-    if mpi and (reason := missing_mpi()):
-        raise ChildProcessError(reason)
     if mpi:
+        if reason := missing_mpi():
+            raise ChildProcessError(reason)
         starter = [_mpirun(), "-n", ranks, sys.executable, "-m", "mpi4py"]
     else:
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ CPU = torch.device("cpu")
 PIECE_BYTES = 2**22
 
 Blocks = Mapping[int, Tensor]  # by rank
-Pieces = Mapping[int, tuple[Tensor, Tensor]]  # by rank, one round's piece and the buffer to pack it in
+Pieces = Mapping[int, tuple[Tensor, Tensor]]  # by rank, one round's piece and the tensor that travels for it
 
 
 class LostRank(RuntimeError):
@@ -86,31 +87,22 @@ class Transport:
         if exchange.aliased:
             sends = dict(zip(sends, copies, strict=False))
             own = own and (copies[-1], own[1])
-        outgoing = {peer: (self._pieces(block), rooms.pop(0)) for peer, block in sends.items()}
-        incoming = {peer: (self._pieces(block), rooms.pop(0)) for peer, block in receives.items()}
+        outgoing, incoming = self._rounds(sends, rooms), self._rounds(receives, rooms)
+        nothing: Pieces = {}
+        rounds = list(itertools.zip_longest(outgoing, incoming, fillvalue=nothing)) or [(nothing, nothing)]
 
         def run() -> None:
             self.connect()
             for block, copy in zip(early, copies, strict=True):
                 move(block, copy)
-            rounds = max((len(pieces) for pieces, _ in (*outgoing.values(), *incoming.values())), default=1)
-            for index in range(rounds):
-                self._round(
-                    _pieces_of_round(outgoing, index),
-                    _pieces_of_round(incoming, index),
-                    own if index == rounds - 1 else None,
-                )
+            for number, (sent, received) in enumerate(rounds, 1):
+                self._round(sent, received, own if number == len(rounds) else None)
 
         return run
 
     def can_send(self, block: Tensor) -> bool:
         """Whether ``post`` takes a block with these strides."""
         return block.is_contiguous()
-
-    def _needs_no_packing(self, block: Tensor) -> bool:
-        return (
-            block.device == self.device and not (block.is_conj() or block.is_neg()) and self.can_send(block)
-        )
 
     def _pieces(self, block: Tensor) -> Sequence[Tensor]:
         if self.device != CPU or block.nbytes <= PIECE_BYTES:
@@ -120,16 +112,19 @@ class Transport:
         return [piece for part in block for piece in self._pieces(part)]
 
     def _packing_bytes(self, block: Tensor) -> int:
-        return 0 if self._needs_no_packing(block) else self._pieces(block)[0].nbytes
+        is_plain = block.device == self.device and not (block.is_conj() or block.is_neg())
+        return 0 if is_plain and self.can_send(block) else self._pieces(block)[0].nbytes
 
-    def _round(self, outgoing: Pieces, incoming: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
-        def with_buffers(due: Pieces) -> Pieces:
-            return {
-                peer: (piece, shaped(room, piece) if room.numel() else piece)
-                for peer, (piece, room) in due.items()
-            }
+    def _rounds(self, blocks: Blocks, rooms: list[Tensor]) -> list[Pieces]:
+        """Each round's pieces. Each block takes the next room to pack in, which is empty if it needs none."""
+        rounds: dict[int, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
+        for peer, block in blocks.items():
+            room = rooms.pop(0)
+            for index, piece in enumerate(self._pieces(block)):
+                rounds[index][peer] = piece, shaped(room, piece) if room.numel() else piece
+        return list(rounds.values())
 
-        sends, receives = with_buffers(outgoing), with_buffers(incoming)
+    def _round(self, sends: Pieces, receives: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
         for piece, wire in sends.values():
             if wire is not piece:
                 move(piece, wire)
@@ -140,18 +135,3 @@ class Transport:
         for piece, wire in receives.values():
             if wire is not piece:
                 move(wire, piece)
-
-
-def _pieces_of_round(plan: Mapping[int, tuple[Sequence[Tensor], Tensor]], index: int) -> Pieces:
-    return {peer: (pieces[index], room) for peer, (pieces, room) in plan.items() if index < len(pieces)}
-
-
-def reporting_lost_ranks(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except RuntimeError as error:
-            raise LostRank(f"another rank has died or gives no answer: {error}") from error
-
-    return wrapper

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import os
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from repro.pencil.transports.base import Blocks, Transport, World, reporting_lost_ranks
+from repro.pencil.transports.base import Blocks, LostRank, Transport, World
 from repro.pencil.workspace import as_bytes
 
 
@@ -58,13 +59,19 @@ def join(world: World) -> None:
         return
     limit, hosts = timedelta(seconds=world.timeout), world.gather(socket.gethostname())
     host = "127.0.0.1" if len(set(hosts)) == 1 else hosts[0]
-    store = (
-        dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False) if world.rank == 0 else None
-    )
+    store = None if world.rank else dist.TCPStore(host, 0, world.size, True, limit, wait_for_workers=False)
     port = world.gather(store and store.port)[0]
     store = store or dist.TCPStore(host, port, world.size, False, limit)
     dist.init_process_group("gloo", store=store, rank=world.rank, world_size=world.size)
     _joined.add(dist.group.WORLD)
+
+
+@contextlib.contextmanager
+def _reporting_lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostRank(f"another rank has died or gives no answer: {error}") from error
 
 
 class TorchWorld(World):
@@ -74,13 +81,13 @@ class TorchWorld(World):
         self.rank, self.size, self.timeout = dist.get_rank(), dist.get_world_size(), timeout
         group("gloo", timeout)
 
-    @reporting_lost_ranks
+    @_reporting_lost_ranks()
     def maxima(self, values: Sequence[int]) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group("gloo", self.timeout))
         return tensor.tolist()
 
-    @reporting_lost_ranks
+    @_reporting_lost_ranks()
     def gather(self, value: Any) -> list[Any]:
         values = [None] * self.size
         dist.all_gather_object(values, value, group("gloo", self.timeout))
@@ -105,7 +112,7 @@ class Distributed(Transport):
         if self.device.type == "cuda":
             _connected(ours, self.device)
 
-    @reporting_lost_ranks
+    @_reporting_lost_ranks()
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
         operations = [
             dist.P2POp(function, as_bytes(wire), peer, self._group)
@@ -114,7 +121,7 @@ class Distributed(Transport):
         ]
         pending = dist.batch_isend_irecv(operations) if operations else []
 
-        @reporting_lost_ranks
+        @_reporting_lost_ranks()
         def wait() -> None:
             for work in pending:
                 work.wait()

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from repro.pencil import counts
 from repro.pencil.transports.base import Exchange
-from repro.pencil.transports.mpi import PointToPoint
+from repro.pencil.transports.mpi import PointToPoint, communicator
 from repro.pencil.workspace import move, shaped
+
+Slots = list[list[int]]  # for each buffer, the number of units in each partner's slot
 
 
 @functools.cache
-def _among(communicator_handle: int, partners: tuple[int, ...]) -> MPI.Comm:
-    communicator = MPI.Comm.f2py(communicator_handle)
-    return communicator.Create_group(communicator.group.Incl(partners))  # type: ignore[attr-defined]
+def _among(partners: tuple[int, ...]) -> MPI.Comm:
+    return communicator().Create_group(communicator().group.Incl(partners))
 
 
 @functools.cache
@@ -27,17 +28,21 @@ def _datatype(unit: int) -> MPI.Datatype:
     return MPI.BYTE.Create_contiguous(counts.narrow(unit, "a datatype's size")).Commit()
 
 
-class Collective(PointToPoint):
+class Alltoallv(PointToPoint):
     """Blocks lie in slots of whole units. Halos, which go to neighbours only, stay point-to-point."""
 
-    def slots(self, exchange: Exchange, units: Callable[[int], int]) -> list[list[int]]:
-        """The units of each partner's slot, in the buffer that is sent and in the one that is received."""
-        raise NotImplementedError
+    def slots(self, exchange: Exchange, units: Callable[[int], int]) -> Slots:
+        """The slots of the buffer that is sent, and of the one that is received."""
+        sides = exchange.sends, exchange.receives
+        return [[units(side[p].nbytes) if p in side else 0 for p in exchange.partners] for side in sides]
 
-    def start(
-        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
-    ) -> MPI.Request:
-        raise NotImplementedError
+    def start(self, comm: MPI.Comm, buffers: Sequence[Tensor], slots: Slots, unit: int) -> MPI.Request:
+        messages = []
+        for buffer, side in zip(buffers, slots, strict=True):
+            sizes = [counts.narrow(n, "a count") for n in side]
+            offsets = [counts.narrow(n, "an offset") for n in itertools.accumulate(side[:-1], initial=0)]
+            messages.append([buffer.numpy(), (sizes, offsets), _datatype(unit)])
+        return comm.Ialltoallv(*messages)
 
     def prepare(self, exchange: Exchange) -> Callable[[], None]:
         partners = exchange.partners
@@ -61,9 +66,7 @@ class Collective(PointToPoint):
                 move(block, shaped(outgoing[peer], block))
             if exchange.aliased:
                 move(source, kept)
-            request = self.start(
-                _among(self.world.communicator.py2f(), tuple(partners)), buffers, slots, unit
-            )
+            request = self.start(_among(tuple(partners)), buffers, slots, unit)
             move(kept, target)
             self.world.wait([request])
             for peer, block in exchange.receives.items():
@@ -72,33 +75,12 @@ class Collective(PointToPoint):
         return run
 
 
-class Alltoall(Collective):
+class Alltoall(Alltoallv):
     """Every slot has the largest block's size. It runs in place, so a rank's own slot is never touched."""
 
-    def slots(self, exchange: Exchange, units: Callable[[int], int]) -> list[list[int]]:
+    def slots(self, exchange: Exchange, units: Callable[[int], int]) -> Slots:
         return [[units(exchange.largest_bytes)] * len(exchange.partners)]
 
-    def start(
-        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
-    ) -> MPI.Request:
+    def start(self, comm: MPI.Comm, buffers: Sequence[Tensor], slots: Slots, unit: int) -> MPI.Request:
         count = counts.narrow(slots[0][0], "a count")
-        return communicator.Ialltoall(MPI.IN_PLACE, [buffers[0].numpy(), count, _datatype(unit)])
-
-
-class Alltoallv(Collective):
-    def slots(self, exchange: Exchange, units: Callable[[int], int]) -> list[list[int]]:
-        sides = exchange.sends, exchange.receives
-        return [
-            [units(side[peer].nbytes) if peer in side else 0 for peer in exchange.partners] for side in sides
-        ]
-
-    def start(
-        self, communicator: MPI.Comm, buffers: Sequence[Tensor], slots: list[list[int]], unit: int
-    ) -> MPI.Request:
-        messages = []
-        for buffer, side in zip(buffers, slots, strict=True):
-            offsets = [counts.narrow(n, "an offset") for n in itertools.accumulate(side[:-1], initial=0)]
-            messages.append(
-                [buffer.numpy(), ([counts.narrow(n, "a count") for n in side], offsets), _datatype(unit)]
-            )
-        return communicator.Ialltoallv(*messages)
+        return comm.Ialltoall(MPI.IN_PLACE, [buffers[0].numpy(), count, _datatype(unit)])

@@ -43,22 +43,20 @@ class SharedWindow(PointToPoint):
     def _packing_bytes(self, block: Tensor) -> int:
         return 0
 
-    def _round(self, outgoing: Pieces, incoming: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
+    def _round(self, sends: Pieces, receives: Pieces, own: tuple[Tensor, Tensor] | None) -> None:
         (window, slots), world = _window(), self.world
         # Peers are served in order of their distance in rank, the same on all ranks, which avoids deadlock.
-        sends = {(peer - world.rank) % world.size: piece for peer, (piece, _) in outgoing.items()}
-        receives = {(world.rank - peer) % world.size: piece for peer, (piece, _) in incoming.items()}
-        for distance in sorted({*sends, *receives}):
+        outgoing = {(peer - world.rank) % world.size: piece for peer, (piece, _) in sends.items()}
+        incoming = {(world.rank - peer) % world.size: piece for peer, (piece, _) in receives.items()}
+        for distance in sorted({*outgoing, *incoming}):
             ahead, behind = (world.rank + distance) % world.size, (world.rank - distance) % world.size
             pending = []
-            if (piece := sends.get(distance)) is not None:
+            if (piece := outgoing.get(distance)) is not None:
                 move(piece, shaped(slots[world.rank], piece))
                 window.Sync()
-                pending += [
-                    world.communicator.Isend(_NOTHING, ahead, _FULL),
-                    world.communicator.Irecv(_NOTHING, ahead, _FREE),
-                ]
-            if (piece := receives.get(distance)) is not None:
+                pending.append(world.communicator.Isend(_NOTHING, ahead, _FULL))
+                pending.append(world.communicator.Irecv(_NOTHING, ahead, _FREE))
+            if (piece := incoming.get(distance)) is not None:
                 world.wait([world.communicator.Irecv(_NOTHING, behind, _FULL)])
                 window.Sync()
                 move(shaped(slots[behind], piece), piece)

@@ -22,6 +22,7 @@ class _Symmetric(Workspace):
     """The process's one symmetric workspace. Allocating and freeing it are collective."""
 
     world: World
+    address = 0  # of its memory on this rank
 
     def take(self, sizes: Sequence[int], device: torch.device) -> list[Tensor]:
         (most,) = self.world.maxima([max(sum(sizes), 1)])
@@ -30,25 +31,13 @@ class _Symmetric(Workspace):
         if self.nbytes < most:
             torch.cuda.synchronize(device)
             if self._memory is not None:
-                nvshmem.bindings.free(self._memory.data_ptr())
-            array = {
-                "shape": (most,),
-                "typestr": "|u1",
-                "data": (nvshmem.bindings.malloc(most), False),
-                "version": 2,
-            }
+                nvshmem.bindings.free(self.address)
+            self.address = nvshmem.bindings.malloc(most)
+            array = {"shape": (most,), "typestr": "|u1", "data": (self.address, False), "version": 2}
             with torch.inference_mode(False):
                 self._memory = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
         assert self._memory is not None
         return list(self._memory[: sum(sizes)].split(list(sizes)))
-
-    def offset(self, wire: Tensor) -> int:
-        assert self._memory is not None
-        return wire.data_ptr() - self._memory.data_ptr()
-
-    def address(self, offset: int) -> int:
-        assert self._memory is not None
-        return self._memory.data_ptr() + offset
 
     def _start(self, device: torch.device) -> None:
         world, gpu = self.world, nvshmem.core.init_fini.Device(device.index)
@@ -83,9 +72,9 @@ class Shmem(Transport):
 
     def post(self, sends: Blocks, receives: Blocks) -> Callable[[], None]:
         world, memory, stream = self.world, self.workspace, torch.cuda.current_stream(self.device).cuda_stream
-        offsets = world.gather({peer: memory.offset(wire) for peer, wire in receives.items()})
+        offsets = world.gather({peer: wire.data_ptr() - memory.address for peer, wire in receives.items()})
         nvshmem.bindings.barrier_all_on_stream(stream)  # every rank has unpacked what came before
         for peer, wire in sends.items():
-            target = memory.address(offsets[peer][world.rank])
+            target = memory.address + offsets[peer][world.rank]
             nvshmem.bindings.putmem_on_stream(target, wire.data_ptr(), wire.nbytes, peer, stream)
         return functools.partial(nvshmem.bindings.barrier_all_on_stream, stream)
