@@ -28,14 +28,12 @@ def _by_frames(function: Callable[..., Tensor], x: Tensor, weight: Tensor, *args
 
 def _by_groups(_: object, x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     y, per_channel = torch.empty_like(x), (-1, *[1] * (x.dim() - 2))
-    for part, out, scale, shift in zip(
-        x.chunk(groups, 1), y.chunk(groups, 1), weight.chunk(groups), bias.chunk(groups), strict=True
-    ):
+    chunks = x.chunk(groups, 1), y.chunk(groups, 1), weight.chunk(groups), bias.chunk(groups)
+    for part, out, scale, shift in zip(*chunks, strict=True):
         part = part.float()
         variance, mean = torch.var_mean(part, tuple(range(1, x.dim())), correction=0, keepdim=True)
-        out.copy_(
-            (part - mean) * (variance + eps).rsqrt() * scale.view(per_channel) + shift.view(per_channel)
-        )
+        normalized = (part - mean) * (variance + eps).rsqrt()
+        out.copy_(normalized * scale.view(per_channel) + shift.view(per_channel))
     return y
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from repro.articles import page, tiles
-from repro.articles.lab import Lab
+from repro.articles.lab import Lab, Measurements, measurements
 from repro.records import Case, Measurement, Result, Verdict
 from repro.system.loaded import release
 from repro.versions import disassembly
@@ -36,28 +36,23 @@ def build(compilers: Compilers) -> Builds:
     return builds
 
 
-def machine_code(builds: Builds, *names: str) -> tuple[Measurement, ...]:
+def machine_code(builds: Builds, *names: str) -> Measurements:
     if (nvdisasm := disassembly.find_nvdisasm()) is None:
         page.not_run("this needs nvdisasm, from a CUDA toolkit or the `sass` extra")
         return ()
     if not any(builds[name] for name in names):
         page.not_run("no compiler built these kernels")
         return ()
-    listings = {
-        (name, label): disassembly.disassemble(each.binary, nvdisasm)
-        for name in names
-        for label, each in builds[name].items()
-    }
+    rows, measured = [], list[Measurement]()
+    for name in names:
+        for label, compiled in builds[name].items():
+            code = disassembly.disassemble(compiled.binary, nvdisasm)
+            counts = len(code.loop), code.products, code.reusing, code.registers, code.spills
+            rows.append((name, label, *counts))
+            measured.append(Measurement(f"{name}: main loop", label, len(code.loop), "instructions"))
     headings = ("main-loop instructions", "HMMA", "with operand reuse", "registers", "spills")
-    rows = [
-        (*key, len(each.loop), each.products, each.reusing, each.registers, each.spills)
-        for key, each in listings.items()
-    ]
     page.table(("kernel", "compiler", *headings), rows)
-    return tuple(
-        Measurement(f"{name}: main loop", label, len(each.loop), "instructions")
-        for (name, label), each in listings.items()
-    )
+    return tuple(measured)
 
 
 def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
@@ -75,20 +70,15 @@ def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
         )
     rates = {}
     for name, tile in tiles.TILES.items():
-        images = {
-            label: each.binary if runs_sm80_code else each.ptx.encode()
-            for label, each in builds[name].items()
-        }
+        images = {label: c.binary if runs_sm80_code else c.ptx.encode() for label, c in builds[name].items()}
         reply = lab.call(tiles.measure, name, images, lab.device)
         if not reply.ok:
             page.say(f"{name}: {reply.detail}", "bad")
             continue
         rates[name] = reply.value
         page.bars(f"Speed of the {name}, m, n, k = {tile.mnk}", reply.value, "TFLOP/s")
-    page.table(
-        ("kernel", "11.3 against 11.2, here", "published, on an A100"),
-        [(n, _gain(r), tiles.TILES[n].published) for n, r in rates.items()],
-    )
+    rows = [(name, _gain(row), tiles.TILES[name].published) for name, row in rates.items()]
+    page.table(("kernel", "11.3 against 11.2, here", "published, on an A100"), rows)
     return rates
 
 
@@ -100,24 +90,19 @@ def _gain(rates: Mapping[str, float]) -> str:
     return f"{new:.0f} TFLOP/s, {new / old - 1:+.1%}" if old and new else "needs both compilers"
 
 
-def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: tuple[Measurement, ...]) -> Result:
+def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: Measurements) -> Result:
     """Judge the compiler of torch's own CUDA version, or else the newest, against the best one."""
-    measurements = code + tuple(
-        Measurement(f"{name}: speed", label, rate, "TFLOP/s")
-        for name, row in rates.items()
-        for label, rate in row.items()
-    )
-    compiled = {
-        name: {label: rate for label, rate in row.items() if label.startswith("NVRTC")}
-        for name, row in rates.items()
-    }
+    measured, compiled = code, {}
+    for name, row in rates.items():
+        measured += measurements(f"{name}: speed", row, "TFLOP/s")
+        compiled[name] = {label: rate for label, rate in row.items() if label.startswith("NVRTC")}
     labels = list(next(iter(compiled.values()), ()))
     if len(labels) < 2:
         reason = "needs two compilers that were timed" if lab.has_gpu else "needs a GPU"
-        return lab.result(CASE, Verdict.NOT_RUN, reason, measurements)
+        return lab.result(CASE, Verdict.NOT_RUN, reason, measured)
     torch_cuda = release(lab.stack.cuda or "0")
     own = next((label for label in labels if release(label.split()[1]) == torch_cuda), labels[-1])
     share, name = min((row[own] / max(row.values()), name) for name, row in compiled.items() if own in row)
     reason = f"{own} reaches {share:.0%} of the best compiler's speed on its worst kernel, the {name}"
     outcome = Verdict.AFFECTED if share < _SLOWER else Verdict.NOT_AFFECTED
-    return lab.result(CASE, outcome, reason, measurements)
+    return lab.result(CASE, outcome, reason, measured)

@@ -32,12 +32,8 @@ def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -
         100 * fractions, cmap=colours, vmin=0, vmax=100, aspect="auto", extent=extent, interpolation="nearest"
     )
     plot.figure.colorbar(image, label="% of values wrong")
-    plot.set(
-        xlabel=f"output {names[across]}",
-        ylabel=f"output {names[down]}",
-        xlim=(0, check.shape[across]),
-        ylim=(check.shape[down], 0),
-    )
+    plot.set(xlabel=f"output {names[across]}", xlim=(0, check.shape[across]))
+    plot.set(ylabel=f"output {names[down]}", ylim=(check.shape[down], 0))
     if (position := _overflow_position(call)) < check.shape[across]:
         plot.axvline(position, color="black", linestyle="--", label="the input passes 2³¹ bytes")
         plot.legend(loc="lower left")

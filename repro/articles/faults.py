@@ -7,13 +7,13 @@ from typing import Any
 
 import repro.ops  # noqa: F401 (it fills the table)
 from repro.articles import conv3d, error_map, page
-from repro.articles.lab import Lab
+from repro.articles.lab import Lab, Measurements
 from repro.articles.ways import Way, compare, observe, workarounds
 from repro.cases import runner
 from repro.cases.source import expression
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Case, Measurement, Result, Setup, Status, TensorSpec
+from repro.records import Case, Result, Setup, Status, TensorSpec
 from repro.runtime.operation import operation_for
 
 
@@ -26,9 +26,8 @@ def show_as_torch(case: Case) -> None:
     lines.append(f"y = {expression(call, Target())[1]}")
     if leaf := operation_for(call.op).function.gradient(call):
         lines.insert(-1, f"{leaf}.requires_grad_()")
-        lines.append(
-            f"torch.autograd.grad(y, {leaf}, {'grad_output' if call.is_backward else 'torch.randn_like(y)'})"
-        )
+        gradient = "grad_output" if call.is_backward else "torch.randn_like(y)"
+        lines.append(f"torch.autograd.grad(y, {leaf}, {gradient})")
     print("\n".join(lines))
 
 
@@ -77,7 +76,7 @@ def draw_result(result: Result, check: Check | None) -> None:
         error_map.draw(getattr(result.case.trigger, "call", None), check)
 
 
-def compare_workarounds(lab: Lab, result: Result) -> tuple[Measurement, ...]:
+def compare_workarounds(lab: Lab, result: Result) -> Measurements:
     """Check and time the workarounds that apply to a result's case."""
     setup = result.case.trigger
     if reason := _why_not_called(result):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -17,6 +17,12 @@ from repro.system.diagnosis import diagnose
 from repro.versions.environments import with_cudnn
 
 TIMEOUT = 900.0
+
+Measurements = tuple[Measurement, ...]
+
+
+def measurements(group: str, values: Mapping[str, float], unit: str = "ms") -> Measurements:
+    return tuple(Measurement(group, label, value, unit) for label, value in values.items())
 
 
 class Lab:
@@ -60,9 +66,8 @@ class Lab:
             self.child.renew()
             if function.__module__.startswith("repro."):  # or else each new process would import it again
                 self.child.share(function.__module__)
-        return self.child.call(
-            "repro.process.worker:call_pickled", cloudpickle.dumps((function, args)), timeout=TIMEOUT
-        )
+        job = cloudpickle.dumps((function, args))
+        return self.child.call("repro.process.worker:call_pickled", job, timeout=TIMEOUT)
 
     def value_of(self, function: Callable[..., Any], *args: Any) -> Any:
         """What a function returns in a fresh child. If it fails, show why, and return None."""
@@ -71,11 +76,9 @@ class Lab:
             page.not_run(reply.failure)
         return reply.value
 
-    def result(
-        self, case: Case, verdict: Verdict, reason: str, measured: Iterable[Measurement] = ()
-    ) -> Result:
+    def result(self, case: Case, verdict: Verdict, reason: str, measured: Measurements = ()) -> Result:
         """A verdict on this lab's stack and device."""
-        return Result(case, verdict, reason, self.stack, self.device, measurements=tuple(measured))
+        return Result(case, verdict, reason, self.stack, self.device, measurements=measured)
 
     @property
     def why_no_gpu(self) -> str:

@@ -1,11 +1,10 @@
-"""Two models that others wrote, with random weights, under plain torch and under the guard."""
+"""Models with random weights under plain torch and under the guard, and ``repro bench`` as tables."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,21 +12,23 @@ import torch
 from torch import Tensor, nn
 
 import repro
-from repro.articles import page
-from repro.articles.lab import Lab
+from repro.articles import page, ways
+from repro.articles.lab import Lab, measurements
 from repro.batch import charts
+from repro.bench import layers, measure, steps
+from repro.bench.models import Model
 from repro.cases import instruments
 from repro.internals.dispatcher import TorchDispatchMode
-from repro.records import Case, Measurement, Result, Verdict
+from repro.records import Case, Result, Verdict
+from repro.records.benchmark import Benchmark, ModelRow
 from repro.records.summary import Summary
 from repro.system import timing
 
 # Takes a device. Returns the model, and a function that runs one step of it.
 Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]
 
-# The guard's `fast`, or None for no guard.
-_WAYS = {"torch": None, "repro.guard()": False, "repro.guard(fast=True)": True}
 _LAYERS_SHOWN = 12
+_KERNELS_SHOWN = 6
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 
 
@@ -45,10 +46,10 @@ class _Timer(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._spans: list[tuple[str, Callable[[], float]]] = []
+        self.spans: dict[str, list[Callable[[], float]]] = defaultdict(list)  # stopwatches, by layer
         self._layer, self._by_weight = "", dict[int, str]()
-        layers = [(name, each) for name, each in model.named_modules() if isinstance(each, _CONVOLUTIONS)]
-        self.hooks = [each.register_forward_pre_hook(self._entering(name, each)) for name, each in layers]
+        convs = [(name, each) for name, each in model.named_modules() if isinstance(each, _CONVOLUTIONS)]
+        self.hooks = [each.register_forward_pre_hook(self._entering(name, each)) for name, each in convs]
 
     def _entering(self, name: str, layer: Any) -> Callable[..., None]:
         return lambda *_: setattr(self, "_layer", f"{name} ({layer.in_channels}→{layer.out_channels})")
@@ -62,25 +63,16 @@ class _Timer(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         with timing.stopwatch(args[0].device, lead_cycles=1_000_000) as milliseconds:
             result = func(*args, **(kwargs or {}))
-        self._spans.append((layer, milliseconds))
+        self.spans[layer].append(milliseconds)
         return result
-
-    def totals(self) -> dict[str, float]:
-        totals: dict[str, float] = {}
-        for layer, milliseconds in self._spans:
-            totals[layer] = totals.get(layer, 0) + milliseconds()
-        return totals
 
 
 def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
-    place = torch.device(device)
-    if place.type == "cuda":
-        torch.cuda.set_device(place.index or 0)
-    torch.manual_seed(0)
+    place = ways.start_on(device)
     model, step = build(device)
     runs, reference = {}, step().float()
-    for name, fast in _WAYS.items():
-        with contextlib.nullcontext() if fast is None else repro.guard(fast) as guard:
+    for name in ("torch", *ways.GUARDS):
+        with ways.guarded(name) as guard:
             difference = float((step().float() - reference).abs().max() / reference.abs().max())
             rerouted = sum(each.times for each in guard.reroutes) if guard else 0
             with instruments.peak_memory(place) as peak:
@@ -91,7 +83,8 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
         instruments.synchronize(place)
         for hook in timer.hooks:
             hook.remove()
-        runs[name] = Run(milliseconds, held, difference, rerouted, timer.totals())
+        totals = {layer: sum(span() for span in spans) for layer, spans in timer.spans.items()}
+        runs[name] = Run(milliseconds, held, difference, rerouted, totals)
     with repro.audit() as audit:
         step()
     return runs, audit.summary()
@@ -99,11 +92,8 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
 
 def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
     """Time the model with and without the guard. The verdict comes from an audit of torch's results."""
-    case = Case(
-        f"model-{name}",
-        f"torch computes a call of {name} wrongly",
-        advice="Call repro.guard(verify=True) once, before the model runs.",
-    )
+    advice = "Call repro.guard(verify=True) once, before the model runs."
+    case = Case(f"model-{name}", f"torch computes a call of {name} wrongly", advice=advice)
     reply = lab.call(_measure, build, lab.device, fresh=True) if importlib.util.find_spec(package) else None
     if reply is None or not reply.ok:
         reason = reply.failure if reply else f"needs {package}: `pip install {package}`"
@@ -111,32 +101,19 @@ def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
         return lab.result(case, Verdict.NOT_RUN, reason)
     runs, audited = reply.value
     in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
-    page.rows(
-        [
-            {
-                "way": way,
-                "step, ms": charts.number(run.milliseconds),
-                "convolutions, ms": charts.number(in_convolutions[way]),
-                "peak memory": charts.memory(run.peak_bytes),
-                "calls rerouted": run.rerouted,
-                "largest difference from torch, over the largest value": f"{run.difference:.2g}",
-            }
-            for way, run in runs.items()
-        ]
-    )
+    in_steps = {way: run.milliseconds for way, run in runs.items()}
+    rows = []
+    for way, run in runs.items():
+        times = charts.number(run.milliseconds), charts.number(in_convolutions[way])
+        rows.append((way, *times, charts.memory(run.peak_bytes), run.rerouted, f"{run.difference:.2g}"))
+    difference = "largest difference from torch, over the largest value"
+    page.table(("way", "step, ms", "convolutions, ms", "peak memory", "calls rerouted", difference), rows)
     slowest = Counter(runs["torch"].layers).most_common(_LAYERS_SHOWN)
-    page.table(
-        ("slowest layers, ms", *runs),
-        [(layer, *(charts.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest],
-    )
+    by_layer = [(layer, *(charts.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest]
+    page.table(("slowest layers, ms", *runs), by_layer)
     page.bars(f"Time in the convolutions of {name}", in_convolutions, "ms")
-    times = {
-        "one step": {way: run.milliseconds for way, run in runs.items()},
-        "its convolutions": in_convolutions,
-    }
-    measured = [
-        Measurement(f"{name}: {what}", way, ms, "ms") for what in times for way, ms in times[what].items()
-    ]
+    measured = measurements(f"{name}: one step", in_steps)
+    measured += measurements(f"{name}: its convolutions", in_convolutions)
     return lab.result(case, _verdict(audited), str(audited), measured)
 
 
@@ -145,3 +122,48 @@ def _verdict(audited: Summary) -> Verdict:
     if audited.findings:
         return Verdict.AFFECTED
     return Verdict.NOT_RUN if any(each.large for each in audited.unchecked) else Verdict.NOT_AFFECTED
+
+
+def _time_model(build: Callable[..., Any], device: str, chosen: Sequence[str]) -> ModelRow:
+    options = steps.Options(torch.device(device), tuple(chosen), 3)
+    *_, last = steps.benchmark([Model(build.__name__, build)], options)
+    return last.rows[0]
+
+
+def _time_layers(device: str, shape: Sequence[int]) -> Benchmark:
+    rows = layers.rows(shape=shape, dtype="float32" if shape else "bfloat16")
+    *_, last = layers.benchmark(rows, measure.Options(torch.device(device), ("native", "auto"), 2))
+    return last
+
+
+def bench_model(lab: Lab, build: Callable[..., Any], compile: bool) -> None:
+    """Time one step each way. ``build`` takes the device, and returns the model and its input."""
+    row = lab.value_of(_time_model, build, lab.device, steps.WAYS if compile else ("fast",))
+    if row and row.problem:
+        page.not_run(row.problem)
+    if not row or not row.runs:
+        return
+    rows = []
+    for way, run in row.runs.items():
+        times = charts.number(run.timing.median), charts.number(run.first_call)
+        rows.append((way, *times, charts.memory(run.peak_bytes), f"{run.difference:.2g}"))
+    page.table(("way", "step, ms", "first call, ms", "peak memory", "difference from eager"), rows)
+    page.bars("One step", {way: run.timing.median for way, run in row.runs.items()}, "ms")
+    longest = [
+        (way, name[:80], charts.number(ms))
+        for way, run in row.runs.items()
+        for name, ms in list(run.kernels.items())[:_KERNELS_SHOWN]
+    ]
+    page.table(("way", "longest kernels", "ms"), longest)
+
+
+def bench_layers(lab: Lab, shape: Sequence[int] = ()) -> None:
+    """Time the memory-bound layers. A ``shape`` replaces that of each layer of its rank, in float32."""
+    if result := lab.value_of(_time_layers, lab.device, shape):
+        cells = []
+        for row in result.rows:
+            ours = "native" if "native" in row.ours else "auto"
+            share, gain = row.of_floor(ours), row.speedup(ours)
+            figures = (f"{share:.0%}", f"{gain:.1f}×") if share and gain else (row.problem or "wrong", None)
+            cells.append((row.name, row.group, *figures))
+        page.table(("layer", "pass", "share of a copy's speed", "against torch"), cells)

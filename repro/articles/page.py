@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from IPython.display import display
 from markupsafe import Markup
@@ -59,12 +59,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     _show("\n".join(" | ".join(row) for row in [columns, *body] if row), html)
 
 
-def rows(entries: Sequence[Mapping[str, object]]) -> None:
-    """Show a table with a row for each entry. The keys of the first entry are the headings."""
-    if entries:
-        table(list(entries[0]), [[entry.get(column) for column in entries[0]] for entry in entries])
-
-
 def _has_long_word(text: str) -> bool:
     return any(len(word) > 18 for word in text.split())
 
@@ -73,9 +67,14 @@ def _cell(text: str, column: str) -> Markup:
     return _CELL.format("long" if _has_long_word(text) else "", column, text)
 
 
+def subplots(height: float, rows: int = 1, columns: int = 1, dpi: int = 120) -> Any:
+    """The rows of axes in a new figure, which a notebook shows at the end of the cell."""
+    figure = pyplot.figure(figsize=(FIGURE_WIDTH, height), dpi=dpi, layout="constrained")
+    return figure.subplots(rows, columns, squeeze=False)
+
+
 def axes(title: str, *, height: float = 3.2) -> Axes:
-    """The axes of a new figure, which a notebook shows at the end of the cell."""
-    _, plot = pyplot.subplots(figsize=(FIGURE_WIDTH, height), dpi=120, layout="constrained")
+    [[plot]] = subplots(height)
     plot.set_title(title, loc="left", fontsize=11, parse_math=False)
     plot.spines[["top", "right"]].set_visible(False)
     return plot

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from repro.batch.parameters import convert
 from repro.pencil.launcher import MAX_RANKS
+from repro.pencil.layout import integers
 
 
 def sizes(name: str, value: Any, count: int) -> tuple[int, ...]:
-    parts = re.split(r"[,;xX×*\s]+", value.strip("()[] ,")) if isinstance(value, str) else value
-    try:
-        numbers = tuple(int(str(part)) for part in parts)
-    except (TypeError, ValueError):
-        numbers = ()
-    if len(numbers) != count or min(numbers) < 1:
-        raise ValueError(f"{name} is {value!r}; expected {count} positive integers")
-    return numbers
+    return integers(name, convert(name, value, list) if isinstance(value, str) else value, count, 1)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -45,9 +38,8 @@ def version(name: str, value: Any) -> str:
 
 
 def versions(name: str, value: Any) -> list[str]:
-    parts = (
-        value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    )
+    listed = value.split(",") if isinstance(value, str) else value
+    parts = listed if isinstance(listed, list | tuple) else [listed]
     return [text for part in parts if (text := version(name, part).strip())]
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from matplotlib import pyplot
 from matplotlib.patches import Rectangle
 
 from repro.articles import page
+from repro.articles.lab import Measurements
 from repro.batch import charts
 from repro.cases import narrowed, runner
 from repro.pencil import Decomposition, counts, launcher
@@ -41,7 +41,7 @@ def corrupt(case: Case) -> Result:
 
 def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
     geometry = Geometry(setup.shape, (setup.ranks, 1))
-    _, plots = pyplot.subplots(1, 2, figsize=(page.FIGURE_WIDTH, 3.2), dpi=120, layout="constrained")
+    [plots] = page.subplots(3.2, columns=2)
     titles = {"x": "Before: x pencils", "y": "After: y pencils (hatched: wrong)"}
     for plot, (pencil, title) in zip(plots, titles.items(), strict=True):
         for rank in range(setup.ranks):
@@ -54,9 +54,7 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
         plot.locator_params(integer=True)
         plot.set_title(title, loc="left", fontsize=11)
     for x, y in wrong:
-        plots[1].add_patch(
-            Rectangle((y, x), 1, 1, facecolor=page.COLOURS["bad"], hatch="//", edgecolor="white")
-        )
+        plots[1].add_patch(Rectangle((y, x), 1, 1, facecolor=charts.ORANGE, hatch="//", edgecolor="white"))
 
 
 def _uses_mpi(transport: str) -> bool:
@@ -83,11 +81,11 @@ def _transpose_obstacle(shape: Sequence[int], ranks: int, transport: str) -> str
     return None
 
 
-def _launch(function: Callable[..., Any], ranks: int, transport: str, *args: Any) -> list[Any] | None:
-    """Each rank's value of ``function(*args)``. If the transport cannot run, show why and return None."""
+def _launch(function: Callable[..., Any], ranks: int, transport: str, *args: Any) -> list[Any]:
+    """Each rank's value of ``function(*args)``. If the transport cannot run, show why and return []."""
     if reason := _transport_obstacle(transport):
         page.not_run(reason)
-        return None
+        return []
     name = f"{function.__module__}:{function.__name__}"
     return launcher.launch(name, ranks, *args, mpi=_uses_mpi(transport))
 
@@ -119,10 +117,8 @@ def transpose_on_rank(
     every = 2**20
 
     def marks(pencil: str) -> torch.Tensor:
-        x, y, z = (
-            torch.arange(part.start, part.stop, step)
-            for part, step in zip(d.slices(pencil), (1, 1, every), strict=True)
-        )
+        parts = zip(d.slices(pencil), (1, 1, every), strict=True)
+        x, y, z = (torch.arange(part.start, part.stop, step) for part, step in parts)
         return (1 + (x[:, None, None] * shape[1] + y[:, None] + z) % 255).to(device, torch.uint8)
 
     local = torch.empty(d.shape("x"), dtype=torch.uint8, device=device)
@@ -133,21 +129,18 @@ def transpose_on_rank(
     return int(wrong.sum()), wrong.numel(), milliseconds, d.workspace_bytes
 
 
-def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> tuple[Measurement, ...]:
+def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> Measurements:
     """Transpose an array of the same size with ``repro.pencil``, check it and time it."""
     size, ranks = charts.memory(math.prod(shape)), math.prod(grid)
     if reason := _transpose_obstacle(shape, ranks, transport):
         page.not_run(reason)
         return ()
     by_rank = _launch(transpose_on_rank, ranks, transport, shape, grid, transport)
-    assert by_rank is not None
     wrong, checked, times, workspaces = zip(*by_rank, strict=True)
     if any(wrong):
         raise ArithmeticError(f"{sum(wrong)} of {sum(checked)} marked bytes are wrong")
-    cost = (
-        f"{size} took {max(times):,.0f} ms, with {charts.memory(max(workspaces))} of workspace on each rank"
-    )
-    page.say(f"All {sum(checked):,} marked bytes are right. {cost}.", "good")
+    cost = f"{max(times):,.0f} ms, with {charts.memory(max(workspaces))} of workspace on each rank"
+    page.say(f"All {sum(checked):,} marked bytes are right. {size} took {cost}.", "good")
     return (Measurement(f"X to Y transpose of {size} on {ranks} ranks", transport, max(times), "ms"),)
 
 
@@ -180,8 +173,5 @@ def check_fft(grid: Sequence[int], transport: str) -> None:
         error = float(np.max(each))
         if not error < 1e-12:
             raise ArithmeticError(f"the distributed FFT is off by {error:.2g} of the largest value")
-        page.say(
-            f"The FFT of {shape} in complex128 is within {error:.1g} of torch.fft.fftn, "
-            "relative to the largest value.",
-            "good",
-        )
+        result = f"The FFT of {shape} in complex128 is within {error:.1g} of torch.fft.fftn"
+        page.say(f"{result}, relative to the largest value.", "good")

@@ -38,9 +38,8 @@ def _describe(call: str, backend: str, profiler: Any) -> str:
     if backend != "split":
         return "our own kernel"
     name = "convolution" if call.startswith("conv") else call.partition(" ")[0]
-    shapes = [
-        tuple(each.input_shapes[0]) for each in profiler.function_events if each.name == f"aten::{name}"
-    ]
+    events = [each for each in profiler.function_events if each.name == f"aten::{name}"]
+    shapes = [tuple(each.input_shapes[0]) for each in events]
     whole = max(shapes, key=math.prod, default=())
     slabs = Counter(shape for shape in shapes if shape != whole)
     return "torch, on " + (", ".join(f"{count} × {shape}" for shape, count in slabs.items()) or "slabs")

@@ -9,6 +9,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -77,9 +78,7 @@ def measure(name: str, images: Mapping[str, bytes], device: str) -> dict[str, fl
     tile = TILES[name]
     kernels = {label: load(image, device) for label, image in images.items()}
     a, b, library = _operands(tile, device)
-    calls: dict[str, Callable[[], torch.Tensor]] = {
-        label: functools.partial(_launch, k, tile, a, b) for label, k in kernels.items()
-    }
+    calls: dict[str, Any] = {label: functools.partial(_launch, k, tile, a, b) for label, k in kernels.items()}
     with Flags(matmul_tf32=True).applied():
         a.random_(-1, 2), b.random_(-1, 2)
         for label, call in calls.items():
@@ -87,9 +86,8 @@ def measure(name: str, images: Mapping[str, bytes], device: str) -> dict[str, fl
                 raise ArithmeticError(f"the kernel from {label} gives wrong values")
         a.normal_(), b.normal_()
         calls["cuDNN" if tile.macro == "CONVOLUTION" else "cuBLAS"] = library
-        times = timing.compare(
-            {label: functools.partial(timing.sample, call, a.device) for label, call in calls.items()}, 15
-        )
+        samplers = {label: functools.partial(timing.sample, call, a.device) for label, call in calls.items()}
+        times = timing.compare(samplers, 15)
     m, n, k = tile.mnk
     return {label: 2e-9 * m * n * k / each.median for label, each in times.items()}
 

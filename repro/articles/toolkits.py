@@ -5,8 +5,8 @@ from __future__ import annotations
 from matplotlib.colors import ListedColormap
 
 from repro.articles import page, tiles
-from repro.articles.lab import Lab
-from repro.records import Case, Measurement, Result, Verdict
+from repro.articles.lab import Lab, Measurements, measurements
+from repro.records import Case, Result, Verdict
 from repro.system.compatibility import GENERATIONS
 from repro.versions.compiling import Compilers, Source
 
@@ -24,21 +24,13 @@ def show_missing(compilers: Compilers, download: bool) -> None:
         for reason in compilers.missing.values():
             page.say(reason, "muted")
     elif compilers.missing:
-        page.say(
-            f"Not on this machine: NVRTC {', '.join(compilers.missing)}. "
-            "`download=True` fetches them, up to 1.5 GB each.",
-            "muted",
-        )
+        names, remedy = ", ".join(compilers.missing), "`download=True` fetches them, up to 1.5 GB each."
+        page.say(f"Not on this machine: NVRTC {names}. {remedy}", "muted")
 
 
 def matrix(compilers: Compilers, kernel: str) -> None:
-    sources = [
-        Source(kernel, (f"--gpu-architecture=compute_{major}{minor}",)) for major, minor in CAPABILITIES
-    ]
-    errors = {
-        version: [each.error for each in compilers.compile(version, sources)]
-        for version in compilers.versions
-    }
+    sources = [Source(kernel, ("--gpu-architecture=compute_{}{}".format(*each),)) for each in CAPABILITIES]
+    errors = {v: [each.error for each in compilers.compile(v, sources)] for v in compilers.versions}
     if not errors:
         page.not_run("no NVRTC, the CUDA compiler as a library, was found")
         return
@@ -48,17 +40,14 @@ def matrix(compilers: Compilers, kernel: str) -> None:
     for row, accepted in enumerate(cells):
         for column, ok in enumerate(accepted):
             plot.text(column, row, "yes" if ok else "no", ha="center", va="center", fontsize=9)
-    plot.set_xticks(
-        range(len(CAPABILITIES)), [f"{GENERATIONS[c].name}\n{c[0]}.{c[1]}" for c in CAPABILITIES], fontsize=8
-    )
+    gpus = [f"{GENERATIONS[major, minor].name}\n{major}.{minor}" for major, minor in CAPABILITIES]
+    plot.set_xticks(range(len(gpus)), gpus, fontsize=8)
     plot.set_yticks(range(len(errors)), [compilers.label(v).replace(" (", "\n(") for v in errors], fontsize=9)
-    page.table(
-        ("compiler", "how it refuses"),
-        [(compilers.label(v), next(filter(None, row))) for v, row in errors.items() if any(row)],
-    )
+    refusals = [(compilers.label(v), next(filter(None, row))) for v, row in errors.items() if any(row)]
+    page.table(("compiler", "how it refuses"), refusals)
 
 
-def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
+def missing_code(lab: Lab, compilers: Compilers) -> Measurements:
     """Load one kernel as machine code for another GPU, as PTX, and as machine code for this GPU."""
     if lab.lacks_gpu("loading code"):
         return ()
@@ -83,13 +72,13 @@ def missing_code(lab: Lab, compilers: Compilers) -> tuple[Measurement, ...]:
             times[name] = reply.value
     page.table(("a GEMM kernel, as", "result"), rows)
     page.bars("Time to load one kernel, with the driver's cache off", times, "ms")
-    return tuple(Measurement("time to load one kernel", name, value, "ms") for name, value in times.items())
+    return measurements("time to load one kernel", times)
 
 
-def verdict(lab: Lab, launch_error: str | None, measurements: tuple[Measurement, ...]) -> Result:
+def verdict(lab: Lab, launch_error: str | None, measured: Measurements) -> Result:
     """``launch_error`` is empty if torch launched a kernel, and None if that was not tried."""
     if launch_error is None:
         return lab.result(CASE, Verdict.NOT_RUN, f"needs a GPU: {lab.why_no_gpu}")
     if launch_error:
-        return lab.result(CASE, Verdict.AFFECTED, launch_error, measurements)
-    return lab.result(CASE, Verdict.NOT_AFFECTED, "torch's own kernels and cuBLAS run here", measurements)
+        return lab.result(CASE, Verdict.AFFECTED, launch_error, measured)
+    return lab.result(CASE, Verdict.NOT_AFFECTED, "torch's own kernels and cuBLAS run here", measured)

@@ -26,11 +26,8 @@ def libraries(wanted: Sequence[str], download: bool) -> list[Library]:
     page.table(("library", "built for CUDA", "from"), [(each, each.cuda, each.folder) for each in found])
     if len(found) < 2:
         count = "Only one cuDNN was" if found else "No cuDNN was"
-        page.say(
-            f"{count} found, so there are no versions to compare. "
-            f"`download=True` fetches {OLDER}, or those in `versions`.",
-            "muted",
-        )
+        remedy = f"`download=True` fetches {OLDER}, or those in `versions`."
+        page.say(f"{count} found, so there are no versions to compare. {remedy}", "muted")
     return found
 
 
@@ -45,10 +42,8 @@ def across(lab: Lab, case: Case, found: Sequence[Library]) -> list[Result]:
             if library.matches(other.stack.cudnn):
                 results[str(library)] = other.run(case, repeats=5)
             else:
-                page.say(
-                    f"{library} was asked for, but torch ran {other.stack.cudnn or other.stack.torch_error}.",
-                    "muted",
-                )
+                loaded = other.stack.cudnn or other.stack.torch_error
+                page.say(f"{library} was asked for, but torch ran {loaded}.", "muted")
     trials = {name: result.trigger for name, result in results.items() if result.trigger}
     ways.tabulate(trials)
     for name, trial in trials.items():

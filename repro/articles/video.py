@@ -13,18 +13,17 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from matplotlib import pyplot
 from torch import Tensor, nn
 
 import repro
 from repro.articles import page, ways
 from repro.articles.by_hand import SlicedLayers
-from repro.articles.lab import Lab
+from repro.articles.lab import Lab, Measurements
 from repro.batch import charts
 from repro.cases import instruments
 from repro.process.child import Ending, Reply
-from repro.records import Case, Measurement, Result, Verdict
-from repro.records.summary import Summary
+from repro.records import Case, Result, Verdict
+from repro.records.summary import Finding, Summary
 from repro.system import timing
 
 Build = Callable[[], tuple[nn.Module, Tensor]]  # the decoder and its input, on torch's default device
@@ -36,7 +35,6 @@ CASE = Case(
 )
 TOLERANCE = 0.05  # two right runs in bfloat16 differ, since they sum in another order
 REFERENCE, TORCH = "sliced by hand", "torch"
-_GUARDS = {"repro.guard()": False, "repro.guard(fast=True)": True}  # the value of `fast`
 _THUMBNAIL_ROWS = 180
 
 
@@ -71,11 +69,8 @@ def smooth_latent(frames: int, height: int, width: int) -> Tensor:
 @contextlib.contextmanager
 def _built(build: Build, device: str) -> Iterator[Callable[[], Tensor]]:
     """Build the decoder, with the same weights each time, and yield a function that runs it."""
-    place = torch.device(device)
-    if place.type == "cuda":
-        torch.cuda.set_device(place.index or 0)
-        torch.cuda.empty_cache()  # a kernel that writes nothing must not find an earlier result there
-    torch.manual_seed(0)
+    place = ways.start_on(device)
+    torch.cuda.empty_cache()  # a kernel that writes nothing must not find an earlier result there
     with place:
         model, latent = build()
     with torch.no_grad():
@@ -84,10 +79,8 @@ def _built(build: Build, device: str) -> Iterator[Callable[[], Tensor]]:
 
 def _decode(build: Build, device: str, way: str, reference: Path) -> Run:
     """Decode one way. ``REFERENCE`` saves its video at ``reference``, and the others compare with that."""
-    with _built(build, device) as decode, contextlib.ExitStack() as stack:
-        guard = stack.enter_context(repro.guard(_GUARDS[way])) if way in _GUARDS else None
-        if way == REFERENCE:
-            stack.enter_context(SlicedLayers())
+    slicing = SlicedLayers() if way == REFERENCE else contextlib.nullcontext()
+    with _built(build, device) as decode, ways.guarded(way) as guard, slicing:
         video = decode().cpu()
         summary = guard.summary() if guard else Summary()
         with instruments.peak_memory(torch.device(device)) as peak:
@@ -107,9 +100,8 @@ def _audit(build: Build, device: str, folder: str) -> Summary:
 
 def thumbnails(video: Tensor) -> dict[int, np.ndarray]:
     step, last = max(video.shape[3] // _THUMBNAIL_ROWS, 1), video.shape[2] - 1
-    return {
-        at: video[0, :, at, ::step, ::step].permute(1, 2, 0).numpy().copy() for at in (0, last // 2, last)
-    }
+    frames = video[0, :, :, ::step, ::step].permute(1, 2, 3, 0)
+    return {at: frames[at].numpy().copy() for at in (0, last // 2, last)}
 
 
 def draw(videos: Mapping[str, Mapping[int, np.ndarray]]) -> None:
@@ -118,8 +110,7 @@ def draw(videos: Mapping[str, Mapping[int, np.ndarray]]) -> None:
     pixels = np.stack(list(first.values()))
     mean, deviation = pixels.mean((0, 1, 2)), pixels.std((0, 1, 2))
     height = 0.4 + page.FIGURE_WIDTH / len(videos) * len(first) * min(pixels.shape[1] / pixels.shape[2], 1)
-    figure = pyplot.figure(figsize=(page.FIGURE_WIDTH, height), dpi=150, layout="constrained")
-    plots = figure.subplots(len(first), len(videos), squeeze=False)
+    plots = page.subplots(height, len(first), len(videos), dpi=150)
     for column, (title, frames) in zip(plots.T, videos.items(), strict=True):
         column[0].set_title(title, loc="left", fontsize=11)
         for plot, frame in zip(column, frames.values(), strict=True):
@@ -136,9 +127,12 @@ class Decoder:
         self._lab, self._build = lab, build
         self._folder = tempfile.TemporaryDirectory()
         self._replies: dict[str, Reply] = {}
-        self._audit: Summary | None = None
+        self._findings: tuple[Finding, ...] = ()  # of the audit
         frames, height, width = latent
-        self._upsampled = 256 * 4 * (frames - 1) * 8 * height * 8 * width  # by its last 3-D upsampling
+        upsampled = 256 * 4 * (frames - 1) * 8 * height * 8 * width  # by its last 3-D upsampling
+        self._is_large = upsampled >= 2**32
+        side = "past 2³² (4,294,967,296)" if self._is_large else "too few to pass 2³² and show the fault"
+        self._size = f"The last upsampling makes {upsampled:,} elements, which is {side}."
         self._obstacle = None
         if not lab.has_gpu:
             self._obstacle = f"the decoder needs a GPU: {lab.why_no_gpu}"
@@ -178,16 +172,15 @@ class Decoder:
         if not reply.ok:
             page.not_run(f"the audit did not end ({reply.failure})")
             return
-        self._audit = reply.value
         # The findings' case files are in a temporary folder, so their paths are not shown.
-        findings = tuple(replace(each, case=None) for each in reply.value.findings)
-        page.say(str(replace(reply.value, findings=findings)), "bad" if findings else "plain")
+        self._findings = tuple(replace(each, case=None) for each in reply.value.findings)
+        page.say(str(replace(reply.value, findings=self._findings)), "bad" if self._findings else "plain")
 
     def run_guarded(self) -> None:
         """Show the error and the cost of each way, and the calls that the plain guard rerouted."""
         if self._cannot_run():
             return
-        for way in _GUARDS:
+        for way in ways.GUARDS:
             self._run(way)
         rows = [(way, *_cells(way, reply)) for way, reply in self._replies.items()]
         page.table(("way", "relative error", "time", "peak memory"), rows)
@@ -203,22 +196,16 @@ class Decoder:
         verdict, reason = Verdict.NOT_RUN, self._obstacle or self._evidence()
         if not self._obstacle:
             reply = self._replies[TORCH]
-            if reply.ok and reply.value.right and self._upsampled < 2**32:
+            if reply.ok and reply.value.right and not self._is_large:
                 reason += f" That says nothing about this stack. {self._size}"
             elif reply.ending is not Ending.OUT_OF_MEMORY:
                 verdict = Verdict.NOT_AFFECTED if reply.ok and reply.value.right else Verdict.AFFECTED
-        if self._audit and self._audit.findings:
+        if self._findings:
             verdict = Verdict.AFFECTED
-            reason += f" The audit names {', '.join(dict.fromkeys(f.layer for f in self._audit.findings))}."
+            reason += f" The audit names {', '.join(dict.fromkeys(f.layer for f in self._findings))}."
         if run := self._runs.get("repro.guard()"):
             reason += f" Under repro.guard() {run}."
         return self._lab.result(CASE, verdict, reason, self._measurements())
-
-    @property
-    def _size(self) -> str:
-        large = self._upsampled >= 2**32
-        side = "past 2³² (4,294,967,296)" if large else "too few to pass 2³² and show the fault"
-        return f"The last upsampling makes {self._upsampled:,} elements, which is {side}."
 
     def _evidence(self) -> str:
         reply = self._replies[TORCH]
@@ -230,14 +217,9 @@ class Decoder:
         if run := self._runs.get(way):
             draw({REFERENCE: self._runs[REFERENCE].frames, run.label(way): run.frames})
 
-    def _measurements(self) -> list[Measurement]:
-        return [
-            each
-            for way, run in self._runs.items()
-            for each in ways.costs(
-                "decoding one video", run.label(way), run.milliseconds, "peak", run.peak_bytes
-            )
-        ]
+    def _measurements(self) -> Measurements:
+        figures = [(run.label(way), run.milliseconds, run.peak_bytes) for way, run in self._runs.items()]
+        return sum((ways.costs("decoding one video", way, ms, "peak", size) for way, ms, size in figures), ())
 
 
 def _cells(way: str, reply: Reply) -> tuple[str | None, ...]:

@@ -11,14 +11,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 import repro
 from repro.articles import page
-from repro.articles.lab import Lab
+from repro.articles.lab import Lab, Measurements
 from repro.batch import charts
 from repro.cases import functions, runner, trial
 from repro.cases.target import Target
 from repro.oracle import Check
-from repro.records import Call, Measurement, Setup, Status, Trial, signature
+from repro.records import Measurement, Setup, Status, Trial, signature
 from repro.records.case import Backend
 
 # An errata file lists engines (cuDNN's kernels) that must not be used. Engine 23 has the conv3d fault.
@@ -42,6 +44,20 @@ OURS = {
     'repro, backend="native"': Way(backend="native"),
     "repro.guard()": Way(backend="guard"),
 }
+GUARDS = {"repro.guard()": False, "repro.guard(fast=True)": True}  # the value of `fast`
+
+
+def guarded(way: str) -> contextlib.AbstractContextManager[Any]:
+    """The guard that ``way`` names. Any other way runs unguarded."""
+    return repro.guard(GUARDS[way]) if way in GUARDS else contextlib.nullcontext()
+
+
+def start_on(device: str) -> torch.device:
+    """Make the device the current one, and seed torch so that a model gets the same weights each time."""
+    if (place := torch.device(device)).type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+    torch.manual_seed(0)
+    return place
 
 
 def workarounds(setup: Setup) -> dict[str, Way]:
@@ -59,24 +75,16 @@ def workarounds(setup: Setup) -> dict[str, Way]:
     return ways
 
 
-def _channels_last(call: Call) -> Call:
-    return call.but(
-        **{name: s.channels_last(s.shape, s.dtype) for name, s in call.tensors() if name != "bias"}
-    )
-
-
 def _observe(setup: Setup, device: str, way: Way, repeats: int) -> tuple[Trial, Check | None]:
-    setup = replace(
-        setup, flags=replace(setup.flags, **way.flags), compile_mode=None if way.eager else setup.compile_mode
-    )
+    call, mode = setup.call, None if way.eager else setup.compile_mode
     if way.channels_last:
-        setup = replace(setup, call=_channels_last(setup.call))
-    function = way.function
-    compute = (
-        (lambda o: function(*signature.tensors_of(o)[:2]))
-        if function
-        else functions.computation(setup.call, Target(way.backend))
-    )  # type: ignore[arg-type]
+        operands = {name: spec for name, spec in call.tensors() if name != "bias"}
+        call = call.but(**{name: x.channels_last(x.shape, x.dtype) for name, x in operands.items()})
+    setup = replace(setup, call=call, flags=replace(setup.flags, **way.flags), compile_mode=mode)
+    if function := way.function:
+        compute = lambda args: function(*signature.tensors_of(args)[:2])  # noqa: E731
+    else:
+        compute = functions.computation(call, Target(way.backend))
     with contextlib.ExitStack() as stack:
         if way.errata:
             file = stack.enter_context(tempfile.NamedTemporaryFile("w", suffix=".json"))
@@ -97,14 +105,12 @@ def observe(
     return reply.value if reply.ok else (runner.failure(reply), None)
 
 
-def compare(
-    lab: Lab, setup: Setup, ways: Mapping[str, Way], device: str | None = None
-) -> tuple[Measurement, ...]:
+def compare(lab: Lab, setup: Setup, ways: Mapping[str, Way], device: str | None = None) -> Measurements:
     """Check and time each way, and show the outcome."""
     return tabulate({name: observe(lab, setup, way, 5, device)[0] for name, way in ways.items()})
 
 
-def tabulate(trials: Mapping[str, Trial], subject: str = "one call") -> tuple[Measurement, ...]:
+def tabulate(trials: Mapping[str, Trial], subject: str = "one call") -> Measurements:
     """Show a table of each way's result, time and memory, and a chart of the times."""
     rows, measurements = [], list[Measurement]()
     for name, each in trials.items():
@@ -117,19 +123,16 @@ def tabulate(trials: Mapping[str, Trial], subject: str = "one call") -> tuple[Me
     return tuple(measurements)
 
 
-def measurements_of(each: Trial, name: str, subject: str = "one call") -> tuple[Measurement, ...]:
+def measurements_of(each: Trial, name: str, subject: str = "one call") -> Measurements:
     label = name if each.status is Status.RIGHT else name + charts.WRONG
     return costs(subject, label, each.milliseconds, "extra", each.extra_bytes)
 
 
-def costs(
-    subject: str, label: str, ms: float | None, memory: str, size: int | None
-) -> tuple[Measurement, ...]:
+def costs(subject: str, label: str, ms: float | None, memory: str, size: int | None) -> Measurements:
     """A time and a size in bytes, each if it was measured. ``memory`` says which: "extra" or "peak"."""
     figures = ("time", ms, "ms"), (f"{memory} memory", size and size / 1e9, "GB")
-    return tuple(
-        Measurement(f"{subject}: {what}", label, x, unit) for what, x, unit in figures if x is not None
-    )
+    measured = [(what, value, unit) for what, value, unit in figures if value is not None]
+    return tuple(Measurement(f"{subject}: {what}", label, value, unit) for what, value, unit in measured)
 
 
 def _outcome(each: Trial) -> str:

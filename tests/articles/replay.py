@@ -61,7 +61,12 @@ WAYS = {
     "native": (3.6, 0.000529),
     "guard": (3.64, 0.000529),
 }
-STEP_MILLISECONDS = {(True, None): 5.74, (False, None): 47.1, (True, False): 5.86, (True, True): 2.54}
+STEP_MILLISECONDS = {
+    "cuDNN on": 5.74,
+    "cuDNN off, as in torch 2.9": 47.1,
+    "repro.guard()": 5.86,
+    "repro.guard(fast=True)": 2.54,
+}
 TERAFLOPS = {
     "FP16 GEMM": (386, 399, 387, 776),
     "TF32 GEMM": (169, 168, 172, 390),
@@ -131,8 +136,8 @@ class RecordedChild:
             trial, milliseconds=milliseconds if repeats else None, extra_bytes=round(gigabytes * 1e9)
         ), check
 
-    def step_milliseconds(self, device, cudnn, fast):
-        return STEP_MILLISECONDS[cudnn, fast]
+    def step_milliseconds(self, device, way):
+        return STEP_MILLISECONDS[way]
 
     def use_cudnn(self):
         error = self._stack.cudnn_error
