@@ -19,7 +19,6 @@ from repro.system.loaded import Stack
 # Markup is off, so that text from users, files and libraries is printed as it is.
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-LOG_SECONDS = 20  # between lines of progress in a log
 STYLES = {Verdict.AFFECTED: "bold red", Verdict.NOT_AFFECTED: "green", Verdict.NOT_RUN: "yellow"}
 _MARGIN = 14
 

@@ -17,7 +17,6 @@ from rich.progress import BarColumn, Progress, TextColumn
 from repro.cases.checkup import device_name
 from repro.cases.target import BACKENDS, Target, signatures
 from repro.cli.common import (
-    LOG_SECONDS,
     console,
     errors,
     finish,
@@ -37,6 +36,7 @@ from repro.records import FLOATS, Status
 from repro.records.shorthand import dtype_named
 
 _MINUTES = 3
+_LOG_SECONDS = 20  # between lines of progress in a log
 _SWEEP_HELP = "In place of random calls: every operator that is listed as safe, past every limit."
 
 
@@ -126,7 +126,7 @@ def _progress(seconds: float) -> Iterator[Callable[[Journal, float], None]]:
             confirmed = sum(finding.confirmed for finding in journal.hunt.findings)
             text = f"{used:.0f} of {seconds:.0f} s: {len(journal.attempts):,} calls, {confirmed} confirmed"
             bar.update(task, completed=used, description=text)
-            if bar.disable and used - logged >= LOG_SECONDS:
+            if bar.disable and used - logged >= _LOG_SECONDS:
                 logged = used
                 errors.print(text)
 
@@ -172,7 +172,7 @@ def _sweep(plan: Plan, like: str, limits: search.Limits, folder: Path, as_json: 
     def show(row: running.Row, share: float) -> None:
         nonlocal logged, seen
         seen += row.is_fault
-        if time.monotonic() - logged >= LOG_SECONDS:
+        if time.monotonic() - logged >= _LOG_SECONDS:
             logged = time.monotonic()
             errors.print(f"{share:.0%} done, faults: {seen}; at {row.probe}")
 
