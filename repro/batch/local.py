@@ -6,11 +6,11 @@ import itertools
 import os
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from repro.batch import runner
-from repro.batch.jobs import Job, PlannedJob
+from repro.batch.jobs import EndedJobs, Job, PlannedJob
 from repro.system import driver
 
 
@@ -23,12 +23,11 @@ def gpus() -> list[str]:
         except driver.DriverError:
             return []
     entries = (entry.strip() for entry in inherited.split(","))
-    return list(
-        dict.fromkeys(itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries))
-    )
+    valid = itertools.takewhile(lambda e: e.isdecimal() or e.startswith(("GPU-", "MIG-")), entries)
+    return list(dict.fromkeys(valid))
 
 
-def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+def run(planned_jobs: Sequence[PlannedJob], timeout: float) -> EndedJobs:
     """Yield each job as it ends. Closing the generator stops the jobs that are running."""
     idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     slots: Sequence[str | None] = gpus() or [None]

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import math
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from repro import records
 from repro.batch import runner
-from repro.batch.jobs import RECORD, Job, PlannedJob
+from repro.batch.jobs import RECORD, EndedJobs, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -32,14 +31,13 @@ def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -
     return slurm
 
 
-def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Iterator[tuple[PlannedJob, Job]]:
+def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> EndedJobs:
     """Yield each job as it ends. Closing the generator cancels the rest."""
     from submitit.core.utils import FailedJobError, UncompletedJobError
 
+    count = len(planned_jobs)
     try:
-        submitted = slurm.map_array(
-            runner.run, planned_jobs, [None] * len(planned_jobs), [timeout] * len(planned_jobs)
-        )
+        submitted = slurm.map_array(runner.run, planned_jobs, [None] * count, [timeout] * count)
     except FailedJobError as error:
         raise ValueError(f"Slurm refused the jobs: {error}. See --gpus and --sbatch") from None
     waiting = list(zip(planned_jobs, submitted, strict=True))
@@ -51,9 +49,7 @@ def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Itera
                 try:
                     job = task.result()
                 except UncompletedJobError as error:
-                    job = Job(
-                        planned.notebook.stem, json.dumps(planned.parameters), "failed", str(error).strip()
-                    )
+                    job = planned.record("failed", str(error).strip())
                     if not planned.finished():  # an earlier run's result stays
                         records.save(job, planned.folder / RECORD)
                 yield planned, job
