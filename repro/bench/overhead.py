@@ -55,6 +55,6 @@ def benchmark(device: torch.device, rounds: int) -> Benchmark:
         row("convolution", conv, [partial(each, x, w) for each in convs]),
         row("forward and backward", conv, both_passes),
         row("matmul", matmul, products),
-        row("matmul, entering and leaving a guard for each", matmul, products, anew=True),
+        row("matmul in a new guard", matmul, products, anew=True),
     )
     return Benchmark(stack(device), rows)
