@@ -154,7 +154,12 @@ class Run:
             step: self._copies[step] if step in self._copies else self._buffer(step, names)
             for step in piece.inputs
         }
-        return Program(steps, inputs, _execute)
+        # Random numbers become inputs, so that a reference on another device gets the same ones.
+        drawn = Program(steps, inputs, _execute)
+        for number in [number for number, step in steps.items() if step.op == RANDOM]:
+            inputs |= drawn.only_for(number).results([number])
+            del steps[number]
+        return Program(steps, inputs, run_by_rules)
 
     def _buffer(self, step: int, names: Mapping[str, Any]) -> Tensor:
         place = self._pieces.places[step]

@@ -13,11 +13,11 @@ from typing import Any
 
 from repro.compiled import modes
 from repro.internals import inductor
-from repro.runtime.settings import overrides
+from repro.runtime.nodes import is_large
 
 
 def render(original: Callable[..., Any], kernel: Any, template: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (modes.is_guarded() and inductor.largest_span() >= overrides().limit - 1):
+    if not (modes.is_guarded() and any(map(is_large, inductor.current_graph().nodes))):
         return original(kernel, template, *args, **kwargs)
     wide = SimpleNamespace(render=lambda **names: widened(template.render(**names)))
     return original(kernel, wide, *args, **kwargs)

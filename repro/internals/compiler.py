@@ -131,6 +131,11 @@ def fake_mode_of(values: Any) -> Any:
     return torch._guards.detect_fake_mode(values)
 
 
+def example_of(size: int | torch.SymInt) -> int:
+    """A size in the call that is being compiled. It adds no guard, and gives 0 if it depends on values."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
 def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 

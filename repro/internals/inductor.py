@@ -168,19 +168,8 @@ def _is_from_library(value: Any) -> bool:
     return bool(buffers) and all(isinstance(each, ir.ExternKernel) for each in buffers)
 
 
-def largest_span() -> int:
-    """The most elements that a tensor of the graph spans, at the sizes that it is being compiled for."""
-
-    def example(n: Any) -> int:
-        return (n.node.hint or 0) if isinstance(n, torch.SymInt) else n
-
-    values = tree_leaves([node.meta.get("val") for node in V.graph.module.graph.nodes])
-    tensors = [x for x in values if isinstance(x, torch.Tensor)]
-    spans = (
-        sum(example(n - 1) * example(step) for n, step in zip(x.shape, x.stride(), strict=True))
-        for x in tensors
-    )
-    return 1 + max(spans, default=0)
+def current_graph() -> fx.Graph:
+    return V.graph.module.graph  # type: ignore[no-any-return]
 
 
 def source_of(size: Any) -> str:

@@ -13,7 +13,7 @@ from repro.oracle import inputs
 from repro.records import Args, Call, Sketch, TensorSpec, signature
 from repro.records.calls import family
 from repro.runtime.draws import Draw, Draws, by_name, numbered
-from repro.runtime.nodes import call_function, may_be_large, value_of
+from repro.runtime.nodes import call_function, is_large, value_of
 from repro.runtime.operation import Compiled, Operation, add, by_operator
 
 _READS = ["gather", "index", "index_select", "take"]
@@ -78,7 +78,7 @@ def _widen_indices(graph: fx.Graph) -> None:
     """Inductor multiplies an int32 index by a stride in 32 bits, and so reads or writes foreign memory."""
     for node in [each for each in graph.nodes if isinstance(each.target, OpOverload)]:
         name = family(node.target.name()).removeprefix("_unsafe_").removeprefix("masked_")
-        if name in ("embedding", "index_put_accumulate", *_READS, *_WRITES) and may_be_large(node.args[0]):
+        if name in ("embedding", "index_put_accumulate", *_READS, *_WRITES) and is_large(node.args[0]):
             args = signature.of(node.target.name()).bind(node.args, node.kwargs)
             for index in filter(None, dict.fromkeys(tree_leaves([args.get("index"), args.get("indices")]))):
                 if value_of(index).dtype is torch.int32:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from repro.internals.compiler import fake_mode_of, is_erased
+from repro.internals.compiler import example_of, fake_mode_of, is_erased
+from repro.internals.dispatcher import tree_leaves
 from repro.records import TensorSpec
 from repro.runtime.planner import stack_of
 from repro.runtime.settings import overrides
@@ -22,13 +23,13 @@ def is_static_on_gpu(node: Any) -> bool:
     return isinstance(x, Tensor) and all(type(n) is int for n in x.shape) and stack_of(x.device).has_gpu
 
 
-def may_be_large(node: Any) -> bool:
-    """Whether it is a tensor whose offsets pass 32 bits, or could with other sizes."""
-    if not isinstance(x := value_of(node), Tensor):
-        return False
-    if not all(type(n) is int for n in (*x.shape, *x.stride())):
-        return True
-    return max(x.numel(), TensorSpec(tuple(x.shape), x.stride(), "").span) >= overrides().limit - 1
+def is_large(node: Any) -> bool:
+    """Whether it has a tensor whose offsets pass 32 bits. Inductor compiles again once one does."""
+    for x in [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]:
+        spec = TensorSpec(tuple(map(example_of, x.shape)), tuple(map(example_of, x.stride())), "")
+        if max(spec.numel, spec.span) >= overrides().limit - 1:
+            return True
+    return False
 
 
 def call_function(graph: fx.Graph, operator: Any, *args: Any) -> fx.Node:

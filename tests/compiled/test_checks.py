@@ -155,6 +155,9 @@ def network():
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
 def test_a_right_model_keeps_its_bits_random_numbers_and_buffers(device, mode, judged):
+    if mode and device == "cpu":
+        pytest.skip("CUDA graphs need a GPU")
+
     def trained():
         torch.manual_seed(0)
         model, states = network().to(device), []

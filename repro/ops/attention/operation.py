@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from repro.ops.attention import rules
 from repro.ops.attention.rules import CPU, CUDNN, EFFICIENT, FLASH, kernel_of
@@ -18,7 +18,8 @@ from repro.oracle import checking
 from repro.records import Args, Call, Flags, Sketch, TensorSpec, signature
 from repro.runtime.draws import Draw, Draws, by_name
 from repro.runtime.native import Declined
-from repro.runtime.operation import Operation, Run, add
+from repro.runtime.nodes import is_large
+from repro.runtime.operation import Compiled, Operation, Run, add
 from repro.runtime.rules import size_rule
 from repro.runtime.split import Kernel, split
 from repro.runtime.splitter import Splitter, on_meta
@@ -124,6 +125,14 @@ def _prepare(call: Call, seed: int) -> None:
         checking.overwrite(_forward(call), [call.args.out, call.args.logsumexp.fill_(math.inf)])
 
 
+def _avoid_flex_decoding(graph: fx.Graph) -> None:
+    """``flex_attention``'s template for few queries does not compile with 64-bit offsets."""
+    for node in graph.nodes:
+        if str(node.target) == "flex_attention" and any(map(is_large, node.args[:3])):
+            node.update_arg(_FLEX_OPTIONS, {**node.args[_FLEX_OPTIONS], "FORCE_USE_FLEX_ATTENTION": True})
+
+
+_FLEX_OPTIONS = 6  # the place of its argument `kernel_options`
 _OPERATORS = [f"{name}{way}" for name in (FLASH, EFFICIENT, CUDNN, CPU) for way in ("", "_backward")]
 _DRAWS = Draws(
     by_name(*_OPERATORS),
@@ -135,4 +144,9 @@ _DRAWS = Draws(
 )
 _FORMS = [op for op in signature.forms(*_OPERATORS) if not op.endswith(".quantized")]
 _RULES = [*rules.RULES, size_rule("attention", matches=_is_large)]
-add(Operation(_FORMS, _RULES, _split, KERNEL, _DRAWS, _gradients, _prepare, _after_forward))
+_COMPILED = Compiled(mend=_avoid_flex_decoding)
+add(
+    Operation(
+        _FORMS, _RULES, _split, KERNEL, _DRAWS, _gradients, _prepare, _after_forward, compiled=_COMPILED
+    )
+)
