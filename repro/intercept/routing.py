@@ -101,10 +101,12 @@ def run_by_rules(call: Call) -> Any:
     """As under the plain guard, but no watcher sees it. The caller has turned the hooks off."""
     operation, own = operation_for(call.op), signature.of(call.op)
     parts = operation.parts(call) if operation.rules else None
-    plans = [part and plan_for(part, fast=False) for part in parts.calls] if parts else []
+    plans = [plan_for(part, fast=False) if part else None for part in parts.calls] if parts else []
     if not parts or all_to_torch(plans):
         return own(call.args)
-    results = [part and execute(part, "auto", plan) for part, plan in zip(parts.calls, plans, strict=True)]
+    results: Any = [
+        part and execute(part, "auto", plan) for part, plan in zip(parts.calls, plans, strict=True)
+    ]
     return parts.finish(results[0]) if parts.finish else tuple(results) if len(results) > 1 else results[0]
 
 

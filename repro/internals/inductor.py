@@ -6,6 +6,7 @@ take another function first are wrappers: see ``patches``. Import this module on
 
 from __future__ import annotations
 
+import operator
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from torch import fx
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 NEVER = 2**62  # as the number of a checkpoint
@@ -31,7 +33,7 @@ class Buffer(NamedTuple):
     name: str  # of its variable
     view: str | None  # the source of the value's sizes, strides and offset, unless it is the whole buffer
     made: int  # the checkpoint after the kernels that compute the node
-    writes: tuple[int, ...]  # the checkpoints after all kernels that change the buffer in place
+    writes: tuple[int, ...]  # the checkpoints after the kernels of later nodes that change it in place
     deleted: int  # the last checkpoint before its variable is deleted, or its memory is used again
 
 
@@ -39,6 +41,7 @@ class Generated(NamedTuple):
     graph: fx.Graph
     buffers: dict[fx.Node, Buffer]
     by_library: set[fx.Node]  # the nodes that run as calls of torch's own kernels
+    constants: dict[fx.Node, torch.Tensor]  # on the CPU: those that are written into the kernels
     kernels: list[str]  # the name of the generated kernel before each checkpoint, if there is one
 
 
@@ -64,9 +67,9 @@ def lower_node(header: Callable[[], str | None], run: Callable[..., Any], graph:
 
 def begin_kernels(codegen: Callable[..., None], scheduler: Any, nodes: Any) -> None:
     """It runs once for each function of the generated code."""
-    if record := getattr(V.graph, "repro_record", None):
+    if record := getattr(_lowering(), "repro_record", None):
         if not record.checkpoints:
-            getattr(V.graph.wrapper_code, "parent_wrapper", V.graph.wrapper_code).header.writeline(
+            getattr(_lowering().wrapper_code, "parent_wrapper", _lowering().wrapper_code).header.writeline(
                 record.header
             )
         _add_checkpoint(record)
@@ -75,7 +78,7 @@ def begin_kernels(codegen: Callable[..., None], scheduler: Any, nodes: Any) -> N
 
 def after_kernel(free_buffers: Callable[[Any], None], scheduler: Any) -> None:
     """Inductor frees buffers right after it has written the call of a kernel."""
-    if (record := getattr(V.graph, "repro_record", None)) and record.checkpoints:
+    if (record := getattr(_lowering(), "repro_record", None)) and record.checkpoints:
         current = scheduler.current_node.get_operation_names() if scheduler.current_node else ()
         if len(scheduler.completed_operations) > len(record.done_at) or set(current) - record.done_at.keys():
             done = [
@@ -87,7 +90,7 @@ def after_kernel(free_buffers: Callable[[Any], None], scheduler: Any) -> None:
 
 
 def _add_checkpoint(record: _Record) -> None:
-    V.graph.wrapper_code.writeline(_CHECKPOINT.format(record.checkpoints))
+    _lowering().wrapper_code.writeline(_CHECKPOINT.format(record.checkpoints))
     record.checkpoints += 1
 
 
@@ -111,11 +114,16 @@ def generated(graph: Any, source: str) -> Generated | None:
             lowered[node] = value, lowered[node][1]
     with V.set_graph_handler(graph):
         writers = _Writers(graph, record.done_at)
-        buffers = {node: writers.buffer(*each, deleted) for node, each in lowered.items()}
+        buffers = {node: writers.buffer(value, count, deleted) for node, (value, count) in lowered.items()}
+    inlined = [node for node in graph.module.graph.find_nodes(op="get_attr") if not buffers.get(node)]
+    constants = {node: operator.attrgetter(node.target)(graph.module) for node in inlined}
+    with _disable_current_modes():
+        constants = {node: x.cpu() for node, x in constants.items() if type(x) is torch.Tensor}
     return Generated(
         graph.module.graph,
         {node: buffer for node, buffer in buffers.items() if buffer},
         {node for node, (value, _) in lowered.items() if _is_from_library(value)},
+        constants,
         [found[1] if found else "" for found in kernels],
     )
 
@@ -150,9 +158,11 @@ class _Writers:
             changes += self._changes[whole]
         made = max([self._made.get(name, 0), *(done for index, done in changes if index < operations)])
         source = (
-            layout and f"{source_of(layout.size)}, {source_of(layout.stride)}, {source_of(layout.offset)}"
+            f"{source_of(layout.size)}, {source_of(layout.stride)}, {source_of(layout.offset)}"
+            if layout
+            else None
         )
-        writes = tuple(sorted(done for _, done in changes))
+        writes = tuple(sorted(done for index, done in changes if index >= operations))
         return Buffer(name, source, made, writes, deleted.get(name, NEVER)) if made < NEVER else None
 
 
@@ -168,8 +178,13 @@ def _is_from_library(value: Any) -> bool:
     return bool(buffers) and all(isinstance(each, ir.ExternKernel) for each in buffers)
 
 
+def _lowering() -> Any:
+    """The ``GraphLowering`` that this thread works on."""
+    return V.graph
+
+
 def current_graph() -> fx.Graph:
-    return V.graph.module.graph  # type: ignore[no-any-return]
+    return _lowering().module.graph  # type: ignore[no-any-return]
 
 
 def source_of(size: Any) -> str:

@@ -24,6 +24,8 @@ from repro.records.contractions import FACTORS
 from repro.records.functions import ANY_FUNCTION
 
 ITEM = "getitem"  # as a step's operator: one result of an earlier step
+LAY_OUT = "lay_out"  # and this one: a copy of its input with the given strides
+COPY_TO, RANDOM = "aten._to_copy", "prims.inductor_random"
 _LOOKUPS = (
     "embedding",
     "index",
@@ -82,13 +84,19 @@ class Program:
         for number, step in self.steps.items():
             widens = bool(wide) and _computes(step) and not _needs_traced_dtypes(step, wide)
             args = Args(map_aggregate(dict(step.args), lambda x: argument(x, step, widens)))  # type: ignore[arg-type]  # noqa: B023
-            result = (
-                operator.getitem(*args.values()) if step.op == ITEM else self.execute(Call(step.op, args))
-            )
+            result = self._result(step.op, args)
             del args
             values[number], dtypes[number] = on_result(number, result), step.dtype
             for source in [each for each in {number, *sources(step)} if last_use.get(each, number) == number]:
                 del values[source]
+
+    def _result(self, op: str, args: Args) -> Any:
+        if op == ITEM:
+            return operator.getitem(*args.values())
+        if op == LAY_OUT:
+            return args.input.new_empty_strided(args.input.shape, args.strides).copy_(args.input)
+        result = self.execute(Call(op, args))
+        return result.fill_(torch.nan) if allocates(op) else result  # beside NaN, any value is right
 
     def results(self, numbers: Sequence[int], wide: torch.dtype | None = None) -> dict[int, Tensor]:
         found: dict[int, Tensor] = {}
@@ -103,7 +111,18 @@ def sources(step: Step) -> list[int]:
 
 
 def is_view(step: Step) -> bool:
-    return step.op == ITEM or not signature.computes(signature.of(step.op).operator.name())
+    if "." not in step.op:  # it is none of torch's operators
+        return step.op in (ITEM, LAY_OUT)
+    return not signature.computes(signature.of(step.op).operator.name())
+
+
+def allocates(op: str) -> bool:
+    return op.startswith(("aten.empty", "aten.new_empty", "prims.empty"))
+
+
+def reads_storage(op: str) -> bool:
+    """Whether the result depends on how the input is laid out."""
+    return op.startswith(("aten.as_strided", "prims.as_strided"))
 
 
 def _computes(step: Step) -> bool:

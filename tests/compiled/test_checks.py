@@ -56,6 +56,12 @@ def test_a_wrong_kernel_is_mended_in_that_call_and_in_later_ones(device, dtype, 
     assert len(guard.findings) == 1 and "wrong result" in str(guard.summary()) and not judged
 
 
+def filled(x):
+    y = torch.empty_like(x)
+    y[:2], y[2:] = x[:2].exp(), 1
+    return y * 2
+
+
 FAULTS = {
     "a reduction": (lambda: scaled(aten.amax.default), lambda x: (x * 2).amax(1).exp()),
     "some rows": (lambda: wrong_from(aten.sigmoid.default, 15), lambda x: x.sigmoid().sum(0)),
@@ -66,6 +72,12 @@ FAULTS = {
     ),
     "a part of a cat": (lambda: scaled(aten.cos.default), lambda x: torch.cat([x @ x, x.cos()]) @ x),
     "a scatter": (lambda: scaled(aten.exp.default), lambda x: x.index_add(0, x[0].long().abs(), x.exp())),
+    "constants": (
+        lambda: scaled(aten.tanh.default),
+        lambda x: x[:, :3].tanh() * torch.tensor([1.0, 5, 2], device=x.device),
+    ),
+    "strides": (lambda: scaled(aten.tanh.default), lambda x: x.T.tanh().as_strided((4, 4), (1, 3), 2) * 2),
+    "a blank that is filled": (lambda: scaled(aten.exp.default), filled),
     "a lookup": (lambda: scaled(aten.embedding.default), lambda x: F.embedding(x[0].long().abs(), x)),
 }
 
@@ -109,6 +121,30 @@ def test_inputs_that_are_changed_in_place_are_mended(device):
     with scaled(aten.sin.default), repro.guard(), one_warning("sin"):
         for _ in range(2):
             torch.testing.assert_close((compiled(*ours), ours), (update(*theirs), theirs))
+
+
+def test_a_compiled_optimizer_is_mended(device):
+    ours = nn.Linear(8, 16, device=device)
+    theirs, x = copy.deepcopy(ours), torch.randn(4, 8, device=device)
+    optimizers = [torch.optim.Adam(model.parameters(), foreach=True) for model in (ours, theirs)]
+    steps = torch.compile(optimizers[0].step), optimizers[1].step
+    wrong = lowered(aten._foreach_sqrt.default, lambda right, xs: right(right(xs)))
+    with wrong, repro.guard() as guard, one_warning("foreach_sqrt"):
+        for model, step in list(zip((ours, theirs), steps, strict=True)) * 2:
+            model(x).square().sum().backward()
+            step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert not guard.unchecked
+
+
+def test_a_run_on_zeros_proves_nothing(device):
+    compiled, x = torch.compile(lambda x: x.tanh()), torch.randn(8, 8, device=device)
+    with scaled(aten.tanh.default), repro.guard() as guard:
+        compiled(x * 0)
+        assert [each.reason for each in guard.unchecked.values()] == [runs.BLANK]
+        with one_warning("tanh"):
+            torch.testing.assert_close(compiled(x), x.tanh())
+    assert not guard.unchecked
 
 
 def test_inductor_s_random_numbers_are_known(device):

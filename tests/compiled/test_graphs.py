@@ -138,7 +138,7 @@ def test_a_guard_for_each_step_compiles_nothing_again(mode):
 IN_A_NEW_PROCESS = """
 import sys, torch, repro
 from tests.intercept.conftest import pretending
-from tests.intercept.test_compiled import hides_calls, product
+from tests.compiled.test_graphs import hides_calls, product
 
 a, first = torch.ones(100, 100), sys.argv[1]
 with pretending():
