@@ -123,6 +123,7 @@ def _held(steps: Steps, nodes: dict[fx.Node, Buffer]) -> Iterator[tuple[int, Pla
             yield as_made(node)
         name, view, made, writes, deleted = nodes[node]
         yield steps.states[node][-1], Place(name, view, max([made, *writes]), deleted, False)
+        yield from (as_made(x) for x in own[own.index(node) + 1 :] if steps.first[x] in steps.unknown)
     elif nodes[first].writes:  # a later node's code works in place, as the wait for a collective does
         yield as_made(own[-1])
     else:

@@ -16,19 +16,25 @@ from tests.compiled.planting import aten, scaled
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
 
+class Model(nn.Sequential):
+    def forward(self, x):
+        return self[2](self[1](self[0](x).tanh()).sin())
+
+def mean(y):
+    return collectives.all_reduce(y.detach().tanh(), "sum", torch.distributed.group.WORLD) / 2
+
 def trained(compile):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
+    model = Model(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 600))
     if sys.argv[1] == "ddp":
-        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+        model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     else:
         fsdp.fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
     forward, optimizer = compile(model), torch.optim.SGD(model.parameters(), 0.1)
-    mean = compile(lambda y: collectives.all_reduce(y.detach().tanh(), "sum", torch.distributed.group.WORLD) / 2)
     for x in torch.randn(3, 2, 5, 8)[:, rank]:
         (y := forward(x)).square().mean().backward()
         optimizer.step()
-    return mean(y) + 0, [getattr(p, "to_local", p.detach)() for p in model.parameters()]
+    return compile(mean)(y) + 0, [getattr(p, "to_local", p.detach)() for p in model.parameters()]
 
 expected = trained(lambda f: f)
 with scaled(aten.tanh.default, 1.1 if rank else 1), repro.guard() as guard:  # a fault on one rank only
