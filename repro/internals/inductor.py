@@ -129,7 +129,7 @@ def generated(graph: Any, source: str) -> Generated | None:
 
 
 class _Writers:
-    """The operations that write each buffer."""
+    """The operations that write and read each buffer."""
 
     def __init__(self, graph: Any, done_at: dict[str, int]) -> None:
         self._graph = graph
@@ -145,6 +145,13 @@ class _Writers:
                 self._made[name] = max((self._made.get(part, NEVER) for part in parts), default=done)
                 for changed in buffer.get_mutation_names() if done < NEVER else ():
                     self._changes[changed].append((index, done))
+        self._last_read = dict.fromkeys(
+            [*graph.get_output_names(), *graph.graph_inputs, *graph.constants, *self._whole], NEVER
+        )
+        for kernel in graph.scheduler.nodes:
+            done = max(done_at.get(name, 0) for name in kernel.get_operation_names())
+            for name in (read.name for read in kernel.read_writes.reads):
+                self._last_read[name] = max(done, self._last_read.get(name, 0))
 
     def buffer(self, value: Any, operations: int, deleted: dict[str, int]) -> Buffer | None:
         if not (found := _buffer_of(value)) or (name := found.get_name()) in self._graph.removed_buffers:
@@ -163,7 +170,9 @@ class _Writers:
             else None
         )
         writes = tuple(sorted(done for index, done in changes if index >= operations))
-        return Buffer(name, source, made, writes, deleted.get(name, NEVER)) if made < NEVER else None
+        # A buffer that only its own kernel reads may be scratch memory, which never gets the node's value.
+        is_used = made < NEVER and (changes or self._last_read.get(name, 0) > made)
+        return Buffer(name, source, made, writes, deleted.get(name, NEVER)) if is_used else None
 
 
 def _buffer_of(value: Any) -> Any:

@@ -234,6 +234,14 @@ def test_several_right_results_are_no_fault(device):
     assert not guard.findings
 
 
+def test_a_buffer_that_a_kernel_never_writes_is_no_fault(device):
+    """On a CPU the logarithm gets a buffer, and yet stays in a register."""
+    x, target = torch.randn(20, 3, device=device).half(), torch.randint(3, (20,), device=device)
+    with repro.guard() as guard:
+        torch.compile(lambda x: F.cross_entropy(x * 1, target, ignore_index=1), dynamic=True)(x)
+    assert not guard.findings and not guard.unchecked
+
+
 def test_another_library_s_operator_runs_once(device):
     calls = []
 
