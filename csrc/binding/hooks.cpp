@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/library.h>
 
@@ -36,7 +37,7 @@ constexpr size_t kMaxKinds = 1 << 15;
 // What the hook does with the calls of one operator. `Treatment` in hooks.py describes the fields.
 struct Treatment {
   int64_t pass_below = 0;
-  bool planned = true, exclusive = false;
+  bool predicts = false, exclusive = false;
 };
 
 // Python's answer for the later calls of one kind: a `Settled` of routing.py.
@@ -45,7 +46,8 @@ struct Settled {
       : words(kind.words()),
         has_shortcut(!answer.attr("shortcut").is_none()),
         covers_backward(answer.attr("covers_backward").cast<bool>()),
-        in_summary(py::len(answer.attr("left")) + py::len(answer.attr("taken")) > 0),
+        in_summary(py::len(answer.attr("left")) + py::len(answer.attr("taken")) > 0 ||
+                   !answer.attr("unchecked").is_none()),
         wants_replay(py::len(answer.attr("taken")) > 0),
         answer(answer.inc_ref()) {}
   ~Settled();
@@ -161,25 +163,60 @@ void push_results(const py::object& result, const c10::FunctionSchema& schema, S
         torch::jit::toIValue(returns.size() == 1 ? result : result[py::int_(i)], returns[i].type()));
 }
 
+template <class Values>
+bool holds_large(const Values& values, int64_t limit) {
+  return any_tensor(values, [&](const at::Tensor& x) { return extent(x) >= limit; });
+}
+
 class Hook final : public c10::OperatorKernel {
  public:
   Hook(std::string name, size_t index) : name_(std::move(name)), index_(index) {}
 
-  // For a typed call that needs nothing of ours: the keys to exclude while torch's kernel runs it.
+  // Whether the tensors of a call are so small that it goes straight to torch.
   template <class... Args>
-  std::optional<DispatchKeySet> lets_pass(DispatchKeySet keys, const Args&... args) const {
-    const Current* current = current_for(keys);
-    if (!current) return DispatchKeySet();
-    const Treatment treatment = treatment_in(*current->table);
-    if (is_small(treatment, args...)) return DispatchKeySet();
-    if (!treatment.planned) return std::nullopt;
+  C10_ALWAYS_INLINE static bool is_small(const Table& table, Treatment treatment, const Args&... args) {
+    const auto is_big = [&](const at::Tensor& x) {
+      return extent(x) >= table.limit ||
+             (treatment.pass_below != INT64_MAX && x.numel() * x.element_size() >= treatment.pass_below);
+    };
+    return treatment.pass_below != 0 && !(any_tensor(args, is_big) || ...);
+  }
+
+  Treatment treatment_in(const Table& table) const {
+    return index_ < table.treatments.size() ? table.treatments[index_] : Treatment();
+  }
+
+  static DispatchKeySet excluded_by(Treatment treatment) {
+    return treatment.exclusive ? DispatchKeySet(kBypass) : DispatchKeySet();
+  }
+
+  // Whether a typed call is of a settled kind that needs nothing of ours.
+  template <class... Args>
+  C10_NOINLINE bool lets_pass(const Table& table, Treatment treatment, const Args&... args) const {
     Kind kind(index_, treatment.exclusive);
     (kind.add(args), ...);
     const std::lock_guard lock(shared.mutex);
-    const auto* settled = find_settled(*current->table, kind);
-    if (!settled || (*settled)->has_shortcut || ((*settled)->covers_backward && may_be_recorded()))
-      return std::nullopt;
-    return excluded_by(treatment);
+    const auto* settled = find_settled(table, kind);
+    return settled && !(*settled)->has_shortcut && !((*settled)->covers_backward && may_be_recorded());
+  }
+
+  // Small tensors have made a large result. Python checks the first of each kind, and mends it in place.
+  void review(const c10::OperatorHandle& op, DispatchKeySet keys, at::ArrayRef<IValue> arguments,
+              Stack results) const {
+    const Current* now = current_for(keys);
+    if (!now) return;
+    const Current current = *now;
+    const Kind kind = kind_of(arguments, op.schema(), treatment_in(*current.table));
+    std::unique_lock lock(shared.mutex);
+    const auto* found = find_settled(*current.table, kind);
+    const bool covers_backward = found && (*found)->covers_backward;
+    lock.unlock();
+    if (covers_backward && may_be_recorded()) cover(arguments, op.schema());
+    if (found) return;
+    const py::gil_scoped_acquire gil;
+    const py::object later = shared.on_large(name_, to_python(arguments, op.schema()),
+                                             torch::jit::createPyObjectForStack(std::move(results)));
+    if (!later.is_none()) keep(current, kind, std::make_shared<Settled>(kind, later));
   }
 
   // The whole hook, for a call whose arguments are on a stack.
@@ -190,17 +227,17 @@ class Hook final : public c10::OperatorKernel {
     const auto& schema = op.schema();
     const auto arguments = torch::jit::last(*stack, schema.arguments().size());
     const Treatment treatment = treatment_in(*current->table);
-    if (is_small(treatment, arguments)) return op.redispatchBoxed(keys, stack);
-    if (!treatment.planned) {
-      const int64_t limit = current->table->limit;
-      report_if_large(arguments, limit, keys);
+    const int64_t limit = current->table->limit;
+    if (is_small(*current->table, treatment, arguments) &&
+        !(treatment.predicts && ResultBound(arguments).elements() >= limit)) {
+      const c10::SmallVector<IValue, 12> kept(arguments.begin(), arguments.end());
       op.redispatchBoxed(keys, stack);
-      return report_if_large(torch::jit::last(*stack, schema.returns().size()), limit, keys);
+      const auto results = torch::jit::last(*stack, schema.returns().size());
+      if (holds_large(results, limit)) review(op, keys, kept, results.vec());
+      return;
     }
 
-    Kind kind(index_, treatment.exclusive);
-    for (size_t i = 0; i < arguments.size(); ++i)
-      kind.add_value(arguments[i], !treatment.exclusive && takes_scalars(schema.arguments()[i]));
+    const Kind kind = kind_of(arguments, schema, treatment);
     std::unique_lock lock(shared.mutex);
     const auto* found = find_settled(*current->table, kind);
     const std::shared_ptr<Settled> settled = found ? *found : nullptr;
@@ -215,32 +252,16 @@ class Hook final : public c10::OperatorKernel {
   }
 
  private:
-  Treatment treatment_in(const Table& table) const {
-    return index_ < table.treatments.size() ? table.treatments[index_] : Treatment();
-  }
-
-  static DispatchKeySet excluded_by(Treatment treatment) {
-    return treatment.exclusive ? DispatchKeySet(kBypass) : DispatchKeySet();
-  }
-
-  template <class... Args>
-  static bool is_small(Treatment treatment, const Args&... args) {
-    if (treatment.pass_below == 0 || treatment.pass_below == INT64_MAX) return treatment.pass_below != 0;
-    const auto is_big = [&](const at::Tensor& x) {
-      return x.numel() * x.element_size() >= treatment.pass_below;
-    };
-    return !(any_tensor(args, is_big) || ...);
+  Kind kind_of(at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema, Treatment treatment) const {
+    Kind kind(index_, treatment.exclusive);
+    for (size_t i = 0; i < arguments.size(); ++i)
+      kind.add_value(arguments[i], !treatment.exclusive && takes_scalars(schema.arguments()[i]));
+    return kind;
   }
 
   static bool takes_scalars(const c10::Argument& argument) {
     const auto inner = argument.type()->containedTypes();  // of an optional or a list
     return (inner.empty() ? argument.type() : inner[0])->kind() == c10::NumberType::Kind;
-  }
-
-  void report_if_large(at::ArrayRef<IValue> values, int64_t limit, DispatchKeySet keys) const {
-    if (!any_tensor(values, [&](const at::Tensor& x) { return extent(x) >= limit; })) return;
-    const py::gil_scoped_acquire gil;
-    shared.on_large(name_, keys.highestPriorityTypeId() == DispatchKey::CUDA);
   }
 
   // Whether autograd may record this call, or an autograd.Function around it. Such a function turns off both
@@ -282,7 +303,10 @@ class Hook final : public c10::OperatorKernel {
   void settle(const Current current, const Kind& kind, const c10::OperatorHandle& op, DispatchKeySet keys,
               Stack* stack) const {
     const DispatchKeySet excluded = excluded_by(treatment_in(*current.table));
-    std::shared_ptr<Settled> settled = ask_python(kind, op, keys, excluded, stack);
+    keep(current, kind, ask_python(kind, op, keys, excluded, stack));
+  }
+
+  static void keep(const Current& current, const Kind& kind, std::shared_ptr<Settled> settled) {
     if (!settled || shared.version != current.version) return;  // the answer may be for other watchers
     auto& all = current.table->settled;
     decltype(Table::settled) forgotten;  // freed after the mutex, which their destructors take
@@ -333,39 +357,80 @@ class Hook final : public c10::OperatorKernel {
 };
 
 // A hook with the operator's own C++ signature. It puts the arguments on a stack only if Python needs them.
-template <class Op, class Result, class... Args>
-torch::CppFunction typed_hook(const std::string& name, size_t index, Result (*)(Args...)) {
-  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  auto owned = std::make_unique<Hook>(name, index);
+template <class Result, class... Args>
+torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr<Hook> owned,
+                              Result (*)(Args...)) {
+  const auto op = handle.typed<Result(Args...)>();
   const Hook* hook = owned.get();
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(owned));
   return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
     keys = keys & kBelowHooks;
-    const std::optional<DispatchKeySet> excluded = hook->lets_pass(keys, args...);
-    if (!excluded) return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
-    if (excluded->empty()) return Op::redispatch(keys, args...);
-    const c10::impl::ExcludeDispatchKeyGuard bypass(*excluded);
-    return Op::redispatch(keys, args...);
+    const Current* current = current_for(keys);
+    int64_t limit = 0;  // from which the result must be reviewed, if it may have to be
+    std::optional<c10::impl::ExcludeDispatchKeyGuard> bypass;
+    if (current) {
+      const Table& table = *current->table;
+      const Treatment treatment = hook->treatment_in(table);
+      if (!treatment.predicts && Hook::is_small(table, treatment, args...)) {
+        limit = table.limit;
+      } else if (!treatment.predicts && hook->lets_pass(table, treatment, args...)) {
+        bypass.emplace(Hook::excluded_by(treatment));
+      } else {
+        return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+      }
+    }
+    Result result = op.redispatch(keys, args...);
+    if (C10_UNLIKELY(limit && holds_large(result, limit))) {
+      Stack results;
+      c10::impl::push_outputs<std::decay_t<Result>, false>::copy(result, &results);
+      hook->review(op, keys, c10::impl::boxArgs<Args...>(args...), std::move(results));
+    }
+    return result;
   });
 }
 
-template <class Op, class... Others>
-torch::CppFunction hook_among(const std::string& name, size_t index) {
-  const std::string overload = Op::overload_name;
-  if (name == Op::name + (overload.empty() ? "" : "." + overload))
-    return typed_hook<Op>(name, index, &Op::call);
-  if constexpr (sizeof...(Others) > 0) return hook_among<Others...>(name, index);
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Hook>(name, index));
+// Two of aten's operators have the same C++ signature if this text is the same.
+std::string types_of(const c10::FunctionSchema& schema) {
+  std::string text;
+  for (const auto* list : {&schema.arguments(), &schema.returns()}) {
+    for (const c10::Argument& each : *list) {
+      const c10::AliasInfo* alias = each.alias_info();
+      text += each.real_type()->str() + (alias && alias->isWrite() ? "!," : ",");
+    }
+    text += "->";
+  }
+  return text;
 }
 
-// The operators that models call most get a typed hook. The list only saves time: any other gets a boxed one.
+template <class Model, class... Others>
+torch::CppFunction hook_like(const c10::OperatorHandle& op, const std::string& types,
+                             std::unique_ptr<Hook> hook) {
+  static const std::string own =
+      types_of(c10::Dispatcher::singleton().findSchemaOrThrow(Model::name, Model::overload_name).schema());
+  if (types == own) return typed_hook(op, std::move(hook), &Model::call);
+  if constexpr (sizeof...(Others) > 0) return hook_like<Others...>(op, types, std::move(hook));
+  return torch::CppFunction::makeFromBoxedFunctor(std::move(hook));
+}
+
+// An operator of aten gets a typed hook if it has the signature of one of these, which models call most.
+// The list only saves time: any other gets a boxed one.
 torch::CppFunction hook_for(const std::string& name, size_t index) {
   using namespace at::_ops;
-  return hook_among<mm, addmm, bmm, baddbmm, convolution, _convolution, cudnn_convolution, add_Tensor,
-                    add__Tensor, sub_Tensor, mul_Tensor, mul__Tensor, div_Tensor, copy_, at::_ops::cat,
-                    native_layer_norm, native_group_norm, _softmax, _scaled_dot_product_flash_attention,
-                    _scaled_dot_product_efficient_attention, _scaled_dot_product_cudnn_attention,
-                    _flash_attention_forward, _efficient_attention_forward>(name, index);
+  const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(name)).value();
+  if (name.rfind("aten::", 0) == 0) {
+    try {
+      return hook_like<at::_ops::neg, relu_, mm, mul__Tensor, add_Tensor, add__Tensor, pow_Tensor_Scalar,
+                       fill__Scalar, where_self, masked_fill__Scalar, threshold_backward, gelu, gelu_backward,
+                       copy_, at::_ops::cat, mean_dim, index_select, index_Tensor, native_dropout, addmm,
+                       convolution, _convolution, cudnn_convolution, native_layer_norm, native_group_norm,
+                       _softmax, _scaled_dot_product_flash_attention, _scaled_dot_product_efficient_attention,
+                       _scaled_dot_product_cudnn_attention, _flash_attention_forward,
+                       _efficient_attention_forward>(op, types_of(op.schema()),
+                                                     std::make_unique<Hook>(name, index));
+    } catch (const c10::Error&) {  // torch has found that its C++ signature differs after all
+    }
+  }
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Hook>(name, index));
 }
 
 void add_hook(const std::string& name) {
@@ -429,8 +494,8 @@ std::shared_ptr<Table> make_table(const py::function& treatment_of, int64_t limi
   const auto hooks = shared.hooks;  // a copy, since other threads may add hooks while Python runs
   auto table = std::make_shared<Table>(Table{std::vector<Treatment>(hooks.size()), limit});
   for (const auto& [name, index] : hooks) {
-    const auto [pass_below, planned, exclusive] = treatment_of(name).cast<std::tuple<int64_t, bool, bool>>();
-    table->treatments[index] = {pass_below, planned, exclusive};
+    const auto [pass_below, predicts, exclusive] = treatment_of(name).cast<std::tuple<int64_t, bool, bool>>();
+    table->treatments[index] = {pass_below, predicts, exclusive};
   }
   return table;
 }

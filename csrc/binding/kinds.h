@@ -13,7 +13,14 @@ inline bool is_dense(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested();
 }
 
-// Whether `test` holds for a dense tensor in this argument.
+template <class T>
+constexpr bool kIsTuple = false;
+template <class... Items>
+constexpr bool kIsTuple<std::tuple<Items...>> = true;
+
+using OptionalTensors = c10::List<std::optional<at::Tensor>>;
+
+// Whether `test` holds for a dense tensor in this argument or result.
 template <class Argument, class Test>
 bool any_tensor(const Argument& argument, const Test& test) {
   if constexpr (std::is_same_v<Argument, at::Tensor>) {
@@ -23,6 +30,10 @@ bool any_tensor(const Argument& argument, const Test& test) {
   } else if constexpr (std::is_same_v<Argument, c10::IValue>) {
     if (argument.isTensor()) return any_tensor(argument.toTensor(), test);
     return argument.isList() && any_tensor(argument.toListRef(), test);
+  } else if constexpr (kIsTuple<Argument>) {
+    return std::apply([&](const auto&... items) { return (any_tensor(items, test) || ...); }, argument);
+  } else if constexpr (std::is_same_v<Argument, OptionalTensors>) {
+    return any_tensor(c10::IValue(argument), test);
   } else if constexpr (std::is_same_v<Argument, at::ITensorListRef> ||
                        std::is_same_v<Argument, at::ArrayRef<c10::IValue>>) {
     for (const auto& item : argument) {
@@ -34,10 +45,31 @@ bool any_tensor(const Argument& argument, const Test& test) {
 
 // The number of elements, or the distance from the first to the last in memory if that is greater.
 inline int64_t extent(const at::Tensor& tensor) {
+  if (tensor.unsafeGetTensorImpl()->is_contiguous()) return tensor.numel();
   int64_t span = 1;
   for (int64_t d = 0; d < tensor.dim(); ++d) span += (tensor.sizes()[d] - 1) * tensor.strides()[d];
   return tensor.numel() > 0 ? std::max(span, tensor.numel()) : 0;
 }
+
+// A rough bound on the size of any result: the square of the largest tensor's, times all whole numbers.
+// `result_extent` in repro/runtime/prediction.py looks closer at the calls that reach the limit here.
+class ResultBound {
+ public:
+  explicit ResultBound(at::ArrayRef<c10::IValue> arguments) { add(arguments); }
+  double elements() const { return largest_ * largest_ * numbers_; }
+
+ private:
+  void add(at::ArrayRef<c10::IValue> values) {
+    for (const c10::IValue& value : values) {
+      if (value.isList()) add(value.toListRef());
+      if (value.isInt()) numbers_ *= std::max<int64_t>(value.toInt(), 1);
+      if (value.isTensor() && is_dense(value.toTensor()))
+        largest_ = std::max<double>(largest_, value.toTensor().numel());
+    }
+  }
+
+  double largest_ = 1, numbers_ = 1;
+};
 
 // The numbers that tell one kind of call from another: shapes, strides, dtypes, arguments and torch's flags.
 // An argument gives the same numbers typed as it does as an IValue.

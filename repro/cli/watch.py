@@ -29,12 +29,15 @@ def guard(
     verify: Annotated[
         bool, typer.Option("--verify", help="Check each new kind of call; reroute a wrong one.")
     ] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Stop at a call that is not covered.")] = False,
 ) -> None:
     """Run a script under repro.guard(), and list the calls that were rerouted.
 
-    The exit status is the script's.
+    The exit status is the script's, or 3 if --strict has met a call that is not covered.
     """
-    raise typer.Exit(_run(command, "guard", fast=fast, verify=verify)[0])
+    status, summary = _run(command, "guard", fast=fast, verify=verify, strict=strict)
+    stopped = strict and summary.unchecked and status in (0, 1)  # Python exits with 1 after an exception
+    raise typer.Exit(Exit.INCOMPLETE if stopped else status)
 
 
 def audit(
@@ -46,6 +49,7 @@ def audit(
         int | None, typer.Option(min=1, help="Check each kind again after so many calls.")
     ] = None,
     save_all: Annotated[bool, typer.Option("--save-all", help="Save every distinct call as a case.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if any call is unjudged.")] = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary as JSON, and the script's output to stderr.")
     ] = False,
@@ -53,14 +57,14 @@ def audit(
     """Run a script under repro.audit(), and list its wrong results.
 
     The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked
-    or a large call could not be.
+    or a large call could not be (any call, under --strict).
     """
-    options = {"out": str(out.absolute()), "every": every, "save_all": save_all}
+    options = {"out": str(out.absolute()), "every": every, "save_all": save_all, "strict": strict}
     with _output_to_stderr() if as_json else contextlib.nullcontext():
         status, summary = _run(command, "audit", **options)
     if as_json:
         typer.echo(records.dumps(summary), nl=False)
-    complete = summary.checked and not any(each.large for each in summary.unchecked)
+    complete = summary.checked and not any(strict or each.large for each in summary.unchecked)
     raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if complete else Exit.INCOMPLETE))
 
 

@@ -14,17 +14,17 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 import repro.ops  # noqa: F401 (it fills the table of operations)
-from repro.intercept import backward, routing, shortcuts
+from repro.intercept import backward, large, routing, shortcuts
 from repro.intercept.state import binding, state
 from repro.internals import compiler, hooks
-from repro.internals.dispatcher import has_kernel, tree_leaves
+from repro.internals.dispatcher import has_kernel
 from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
 from repro.records import signature
 from repro.runtime import settings
-from repro.runtime.operation import by_overload, hooked_by, vouches_for
+from repro.runtime.operation import by_overload, hooked_by
+from repro.runtime.prediction import dense_tensors, holds_large
 
 # The operators of these namespaces only call other operators, or are ours.
 _TRANSPARENT = ("repro", "repro_native", "prims", "rngprims", "profiler", "inductor", "debug_mode_ops")
@@ -35,25 +35,24 @@ _RESCAN_SECONDS = 1.0  # how often the Python hooks look for operators that were
 class Treatment(NamedTuple):
     """What a hook does with the calls of its operator."""
 
-    pass_below: int = 0  # a call goes straight to torch if each of its tensors has fewer bytes
-    planned: bool = True  # else it goes to torch too, with a warning if it is large
+    pass_below: int = 0  # a call goes straight to torch if no tensor is large, and each has fewer bytes
+    predicts: bool = False  # but not if its result may be large
     exclusive: bool = False  # the calls that torch's kernel makes are not the model's, so no hook sees them
 
 
-def _treatment(overload: str, fast: bool, checking: bool) -> Treatment:
+def _treatment(overload: str, watchers: _Watchers) -> Treatment:
     operation = hooked_by(overload)
+    sees_all = bool(watchers.ledgers) or signature.name_of(overload) in watchers.suspects
     if operation.rules:
         return Treatment(exclusive=True)
-    if fast and operation.native:
-        return Treatment(0 if checking else operation.native.least_bytes, exclusive=True)
-    if checking:
-        return Treatment()
-    return Treatment(_ANY_SIZE if vouches_for(overload) else 0, planned=False)
+    if watchers.fast and operation.native:
+        return Treatment(0 if sees_all else operation.native.least_bytes, exclusive=True)
+    return Treatment() if sees_all else Treatment(_ANY_SIZE, large.must_split(signature.name_of(overload)))
 
 
 class _CppHooks:
     def __init__(self, cpp: Any) -> None:
-        cpp.start_hooks(_find_table, _on_call, routing.on_large, backward.cover)
+        cpp.start_hooks(_find_table, _on_call, _on_large, backward.cover)
         self.add, self.wake = cpp.add_hook, cpp.wake_hooks
         self.take_new_operators, self.take_met = cpp.take_new_operators, cpp.take_met
 
@@ -103,10 +102,14 @@ class _PythonHooks:
                 return original()
             if time.monotonic() - self._scan_time > _RESCAN_SECONDS:
                 _scan_unless_busy()
-            values, wanted = tuple(bound.values()), _treatment(overload, here.fast, bool(here.ledgers))
-            tensors = (x for x in tree_leaves(values) if isinstance(x, Tensor))
-            if wanted.pass_below and all(x.nbytes < wanted.pass_below for x in tensors):
-                return original()
+            values, wanted = tuple(bound.values()), _treatment(overload, here)
+            is_small = all(x.nbytes < wanted.pass_below for x in dense_tensors(values)) and not holds_large(
+                values
+            )
+            if wanted.pass_below and is_small and not wanted.predicts:
+                if holds_large(result := original()):
+                    routing.on_large(overload, values, result)
+                return result
             treatment = wanted
             return routing.on_call(overload, values, original)[0]
 
@@ -123,16 +126,14 @@ class _Installed:
         self.scans: set[Hashable] = set()  # the states for which all that is needed is hooked
 
     def scan(self) -> None:
-        """Hook the operators that the watchers need to see. The caller holds the state's lock."""
+        """Hook every operator that computes. The caller holds the state's lock."""
         self.hooks.take_new_operators(self.operators)
-        fast, checking = state.fast, state.checking
-        now = len(self.operators), len(by_overload), fast, checking
+        now = len(self.operators), len(by_overload)
         if not state.watched or now in self.scans:
             return
         for overload in filter(_has_own_kernel, set(self.operators) - self.hooked):
-            if _treatment(overload, fast, checking).pass_below != _ANY_SIZE:
-                self.hooks.add(overload)
-                self.hooked.add(overload)
+            self.hooks.add(overload)
+            self.hooked.add(overload)
         _table.cache_clear()
         self.wake()
         self.scans.add(now)
@@ -183,6 +184,8 @@ def collect_summaries() -> None:
             settled, replays = _met.pop()
             for guard in state.guards:
                 guard.leave(settled.left)
+                if settled.unchecked:
+                    large.leave(settled.unchecked, [guard])
                 for plan in settled.taken if replays else ():
                     guard.count(plan, replays)
 
@@ -224,14 +227,18 @@ class _Watchers(NamedTuple):
     guarded: bool
     fast: bool
     removed: bool  # a removed guard covers this backward pass
+    strict: bool
     ledgers: tuple[Hashable, ...]
+    suspects: frozenset[str]
 
 
 def _watchers_here() -> _Watchers | None:
     guards = backward.guards_here()
     watchers: list[Any] = [*guards, *state.audits]
     ledgers = tuple(each.ledger for each in watchers if each.ledger)
-    return _Watchers(bool(guards), state.fast, guards != state.guards, ledgers) if watchers else None
+    strict, suspects = any(guard.strict for guard in guards), large.memory().suspects
+    here = _Watchers(bool(guards), state.fast, guards != state.guards, strict, ledgers, suspects)
+    return here if watchers else None
 
 
 @interrupt_safe
@@ -244,8 +251,7 @@ def _find_table() -> Any:
 @functools.lru_cache(maxsize=16)
 def _table(watchers: _Watchers, overrides: settings.Overrides) -> Any:
     """It holds the kinds of call that are settled, and outlives a guard so that the next one finds them."""
-    treatment = functools.partial(_treatment, fast=watchers.fast, checking=bool(watchers.ledgers))
-    return binding().HookTable(treatment, overrides.limit - 1)
+    return binding().HookTable(functools.partial(_treatment, watchers=watchers), overrides.limit - 1)
 
 
 @interrupt_safe
@@ -257,5 +263,11 @@ def _on_call(
     return result, settled if settled and _scan_unless_busy() else None
 
 
-for _entry in (_on_call, routing.on_large, shortcuts.run):  # the first stands for all under `interrupt_safe`
+@interrupt_safe
+def _on_large(overload: str, values: Sequence[Any], result: Any) -> routing.Settled | None:
+    settled = routing.on_large(overload, values, result)
+    return settled if settled and _scan_unless_busy() else None
+
+
+for _entry in (_on_call, shortcuts.run):  # the first stands for all under `interrupt_safe`
     compiler.never_compile(_entry)

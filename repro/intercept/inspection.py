@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +16,11 @@ from repro.intercept import layers
 from repro.intercept.ledger import Ledger, is_blank, is_capturing
 from repro.intercept.state import Guard, WrongResultWarning, announce, cannot_cover, state
 from repro.oracle import CannotCheck, Check, checking, effects
-from repro.records import Call, TensorSpec
-from repro.records.summary import Unchecked
+from repro.records import Call
+from repro.records.summary import Finding, Unchecked
 from repro.runtime.plan import Plan
 from repro.runtime.planner import alternatives, execute
+from repro.runtime.prediction import holds_large
 from repro.runtime.settings import overrides
 
 
@@ -53,8 +55,7 @@ class Inspection:
         except (CannotCheck, torch.OutOfMemoryError) as error:
             self._not_checked(str(error).splitlines()[0], outputs, final=True)
             return plan
-        blank = {name for name, x in before.args.items() if name not in effects.outs(before) and is_blank(x)}
-        if check.ok and blank and checking.proves_nothing(before, blank, is_blank(outputs[0])):
+        if check.ok and (blank := blank_inputs(before, outputs)):
             for ledger in self._ledgers:
                 ledger.blank[plan.kind] = blank
             self._not_checked("its inputs were all zero or NaN", outputs, final=False)
@@ -70,16 +71,11 @@ class Inspection:
             if audit.ledger in self._ledgers:
                 audit.report(plan, check)
         announce()
-        return self._mend(before, check, result) if self._guards and not check.ok else plan
+        return self._mend(before, check, outputs) if self._guards and not check.ok else plan
 
     def _not_checked(self, reason: str, outputs: Sequence[Any], final: bool) -> None:
         plan = self._plan
-        sizes = (
-            max(x.numel(), TensorSpec.of(x).span)
-            for x in outputs
-            if isinstance(x, Tensor) and x.layout == torch.strided
-        )
-        large = max(plan.call.extent, *sizes, 0) >= overrides().limit
+        large = plan.call.extent >= overrides().limit or holds_large(outputs)
         entry = Unchecked(layers.current(), str(plan.call), reason, large)
         for ledger in self._ledgers:
             if plan.kind not in ledger.checked:
@@ -90,28 +86,46 @@ class Inspection:
             cannot_cover(f"{plan.call} is large, and is not checked: {reason}")
         announce()
 
-    def _mend(self, before: Call, check: Check, result: Any) -> Plan:
-        """Try the other backends, from the fastest, until one is right."""
-        plan = self._plan
-        reason = f"the result of {plan.backend} was wrong: {check.summary()}"
-        for backend in [each for each in alternatives(plan) if each != plan.backend]:
-            with contextlib.suppress(RuntimeError, CannotCheck):
-                call = effects.snapshot(before)
-                other = execute(call, backend, plan)
-                if checking.check(before, outputs := effects.outputs(call, other)).ok:
-                    for mine, theirs in zip(effects.outputs(self._call, result), outputs, strict=True):
-                        if isinstance(mine, Tensor) and mine is not theirs:
-                            mine.copy_(theirs)
-                    plan = replace(plan, backend=backend, rule="verify", reason=reason, launch_cache={})
-                    break
-        for guard in self._guards if plan.rule == "verify" else ():
-            guard.verdicts[plan.kind] = plan
-        outcome = (
-            f"{plan.backend} takes it from now on" if plan is not self._plan else "no backend did better"
-        )
-        warnings.warn(
-            f"repro: in {layers.current()}, {plan.call}: {reason}; {outcome}",
-            WrongResultWarning,
-            stacklevel=2,
-        )
-        return plan
+    def _mend(self, before: Call, check: Check, outputs: Sequence[Any]) -> Plan:
+        mended = mend(before, self._plan, check, outputs, functools.partial(checking.check, before))
+        for guard in self._guards:
+            guard.verdicts |= {mended.kind: mended} if mended else {}
+        report(self._plan, mended, check, self._guards)
+        return mended or self._plan
+
+
+def blank_inputs(call: Call, outputs: Sequence[Any]) -> set[str]:
+    """The arguments that are all zero or NaN, if a right result proves nothing because of them."""
+    blank = {name for name, x in call.args.items() if name not in effects.outs(call) and is_blank(x)}
+    return blank if blank and checking.proves_nothing(call, blank, is_blank(outputs[0])) else set()
+
+
+def overwrite(outputs: Sequence[Any], better: Sequence[Any]) -> None:
+    for mine, theirs in zip(outputs, better, strict=True):
+        if isinstance(mine, Tensor) and mine is not theirs:
+            mine.copy_(theirs)
+
+
+def mend(
+    before: Call, plan: Plan, check: Check, outputs: Sequence[Any], judge: Callable[[Sequence[Any]], Check]
+) -> Plan | None:
+    """Try the other backends, from the fastest. The first that is right overwrites the outputs."""
+    reason = f"the result of {plan.backend} was wrong: {check.summary()}"
+    for backend in [each for each in alternatives(plan) if each != plan.backend]:
+        with contextlib.suppress(RuntimeError, CannotCheck):
+            call = effects.snapshot(before)
+            if judge(better := effects.outputs(call, execute(call, backend, plan))):
+                overwrite(outputs, better)
+                return replace(plan, backend=backend, rule="verify", reason=reason, launch_cache={})
+    return None
+
+
+def report(plan: Plan, mended: Plan | None, check: Check, guards: Sequence[Guard]) -> None:
+    outcome = (
+        f"it is mended, and {mended.backend} takes it from now on" if mended else "it could not be mended"
+    )
+    finding = Finding(layers.current(), str(plan.call), f"{check.summary()}; {outcome}", None)
+    for guard in guards:
+        guard.findings.append(finding)
+    announce()
+    warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)

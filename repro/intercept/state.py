@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
+from repro.intercept import layers
 from repro.intercept.ledger import Ledger
 from repro.intercept.leftovers import Leftover
 from repro.internals import threads
@@ -34,6 +35,7 @@ class Guard(Protocol):
     """What the hook needs of a ``repro.guard``."""
 
     fast: bool
+    strict: bool
     ledger: Ledger | None  # only under verify=True
     verdicts: dict[Hashable, Plan]  # new plans for the kinds of call that verify=True found wrong
     findings: list[Finding]
@@ -47,6 +49,7 @@ class Guard(Protocol):
 class Audit(Protocol):
     """What the hook needs of a ``repro.audit``."""
 
+    strict: bool
     ledger: Ledger
     findings: list[Finding]
 
@@ -90,8 +93,16 @@ def binding() -> Any:
     return None if native.refusal(_CPU) else native.load()
 
 
-def cannot_cover(message: str) -> None:
-    """Emit a CoverageWarning, once for each message."""
+def cannot_cover(message: str, guards: Sequence[Guard] | None = None) -> None:
+    """Emit a CoverageWarning, once for each message. If one of the guards is strict, raise it each time."""
+    strict = [guard for guard in (state.guards if guards is None else guards) if guard.strict]
+    lists = [guard.unchecked for guard in strict] + [a.ledger.unchecked for a in state.audits if a.strict]
+    for unchecked in lists:  # so that the run does not count as complete
+        if not any(each.reason in message for each in list(unchecked.values())):
+            unchecked[message] = Unchecked(layers.current(), "torch", message, False)
+            announce()
+    if strict:
+        raise CoverageWarning(f"repro: {message}")
     if message not in state.warned:
         state.warned.add(message)
         warnings.warn(f"repro: {message}", CoverageWarning, stacklevel=3)

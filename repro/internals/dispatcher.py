@@ -12,9 +12,16 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 is_defined = torch._C._dispatch_has_kernel
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -55,6 +62,11 @@ def schema_of(operator: OpOverload | str) -> Any:
     return (
         torch._C._get_schema(*operator.partition(".")[::2]) if isinstance(operator, str) else operator._schema
     )
+
+
+def has_effects(operator: OpOverload) -> bool:
+    """Whether its library has told torch that it does more than its schema says."""
+    return operator in torch.fx.node._side_effectful_functions
 
 
 def has_kernel(overload: str, *keys: str) -> bool:

@@ -37,6 +37,11 @@ def bypass(autocast: bool = False) -> AbstractContextManager[None]:
     return torch._C._ExcludeDispatchKeyGuard(_HOOKS if autocast else _HOOKS_AND_AUTOCAST)
 
 
+def without_bypass() -> AbstractContextManager[None]:
+    """In this context the hooks see this thread's calls again."""
+    return torch._C._SetExcludeDispatchKeyGuard(_KEY, False)
+
+
 def is_bypassed() -> bool:
     return bool(torch._C._dispatch_tls_is_dispatch_key_excluded(_KEY))
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 from torch import Tensor
 
 from repro.ops.safe import families as safe
@@ -10,7 +13,9 @@ from repro.oracle.definitions.others import is_elementwise
 from repro.records import Call, Cut, signature
 from repro.records.calls import family
 from repro.records.cut import all_but, trailing
+from repro.runtime import derived
 from repro.runtime.labels import labelled
+from repro.runtime.native import Declined
 from repro.runtime.operation import ANY, Operation, Parts, add
 from repro.runtime.rules import size_rule
 from repro.runtime.splitter import Splitter
@@ -60,7 +65,15 @@ def _is_safe(overload: str) -> bool:
     return family(overload) in (*_WRAPPERS, *_GPU_WRAPPERS) or safe.is_safe(overload)
 
 
+def _split(call: Call) -> Any:
+    """By its own cut if it has one that is fine enough, and else by one that trials find."""
+    if derived.may_try(call.op) and not signature.of(call.op).updated[1:] and _cut(call):
+        with contextlib.suppress(Declined):
+            return SPLITTER(call)
+    return derived.run(call)
+
+
 SPLITTER = Splitter(labelled(_cut))
-add(Operation([ANY], split=SPLITTER, prepare=prepare, parts=_parts, is_safe=_is_safe, hooked=False))
+add(Operation([ANY], split=_split, prepare=prepare, parts=_parts, is_safe=_is_safe, hooked=False))
 # The other forms of bernoulli call this one, or take one probability. Each slab draws its numbers in turn.
 add(Operation(["aten.bernoulli_.Tensor"], [size_rule("bernoulli")], SPLITTER))

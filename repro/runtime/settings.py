@@ -22,6 +22,7 @@ class Overrides:
     tier: int = BEST_TIER  # the highest family of native kernels to use
     shared_bytes: int = 0  # the most shared memory that a convolution may plan for; 0 for all of the GPU's
     autotune: bool = True  # whether "auto" and fast=True choose by measuring
+    checks: bool = True  # whether the guard checks the large calls that it leaves to torch
     limit: int = LIMIT  # stands for 2^31 in the rules and the split backend
     stack: Stack | None = None  # what selection takes the machine for, whatever the device
 

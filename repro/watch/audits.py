@@ -23,13 +23,18 @@ class Audit(Watcher):
     _group = "audits"
 
     def __init__(
-        self, out: str | Path = DEFAULT_FOLDER, every: int | None = None, save_all: bool = False
+        self,
+        out: str | Path = DEFAULT_FOLDER,
+        every: int | None = None,
+        save_all: bool = False,
+        strict: bool = False,
     ) -> None:
         self.out = Path(out).expanduser().absolute()
         if self.out.exists() and not self.out.is_dir():
             raise ValueError(f"{self.out} is a file; expected a folder for the cases")
         if every is not None and (type(every) is not int or every < 1):
             raise ValueError(f"every is {every!r}; expected a whole number of calls, 1 or more")
+        self.strict = strict
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)
         self._recorder = layers.Recorder()
@@ -48,7 +53,7 @@ class Audit(Watcher):
 
     @property
     def ok(self) -> bool:
-        return not self.findings
+        return not self.findings and not (self.strict and self.unchecked)
 
     def notice(self, call: Call, plan: Plan) -> bool:
         """Note a call before it runs. Returns whether later calls of its kind must come to Python too."""
@@ -85,10 +90,17 @@ class Audit(Watcher):
             return None
 
 
-def audit(out: str | Path = DEFAULT_FOLDER, *, every: int | None = None, save_all: bool = False) -> Audit:
+def audit(
+    out: str | Path = DEFAULT_FOLDER,
+    *,
+    every: int | None = None,
+    save_all: bool = False,
+    strict: bool = False,
+) -> Audit:
     """Check the first result of each new kind of call, gradients too, and change nothing.
 
     A wrong call is saved in the folder ``out``, as a case that ``repro check FILE`` replays. With
-    ``save_all`` every kind is. ``every`` checks each kind again after so many calls.
+    ``save_all`` every kind is. ``every`` checks each kind again after so many calls. With ``strict``,
+    it is not ``ok`` once it has left any call unjudged.
     """
-    return Audit(out, every, save_all)
+    return Audit(out, every, save_all, strict)

@@ -30,13 +30,13 @@ class Taken:
 class Guard(Watcher):
     _group = "guards"
 
-    def __init__(self, fast: bool = False, verify: bool = False) -> None:
-        for name, value in (("fast", fast), ("verify", verify)):
+    def __init__(self, fast: bool = False, verify: bool = False, strict: bool = False) -> None:
+        for name, value in (("fast", fast), ("verify", verify), ("strict", strict)):
             if not isinstance(value, bool):
                 raise TypeError(
                     f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
                 )
-        self.fast, self.verify = fast, verify
+        self.fast, self.verify, self.strict = fast, verify, strict
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
         self.findings: list[Finding] = []  # the wrong results that its checks have found
@@ -44,7 +44,7 @@ class Guard(Watcher):
         self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Leftover] = {}  # the largest call, by function and reason
         if fast and (advice := _advice_on_kernels()):
-            cannot_cover(advice)
+            cannot_cover(advice, [self])
         super().__init__()
 
     def count(self, plan: Plan, times: int = 1) -> None:
@@ -86,10 +86,11 @@ def _advice_on_kernels() -> str | None:
     return native.gpu_advice() if torch.cuda.is_available() else None
 
 
-def guard(fast: bool = False, verify: bool = False) -> Guard:
-    """Send the calls that a rule forbids to kernels that are right at any size.
+def guard(fast: bool = False, verify: bool = False, *, strict: bool = False) -> Guard:
+    """Send the calls that a rule forbids to kernels that are right, and split or check every other large call.
 
     All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster.
-    ``verify`` checks the first result of each new kind of call, and reroutes a wrong one.
+    ``verify`` checks the first result of each new kind of call, small ones too, and reroutes a wrong one.
+    ``strict`` raises each ``CoverageWarning``, before the kernel runs where that is possible.
     """
-    return Guard(fast, verify)
+    return Guard(fast, verify, strict)

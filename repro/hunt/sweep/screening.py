@@ -56,7 +56,7 @@ def run(
     place = torch.device(device)
     outcome = Trial(Status.NOT_RUN)
     guard = repro.guard if target.backend == "guard" else contextlib.nullcontext
-    with override(limit=limit, stack=stack), guard():
+    with override(limit=limit, stack=stack, checks=False), guard():  # the guard must not mend a fault
         pattern = _Pattern.of(small, place, target) if periodic else None
         for number, setup in enumerate(large):
             count_progress(number)
