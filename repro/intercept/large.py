@@ -28,7 +28,8 @@ from repro.runtime.plan import Plan
 from repro.runtime.planner import execute, stack_of
 from repro.runtime.settings import overrides
 
-FREE_KINDS = 8  # of each operator are checked whatever that costs, so that a model of fixed shapes is in its first step
+# So many kinds of each operator are checked whatever that costs. A model of fixed shapes rarely has more.
+FREE_KINDS = 8
 _MOST_SECONDS = 3.0  # of further checks in one stretch
 _SHARE = 0.04  # of the time that passes is added to that allowance
 _MOST_KINDS = 2**15
@@ -122,6 +123,8 @@ class LargeCall:
         if plan.kind in known.right or not overrides().checks:
             self.settled = True
             return plan
+        if must_split(self._call.op) and live.is_opaque(self._call):  # trials have said all that can be said
+            return self._leave(str(declined or derived.NO_CUT), plan.kind in known.uncut)
         if lasting := known.uncheckable.get(plan.kind) or live.refusal(self._call):
             return (
                 self._split(f"it is large, and cannot be checked: {lasting}")

@@ -1,4 +1,4 @@
-"""Checks for a call of a running model, where ``checking`` has no reference: random fills, and opaque operators."""
+"""Checks a call of a running model. Beyond ``checking``, it judges random fills and opaque operators."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def refusal(call: Call) -> str | None:
 
 
 class Judge:
-    """Made before a call that ``refusal`` allows, while its arguments and the random state are as they were."""
+    """Made before a call that ``refusal`` allows, since that may change its arguments or the random state."""
 
     def __init__(self, call: Call) -> None:
         self._random_state = _random_state(call) if is_opaque(call) else None
@@ -75,7 +75,7 @@ def _random_state(call: Call) -> list[Tensor]:
 
 
 def _may_run_again(call: Call) -> bool:
-    """Only a pure function of floats. Integers may be offsets into a slice, and any operator may hide a collective."""
+    """Only a pure function of floats: integers may be offsets, and any operator may hide a collective."""
     own, values = signature.of(call.op), tree_leaves(dict(call.args))
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     plain = all(

@@ -14,7 +14,7 @@ from repro.internals.dispatcher import has_kernel, kernel_of, tree_flatten, tree
 from repro.internals.threads import without_bypass
 from repro.oracle import checking, effects
 from repro.records import Call, TensorSpec, signature
-from repro.runtime import overlap, prediction, trials
+from repro.runtime import experiments, overlap, prediction, trials
 from repro.runtime.native import Declined
 from repro.runtime.planner import plan_for
 from repro.runtime.settings import overrides
@@ -181,17 +181,11 @@ def _derive(flat: Flat) -> _Derived | None:
         return None
     if any(x.is_cuda for x in tensors) and torch.cuda.is_current_stream_capturing():
         raise Declined("it first ran while a CUDA graph was captured")
-    blanks = prediction.blank_results(call)
-    if not (miniature := trials.miniature_of(flat, blanks is not None)):
-        return None
-    cut = _Derived(blanks or [])
-    for axis in _guesses(flat, signature.tensors_of([tensors, blanks])):
-        is_free = all(set(axis).isdisjoint(each) for each in cut.relations)
-        if is_free and (relations := miniature.holds(axis, tuple(cut.relations))):
-            size = cut.sizes[axis] = flat.size(axis)
-            cut.relations[axis], cut.steps[axis] = relations, miniature.unit if size > UNIT else 1
-            if cut.largest(flat) <= _budget():
-                break
+    blanks = prediction.blank_results(call) or []
+    try:
+        cut = experiments.search(lambda: _by_trials(flat, blanks))
+    except OSError as error:
+        raise Declined(f"there is no process for its trials: {error}") from error
     if not cut.relations or cut.largest(flat) >= overrides().limit - 1:
         return None
     for axis, size in cut.sizes.items():  # aligned slabs, where that leaves them small enough
@@ -205,6 +199,21 @@ def _derive(flat: Flat) -> _Derived | None:
         return None
 
 
+def _by_trials(flat: Flat, blanks: list[Any]) -> _Derived:
+    """With as many axes as its slabs need."""
+    cut = _Derived(blanks)
+    if not (miniature := trials.miniature_of(flat, has_meta=bool(blanks))):
+        return cut
+    for axis in _guesses(flat, signature.tensors_of([flat.values, blanks])):
+        is_free = all(set(axis).isdisjoint(each) for each in cut.relations)
+        if is_free and (relations := miniature.holds(axis, tuple(cut.relations))):
+            size = cut.sizes[axis] = flat.size(axis)
+            cut.relations[axis], cut.steps[axis] = relations, miniature.unit if size > UNIT else 1
+            if cut.largest(flat) <= _budget():
+                break
+    return cut
+
+
 def _guesses(flat: Flat, tensors: Sequence[Tensor]) -> Iterator[Axis]:
     """For each size of the largest tensors, from the outermost in memory."""
     ranked = sorted(tensors, key=lambda x: -max(x.numel(), TensorSpec.of(x).span))
@@ -214,7 +223,7 @@ def _guesses(flat: Flat, tensors: Sequence[Tensor]) -> Iterator[Axis]:
 
 
 def _holds_on_real_values(cut: _Derived, flat: Flat) -> bool:
-    """The last trial: the real kernel, on the far corner of the call. It also gives the cut its results' form."""
+    """The last trial: the real kernel, on the far corner of the call. It also shows the results' form."""
     seeded = flat.with_own_generator(torch.Generator(flat.device))
     for number, (axis, relations) in enumerate(cut.relations.items()):
         two = {axis: min(cut.extents[axis], 2)}

@@ -38,7 +38,7 @@ def result_bound(call: Call) -> int:
 
 
 def blank_results(call: Call) -> list[Any] | None:
-    """All that it returns or writes, as meta tensors. None if the meta kernel refuses the call, or there is none."""
+    """All that it returns or writes, as meta tensors. None if no meta kernel takes the call."""
     try:
         blank = Call(call.op, signature.on_meta(call.args))
         return list(effects.outputs(blank, signature.of(call.op)(blank.args)))

@@ -1,39 +1,38 @@
 """Finds out by experiment along which axes an operator can be cut. It knows no operator.
 
 A call is shrunk to a miniature. Dimensions of equal size are then guessed to be one axis, and the miniature
-runs whole and in parts along it, on several kinds of random values. The axis holds if the parts make the whole.
+runs whole and in parts along it, on several kinds of random values. The axis holds if the parts always make
+the whole.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from repro.internals.dispatcher import tree_flatten, tree_unflatten
+from repro.internals.dispatcher import has_kernel, tree_flatten, tree_unflatten
 from repro.oracle import checking, effects
 from repro.records import Args, Call, TensorSpec, signature
-from repro.runtime import prediction
+from repro.runtime import experiments, prediction
 from repro.runtime.planner import describe
 from repro.runtime.settings import overrides
 
 Place = tuple[int, int | None]  # a value's index, and its dimension. With None it is a number that is a size.
 Axis = tuple[Place, ...]
-# How a result comes from its parts: they lie side by side along this dimension, add up to it, or each equal it.
+# A result's parts lie side by side along this dimension, or add up to it, or each equal it.
 Relation = int | Literal["sum", "same"]
 
 UNIT = 32  # some kernels take only sizes that are multiples of it
-_SIZES = (7, 11, 13, 17, 19, 23, 29, 31)  # of a miniature's axes; primes, so that no period fits them
+_SHRUNK = {1: 7, UNIT: 3 * UNIT}  # a miniature's sizes, by their unit; primes, so that no period fits them
 _SMALL, _LARGEST = 2**13, 2**24  # the elements that a miniature's largest tensor should have, and may have
-_MOST_GUESSES = 64  # for each size
+_MOST_SIZES, _MOST_GUESSES = 7, 64  # the sizes that may be shrunk, and the axes that are tried for each size
 _KINDS_OF_VALUES = ("uniform", "huge", "ties", "signed")
 _INDICES = (torch.int32, torch.int64)
 _CPU = torch.device("cpu")
@@ -102,7 +101,7 @@ class Flat:
 
 
 def guesses(flat: Flat, size: int) -> Iterator[Axis]:
-    """The axes of this size. Each has one dimension of a tensor at most; those with most tensors come first."""
+    """The axes of this size. Each has at most one dimension of a tensor. The widest come first."""
     choices = [[(at, dim) for dim, n in enumerate(x.shape) if n == size] for at, x in flat.tensors.items()]
     choices = [each for each in choices if each]
     numbers = [(at, None) for at, n in flat.numbers.items() if type(n) is int and n == size]
@@ -158,13 +157,25 @@ def is_close(got: Any, right: Tensor) -> bool:
 
 @dataclass
 class Miniature:
-    """A small call that is like a large one, and the axes that have been tried on it."""
+    """A small call that is like a large one. Its methods are for use inside ``experiments.search``."""
 
     blank: Flat  # of meta tensors
     device: torch.device
     unit: int
-    has_meta: bool  # then its meta kernel sees each call first, and may keep an invalid one from the kernel
-    _tried: dict[Any, list[Relation] | None] = field(default_factory=dict)
+    is_vetted: bool  # the meta kernel must take each call first, since no fork protects a GPU
+
+    def _answer(self, question: object, experiment: Callable[[], Any]) -> Any:
+        """Calls that differ only in a large size have one miniature, so they share the answers."""
+        about = repr((question, describe(self.blank.call), self.device, self.unit))
+        return experiments.answer(about, experiment, self.device == _CPU)
+
+    def is_valid(self) -> bool:
+        """Whether the operator takes it."""
+        runs = (functools.partial(self._runs, kind) for kind in _KINDS_OF_VALUES[:2])
+        return any(self._answer(at, run) for at, run in enumerate(runs))
+
+    def _runs(self, kind: str) -> bool:
+        return bool(self.run([self.filled(kind)]))
 
     def holds(self, axis: Axis, earlier: tuple[Axis, ...]) -> list[Relation] | None:
         """The relation of each result along this axis, or None if it cannot be cut there.
@@ -173,11 +184,8 @@ class Miniature:
         keeps one place of each ``earlier`` axis.
         """
         thin = earlier if checking.is_random(self.blank.call) else ()
-        if (axis, thin) not in self._tried:
-            self._tried[axis, thin] = None
-            with contextlib.suppress(Exception):  # whatever goes wrong, the axis stays whole
-                self._tried[axis, thin] = self._try(axis, dict.fromkeys(thin, slice(0, 1)))
-        return self._tried[axis, thin]
+        pieces = dict.fromkeys(thin, slice(0, 1))
+        return self._answer((axis, thin), lambda: self._try(axis, pieces))  # type: ignore[no-any-return]
 
     def _try(self, axis: Axis, thin: Mapping[Axis, slice]) -> list[Relation] | None:
         size = self.blank.size(axis)
@@ -227,13 +235,11 @@ class Miniature:
         """One after the other, with random numbers of their own."""
         generator, results = torch.Generator(self.device).manual_seed(0), []
         for flat in calls:
-            if self.has_meta and prediction.blank_results(flat.call) is None:
+            if self.is_vetted and prediction.blank_results(flat.call) is None:
                 raise ValueError("the meta kernel refuses it")
             room = 4 * max(x.numel() for x in self.blank.tensors.values()) + 4096
             copies = {at: _padded(x, room) for at, x in flat.tensors.items()}
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                results.append(flat.but(copies).with_own_generator(generator).run())
+            results.append(flat.but(copies).with_own_generator(generator).run())
             if not all(is_close(copies[at], flat.values[at]) for at in copies.keys() - flat.written):
                 raise TypeError("it changes a tensor, and its schema does not say so")
         return results
@@ -254,32 +260,20 @@ def _is_varied(parts: Sequence[Any]) -> bool:
 
 
 def miniature_of(flat: Flat, has_meta: bool) -> Miniature | None:
-    """The first that the operator takes. The CPU is asked first, since a GPU cannot go on after an error."""
-    tensors, device = flat.tensors.values(), flat.device
-    ways = [(_CPU, True, 1), (_CPU, False, 1), (_CPU, False, UNIT)]
-    if device != _CPU and not any(x.dtype in _INDICES for x in tensors):
-        ways += [(device, False, 1), (device, False, UNIT)]
-    for (place, widened, unit), modest in itertools.product(ways, (True, False)):
-        for blank in _shrunk(flat, widened, unit, modest):
-            key = describe(blank.call), place, unit, has_meta, overrides()
-            if found := _accepted(_Keyed(key, Miniature(blank, place, unit, has_meta))):
-                return found
-    return None
-
-
-@dataclass(frozen=True)
-class _Keyed:
-    key: Any
-    miniature: Miniature = field(compare=False)
-
-
-@functools.lru_cache(maxsize=1024)  # calls that differ only in a large size have one miniature
-def _accepted(keyed: _Keyed) -> Miniature | None:
-    miniature = keyed.miniature
-    for kind in _KINDS_OF_VALUES[:2]:
-        with contextlib.suppress(Exception):
-            miniature.run([miniature.filled(kind)])
-            return miniature
+    """The first that the operator takes. A GPU cannot go on after a bad index, so it is the last resort."""
+    ways = []
+    if has_kernel(signature.of(flat.op).operator.name(), "CPU", "CompositeExplicitAutograd"):
+        ways += [(_CPU, True, 1), (_CPU, False, 1), (_CPU, False, UNIT)]
+    plain = all(x.is_floating_point() or x.dtype is torch.int8 for x in flat.tensors.values())
+    if flat.device != _CPU and plain and len(set(flat.names)) == len(flat.names):  # no indices, and no lists
+        ways += [(flat.device, False, 1), (flat.device, False, UNIT)]
+    for (device, widened, unit), modest in itertools.product(ways, (True, False)):
+        miniatures = (
+            Miniature(blank, device, unit, has_meta and device != _CPU)
+            for blank in _shrunk(flat, widened, unit, modest)
+        )
+        if found := next(filter(Miniature.is_valid, miniatures), None):
+            return found
     return None
 
 
@@ -289,9 +283,8 @@ def _shrunk(flat: Flat, widened: bool, unit: int, modest: bool) -> Iterator[Flat
     With ``modest``, the other numbers are made small too. Else the miniature might not reach a shift, an
     offset or a threshold that the real call does.
     """
-    sizes = dict.fromkeys(n for x in sorted(flat.tensors.values(), key=lambda x: -x.numel()) for n in x.shape)
-    large = [n for n in sizes if n > UNIT * unit][: len(_SIZES) - 2]
-    small = [n * unit for n in _SIZES if n * unit not in sizes] or [_SIZES[0] * unit]
+    sizes = {n for x in flat.tensors.values() for n in x.shape}
+    large = sorted((n for n in sizes if n > _SHRUNK[unit]), reverse=True)[:_MOST_SIZES]
     others = {at: n for at, n in flat.numbers.items() if modest and abs(n) > 3 and n not in sizes}
     others = {at: type(n)(math.copysign(3, n)) for at, n in others.items() if math.isfinite(n)}
 
@@ -304,7 +297,7 @@ def _shrunk(flat: Flat, widened: bool, unit: int, modest: bool) -> Iterator[Flat
         return max(math.prod(new.get(n, n) for n in x.shape) for x in flat.tensors.values())
 
     # The largest size is always shrunk if it can be, since a result may have its square.
-    options = [dict(zip(each, itertools.cycle(small))) for each in _subsets(large)]
+    options = [new for each in _subsets(large) for new in _new_sizes(each, _SHRUNK[unit])]
     enough, most = min(_SMALL, overrides().limit // 8), min(_LARGEST, overrides().limit - 2)
     options.sort(
         key=lambda new: (max(elements(new), enough), max({*large} - {*new}, default=0) ** 2 > enough)
@@ -312,6 +305,15 @@ def _shrunk(flat: Flat, widened: bool, unit: int, modest: bool) -> Iterator[Flat
     for new in options:
         if elements(new) <= most and not prediction.makes_large((found := blank(new)).call):
             yield found
+
+
+def _new_sizes(sizes: Sequence[int], small: int) -> Iterator[dict[int, int]]:
+    """All alike, or with the ratios or the differences that they have."""
+    yield dict.fromkeys(sizes, small)
+    if len(sizes) > 1 and (common := math.gcd(*sizes)) > small:
+        yield {n: n // common * small for n in sizes}
+    if len(sizes) > 1 and max(sizes) - min(sizes) < UNIT:
+        yield {n: n - min(sizes) + small for n in sizes}
 
 
 def _blank(x: Tensor, size: Callable[[int], int], widened: bool) -> Tensor:

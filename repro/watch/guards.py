@@ -87,7 +87,7 @@ def _advice_on_kernels() -> str | None:
 
 
 def guard(fast: bool = False, verify: bool = False, *, strict: bool = False) -> Guard:
-    """Send the calls that a rule forbids to kernels that are right, and split or check every other large call.
+    """Send the calls that a rule forbids to kernels that are right. Split or check any other large call.
 
     All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster.
     ``verify`` checks the first result of each new kind of call, small ones too, and reroutes a wrong one.

@@ -78,7 +78,7 @@ INVALID = {
     "stride": lambda x: F.conv2d(x, integers(4, 3, 3, 3), stride=0),
     "strides": lambda x: F.conv2d(x, integers(4, 3, 3, 3), stride=(1, 1, 1)),
     "padding": lambda x: F.conv2d(x, integers(4, 3, 3, 3), padding=-1),
-    "product": lambda x: x.view(3, -1) @ integers(8100, 2).double(),
+    "product": lambda x: x.view(3, -1) @ x.new_empty(8100, 2, dtype=torch.float64),
     "softmax": lambda x: x.softmax(7),
     "scan": lambda x: x.cumsum(7),
     "pool": lambda x: F.max_pool2d(x, 2, padding=5),

@@ -182,7 +182,7 @@ def test_an_operator_that_is_defined_later_is_hooked(small_limit, any_hooks, mon
     monkeypatch.setattr(hooks, "_RESCAN_SECONDS", 0)
     repro.guard().remove()
     library, name = torch.library.Library("late", "FRAGMENT"), f"double_{uuid.uuid4().hex}"
-    library.define(f"{name}(Tensor x) -> Tensor")
+    library.define(f"{name}(Tensor x) -> Tensor", tags=[torch.Tag.nondeterministic_seeded])
     if kernel_comes == "after a guard":
         repro.guard().remove()
     if kernel_comes != "under the guard":
