@@ -9,6 +9,7 @@ from repro.oracle.definitions import (  # noqa: F401 (they fill the table)
     losses,
     moves,
     norms,
+    optimizers,
     others,
     products,
     reductions,
