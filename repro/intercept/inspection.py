@@ -60,10 +60,14 @@ class Inspection:
                 ledger.blank[plan.kind] = blank
             self._not_checked("its inputs were all zero or NaN", outputs, final=False)
             return plan
+        if check.ok and effects.is_skipped_step(before.args):
+            self._not_checked("a gradient scaler made it skip its step", outputs, final=False)
+            return plan
         # torch's kernel may call another operator, whose fault has then been reported already.
         news = not check.ok and sum(ledger.wrong for ledger in self._ledgers) == self._wrong_before
         for ledger in self._ledgers:
-            ledger.done.add((plan.kind, plan.backend))
+            if not (check.ok and effects.is_first_step(before.args)):
+                ledger.done.add((plan.kind, plan.backend))
             ledger.checked.add(plan.kind)
             ledger.unchecked.pop(plan.kind, None)
             ledger.wrong += not check.ok

@@ -27,6 +27,16 @@ def updated(call: Call) -> Sequence[str]:
     return () if call.is_function or call.family in WRITE_ONLY else signature.of(call.op).updated
 
 
+def is_skipped_step(args: Args) -> bool:
+    """Whether a gradient scaler has found an infinity, so that a fused optimizer must change nothing."""
+    return "grads" in args and args.get("found_inf") is not None and float(args.found_inf) == 1
+
+
+def is_first_step(args: Args) -> bool:
+    """Whether a fused optimizer's state is still zero, which would hide a fault in reading it."""
+    return bool(args.get("state_steps")) and float(args.state_steps[0]) == 1
+
+
 def without_outs(call: Call) -> Call:
     names = outs(call)
     return Call(call.op, Args({name: x for name, x in call.args.items() if name not in names}))

@@ -40,6 +40,7 @@ class Subject:
     results: Sequence[Any]
     judged: Collection[str]  # the operators whose kernels the formula must not run
     roundings: float  # how often a fair kernel rounds one value to the result's dtype
+    wide_scalars: bool = False
 
     @classmethod
     def of(cls, call: Call, outputs: Sequence[Any], reference: Reference) -> Subject:
@@ -52,7 +53,7 @@ class Subject:
             formula: Formula = functools.partial(reference.definition, call.family)
         else:
             formula = cuts.on_slabs(call, outputs, reference, Interpreter(judged))
-        return cls(formula, call.args, outputs, judged, roundings)
+        return cls(formula, call.args, outputs, judged, roundings, reference.wide_scalars)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -235,6 +236,7 @@ def _is_inexact(x: Tensor) -> bool:
 
 def _with_rounded_scalars(subject: Subject) -> Subject:
     floats = [x.dtype for x in tensors_of(subject.args) if x.is_floating_point()]
+    floats = [dtype for dtype in floats if dtype.itemsize >= 4 or not subject.wide_scalars]
     dtype = min(floats, key=lambda each: each.itemsize, default=torch.float32)
     args = tree_map_only(float, lambda x: torch.tensor(x, device="cpu").to(dtype).item(), dict(subject.args))
     return replace(subject, args=Args(args))

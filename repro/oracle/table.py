@@ -35,6 +35,7 @@ class Reference:
     judged: Collection[str] | None = None  # the families whose kernels must not run; by default the call's
     # How often a fair kernel rounds one value to the result's dtype. 0 if it only moves values.
     roundings: float | Callable[[Call], float] = 2
+    wide_scalars: bool = False  # no fair kernel rounds a scalar to less than float32
     unchecked: Callable[[Call], str | None] = _nothing  # why a call cannot be judged
     # Views of the outputs' defined values. None stands for an output that holds none.
     comparable: Callable[[Call, Sequence[Any]], Sequence[Any]] = lambda call, outputs: outputs

@@ -30,13 +30,6 @@ def gradient(function):
     return run
 
 
-def adam(x):
-    x = x.clone()
-    x.grad = x.cos()
-    torch.optim.Adam([x], 0.5, fused=True).step()
-    return x
-
-
 # Each takes a tensor of shape (4, 6, 8).
 KERNELS = {
     "add.Tensor": lambda x: x + x[0],
@@ -149,8 +142,8 @@ def test_a_planted_fault_is_found_replayed_and_mended(name, tmp_path):
 
 
 def test_a_kernel_with_no_other_reference_is_not_called_right(tmp_path):
-    with faulty("_fused_adam_", spoil_at(None)), repro.audit(tmp_path) as audit:
-        adam(torch.randn(4, 6, 8))
-    assert [each.reason for each in audit.unchecked if "adam" in each.call] == [
+    with faulty("special_airy_ai", spoil_at(None)), repro.audit(tmp_path) as audit:
+        torch.special.airy_ai(torch.randn(4, 6, 8))
+    assert [each.reason for each in audit.unchecked if "airy" in each.call] == [
         "only its own kernel could be its reference"
     ]

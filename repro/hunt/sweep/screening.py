@@ -46,7 +46,10 @@ def choose(probe: Probe, device: str) -> int | str:
 def run(small: Setup, large: Sequence[Setup], periodic: bool, plan: Plan, imposed: Any) -> tuple[int, Trial]:
     """How many of the large calls were right, and the last one's trial. ``imposed`` is for ``override``."""
     device, target, outcome = plan.device, plan.target, Trial(Status.NOT_RUN)
-    with override(**imposed, checks=False), repro.guard() if target.backend == "guard" else contextlib.nullcontext():
+    with (
+        override(**imposed, checks=False),
+        repro.guard() if target.backend == "guard" else contextlib.nullcontext(),
+    ):
         pattern = _Pattern(small, torch.device(device), target) if periodic else None
         for number, setup in enumerate(large):
             announce(progress=number)
