@@ -31,12 +31,15 @@ class Ledger:
         self._since: Counter[Hashable] = Counter()
 
     def is_due(self, call: Call, plan: Plan) -> bool:
-        if (plan.kind, plan.backend) in self.done:
-            self._since[plan.kind] += 1
-            return bool(self.every and plan.kind in self.checked and self._since[plan.kind] % self.every == 0)
-        if plan.kind in self.blank and not is_capturing(plan):
+        if (plan.kind, plan.backend) not in self.done and plan.kind in self.blank and not is_capturing(plan):
             return not all(is_blank(call.args[name]) for name in self.blank[plan.kind])
-        return True
+        return self.is_new_or_due(plan.kind, plan.backend)
+
+    def is_new_or_due(self, kind: Hashable, backend: str = "torch") -> bool:
+        if (kind, backend) not in self.done:
+            return True
+        self._since[kind] += 1
+        return bool(self.every and self._since[kind] % self.every == 0)
 
 
 def is_capturing(plan: Plan) -> bool:

@@ -13,8 +13,10 @@ from repro.intercept import backward, failures, shortcuts
 from repro.intercept.inspection import Inspection
 from repro.intercept.large import LargeCall, is_large
 from repro.intercept.leftovers import Leftover, leftover
+from repro.intercept.retests import OperatorRetest
 from repro.intercept.state import Guard, state
 from repro.internals.threads import bypass, no_torch_function
+from repro.oracle import live
 from repro.records import Args, Call, signature
 from repro.records.summary import Unchecked
 from repro.runtime import derived
@@ -172,6 +174,10 @@ class _Step:
 
     def _inspect(self) -> None:
         due = [ledger for ledger in self._ledgers if ledger.is_due(self.call, self.plan)]
+        self.retest = None
+        if (audited := [x.ledger for x in state.audits if x.ledger in due]) and live.is_opaque(self.call):
+            self.retest = OperatorRetest(self.call, self.plan, audited)
+            due = [ledger for ledger in due if ledger not in audited]
         self.inspection = Inspection(self.call, self.plan, due, self.guards) if due else None
 
     def conclude(self, result: Any, is_whole: bool = True) -> Any:
@@ -185,6 +191,8 @@ class _Step:
                 self.plan = self.large.finish(result)
             if self.inspection and (verdict := self.inspection.finish(result)).rule == "verify":
                 self.plan = verdict
+        if self.retest:
+            self.retest.finish(result)
         for guard in self.guards if self.plan.backend != "torch" else ():
             guard.count(self.plan)
         return result

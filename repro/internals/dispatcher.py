@@ -78,6 +78,12 @@ def kernel_of(operator: OpOverload, key: str) -> Callable[..., Any]:
     return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
 
 
+def kernel_for_device(operator: OpOverload, on_gpu: bool) -> Callable[..., Any]:
+    """The kernel that a call ends in, whichever key it is registered for. Dispatch modes stay on inside it."""
+    key = torch._C.DispatchKey.CUDA if on_gpu else torch._C.DispatchKey.CPU
+    return functools.partial(operator.redispatch, torch._C.DispatchKeySet(key))
+
+
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 

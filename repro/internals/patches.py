@@ -77,6 +77,12 @@ DECOMPOSITIONS = {
     }.items()
 }
 
+# From the first audit on: a launch of a Triton kernel on a GPU, and in Triton's interpreter.
+TRITON_LAUNCHES = (
+    Patch("triton.runtime.jit", "JITFunction.run"),
+    Patch("triton.runtime.interpreter", "InterpretedFunction.run"),
+)
+
 # Only while a forecast is on.
 NEW_AUTOCAST = Patch(
     "torch.amp.autocast_mode",

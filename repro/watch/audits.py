@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from repro import records
-from repro.intercept import layers
+from repro.intercept import layers, retests
 from repro.intercept.ledger import Ledger
 from repro.intercept.state import WrongResultWarning, cannot_cover
 from repro.oracle import Check
@@ -39,6 +39,7 @@ class Audit(Watcher):
         self.ledger = Ledger(every)
         self._recorder = layers.Recorder()
         self._saved: set[object] | None = set() if save_all else None
+        retests.watch_launches()
         super().__init__()
 
     @property
