@@ -81,7 +81,7 @@ def is_large(call: Call, plan: Plan) -> bool:
             plan.call.extent >= overrides().limit - 1
             or (must_split(call.op) and prediction.makes_large(call))
         )
-    return bool(plan.launch_cache["large"])
+    return plan.launch_cache["large"] or plan.kind in memory().mended
 
 
 def leave(entry: Unchecked, guards: Sequence[Guard]) -> None:
@@ -222,8 +222,8 @@ class LargeCall:
         return self._leave(reason, True)
 
     def _remember(self, plan: Plan) -> Plan:
-        self._memory.mended[plan.kind] = plan
         if not is_large(self._call, self._plan):  # the hook must see its later calls before they run
             self._memory.suspects |= {self._call.op}
             settings.announce_change()
+        self._memory.mended[plan.kind] = plan
         return plan

@@ -14,7 +14,7 @@ from repro.oracle import boxes, checking, effects, randomness
 from repro.oracle.definitions import others
 from repro.oracle.outcome import CannotCheck, Check
 from repro.oracle.tally import Tally
-from repro.records import Args, Call, TensorSpec, signature
+from repro.records import Args, Call, signature
 
 _NO_REFERENCE = "repro.register gives such an operator a reference and a cut"
 
@@ -65,8 +65,7 @@ def _draws_alike(call: Call) -> bool:
     """Whether every element is drawn from one distribution, which no tensor sets."""
     tensors = {name: x for name, x in call.args.items() if isinstance(x, Tensor)}
     fills = len(tensors) == 1 and call.op.split(".")[1].endswith("_") and others.is_elementwise(call.op)
-    plain = all(not x.is_complex() and TensorSpec.of(x).is_dense for x in tensors.values())
-    return call.family == "native_dropout" or (fills and plain)
+    return call.family == "native_dropout" or (fills and not call.args.input.is_complex())
 
 
 def _random_state(call: Call) -> list[Tensor]:

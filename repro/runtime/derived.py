@@ -32,6 +32,7 @@ def may_try(op: str) -> bool:
     return op.partition(".")[0] in LIBRARIES
 
 
+@torch.no_grad()
 def run(call: Call) -> Any:
     """Returns and writes what the operator does. Raises ``Declined`` before anything is written."""
     own = signature.of(call.op)

@@ -50,8 +50,7 @@ class Flat:
     @classmethod
     def of(cls, call: Call) -> Flat:
         names = [name for name, x in call.args.items() for _ in tree_flatten(x)[0]]
-        values, tree = tree_flatten(dict(call.args))
-        return cls(call.op, names, [x.detach() if torch.is_tensor(x) else x for x in values], tree)
+        return cls(call.op, names, *tree_flatten(dict(call.args)))
 
     @property
     def call(self) -> Call:
@@ -215,19 +214,21 @@ class Miniature:
         return chosen if kinds > 1 and proven and sums <= shown else None
 
     def filled(self, kind: str) -> Flat:
-        """A value may be an index or a coordinate, even a float, so none but the first tensor's is over 1."""
+        """A value may be an index or a coordinate, even a float, so only the first tensor's are large."""
         generator, values = torch.Generator().manual_seed(0), {}
         for at, x in self.blank.tensors.items():
             draws = torch.rand(x.shape, dtype=torch.complex128, generator=generator, device=_CPU)
             draws = draws if x.is_complex() else draws.real
-            if x.dtype in _INDICES and kind == "uniform":
-                draws = torch.ones_like(draws)
+            if x.dtype in _INDICES:  # some count from 1, as pivots do
+                draws = draws * 2 // 1 + (kind in ("uniform", "signed"))
             elif not (x.is_floating_point() or x.is_complex()):
-                draws = draws * (100 if x.dtype not in (*_INDICES, torch.bool) else 2) // 1
+                draws = draws * (2 if x.dtype is torch.bool else 100) // 1
             elif kind == "ties":
                 draws = (draws.real * 16).floor() / 16
             elif kind != "uniform" and not values:
                 draws = (draws - 0.5) * (200 if kind == "huge" else 0.1)
+            if kind in ("uniform", "ties") and not values and x.dim() > 1 and x.shape[-1] == x.shape[-2]:
+                draws.diagonal(0, -2, -1).add_(x.shape[-1])  # a matrix may have to be positive definite
             values[at] = torch.empty_like(x, device=self.device).copy_(draws)
         return self.blank.but(values)
 
