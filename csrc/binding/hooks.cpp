@@ -14,6 +14,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <unordered_map>
 #include <unordered_set>
@@ -74,8 +75,11 @@ struct Shared {
   std::atomic<bool> awake = false;  // a watcher is on, or a backward pass may still need a removed guard
   std::atomic<bool> passes_differ = false;  // a backward pass may need another table than its thread has
   std::atomic<uint64_t> version = 1;        // changes whenever a thread may need another table
+  std::atomic<int64_t> common_limit = 0;    // that of `common` while every thread uses that table, and else 0
 
   // Used with the GIL held.
+  std::shared_ptr<Table> common;
+  std::deque<std::atomic<bool>> only_large;  // for each hook, whether `common` wants only its large calls
   py::handle find_table, on_call, on_large, cover;
   std::unordered_map<std::string, size_t> hooks;  // the index of each, by the name of its operator
 
@@ -91,6 +95,20 @@ Shared& shared = *new Shared;
 Settled::~Settled() {
   const std::lock_guard lock(shared.mutex);
   shared.garbage.push_back(answer);
+}
+
+void change_version() {
+  shared.common_limit = 0;
+  ++shared.version;
+}
+
+// Most calls then need no look at their thread's state.
+void make_common(const std::shared_ptr<Table>& table) {
+  if (std::exchange(shared.common, table) != table) {
+    for (size_t i = 0; i < table->treatments.size(); ++i)
+      shared.only_large[i] = table->treatments[i].pass_below == INT64_MAX && !table->treatments[i].predicts;
+  }
+  shared.common_limit = table->limit;
 }
 
 // The table that this thread uses. It is null if no guard or audit wants the thread's calls.
@@ -115,6 +133,7 @@ C10_ALWAYS_INLINE const Current* current_for(DispatchKeySet keys) {
     const py::gil_scoped_acquire gil;
     const py::object table = shared.find_table();
     current = {version, backward_pass, table.is_none() ? nullptr : table.cast<std::shared_ptr<Table>>()};
+    if (current.table && !shared.passes_differ && shared.version == version) make_common(current.table);
   }
   return current.table ? &current : nullptr;
 }
@@ -170,7 +189,16 @@ bool holds_large(const Values& values, int64_t limit) {
 
 class Hook final : public c10::OperatorKernel {
  public:
-  Hook(std::string name, size_t index) : name_(std::move(name)), index_(index) {}
+  Hook(std::string name, size_t index)
+      : name_(std::move(name)), index_(index), only_large_(shared.only_large[index]) {}
+
+  // The quickest way past the hook. Returns the limit for the call's results, or 0 if it must look closer.
+  template <class... Args>
+  C10_ALWAYS_INLINE int64_t limit_if_plain(const Args&... args) const {
+    const int64_t limit = shared.common_limit.load(std::memory_order_acquire);
+    const bool is_plain = limit && only_large_.load(std::memory_order_relaxed);
+    return is_plain && !(may_be_large(args, limit) || ...) ? limit : 0;
+  }
 
   // Whether the tensors of a call are so small that it goes straight to torch.
   template <class... Args>
@@ -354,6 +382,7 @@ class Hook final : public c10::OperatorKernel {
 
   const std::string name_;
   const size_t index_;
+  const std::atomic<bool>& only_large_;
 };
 
 // A hook with the operator's own C++ signature. It puts the arguments on a stack only if Python needs them.
@@ -365,8 +394,8 @@ torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(owned));
   return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
     keys = keys & kBelowHooks;
-    const Current* current = current_for(keys);
-    int64_t limit = 0;  // from which the result must be reviewed, if it may have to be
+    int64_t limit = hook->limit_if_plain(args...);  // from which the result is reviewed; 0 for never
+    const Current* current = limit ? nullptr : current_for(keys);
     std::optional<c10::impl::ExcludeDispatchKeyGuard> bypass;
     if (current) {
       const Table& table = *current->table;
@@ -380,7 +409,7 @@ torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr
       }
     }
     Result result = op.redispatch(keys, args...);
-    if (C10_UNLIKELY(limit && holds_large(result, limit))) {
+    if (C10_UNLIKELY(limit && may_be_large(result, limit) && holds_large(result, limit))) {
       Stack results;
       c10::impl::push_outputs<std::decay_t<Result>, false>::copy(result, &results);
       hook->review(op, keys, c10::impl::boxArgs<Args...>(args...), std::move(results));
@@ -421,12 +450,12 @@ torch::CppFunction hook_for(const std::string& name, size_t index) {
     try {
       return hook_like<at::_ops::neg, relu_, mm, mul__Tensor, add_Tensor, add__Tensor, pow_Tensor_Scalar,
                        fill__Scalar, where_self, masked_fill__Scalar, threshold_backward, gelu, gelu_backward,
-                       copy_, at::_ops::cat, mean_dim, index_select, index_Tensor, native_dropout, addmm,
-                       convolution, _convolution, cudnn_convolution, native_layer_norm, native_group_norm,
-                       _softmax, _scaled_dot_product_flash_attention, _scaled_dot_product_efficient_attention,
-                       _scaled_dot_product_cudnn_attention, _flash_attention_forward,
-                       _efficient_attention_forward>(op, types_of(op.schema()),
-                                                     std::make_unique<Hook>(name, index));
+                       copy_, at::_ops::cat, mean_dim, at::_ops::clamp, index_select, index_Tensor,
+                       native_dropout, addmm, convolution, _convolution, cudnn_convolution, native_layer_norm,
+                       native_group_norm, _softmax, _scaled_dot_product_flash_attention,
+                       _scaled_dot_product_efficient_attention, _scaled_dot_product_cudnn_attention,
+                       _flash_attention_forward, _efficient_attention_forward>(
+          op, types_of(op.schema()), std::make_unique<Hook>(name, index));
     } catch (const c10::Error&) {  // torch has found that its C++ signature differs after all
     }
   }
@@ -437,6 +466,7 @@ void add_hook(const std::string& name) {
   if (shared.hooks.count(name)) return;
   auto* library = new torch::Library(torch::Library::IMPL, name.substr(0, name.find("::")),
                                      DispatchKey::BackendSelect, __FILE__, __LINE__);  // never destroyed
+  shared.only_large.emplace_back(false);
   library->impl(name.c_str(), hook_for(name, shared.hooks.size()));
   shared.hooks.emplace(name, shared.hooks.size());
 }
@@ -446,7 +476,7 @@ class Listener final : public c10::OpRegistrationListener {
   void onOperatorRegistered(const c10::OperatorHandle& op) override {
     const std::lock_guard lock(shared.mutex);
     shared.unreported.insert(op);
-    ++shared.version;
+    change_version();
   }
 
   void onOperatorDeregistered(const c10::OperatorHandle& op) override {
@@ -531,7 +561,7 @@ const Exports hooks_exports([](py::module_& m) {
       "wake_hooks",
       [](bool awake, bool passes_differ) {
         shared.passes_differ = passes_differ;
-        ++shared.version;
+        change_version();
         shared.awake = awake;
       },
       "Makes each thread ask for its table again. Hooks that are not awake pass every call on.");

@@ -51,6 +51,15 @@ inline int64_t extent(const at::Tensor& tensor) {
   return tensor.numel() > 0 ? std::max(span, tensor.numel()) : 0;
 }
 
+// A quick test that is true of every argument with a tensor of this extent: its storage must be as long.
+template <class Argument>
+[[gnu::flatten]] inline bool may_be_large(const Argument& argument, int64_t limit) {
+  return any_tensor(argument, [limit](const at::Tensor& x) {
+    const c10::Storage& storage = x.unsafeGetTensorImpl()->unsafe_storage();
+    return x.numel() >= limit || !storage || static_cast<int64_t>(storage.nbytes()) >= limit;
+  });
+}
+
 // A rough bound on the size of any result: the square of the largest tensor's, times all whole numbers.
 // `result_extent` in repro/runtime/prediction.py looks closer at the calls that reach the limit here.
 class ResultBound {
