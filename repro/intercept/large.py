@@ -29,7 +29,7 @@ from repro.runtime.planner import execute, stack_of
 from repro.runtime.settings import overrides
 
 # So many kinds of each operator are checked whatever that costs. A model of fixed shapes rarely has more.
-FREE_KINDS = 8
+FREE_KINDS = 16
 _MOST_SECONDS = 3.0  # of further checks in one stretch
 _SHARE = 0.04  # of the time that passes is added to that allowance
 _MOST_KINDS = 2**15

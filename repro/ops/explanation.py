@@ -20,7 +20,7 @@ from repro.system.loaded import Stack
 
 
 def _parts(calls: list[Call]) -> list[Call]:
-    """As the guard takes them apart."""
+    """The calls that the guard would plan for these: a backward call gives one for each gradient."""
     found = (by_name[call.op].parts(call) for call in calls if call.op in by_name)
     return [call for parts in found if parts for call in parts.calls if call]
 
@@ -53,6 +53,5 @@ def explain(
         plan = replace(plan, reason=f"{plan.reason}, assuming an {machines.in_words(here)}")
     if backend == "auto":
         return plan
-    return replace(
-        plan, backend=backend, reason=f"it was asked for; 'auto' would take {plan.backend}: {plan.reason}"
-    )
+    reason = f"it was asked for; 'auto' would take {plan.backend}: {plan.reason}"
+    return replace(plan, backend=backend, reason=reason)

@@ -10,17 +10,8 @@ from typing import Any
 
 from repro.oracle import functions
 from repro.records import Call, Sketch
-from repro.records.functions import (
-    ANY_FUNCTION,
-    ARITHMETIC,
-    FUNCTIONS,
-    POINTWISE,
-    function_call,
-    function_name,
-    module_of,
-    op_named,
-    tensor_names,
-)
+from repro.records import functions as known
+from repro.records.functions import ANY_FUNCTION, FUNCTIONS, function_call, function_name
 from repro.runtime.draws import Draw, Draws
 from repro.runtime.operation import Function, Operation, add
 
@@ -35,10 +26,10 @@ def _options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
     rng, chosen, takes = draw.rng, dict[str, Any](), FUNCTIONS[name]
     pools = "kernel_size" in takes or "output_size" in takes
     rank = int(name[-2]) + 2 if pools else draw.pick("rank", {3: 2, 4: 4, 5: 2})
-    leaves = {tensor_names(name)[0]: 2.0}
-    if name in POINTWISE:
+    leaves = {known.tensor_names(name)[0]: 2.0}
+    if name in known.POINTWISE:
         rank = draw.pick("rank", {1: 2, 2: 2, 3: 1, 4: 2, 5: 1})
-        if name in ARITHMETIC:
+        if name in known.ARITHMETIC:
             chosen["broadcast"] = draw.pick("broadcast", {"none": 3, "rows": 1, "columns": 1})
     elif "dim" in takes:
         rank = draw.pick("rank", {1: 1, 2: 4, 3: 2, 4: 2})
@@ -51,9 +42,8 @@ def _options(name: str, draw: Draw) -> tuple[int, dict[str, Any]]:
             chosen["num_groups"] = draw.pick("groups", {1: 1, 2: 1, 3: 1, 8: 1, 32: 1})
     elif name == "interpolate":
         smooth = ("linear", "bilinear", "trilinear")[rank - 3]
-        chosen["mode"] = draw.pick(
-            "mode", {"nearest": 3, "nearest-exact": 1, smooth: 3, "bicubic": rank == 4}
-        )
+        modes = {"nearest": 3, "nearest-exact": 1, smooth: 3, "bicubic": rank == 4}
+        chosen["mode"] = draw.pick("mode", modes)
         chosen["align_corners"] = None if "nearest" in chosen["mode"] else draw.pick("corners", _YES_OR_NO)
         # These factors give positions that float32 and float64 agree on.
         chosen["scale_factor"] = draw.pick("factor", {2.0: 4, 0.5: 2, 4.0: 0.5})
@@ -98,12 +88,8 @@ def _arguments(name: str, sketch: Sketch) -> dict[str, Any]:
         *heads, queries, keys = sizes
         mask = sketch.tensor(queries, keys, dtype="bool") if chosen.mask == "boolean" else None
         query, key = (sketch.tensor(*heads, rows, chosen.width) for rows in (queries, keys))
-        return args | {
-            "query": sketch.laid_out(query),
-            "key": key,
-            "attn_mask": mask,
-            "is_causal": chosen.mask == "causal",
-        }
+        args |= {"query": sketch.laid_out(query), "key": key}
+        return args | {"attn_mask": mask, "is_causal": chosen.mask == "causal"}
     if name == "group_norm":
         sizes[1] *= chosen.num_groups
     if chosen.get("affine"):
@@ -121,9 +107,8 @@ def _arguments(name: str, sketch: Sketch) -> dict[str, Any]:
 def _sketch(op: str, draw: Draw) -> Sketch:
     name, dtype = function_name(op), draw.dtype()
     layout = draw.pick("layout", {"contiguous": 6, "channels-last": 2, "gaps": 1, "odd offset": 1})
-    rank, options = (
-        (draw.pick("rank", {1: 1, 2: 4, 3: 2, 4: 1}), {}) if op == ANY_FUNCTION else _options(name, draw)
-    )
+    any_ranks = {1: 1, 2: 4, 3: 2, 4: 1}
+    rank, options = (draw.pick("rank", any_ranks), {}) if op == ANY_FUNCTION else _options(name, draw)
     sizes = draw.sizes(rank)
     if draw.pick("long rows", {False: 3, True: 1}):
         sizes = _with_long_rows(name, sizes, options, draw)
@@ -163,12 +148,12 @@ def _cost(call: Call, gpu: bool) -> float:
 
 
 _FUNCTION = Function(
-    lambda call: (module_of(call.op), function_name(call.op)),
+    lambda call: (known.module_of(call.op), function_name(call.op)),
     lambda call, like: (functions.arguments(call), {}),
     {name: " ".join(arguments) for name, arguments in FUNCTIONS.items()} | {"cat": "tensors dim"},
     lambda call: call.args.get("gradient"),
 )
-for _op in (*map(op_named, FUNCTIONS), ANY_FUNCTION):
+for _op in (*map(known.op_named, FUNCTIONS), ANY_FUNCTION):
     _draws = Draws(
         {} if _op == ANY_FUNCTION else {function_name(_op): _op},
         functools.partial(_sketch, _op),

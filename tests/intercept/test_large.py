@@ -164,7 +164,7 @@ def test_zeros_prove_nothing(small_limit):
 def test_once_checks_have_had_their_time_calls_are_split_or_listed(small_limit, monkeypatch):
     monkeypatch.setattr(large, "_MOST_SECONDS", 1e-9)
     monkeypatch.setattr(large, "_SHARE", 1e-6)
-    rows = [R(5000 + n) for n in range(40)]
+    rows = [R(5000 + n) for n in range(48)]
     index = torch.arange(3)
     with repro.guard() as guard:
         for x in rows:

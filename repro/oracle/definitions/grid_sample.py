@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from repro.oracle.addressing import read, scattered
 from repro.oracle.boxes import Box
+from repro.oracle.definitions.taps import cubic
 from repro.oracle.interpreter import without_rounding
 from repro.oracle.lazy import Evaluation, Lazy, apply
 from repro.oracle.table import Results, defines
@@ -91,11 +91,8 @@ class _Axis:
         if self._mode == _LINEAR:
             return (1 - distance).clamp(min=0), (steps == 1).double() - (steps == 0).double() + 0 * offset
         inner, outer = distance <= 1, distance.clamp(max=2)
-        weight = torch.where(
-            inner, (1.25 * distance - 2.25) * distance**2 + 1, -0.75 * (outer - 1) * (outer - 2) ** 2
-        )
         slope = torch.where(inner, (3.75 * distance - 4.5) * distance, -0.75 * (outer - 2) * (3 * outer - 4))
-        return weight, slope * offset.sign()
+        return cubic(distance, -0.75), slope * offset.sign()
 
 
 def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[Lazy]:
@@ -108,34 +105,24 @@ def _sampling(args: Args, ev: Evaluation, doubtful: bool, sizes: bool) -> list[L
         return apply(lambda *each: math.prod(x.abs() if sizes else x for x in each), *factors)  # type: ignore[arg-type]
 
     indices, lead = [each.place for each in taps], ev.coordinates([*x.shape[:2], *[1] * 2 * rank])[:2]
-    values = apply(
-        lambda value, *indices: torch.where(functools.reduce(torch.minimum, indices) >= 0, value, 0),
-        read(x, *lead, *(apply(lambda index: index.clamp(min=0), each) for each in indices)),
-        *indices,
-    )
+    inside = apply(lambda *indices: functools.reduce(torch.minimum, indices) >= 0, *indices)
+    clamped = [apply(lambda index: index.clamp(min=0), each) for each in indices]
+    values = apply(torch.where, inside, read(x, *lead, *clamped), 0)
     weights = [each.weight for each in taps]
     if "grad_output" not in args:
         return [multiplied(*weights, values).reduced(tap_dims).arranged(*result_dims)]
     grad = ev.array(args.grad_output[(..., *[None] * rank)])
     of_image = scattered(ev.full(x.shape, 0), [0, 1, *indices], multiplied(*weights, grad))
-    by_dim = [
-        multiplied(*weights[:dim], taps[dim].slope, *weights[dim + 1 :], grad, values)
-        .reduced([1, *tap_dims])
-        .arranged(0, *result_dims[2:], None)
-        for dim in reversed(range(rank))
-    ]
-    return [
-        of_image,
-        apply(
-            lambda at, *each: functools.reduce(torch.add, (x.where(at == i, 0) for i, x in enumerate(each))),
-            ev.positions(rank),
-            *by_dim,
-        ),
-    ]  # type: ignore[arg-type]
+    columns, at = [], ev.positions(rank)
+    for column, dim in enumerate(reversed(range(rank))):  # the grid lists the last dimension first
+        terms = multiplied(*weights[:dim], taps[dim].slope, *weights[dim + 1 :], grad, values)
+        slope = terms.reduced([1, *tap_dims]).arranged(0, *result_dims[2:], None)
+        columns.append(apply(torch.where, apply(torch.eq, at, column), slope, 0))
+    return [of_image, apply(lambda *each: functools.reduce(torch.add, each), *columns)]
 
 
 @defines(
-    *(f"grid_sampler_{rank}d{way}" for rank, way in itertools.product((2, 3), ("", "_backward"))),
+    *(f"grid_sampler_{rank}d{way}" for rank in (2, 3) for way in ("", "_backward")),
     where=lambda args: bool(args.input.numel() and args.grid.numel()),
     roundings=16,  # atomic additions round each time
 )
@@ -144,6 +131,4 @@ def grid_sample(name: str, args: Args, ev: Evaluation) -> Results:
     bounds = (_sampling(args, ev, doubtful, sizes=True) for doubtful in (True, False))
     for result, most, exact in zip(results, *bounds, strict=True):
         result.slack = apply(lambda most, exact: (most - exact).abs(), most, exact)
-    if not args.get("output_mask", [True])[0]:
-        return [None, results[1]]
-    return results
+    return results if args.get("output_mask", [True])[0] else [None, results[1]]
