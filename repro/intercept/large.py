@@ -29,7 +29,7 @@ from repro.runtime.planner import execute, stack_of
 from repro.runtime.settings import overrides
 
 # So many kinds of each operator are checked whatever that costs. A model of fixed shapes rarely has more.
-FREE_KINDS = 8
+FREE_KINDS = 16
 _MOST_SECONDS = 3.0  # of further checks in one stretch
 _SHARE = 0.04  # of the time that passes is added to that allowance
 _MOST_KINDS = 2**15
@@ -81,7 +81,7 @@ def is_large(call: Call, plan: Plan) -> bool:
             plan.call.extent >= overrides().limit - 1
             or (must_split(call.op) and prediction.makes_large(call))
         )
-    return bool(plan.launch_cache["large"])
+    return plan.launch_cache["large"] or plan.kind in memory().mended
 
 
 def leave(entry: Unchecked, guards: Sequence[Guard]) -> None:
@@ -222,8 +222,8 @@ class LargeCall:
         return self._leave(reason, True)
 
     def _remember(self, plan: Plan) -> Plan:
-        self._memory.mended[plan.kind] = plan
         if not is_large(self._call, self._plan):  # the hook must see its later calls before they run
             self._memory.suspects |= {self._call.op}
             settings.announce_change()
+        self._memory.mended[plan.kind] = plan
         return plan

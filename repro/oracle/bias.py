@@ -39,7 +39,7 @@ def sample(values: Tensor) -> np.ndarray:
 def steady_bias(got: np.ndarray, expected: np.ndarray, fair: np.ndarray, dtype: torch.dtype) -> Bias | None:
     """Of samples. ``fair`` is the error that each element could have if all of them erred alike."""
     known = np.isfinite(got) & (np.abs(expected) < torch.finfo(dtype).max) & np.isfinite(fair)
-    if np.iscomplexobj(expected) or known.sum() <= _SIGMAS**2:
+    if np.iscomplexobj(got) or np.iscomplexobj(expected) or known.sum() <= _SIGMAS**2:
         return None
     unit = np.abs(expected[known]).max() or 1.0  # which keeps the squares in range
     errors, expected, fair = (x / unit for x in ((got - expected)[known], expected[known], fair[known]))
