@@ -132,7 +132,7 @@ def _audited_launch(run: Callable[..., Any], kernel: Any, args: Any, kwargs: dic
     return result
 
 
-def _kind_of(x: Any) -> Hashable:
+def _kind_of(x: Any) -> object:
     """A number such as a step or a position changes with each launch, so only its magnitude counts."""
     if isinstance(x, Tensor):
         return x.shape, x.stride(), x.dtype, x.device

@@ -79,7 +79,7 @@ def kernel_of(operator: OpOverload, key: str) -> Callable[..., Any]:
 
 
 def kernel_for_device(operator: OpOverload, on_gpu: bool) -> Callable[..., Any]:
-    """The kernel that a call ends in, whichever key it is registered for. Dispatch modes stay on inside it."""
+    """The kernel that a call ends in, whatever its key. Dispatch modes stay on inside it."""
     key = torch._C.DispatchKey.CUDA if on_gpu else torch._C.DispatchKey.CPU
     return functools.partial(operator.redispatch, torch._C.DispatchKeySet(key))
 

@@ -100,7 +100,7 @@ def _run(call: Call, poisoned: bool = False) -> list[Tensor]:
 
 
 class _Sandbox(ThreadMode):
-    """Sees the operators that a kernel calls. It fills fresh memory, and stops a side effect before it is done.
+    """Sees the operators that a kernel calls. It fills fresh memory, and stops side effects beforehand.
 
     ``room`` is a number of spare bytes behind each fresh tensor, for a kernel that writes whole tiles.
     """
@@ -136,7 +136,7 @@ class _Sandbox(ThreadMode):
 
 
 def _axes(call: Call, results: Sequence[Tensor]) -> Iterator[_Axis]:
-    """Those of the largest result, the longest first. There are none if an integer may be a size or an index."""
+    """Those of the largest result, the longest first; none if an integer may be a size or an index."""
     for name, value in call.args.items():
         for x in tree_leaves(value):
             is_index = isinstance(x, Tensor) and not x.dtype.is_floating_point and not x.is_complex()

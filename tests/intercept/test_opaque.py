@@ -211,7 +211,8 @@ def test_nothing_runs_again_in_a_process_group_or_without_outputs(audited, monke
         made(torch.ones(3))
     assert len(made.runs) == 1
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    assert "collective" in audited(made := operator(torch.sin), torch.ones(3)) and len(made.runs) == 1
+    made = operator(torch.sin)
+    assert "collective" in audited(made, torch.ones(3)) and len(made.runs) == 1
 
 
 def test_hidden_tensors_and_generators_move_once(audited):
@@ -245,5 +246,6 @@ def test_a_rerun_that_fails_leaves_the_call_unjudged(audited):
             raise torch.OutOfMemoryError("simulated")
         return x * 2
 
-    assert "simulated" in audited(made := operator(once), torch.ones(3))
+    made = operator(once)
+    assert "simulated" in audited(made, torch.ones(3))
     assert audited.result.tolist() == [2, 2, 2]

@@ -1,4 +1,4 @@
-"""The audit tests launches of Triton kernels. They run in a child, which imports Triton after its first audit."""
+"""The audit tests launches of Triton kernels. A child runs them, and imports Triton after an audit began."""
 
 import importlib.util
 import json

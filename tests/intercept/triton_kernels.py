@@ -1,4 +1,4 @@
-"""Launches of Triton kernels, right and wrong. As a script it audits them all on the device that it is given."""
+"""Launches of Triton kernels, right and wrong. As a script it audits them all on the given device."""
 
 import json
 import sys

@@ -1,5 +1,7 @@
 """The audit judges every form of torch's fused and foreach optimizers, and finds a fault in each."""
 
+import sys
+
 import pytest
 import torch
 from torch.optim import SGD, Adagrad, Adam, AdamW
@@ -13,13 +15,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::repro.WrongResultWarning")
 
 FORMS = {
     "adam": (Adam, {}),
-    "adam with all options": (Adam, dict(amsgrad=True, maximize=True, weight_decay=0.1)),
-    "adamw": (AdamW, dict(amsgrad=True, weight_decay=0.1)),
-    "adamw with a tensor lr": (AdamW, dict(lr=torch.tensor(0.1))),
-    "sgd": (SGD, dict(maximize=True, weight_decay=0.1)),
-    "sgd with dampening": (SGD, dict(momentum=0.9, dampening=0.3)),
-    "sgd with nesterov": (SGD, dict(momentum=0.9, nesterov=True, lr=torch.tensor(0.1))),
-    "adagrad": (Adagrad, dict(lr_decay=0.1, maximize=True, weight_decay=0.1)),
+    "adam with all options": (Adam, {"amsgrad": True, "maximize": True, "weight_decay": 0.1}),
+    "adamw": (AdamW, {"amsgrad": True, "weight_decay": 0.1}),
+    "adamw with a tensor lr": (AdamW, {"lr": torch.tensor(0.1)}),
+    "sgd": (SGD, {"maximize": True, "weight_decay": 0.1}),
+    "sgd with dampening": (SGD, {"momentum": 0.9, "dampening": 0.3}),
+    "sgd with nesterov": (SGD, {"momentum": 0.9, "nesterov": True, "lr": torch.tensor(0.1)}),
+    "adagrad": (Adagrad, {"lr_decay": 0.1, "maximize": True, "weight_decay": 0.1}),
 }
 
 
@@ -57,7 +59,7 @@ def kernel_of(form):
 def test_a_right_step_is_judged_right(form, device, tmp_path):
     if device == "cuda" and form == "adagrad" and torch.__version__ < "2.13":
         pytest.skip("this torch's Adagrad is fused only on the CPU")
-    for variant in ({}, dict(dtype=torch.bfloat16), dict(scaled=True)):
+    for variant in ({}, {"dtype": torch.bfloat16}, {"scaled": True}):
         if device == "cpu" and "sgd" in form and "dtype" in variant:
             continue  # see the next test
         with repro.audit(tmp_path) as audit:
@@ -74,17 +76,19 @@ def test_fused_sgd_in_bfloat16_on_a_cpu_gets_the_verdict_that_it_deserves(tmp_pa
     assert audit.ok == bool((weight == 0.5).all()) and not unjudged(audit)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("how", ["fused", "foreach"])
-def test_a_capturable_step_is_judged_right(how, tmp_path):
+def test_a_capturable_step_is_judged_right(how, device, monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        sys.modules[Adam.__module__], "_get_capturable_supported_devices", lambda **_: [device]
+    )
     with repro.audit(tmp_path) as audit:
-        train("adamw", "cuda", how=how, capturable=True, lr=torch.tensor(0.1, device="cuda"))
+        train("adamw", device, how=how, capturable=True, lr=torch.tensor(0.1, device=device))
     assert audit.ok and not unjudged(audit), str(audit.summary())
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_fault_in_a_fused_step_is_found(form, tmp_path):
-    variants = [(0, {}), (0, dict(dtype=torch.bfloat16)), (1, dict(scaled=True)), (2, {})]
+    variants = [(0, {}), (0, {"dtype": torch.bfloat16}), (1, {"scaled": True}), (2, {})]
     for position, variant in variants[: 3 if form == "sgd" else 4]:
         with faulty(kernel_of(form), spoil(position)), repro.audit(tmp_path) as audit:
             train(form, steps=1, **variant)
@@ -128,7 +132,7 @@ def test_a_foreach_step_is_judged(form, kernel, device, tmp_path):
     with repro.audit(tmp_path) as audit:
         train(form, device, how="foreach")
     assert audit.ok and not unjudged(audit), str(audit.summary())
-    hooks._installed and hooks._installed.scans.clear()  # a torch without CUDA has no such kernel to hook until one is planted
+    hooks._installed and hooks._installed.scans.clear()  # without CUDA, only the planted kernel gets a hook
     with faulty(kernel, spoil(0)), repro.audit(tmp_path) as audit:
         train(form, how="foreach")
     assert [each for each in audit.findings if kernel.partition(".")[0] in each.call]
