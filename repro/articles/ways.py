@@ -22,6 +22,7 @@ from repro.cases.target import Target
 from repro.oracle import Check
 from repro.records import Measurement, Setup, Status, Trial, signature
 from repro.records.case import Backend
+from repro.watch.guards import guard_for_timing
 
 # An errata file lists engines (cuDNN's kernels) that must not be used. Engine 23 has the conv3d fault.
 ERRATA = {"version": 1, "rules": [{"operation": "ConvFwd", "engine": 23, "rule_id": "x"}]}
@@ -49,7 +50,7 @@ GUARDS = {"repro.guard()": False, "repro.guard(fast=True)": True}  # the value o
 
 def guarded(way: str) -> contextlib.AbstractContextManager[Any]:
     """The guard that ``way`` names. Any other way runs unguarded."""
-    return repro.guard(GUARDS[way]) if way in GUARDS else contextlib.nullcontext()
+    return guard_for_timing(GUARDS[way]) if way in GUARDS else contextlib.nullcontext()
 
 
 def start_on(device: str) -> torch.device:

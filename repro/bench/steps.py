@@ -25,6 +25,7 @@ from repro.records import Flags
 from repro.records.benchmark import ModelBenchmark, ModelRow, ModelRun
 from repro.system import timing
 from repro.system.loaded import stack
+from repro.watch.guards import guard_for_timing
 
 WAYS = ("eager", "fast", "compiled", "both")
 MAX_CPU_INPUT = 2**18  # elements of a row's input; the rows' own would take a CPU many minutes
@@ -119,7 +120,7 @@ def _run(way: str, model: Model, module: Any, inputs: Inputs, options: Options) 
     torch.manual_seed(0)
     instruments.synchronize(device)
     began = time.perf_counter()
-    with repro.guard(fast=True) if way in ("fast", "both") else contextlib.nullcontext() as guard:
+    with guard_for_timing(fast=True) if way in ("fast", "both") else contextlib.nullcontext() as guard:
         results = step()
         instruments.synchronize(device)
         first_call, summary = 1000 * (time.perf_counter() - began), guard.summary() if guard else None

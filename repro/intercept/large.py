@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from repro.intercept import inspection, layers
-from repro.intercept.ledger import is_capturing
+from repro.intercept.ledger import is_blank, is_capturing
 from repro.intercept.state import Guard, announce, cannot_cover
 from repro.oracle import CannotCheck, Check, checking, effects, live
 from repro.records import Call
@@ -45,6 +45,7 @@ class Memory:
     right: set[Hashable] = field(default_factory=set)
     mended: dict[Hashable, Plan] = field(default_factory=dict)
     uncheckable: dict[Hashable, str] = field(default_factory=dict)  # and why
+    blank: dict[Hashable, set[str]] = field(default_factory=dict)  # arguments that were zero in its check
     uncut: set[Hashable] = field(default_factory=set)
     suspects: frozenset[str] = frozenset()  # operators that have made a wrong large result of small tensors
     checks: Counter[str] = field(default_factory=Counter)  # of each operator
@@ -57,7 +58,7 @@ class Memory:
         if self.checks[op] >= FREE_KINDS:
             self.due = max(self.due, began) + (time.monotonic() - began) / _SHARE
         self.checks[op] += 1
-        for known in (self.right, self.uncheckable, self.uncut):
+        for known in (self.right, self.uncheckable, self.blank, self.uncut):
             if len(known) >= _MOST_KINDS:
                 known.clear()
 
@@ -133,6 +134,9 @@ class LargeCall:
             )
         if has_run and (live.is_opaque(self._call) or effects.updated(self._call)):
             return self._leave("only its result showed that it is large, which is too late to check it", True)
+        blank = () if is_capturing(plan) else known.blank.get(plan.kind, ())
+        if blank and all(is_blank(self._call.args[name]) for name in blank):
+            return plan
         if passing := self._prepare():
             # A split may change the last bits and the random numbers, which must not depend on the clock.
             repeats = plan.flags.deterministic or checking.is_random(self._call)
@@ -184,7 +188,9 @@ class LargeCall:
         try:
             if not (check := judge(outputs)):
                 return self._mend(judge, check, outputs)
-            if not inspection.blank_inputs(judge.before, outputs):  # else the next call is checked too
+            if blank := inspection.blank_inputs(judge.before, outputs):
+                self._memory.blank[plan.kind] = blank  # the first call with other values is checked too
+            else:
                 self._memory.right.add(plan.kind)
                 self.settled = True
             return plan

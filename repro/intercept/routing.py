@@ -143,6 +143,7 @@ class _Step:
         # Whether later calls of its kind must come here too.
         self.open = any(recording) or any(ledger.every for ledger in ledgers)
         self._ledgers = ledgers
+        self.inspection: Inspection | None = None
         self._inspect()
 
     @property

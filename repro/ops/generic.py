@@ -33,7 +33,9 @@ def _cut(call: Call) -> Cut | None:
     if call.family in _ALONG_DIM:
         own = all_but(args.dim if isinstance(args.dim, list | tuple) else [args.dim], rank)
         return Cut(own, **dict.fromkeys(tensors, own))
-    if not is_elementwise(call.op):
+    is_mean_gradient = call.is_backward and args.get("reduction") == 1  # a slab would divide by its own size
+    has_scratch = call.family.startswith("log_sigmoid")  # which is empty on a GPU
+    if not is_elementwise(call.op) or is_mean_gradient or has_scratch:
         return None
     reduction = 0 if call.is_backward else args.get("reduction")  # of a loss: 1 is the mean, and 2 the sum
     results = [[] if reduction else range(rank)] * len(signature.of(call.op).schema.returns)
@@ -67,7 +69,7 @@ def _is_safe(overload: str) -> bool:
 
 def _split(call: Call) -> Any:
     """By its own cut if it has one that is fine enough, and else by one that trials find."""
-    if derived.may_try(call.op) and not signature.of(call.op).updated[1:] and _cut(call):
+    if derived.may_try(call.op) and signature.of(call.op).functional and _cut(call):
         with contextlib.suppress(Declined):
             return SPLITTER(call)
     return derived.run(call)

@@ -215,7 +215,7 @@ class Miniature:
 
     def filled(self, kind: str) -> Flat:
         """A value may be an index or a coordinate, even a float, so only the first tensor's are large."""
-        generator, values = torch.Generator().manual_seed(0), {}
+        generator, values = torch.Generator().manual_seed(0), dict[int, Tensor]()
         for at, x in self.blank.tensors.items():
             draws = torch.rand(x.shape, dtype=torch.complex128, generator=generator, device=_CPU)
             draws = draws if x.is_complex() else draws.real

@@ -33,7 +33,9 @@ from repro.system import machines
 from repro.system.loaded import Stack
 from repro.watch import meta_gpu
 
-NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guard would only warn of
+NOT_COVERED = (
+    "not-covered"  # in a rule's place, for a large call that the guard must find a cut for, or else check
+)
 
 _META = torch.device("meta")
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ from repro.intercept.leftovers import Leftover
 from repro.intercept.state import announce, cannot_cover
 from repro.records.summary import Finding, LeftToTorch, Reroute, Summary, Unchecked
 from repro.runtime.plan import Plan
+from repro.runtime.settings import override
 from repro.system import native
 from repro.watch.watcher import Watcher
 
@@ -94,3 +96,10 @@ def guard(fast: bool = False, verify: bool = False, *, strict: bool = False) -> 
     ``strict`` raises each ``CoverageWarning``, before the kernel runs where that is possible.
     """
     return Guard(fast, verify, strict)
+
+
+@contextlib.contextmanager
+def guard_for_timing(fast: bool) -> Iterator[Guard]:
+    """A benchmark stands for a long run, in which the first checks take no noticeable time."""
+    with override(checks=False), Guard(fast) as timed:
+        yield timed

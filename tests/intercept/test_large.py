@@ -178,6 +178,19 @@ def test_once_checks_have_had_their_time_calls_are_split_or_listed(small_limit, 
     assert not guard.unchecked
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: F.mse_loss(x, x.detach().flip(0)), F.logsigmoid, lambda x: x.roll(64).cumsum(0).amax()],
+    ids=["mean loss", "scratch", "others"],
+)
+def test_a_split_in_place_of_a_check_is_right(small_limit, monkeypatch, function):
+    monkeypatch.setattr(large.Memory, "has_time", lambda *_: False)
+    inputs = [R(9000, dtype=torch.float64)]
+    right = both_passes(function, inputs)
+    with repro.guard():
+        torch.testing.assert_close(both_passes(function, inputs), right)
+
+
 def test_checks_can_be_turned_off(small_limit):
     x = R(9000)
     with ops.override(checks=False), faulty("sin", wrong), repro.guard():
@@ -257,21 +270,19 @@ def test_another_librarys_pure_operator_is_checked_but_not_mended(small_limit):
     ids=["mixes rows", "counts rows", "random", "in place", "collective"],
 )
 def test_another_librarys_operator_is_not_guessed_at(small_limit, kernel, schema, more, runs_again):
-    x = R(900, 10)
-    with foreign(kernel, schema) as (operator, shapes), repro.guard() as guard:
-        with pytest.warns(CoverageWarning, match="other.op_"):
-            operator(x, *more)
+    x, warned = R(900, 10), pytest.warns(CoverageWarning, match="other.op_")
+    with foreign(kernel, schema) as (operator, shapes), repro.guard() as guard, warned:
+        operator(x, *more)
     assert (len(shapes) > 1) == runs_again and guard.unchecked and not guard.findings
 
 
+@pytest.mark.gpu
 def test_a_list_is_taken_item_by_item(small_limit):
-    """The CPU has no kernel of its own for lists, so this plants one."""
-    name, items = "_foreach_norm.Scalar", [R(9000), R(5)]
+    items = [R(9000, device="cuda"), R(5, device="cuda")]
     right = torch._foreach_norm(items)
-    if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA"):
-        pytest.skip("this torch hooks no operator for lists")
-    with faulty(name, crash), repro.guard(strict=True):
+    with repro.guard(strict=True) as guard:
         torch.testing.assert_close(torch._foreach_norm(items), right)
+    assert guard.reroutes
 
 
 @pytest.mark.parametrize("name", ["roi_align", "roi_pool", "deform_conv2d"])
