@@ -33,9 +33,7 @@ from repro.system import machines
 from repro.system.loaded import Stack
 from repro.watch import meta_gpu
 
-NOT_COVERED = (
-    "not-covered"  # in a rule's place, for a large call that the guard must find a cut for, or else check
-)
+NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guard splits or checks if it can
 
 _META = torch.device("meta")
 

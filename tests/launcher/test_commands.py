@@ -40,6 +40,13 @@ if __name__ == "__main__":
     assert "by rule conv-size" in done.stderr
 
 
+@pytest.mark.parametrize(("watcher", "call"), [("guard", "ones(LIMIT).unique()"), ("audit", "rand(3).sin()")])
+def test_strict_exits_with_3_for_a_call_that_is_left_unjudged(tmp_path, watcher, call):
+    (tmp_path / "train.py").write_text(f"{PRELUDE}torch.{call}\nprint('done')")
+    done = command(tmp_path, watcher, "--strict", "train.py")
+    assert (done.returncode, "done" in done.stdout) == (3, watcher == "audit"), done.stderr
+
+
 @pytest.mark.slow
 def test_two_ranks_of_ddp_under_torchrun(tmp_path):
     (tmp_path / "ddp.py").write_text(

@@ -29,7 +29,10 @@ def by_torch(call):
 
 def agrees(op, args, limit=None):
     """False if it gets no cut. By default the limit is just past the call's largest tensor."""
-    right = outputs(by_torch, op, args)
+    try:
+        right = outputs(by_torch, op, args)
+    except NotImplementedError:  # a sample that only a GPU can run
+        return False
     limit = limit or max(x.numel() for x in signature.tensors_of([right, dict(args)])) + 2
     with ops.override(limit=limit), contextlib.suppress(Declined):
         got = outputs(derived.run, op, args)
