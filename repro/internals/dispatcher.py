@@ -12,9 +12,16 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["OpOverload", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
+__all__ = [
+    "OpOverload",
+    "TorchDispatchMode",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map_only",
+    "tree_unflatten",
+]
 
 is_defined = torch._C._dispatch_has_kernel
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -57,6 +64,11 @@ def schema_of(operator: OpOverload | str) -> Any:
     )
 
 
+def has_effects(operator: OpOverload) -> bool:
+    """Whether its library has told torch that it does more than its schema says."""
+    return operator in torch.fx.node._side_effectful_functions
+
+
 def has_kernel(overload: str, *keys: str) -> bool:
     return any(torch._C._dispatch_has_kernel_for_dispatch_key(overload, key) for key in keys)
 
@@ -64,6 +76,12 @@ def has_kernel(overload: str, *keys: str) -> bool:
 def kernel_of(operator: OpOverload, key: str) -> Callable[..., Any]:
     """The operator's kernel for one dispatch key, such as "CompositeExplicitAutograd"."""
     return functools.partial(operator._op_dk, getattr(torch._C.DispatchKey, key))
+
+
+def kernel_for_device(operator: OpOverload, on_gpu: bool) -> Callable[..., Any]:
+    """The kernel that a call ends in, whatever its key. Dispatch modes stay on inside it."""
+    key = torch._C.DispatchKey.CUDA if on_gpu else torch._C.DispatchKey.CPU
+    return functools.partial(operator.redispatch, torch._C.DispatchKeySet(key))
 
 
 def decomposition_of(operator: OpOverload) -> Callable[..., Any] | None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any
+
 from torch import Tensor
 
 from repro.ops.safe import families as safe
@@ -10,7 +13,9 @@ from repro.oracle.definitions.others import is_elementwise
 from repro.records import Call, Cut, signature
 from repro.records.calls import family
 from repro.records.cut import all_but, trailing
+from repro.runtime import derived
 from repro.runtime.labels import labelled
+from repro.runtime.native import Declined
 from repro.runtime.operation import ANY, Operation, Parts, add
 from repro.runtime.rules import size_rule
 from repro.runtime.splitter import Splitter
@@ -28,7 +33,9 @@ def _cut(call: Call) -> Cut | None:
     if call.family in _ALONG_DIM:
         own = all_but(args.dim if isinstance(args.dim, list | tuple) else [args.dim], rank)
         return Cut(own, **dict.fromkeys(tensors, own))
-    if not is_elementwise(call.op):
+    is_mean_gradient = call.is_backward and args.get("reduction") == 1  # a slab would divide by its own size
+    has_scratch = call.family.startswith("log_sigmoid")  # which is empty on a GPU
+    if not is_elementwise(call.op) or is_mean_gradient or has_scratch:
         return None
     reduction = 0 if call.is_backward else args.get("reduction")  # of a loss: 1 is the mean, and 2 the sum
     results = [[] if reduction else range(rank)] * len(signature.of(call.op).schema.returns)
@@ -60,7 +67,15 @@ def _is_safe(overload: str) -> bool:
     return family(overload) in (*_WRAPPERS, *_GPU_WRAPPERS) or safe.is_safe(overload)
 
 
+def _split(call: Call) -> Any:
+    """By its own cut if it has one that is fine enough, and else by one that trials find."""
+    if derived.may_try(call.op) and signature.of(call.op).functional and _cut(call):
+        with contextlib.suppress(Declined):
+            return SPLITTER(call)
+    return derived.run(call)
+
+
 SPLITTER = Splitter(labelled(_cut))
-add(Operation([ANY], split=SPLITTER, prepare=prepare, parts=_parts, is_safe=_is_safe, hooked=False))
+add(Operation([ANY], split=_split, prepare=prepare, parts=_parts, is_safe=_is_safe, hooked=False))
 # The other forms of bernoulli call this one, or take one probability. Each slab draws its numbers in turn.
 add(Operation(["aten.bernoulli_.Tensor"], [size_rule("bernoulli")], SPLITTER))

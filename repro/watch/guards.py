@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +16,7 @@ from repro.intercept.leftovers import Leftover
 from repro.intercept.state import announce, cannot_cover
 from repro.records.summary import Finding, LeftToTorch, Reroute, Summary, Unchecked
 from repro.runtime.plan import Plan
+from repro.runtime.settings import override
 from repro.system import native
 from repro.watch.watcher import Watcher
 
@@ -30,13 +32,13 @@ class Taken:
 class Guard(Watcher):
     _group = "guards"
 
-    def __init__(self, fast: bool = False, verify: bool = False) -> None:
-        for name, value in (("fast", fast), ("verify", verify)):
+    def __init__(self, fast: bool = False, verify: bool = False, strict: bool = False) -> None:
+        for name, value in (("fast", fast), ("verify", verify), ("strict", strict)):
             if not isinstance(value, bool):
                 raise TypeError(
                     f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
                 )
-        self.fast, self.verify = fast, verify
+        self.fast, self.verify, self.strict = fast, verify, strict
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
         self.findings: list[Finding] = []  # the wrong results that its checks have found
@@ -44,7 +46,7 @@ class Guard(Watcher):
         self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Leftover] = {}  # the largest call, by function and reason
         if fast and (advice := _advice_on_kernels()):
-            cannot_cover(advice)
+            cannot_cover(advice, [self])
         super().__init__()
 
     def count(self, plan: Plan, times: int = 1) -> None:
@@ -86,10 +88,18 @@ def _advice_on_kernels() -> str | None:
     return native.gpu_advice() if torch.cuda.is_available() else None
 
 
-def guard(fast: bool = False, verify: bool = False) -> Guard:
-    """Send the calls that a rule forbids to kernels that are right at any size.
+def guard(fast: bool = False, verify: bool = False, *, strict: bool = False) -> Guard:
+    """Send the calls that a rule forbids to kernels that are right. Split or check any other large call.
 
     All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster.
-    ``verify`` checks the first result of each new kind of call, and reroutes a wrong one.
+    ``verify`` checks the first result of each new kind of call, small ones too, and reroutes a wrong one.
+    ``strict`` raises each ``CoverageWarning``, before the kernel runs where that is possible.
     """
-    return Guard(fast, verify)
+    return Guard(fast, verify, strict)
+
+
+@contextlib.contextmanager
+def guard_for_timing(fast: bool) -> Iterator[Guard]:
+    """A benchmark stands for a long run, in which the first checks take no noticeable time."""
+    with override(checks=False), Guard(fast) as timed:
+        yield timed

@@ -46,6 +46,7 @@ def choose(probe: Probe, device: str) -> int | str:
 def run(small: Setup, large: Sequence[Setup], periodic: bool, plan: Plan, imposed: Any) -> tuple[int, Trial]:
     """How many of the large calls were right, and the last one's trial. ``imposed`` is for ``override``."""
     device, target, outcome = plan.device, plan.target, Trial(Status.NOT_RUN)
+    imposed = imposed | {"checks": False}  # else the guard would mend the very faults that this looks for
     with override(**imposed), repro.guard() if target.backend == "guard" else contextlib.nullcontext():
         pattern = _Pattern(small, torch.device(device), target) if periodic else None
         for number, setup in enumerate(large):
