@@ -5,6 +5,7 @@ It needs a GPU, diffusers, MONAI, transformers, torchvision and dynamic_network_
 
 from __future__ import annotations
 
+import functools
 import sys
 import tempfile
 import time
@@ -20,9 +21,15 @@ import repro
 from repro.bench.models import MODELS
 
 Step = Callable[[], Any]
+WRAPPERS: list[Callable[[Any], Any]] = []  # of each model, such as torch.compile
+
+
+def _wrapped(model: Any) -> Any:
+    return functools.reduce(lambda inner, wrap: wrap(inner), WRAPPERS, model)
 
 
 def _inference(function: Callable[..., Any], *inputs: Tensor) -> Step:
+    function = _wrapped(function)
     return torch.no_grad()(lambda: function(*inputs))
 
 
@@ -33,6 +40,8 @@ def _mean_square(outputs: Any) -> Tensor:
 def _training(
     model: nn.Module, *inputs: Tensor, dtype: torch.dtype = torch.bfloat16, loss: Any = _mean_square
 ) -> Step:
+    model = _wrapped(model)
+
     def step() -> None:
         with torch.autocast("cuda", dtype):
             value = loss(model(*inputs))
