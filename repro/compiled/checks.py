@@ -32,7 +32,7 @@ class _History:
 
     guarded: set[Hashable] = field(default_factory=set)  # the kinds of run that a guard has checked
     audited: weakref.WeakKeyDictionary[Any, set[Hashable]] = field(default_factory=weakref.WeakKeyDictionary)
-    replaced: list[int] = field(default_factory=list)  # the checkpoints of its wrong kernels
+    replaced: list[int] = field(default_factory=list)  # the numbers of its wrong pieces
     blank: Counter[int] = field(default_factory=Counter)  # those to check again, with the tries so far
     kinds: dict[Hashable, Hashable] = field(default_factory=dict)  # by the values of its symbols
 
@@ -83,11 +83,10 @@ def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
         result = original(graph, inputs)
         report.unreadable(pieces)
     else:
-        judged = [
-            number for number in (pieces.at if is_new else history.blank) if number not in history.replaced
-        ]
-        with Run(pieces, symbols, judged, history.replaced, mends=bool(guards)) as this:
-            result = original(graph, inputs)
+        due = range(len(pieces.judged)) if is_new else history.blank
+        judged = [number for number in due if number not in history.replaced]
+        this = Run(pieces, judged, history.replaced, bool(guards), inductor.uses_cuda_graphs(graph))
+        result = this(lambda: original(graph, inputs), symbols)
         _remember(history, this.verdicts)
         report.verdicts(pieces, this.verdicts, is_new)
     if guards:

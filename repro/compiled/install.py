@@ -61,6 +61,7 @@ def _extend_inductor() -> None:
     from repro.internals import inductor
 
     patches.SAVE_COMPILED.wrap(modes.save_if_it_fits)
+    patches.RUN_PASSES.wrap(functools.partial(inductor.run_passes, checks.header))
     patches.LOWER_NODE.wrap(functools.partial(inductor.lower_node, checks.header))
     patches.BEGIN_KERNELS.wrap(inductor.begin_kernels)
     patches.AFTER_KERNEL.wrap(inductor.after_kernel)

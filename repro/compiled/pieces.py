@@ -1,6 +1,7 @@
 """Cuts a compiled graph into pieces that can be judged alone: one for each kernel, with its steps.
 
-The result is plain data, so that Inductor's caches store it with the graph's code.
+Where Inductor's passes have rewritten those steps, a second piece has them as they were. An output that is
+no kernel's result, such as a view, has a piece too. All this is plain data, which Inductor's caches store.
 """
 
 from __future__ import annotations
@@ -14,27 +15,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
-from repro.compiled.steps import GIVEN, Steps, base_of
-from repro.internals.inductor import Buffer, Generated, source_of
+from repro.compiled import rewrites
+from repro.compiled.places import Place, places_of
+from repro.compiled.steps import GIVEN, Steps
+from repro.internals.inductor import NEVER, Generated, source_of
 from repro.oracle.programs import Step, allocates, is_view, sources
 from repro.runtime.nodes import value_of
 
-
-class Place(NamedTuple):
-    """Where the generated code holds a step's result, and from which checkpoint to which."""
-
-    name: str
-    view: str | None
-    first: int
-    last: int
-    is_shared: bool  # the buffer is another step's too, so a right value cannot be written there
+END = NEVER + 1  # as a checkpoint: the graph has returned
 
 
 class Piece(NamedTuple):
-    kernel: str
+    checkpoint: int
     inputs: list[int]
     steps: list[int]
     results: list[int]
+    is_early: bool = False  # its steps are from before the passes, which may have changed the roundings
+    output: int | None = None  # at the END: which of the graph's outputs its result is
 
 
 @dataclass
@@ -42,45 +39,70 @@ class Pieces:
     steps: list[Step]
     lines: list[str]  # for each step, the user's line that it comes from
     places: dict[int, Place]
-    at: dict[int, Piece] = field(default_factory=dict)  # by the checkpoint after its kernel
+    kernels: list[str]  # the name of the kernel before each checkpoint
+    functions: list[int]  # the first checkpoint of each function of the generated code
+    judged: list[Piece] = field(default_factory=list)
     unchecked: list[tuple[Piece, str]] = field(default_factory=list)  # what cannot be run again, and why
     symbols: dict[str, str] = field(default_factory=dict)  # the source of each, in terms of `inputs`
     sizes: list[str] = field(default_factory=list)  # the source of each symbolic size and count of elements
 
 
 def pieces_of(generated: Generated) -> Pieces:
-    steps = Steps(generated)
-    pieces, by_checkpoint = Pieces(steps.steps, steps.lines, _places(steps, generated)), defaultdict(list)
-    for number, place in sorted(pieces.places.items()):
-        by_checkpoint[place.first].append(number)
-    for checkpoint, results in sorted(by_checkpoint.items()):
-        _add_piece(pieces, steps.unknown, checkpoint, generated.kernels[checkpoint], results)
+    late = Steps(generated)
+    pieces = Pieces(
+        late.steps, late.lines, places_of(late, generated), generated.kernels, generated.functions
+    )
+    for piece, reason in _cut(pieces, late.unknown, sorted(pieces.places)):
+        if reason:
+            pieces.unchecked.append((piece, reason))
+        else:
+            pieces.judged.append(piece)
+    if generated.early:
+        _add_early_pieces(pieces, late, generated)
     _add_sizes(pieces, generated.graph)
     return pieces
 
 
-def _add_piece(
-    pieces: Pieces, unknown: dict[int, str], checkpoint: int, kernel: str, results: list[int]
-) -> None:
-    """A result that is not judged is taken as it is, and is an input to those after it."""
-    judged, inputs, steps, given = [], set[int](), set[int](), set[int]()
-    for result in results:
-        own_inputs, own = _ancestors(pieces, result, checkpoint, given)
-        reasons = [unknown[n] for n in sorted(own) if n in unknown]
-        computing = [n for n in sorted(own) if unknown.get(n) != GIVEN and not is_view(pieces.steps[n])]
-        by_library = [n for n in computing if pieces.steps[n].by_library and "." in pieces.steps[n].op]
-        is_one_call = len(computing) == len(by_library) == 1  # which the hook sees
-        if reasons or is_one_call or allocates(pieces.steps[result].op):
+def _add_early_pieces(pieces: Pieces, late: Steps, generated: Generated) -> None:
+    copies = generated.early
+    early = Steps(generated.before_the_passes(), after=late)
+    same = rewrites.counterparts(early, late, copies)
+    placed = {old: pieces.places[new] for old, new in same.items() if new in pieces.places}
+    pieces.places |= placed
+    for piece, reason in _cut(pieces, late.unknown, sorted(placed)):
+        if not reason and not all(rewrites.is_unchanged(n, pieces.steps, same) for n in piece.steps):
+            pieces.judged.append(piece._replace(is_early=True))
+    for at, (old, new) in enumerate(zip(early.outputs, late.outputs, strict=True)):
+        if old is not None and not (old in placed and same[old] == new):
+            inputs, steps = ({old}, set[int]()) if old in placed else _ancestors(pieces, old, END, set())
+            if steps.isdisjoint(late.unknown):
+                pieces.judged.append(Piece(END, sorted(inputs), sorted(steps), [old], True, at))
+
+
+def _cut(pieces: Pieces, unknown: dict[int, str], placed: list[int]) -> Iterator[tuple[Piece, str | None]]:
+    """Each piece, with the reason if it cannot be run. A result that is not judged is taken as given."""
+    by_checkpoint = defaultdict(list)
+    for number in placed:
+        by_checkpoint[pieces.places[number].first].append(number)
+    for checkpoint, results in sorted(by_checkpoint.items()):
+        judged, inputs, steps, given = list[int](), set[int](), set[int](), set[int]()
+        for result in results:
+            own_inputs, own = _ancestors(pieces, result, checkpoint, given)
+            reasons = [unknown[n] for n in sorted(own) if n in unknown]
+            computing = [n for n in sorted(own) if unknown.get(n) != GIVEN and not is_view(pieces.steps[n])]
+            by_library = [n for n in computing if pieces.steps[n].by_library and "." in pieces.steps[n].op]
+            is_one_call = len(computing) == len(by_library) == 1  # which the hook sees
+            if not (reasons or is_one_call or allocates(pieces.steps[result].op)):
+                judged, inputs, steps = [*judged, result], inputs | own_inputs, steps | own
+                continue
             given.add(result)
             if reasons and computing != by_library:
-                reason = next((each for each in reasons if each != GIVEN), GIVEN)
-                pieces.unchecked.append((Piece(kernel, [], computing, [result]), reason))
-        else:
-            judged.append(result)
-            inputs |= own_inputs
-            steps |= own
-    if judged:
-        pieces.at[checkpoint] = Piece(kernel, sorted(inputs), sorted(steps), judged)
+                yield (
+                    Piece(checkpoint, [], computing, [result]),
+                    next((x for x in reasons if x != GIVEN), GIVEN),
+                )
+        if judged:
+            yield Piece(checkpoint, sorted(inputs), sorted(steps), judged), None
 
 
 def _ancestors(pieces: Pieces, result: int, checkpoint: int, given: set[int]) -> tuple[set[int], set[int]]:
@@ -88,47 +110,12 @@ def _ancestors(pieces: Pieces, result: int, checkpoint: int, given: set[int]) ->
     inputs, steps, waiting = set[int](), {result}, [result]
     while waiting:
         for source in set(sources(pieces.steps[waiting.pop()])) - steps:
-            place = pieces.places.get(source)
-            if source in given or (place and place.first < checkpoint and not place.is_shared):
+            if source in given or (source in pieces.places and pieces.places[source].first < checkpoint):
                 inputs.add(source)
             else:
                 steps.add(source)
                 waiting.append(source)
     return inputs, steps
-
-
-def _places(steps: Steps, generated: Generated) -> dict[int, Place]:
-    by_name, places = defaultdict(list), dict[int, Place]()
-    for node in steps.first:
-        if node in generated.buffers and isinstance(value_of(node), Tensor):
-            by_name[generated.buffers[node].name].append(node)
-    for nodes in by_name.values():
-        held = _held(steps, {node: generated.buffers[node] for node in nodes})
-        places |= {step: place for step, place in held if place.first <= place.last}
-    return places
-
-
-def _held(steps: Steps, nodes: dict[fx.Node, Buffer]) -> Iterator[tuple[int, Place]]:
-    """The steps whose results a buffer holds, given all the nodes that Inductor has put there."""
-
-    def as_made(node: fx.Node, is_shared: bool = False) -> tuple[int, Place]:
-        name, view, made, writes, deleted = nodes[node]
-        return steps.first[node], Place(name, view, made, min([deleted, *(n - 1 for n in writes)]), is_shared)
-
-    first, *later = nodes
-    own = [node for node in nodes if not base_of(node)] or [first]
-    if changed := [node for node in own if len(steps.states.get(node, ())) > 1]:
-        # Inductor may merge a change with the steps before it. Then only the last state is in memory.
-        if (node := changed[-1]).op == "placeholder" or node not in steps.changed_by_torch:
-            yield as_made(node)
-        name, view, made, writes, deleted = nodes[node]
-        yield steps.states[node][-1], Place(name, view, max([made, *writes]), deleted, False)
-        yield from (as_made(x) for x in own[own.index(node) + 1 :] if steps.first[x] in steps.unknown)
-    elif nodes[first].writes:  # a later node's code works in place, as the wait for a collective does
-        yield as_made(own[-1])
-    else:
-        yield as_made(first)
-        yield from (as_made(node, steps.first[node] not in steps.unknown) for node in later if node in own)
 
 
 def _add_sizes(pieces: Pieces, graph: fx.Graph) -> None:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from repro.compiled.pieces import Piece, Pieces
+from repro.compiled.pieces import END, Piece, Pieces
 from repro.compiled.runs import NO_MEMORY, Wrong
 from repro.intercept.state import Audit, Guard, WrongResultWarning, announce, cannot_cover
 from repro.oracle.programs import is_view
@@ -30,8 +30,9 @@ class Report:
     def verdicts(self, pieces: Pieces, verdicts: dict[int, Wrong | str | None], is_first: bool) -> None:
         for at, (piece, reason) in enumerate(pieces.unchecked if is_first else ()):
             self._leave(("unknown", at), *_described(pieces, piece, piece.results[-1]), reason)
+        wrong: set[int] = set()
         for number, verdict in verdicts.items():
-            piece = pieces.at[number]
+            piece = pieces.judged[number]
             if isinstance(verdict, str):
                 self._leave(number, *_described(pieces, piece, piece.results[-1]), verdict)
                 self._gap = verdict if verdict == NO_MEMORY else self._gap
@@ -39,9 +40,11 @@ class Report:
             for each in self._unchecked:
                 each.pop((self._graph, number), None)
             for audit in self._audits:
-                audit.ledger.checked.add((self._graph, number))
-            if verdict:
-                finding = Finding(*_described(pieces, piece, verdict.step), verdict.check.summary(), None)
+                audit.ledger.checked.add((self._graph, piece.checkpoint))
+            # An audit leaves a kernel wrong, so that its second piece finds the same fault.
+            if verdict and (verdict.is_mended or piece.checkpoint not in wrong):
+                wrong.add(piece.checkpoint)
+                finding = Finding(*_described(pieces, piece, verdict.step), verdict.evidence, None)
                 self._findings.append((finding, verdict.is_mended))
                 for findings in (*(x.findings for x in self._guards), *(x.findings for x in self._audits)):
                     findings += [finding] * (finding not in findings)
@@ -59,7 +62,7 @@ class Report:
             if all(is_mended for _, is_mended in self._findings):
                 lines.append("Eager torch has computed those values in its place, and will from now on.")
             elif self._guards:
-                lines.append("The guard cannot mend this. Keep that line out of torch.compile.")
+                lines.append("The guard could not mend this. Keep that line out of torch.compile.")
             warnings.warn("\n    ".join(lines), WrongResultWarning, stacklevel=2)
         if self._gap:
             cannot_cover(f"a compiled graph is not wholly checked: {self._gap}")
@@ -71,5 +74,8 @@ def _described(pieces: Pieces, piece: Piece, result: int) -> tuple[str, str]:
     operators = dict.fromkeys(
         family(x.op).removeprefix("prims.").rstrip(".") for x in steps if not is_view(x)
     )
-    lines = (pieces.lines[number] for number in reversed(piece.steps) if number <= result)
-    return next(filter(None, lines), "compiled code"), f"{piece.kernel or 'kernel'} ({', '.join(operators)})"
+    lines = (pieces.lines[number] for number in reversed([*piece.steps, result]) if number <= result)
+    kernel = (
+        f"output {piece.output}" if piece.checkpoint == END else pieces.kernels[piece.checkpoint] or "kernel"
+    )
+    return next(filter(None, lines), "compiled code"), f"{kernel} ({', '.join(operators)})"

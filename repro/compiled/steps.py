@@ -31,27 +31,46 @@ class Size:
 class Steps:
     """A tensor that is changed in place gets a step for each of its states."""
 
-    def __init__(self, generated: Generated) -> None:
-        self.steps: list[Step] = []
-        self.lines: list[str] = []  # for each step, the user's line that it comes from
-        self.unknown: dict[int, str] = {}  # the steps that cannot be run again, and why
-        self.first: dict[fx.Node, int] = {}  # the step of each node's result, as it is made
+    def __init__(self, generated: Generated, after: Steps | None = None) -> None:
+        """For the graph from before the passes, it continues the lists of the steps ``after`` them."""
+        self.steps: list[Step] = after.steps if after else []
+        self.lines: list[str] = after.lines if after else []  # for each step, the user's line
+        self.unknown: dict[int, str] = (
+            after.unknown if after else {}
+        )  # the steps that cannot run again, and why
+        self.made: dict[fx.Node, range] = {}  # the steps of each node
+        self.first: dict[fx.Node, int] = {}  # the step of its result, as it is made
         self.states: dict[fx.Node, list[int]] = {}  # and all its states, unless it is a view
+        self.reads: dict[fx.Node, dict[fx.Node, int]] = {}  # the steps of its inputs and their bases, by then
         self.changed_by_torch: set[fx.Node] = set()  # and not by another library or a Triton kernel alone
-        self._generated = generated
+        self._generated, self._is_early = generated, after is not None
         self._views: dict[tuple[fx.Node, int], int] = {}  # by the node and the step of its base
         self._same: dict[fx.Node, fx.Node] = {}  # an operator in place returns its argument
         for node in generated.graph.nodes:
-            if node.op == "output" or isinstance(value_of(node), _SYMBOLIC):
-                continue
-            if changed := _changed_by(node):
-                self._add_changes(node, changed)
-            elif node.target is operator.getitem and (items := self._items_in_place(node.args[0])):
-                self._same[node] = self._same.get(items[node.args[1]], items[node.args[1]])
-            elif not base_of(node):
-                self.states[node] = [self._add_node(node)]
-            if node not in self._same:
-                self.first[node] = self._step_of(node)
+            if not isinstance(value_of(node), _SYMBOLIC):
+                self._read(node)
+        values = [
+            x if isinstance(x, fx.Node) and torch.is_tensor(value_of(x)) else None for x in node.args[0]
+        ]
+        self.outputs = [self._step_of(x) if x else None for x in values]
+
+    def _read(self, node: fx.Node) -> None:
+        self.reads[node] = {}
+        for source in node.all_input_nodes:
+            while source and not isinstance(value_of(source), _SYMBOLIC):
+                self.reads[node][source], source = self._step_of(source), base_of(source)  # type: ignore[assignment]
+        if node.op == "output":
+            return
+        start, is_operator = len(self.steps), isinstance(node.target, OpOverload)
+        if (is_operator or not self._is_early) and (changed := _changed_by(node)):
+            self._add_changes(node, changed)
+        elif node.target is operator.getitem and (items := self._items_in_place(node.args[0])):
+            self._same[node] = self._same.get(item := items[node.args[1]], item)  # type: ignore[index]
+        elif not base_of(node):
+            self.states[node] = [self._add_node(node)]
+        if node not in self._same:
+            self.first[node] = self._step_of(node)
+        self.made[node] = range(start, len(self.steps))
 
     def _add(self, node: fx.Node, op: str, args: Args, like: Any, unknown: str | None = None) -> int:
         if unknown:  # only its sources are kept, since a cache may not be able to store the rest
@@ -81,7 +100,16 @@ class Steps:
             strides = [_size(n) for n in traced.stride()]
             laid_out = self._add(node, programs.LAY_OUT, Args(input=args.input, strides=strides), traced)
             args = args.but(input=Result(laid_out))
+        if node in self._generated.before_bias:
+            return self._add_with_bias(node, op, args)
         return self._add(node, op, args, x, reason)
+
+    def _add_with_bias(self, node: fx.Node, op: str, args: Args) -> int:
+        """A library computes the rest, and the next kernel adds the bias along the channels."""
+        rest = self._add(node, op, args.but(bias=None), x := value_of(node))
+        self.steps[rest] = self.steps[rest]._replace(by_library=True)
+        bias = self._add(node, programs.RESHAPE, Args(input=args.bias, shape=[-1, *[1] * (x.dim() - 2)]), x)
+        return self._add(node, programs.ADD, Args(input=Result(rest), other=Result(bias)), x)
 
     def _step_of(self, node: fx.Node) -> int:
         node = self._same.get(node, node)

@@ -19,6 +19,7 @@ from torch import fx
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
+from torch._ops import OpOverloadPacket
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -42,15 +43,40 @@ class Generated(NamedTuple):
     buffers: dict[fx.Node, Buffer]
     by_library: set[fx.Node]  # the nodes that run as calls of torch's own kernels
     constants: dict[fx.Node, torch.Tensor]  # on the CPU: those that are written into the kernels
+    before_bias: dict[
+        fx.Node, Buffer
+    ]  # where a library's result lies, if a kernel adds the node's bias to it
+    early: dict[fx.Node, fx.Node]  # a copy of each node from before the passes, those that are gone too
     kernels: list[str]  # the name of the generated kernel before each checkpoint, if there is one
+    functions: list[int]  # the first checkpoint of each function
+
+    def before_the_passes(self) -> Generated:
+        def early(values: Any) -> dict[fx.Node, Any]:
+            return {self.early[node]: x for node, x in values.items() if node in self.early}
+
+        by_library, graph = set(early(dict.fromkeys(self.by_library))), next(iter(self.early.values())).graph
+        return Generated(graph, {}, by_library, early(self.constants), early(self.before_bias), {}, [], [])
 
 
 @dataclass
 class _Record:
     header: str  # the import of `_repro`
-    lowered: dict[fx.Node, tuple[Any, int]] = field(default_factory=dict)  # with the operations up to there
+    lowered: dict[fx.Node, tuple[Any, range]] = field(
+        default_factory=dict
+    )  # with the operations it has added
     done_at: dict[str, int] = field(default_factory=dict)  # the checkpoint after each operation
+    functions: list[int] = field(default_factory=list)
     checkpoints: int = 0
+
+
+def run_passes(
+    header: Callable[[], str | None], run: Callable[..., None], module: Any, *args: Any, **kwargs: Any
+) -> None:
+    if header():
+        copies: dict[fx.Node, fx.Node] = {}
+        output = (early := fx.Graph()).graph_copy(module.graph, copies)
+        module.graph.repro_early = copies | {module.graph.output_node(): early.output(output)}
+    run(module, *args, **kwargs)
 
 
 def lower_node(header: Callable[[], str | None], run: Callable[..., Any], graph: Any, node: fx.Node) -> Any:
@@ -59,19 +85,19 @@ def lower_node(header: Callable[[], str | None], run: Callable[..., Any], graph:
         in_python = not (graph.cpp_wrapper or graph.aot_mode or getattr(graph, "fx_wrapper", False))
         line = in_python and not hasattr(graph, "parent") and header()
         graph.repro_record = line and _Record(line)
-    result = run(graph, node)
+    start, result = len(graph.operations), run(graph, node)
     if graph.repro_record:
-        graph.repro_record.lowered[node] = result, len(graph.operations)
+        graph.repro_record.lowered[node] = result, range(start, len(graph.operations))
     return result
 
 
 def begin_kernels(codegen: Callable[..., None], scheduler: Any, nodes: Any) -> None:
     """It runs once for each function of the generated code."""
     if record := getattr(_lowering(), "repro_record", None):
-        if not record.checkpoints:
-            getattr(_lowering().wrapper_code, "parent_wrapper", _lowering().wrapper_code).header.writeline(
-                record.header
-            )
+        if not record.functions:
+            code = _lowering().wrapper_code
+            getattr(code, "parent_wrapper", code).header.writeline(record.header)
+        record.functions.append(record.checkpoints)
         _add_checkpoint(record)
     codegen(scheduler, nodes)
 
@@ -107,6 +133,9 @@ def generated(graph: Any, source: str) -> Generated | None:
     kernels = [_KERNEL.search(after.get(number - 1, "")) for number in range(record.checkpoints)]
 
     lowered = dict(record.lowered)
+    for node in lowered:  # a pass may leave out the overload, where there is only one
+        if isinstance(node.target, OpOverloadPacket) and {*node.target.overloads()} - {"out"} == {"default"}:
+            node.target = node.target.default
     outputs = graph.module.graph.output_node().args[0]
     # An output may be copied to a buffer of its own after its node has been lowered.
     for node, value in zip(outputs, graph.graph_outputs, strict=False):
@@ -114,7 +143,9 @@ def generated(graph: Any, source: str) -> Generated | None:
             lowered[node] = value, lowered[node][1]
     with V.set_graph_handler(graph):
         writers = _Writers(graph, record.done_at)
-        buffers = {node: writers.buffer(value, count, deleted) for node, (value, count) in lowered.items()}
+        buffers = {node: writers.buffer(value, own.stop, deleted) for node, (value, own) in lowered.items()}
+        calls = {node: _call_before_bias(graph, node, *each) for node, each in lowered.items()}
+        before_bias = {node: writers.buffer(x, lowered[node][1].stop, deleted) for node, x in calls.items()}
     inlined = [node for node in graph.module.graph.find_nodes(op="get_attr") if not buffers.get(node)]
     constants = {node: operator.attrgetter(node.target)(graph.module) for node in inlined}
     with _disable_current_modes():
@@ -124,7 +155,10 @@ def generated(graph: Any, source: str) -> Generated | None:
         {node: buffer for node, buffer in buffers.items() if buffer},
         {node for node, (value, _) in lowered.items() if _is_from_library(value)},
         constants,
+        {node: buffer for node, buffer in before_bias.items() if buffer},
+        getattr(graph.module.graph, "repro_early", {}),
         [found[1] if found else "" for found in kernels],
+        record.functions,
     )
 
 
@@ -160,6 +194,10 @@ class _Writers:
         layout = view.get_layout() if isinstance(view, ir.ReinterpretView) else None
         if layout and layout.dtype != found.get_dtype():
             return None
+        if layout and any(
+            stride == 0 and size != 1 for size, stride in zip(layout.size, layout.stride, strict=True)
+        ):
+            return None  # it could not take right values
         changes, whole = list(self._changes[name]), name
         while whole := self._whole.get(whole, ""):
             changes += self._changes[whole]
@@ -180,6 +218,21 @@ def _buffer_of(value: Any) -> Any:
     while isinstance(value, ir.MutableBox | ir.ReinterpretView):
         value = value.data
     return value if isinstance(value, ir.Buffer) and value.has_tensor_output() else None
+
+
+def _call_before_bias(graph: Any, node: fx.Node, value: Any, own: range) -> Any:
+    """On a GPU, a convolution's lowering leaves the bias to the next kernel."""
+    calls = [
+        graph.operations[index] for index in own if isinstance(graph.operations[index], ir.ExternKernelAlloc)
+    ]
+    names = [each.name for each in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    if len(calls) == 1 and names[2:3] == ["bias"] and node.args[2] and _buffer_of(value) is not calls[0]:
+        return calls[0] if list(calls[0].get_size()) == list(value.get_size()) else None
+    return None
+
+
+def uses_cuda_graphs(compiled: Any) -> bool:
+    return compiled.cudagraph_info is not None
 
 
 def _is_from_library(value: Any) -> bool:

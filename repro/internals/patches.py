@@ -58,6 +58,7 @@ RUN_COMPILED = Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", 
 NEW_COMPILED = Patch(
     "torch._inductor.output_code", "CompiledFxGraph.__init__", ("self", "current_callable", "graph")
 )
+RUN_PASSES = Patch("torch._inductor.compile_fx", "_recursive_post_grad_passes", ("gm",))
 LOWER_NODE = Patch("torch._inductor.graph", "GraphLowering.run_node", ("self", "n"))
 BEGIN_KERNELS = Patch("torch._inductor.scheduler", "Scheduler._codegen", ("self", "nodes"))
 AFTER_KERNEL = Patch("torch._inductor.scheduler", "Scheduler.free_buffers")

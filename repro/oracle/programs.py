@@ -20,11 +20,13 @@ from repro.oracle.outcome import CannotCheck, Check
 from repro.oracle.table import Reference
 from repro.oracle.tracing import ByDefinition
 from repro.records import Args, Call, Cut, signature
+from repro.records.calls import family
 from repro.records.contractions import FACTORS
 from repro.records.functions import ANY_FUNCTION
 
 ITEM = "getitem"  # as a step's operator: one result of an earlier step
 LAY_OUT = "lay_out"  # and this one: a copy of its input with the given strides
+ADD, RESHAPE = "aten.add.Tensor", "aten.reshape"
 COPY_TO, RANDOM = "aten._to_copy", "prims.inductor_random"
 _LOOKUPS = (
     "embedding",
@@ -39,6 +41,7 @@ _READS: dict[str, Callable[[Tensor, Args], Tensor]] = {
     "scatter": lambda x, args: x.gather(args.dim, args.index),
     "index_copy": lambda x, args: x.index_select(args.dim, args.index),
 }
+_SAMPLE = 2**14
 _CAST = "prims.convert_element_type"
 _PRODUCTS = (*FACTORS, "convolution")  # in float32 they may round their factors to TF32
 
@@ -99,7 +102,7 @@ class Program:
         return result.fill_(torch.nan) if allocates(op) else result  # beside NaN, any value is right
 
     def results(self, numbers: Sequence[int], wide: torch.dtype | None = None) -> dict[int, Tensor]:
-        found: dict[int, Tensor] = {}
+        found = {number: x for number, x in self.inputs.items() if number in numbers}
         self.run(wide, lambda number, x: found.setdefault(number, x) if number in numbers else x)
         return found
 
@@ -126,7 +129,7 @@ def reads_storage(op: str) -> bool:
 
 
 def _computes(step: Step) -> bool:
-    return not is_view(step) and Call(step.op, step.args).family not in _LOOKUPS
+    return not is_view(step) and family(step.op) not in _LOOKUPS
 
 
 def _needs_traced_dtypes(step: Step, wide: torch.dtype | None) -> bool:
@@ -143,14 +146,21 @@ def _widened(value: Any, wide: Any) -> Any:
     return value.to(wide) if isinstance(value, Tensor) else wide
 
 
-def differing(program: Program, results: Mapping[int, Tensor]) -> list[int]:
-    """Those results that are not, within a rounding, what torch gives in any way that a compiler may go."""
-    left = set(results)
+def differing(program: Program, results: Mapping[int, Tensor], is_rewritten: bool = False) -> list[int]:
+    """Those results that are not, within a rounding, what torch gives in any way that a compiler may go.
+
+    Where the steps are rewritten, or a library's kernel runs again, the roundings in between differ too.
+    """
+    left, steps = set(results), program.steps.values()
+    is_loose = is_rewritten or any(step.by_library or _is_product(step) for step in steps)
+    on_gpu = any(x.is_cuda for x in results.values())
+    slack = 4 * max((torch.finfo(x).eps for x in _dtypes(program, on_gpu)), default=0) if is_loose else 0
+    left -= {n for n in left & program.inputs.keys() if _is_close(results[n], program.inputs[n], 0)}
     # A fused kernel computes in float32. A later step may read a result from memory, where it is rounded.
     for wide, reads_back in ((torch.float32, False), (torch.float32, True), (None, True)):
 
         def compare(number: int, value: Any, reads_back: bool = reads_back) -> Any:
-            if number in left and _is_close(results[number], value):
+            if number in left and _is_close(results[number], value, slack):
                 left.remove(number)
             return results.get(number, value) if reads_back else value
 
@@ -159,19 +169,34 @@ def differing(program: Program, results: Mapping[int, Tensor]) -> list[int]:
     return sorted(left)
 
 
-def _is_close(got: Tensor, expected: Tensor) -> bool:
+def _is_product(step: Step) -> bool:
+    return family(step.op) in _PRODUCTS
+
+
+def _dtypes(program: Program, on_gpu: bool) -> set[torch.dtype]:
+    """Those to which a step may round. float16 stands for TF32, which has as many digits."""
+    dtypes = {step.dtype for step in program.steps.values() if step.dtype and step.dtype.is_floating_point}
+    in_tf32 = on_gpu and torch.float32 in dtypes and any(map(_is_product, program.steps.values()))
+    return dtypes | {torch.float16} if in_tf32 else dtypes
+
+
+def _is_close(got: Tensor, expected: Tensor, slack: float) -> bool:
     if got.shape != expected.shape:
         raise CannotCheck("its buffer and its reference differ in shape")
-    inexact = got.is_floating_point() or got.is_complex()
     for box in boxes.runs(got.shape, boxes.slab(got.device)) if got.numel() else ():
         ours, theirs = got[box], expected[box].to(got.device, got.dtype)
-        if inexact:
-            stored, wide = torch.finfo(got.dtype), got.dtype if got.itemsize > 2 else torch.float32
-            ours, theirs, working = ours.to(wide), theirs.to(wide), 256 * torch.finfo(wide).eps
-            sizes = theirs.abs().nan_to_num(0, 0, 0)
-            allowed = sizes * (stored.eps + working) + (working * sizes.nanmedian() + stored.tiny)
-            same = ((ours - theirs).abs() <= allowed) | (ours == theirs) | theirs.isnan()
-        if not (same if inexact else ours == theirs).all():
+        if not (
+            got.is_floating_point() or got.is_complex()
+        ):  # a share as large as the slack may lie at a jump
+            if (ours != theirs).count_nonzero() > slack * ours.numel():
+                return False
+            continue
+        stored, wide = torch.finfo(got.dtype), got.dtype if got.itemsize > 2 else torch.float32
+        ours, theirs, working = ours.to(wide), theirs.to(wide), 256 * torch.finfo(wide).eps + slack
+        sizes = theirs.abs().nan_to_num(0, 0, 0)
+        typical = sizes.flatten()[:: 2 * (sizes.numel() // _SAMPLE) + 1].quantile(0.75)
+        allowed = sizes * (stored.eps + working) + (working * typical + stored.tiny)
+        if not (((ours - theirs).abs() <= allowed) | (ours == theirs) | theirs.isnan()).all():
             return False
     return True
 
@@ -200,10 +225,10 @@ def _has_ties(call: Call) -> bool:
 def check(program: Program, number: int, result: Tensor) -> Check:
     """Judge one result against float64, with room for the roundings of all steps. Raises ``CannotCheck``."""
     program = program.only_for(number)
-    families = [Call(step.op, step.args).family for step in program.steps.values() if not is_view(step)]
-    dtypes = {step.dtype for step in program.steps.values() if step.dtype and step.dtype.is_floating_point}
-    if torch.float32 in dtypes and result.is_cuda and set(families) & set(_PRODUCTS):
-        dtypes.add(torch.float16)
+    roundings, dtypes = (
+        sum(not is_view(step) for step in program.steps.values()),
+        _dtypes(program, result.is_cuda),
+    )
     # The bound follows the narrowest dtype of the arguments, so each dtype of a step gets one.
     blanks = [torch.zeros((), dtype=dtype, device=result.device) for dtype in {result.dtype, *dtypes}]
 
@@ -221,9 +246,9 @@ def check(program: Program, number: int, result: Tensor) -> Check:
 
         with _Unambiguous():
             Program(steps, inputs, program.execute).run(torch.float64, on_result)
-        return found[0]
+        return (found or [inputs[number]])[0]
 
-    whole = Reference(function=reference, cut=lambda _: Cut(()), judged=(), roundings=max(len(families), 2))
+    whole = Reference(function=reference, cut=lambda _: Cut(()), judged=(), roundings=max(roundings, 2))
     call = Call(ANY_FUNCTION, Args(args=[*program.inputs.values(), *blanks], kwargs={}))
     return checking.check(call, [result], whole)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._inductor import inductor_prims
+from torch._inductor import inductor_prims, lowering
 from torch.utils.checkpoint import checkpoint
 
 import repro
@@ -95,6 +95,61 @@ def test_the_reported_overflow_of_arange(device):
         warnings.simplefilter("ignore")
         got = torch.compile(lambda: torch.arange(11, device=device) * torch.tensor([10**9], device=device))()
     assert got.tolist() == [n * 10**9 for n in range(11)]
+
+
+def overwritten(x, y):
+    result = torch.slice_scatter(x, y[1:3], 0, 1, 3)
+    x.zero_()
+    return result
+
+
+# Faults of the passes that come before the lowering, by their numbers at pytorch/pytorch.
+REWRITTEN = {
+    198094: overwritten,
+    183898: lambda x, y: torch.slice_scatter(x, y[:3], 0, 1, 4).sum(),
+    182012: lambda x, y: torch.diagonal_scatter(x, y[0]).sum(),
+    189518: lambda x, y: x.new_ones((2, 4), dtype=torch.bool).cumsum(1, dtype=torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("report", REWRITTEN)
+def test_a_reported_fault_of_a_pass_is_mended(device, report):
+    def results(function, x, y):
+        result = function(x := x.clone().requires_grad_(report in (183898, 182012)), y)
+        return torch.autograd.grad(result, x) if result.requires_grad else (result, x)
+
+    function = REWRITTEN[report]
+    compiled = torch.compile(function)
+    with repro.guard(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # a later torch has mended some of them
+        for x, y in torch.randn(2, 2, 6, 6, device=device):
+            torch.testing.assert_close(results(compiled, x, y), results(function, x, y))
+
+
+def test_a_wrong_pass_is_mended_in_the_middle_of_a_graph(device):
+    def wrong_pass(graph):
+        """A simulated fault: it takes a tanh for the identity."""
+        for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+
+    x, w = torch.randn(16, 24, device=device), torch.randn(24, 40, device=device)
+    compiled = torch.compile(layers, options={"post_grad_custom_post_pass": wrong_pass})
+    with repro.guard(), one_warning("tanh"):
+        for _ in range(2):
+            torch.testing.assert_close(compiled(x, w), layers(x, w), rtol=1e-4, atol=1e-4)
+
+
+def test_a_convolution_does_not_run_again_for_its_bias(device, judged):
+    def peeled(right, x, weight, bias, *rest):
+        """As on a GPU."""
+        return lowering.add(right(x, weight, None, *rest), lowering.view(bias, [8, 1, 1]))
+
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.GroupNorm(2, 8)).to(device)
+    with lowered(aten.convolution.default, peeled), repro.guard() as guard, torch.no_grad():
+        torch.compile(model)(torch.randn(2, 3, 9, 9, device=device))
+    operators = {step.op for steps in judged for step in steps.values()}
+    assert "aten.add.Tensor" in operators and "aten.convolution" not in operators and not guard.unchecked
 
 
 def test_a_wrong_backward_pass_is_mended_after_the_guard_has_gone(device):
