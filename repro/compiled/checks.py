@@ -72,7 +72,7 @@ def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
             name: runs.evaluated(source, {"inputs": inputs}) for name, source in pieces.symbols.items()
         }
     kind = _kind_of_run(pieces, history, symbols) if symbols else ()
-    is_new = bool(guards) and kind not in history.guarded
+    is_new = bool(guards) and overrides().checks and kind not in history.guarded
     is_new = is_new or any(kind not in history.audited.get(audit, ()) for audit in state.audits)
     if not (is_new or history.blank or history.replaced):
         return original(graph, inputs)
@@ -89,7 +89,7 @@ def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
         result = this(lambda: original(graph, inputs), symbols)
         _remember(history, this.verdicts)
         report.verdicts(pieces, this.verdicts, is_new)
-    if guards:
+    if guards and overrides().checks:
         history.guarded.add(kind)
     for audit in state.audits:
         history.audited.setdefault(audit, set()).add(kind)

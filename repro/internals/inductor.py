@@ -226,8 +226,9 @@ def _call_before_bias(graph: Any, node: fx.Node, value: Any, own: range) -> Any:
         graph.operations[index] for index in own if isinstance(graph.operations[index], ir.ExternKernelAlloc)
     ]
     names = [each.name for each in getattr(getattr(node.target, "_schema", None), "arguments", ())]
-    if len(calls) == 1 and names[2:3] == ["bias"] and node.args[2] and _buffer_of(value) is not calls[0]:
-        return calls[0] if list(calls[0].get_size()) == list(value.get_size()) else None
+    if len(calls) == 1 and names[2:3] == ["bias"] and node.args[2] and calls[0].has_tensor_output():
+        is_part = isinstance(value, ir.TensorBox) and _buffer_of(value) is not calls[0]
+        return calls[0] if is_part and list(calls[0].get_size()) == list(value.get_size()) else None
     return None
 
 
