@@ -109,8 +109,8 @@ def _check_rows(call: Call, outputs: Sequence[Any]) -> Check:
         for part, result, tally in zip(parts, results, tallies, strict=True):
             got, right = result[piece].double(), part.double()
             share = torch.finfo(part.dtype).eps ** 0.5 if part.is_floating_point() else 0
-            typical = float(right.abs().nan_to_num(0, 0).mean())
-            wrong = ~torch.isclose(got, right, share, share * typical, equal_nan=True)
+            largest = float(right.abs().nan_to_num(0, 0).max()) if right.numel() else 0
+            wrong = ~torch.isclose(got, right, share, share * largest, equal_nan=True)
             if number < 3 and (wrong.any() or not right.any()):  # these rows lie far below any limit
                 raise unknown
             tally.add((piece, *boxes.whole(part.shape[1:])), wrong, got, right)

@@ -13,6 +13,7 @@ from torch import Tensor
 from repro.internals.dispatcher import has_kernel, kernel_of, tree_flatten, tree_unflatten
 from repro.internals.threads import without_bypass
 from repro.oracle import checking, effects
+from repro.oracle.definitions import others
 from repro.records import Call, TensorSpec, signature
 from repro.runtime import experiments, overlap, prediction, trials
 from repro.runtime.native import Declined
@@ -25,6 +26,7 @@ from repro.runtime.trials import UNIT, Axis, Flat, Relation
 LIBRARIES = ("aten", "torchvision")  # whose operators may be tried out; another's could do anything
 NO_CUT = "no way to cut it has passed the trials"
 _SLAB = 2**25  # elements of one tensor; a kernel's own temporaries may be many times that
+_MOST_TENSORS = 32  # of one call; with more there would be too many guesses
 _SHAPE_DEPENDS_ON_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -44,6 +46,11 @@ def run(call: Call) -> Any:
         positional, keywords = own.spread(call.args)
         with without_bypass():  # torch's kernel for other devices is made of operators, and each is guarded
             return kernel_of(own.operator, "CompositeExplicitAutograd")(*positional, **keywords)
+    if not own.schema.returns and len(items := others.items(call)) > 1:  # such as an optimizer's step
+        with without_bypass():
+            for item in items:
+                own(item.args)
+        return None
     plain = effects.functional(call) if own.outs else call
     flat, known = Flat.of(plain), plan_for(call, fast=False).launch_cache
     if "derived" not in known:
@@ -115,8 +122,8 @@ class _Derived:
     def run(self, flat: Flat) -> Any:
         tensors, device = flat.tensors, flat.device
         for at in self.written.values():
-            others = (x for other, x in tensors.items() if other != at)
-            if overlap.overlaps_itself(tensors[at]) or any(overlap.overlaps(x, tensors[at]) for x in others):
+            rest = (x for other, x in tensors.items() if other != at)
+            if overlap.overlaps_itself(tensors[at]) or any(overlap.overlaps(x, tensors[at]) for x in rest):
                 raise Declined("it writes to a tensor that shares memory")
         out = [
             None if x is None or at in self.written else torch.empty_like(x, device=device)
@@ -175,7 +182,7 @@ def _derive(flat: Flat) -> _Derived | None:
     ):
         return None
     if (
-        not tensors
+        not 0 < len(tensors) <= _MOST_TENSORS
         or len(prediction.dense_tensors(tensors)) < len(tensors)
         or not all(map(Tensor.numel, tensors))
     ):

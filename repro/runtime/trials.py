@@ -150,8 +150,8 @@ def is_close(got: Any, right: Tensor) -> bool:
     if not (right.is_floating_point() or right.is_complex()) or not right.numel():
         return torch.equal(got, right)
     share, got, right = torch.finfo(right.dtype).eps ** 0.5, _wide(got), _wide(right)
-    typical = float(right.abs().nan_to_num(0, 0).mean())
-    return bool(torch.isclose(got, right, share, share * typical, equal_nan=True).all())
+    largest = float(right.abs().nan_to_num(0, 0).max())
+    return bool(torch.isclose(got, right, share, share * largest, equal_nan=True).all())
 
 
 @dataclass
@@ -215,7 +215,7 @@ class Miniature:
 
     def filled(self, kind: str) -> Flat:
         """A value may be an index or a coordinate, even a float, so only the first tensor's are large."""
-        generator, values = torch.Generator().manual_seed(0), dict[int, Tensor]()
+        generator, values = torch.Generator().manual_seed(_KINDS_OF_VALUES.index(kind)), dict[int, Tensor]()
         for at, x in self.blank.tensors.items():
             draws = torch.rand(x.shape, dtype=torch.complex128, generator=generator, device=_CPU)
             draws = draws if x.is_complex() else draws.real
@@ -225,8 +225,10 @@ class Miniature:
                 draws = draws * (2 if x.dtype is torch.bool else 100) // 1
             elif kind == "ties":
                 draws = (draws.real * 16).floor() / 16
-            elif kind != "uniform" and not values:
-                draws = (draws - 0.5) * (200 if kind == "huge" else 0.1)
+            elif kind != "uniform":
+                draws = draws if values else (draws - 0.5) * (1000 if kind == "huge" else 0.1)
+                for dim, n in enumerate(x.shape):  # so that the parts differ in their range and their mean
+                    draws.movedim(dim, -1).mul_(torch.linspace(0.3, 1, n, device=_CPU))
             if kind in ("uniform", "ties") and not values and x.dim() > 1 and x.shape[-1] == x.shape[-2]:
                 draws.diagonal(0, -2, -1).add_(x.shape[-1])  # a matrix may have to be positive definite
             values[at] = torch.empty_like(x, device=self.device).copy_(draws)

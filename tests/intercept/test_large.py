@@ -124,7 +124,7 @@ def test_the_backward_pass_of_a_large_call_is_checked_after_the_with(small_limit
 
 
 def step(x):
-    y = F.dropout(F.gelu(x) + x[:, :1] * x[:1], 0.3) + torch.randn_like(x)
+    y = F.dropout(F.gelu(x) + x[:, :1] * x[:1], 0.3) + torch.native_dropout(torch.randn_like(x), 0.2, True)[0]
     return y, torch.autograd.grad(y.square().mean(), x), torch.get_rng_state()
 
 
@@ -189,6 +189,21 @@ def test_a_split_in_place_of_a_check_is_right(small_limit, monkeypatch, function
     right = both_passes(function, inputs)
     with repro.guard():
         torch.testing.assert_close(both_passes(function, inputs), right)
+
+
+def test_an_optimizers_step_is_split_item_by_item(small_limit):
+    def trained():
+        torch.manual_seed(1)
+        weights = [R(9000, requires_grad=True), R(5, requires_grad=True)]
+        optimizer = torch.optim.SGD(weights, 0.1, momentum=0.9, fused=True)
+        for _ in range(2):
+            sum(x.square().sum() for x in weights).backward()
+            optimizer.step()
+        return weights
+
+    right = trained()
+    with faulty("_fused_sgd_", crash), repro.guard(strict=True):
+        torch.testing.assert_close(trained(), right)
 
 
 def test_checks_can_be_turned_off(small_limit):
@@ -353,7 +368,7 @@ def test_a_gpus_own_kernels_are_split_along_what_trials_find(small_limit):
         with repro.guard(strict=True) as guard:
             torch.testing.assert_close(both_passes(cell, [x]), right, rtol=1e-4, atol=1e-4)
         assert sum("_thnn_fused" in each.call for each in guard.reroutes) == 2
-    a, b = (torch.randint(-9, 9, shape, dtype=torch.int8, device="cuda") for shape in ((1003, 8), (8, 8)))
+    a, b = (torch.randint(-9, 9, shape, dtype=torch.int8, device="cuda") for shape in ((1003, 16), (16, 16)))
     with repro.guard(strict=True):
         got = torch._int_mm(a, b.t())
     assert torch.equal(got.cpu(), a.cpu().int() @ b.cpu().int().t())

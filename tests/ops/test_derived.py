@@ -80,6 +80,7 @@ TRAPS = {
     "a far diagonal": lambda: bound("aten.tril", R(100, 100), 80),
     "neighbours that are equal": lambda: bound("aten.unique_consecutive", R(9000).round()),
     "a range that the values set": lambda: bound("aten.histc", R(9000)),
+    "a range that all parts nearly share": lambda: bound("aten.histc", R(30, 30, 30), 2),
     "indices into the tensor": lambda: bound("aten.take", R(9000), torch.randint(9000, (9000,))),
     "indices as the result": lambda: bound("aten.argmax", R(9000)),
     "offsets": lambda: (
