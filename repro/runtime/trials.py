@@ -132,7 +132,7 @@ def _relations(whole: Any, parts: list[Any], sizes: Sequence[int]) -> set[Relati
     if all(x.shape == whole.shape for x in parts):
         if all(is_close(x, whole) for x in parts):
             found.add("same")
-        if whole.dtype is not torch.bool and is_close(sum(map(_wide, parts)), whole):
+        if whole.itemsize > 1 and is_close(sum(map(_wide, parts)), whole):
             found.add("sum")
     for dim, size in enumerate(whole.shape):
         shapes = [(*whole.shape[:dim], n, *whole.shape[dim + 1 :]) for n in sizes]

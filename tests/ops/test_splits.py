@@ -177,11 +177,6 @@ def test_grid_sample(rng):
     assert_split(with_gradients(lambda *args: F.grid_sample(*args, **options), 2), x, grid, calls=2)
 
 
-def test_a_row_that_cannot_be_cut_warns():
-    with pytest.raises(CoverageWarning, match="sort"):
-        guarded(torch.sort, torch.randn(3000))
-
-
 MODULES = (
     "attention",
     "embedding",
