@@ -450,9 +450,9 @@ torch::CppFunction hook_for(const std::string& name, size_t index) {
     try {
       return hook_like<at::_ops::neg, relu_, mm, mul__Tensor, add_Tensor, add__Tensor, pow_Tensor_Scalar,
                        fill__Scalar, where_self, masked_fill__Scalar, threshold_backward, gelu, gelu_backward,
-                       copy_, at::_ops::cat, mean_dim, at::_ops::clamp, index_select, index_Tensor,
-                       native_dropout, addmm, convolution, _convolution, cudnn_convolution, native_layer_norm,
-                       native_group_norm, _softmax, _scaled_dot_product_flash_attention,
+                       copy_, at::_ops::cat, mean_dim, sum_IntList_out, at::_ops::clamp, index_select,
+                       index_Tensor, native_dropout, addmm, convolution, _convolution, cudnn_convolution,
+                       native_layer_norm, native_group_norm, _softmax, _scaled_dot_product_flash_attention,
                        _scaled_dot_product_efficient_attention, _scaled_dot_product_cudnn_attention,
                        _flash_attention_forward, _efficient_attention_forward>(
           op, types_of(op.schema()), std::make_unique<Hook>(name, index));
