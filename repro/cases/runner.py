@@ -55,7 +55,8 @@ def run_trial(
         return reply.value[0] if reply.ok else failure(reply)
     if not setup.is_exact:  # its check imports this, which takes seconds
         child.share("torch._dynamo")
-    reply = child.call("repro.cases.trial:run", setup, device, target, timeout=timeout, **options)
+    job = "repro.cases.programs:run" if setup.is_program else "repro.cases.trial:run"
+    reply = child.call(job, setup, device, target, timeout=timeout, **options)
     return reply.value if reply.ok else failure(reply)
 
 

@@ -58,14 +58,8 @@ def observe(
     wrong values. With ``rounding`` the result that is judged comes from random normal inputs too.
     """
     place = torch.device(device)
-    announce(stage="inputs")
-    if place.type == "cuda":
-        torch.cuda.set_device(place.index or 0)
-    instruments.cap_memory(place, setup.memory)
-    needed, free = setup.call.stored.bytes + _ORACLE_BYTES, instruments.free_bytes(place)
-    if needed > free:
-        detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
-        return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs"), None
+    if refusal := begin(setup, place):
+        return refusal, None
     call, free = inputs_of(replace(setup, real=setup.real or rounding), place), instruments.free_bytes(place)
     with setup.flags.applied():
         call = operation_for(call.op).after_forward(call, lambda x: computation(describe(x), target)(x.args))
@@ -96,6 +90,19 @@ def observe(
             milliseconds, spread = timing.timed(lambda: compute(call.args), place, repeats)
             trial = replace(trial, milliseconds=milliseconds, spread=spread)
     return trial, check
+
+
+def begin(setup: Setup, place: torch.device) -> Trial | None:
+    """Get the device ready. If the setup does not fit there, the trial says so."""
+    announce(stage="inputs")
+    if place.type == "cuda":
+        torch.cuda.set_device(place.index or 0)
+    instruments.cap_memory(place, setup.memory)
+    needed, free = setup.call.stored.bytes + _ORACLE_BYTES, instruments.free_bytes(place)
+    if needed <= free:
+        return None
+    detail = f"its tensors need {needed / 2**30:.3g} GiB, and {free / 2**30:.3g} GiB are free"
+    return Trial(Status.OUT_OF_MEMORY, detail, free_bytes=free, stage="inputs")
 
 
 def spoil(result: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import signal
 import time
 from collections import Counter
@@ -35,8 +36,13 @@ from repro.records import FLOATS, Status
 from repro.records.shorthand import dtype_named
 
 _MINUTES = 3
+_MOST_WORKERS = 16  # by default. On a GPU, each takes about half a gibibyte for its context.
 _LOG_SECONDS = 20  # between lines of progress in a log
 _SWEEP_HELP = "In place of random calls: every operator that is listed as safe, past every limit."
+_COMPILED_HELP = "In place of single calls: short random programs, under torch.compile."
+_WORKERS_HELP = (
+    "Processes that run calls at once. Default: 1, and with --compiled one for each core, up to 16."
+)
 
 
 def hunt(
@@ -51,6 +57,8 @@ def hunt(
     backend: Annotated[str, typer.Option(help=f"One of {', '.join(BACKENDS)}.")] = "torch",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cuda",
     sweep: Annotated[bool, typer.Option("--sweep", help=_SWEEP_HELP)] = False,
+    compiled: Annotated[bool, typer.Option("--compiled", help=_COMPILED_HELP)] = False,
+    workers: Annotated[int | None, typer.Option(help=_WORKERS_HELP, min=1)] = None,
     minutes: Annotated[
         float | None,
         typer.Option(help="How long to hunt. Default: 3, and a sweep runs to its end.", callback=positive),
@@ -81,13 +89,16 @@ def hunt(
             refuse("--op needs --like or --reference; `repro hunt --list` has the names for --like")
         if sweep and (op or reference or calls or seed or backend not in ("torch", "guard")):
             refuse("--sweep runs fixed calls on torch or the guard; expected no --op, --calls or --seed")
+        if compiled and (sweep or op or like or backend not in ("torch", "guard")):
+            refuse("--compiled runs programs on torch or the guard; expected no --op, --like or --sweep")
         target = Target(backend, op, "" if sweep else like, reference)  # type: ignore[arg-type]
         cap = int(memory * 2**30) if memory else None
-        plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []))
-        kind = "sweep" if sweep else "hunt"
+        plan = Plan(target, device_name(device), seed, cap, _floats(dtypes or []), compiled)
+        kind = "sweep" if sweep else "hunt-compiled" if compiled else "hunt"
         words = [kind, op or backend, like, reference, *plan.dtypes, plan.device, str(seed)]
         name = "-".join(filter(None, words)).replace(":", ".")
-        limits = search.Limits(60 * (minutes or (math.inf if sweep else _MINUTES)), calls, timeout)
+        workers = workers or (min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if compiled else 1)
+        limits = search.Limits(60 * (minutes or (math.inf if sweep else _MINUTES)), calls, timeout, workers)
         folder = out or Path("out", name[:200])
         try:
             if sweep:
@@ -151,7 +162,7 @@ def _sum_up(journal: Journal) -> None:
         print_entry(status.value, "yellow", f"{count} of the calls: {detail}")
     counts = ", ".join(f"{count:,} {status}" for status, count in (hunt.statuses or {}).items())
     kernels = len({kernel for trial in trials for kernel in trial.kernels})
-    reached = f" and {kernels} kernels" if hunt.plan.device != "cpu" else ""
+    reached = f" and {kernels} kernels" if kernels and hunt.plan.device != "cpu" else ""
     lines = [f"{hunt.calls:,} calls to {hunt.plan.target}: {counts or 'none'}."]
     lines.append(f"The checked results include {hunt.large_calls} large calls{reached}.")
     if not hunt.past_limit:

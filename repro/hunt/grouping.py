@@ -1,13 +1,15 @@
-"""Which failing calls are the same fault: those whose main kernel is of one family."""
+"""Which failing calls are the same fault: those with one family of kernel, or with the same steps."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 
+from repro.hunt.sketches import call_of, draws_of
 from repro.records import Sketch, Status, Trial
 from repro.records.sketch import StoredSketch
 
+_PROGRAM = " in a program with "
 _HELPER = re.compile(r"nchwToNhwc|nhwcToNchw|AddPadding|tensorTransform|Mem(set|cpy)|elementwise_kernel")
 
 
@@ -21,9 +23,17 @@ def family(kernels: Sequence[str]) -> str:
     return re.sub(r"_(?:b?f16|t?f32|f64)+(?=_|$)", "", name)
 
 
+def includes(group: str, other: str) -> bool:
+    """A program's group includes that of each longer program which has all its steps, and fails alike."""
+    (status, _, steps), (its_status, _, its_steps) = group.partition(_PROGRAM), other.partition(_PROGRAM)
+    return status == its_status and {*steps.split(", ")} <= {*its_steps.split(", ")}
+
+
 def group_of(sketch: Sketch, trial: Trial, gpu: bool) -> str:
     """A call that died names no kernel, and neither does one on the CPU."""
     name = StoredSketch.of(sketch).op
+    if steps := sorted({*draws_of(sketch).ingredients(call_of(sketch))}):
+        return trial.status.value + _PROGRAM + ", ".join(steps)
     if gpu and trial.kernels:
         return f"{trial.status.value} in {family(trial.kernels)}"
     if trial.status is Status.WRONG:

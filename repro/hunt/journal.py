@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections import Counter
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repro.cases.target import Target
+from repro.hunt.grouping import includes
 from repro.hunt.sizing import LARGE, largest_bytes
 from repro.hunt.sketches import call_of
 from repro.records import RecordError, Sketch, Status, Trial, from_document, load, save, to_document
@@ -25,6 +27,7 @@ class Plan:
     seed: int = 0
     memory: int | None = None  # a cap in bytes
     dtypes: tuple[str, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    compiled: bool = field(default=False, metadata=OMIT_DEFAULT)  # programs, in place of single calls
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,11 @@ class Hunt:
     past_limit: int = 0  # the calls that gave a result and had a tensor of more than 2^31 bytes
 
 
+@functools.cache
+def _largest_bytes(sketch: Sketch) -> int:
+    return largest_bytes(call_of(sketch))
+
+
 class Journal:
     def __init__(self, folder: Path, plan: Plan, stack: Stack) -> None:
         self.folder, self._path = folder, folder / "journal.jsonl"
@@ -103,12 +111,19 @@ class Journal:
         self.hunt = replace(self.hunt, findings=tuple(findings.values()))
         self.save()
 
+    def remove(self, name: str) -> None:
+        """Of a finding that has turned out to repeat another."""
+        self.hunt = replace(self.hunt, findings=tuple(x for x in self.hunt.findings if x.name != name))
+        self.save()
+        for suffix in (".json", ".py", ".md"):
+            (self.folder / f"{name}{suffix}").unlink(missing_ok=True)
+
     def members(self, group: str) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.group == group]
+        return [attempt for attempt in self.attempts if includes(group, attempt.group)]
 
     def save(self) -> None:
         judged = [each for each in self.attempts if each.trial.status in (Status.RIGHT, Status.WRONG)]
-        sizes = [largest_bytes(call_of(x.sketch)) for x in judged if x.traits.get("scale") != "small"]
+        sizes = [_largest_bytes(x.sketch) for x in judged if x.traits.get("scale") != "small"]
         self.hunt = replace(
             self.hunt,
             calls=len(self.attempts),

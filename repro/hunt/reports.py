@@ -44,7 +44,7 @@ def _is_exact(setup: Setup, target: Target) -> bool:
 def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float) -> str:
     """A program that repeats the call in a fresh process.
 
-    On exact values it needs only torch, and checks by a method of its own.
+    On exact values, and for a compiled program, it needs only torch, and checks by a method of its own.
     """
     from repro.cases.functions import expression  # it imports torch
 
@@ -52,8 +52,10 @@ def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float) -> str:
     module, source = expression(setup.call, target)
     function, exact = table().operation_for(setup.call.op).function, _is_exact(setup, target)
     plain = target.function or target.backend in ("torch", "guard") or function.script
-    return _templates.get_template(function.script if exact else "reproducer.py.jinja").render(
+    template = function.script if exact or setup.is_program else "reproducer.py.jinja"
+    return _templates.get_template(template).render(
         setup=setup,
+        function=function,
         call=setup.call.stored,
         tensors=dict(setup.call.tensors()),
         encoded=encode(setup),
@@ -74,6 +76,7 @@ def case_of(finding: Finding, plan: Plan) -> Case:
     trigger = setup_of(finding.sketch, memory)
     call = trigger.call
     what = str(call).partition(f" {call.dtype}")[0] if call.dtype else call.stored.function
+    what = "A program compiled" if trigger.is_program else what
     return Case(
         finding.name,
         f"{what} by {target} {_SYMPTOMS[finding.trial.status]}",

@@ -8,6 +8,7 @@ from typing import Literal
 
 from repro.hunt.sketches import draws_of, is_valid
 from repro.records import Sketch
+from repro.records.functions import PROGRAM
 
 Outcome = Literal["fails", "right", "other"]  # "other": refused, or a different fault
 
@@ -16,6 +17,7 @@ def _simpler(sketch: Sketch) -> Iterator[tuple[str, Sketch]]:
     """Each with one option less. cudnn.benchmark stays, since torch caches the plan for a shape anyway."""
     yield "no bias", sketch.without("bias")
     yield "contiguous", replace(sketch, layout="contiguous")
+    yield "small values", sketch.without("magnitude")
     yield from draws_of(sketch).simpler(sketch)
 
 
@@ -30,10 +32,16 @@ class Shrinker:
         while before != self.best:
             before = self.best
             # Sizes go first: they make later probes cheap, and give a neighbour if time runs out.
+            # A program's probe takes as long as its steps take to compile, so there those go first.
+            if before.op == PROGRAM:
+                self._drop_options()
             for axis in sorted(range(len(before.sizes)), key=lambda axis: -before.sizes[axis]):
                 self._shrink_size(axis)
-            for position in range(len(list(_simpler(before)))):
-                self._take(list(_simpler(self.best))[position][1])
+            self._drop_options()
+
+    def _drop_options(self) -> None:
+        for position in range(len(list(_simpler(self.best)))):
+            self._take(list(_simpler(self.best))[position][1])
 
     def _take(self, candidate: Sketch) -> bool:
         if candidate not in self._known:

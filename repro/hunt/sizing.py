@@ -7,8 +7,9 @@ import random
 from dataclasses import dataclass, replace
 
 from repro.hunt.guide import Draw, Guide, Traits
-from repro.hunt.sketches import call_of, draws_of, is_valid, operations_like
+from repro.hunt.sketches import call_of, draws_of, is_valid, operations_like, setup_of
 from repro.records import FLOATS, ITEMSIZE, Call, Sketch
+from repro.records.sketch import REPEATING
 
 LARGE = 2**31 * 0.9  # bytes of one tensor or its padded copy, so "just under" counts too
 
@@ -18,6 +19,12 @@ _GPU_WORK = {1: 6e11, 2: 6e11, 4: 2e11, 8: 5e10, 16: 5e10}  # multiply-adds, by 
 _CPU_WORK = {"large": 2e10, "other": 3e7}
 _GPU_WARM_UP = 100  # small calls that open a hunt of one operation; only those get real values
 _CPU_WARM_UP = 300  # small calls before the first large one, which takes as long as all of them
+_PROGRAM_SCALES = {  # by whether there is a GPU
+    True: {"large": 10, "grid": 0.5, "medium": 4, "small": 5},
+    False: {"grid": 0.2, "medium": 1.5, "small": 8.0},
+}
+_STRIDES = {"": 10, **dict.fromkeys(REPEATING, 1)}
+_MAGNITUDES = {1: 6, 64: 1.5, 2**14: 0.5}  # factors. exp(128) overflows float32, and 2^15 * 2 float16.
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class Scope:
     memory: int
     dtypes: tuple[str, ...] = ()  # or else those that the operation chooses
     tensors: int = 0  # that a function takes which is like no operation
+    compiled: bool = False  # programs
 
 
 def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool) -> tuple[Sketch, Traits]:
@@ -40,18 +48,20 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool) ->
         scales = {"large": 0.06 * (index >= _CPU_WARM_UP), "grid": 0.5, "medium": 3.5, "small": 6}
     if scope.gpu and (scope.like or scope.tensors) and index < _GPU_WARM_UP:
         scales = {"medium": 1, "small": 3}
+    if scope.compiled:
+        scales = _PROGRAM_SCALES[scope.gpu].copy()
     scales["large"] = scales.get("large", 0) * allow_large
     (wanted,) = rng.choices(list(scales), list(scales.values()))
     for scale in [wanted] * 200 + ["small"] * 200:
         draw = guide.draw(rng)
-        sketch = replace(_draw_sketch(draw, scope), seed=rng.randrange(2**20))
+        sketch = _made_unusual(replace(_draw_sketch(draw, scope), seed=rng.randrange(2**20)), draw)
         if scale != "small" and not is_valid(sketch):
             continue
         if scale == "grid":
             sketch = _at_grid_limit(sketch, draw, scope.gpu)
         elif scale != "small":
-            sketch = _at_boundary(sketch, draw, scale == "large", scope.gpu)
-        if scale in ("small", "medium") and _takes_real_values(sketch):
+            sketch = _at_boundary(sketch, draw, scale == "large", scope)
+        if scale in ("small", "medium") and _takes_real_values(sketch) and not scope.compiled:
             sketch = sketch.flagged(real=draw.pick("real values", {False: 2, True: 1}))
         if is_valid(sketch) and _fits(call_of(sketch), scope, scale):
             return sketch, {**draw.traits, "scale": scale}
@@ -60,13 +70,27 @@ def aim(seed: int, index: int, guide: Guide, scope: Scope, allow_large: bool) ->
 
 def _draw_sketch(draw: Draw, scope: Scope) -> Sketch:
     """Everything about a call but its size."""
-    operations = operations_like(scope.like, scope.tensors)
+    operations = operations_like(scope.like, scope.tensors, scope.compiled)
     drawn = {next(iter(each.draws.names), ""): each.draws for each in operations if each.draws}
     name = draw.pick("operation", {name: each.share or 1 for name, each in drawn.items()})
     sketch = drawn[name].draw(draw, scope.like, scope.gpu)
     sketch = sketch.with_options(tensors=scope.tensors) if scope.tensors else sketch
     dtype = draw.pick("dtype", dict.fromkeys(scope.dtypes, 1)) if scope.dtypes else sketch.dtype
     return replace(sketch, dtype=dtype)
+
+
+def _made_unusual(sketch: Sketch, draw: Draw) -> Sketch:
+    """Now and then the first tensor gets large values, or elements that share memory if it is only read."""
+    if not (is_valid(sketch) and any((setup := setup_of(sketch)).call.tensors())):
+        return sketch
+    call = setup.call
+    if not (setup.is_program or call.op.split(".")[1].endswith("_")):  # a program draws its own strides
+        sketch = replace(sketch, layout=draw.pick("strides", _STRIDES) or sketch.layout)
+    first = next(call.tensors())[1]
+    if _takes_real_values(sketch) and first.dtype in FLOATS and not setup.is_exact:
+        magnitude = draw.pick("magnitude", _MAGNITUDES)
+        return sketch.with_options(magnitude=magnitude) if magnitude != 1 else sketch
+    return sketch
 
 
 def largest_bytes(call: Call) -> int:
@@ -92,12 +116,14 @@ def _fits(call: Call, scope: Scope, scale: str) -> bool:
     return needed <= _TENSOR_SHARE * scope.memory and draws.cost(call, scope.gpu) <= most
 
 
-def _at_boundary(sketch: Sketch, draw: Draw, large: bool, gpu: bool) -> Sketch:
-    rng, call = draw.rng, call_of(sketch)
+def _at_boundary(sketch: Sketch, draw: Draw, large: bool, scope: Scope) -> Sketch:
+    rng, call, gpu = draw.rng, call_of(sketch), scope.gpu
     draws = draws_of(call)
     operands = draws.measures(call)
     operand = draw.pick("operand", {name: 1 if "padded" in name else 3 for name in operands})
-    power = draw.pick("boundary", {31: 3, 32: 2 * gpu} if large else {15: 2, 16: 4, 20: 1, 24: gpu})
+    # Inductor splits and mixes reductions only from some millions of elements.
+    medium = {15: 2, 16: 4, 20: 1, 24: gpu * (8 if scope.compiled else 1)}
+    power = draw.pick("boundary", {31: 3, 32: 2 * gpu} if large else medium)
     unit = draw.pick("unit", {"bytes": 1, "elements": 2 if gpu or not large else 0})
     side = draw.pick("side", {"under": 2, "over": 3, "well over": 3})
     goal = 2**power // (_itemsize(call) if unit == "bytes" else 1)

@@ -7,11 +7,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from repro.records import Args, Call, Flags, RecordError, Setup, Sketch
-from repro.records.functions import ANY_FUNCTION
+from repro.records.functions import ANY_FUNCTION, PROGRAM
 
 if TYPE_CHECKING:
     from repro.runtime.draws import Draws
     from repro.runtime.operation import Operation
+
+_OF_VALUES = ("real", "magnitude")  # options that are no part of the call
 
 
 def table() -> ModuleType:
@@ -24,10 +26,10 @@ def draws_of(each: Sketch | Call) -> Draws:
     return table().operation_for(each.op).draws  # type: ignore[no-any-return]
 
 
-def operations_like(like: str, tensors: int = 0) -> list[Operation]:
+def operations_like(like: str, tensors: int = 0, compiled: bool = False) -> list[Operation]:
     """The operations to draw from. ``tensors`` counts the arguments of a function that is like none."""
-    if tensors:
-        return [table().operation_for(ANY_FUNCTION)]
+    if tensors or compiled:
+        return [table().operation_for(PROGRAM if compiled else ANY_FUNCTION)]
     drawn = [each for each in table().operations if each.draws and (like in each.draws.names or not like)]
     if like:  # where a function and an operator have one name, it stands for the function
         return [min(drawn, key=lambda each: each.draws.share)]
@@ -50,12 +52,12 @@ def call_of(sketch: Sketch) -> Call:
     """With every argument of its operator."""
     from repro.records.signature import completed
 
-    return completed(draws_of(sketch).build(sketch.without("real")))
+    return completed(draws_of(sketch).build(sketch.without(*_OF_VALUES)))
 
 
 def setup_of(sketch: Sketch, memory: int | None = None) -> Setup:
     """On real values TF32 is off, since its rounding would hide that of bfloat16."""
-    real, call = "real" in sketch.options, draws_of(sketch).build(sketch.without("real"))
+    real, call = "real" in sketch.options, draws_of(sketch).build(sketch.without(*_OF_VALUES))
     flags = Flags(benchmark=sketch.benchmark, conv_tf32=not (real and "kernel" in sketch.options))
     scale = sketch.options.get("magnitude", 1)
     return Setup(call, flags, seed=sketch.seed, memory=memory, real=real, scale=scale)

@@ -16,7 +16,6 @@ from repro.runtime.draws import Draw, Draws
 from repro.runtime.operation import Function, Operation, add
 
 _INVALID = (RuntimeError, ValueError, IndexError, TypeError, AssertionError, ZeroDivisionError)
-_MAGNITUDES = {1: 3.0, 64: 1.0}  # factors for the values; the exponential of 128 overflows float32
 _YES_OR_NO = {False: 1, True: 1}
 _LONG_ROWS = (511, 768, 1024, 1025, 2049, 4096, 4097, 8193, 16385, 50257)
 
@@ -112,8 +111,6 @@ def _sketch(op: str, draw: Draw) -> Sketch:
     sizes = draw.sizes(rank)
     if draw.pick("long rows", {False: 3, True: 1}):
         sizes = _with_long_rows(name, sizes, options, draw)
-    if (magnitude := draw.pick("magnitude", _MAGNITUDES)) != 1:
-        options["magnitude"] = magnitude
     return Sketch(op, dtype, sizes, layout).with_options(**options)
 
 

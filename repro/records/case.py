@@ -11,6 +11,7 @@ from repro.records.arguments import Argument
 from repro.records.calls import Call
 from repro.records.codec import OMIT_DEFAULT, within
 from repro.records.flags import Flags
+from repro.records.functions import PROGRAM
 from repro.records.validation import require, validated
 from repro.records.version1 import OPERATORS
 
@@ -47,6 +48,10 @@ class Setup:
     def is_exact(self) -> bool:
         """Whether its operator is one whose inputs can be made so that nothing is rounded."""
         return self.call.stored.op in OPERATORS
+
+    @property
+    def is_program(self) -> bool:
+        return self.call.op == PROGRAM
 
     def __str__(self) -> str:
         changed = [f"{k}={v}" for k, v in vars(self.flags).items() if v != getattr(Flags(), k)]

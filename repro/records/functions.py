@@ -10,6 +10,7 @@ from repro.records.arguments import Args, TensorSpec
 from repro.records.calls import Call
 
 ANY_FUNCTION = "F.any"  # a user's function of tensors that are all alike
+PROGRAM = "F.program"  # a few steps that run under torch.compile; see ops/program
 
 ARITHMETIC = ("add", "sub", "mul", "div")
 POINTWISE = (*ARITHMETIC, "clone", "relu", "gelu", "silu")

@@ -12,6 +12,7 @@ from repro.records.codec import OMIT_DEFAULT, stored_as
 SIZES = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257)  # around tiles' edges
 GPU_DTYPES = {"bfloat16": 4, "float16": 4, "float32": 2, "float64": 0.3}  # how often a hunt draws each
 CPU_DTYPES = {"bfloat16": 1, "float16": 1, "float32": 6, "float64": 2}
+REPEATING = ("expanded", "overlapping")  # layouts whose elements share memory, so they can only be read
 _SHARED = ("dtype", "sizes", "layout", "benchmark", "seed")  # the fields of both classes below
 _OPTIONS = ("bias", "dims")  # the options that are stored in fields of their own
 _CONV_OPTIONS = ("kernel", "stride", "padding", "dilation", "groups", "transposed", *_OPTIONS)
@@ -50,6 +51,12 @@ class Sketch:
         if self.layout == "gaps" and spec.shape:  # as when the last dimension is sliced
             wider = TensorSpec.dense((*spec.shape[:-1], spec.shape[-1] + 1), spec.dtype)
             return replace(spec, strides=wider.strides)
+        dims = [dim for dim in spec.order if spec.shape[dim] > 1]
+        if self.layout in REPEATING and dims and spec.is_dense:
+            # Along one dimension it stays in place, or moves by one element as a sliding window does.
+            dims, stride = (dims, 0) if self.layout == "expanded" else (dims[:-1] or dims, 1)
+            dim = dims[self.seed % len(dims)]
+            return replace(spec, strides=(*spec.strides[:dim], stride, *spec.strides[dim + 1 :]))
         return replace(spec, offset=1) if self.layout == "odd offset" else spec
 
 

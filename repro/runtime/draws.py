@@ -10,7 +10,7 @@ import torch
 
 from repro.internals.dispatcher import has_kernel
 from repro.records import Args, Call, Sketch, TensorSpec, signature
-from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, SIZES
+from repro.records.sketch import CPU_DTYPES, GPU_DTYPES, REPEATING, SIZES
 
 T = TypeVar("T")
 
@@ -91,18 +91,22 @@ class Draws:
     cost: Callable[[Call, bool], float] = lambda call, gpu: call.stored.work  # its time, in multiply-adds
     simpler: Callable[[Sketch], Iterable[tuple[str, Sketch]]] = lambda sketch: ()  # each with one option less
     strided_sizes: Callable[[Call], Sequence[int]] | None = None  # the sketch's sizes after the stride
+    ingredients: Callable[[Call], Iterable[str]] = lambda call: ()  # the names of a program's steps
 
     def draw(self, source: Any, like: str, gpu: bool) -> Sketch:
         return self.sketch(Draw(source, self.names, like, gpu))
 
     def build(self, sketch: Sketch) -> Call:
-        if isinstance(args := self.example(sketch), Call):
-            return args
+        made = self.example(sketch)
+        if isinstance(made, Call) and sketch.layout not in REPEATING:
+            return made
+        op, args = (made.op, made.args) if isinstance(made, Call) else (sketch.op, made)
         first = next((name for name, x in args.items() if isinstance(x, TensorSpec) and x.numel), None)
-        return Call.of(sketch.op, **(args | {first: sketch.laid_out(args[first])} if first else args))
+        return Call.of(op, **(args | {first: sketch.laid_out(args[first])} if first else args))
 
     def measures(self, call: Call) -> dict[str, int]:
         if self.aims:
             return self.aims(call)
-        sizes = {**{name: spec.span for name, spec in call.tensors()}, "result": self.results(call)}
+        sizes = {name: max(spec.span, spec.numel) for name, spec in call.tensors()}
+        sizes["result"] = self.results(call)
         return {name: size for name, size in sizes.items() if size}

@@ -42,6 +42,8 @@ class Function:
     parameters: Mapping[str, str] = field(default_factory=dict)  # of each such signature that is no schema
     gradient: Callable[[Call], str | None] = lambda call: None  # the argument, if the call is its gradient
     script: str = ""  # the template under repro/ops of a reproducer that needs only torch
+    # Of a program: the source of a function of its tensors. A dtype's name makes all casts go to that dtype.
+    source: Callable[[Call, str], str] = lambda call, wide: ""
 
 
 @dataclass(frozen=True)
