@@ -23,6 +23,7 @@ def show_as_torch(case: Case) -> None:
         return
     call = case.trigger.call
     lines = [f"{name} = {_as_torch(call.args[name], case.device)}" for name in dict(call.tensors())]
+    lines += filter(None, [operation_for(call.op).function.source(call, "")])
     lines.append(f"y = {expression(call, Target())[1]}")
     if leaf := operation_for(call.op).function.gradient(call):
         lines.insert(-1, f"{leaf}.requires_grad_()")
@@ -58,7 +59,7 @@ def reproduce(
 def _run(lab: Lab, case: Case, function: Callable[..., Any] | None) -> tuple[Result, Check | None]:
     device, way = lab.device_for(case), Way(function, case.backend)
     has_no_picture = case.symptom != "wrong" or runner.obstacle(case, lab.stack, device)
-    if not isinstance(case.trigger, Setup) or has_no_picture:
+    if not isinstance(case.trigger, Setup) or has_no_picture or case.trigger.is_program:
         return lab.run(case), None
     control = observe(lab, case.control, way, device=device)[0] if isinstance(case.control, Setup) else None
     trigger, check = observe(lab, case.trigger, way, device=device)
@@ -81,6 +82,8 @@ def compare_workarounds(lab: Lab, result: Result) -> Measurements:
     setup = result.case.trigger
     if reason := _why_not_called(result):
         page.not_run(reason)
+    elif isinstance(setup, Setup) and setup.is_program:
+        page.not_run("these workarounds are for one PyTorch call; for a compiled program, use the guard")
     elif not isinstance(setup, Setup):
         page.not_run("these workarounds are for one PyTorch call; notebook 05 has the one for this case")
     else:

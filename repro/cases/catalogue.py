@@ -9,9 +9,11 @@ from typing import Any
 
 from repro.cases import layers
 from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
-from repro.records import Case, Flags, PencilSetup, Setup, load, matmul_call, permute_call
+from repro.records import Call, Case, Flags, PencilSetup, Setup, TensorSpec, load, matmul_call, permute_call
 from repro.records.codec import suggestion
+from repro.records.functions import PROGRAM
 
+_dense = TensorSpec.dense
 _weight_gradient = partial(large_conv, gradient="weight")
 
 
@@ -180,9 +182,82 @@ _ERRATA = {
     ),
 }
 
+
+def _program(*steps: str, below: tuple[int, ...] = (), backward: bool = False, **inputs: TensorSpec) -> Setup:
+    options = {name: x for name, x in (("below", below), ("backward", backward)) if x}
+    return Setup(Call.of(PROGRAM, **inputs, steps=steps, **options))
+
+
+def _scaled_range(factor: int) -> Setup:
+    steps = "t1 = arange(x0, int64)", f"t2 = constant({factor}, x0)", "t3 = mul(t1, t2)"
+    return _program(*steps, x0=_dense((11,), "float32"))
+
+
+def _pooled_sum(channels: int) -> Setup:
+    steps = "t1 = adaptive_avg_pool2d(x0, 7)", "t2 = sum_samples(t1)"
+    return _program(*steps, x0=_dense((2, channels, 8, 8), "float64"))
+
+
+def _modulated_norms(tokens: int) -> Setup:
+    first = "t2 = layer_norm(x0)", "t3 = affine(t2, t1[1], t1[0])", "t4 = add(x0, t3)"
+    second = "t5 = layer_norm(t4)", "t6 = affine(t5, t1[3], t1[2])", "t7 = add(t4, t6)"
+    x, table = _dense((1, tokens, 1024), "float32"), _dense((1, 4, 1024), "float32")
+    return _program("t1 = chunk(x1)", *first, *second, x0=x, x1=table, backward=True)
+
+
+def _lookup(dtype: str) -> Setup:
+    table, steps = _dense((2_400_000, 1024), "bfloat16"), ("t1 = embedding(x1, x0)", "t2 = index(x0, x1)")
+    return _program(*steps, x0=table, x1=_dense((4096,), dtype), below=(0, table.shape[0]))
+
+
+def _narrow_range(length: int) -> Setup:
+    return _program("t1 = arange(x0, int8)", "t2 = where(x0, x0, t1)", x0=_dense((8, length), "float32"))
+
+
+def _put_into_itself(values: str) -> Setup:
+    steps = "t1 = var(x0, 1, False)", f"t2 = index_put(t1, x1, {values})"
+    x, vector = _dense((64, 2), "float32"), _dense((64,), "float32")
+    return _program(*steps, x0=x, x1=_dense((64,), "int64"), x2=vector, below=(0, 64, 0))
+
+
+_compiler_fault = partial(Fault, advice=f"{GUARD} Do so before compiling.")
+_COMPILED_ON_A_GPU = {
+    "compiled-pool-sum": _compiler_fault(
+        "A compiled sum reads an adaptive pool's result with padded strides",
+        vary(_pooled_sum, 33, 32, "32 channels"),
+        issue=180848,
+    ),
+    "compiled-table-gradient": _compiler_fault(
+        "The compiled gradient of a table that scales and shifts two layer norms is half unwritten",
+        vary(_modulated_norms, 32768, 4096, "4,096 tokens"),
+        issue=193061,
+    ),
+    "compiled-int32-lookup": _compiler_fault(
+        "A compiled lookup with int32 indices reads outside a table of more than 2^31 elements",
+        vary(_lookup, "int32", "int64", "int64 indices"),
+    ),
+}
+# `repro hunt --compiled` found those with no report.
+_COMPILED_ANYWHERE = {
+    "compiled-arange-overflow": _compiler_fault(
+        "A compiled int64 arange times a constant wraps at 32 bits",
+        vary(_scaled_range, 10**9, 10**8, "a factor of 10^8"),
+        issue=175966,
+    ),
+    "compiled-narrow-arange": _compiler_fault(
+        "A compiled int8 arange does not wrap at 128, as eager torch's does",
+        vary(_narrow_range, 160, 128, "128 values"),
+    ),
+    "compiled-index-put-itself": _compiler_fault(
+        "A compiled index_put of a tensor into itself reads values that it has already changed",
+        vary(_put_into_itself, "t1", "x2", "values from another tensor"),
+    ),
+}
+
 CORE = (cudnn_conv3d(), *named(_CONVOLUTIONS), *layers.SILENT)  # what plain `repro check` runs
 FOUND, ERRATA = named(_FOUND), named(_ERRATA)
-ALL = (*CORE, *named(_REPORTED), *FOUND, *layers.OTHERS, *ERRATA)
+COMPILED = (*named(_COMPILED_ON_A_GPU), *(replace(x, any_device=True) for x in named(_COMPILED_ANYWHERE)))
+ALL = (*CORE, *named(_REPORTED), *FOUND, *layers.OTHERS, *COMPILED, *ERRATA)
 
 # Imitations, which run only by name.
 MODELS = (

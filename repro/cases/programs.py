@@ -80,6 +80,7 @@ class _Program:
             return f"it is {got.dtype} {tuple(got.shape)}, expected {eager.dtype} {tuple(eager.shape)}"
         if _is_close(got, eager):
             return None
+        got = got.where(eager.isfinite(), eager)  # after an overflow, any value is fair
         inputs, wide = self.inputs(), self.function("float64")
 
         def reference(call: Call) -> Tensor:
@@ -97,6 +98,8 @@ class _Program:
             if checking.check(call, [eager], whole).ok:
                 return check.summary()
         except CannotCheck:  # it is too large for the oracle, so only a gross error can be told
+            if _is_close(got, eager, _FAR):
+                return None
             with repro.guard():
                 exact = self.results(wide, [x.double() if x.is_floating_point() else x for x in inputs])[
                     number

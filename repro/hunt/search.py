@@ -34,7 +34,7 @@ _CPU_BYTES_PER_SECOND = 5e7  # of a large call with its check, on a slow machine
 _LARGE_CPU_SECONDS = 45
 _SMALL_BYTES = 2**24
 _ALONE_BYTES = 2**29  # a call with a larger tensor may need all the memory, so two of them never run at once
-_COMPILE_SECONDS = 60  # that a program gets beyond a call's time limit
+_COMPILE_SECONDS = 30  # that a program gets beyond a call's time limit
 _SHRINK_PROGRAM_SECONDS = 120
 # Each worker has one core. Inductor would else start a pool of processes in each.
 _COMPILING = Environment(variables={"TORCHINDUCTOR_COMPILE_THREADS": "1"})

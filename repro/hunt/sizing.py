@@ -142,7 +142,8 @@ def _at_boundary(sketch: Sketch, draw: Draw, large: bool, scope: Scope) -> Sketc
     for axis in others:
         size = int(sketch.sizes[axis] * growth ** (shares[axis] / sum(shares.values())))
         sketch = sketch.resized(axis, -(-size // 8) * 8 if aligned else size)
-    first_over = bisect.bisect_right(range(2**36), goal, lo=1, key=lambda n: measure(sketch.resized(last, n)))
+    end = next((16**n for n in range(1, 9) if measure(sketch.resized(last, 16**n)) > goal), 2**36)
+    first_over = bisect.bisect_right(range(end), goal, lo=1, key=lambda n: measure(sketch.resized(last, n)))
     return sketch.resized(last, max(first_over - (side == "under"), 1))
 
 

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from repro.hunt.guide import Guide
+from repro.hunt.sizing import Scope, aim
+from repro.hunt.sketches import setup_of
 from tests.commands import command, environment
 from tests.howto import follow
 from tests.marks import slow
@@ -81,3 +84,16 @@ def test_an_exception_is_a_finding(tmp_path):
     done, report = hunt(tmp_path, "raises_on_odd_widths", 12)
     assert done.returncode == 1, done.stderr
     assert any(each["confirmed"] and "odd width" in each["group"] for each in report["findings"])
+
+
+def test_some_inputs_are_expanded_overlapping_or_large():
+    setups = [setup_of(aim(0, index, Guide(), Scope("", False, 2**33), False)[0]) for index in range(150)]
+    first = [spec for each in setups for _, spec in list(each.call.tensors())[:1] if spec.span < spec.numel]
+    assert any(0 in x.strides for x in first) and any(0 not in x.strides for x in first)
+    assert {each.scale for each in setups} == {1, 64, 2**14}
+
+
+def test_several_workers_share_one_journal(tmp_path):
+    options = "--like softmax --device cpu --workers 2 --calls 12 --out found --json"
+    done = command(tmp_path, "hunt", *options.split())
+    assert (done.returncode, json.loads(done.stdout)["calls"]) == (0, 12), done.stderr

@@ -7,6 +7,7 @@ and the step's main operand always comes first.
 from __future__ import annotations
 
 import functools
+import itertools
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -34,18 +35,20 @@ _LITERALS: dict[str, tuple[Any, ...]] = {
     "floating": FLOATS,
     "integer": ("int64", "int32", *INTEGERS),
 }
-_INDICES = ("index", "line", "places")
-_ON_FLOATS = {
-    *KINDS["norm"],
-    *KINDS["window"],
-    "gelu",
-    "silu",
-    "softplus",
-    "hardswish",
-    "logcumsumexp",
-    "var",
+# For each field that is an operand: where it may come from. The forms of a new input are in ``_shape``.
+_NEW = {"full": 1, "row": 1, "column": 1, "scalar": 0.5}
+_TENSOR = {**_NEW, "earlier": 2, "chunk": 2, "arange": 1, "constant": 1}
+_OPERANDS: dict[str, dict[str, float]] = {
+    "new": _NEW,
+    "tensor": _TENSOR,
+    "y": {**_TENSOR, "number": 1},
+    "same": {"full": 2, "main": 1, "earlier": 0.5},
+    "table": {"table": 1},
 }
-_ON_INTEGERS = {"bitwise_and", "bitwise_xor", "shift", "wrap"}  # meta kernels do not check these two lists
+_INDICES = ("index", "line", "places")
+# Their meta kernels take any dtype.
+_ON_FLOATS = {*KINDS["norm"], *KINDS["window"], "gelu", "silu", "softplus", "hardswish", "var"}
+_ON_INTEGERS = {"bitwise_and", "bitwise_xor", "shift", "wrap"}
 _LOOKUPS = 37  # the length of an index
 _WORK = 50  # for each element of each value. It keeps a large program, with its checks, within the memory.
 
@@ -80,7 +83,7 @@ class _Builder:
         for name, word in (words | {"dim": str(dim)} if "dim" in words else words).items():
             form, _, dtype = word.partition(":")
             words[name] = f"x{len(self.inputs) + len(new)}" if dtype else word
-            if dtype:
+            if dtype:  # a new input
                 new[words[name]] = TensorSpec.dense(_shape(form, tuple(x.shape), dim), dtype)
                 below.append((*x.shape, 1)[dim] if form in _INDICES else 0)
         step = step._replace(words=[words[name] for name in fields(step.name)])
@@ -89,9 +92,8 @@ class _Builder:
             values[step.result] = result = eval(step.expression(), {"torch": torch, "F": F}, values)
         except Exception:  # meta kernels raise errors of every type
             return False
-        if step.name in (_ON_INTEGERS if x.is_floating_point() else _ON_FLOATS) or 0 in getattr(
-            result, "shape", ()
-        ):
+        unfit = _ON_INTEGERS if x.is_floating_point() else _ON_FLOATS
+        if step.name in unfit or 0 in getattr(result, "shape", ()):
             return False
         self.values, self.inputs, self.below = values, self.inputs | new, self.below + below
         self.steps.append(step)
@@ -127,19 +129,14 @@ def _drawn_steps(name: str, built: _Builder, rng: random.Random, number: int) ->
         if field in _INDICES:
             return f"{field}:{rng.choice(('int32', 'int64'))}"
         dtype = own if rng.random() < 0.7 else rng.choice([*_DTYPES, "int8", "bool"])
-        ways = (
-            {"full": 1, "earlier": 1}
-            if field == "same"
-            else {"full": 1, "row": 1, "column": 1, "scalar": 0.5}
-        )
-        if field in ("tensor", "y"):
-            ways |= {"earlier": 2, "chunk": 2, "arange": 1, "constant": 1, "number": field == "y"}
-        (way,) = ["table"] if field == "table" else rng.choices(list(ways), list(ways.values()))
+        (way,) = rng.choices(list(_OPERANDS[field]), list(_OPERANDS[field].values()))
         if way == "chunk":  # steps share one table, as the blocks of a diffusion transformer do
             table = next((x.result for x in (*built.steps, *steps) if x.name == way), None)
             return f"{table or added(way)}[{rng.randrange(4)}]"
         if way == "earlier":
             return rng.choice(["x0", *tensors])
+        if way == "main":
+            return main
         return added(way) if way in KINDS["source"] else word(way) if way == "number" else f"{way}:{dtype}"
 
     added(name)
@@ -157,12 +154,11 @@ def _sketch(draw: Draw) -> Sketch:
     shares["write"] *= not ("backward" in sketch.options or sketch.layout in REPEATING)
     built, steps, length = _Builder(sketch), list[Step](), rng.randint(2, 8)
     while len(steps) < length:
+        shares["source"] = 3 * (not steps)  # later it would leave the earlier steps with no reader
         (kind,) = rng.choices(list(shares), list(shares.values()))
         name = rng.choice([name for name in KINDS[kind] if name != "chunk"])
         if len(steps) + len(drawn := _drawn_steps(name, built, rng, len(steps) + 1)) <= 8:
-            steps += [
-                step for step in drawn if len(built.steps) + 1 == int(step.result[1:]) and built.take(step)
-            ]
+            steps += itertools.takewhile(built.take, drawn)
     return sketch.with_options(steps=tuple(map(str, steps)), dropped=())
 
 
@@ -200,7 +196,7 @@ _DRAWS = Draws(
     _example,
     share=0,
     accepts=lambda call: any(Step.parse(step).name != "chunk" for step in call.args.steps),
-    results=lambda call: max(_elements(call)),
+    aims=lambda call: {"input": max(call.args.x0.span, call.args.x0.numel), "result": max(_elements(call))},
     cost=lambda call, gpu: _WORK * sum(_elements(call)) * (2 if call.args.get("backward") else 1),
     simpler=_simpler,
     ingredients=lambda call: [Step.parse(step).name for step in call.args.steps],

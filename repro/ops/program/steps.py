@@ -104,7 +104,7 @@ KINDS = {
     "source": {
         "arange": "torch.arange({x}.size(-1), dtype={integer}, device={x}.device)",
         "constant": "torch.tensor([{number}], device={x}.device)",
-        "chunk": "{table}.chunk(4)",
+        "chunk": "{table}.chunk(4, -2)",
     },
 }
 TEMPLATES = {name: template for kind in KINDS.values() for name, template in kind.items()}
