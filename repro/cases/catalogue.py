@@ -183,9 +183,8 @@ _ERRATA = {
 }
 
 
-def _program(*steps: str, below: tuple[int, ...] = (), backward: bool = False, **inputs: TensorSpec) -> Setup:
-    options = {name: x for name, x in (("below", below), ("backward", backward)) if x}
-    return Setup(Call.of(PROGRAM, **inputs, steps=steps, **options))
+def _program(*steps: str, **arguments: Any) -> Setup:
+    return Setup(Call.of(PROGRAM, **arguments, steps=steps))
 
 
 def _scaled_range(factor: int) -> Setup:
@@ -220,6 +219,20 @@ def _put_into_itself(values: str) -> Setup:
     return _program(*steps, x0=x, x1=_dense((64,), "int64"), x2=vector, below=(0, 64, 0))
 
 
+def _integer_shift(dynamic: bool) -> Setup:
+    x, table, scale = _dense((1, 2, 1), "bfloat16"), _dense((4, 1), "int32"), _dense((1,), "bfloat16")
+    return _program("t1 = chunk(x1)", "t2 = affine(x0, x2, t1[0])", x0=x, x1=table, x2=scale, dynamic=dynamic)
+
+
+def _minimum_gradient(dtype: str) -> Setup:
+    x = _dense((8, 16), dtype)
+    return _program("t1 = affine(x0, x1, 1)", "t2 = amin(t1, 0, False)", x0=x, x1=x, backward=True)
+
+
+def _median(stride: int) -> Setup:
+    return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
+
+
 _compiler_fault = partial(Fault, advice=f"{GUARD} Do so before compiling.")
 _COMPILED_ON_A_GPU = {
     "compiled-pool-sum": _compiler_fault(
@@ -252,12 +265,29 @@ _COMPILED_ANYWHERE = {
         "A compiled index_put of a tensor into itself reads values that it has already changed",
         vary(_put_into_itself, "t1", "x2", "values from another tensor"),
     ),
+    "compiled-minimum-gradient": Fault(
+        "The compiled gradient of a half-precision amin is NaN, since it recomputes the input unrounded",
+        vary(_minimum_gradient, "bfloat16", "float32"),
+        advice="Compute the amin's input in float32. The guard does not mend this.",
+    ),
+}
+_ON_A_CPU = {
+    "compiled-integer-shift": _compiler_fault(
+        "With dynamic shapes, a compiled bfloat16 product plus one int32 value is wrong",
+        vary(_integer_shift, True, False, "static shapes"),
+    ),
+    "median-expanded": Fault(
+        "The median along an expanded dimension reads its neighbours, and past the tensor's end",
+        vary(_median, 0, 20, "contiguous"),
+        advice="Call contiguous() on the input. The guard does not mend this.",
+    ),
 }
 
 CORE = (cudnn_conv3d(), *named(_CONVOLUTIONS), *layers.SILENT)  # what plain `repro check` runs
 FOUND, ERRATA = named(_FOUND), named(_ERRATA)
 COMPILED = (*named(_COMPILED_ON_A_GPU), *(replace(x, any_device=True) for x in named(_COMPILED_ANYWHERE)))
-ALL = (*CORE, *named(_REPORTED), *FOUND, *layers.OTHERS, *COMPILED, *ERRATA)
+ON_A_CPU = tuple(replace(case, device="cpu") for case in named(_ON_A_CPU))
+ALL = (*CORE, *named(_REPORTED), *FOUND, *layers.OTHERS, *COMPILED, *ON_A_CPU, *ERRATA)
 
 # Imitations, which run only by name.
 MODELS = (

@@ -23,8 +23,8 @@ _PROGRAM_SCALES = {  # by whether there is a GPU
     True: {"large": 10, "grid": 0.5, "medium": 4, "small": 5},
     False: {"grid": 0.2, "medium": 1.5, "small": 8.0},
 }
-_STRIDES = {"": 10, **dict.fromkeys(REPEATING, 1)}
-_MAGNITUDES = {1: 6, 64: 1.5, 2**14: 0.5}  # factors. exp(128) overflows float32, and 2^15 * 2 float16.
+_STRIDES = {"": 2, **dict.fromkeys(REPEATING, 1)}
+_MAGNITUDES = {1: 6, 64: 1.5, 2**14: 0.5}  # factors for the values; exp(128) overflows float32
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,13 @@ def _made_unusual(sketch: Sketch, draw: Draw) -> Sketch:
     """Now and then the first tensor gets large values, or elements that share memory if it is only read."""
     if not (is_valid(sketch) and any((setup := setup_of(sketch)).call.tensors())):
         return sketch
-    call = setup.call
-    if not (setup.is_program or call.op.split(".")[1].endswith("_")):  # a program draws its own strides
+    name, first = next(setup.call.tensors())
+    is_written = name == "out" or setup.call.op.split(".")[1].endswith("_")
+    # An operation that has drawn gaps or an offset takes any strides. A program draws its own.
+    if (first.offset or not first.is_dense) and not (is_written or setup.is_program):
         sketch = replace(sketch, layout=draw.pick("strides", _STRIDES) or sketch.layout)
-    first = next(call.tensors())[1]
     if _takes_real_values(sketch) and first.dtype in FLOATS and not setup.is_exact:
-        magnitude = draw.pick("magnitude", _MAGNITUDES)
+        magnitude = draw.pick("magnitude", _MAGNITUDES | ({2**14: 0} if first.dtype == "float16" else {}))
         return sketch.with_options(magnitude=magnitude) if magnitude != 1 else sketch
     return sketch
 

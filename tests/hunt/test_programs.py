@@ -104,6 +104,6 @@ def test_the_commands_with_two_workers_under_the_guard(tmp_path):
     options = "--compiled --backend guard --device cpu --workers 2 --calls 4 --out found"
     assert (done := command(tmp_path, "hunt", *options.split())).returncode == 0, done.stdout + done.stderr
     assert len((tmp_path / "found/journal.jsonl").read_text().splitlines()) == 4
-    names = [case.name for case in catalogue.COMPILED if case.any_device]
+    names = [case.name for case in catalogue.COMPILED if case.any_device and "not mend" not in case.advice]
     done = command(tmp_path, "check", *names, "--device", "cpu", "--backend", "guard")
     assert done.returncode == 0, done.stdout
