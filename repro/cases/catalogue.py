@@ -11,7 +11,7 @@ from repro.cases import layers
 from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
 from repro.records import Call, Case, Flags, PencilSetup, Setup, TensorSpec, load, matmul_call, permute_call
 from repro.records.codec import suggestion
-from repro.records.functions import PROGRAM
+from repro.records.functions import PROGRAM, function_call
 
 _dense = TensorSpec.dense
 _weight_gradient = partial(large_conv, gradient="weight")
@@ -219,9 +219,9 @@ def _put_into_itself(values: str) -> Setup:
     return _program(*steps, x0=x, x1=_dense((64,), "int64"), x2=vector, below=(0, 64, 0))
 
 
-def _integer_shift(dynamic: bool) -> Setup:
-    x, table, scale = _dense((1, 2, 1), "bfloat16"), _dense((4, 1), "int32"), _dense((1,), "bfloat16")
-    return _program("t1 = chunk(x1)", "t2 = affine(x0, x2, t1[0])", x0=x, x1=table, x2=scale, dynamic=dynamic)
+def _scaled_by_a_chunk(dynamic: bool) -> Setup:
+    x, table = _dense((3, 5), "float32"), _dense((4, 5), "float32")
+    return _program("t1 = chunk(x1)", "t2 = affine(x0, t1[1], 1)", x0=x, x1=table, dynamic=dynamic)
 
 
 def _minimum_gradient(dtype: str) -> Setup:
@@ -231,6 +231,11 @@ def _minimum_gradient(dtype: str) -> Setup:
 
 def _median(stride: int) -> Setup:
     return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
+
+
+def _windows_as_queries(step: int) -> Setup:
+    query, key = TensorSpec((1, 2, 3, 8), (48, step, 8, 1), "float32"), _dense((1, 2, 5, 8), "float32")
+    return Setup(function_call("scaled_dot_product_attention", {"query": query, "key": key}))
 
 
 _compiler_fault = partial(Fault, advice=f"{GUARD} Do so before compiling.")
@@ -265,16 +270,22 @@ _COMPILED_ANYWHERE = {
         "A compiled index_put of a tensor into itself reads values that it has already changed",
         vary(_put_into_itself, "t1", "x2", "values from another tensor"),
     ),
+    "compiled-dynamic-chunk": _compiler_fault(
+        "With dynamic shapes, a compiled product with a chunk of one row is wrong in all other rows",
+        vary(_scaled_by_a_chunk, True, False, "static shapes"),
+    ),
     "compiled-minimum-gradient": Fault(
         "The compiled gradient of a half-precision amin is NaN, since it recomputes the input unrounded",
         vary(_minimum_gradient, "bfloat16", "float32"),
         advice="Compute the amin's input in float32. The guard does not mend this.",
     ),
 }
+# `repro hunt --device cpu` found these.
 _ON_A_CPU = {
-    "compiled-integer-shift": _compiler_fault(
-        "With dynamic shapes, a compiled bfloat16 product plus one int32 value is wrong",
-        vary(_integer_shift, True, False, "static shapes"),
+    "attention-overlapping-query": Fault(
+        "Attention is wrong for a query whose heads overlap in memory",
+        vary(_windows_as_queries, 1, 24, "contiguous"),
+        advice="Call contiguous() on the query. The guard does not mend this.",
     ),
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",

@@ -32,13 +32,10 @@ _FAR = 16  # times the error that counts as close
 
 
 class _Program:
+    """A setup's program as a function, with its inputs and the reference for its results."""
+
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self._setup, self._device, self._spelling = setup, device, operation_for(setup.call.op).function
-        named = [getattr(torch, name) for name in FLOATS if f"{name})" in self._source("")]
-        self.floats = {
-            *named,
-            *(getattr(torch, x.dtype) for _, x in setup.call.tensors() if x.dtype in FLOATS),
-        }
         self.weights: list[Tensor] = []  # the gradient of each result, if the program has a backward pass
         if setup.call.args.get("backward"):
             blanks = self._arguments(Call(setup.call.op, signature.on_meta(setup.call.args)))
@@ -67,11 +64,9 @@ class _Program:
         with torch.enable_grad():
             results = function(*inputs)
         if ends := [at for at, y in enumerate(results) if y.requires_grad]:
-            weights = [self.weights[at].to(results[at]) for at in ends]
+            outputs, weights = [results[at] for at in ends], [self.weights[at].to(results[at]) for at in ends]
             leaves = [x for x in inputs if x.requires_grad]
-            results += torch.autograd.grad(
-                [results[at] for at in ends], leaves, weights, materialize_grads=True
-            )
+            results += torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
         return [y.detach() for y in results]
 
     def fault_in(self, number: int, got: Tensor, eager: Tensor) -> str | None:
@@ -88,7 +83,8 @@ class _Program:
             return by_definitions(self.results, wide, copies)[number]  # type: ignore[no-any-return]
 
         # The bound follows the narrowest dtype of the arguments, so the dtype of each cast gets one.
-        blanks = [got.new_zeros((), dtype=dtype) for dtype in self.floats]
+        casts = [getattr(torch, name) for name in FLOATS if f"torch.{name}" in self._source("")]
+        blanks = [got.new_zeros((), dtype=dtype) for dtype in casts]
         call = Call(ANY_FUNCTION, Args(args=[*inputs, *blanks], kwargs={}))
         roundings = 2 * len(self._setup.call.args.steps) * (2 if self.weights else 1)
         whole = Reference(function=reference, cut=lambda _: Cut(()), judged=(), roundings=roundings)
@@ -97,13 +93,12 @@ class _Program:
                 return None
             if checking.check(call, [eager], whole).ok:
                 return check.summary()
-        except CannotCheck:  # it is too large for the oracle, so only a gross error can be told
+        except CannotCheck:  # as when it is too large for the oracle. Then only a gross error can be told
             if _is_close(got, eager, _FAR):
                 return None
             with repro.guard():
-                exact = self.results(wide, [x.double() if x.is_floating_point() else x for x in inputs])[
-                    number
-                ]
+                inputs = [x.double() if x.is_floating_point() else x for x in inputs]
+                exact = self.results(wide, inputs)[number]
             if _is_close(eager, exact) and not _is_close(got, exact, _FAR):
                 return "it is far from float64's, and eager torch's is close"
             raise

@@ -52,7 +52,7 @@ def test_a_wrong_decomposition_is_found_although_each_kernel_is_right():
     assert trial.status is Status.WRONG and trial.detail.startswith("result 0")
 
 
-@pytest.mark.parametrize("index", [0, 1, *map(slow, range(2, 12))])
+@pytest.mark.parametrize("index", [0, *map(slow, range(1, 12))])
 def test_a_right_compiler_gives_no_finding(index):
     setup = setup_of(aim(0, index, Guide(), CPU, False)[0])
     assert programs.run(setup, "cpu", Target()).status is Status.RIGHT

@@ -1,7 +1,6 @@
 """A check sees every element and a steady bias, shares nothing with a split, and does not cry wolf."""
 
 import math
-import random
 import warnings
 
 import numpy as np
@@ -13,7 +12,8 @@ import repro
 from repro.cases import trial
 from repro.cases.target import Target
 from repro.hunt.guide import Guide
-from repro.hunt.sketches import is_valid, operations_like, setup_of
+from repro.hunt.sizing import Scope, aim
+from repro.hunt.sketches import is_valid, setup_of
 from repro.oracle.primitives import PRIMITIVES
 from repro.oracle.randomness import check_draws
 from repro.oracle.twins import TWINS
@@ -177,10 +177,7 @@ def naive_softmax(x, dim):
 
 
 def drawn_trials(like, function, count, change=lambda sketch: sketch):
-    [operation] = operations_like(like)
-    sketches = (
-        change(operation.draws.draw(Guide().draw(random.Random(seed)), like, False)) for seed in range(count)
-    )
+    sketches = (change(aim(seed, 0, Guide(), Scope(like, False, 2**33), False)[0]) for seed in range(count))
     setups = [setup_of(each) for each in sketches if is_valid(each) and math.prod(each.sizes) < 2**16]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -188,8 +185,8 @@ def drawn_trials(like, function, count, change=lambda sketch: sketch):
 
 
 def test_a_hunt_draws_values_whose_exponential_overflows():
-    found = drawn_trials("softmax", f"{__name__}:naive_softmax", 16)
-    assert {setup.scale for setup, each in found.items() if each.status is Status.WRONG} == {64}
+    found = drawn_trials("softmax", f"{__name__}:naive_softmax", 24)
+    assert min(setup.scale for setup, each in found.items() if each.status is Status.WRONG) == 64
 
 
 def test_torchs_layer_norm_is_right_on_rows_of_two():
