@@ -26,6 +26,13 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error))
 
 
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("gpu"):
+        from tests import gpu_memory
+
+        gpu_memory.release()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -8,6 +8,7 @@ from torch.nn.attention.flex_attention import flex_attention
 import repro
 from repro.compiled import templates
 from tests.compiled.planting import aten, lowered
+from tests.gpu_memory import needs_gpu_memory
 
 pytestmark = pytest.mark.filterwarnings("error::repro.WrongResultWarning")
 
@@ -37,15 +38,14 @@ def test_every_range_of_a_template_is_widened():
     )
 
 
-def randn(*shape, gigabytes):
-    if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
-        pytest.skip(f"needs {gigabytes} GiB of GPU memory")
+def randn(*shape):
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 @pytest.mark.gpu
 def test_a_table_past_2_to_the_31():
-    table = randn(2**21 + 64, 1024, gigabytes=8)
+    needs_gpu_memory(8)
+    table = randn(2**21 + 64, 1024)
     at = torch.tensor([0, 2**21 - 1, 2**21 + 63], dtype=torch.int32, device="cuda")
     with repro.guard() as guard:
         torch.testing.assert_close(torch.compile(lookups)(table, at), lookups(table, at.long()))
@@ -56,9 +56,10 @@ def test_a_table_past_2_to_the_31():
 @pytest.mark.parametrize("queries", [1, 256])
 def test_flex_attention_on_views_of_one_large_cache(queries):
     """vllm-project/vllm#50427."""
-    cache = randn(2**14 + 256, 512, 2, 128, gigabytes=8)
+    needs_gpu_memory(8)
+    cache = randn(2**14 + 256, 512, 2, 128)
     k, v = (cache[None, None, :, -1, each] for each in range(2))
-    q = randn(1, 1, queries, 128, gigabytes=1)
+    q = randn(1, 1, queries, 128)
     with repro.guard():
         got = torch.compile(flex_attention)(q, k, v)
     expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float())
@@ -68,8 +69,9 @@ def test_flex_attention_on_views_of_one_large_cache(queries):
 @pytest.mark.gpu
 def test_the_gradient_of_flex_attention_with_the_sequence_outermost():
     """pytorch/pytorch#190857."""
-    k, v = (randn(24000, 700, 128, gigabytes=20).transpose(0, 1)[:, None].requires_grad_() for _ in range(2))
-    q = randn(700, 1, 256, 128, gigabytes=1).requires_grad_()
+    needs_gpu_memory(22)
+    k, v = (randn(24000, 700, 128).transpose(0, 1)[:, None].requires_grad_() for _ in range(2))
+    q = randn(700, 1, 256, 128).requires_grad_()
     with repro.guard():
         y = torch.compile(flex_attention)(q, k, v)
         got = torch.autograd.grad(y, (q, k, v), y.detach())

@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-from tests.csrc.views import FLOATS, any_layout, assert_nothing_around, empty, needs_gpu_memory, randn
+from tests.csrc.views import FLOATS, any_layout, assert_nothing_around, empty, randn
+from tests.gpu_memory import needs_gpu_memory
 
 pytestmark = pytest.mark.native
 ops = torch.ops.repro_native

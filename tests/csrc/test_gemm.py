@@ -8,6 +8,7 @@ import torch
 
 from repro.system import native
 from tests.csrc.convolutions import integers, scattered
+from tests.gpu_memory import needs_gpu_memory
 
 pytestmark = pytest.mark.native
 
@@ -96,9 +97,7 @@ def test_batches_that_lie_past_32_bits(device, tier, stride, far):
 @pytest.mark.parametrize("long", range(4), ids=["batch", "m", "n", "k"])
 def test_one_extent_past_2_to_the_31(long):
     """Ones, but for the very last element of the long operand, so that a wrapped index shows."""
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 30 * 2**30:
-        pytest.skip("needs 30 GiB of GPU memory")
+    needs_gpu_memory(30)
     batch, m, n, k = (2**31 + 64 if axis == long else 1 + axis % 2 for axis in range(4))
     a, b = (
         torch.ones(shape, dtype=torch.bfloat16, device="cuda")

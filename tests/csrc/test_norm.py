@@ -7,16 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.csrc.views import (
-    FLOATS,
-    any_layout,
-    assert_nothing_around,
-    assert_rounded,
-    empty,
-    exact,
-    needs_gpu_memory,
-    randn,
-)
+from tests.csrc.views import FLOATS, any_layout, assert_nothing_around, assert_rounded, empty, exact, randn
+from tests.gpu_memory import needs_gpu_memory
 
 pytestmark = pytest.mark.native
 ops = torch.ops.repro_native

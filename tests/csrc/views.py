@@ -1,6 +1,5 @@
 """Random tensors in the layouts that the memory-bound kernels must take, and how their results are judged."""
 
-import pytest
 import torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -55,9 +54,3 @@ def assert_rounded(result, expected, note, slack=30):
 def assert_nothing_around(result, store):
     result.fill_(GAP)
     assert store.eq(GAP).all()
-
-
-def needs_gpu_memory(gigabytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 1e9:
-        pytest.skip(f"needs {gigabytes} GB of free GPU memory")

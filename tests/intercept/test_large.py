@@ -14,6 +14,7 @@ import repro
 from repro import CoverageWarning, WrongResultWarning, ops
 from repro.intercept import large, routing
 from repro.records.signature import tensors_of
+from tests.gpu_memory import needs_gpu_memory
 from tests.intercept.conftest import LIMIT
 from tests.intercept.faults import faulty
 
@@ -313,15 +314,9 @@ def test_torchvision(small_limit, name):
     assert sum(name in each.call for each in guard.reroutes) == 2
 
 
-def needs(gigabytes):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < gigabytes * 1e9:
-        pytest.skip(f"needs {gigabytes} GB of free GPU memory")
-
-
 @pytest.mark.gpu
 def test_cdist_whose_result_passes_2_to_the_32():
-    needs(21)
+    needs_gpu_memory(21)
     a, b = R(137344, 8, device="cuda"), R(32768, 8, device="cuda")
     with repro.guard(strict=True):
         got = torch.cdist(a, b, p=1)
@@ -331,7 +326,7 @@ def test_cdist_whose_result_passes_2_to_the_32():
 
 @pytest.mark.gpu
 def test_rrelu_in_training_on_4_5e9_values():
-    needs(29)
+    needs_gpu_memory(29)
     x = torch.full((4_500_000_000,), -1.0, dtype=torch.bfloat16, device="cuda")
     with repro.guard(strict=True):
         y = F.rrelu(x, 0.125, 0.375, training=True)
@@ -343,7 +338,7 @@ def test_rrelu_in_training_on_4_5e9_values():
 @pytest.mark.gpu
 def test_roi_align_and_its_gradient_on_4_5e9_values():
     roi_align = pytest.importorskip("torchvision.ops").roi_align
-    needs(21)
+    needs_gpu_memory(21)
     x = torch.empty(68, 256, 512, 512, dtype=torch.float16, device="cuda")
     for image in x:
         image.normal_()
@@ -376,7 +371,7 @@ def test_a_gpus_own_kernels_are_split_along_what_trials_find(small_limit):
 
 @pytest.mark.gpu
 def test_safe_operators_pass_their_checks_at_real_size():
-    needs(25)
+    needs_gpu_memory(25)
     with repro.guard(strict=True) as guard:
         x = R(2**15 + 1, 2**16, dtype=torch.bfloat16, device="cuda")
         F.dropout(x.mul_(2), 0.1).sum(1)
