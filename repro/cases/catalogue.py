@@ -229,6 +229,10 @@ def _minimum_gradient(dtype: str) -> Setup:
     return _program("t1 = affine(x0, x1, 1)", "t2 = amin(t1, 0, False)", x0=x, x1=x, backward=True)
 
 
+def _argmax(dtype: str) -> Setup:
+    return _program(f"t1 = truncate(x0, {dtype})", "t2 = argmax(t1, 1, True)", x0=_dense((8, 16), "bfloat16"))
+
+
 def _median(stride: int) -> Setup:
     return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
 
@@ -286,6 +290,9 @@ _ON_A_CPU = {
         "Attention is wrong for a query whose heads overlap in memory",
         vary(_windows_as_queries, 1, 24, "contiguous"),
         advice="Call contiguous() on the query. The guard does not mend this.",
+    ),
+    "compiled-int8-argmax": _compiler_fault(
+        "A compiled argmax of int8 values is wrong in torch 2.11", vary(_argmax, "int8", "int64")
     ),
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",

@@ -28,6 +28,7 @@ from repro.records.functions import ANY_FUNCTION
 from repro.records.summary import Summary
 from repro.runtime.operation import operation_for
 
+_NOISE = 1e-6  # what is left where terms cancel
 _FAR = 16  # times the error that counts as close
 
 
@@ -112,7 +113,7 @@ def _is_close(got: Tensor, expected: Tensor, times: float = 1) -> bool:
     for box in boxes.runs(got.shape, boxes.slab(got.device)):
         ours, theirs = got[box].double(), expected[box].double()
         typical = float(theirs.abs().nan_to_num(0, 0, 0).median())
-        if not torch.allclose(ours, theirs, relative, relative * typical, equal_nan=True):
+        if not torch.allclose(ours, theirs, relative, relative * typical + _NOISE, equal_nan=True):
             return False
     return True
 

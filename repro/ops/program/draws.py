@@ -47,7 +47,8 @@ _OPERANDS: dict[str, dict[str, float]] = {
 }
 _INDICES = ("index", "line", "places")
 # Their meta kernels take any dtype.
-_ON_FLOATS = {*KINDS["norm"], *KINDS["window"], "gelu", "silu", "softplus", "hardswish", "var"}
+_ON_FLOATS = {"gelu", "silu", "softplus", "hardswish", "var", "logcumsumexp"}
+_ON_FLOATS |= {*KINDS["norm"], *KINDS["window"]}
 _ON_INTEGERS = {"bitwise_and", "bitwise_xor", "shift", "wrap"}
 _LOOKUPS = 37  # the length of an index
 _WORK = 50  # for each element of each value. It keeps a large program, with its checks, within the memory.
