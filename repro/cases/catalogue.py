@@ -292,7 +292,7 @@ _ON_A_CPU = {
         advice="Call contiguous() on the query. The guard does not mend this.",
     ),
     "compiled-int8-argmax": _compiler_fault(
-        "A compiled argmax of int8 values is wrong in torch 2.11", vary(_argmax, "int8", "int64")
+        "A compiled argmax of int8 values is wrong", vary(_argmax, "int8", "int64")
     ),
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",
