@@ -281,7 +281,7 @@ _COMPILED_ANYWHERE = {
     "compiled-minimum-gradient": Fault(
         "The compiled gradient of a half-precision amin is NaN, since it recomputes the input unrounded",
         vary(_minimum_gradient, "bfloat16", "float32"),
-        advice="Compute the amin's input in float32. The guard does not mend this.",
+        advice="Compute the amin's input in float32. Or call repro.guard() once.",
     ),
 }
 # `repro hunt --device cpu` found these.
@@ -289,7 +289,7 @@ _ON_A_CPU = {
     "attention-overlapping-query": Fault(
         "Attention is wrong for a query whose heads overlap in memory",
         vary(_windows_as_queries, 1, 24, "contiguous"),
-        advice="Call contiguous() on the query. The guard does not mend this.",
+        advice="Call contiguous() on the query. Or call repro.guard() once.",
     ),
     "compiled-int8-argmax": _compiler_fault(
         "A compiled argmax of int8 values is wrong", vary(_argmax, "int8", "int64")
@@ -297,7 +297,7 @@ _ON_A_CPU = {
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",
         vary(_median, 0, 20, "contiguous"),
-        advice="Call contiguous() on the input. The guard does not mend this.",
+        advice="Call contiguous() on the input. Or call repro.guard() once.",
     ),
 }
 

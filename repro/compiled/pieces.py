@@ -57,7 +57,7 @@ def pieces_of(generated: Generated) -> Pieces:
             pieces.unchecked.append((piece, reason))
         else:
             pieces.judged.append(piece)
-    if generated.early:
+    if generated.early and generated.functions:  # a graph of views alone has no code to stop in
         _add_early_pieces(pieces, late, generated)
     _add_sizes(pieces, generated.graph)
     return pieces

@@ -166,12 +166,17 @@ class Run:
         ):
             return self._wrong(piece, names, step, f"its dtype is {got} instead of {dtype}")
         for step in programs.differing(program, results, piece.is_early):
-            if (check := programs.check(program, step, results[step])).ok:
-                continue
-            eager = program.only_for(step).results([step])[step]
-            if programs.check(program, step, eager.to(results[step].dtype)).ok:
-                return self._wrong(piece, names, step, check.summary())
-            doubt = "eager torch is outside the bound too"
+            try:
+                if (check := programs.check(program, step, results[step])).ok:
+                    continue
+                eager = program.only_for(step).results([step])[step].to(results[step].dtype)
+                if programs.check(program, step, eager).ok:
+                    return self._wrong(piece, names, step, check.summary())
+                doubt = "eager torch is outside the bound too"
+            except torch.OutOfMemoryError:
+                doubt = NO_MEMORY
+            if doubt == NO_MEMORY and (evidence := programs.gross_fault(program, step, results[step])):
+                return self._wrong(piece, names, step, evidence)
         computes = not all(map(programs.is_view, program.steps.values()))
         proves_nothing = (
             computes and is_blank(list(results.values())) and any(map(is_blank, program.inputs.values()))

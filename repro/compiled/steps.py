@@ -207,7 +207,8 @@ def _why_unknown(node: fx.Node, args: Args) -> str | None:
         by_philox = x.is_cpu or (x.is_cuda and torch.__version__ < "2.12")
         if by_philox and args.mode == "rand" and value_of(node.args[1]).dim() == 0:
             return None
-    if torch.Tag.nondeterministic_seeded in node.target.tags or op.startswith(RANDOM[:-2]):
+    draws = args.get("dropout_p", torch.Tag.nondeterministic_seeded in node.target.tags)
+    if draws or op.startswith(RANDOM[:-2]):
         return "its result is random"
     if programs.reads_storage(op) and base_of(node.all_input_nodes[0]):
         return "it reads memory beyond its input"

@@ -33,9 +33,7 @@ class Settled(NamedTuple):
     shortcut: Shortcut | None = None  # None sends them straight to torch
     covers_backward: bool = False  # their backward passes stay guarded after remove()
     left: Sequence[Leftover] = ()  # for the summary of each fast guard that meets such a call
-    taken: Sequence[
-        Plan
-    ] = ()  # with these the hook may replay the shortcut in C++, and counts the calls itself
+    taken: Sequence[Plan] = ()  # with these the hook may replay the shortcut in C++, and counts the calls
     unchecked: Unchecked | None = None  # for the list of each guard that meets such a call
 
 
@@ -85,11 +83,8 @@ def on_call(
         shortcut = (
             None if parts.finish or has_run else shortcuts.for_later_calls(operation, parts.calls, plans)
         )
-        taken = [plan for plan in plans if plan and plan.backend == "native"]
-        if any(
-            plan.rule for plan in taken
-        ):  # a removed guard may have to count them, which only Python knows
-            taken = []
+        # The C++ hook counts replays only for the guards that are on.
+        taken = [plan for plan in plans if plan and plan.backend == "native" and guards == state.guards]
         return result, Settled(shortcut, covers_backward, left, taken) if shortcut else None
 
 

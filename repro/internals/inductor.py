@@ -191,7 +191,11 @@ class _Writers:
         if not (found := _buffer_of(value)) or (name := found.get_name()) in self._graph.removed_buffers:
             return None
         view = value.data if isinstance(value, ir.TensorBox) else value
-        layout = view.get_layout() if isinstance(view, ir.ReinterpretView) else None
+        layout: Any = view.get_layout() if isinstance(view, ir.ReinterpretView) else None
+        if isinstance(view, ir.StorageBox) and type(getattr(found, "layout", None)) is ir.FixedLayout:
+            layout = (
+                found.layout if isinstance(found, ir.ComputedBuffer) else None
+            )  # its variable may lack dimensions
         if layout and layout.dtype != found.get_dtype():
             return None
         if layout and any(

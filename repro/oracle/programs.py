@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from repro.internals.dispatcher import current_mode
 from repro.oracle import boxes, checking
+from repro.oracle.lazy import Evaluation, Lazy
 from repro.oracle.outcome import CannotCheck, Check
 from repro.oracle.table import Reference
 from repro.oracle.tracing import ByDefinition
-from repro.records import Args, Call, Cut, signature
+from repro.records import Args, Call, signature
 from repro.records.calls import family
 from repro.records.contractions import FACTORS
 from repro.records.functions import ANY_FUNCTION
@@ -41,6 +41,7 @@ _READS: dict[str, Callable[[Tensor, Args], Tensor]] = {
     "scatter": lambda x, args: x.gather(args.dim, args.index),
     "index_copy": lambda x, args: x.index_select(args.dim, args.index),
 }
+_GROSS, _STRETCH = 0.1, 1024  # a share of a value, and a number of neighbouring values
 _SAMPLE = 2**14
 _CAST = "prims.convert_element_type"
 _PRODUCTS = (*FACTORS, "convolution")  # in float32 they may round their factors to TF32
@@ -232,25 +233,41 @@ def check(program: Program, number: int, result: Tensor) -> Check:
     # The bound follows the narrowest dtype of the arguments, so each dtype of a step gets one.
     blanks = [torch.zeros((), dtype=dtype, device=result.device) for dtype in {result.dtype, *dtypes}]
 
-    def reference(call: Call) -> Tensor:
-        inputs, steps = dict(zip(program.inputs, call.args.args, strict=False)), program.steps
-        if call.args.args[-1].is_cpu:  # a small call is checked there
+    def reference(_: str, args: Args, evaluation: Evaluation) -> list[Lazy]:
+        wide = (evaluation.widen(x) if isinstance(x, Tensor) else x for x in args.args)
+        inputs, steps, found = dict(zip(program.inputs, wide, strict=False)), program.steps, list[Tensor]()
+        if evaluation.device.type == "cpu":  # a small call is checked there
             steps = {n: step._replace(args=_on_cpu(step.args)) for n, step in steps.items()}
-        interpreter, found = current_mode(), list[Tensor]()
 
         def on_result(at: int, value: Any) -> Any:
             """A cast may round a value just as storing an input has."""
             if at == number:
                 found.append(value)
-            return interpreter.loaded(value) if at != number and _narrows(steps[at]) else value
+            return evaluation.interpreter.loaded(value) if at != number and _narrows(steps[at]) else value
 
         with _Unambiguous():
             Program(steps, inputs, program.execute).run(torch.float64, on_result)
-        return (found or [inputs[number]])[0]
+        values = (found or [inputs[number]])[0]
+        return [Lazy(evaluation, values.shape, values.__getitem__)]
 
-    whole = Reference(function=reference, cut=lambda _: Cut(()), judged=(), roundings=max(roundings, 2))
     call = Call(ANY_FUNCTION, Args(args=[*program.inputs.values(), *blanks], kwargs={}))
-    return checking.check(call, [result], whole)
+    return checking.check(
+        call, [result], Reference(definition=reference, judged=(), roundings=max(roundings, 2))
+    )
+
+
+def gross_fault(program: Program, number: int, result: Tensor) -> str | None:
+    """Where float64 has no room: a stretch of the result that is far from torch's, which rounding is not."""
+    program = program.only_for(number)
+    wide, traced = (program.results([number], dtype)[number] for dtype in (torch.float32, None))
+    for box in boxes.runs(result.shape, boxes.slab(result.device)):
+        got, first, second = (x[box].flatten().float() for x in (result, wide, traced))
+        bound = _GROSS * (first.abs() + first.abs().nanmean())
+        is_far = ((first - second).abs() <= bound / 8) & ~((got - first).abs() <= bound)
+        stretches = is_far[len(is_far) % _STRETCH :].view(-1, _STRETCH)
+        if (stretches.sum(1) > _STRETCH // 4).any():
+            return f"the values near {tuple(part.start for part in box)} are far from eager torch's"
+    return None
 
 
 def _narrows(step: Step) -> bool:

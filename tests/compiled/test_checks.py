@@ -297,6 +297,54 @@ def test_a_buffer_that_a_kernel_never_writes_is_no_fault(device):
     assert not guard.findings and not guard.unchecked
 
 
+def onto_itself(x):
+    y = x.sin().expand(1, *x.shape)
+    return y.index_put((x.new_zeros(1, dtype=torch.int32),), y, accumulate=True)
+
+
+def test_a_change_through_an_expanded_view_is_no_fault(device):
+    x = torch.randn(1, 1, device=device)
+    with repro.guard():
+        torch.testing.assert_close(torch.compile(onto_itself)(x), onto_itself(x))
+
+
+def test_the_gradient_of_a_minimum_in_half_precision(device):
+    """Of the kind of pytorch/pytorch#186799. Unguarded, it is NaN."""
+    x, y = torch.randn(2, 8, 16, device=device).bfloat16().requires_grad_()
+    with repro.guard():
+        least = torch.compile(lambda x: (x * y + 1).amin(0))(x)
+        [grad] = torch.autograd.grad(least.sum(), x)
+    assert grad.isfinite().all() and grad.count_nonzero(0).min() >= 1
+
+
+def test_a_gross_fault_is_mended_where_float64_has_no_room(device, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("simulated")
+
+    monkeypatch.setattr(programs, "check", fail)
+    x = torch.randn(512, 256, device=device).half()
+    with wrong_from(aten.sigmoid.default, 504), repro.guard(), one_warning("far from eager"):
+        torch.testing.assert_close(torch.compile(torch.sigmoid)(x), x.sigmoid())
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_a_table_of_scales_and_shifts():
+    """pytorch/pytorch#193061."""
+
+    def block(x, table):
+        a, b, c, d = table.chunk(4, 1)
+        x = x + F.layer_norm(x, (1024,)) * (1 + a) + b
+        return x + F.layer_norm(x, (1024,)) * (1 + c) + d
+
+    inputs = [torch.randn(1, rows, 1024, device="cuda", requires_grad=True) for rows in (32768, 4)]
+    grad = torch.randn_like(inputs[0])
+    with repro.guard() as guard, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        got = torch.autograd.grad(torch.compile(block)(*inputs), inputs, grad)
+    assert not guard.unchecked
+    torch.testing.assert_close(got, torch.autograd.grad(block(*inputs), inputs, grad), rtol=1e-3, atol=0.05)
+
+
 def test_another_library_s_operator_runs_once(device):
     calls = []
 

@@ -220,3 +220,23 @@ def test_the_gradient_of_pooling_an_unbatched_volume(device):
         y.backward(torch.randn_like(y)[:, :1].expand_as(y))
 
     assert_agrees(both_passes, limit=720)
+
+
+@pytest.mark.parametrize("function", [torch.median, torch.nanmedian])
+def test_a_median_along_an_expanded_dimension_on_a_cpu(function):
+    x = torch.arange(40.0)[:20, None].expand(20, 5)
+    with repro.guard():
+        assert torch.equal(function(x, 1)[0], x[:, 0])
+
+
+@pytest.mark.parametrize("strides", [(100, 1, 8, 1), (100, 8, 1, 1), (1, 40, 8, 1)])
+def test_attention_on_a_cpu_with_a_query_that_overlaps_itself(strides):
+    signal, key = torch.randn(400, requires_grad=True), torch.randn(2, 3, 5, 8)
+
+    def both_passes(query):
+        y = F.scaled_dot_product_attention(query, key, key)
+        return y, torch.autograd.grad(y, signal, key)
+
+    expected = both_passes(signal.as_strided(key.shape, strides).contiguous())
+    with repro.guard():
+        torch.testing.assert_close(both_passes(signal.as_strided(key.shape, strides)), expected)

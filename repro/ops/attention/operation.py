@@ -52,6 +52,8 @@ def _split(call: Call) -> Any:
         raise Declined("attention with a debug mask or ragged sequences cannot be split")
     if args.dropout_p and kernel_of(call.op) == CPU:
         raise Declined
+    if args.query.is_cpu and rules.has_two_inner_dimensions(TensorSpec.of(args.query)):
+        call = call.but(query=args.query.contiguous())
     if call.is_backward and not args.logsumexp.numel():  # dropout has no part in it
         call = call.but(logsumexp=_split(_forward(call, dropout_p=0.0))[1])
     blanks, slabs = on_meta(call), Slabs(call, Kernel())

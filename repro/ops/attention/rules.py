@@ -94,6 +94,13 @@ def needs_slabs(name: str, args: Args, limit: int) -> bool:
     return is_large(args, limit) or any(passes(name, args, limit) for passes in limits)
 
 
+def has_two_inner_dimensions(query: TensorSpec) -> bool:
+    """As windows of one signal have."""
+    return any(
+        size > 1 and stride == 1 for size, stride in zip(query.shape[:-1], query.strides, strict=False)
+    )
+
+
 def _rule(name: str, reason: str, matches: Any, window: Window | None = None, url: str | None = None) -> Rule:
     def on_call(call: Call, _: Flags, limit: int) -> bool:
         return len(call.args.query.shape) == 4 and matches(call.op, call.args, limit)
@@ -102,6 +109,12 @@ def _rule(name: str, reason: str, matches: Any, window: Window | None = None, ur
 
 
 RULES = (
+    Rule(
+        "attention-overlapping-query",
+        "the CPU's attention is wrong for a query with a stride of 1 in two dimensions",
+        lambda call, *_: call.args.query.shape[-1] > 1 and has_two_inner_dimensions(call.args.query),
+        on_cpu=True,
+    ),
     _rule(
         "attention-grid",
         "attention launches one block for each batch and each head, and a grid holds 65,535",
