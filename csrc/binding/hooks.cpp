@@ -305,6 +305,7 @@ class Hook final : public c10::OperatorKernel {
     const auto needs_gradient = [](const at::Tensor& x) { return x.requires_grad(); };
     if (covered == at::sequence_number::peek()) return;
     if (at::GradMode::is_enabled() && !any_tensor(arguments, needs_gradient)) return;
+    const Unseen unseen;
     const py::gil_scoped_acquire gil;
     shared.cover(name_, to_python(arguments, schema));
     covered = at::sequence_number::peek();

@@ -39,20 +39,25 @@ marks: WeakValueDictionary[NodeName, Mark] = WeakValueDictionary()
 @interrupt_safe
 def cover(overload: str = "", values: Sequence[Any] = ()) -> None:
     """Mark the node that records this call, or the ``autograd.Function`` that makes it, if there is one."""
+    with no_torch_function():
+        mark_node(overload, values)
+
+
+def mark_node(overload: str, values: Sequence[Any]) -> None:
+    """The same for the C++ hook, which turns off ``__torch_function__`` by itself, and more quickly."""
     numbers = [autograd.next_number() - 1]
     holder: Any = None
-    with no_torch_function():
-        if torch.is_grad_enabled():
-            holder = _node_of_an_input(values)
-            if overload.partition(".")[0].endswith("_") and autograd.is_view(values[0]):
-                # autograd will wrap the call's node in one for the view's base, which is one of its next two.
-                numbers += [numbers[0] + 1, numbers[0] + 2]
-        elif autograd.is_in_function_forward():  # such as that of a compiled graph or a checkpoint
-            arguments = list(autograd.forward_arguments())
-            if (holder := next(filter(autograd.is_function_node, arguments), None)) is not None:
-                numbers = [autograd.number_of(holder)]
-            else:  # a function with `setup_context` gets no ctx
-                holder = _node_of_an_input([*arguments, *values])
+    if torch.is_grad_enabled():
+        holder = _node_of_an_input(values)
+        if overload.partition(".")[0].endswith("_") and autograd.is_view(values[0]):
+            # autograd will wrap the call's node in one for the view's base, which is one of its next two.
+            numbers += [numbers[0] + 1, numbers[0] + 2]
+    elif autograd.is_in_function_forward():  # such as that of a compiled graph or a checkpoint
+        arguments = list(autograd.forward_arguments())
+        if (holder := next(filter(autograd.is_function_node, arguments), None)) is not None:
+            numbers = [autograd.number_of(holder)]
+        else:  # a function with `setup_context` gets no ctx
+            holder = _node_of_an_input([*arguments, *values])
     for number in numbers if holder is not None else ():
         mark = marks.setdefault((cpp.this_thread() if (cpp := binding()) else 0, number), Mark())
         mark.update(guards_here())
@@ -66,7 +71,7 @@ def _node_of_an_input(values: Iterable[Any]) -> Any:
     if (node := next((x.grad_fn for x in inputs if not x.is_leaf), None)) is not None:
         return node
     leaf = next((x for x in inputs if x.layout == torch.strided and not x.is_nested), None)
-    return None if leaf is None else autograd.node_of_leaf(leaf)
+    return None if leaf is None else interrupt_safe(autograd.node_of_leaf)(leaf)
 
 
 def guards_here() -> tuple[Guard, ...]:

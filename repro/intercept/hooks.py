@@ -52,7 +52,7 @@ def _treatment(overload: str, watchers: _Watchers) -> Treatment:
 
 class _CppHooks:
     def __init__(self, cpp: Any) -> None:
-        cpp.start_hooks(_find_table, _on_call, _on_large, backward.cover)
+        cpp.start_hooks(_find_table, _on_call, _on_large, backward.mark_node)
         self.add, self.wake = cpp.add_hook, cpp.wake_hooks
         self.take_new_operators, self.take_met = cpp.take_new_operators, cpp.take_met
 
@@ -269,5 +269,9 @@ def _on_large(overload: str, values: Sequence[Any], result: Any) -> routing.Sett
     return settled if settled and _scan_unless_busy() else None
 
 
-for _entry in (_on_call, shortcuts.run):  # the first stands for all under `interrupt_safe`
+for _entry in (
+    _on_call,
+    shortcuts.run,
+    backward.mark_node,
+):  # the first stands for all under `interrupt_safe`
     compiler.never_compile(_entry)

@@ -127,9 +127,11 @@ def generated(graph: Any, source: str) -> Generated | None:
     _, *parts = re.split(r"if _repro\.run: _repro\.run\.checkpoint\((\d+),", source)
     after = dict(zip(map(int, parts[::2]), parts[1::2], strict=True))  # the code up to the next checkpoint
     deleted: dict[str, int] = {}
+    assigned: dict[str, int] = {}  # the first checkpoint at which each variable exists
     for number in sorted(after, reverse=True):
         for names in re.findall(r"\bdel ([\w, ]+)", after[number]):
             deleted |= dict.fromkeys(names.replace(",", " ").split(), number)
+        assigned |= dict.fromkeys(re.findall(r"^\s+(buf\d+) = ", after[number], re.MULTILINE), number + 1)
     kernels = [_KERNEL.search(after.get(number - 1, "")) for number in range(record.checkpoints)]
 
     lowered = dict(record.lowered)
@@ -142,7 +144,7 @@ def generated(graph: Any, source: str) -> Generated | None:
         if isinstance(node, fx.Node) and not _buffer_of(lowered[node][0]):
             lowered[node] = value, lowered[node][1]
     with V.set_graph_handler(graph):
-        writers = _Writers(graph, record.done_at)
+        writers = _Writers(graph, record.done_at, assigned)
         buffers = {node: writers.buffer(value, own.stop, deleted) for node, (value, own) in lowered.items()}
         calls = {node: _call_before_bias(graph, node, *each) for node, each in lowered.items()}
         before_bias = {node: writers.buffer(x, lowered[node][1].stop, deleted) for node, x in calls.items()}
@@ -165,7 +167,7 @@ def generated(graph: Any, source: str) -> Generated | None:
 class _Writers:
     """The operations that write and read each buffer."""
 
-    def __init__(self, graph: Any, done_at: dict[str, int]) -> None:
+    def __init__(self, graph: Any, done_at: dict[str, int], assigned: dict[str, int]) -> None:
         self._graph = graph
         self._made: dict[str, int] = {}
         self._whole: dict[str, str] = {}  # for a part of a concatenation, the buffer that it lies in
@@ -177,6 +179,8 @@ class _Writers:
                 parts = [part.get_name() for part in buffer.inputs] if is_cat else []
                 self._whole |= dict.fromkeys(parts, name)
                 self._made[name] = max((self._made.get(part, NEVER) for part in parts), default=done)
+                if is_cat:  # it may be allocated only after its parts, if none of them is written into it
+                    self._made[name] = max(self._made[name], assigned.get(name, 0))
                 for changed in buffer.get_mutation_names() if done < NEVER else ():
                     self._changes[changed].append((index, done))
         self._last_read = dict.fromkeys(
@@ -192,10 +196,8 @@ class _Writers:
             return None
         view = value.data if isinstance(value, ir.TensorBox) else value
         layout: Any = view.get_layout() if isinstance(view, ir.ReinterpretView) else None
-        if isinstance(view, ir.StorageBox) and type(getattr(found, "layout", None)) is ir.FixedLayout:
-            layout = (
-                found.layout if isinstance(found, ir.ComputedBuffer) else None
-            )  # its variable may lack dimensions
+        if not layout and isinstance(found, ir.ComputedBuffer):  # its variable may have another shape
+            layout = found.layout if isinstance(found.layout, ir.FixedLayout | ir.NonOwningLayout) else None
         if layout and layout.dtype != found.get_dtype():
             return None
         if layout and any(

@@ -4,7 +4,8 @@ import contextlib
 from unittest import mock
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 
 aten = torch.ops.aten
 
@@ -23,6 +24,22 @@ def lowered(operator, wrong, cached=False):
         ),
         caches[0],
         caches[1],
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def parts_beside_their_cat():
+    """As in pytorch/pytorch#193061: a part gets flat memory of its own, and is missing from the cat."""
+
+    def allocate(code, buffer, right=PythonWrapperCodegen.codegen_allocation):
+        right(code, buffer)
+        if isinstance(buffer.get_output_spec(), ir.NonOwningLayout):
+            code.writeline("{0} = {0}.fill_(7).flatten().clone()".format(buffer.get_name()))
+
+    with (
+        mock.patch.object(PythonWrapperCodegen, "codegen_allocation", allocate),
+        lowered(aten.cat.default, lambda right, *args: right(*args)),
     ):
         yield
 

@@ -17,7 +17,7 @@ import repro
 from repro.compiled import philox, runs
 from repro.oracle import programs
 from tests.commands import environment
-from tests.compiled.planting import aten, lowered, scaled, wrong_from
+from tests.compiled.planting import aten, lowered, parts_beside_their_cat, scaled, wrong_from
 
 pytestmark = pytest.mark.filterwarnings("error::repro.WrongResultWarning", "error::repro.CoverageWarning")
 
@@ -71,6 +71,10 @@ FAULTS = {
         lambda x: x.argmax(0),
     ),
     "a part of a cat": (lambda: scaled(aten.cos.default), lambda x: torch.cat([x @ x, x.cos()]) @ x),
+    "a cat that is not written": (
+        parts_beside_their_cat,
+        lambda x: torch.cat([x.sum(0, True), x.amax(0, True)]),
+    ),
     "a scatter": (lambda: scaled(aten.exp.default), lambda x: x.index_add(0, x[0].long().abs(), x.exp())),
     "constants": (
         lambda: scaled(aten.tanh.default),
