@@ -1,9 +1,8 @@
 // torch.ops.repro_native.cast and .arithmetic: checks a call against elementwise/elementwise.h and runs it.
 // Inputs broadcast to the shape of out, and may be out itself. An input whose innermost axis is not out's is
 // first transposed into a temporary.
-#include "elementwise/elementwise.h"
-
 #include "binding/dense.h"
+#include "elementwise/elementwise.h"
 
 namespace repro::binding {
 namespace {

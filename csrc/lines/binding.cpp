@@ -1,7 +1,6 @@
 // torch.ops.repro_native.lines: checks a call against lines/lines.h and runs it.
-#include "lines/lines.h"
-
 #include "binding/dense.h"
+#include "lines/lines.h"
 
 namespace repro::binding {
 namespace {

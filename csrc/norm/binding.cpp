@@ -7,9 +7,8 @@
 //
 // Contiguous and channels-last tensors are used in place; others, or a grad or an out in another layout than
 // x, cost a copy. out may be x, or backward the grad. `activation` is "none", "relu", "leaky_relu" or "silu".
-#include "norm/norm.h"
-
 #include "binding/dense.h"
+#include "norm/norm.h"
 
 namespace repro::binding {
 namespace {

@@ -1,10 +1,9 @@
 // Padding, interpolation and their gradients in torch.ops.repro_native: checks a call against pad/pad.h or
 // resample/resample.h and runs it. The result's layout decides: an input in another one costs a copy.
-#include "resample/resample.h"
-
 #include "binding/dense.h"
 #include "common/element.h"
 #include "pad/pad.h"
+#include "resample/resample.h"
 
 namespace repro::binding {
 namespace {

@@ -1,7 +1,6 @@
 // torch.ops.repro_native.softmax_step: checks a call against softmax/softmax.h and runs it.
-#include "softmax/softmax.h"
-
 #include "binding/dense.h"
+#include "softmax/softmax.h"
 
 namespace repro::binding {
 namespace {

@@ -227,15 +227,14 @@ def _buffer_of(value: Any) -> Any:
 
 
 def _call_before_bias(graph: Any, node: fx.Node, value: Any, own: range) -> Any:
-    """On a GPU, a convolution's lowering leaves the bias to the next kernel."""
-    calls = [
-        graph.operations[index] for index in own if isinstance(graph.operations[index], ir.ExternKernelAlloc)
-    ]
-    names = [each.name for each in getattr(getattr(node.target, "_schema", None), "arguments", ())]
-    if len(calls) == 1 and names[2:3] == ["bias"] and node.args[2] and calls[0].has_tensor_output():
-        is_part = isinstance(value, ir.TensorBox) and _buffer_of(value) is not calls[0]
-        return calls[0] if is_part and list(calls[0].get_size()) == list(value.get_size()) else None
-    return None
+    """On a GPU, a convolution's lowering calls the library without the bias, and then adds that."""
+    if node.target is not torch.ops.aten.convolution.default or node.args[2] is None:
+        return None
+    calls = [x for x in graph.operations[own.start : own.stop] if isinstance(x, ir.ExternKernelAlloc)]
+    is_peeled = (
+        len(calls) == 1 and len(calls[0].inputs) == 2 and list(calls[0].get_size()) == list(value.get_size())
+    )
+    return calls[0] if is_peeled else None
 
 
 def uses_cuda_graphs(compiled: Any) -> bool:

@@ -156,6 +156,15 @@ def test_a_convolution_does_not_run_again_for_its_bias(device, judged):
     assert "aten.add.Tensor" in operators and "aten.convolution" not in operators and not guard.unchecked
 
 
+def test_a_convolution_whose_result_is_copied_keeps_its_bias(device):
+    model, x = (
+        nn.Sequential(nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3)).to(device),
+        torch.randn(2, 8, 9, 20, device=device),
+    )
+    with repro.guard():
+        torch.testing.assert_close(torch.compile(model)(x), model(x), rtol=1e-2, atol=1e-2)
+
+
 def test_a_wrong_backward_pass_is_mended_after_the_guard_has_gone(device):
     def loss(x):
         return checkpoint(lambda x: (x.sin() * x).softmax(0), x, use_reentrant=False).square().sum()

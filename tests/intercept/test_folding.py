@@ -13,7 +13,7 @@ from repro.ops.fused import folding
 from repro.system import native
 from tests.intercept.conftest import GPU
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("error::repro.WrongResultWarning")]
 
 
 @pytest.fixture(autouse=True)
