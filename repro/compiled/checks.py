@@ -20,7 +20,7 @@ from repro.intercept.state import state
 from repro.internals import autograd, inductor
 from repro.runtime.settings import overrides
 
-_NO_CHECKPOINTS = "it was compiled with a wrapper in C++, or while no guard or audit was on"
+_NO_CHECKPOINTS = "it was compiled with cpp_wrapper or memory_planning, or while no guard or audit was on"
 _MOST_SIZES = 4096  # that are remembered for one graph
 _MOST_TRIES = 4  # for a kernel whose inputs are all zero or NaN
 _LIMITS = (2**16, 2**24)  # of a launch's grid and of float32's integers, beside those around 2^31

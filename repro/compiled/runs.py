@@ -57,6 +57,10 @@ def _execute(call: Call) -> Any:
     return philox.uniform(call.args.size, call.args.seed) if call.op == RANDOM else run_by_rules(call)
 
 
+def _is_same_memory(x: Any, y: Tensor) -> bool:
+    return isinstance(x, Tensor) and (x.data_ptr(), x.numel()) == (y.data_ptr(), y.numel())
+
+
 class Run:
     """It judges some of the pieces, and computes the ``replaced`` ones again in eager mode."""
 
@@ -166,6 +170,10 @@ class Run:
         ):
             return self._wrong(piece, names, step, f"its dtype is {got} instead of {dtype}")
         for step in programs.differing(program, results, piece.is_early):
+            if piece.output is None and any(
+                _is_same_memory(x, results[step]) for x in program.inputs.values()
+            ):
+                raise CannotCheck("it has overwritten its input, of which there is no copy")
             try:
                 if (check := programs.check(program, step, results[step])).ok:
                     continue

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import fx
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.virtualized import V
 from torch._ops import OpOverloadPacket
@@ -83,7 +83,10 @@ def lower_node(header: Callable[[], str | None], run: Callable[..., Any], graph:
     """``header`` gives the import of ``_repro``, or None if this graph is not to be checked."""
     if not hasattr(graph, "repro_record"):
         in_python = not (graph.cpp_wrapper or graph.aot_mode or getattr(graph, "fx_wrapper", False))
-        line = in_python and not hasattr(graph, "parent") and header()
+        pools_memory = (
+            config.memory_planning and graph.is_inference
+        )  # nothing then shows when a buffer is reused
+        line = in_python and not pools_memory and not hasattr(graph, "parent") and header()
         graph.repro_record = line and _Record(line)
     start, result = len(graph.operations), run(graph, node)
     if graph.repro_record:

@@ -394,6 +394,13 @@ def test_an_audit_names_the_kernel_and_changes_nothing(device, tmp_path):
             assert "its result is random" in {each.reason for each in audit.unchecked}
 
 
+def test_buffers_in_a_pool_are_not_judged():
+    x, w = torch.randn(16, 24), torch.randn(24, 40)
+    with repro.guard(), pytest.warns(repro.CoverageWarning, match="memory_planning"):
+        got = torch.compile(layers, options={"memory_planning": True})(x, w)
+    torch.testing.assert_close(got, layers(x, w), rtol=1e-4, atol=1e-4)
+
+
 def test_a_check_with_no_memory_says_so(monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("simulated")
