@@ -28,7 +28,7 @@ def check_alike(**operands: Tensor | None) -> None:
 
 
 def integer(name: str, value: Any) -> Any:
-    if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+    if type(value) is int or (isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)):
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} takes integers, got {value!r}")

@@ -152,16 +152,14 @@ def _described(value: Any) -> Any:
 
 
 def _kind_of(value: Any) -> Hashable:
-    if value is None or type(value) in _HASHED:  # quicker than to learn that it is no tensor
-        return value
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device, value.storage_offset() % ALIGNMENT
     if type(value) is list:
         return tuple(map(_kind_of, value))
-    return value if isinstance(value, tuple | int | float) else None
+    return value if isinstance(value, tuple(_HASHED)) else None
 
 
-_HASHED = {tuple, int, bool, float, str, torch.dtype}
+_HASHED = {tuple, int, bool, float, str, torch.dtype, type(None)}  # these are their own kind
 
 
 def _without_numbers(value: Any) -> Any:
@@ -190,7 +188,7 @@ def plan_for(call: Call, fast: bool = True, tune: bool = False) -> Plan:
     if not operation.rules:
         numbers = signature.of(call.op).numbers
         values = [_without_numbers(x) if name in numbers else x for name, x in call.args.items()]
-    kind = (call.op, flag_values(), *map(_kind_of, values))
+    kind = (call.op, flag_values(), *[x if type(x) in _HASHED else _kind_of(x) for x in values])
 
     def make() -> Plan:
         operation.validate(call)

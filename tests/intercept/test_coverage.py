@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 
 import pytest
 import torch
@@ -136,7 +137,7 @@ def test_a_large_call_that_nobody_vouches_for_is_named(small_limit, any_hooks):
 
 
 @pytest.mark.parametrize("form", ["_int_mm.out", "mm.dtype_out", "_scaled_mm", "_grouped_mm"])
-def test_a_large_product_of_another_dtype_is_named(small_limit, device, form):
+def test_a_large_product_of_another_dtype_is_split_or_checked(small_limit, device, form):
     if device == "cpu" and form != "_int_mm.out":
         pytest.skip("the CPU lacks this kernel, or makes it of plain products")
     a, b = torch.ones(32, 8192, device=device), torch.ones(16, 8192, device=device).t()
@@ -147,8 +148,11 @@ def test_a_large_product_of_another_dtype_is_named(small_limit, device, form):
         "_scaled_mm": lambda: torch._scaled_mm(a.to(fp8), b.to(fp8), one, one, out_dtype=out.dtype),
         "_grouped_mm": lambda: torch._grouped_mm(a.bfloat16()[None], b.bfloat16()[None]),
     }
-    with repro.guard(), pytest.warns(CoverageWarning, match=form.partition(".")[0]):
+    with repro.guard(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         assert (calls[form]() == 8192).all()
+    # A CPU's out= form of _int_mm has no cut that trials find.
+    assert [each.category for each in caught] == [CoverageWarning] * (device == "cpu")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The oracle shares nothing with the splits, so it finds a fault that is planted in any of them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -65,9 +66,9 @@ def test_a_fault_in_the_split_of_a_drawn_call_is_found(operation, like, device, 
     draws = (
         operation.draws.draw(Guide().draw(random.Random(seed)), like, device == "cuda") for seed in range(99)
     )
+    least = 300 if like == "nonzero" else 3  # of the first size, so that there are several slabs
     small = (
-        type(each)(**vars(each) | {"sizes": tuple(n % 3 + 3 + 99 * (like == "nonzero") for n in each.sizes)})
-        for each in draws
+        replace(x, sizes=tuple(n % 3 + (3 if at else least) for at, n in enumerate(x.sizes))) for x in draws
     )
     call = inputs_of(setup_of(next(filter(is_valid, small))), torch.device(device))
     in_small_slabs(monkeypatch, 4096 if "attention" in like and device == "cuda" else 96)
