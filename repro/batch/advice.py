@@ -11,6 +11,10 @@ def model_note(case: Case) -> str:
     return " (a model, not a fault of this machine)" if case.model else ""
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def fix(case: Case) -> str:
     if case.advice:
         return case.advice
@@ -35,9 +39,9 @@ def upstream(case: Case) -> Markup:
     return Markup("No upstream report is known. Search for one, or file it, at ") + tracker
 
 
-def html(case: Case) -> Markup:
+def html(case: Case, label: str = "Fix") -> Markup:
     """The fix and the upstream report, on a line each."""
-    return Markup("<b>Fix:</b> {}<br>{}").format(with_code(fix(case)), upstream(case))
+    return Markup("<b>{}:</b> {}<br>{}").format(label, with_code(fix(case)), upstream(case))
 
 
 def with_code(text: str) -> Markup:

@@ -11,6 +11,7 @@ from papermill.execute import remove_error_markers
 
 from repro.batch import advice
 from repro.batch.jobs import Job
+from repro.cases.subjects import backend_note
 from repro.records import Verdict
 
 
@@ -44,7 +45,8 @@ def _banner(job: Job, has_stopped_cell: bool) -> Markup:
     for result in job.results:
         case, verdict = result.case, result.verdict.value.capitalize()
         cudnn = f" with cuDNN {result.stack.cudnn}" if result.stack and result.stack.cudnn else ""
-        lines.append(Markup("<b>{}</b>{}: {}{}").format(verdict, cudnn, case.name, advice.model_note(case)))
+        subject = case.name + backend_note(result.backend) + advice.model_note(case)
+        lines.append(Markup("<b>{}</b>{}: {}").format(verdict, cudnn, subject))
         if result.verdict is Verdict.AFFECTED:
             lines.append(advice.html(case))
     bad = job.error or any(result.verdict is Verdict.AFFECTED for result in job.results)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import re
+import socket
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,21 +19,26 @@ from repro.batch import grids, notebooks, parameters
 from repro.records import RecordError, Result
 
 RECORD, NOTEBOOK, PAGE = "job.json", "notebook.ipynb", "notebook.html"
+# A job has files with this prefix until it ends. They replace an earlier run's only once all are whole.
+UNFINISHED = "unfinished-"
 
 
 @dataclass(frozen=True)
 class Job:
-    """The record of a job that has ended: the job.json beside its notebook."""
+    """The record of a job: the job.json beside its notebook."""
 
     FORMAT = "repro.job"
 
     notebook: str
     parameters: str  # as JSON
-    status: Literal["done", "failed", "timed out"]
+    status: Literal["done", "failed", "timed out", "unfinished"]
     error: str = ""
     gpu: str = ""  # as in CUDA_VISIBLE_DEVICES
     seconds: float = 0.0
     results: tuple[Result, ...] = ()
+    source: str | None = None  # the path of a user's notebook, since names repeat; empty for one of ours
+    host: str = ""
+    time: str = ""  # when the record was made, in UTC
 
     @property
     def parameters_in_words(self) -> str:
@@ -60,7 +68,16 @@ class PlannedJob:
     folder: Path
 
     def record(self, status: Any, error: str, **details: Any) -> Job:
+        details |= {
+            "source": "" if self.notebook in notebooks.ours().values() else os.path.realpath(self.notebook),
+            "host": socket.gethostname(),
+            "time": datetime.now(timezone.utc).isoformat(),
+        }
         return Job(self.notebook.stem, json.dumps(self.parameters), status, error, **details)
+
+    def announce(self) -> None:
+        """Leave a record before the job starts, so that a report counts it even if it never does."""
+        records.save(self.record("unfinished", ""), self.folder / (UNFINISHED + RECORD))
 
     def finished(self) -> Job | None:
         """The record of an earlier run of this job, if that run succeeded."""

@@ -5,20 +5,24 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 from urllib.parse import quote
 
-from repro import records
-from repro.batch import charts
-from repro.batch.jobs import PAGE, RECORD, Job
+from repro.batch import charts, folders, history
+from repro.batch.advice import counted
+from repro.batch.history import STACK_LABELS, Run, State
+from repro.batch.jobs import PAGE
+from repro.cases import cluster, subjects
 from repro.cases.checkup import Checkup
-from repro.records import RecordError, Result
-from repro.system.loaded import Stack, release
+from repro.cases.subjects import Subject
+from repro.records import Result, Verdict
+from repro.system.diagnosis import Finding, diagnose
+from repro.system.loaded import release
 
-_STACK_LABELS = {"gpu": "GPU", "torch": "torch", "cuda": "CUDA", "cudnn": "cuDNN", "driver": "driver"}
 _NOTABLE_FACTOR = 1.2  # a measurement that changes by this factor is listed
 
 
@@ -31,11 +35,6 @@ class Entry:
     notebook: str = ""
     parameters: str = ""  # in words, such as "cudnn=9.14, dtype=float16"
 
-    @property
-    def fault(self) -> str:
-        case = self.result.case
-        return f"{case.name}: {case.trigger}" if case.trigger else case.name
-
 
 @dataclass(frozen=True)
 class Column:
@@ -43,14 +42,19 @@ class Column:
 
     stack: dict[str, str]
     entries: tuple[Entry, ...]
+    findings: tuple[Finding, ...] = ()  # what is wrong with the stack itself
 
     def __str__(self) -> str:
         return ", ".join(text if name == "GPU" else f"{name} {text}" for name, text in self.stack.items())
 
-    def by_fault(self) -> dict[str, list[Entry]]:
+    @property
+    def is_faulty(self) -> bool:
+        return any(finding.severity == "fault" for finding in self.findings)
+
+    def by_subject(self) -> dict[Subject, list[Entry]]:
         grouped = defaultdict(list)
         for entry in self.entries:
-            grouped[entry.fault].append(entry)
+            grouped[Subject.of(entry.result)].append(entry)
         return grouped
 
 
@@ -71,71 +75,100 @@ class Problem:
 
 
 @dataclass(frozen=True)
+class ListedJob:
+    title: str
+    state: State
+    time: str
+    note: str
+    page: str
+
+
+@dataclass(frozen=True)
 class Report:
     FORMAT = "repro.report"
 
     columns: tuple[Column, ...]
     changes: tuple[Change, ...]
-    problems: tuple[Problem, ...]  # failed jobs and damaged records
+    problems: tuple[Problem, ...]  # jobs that failed or did not finish, and what could not be read
+    jobs: tuple[ListedJob, ...] = ()  # all of them
+
+    @property
+    def headline(self) -> str:
+        counts = Counter(job.state for job in self.jobs)
+        states = ", ".join(f"{counts[state]} {state}" for state in get_args(State) if counts[state])
+        sentences = [f"{counted(len(self.jobs), 'job')}: {states}."] if states else []
+        results = [entry.result for column in self.columns for entry in column.entries]
+        faults = {Subject.of(r) for r in results if r.verdict is Verdict.AFFECTED and not r.case.model}
+        if faults:
+            sentences.append(f"Affected in {counted(len(faults), 'case')}.")
+        if faulty := sum(column.is_faulty for column in self.columns):
+            sentences.append(f"{counted(faulty, 'faulty stack')}.")
+        return " ".join(sentences)
 
 
-def gather(folders: Sequence[Path], page_folder: Path | None) -> Report:
-    """Merge the jobs under ``folders``. Links to their pages are relative to ``page_folder``, if given."""
-    for folder in folders:
-        if not folder.is_dir():
-            raise ValueError(f"{folder} is not a folder")
-    paths = sorted({path.resolve() for folder in folders for path in folder.rglob(RECORD)})
-    if not paths:
-        places = ", ".join(map(str, folders))
-        raise ValueError(f"there is no {RECORD} under {places}; `repro run --out` writes them")
-    entries, problems = list[Entry](), list[Problem]()
-    for path in paths:
-        html = path.with_name(PAGE)
-        page = quote(os.path.relpath(html, page_folder.resolve())) if page_folder and html.exists() else ""
-        try:
-            job = records.load(Job, path)
-        except RecordError as error:
-            problems.append(Problem(f"A result is damaged: {error}", page))
-            continue
-        if job.status != "done":
-            problems.append(Problem(f"{job.title} {job.ending}", page))
-        entries += [Entry(result, page, job.notebook, job.parameters_in_words) for result in job.results]
-    columns = tuple(_columns([*entries, *_checked(folders)]))
-    return Report(columns, tuple(itertools.starmap(_change, itertools.pairwise(columns))), tuple(problems))
+def gather(places: Sequence[Path], page_folder: Path | None) -> Report:
+    """Merge the jobs under these folders. Links to their pages are relative to ``page_folder``, if given."""
+    found = folders.search(places)
+    if not found.jobs:
+        raise ValueError(
+            f"there is no job under {', '.join(map(str, places))}; `repro run --out` writes them"
+        )
+    return merge(found, cluster.load(found.documents)[0].values(), page_folder)
 
 
-def _columns(entries: Sequence[Entry]) -> Iterator[Column]:
-    """The entries grouped by their stack, in order of GPU name and then of version."""
-    by_stack = defaultdict(list)
+def merge(found: folders.Contents, checkups: Iterable[Checkup], page_folder: Path | None) -> Report:
+    """The report on these jobs. The results of ``repro check`` count for their stacks too."""
+    entries, jobs, problems = list[Entry](), [], [Problem(text) for text in found.problems]
+    for run in history.read(found.jobs):
+        job, page = run.job, _link(run, page_folder)
+        jobs.append(ListedJob(job.title, run.state, run.time, run.note, page))
+        if run.state in ("failed", "timed out", "unfinished", "damaged"):
+            problems.append(Problem(run.note, page))
+        if run.state != "replaced":
+            entries += [Entry(result, page, job.notebook, job.parameters_in_words) for result in job.results]
+    findings = defaultdict[tuple[str, ...], list[Finding]](list)
+    for stack in dict.fromkeys(entry.result.stack for entry in entries):
+        with contextlib.suppress(ValueError):  # a user's notebook may publish any text as a version
+            findings[history.versions(stack)] += diagnose(stack) if stack else ()
+    for each in (report for checkup in checkups for report in checkup.reports):
+        findings[history.versions(each.stack)] += each.findings
+        entries += [Entry(result, "", "repro check") for result in each.results]
+    columns = tuple(_columns(entries, findings))
+    changes = tuple(itertools.starmap(_change, itertools.pairwise(columns)))
+    return Report(columns, changes, tuple(problems), tuple(jobs))
+
+
+def _link(run: Run, page_folder: Path | None) -> str:
+    html = run.folder / PAGE
+    if not (page_folder and html.exists()):
+        return ""
+    return quote(os.fsencode(os.path.relpath(html, page_folder.resolve())))
+
+
+def _columns(entries: Sequence[Entry], findings: dict[tuple[str, ...], list[Finding]]) -> Iterator[Column]:
+    """The entries and the findings grouped by their stack, in order of GPU name and then of version."""
+    by_stack = defaultdict[tuple[str, ...], list[Entry]](list, {key: [] for key in findings})
     for entry in entries:
-        stack = entry.result.stack or Stack()
-        by_stack[tuple(getattr(stack, field) or "" for field in _STACK_LABELS)].append(entry)
+        by_stack[history.versions(entry.result.stack)].append(entry)
     for key in sorted(by_stack, key=lambda key: [(release(v) if v[:1].isdecimal() else (), v) for v in key]):
-        described = {name: value for name, value in zip(_STACK_LABELS.values(), key, strict=True) if value}
-        yield Column({"GPU": "no GPU", **described}, tuple(by_stack[key]))
-
-
-def _checked(folders: Sequence[Path]) -> Iterator[Entry]:
-    """The results in any ``repro check --json`` files. Damaged ones are left to the report on nodes."""
-    paths = {path.resolve() for folder in folders for path in folder.rglob("*.json") if path.name != RECORD}
-    for path in sorted(paths):
-        with contextlib.suppress(RecordError):
-            for each in records.load(Checkup, path).reports:
-                yield from (Entry(result, "", "repro check") for result in each.results)
+        described = {name: value for name, value in zip(STACK_LABELS.values(), key, strict=True) if value}
+        found = sorted(dict.fromkeys(findings.get(key, ())), key=lambda each: each.severity != "fault")
+        yield Column({"GPU": "no GPU", **described}, tuple(by_stack[key]), tuple(found))
 
 
 def _change(old: Column, new: Column) -> Change:
-    pairs = [(x, old.stack.get(x, "none"), new.stack.get(x, "none")) for x in _STACK_LABELS.values()]
+    pairs = [(x, old.stack.get(x, "none"), new.stack.get(x, "none")) for x in STACK_LABELS.values()]
     moved = tuple(f"{name}: {before} → {after}" for name, before, after in pairs if before != after)
     return Change(str(old), str(new), moved, tuple(_differences(old, new)))
 
 
 def _differences(old: Column, new: Column) -> Iterator[str]:
-    later = new.by_fault()
-    for fault, entries in old.by_fault().items():
+    later = new.by_subject()
+    labels = subjects.labels(entry.result for entry in old.entries)
+    for fault, entries in old.by_subject().items():
         if fault not in later:
             continue
-        name = entries[0].result.case.name
+        name = labels[fault]
         if _verdicts(entries) != _verdicts(later[fault]):
             yield f"{name}: {_verdicts(entries)} → {_verdicts(later[fault])}"
         measured = _measurements(later[fault])

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import jinja2
 from markupsafe import Markup
 
-from repro.batch import advice, charts
+from repro.batch import charts, templates
 from repro.batch.report import Column, Entry, Report
 from repro.cases import catalogue
+from repro.cases.subjects import Subject, backend_note
 from repro.records import Verdict
 
 _ALIGNED_STACKS = 3  # up to this many, a fault's row also has a cell for each stack that did not run it
@@ -22,19 +21,41 @@ _ALIGNED_STACKS = 3  # up to this many, a fault's row also has a cell for each s
 class _StackSummary:
     column: Column
     label: str  # what sets this stack apart from the others, or else its GPU
-    affected: list[Entry]  # one for each case
+    affected: list[Entry]  # one for each title, advice and backend
     counts: str
     untested: list[str]  # the cases of a plain `repro check` that gave no verdict here
     measured: list[Entry]
 
 
-def render(report: Report) -> str:
+@dataclass(frozen=True)
+class _Row:
+    """One case on one backend."""
+
+    subject: Subject
+    cells: list[
+        tuple[str, list[tuple[Entry, int]]]
+    ]  # each stack's label, and its like entries with their count
+    verdicts: set[Verdict]
+
+    @property
+    def gives_advice(self) -> bool:
+        """The advice for an affected case stands at the top of the page."""
+        return Verdict.NOT_RUN in self.verdicts and Verdict.AFFECTED not in self.verdicts
+
+
+def render(report: Report, nodes: tuple[str, str] | None = None) -> str:
+    """``nodes`` is the headline of the report on nodes and the link to it, if there is one."""
     stacks = [_summarize(column, report.columns) for column in report.columns]
-    stacks.sort(key=lambda stack: not stack.affected)
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
-    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return templates.get_template("report.html.jinja").render(
-        report=report, stacks=stacks, rows=_rows(stacks), advice=advice, charts_of=_charts
+    stacks.sort(key=lambda stack: not (stack.affected or stack.column.is_faulty))
+    return templates.render(
+        "report.html.jinja",
+        title="repro report",
+        headline=report.headline,
+        report=report,
+        nodes=nodes,
+        stacks=stacks,
+        rows=_rows(stacks),
+        charts_of=_charts,
     )
 
 
@@ -42,31 +63,49 @@ def _summarize(column: Column, columns: Sequence[Column]) -> _StackSummary:
     own = {k: v for k, v in column.stack.items() if any(other.stack.get(k) != v for other in columns)}
     counts = Counter(entry.result.verdict for entry in column.entries)
     affected = {
-        (entry.result.case.name, entry.result.case.title): entry
+        (
+            entry.result.case.title,
+            entry.result.case.advice,
+            entry.result.case.source,
+            entry.result.backend,
+        ): entry
         for entry in reversed(column.entries)
         if entry.result.verdict is Verdict.AFFECTED
     }
-    tested = {e.result.case.name for e in column.entries if e.result.verdict is not Verdict.NOT_RUN}
+    decided = (entry.result for entry in column.entries if entry.result.verdict is not Verdict.NOT_RUN)
+    tested = {(result.case.name, result.case.title, result.backend) for result in decided}
     return _StackSummary(
         column,
         str(Column(own, ())) or column.stack["GPU"],
         sorted(affected.values(), key=lambda entry: (entry.result.case.model, entry.notebook)),
-        ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict if counts[verdict]),
-        [case.name for case in catalogue.CORE if case.name not in tested],
+        ", ".join(f"{counts[verdict]} {verdict.value}" for verdict in Verdict if counts[verdict]) or "none",
+        [case.name for case in catalogue.CORE if (case.name, case.title, case.backend) not in tested],
         [entry for entry in column.entries if entry.result.measurements],
     )
 
 
-def _rows(stacks: Sequence[_StackSummary]) -> list[tuple[Entry, list[tuple[str, list[Entry]]]]]:
-    """For each fault, one of its entries and each stack's label and entries. Affected faults come first."""
-    grouped = [(stack.label, stack.column.by_fault()) for stack in stacks]
-    samples = {fault: entries[0] for _, faults in grouped for fault, entries in faults.items()}
-    affected = {e.fault for s in stacks for e in s.column.entries if e.result.verdict is Verdict.AFFECTED}
-    rows, aligned = [], len(stacks) <= _ALIGNED_STACKS
-    for fault in sorted(samples, key=lambda name: (name not in affected, samples[name].result.case.model)):
-        cells = [(label, faults.get(fault, [])) for label, faults in grouped if aligned or fault in faults]
-        rows.append((samples[fault], cells))
-    return rows
+def _rows(stacks: Sequence[_StackSummary]) -> list[_Row]:
+    """Affected cases come first."""
+    rows: dict[Subject, _Row] = {}
+    grouped = [(stack.label, stack.column.by_subject()) for stack in stacks]
+    for subject in (subject for _, entries in grouped for subject in entries):
+        rows.setdefault(subject, _Row(subject, [], set()))
+    for label, entries in grouped:
+        for subject in rows if len(stacks) <= _ALIGNED_STACKS else entries:
+            rows[subject].cells.append((label, _counted(entries.get(subject, ()))))
+            rows[subject].verdicts.update(entry.result.verdict for entry in entries.get(subject, ()))
+    return sorted(
+        rows.values(), key=lambda row: (Verdict.AFFECTED not in row.verdicts, row.subject.case.model)
+    )
+
+
+def _counted(entries: Sequence[Entry]) -> list[tuple[Entry, int]]:
+    """Entries that would read the same, as those of many nodes do, become one. Affected ones come first."""
+    alike = defaultdict(list)
+    for entry in sorted(entries, key=lambda entry: entry.result.verdict is not Verdict.AFFECTED):
+        result, kind = entry.result, entry.result.device.partition(":")[0]
+        alike[result.verdict, result.reason, kind, entry.page, entry.notebook, entry.parameters].append(entry)
+    return [(each[0], len(each)) for each in alike.values()]
 
 
 def _charts(entry: Entry, stack_label: str) -> list[Markup]:
@@ -75,7 +114,8 @@ def _charts(entry: Entry, stack_label: str) -> list[Markup]:
         groups[each.group, each.unit][each.label] = each.value
     title = Markup("{}, {} ({})<small>{}</small>")
     source = f"{entry.notebook} with {entry.parameters or 'default parameters'}"
+    name = entry.result.case.name + backend_note(entry.result.backend)
     return [
-        charts.html(title.format(entry.result.case.name, group, stack_label, source), values, unit)
+        charts.html(title.format(name, group, stack_label, source), values, unit)
         for (group, unit), values in groups.items()
     ]

@@ -13,13 +13,10 @@ import nbformat
 
 from repro import records
 from repro.batch import job_page
-from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, Job, PlannedJob
+from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, UNFINISHED, Job, PlannedJob
 from repro.process.command import Finished, run_command
 from repro.records import RecordError, Result
 from repro.records.files import NO_ROOM, RESULT_MIME_TYPE
-
-# A running job writes files with this prefix. They replace an earlier run's only once all are whole.
-_UNFINISHED = "unfinished-"
 
 
 def run(
@@ -27,7 +24,7 @@ def run(
 ) -> Job | None:
     """Run a job on ``gpu``, or else on this process's GPUs. A stopped job has no record, and gives None."""
     planned.folder.mkdir(parents=True, exist_ok=True)
-    drafts = {name: planned.folder / (_UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
+    drafts = {name: planned.folder / (UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
     drafts[NOTEBOOK].unlink(missing_ok=True)
     order = {"notebook": str(planned.notebook), "output": str(drafts[NOTEBOOK]), "values": planned.parameters}
     command = [sys.executable, "-m", "repro.batch.papermill_process", json.dumps(order)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from repro import records
 from repro.batch import runner
-from repro.batch.jobs import RECORD, EndedJobs, PlannedJob
+from repro.batch.jobs import PAGE, RECORD, EndedJobs, PlannedJob
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -52,6 +52,7 @@ def run(slurm: Any, planned_jobs: Sequence[PlannedJob], timeout: float) -> Ended
                     job = planned.record("failed", str(error).strip())
                     if not planned.finished():  # an earlier run's result stays
                         records.save(job, planned.folder / RECORD)
+                        (planned.folder / PAGE).unlink(missing_ok=True)  # of an earlier failure
                 yield planned, job
     finally:
         for _, task in waiting:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import jinja2
+from typing import TypeVar
 
 from repro import records
+from repro.cases import subjects
 from repro.cases.checkup import Checkup, Report
-from repro.records import RecordError, Verdict
+from repro.cases.subjects import Subject
+from repro.records import Case, RecordError, Verdict
 from repro.records.files import OtherFormat
+from repro.system.diagnosis import Finding
+
+T = TypeVar("T", bound=Hashable)
 
 _STACK_LABELS = ("GPU", "driver", "torch", "CUDA", "cuDNN", "Python")  # in lower case, fields of a Stack
 
@@ -39,91 +45,197 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class CaseOnNodes:
+    """A case that is affected, or that did not run, with all the nodes on which that is so."""
+
+    label: str
+    case: Case
+    backend: str
+    verdict: Verdict
+    nodes: tuple[str, ...]
+    reasons: tuple[Group, ...]
+
+
+@dataclass(frozen=True)
+class FindingOnNodes:
+    finding: Finding
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class LikeNodes:
+    """Nodes that agree in every subject."""
+
+    verdict: Verdict
+    nodes: tuple[str, ...]
+    traits: dict[str, str]  # the subjects in which they differ from most nodes
+
+
+@dataclass(frozen=True)
 class Cluster:
     FORMAT = "repro.cluster"
 
     nodes: tuple[Node, ...]
     differences: tuple[Difference, ...]
     shared: dict[str, str]  # what all nodes agree on
-    problems: tuple[str, ...]  # files that do not open, such as the empty one of a node that died
+    problems: tuple[str, ...]  # why each file of `dead` does not open
+    dead: dict[str, str] = field(default_factory=dict)  # the file of each node that left no readable result
+    cases: tuple[CaseOnNodes, ...] = ()
+    findings: tuple[FindingOnNodes, ...] = ()
+    alike: tuple[LikeNodes, ...] = ()
 
     @property
     def headline(self) -> str:
-        counts = Counter(node.verdict for node in self.nodes)
-        verdicts = ", ".join(f"{counts[each]} {each.value}" for each in Verdict if counts[each])
-        return f"{len(self.nodes)} node{'s' * (len(self.nodes) != 1)}: {verdicts}"
+        verdicts, total = Counter(node.verdict for node in self.nodes), len(self.nodes) + len(self.dead)
+        counts = {"dead or unreadable": len(self.dead), **{each.value: verdicts[each] for each in Verdict}}
+        return f"{total} node{'s' * (total != 1)}: " + ", ".join(f"{n} {k}" for k, n in counts.items() if n)
 
 
-def gather(folders: Sequence[Path]) -> Cluster | None:
-    """Compare the JSON files of ``repro check`` under these folders. None if there are none."""
-    checkups, problems = {}, []
-    for path in sorted({path.resolve() for folder in folders for path in folder.rglob("*.[jJ][sS][oO][nN]")}):
+@dataclass(frozen=True)
+class _Device:
+    """One GPU of a node, under one interpreter."""
+
+    place: str
+    report: Report
+    facts: dict[str, str]  # by subject
+
+    def fact(self, subject: str) -> str:
+        return self.facts.get(subject, "not checked")
+
+
+_Devices = Mapping[str, Sequence[_Device]]  # by node
+
+
+def load(files: Sequence[Path]) -> tuple[dict[Path, Checkup], dict[Path, str]]:
+    """The checkups among these JSON files, and the error of each file that may be one and does not open."""
+    checkups, errors = {}, {}
+    for path in files:
         try:
             checkups[path] = records.load(Checkup, path)
         except OtherFormat:
             continue
         except RecordError as error:
-            problems.append(str(error))
-    if not checkups:
-        return None
-    nodes, facts = [], {}
-    for name, (path, checkup) in sorted(zip(_names(checkups), checkups.items(), strict=True)):
-        nodes.append(_node(name, path, checkup))
-        facts[name] = {checkup.place(report): _facts(report, checkup) for report in checkup.reports}
-    subjects = dict.fromkeys(key for places in facts.values() for each in places.values() for key in each)
-    groups = {subject: _groups(subject, facts) for subject in subjects}
-    differences = (Difference(subject, each) for subject, each in groups.items() if len(each) > 1)
-    shared = {subject: each[0].value for subject, each in groups.items() if len(each) == 1}
-    return Cluster(tuple(nodes), tuple(differences), shared, tuple(problems))
+            start = None
+            with contextlib.suppress(OSError), path.open("rb") as file:
+                start = file.read(100)
+            if not re.match(rb'\s*{\s*"format": "repro\.(?!checkup")[\w-]+"', start or b""):
+                errors[path] = f"{path}: is empty" if start == b"" else str(error)
+    return checkups, errors
 
 
-def render(cluster: Cluster) -> str:
-    page = Path(__file__).with_name("cluster.html.jinja").read_text("utf-8")
-    template = jinja2.Template(page, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return template.render(cluster=cluster)
+def compare(checkups: Mapping[Path, Checkup], errors: Mapping[Path, str]) -> Cluster:
+    """The arguments are what ``load`` gives."""
+    paths = [*checkups, *errors]
+    # Host names repeat in containers.
+    hosts = [checkups[path].host or path.stem if path in checkups else path.stem for path in paths]
+    names = subjects.distinct(hosts, [path.stem for path in paths], [str(path) for path in paths])
+    files = dict(sorted(zip(names, paths, strict=True), key=lambda pair: _in_natural_order(pair[0])))
+    alive = {name: checkups[path] for name, path in files.items() if path in checkups}
+    dead = {name: path for name, path in files.items() if path in errors}
+    labels = subjects.labels(r for each in alive.values() for report in each.reports for r in report.results)
+    nodes = tuple(_node(name, files[name], checkup, labels) for name, checkup in alive.items())
+    devices = {
+        name: [_Device(checkup.place(each), each, _facts(each, checkup, labels)) for each in checkup.reports]
+        for name, checkup in alive.items()
+    }
+    compared = dict.fromkeys(subject for each in devices.values() for one in each for subject in one.facts)
+    groups = {subject: _values(devices, subject) for subject in compared}
+    differences = tuple(Difference(subject, each) for subject, each in groups.items() if len(each) > 1)
+    findings = (FindingOnNodes(*pair) for pair in _where(devices, lambda one: one.report.findings).items())
+    return Cluster(
+        nodes,
+        differences,
+        {subject: each[0].value for subject, each in groups.items() if len(each) == 1},
+        tuple(errors[path] for path in dead.values()),
+        {name: str(path) for name, path in dead.items()},
+        tuple(_cases(devices, labels)),
+        tuple(sorted(findings, key=lambda each: each.finding.severity != "fault")),
+        _alike(nodes, devices, differences),
+    )
 
 
-def _names(checkups: dict[Path, Checkup]) -> list[str]:
-    """Each node's host name. Where that is not unique, as in containers, its file's name or else its path."""
-    names = [checkup.host or path.stem for path, checkup in checkups.items()]
-    for longer in (lambda path: path.stem, str):
-        counts = Counter(names)
-        names = [longer(p) if counts[name] > 1 else name for name, p in zip(names, checkups, strict=True)]
-    return names
+def _in_natural_order(name: str) -> str:
+    """A key that sorts node2 before node10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
 
 
-def _node(name: str, path: Path, checkup: Checkup) -> Node:
-    faults, not_run = [], []
+def _node(name: str, path: Path, checkup: Checkup, labels: Mapping[Subject, str]) -> Node:
+    faults, not_run, ran = [], [], False
     for report in checkup.reports:
         where = f" on {checkup.place(report)}" if len(checkup.reports) > 1 else ""
         found = [(f.code, f.message, f.fix) for f in report.findings if f.severity == "fault"]
         for result in report.results:
-            if result.verdict is Verdict.AFFECTED:
-                found.append((result.case.name, result.reason, result.case.advice))
-            elif result.verdict is Verdict.NOT_RUN:
-                not_run.append(f"{result.case.name}{where}: {result.reason}")
+            label = labels[Subject.of(result)]
+            if result.verdict is Verdict.NOT_RUN:
+                not_run.append(f"{label}{where}: {result.reason}")
+            elif not result.case.model:  # which says nothing about the node
+                ran = True
+                if result.verdict is Verdict.AFFECTED:
+                    found.append((label, result.reason, result.case.advice))
         faults += [f"{what}{where}: {why}" + (f" Fix: {fix}" if fix else "") for what, why, fix in found]
-    return Node(name, str(path), checkup.verdict or Verdict.NOT_RUN, tuple(faults), tuple(not_run))
+    clear = Verdict.NOT_AFFECTED if ran and not not_run else Verdict.NOT_RUN
+    return Node(name, str(path), Verdict.AFFECTED if faults else clear, tuple(faults), tuple(not_run))
 
 
-def _facts(report: Report, checkup: Checkup) -> dict[str, str]:
-    stack = report.stack
+def _facts(report: Report, checkup: Checkup, labels: Mapping[Subject, str]) -> dict[str, str]:
+    stack, verdicts = report.stack, defaultdict(set)
+    for result in report.results:
+        verdicts[labels[Subject.of(result)]].add(result.verdict.value)
     return {
         **{label: getattr(stack, label.lower()) or "none" for label in _STACK_LABELS},
         "GPU memory": f"{stack.gpu_memory / 2**30:.0f} GiB" if stack.gpu_memory else "none",
         "GPUs checked": str(len({each.device for each in checkup.reports if each.stack.has_gpu})),
         "diagnosis": ", ".join(sorted(finding.code for finding in report.findings)) or "no findings",
-        **{f"case {result.case.name}": result.verdict.value for result in report.results},
+        **{f"case {label}": " / ".join(sorted(each)) for label, each in verdicts.items()},
     }
 
 
-def _groups(subject: str, facts: dict[str, dict[str, dict[str, str]]]) -> tuple[Group, ...]:
-    """``facts`` are by node, then by device, then by subject."""
-    by_value = defaultdict(list)
-    for node, places in facts.items():
-        values = {place: each.get(subject, "not checked") for place, each in places.items()}
-        for value in dict.fromkeys(values.values()):
-            having = [place for place in values if values[place] == value]
-            by_value[value].append(node if len(having) == len(values) else f"{node} ({', '.join(having)})")
-    groups = (Group(value, tuple(nodes)) for value, nodes in by_value.items())
-    return tuple(sorted(groups, key=lambda group: -len(group.nodes)))
+def _where(devices: _Devices, values_of: Callable[[_Device], Iterable[T]]) -> dict[T, tuple[str, ...]]:
+    """The nodes that have each value. A node's devices are named if only some of them have it."""
+    nodes = defaultdict(list)
+    for name, own in devices.items():
+        places = defaultdict(list)
+        for device in own:
+            for value in dict.fromkeys(values_of(device)):
+                places[value].append(device.place)
+        for value, some in places.items():
+            nodes[value].append(name if len(some) == len(own) else f"{name} ({', '.join(some)})")
+    return {value: tuple(names) for value, names in nodes.items()}
+
+
+def _values(devices: _Devices, subject: str) -> tuple[Group, ...]:
+    return _groups(_where(devices, lambda device: [device.fact(subject)]))
+
+
+def _groups(nodes: Mapping[str, tuple[str, ...]]) -> tuple[Group, ...]:
+    return tuple(sorted((Group(*pair) for pair in nodes.items()), key=lambda group: -len(group.nodes)))
+
+
+def _cases(devices: _Devices, labels: Mapping[Subject, str]) -> Iterator[CaseOnNodes]:
+    def outcomes(device: _Device) -> list[tuple[tuple[Subject, Verdict], str]]:
+        notable = (each for each in device.report.results if each.verdict is not Verdict.NOT_AFFECTED)
+        return [((Subject.of(each), each.verdict), each.reason) for each in notable]
+
+    reasons = defaultdict[tuple[Subject, Verdict], dict[str, tuple[str, ...]]](dict)
+    for (outcome, reason), nodes in _where(devices, outcomes).items():
+        reasons[outcome][reason] = nodes
+    for (subject, verdict), nodes in _where(devices, lambda device: dict(outcomes(device))).items():
+        why = _groups(reasons[subject, verdict])
+        yield CaseOnNodes(labels[subject], subject.case, subject.backend, verdict, nodes, why)
+
+
+def _alike(
+    nodes: Sequence[Node], devices: _Devices, differences: Sequence[Difference]
+) -> tuple[LikeNodes, ...]:
+    """Affected nodes come first, and healthy ones last."""
+    kinds = defaultdict(list)
+    for node in nodes:
+        traits = []
+        for each in differences:
+            values = " / ".join(sorted({device.fact(each.subject) for device in devices[node.name]}))
+            if values != each.groups[0].value:
+                traits.append((each.subject, values or "not checked"))
+        kinds[node.verdict, tuple(traits)].append(node.name)
+    order = (Verdict.AFFECTED, Verdict.NOT_RUN, Verdict.NOT_AFFECTED)
+    alike = (LikeNodes(verdict, tuple(names), dict(traits)) for (verdict, traits), names in kinds.items())
+    return tuple(sorted(alike, key=lambda each: (order.index(each.verdict), -len(each.nodes))))

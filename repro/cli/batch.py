@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import signal
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
+from urllib.parse import quote
 
 import typer
 from filelock import FileLock, Timeout
@@ -16,17 +18,18 @@ from filelock import FileLock, Timeout
 from repro import records
 from repro.batch import advice, jobs
 from repro.batch import report as reports
+from repro.batch.folders import search
 from repro.batch.jobs import Job
+from repro.cases.subjects import backend_note
 from repro.cli.common import STYLES, console, errors, finish, print_entry, reading_arguments, refuse
 from repro.cli.options import positive
-from repro.records import Verdict
+from repro.records import Case, RecordError, Verdict
 
 if TYPE_CHECKING:
     from repro.cases.cluster import Cluster
 
 # `-p NAME VALUE` takes two words, which typer cannot repeat, so it is picked out of the arguments.
 SETTINGS = {"ignore_unknown_options": True}
-_MOST_NAMES = 8  # of nodes, on the terminal; the page has all
 
 Out = Annotated[Path, typer.Option(file_okay=False, help="The folder to write, or to resume.")]
 
@@ -68,10 +71,14 @@ def run(
     finished = {planned.folder for planned, _ in done}
     missing = [planned for planned in planned_jobs if planned.folder not in finished]
     errors.print(f"{len(missing)} to run, {len(done)} done before", style="dim")
+    if any(result.verdict is Verdict.NOT_RUN for _, job in done for result in job.results):
+        errors.print("If you have since installed what was missing, --again runs those too.", style="dim")
     ended = []
     queue = cluster.run(executor, missing, timeout) if executor and missing else local.run(missing, timeout)
     try:
         with reading_arguments(), _lock(out), contextlib.closing(queue), errors.status("running"):
+            for planned in missing:
+                planned.announce()
             for planned, job in itertools.chain(done, queue):
                 ended.append(job)
                 _print_job(f"[{len(ended)}/{len(planned_jobs)}]", job, planned.folder / jobs.PAGE)
@@ -97,25 +104,49 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page, and the same as JSON beside it."""
-    from repro.batch import report_page
+    from repro.batch import cluster_page, report_page
     from repro.cases import cluster
 
     page = out or folders[0] / "report.html"
     with reading_arguments():
-        if page.suffix != ".html" or page.stem == "job":
+        if page.suffix != ".html" or page.stem in ("job", "unfinished-job"):
             raise ValueError(f"--out is {page}; expected a name such as report.html")
-        if all(folder.is_dir() for folder in folders) and (nodes := cluster.gather(folders)):
-            if str(page.with_suffix(".json").resolve()) in (node.file for node in nodes.nodes):
-                raise ValueError(f"{page.with_suffix('.json')} is a node's checkup; expected another --out")
-            has_jobs = any(next(folder.rglob(jobs.RECORD), None) for folder in folders)
+        found, second_page = search(folders), page.with_stem(f"{page.stem}-nodes")
+        checkups, unread = cluster.load(found.documents)
+        has_nodes, link = bool(checkups or unread), None
+        for path in (each.with_suffix(".json") for each in (page, second_page)):
+            if os.path.realpath(path) in map(os.path.realpath, (*checkups, *unread)):
+                raise ValueError(f"{path} is or may be a node's checkup; expected another --out")
+        if not (found.jobs or has_nodes):
+            wanted = "no job of `repro run` and no JSON of `repro check`"
+            stale = [f"{page} is from an earlier report, and is out of date."] if page.exists() else []
+            where = ", ".join(map(str, folders))
+            raise ValueError(" ".join([f"there is {wanted} under {where}.", *found.problems, *stale]))
+        if has_nodes:
+            nodes = cluster.compare(checkups, unread)
             _print_nodes(nodes)
-            _write(page.with_stem(f"{page.stem}-nodes") if has_jobs else page, cluster.render(nodes), nodes)
-            if not has_jobs:
-                return
-        merged = reports.gather(folders, page.parent)
-        for problem in merged.problems:
-            errors.print(problem.text, style="yellow")
-        _write(page, report_page.render(merged), merged)
+            _write(second_page if found.jobs else page, cluster_page.render(nodes, found.problems), nodes)
+            link = nodes.headline, quote(os.fsencode(second_page.name))
+        if not (found.jobs and has_nodes):
+            _remove_nodes_page(second_page)
+        problems = found.problems
+        if found.jobs:
+            merged = reports.merge(found, checkups.values(), page.parent)
+            problems = [problem.text for problem in merged.problems]
+            console.print(merged.headline, style="bold")
+            _write(page, report_page.render(merged, link), merged)
+        for problem in problems:
+            errors.print(problem, style="yellow")
+
+
+def _remove_nodes_page(page: Path) -> None:
+    """Remove the page on nodes that an earlier report left beside this one, since it is out of date."""
+    from repro.cases.cluster import Cluster
+
+    with contextlib.suppress(RecordError):
+        records.load(Cluster, page.with_suffix(".json"))  # any other file of that name is the user's
+        page.unlink(missing_ok=True)
+        page.with_suffix(".json").unlink()
 
 
 def _write(page: Path, html: str, record: object) -> None:
@@ -124,22 +155,32 @@ def _write(page: Path, html: str, record: object) -> None:
 
 
 def _print_nodes(found: Cluster) -> None:
+    from repro.batch.cluster_page import affected, differences, not_run, some
+
     console.print(found.headline, style="bold")
-    for node in found.nodes:
-        if node.faults:
-            print_entry(node.verdict.value, STYLES[node.verdict], node.name, *node.faults)
-    for difference in found.differences:
-        lines = (f"{group.value}: {_some(group.nodes)}" for group in difference.groups)
-        print_entry("differs", "yellow", difference.subject, *lines)
-    if not found.differences:
-        console.print("The nodes do not differ.")
+    for each in affected(found):
+        head = f"{each.label}: {each.case.title}{advice.model_note(each.case)}"
+        evidence = some(each.nodes), each.reasons[0].value
+        print_entry("affected", STYLES[each.verdict], head, *evidence, *_what_to_do(each.case))
+    for finding, nodes in ((each.finding, each.nodes) for each in found.findings):
+        style = "bold red" if finding.severity == "fault" else "yellow"
+        print_entry(
+            finding.severity, style, finding.message, some(nodes), finding.fix and f"fix: {finding.fix}"
+        )
+    for group, cases in not_run(found).items():
+        head = f"{advice.counted(len(cases), 'case')}: {group.value}"
+        print_entry("not run", STYLES[Verdict.NOT_RUN], head, some(group.nodes))
+    for groups, subjects in differences(found).items():
+        lines = (f"{group.value} on {some(group.nodes)}" for group in groups)
+        print_entry("differs", "yellow", ", ".join(subjects), *lines)
+    if len(found.nodes) > 1 and not found.differences:
+        console.print("The nodes that left a result do not differ.")
     for problem in found.problems:
         errors.print(f"not read: {problem}", style="yellow")
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+def _what_to_do(case: Case) -> tuple[str, str]:
+    return f"fix: {advice.fix(case)}", case.source and f"report: {case.source}"
 
 
 @contextlib.contextmanager
@@ -156,10 +197,10 @@ def _print_job(position: str, job: Job, page: Path) -> None:
     print_entry(job.status, "bold red" if job.error else "green", head, job.error, str(page))
     for result in job.results:
         where = f" (cuDNN {result.stack.cudnn})" if result.stack and result.stack.cudnn else ""
-        verdict = f"{result.case.name}{where}: {result.verdict.value}{advice.model_note(result.case)}"
+        name = result.case.name + backend_note(result.backend)
+        verdict = f"{name}{where}: {result.verdict.value}{advice.model_note(result.case)}"
         if result.verdict is Verdict.AFFECTED:
-            source = result.case.source and f"report: {result.case.source}"
-            print_entry("", "", verdict, f"fix: {advice.fix(result.case)}", source)
+            print_entry("", "", verdict, *_what_to_do(result.case))
         else:
             print_entry("", "", verdict + f" ({result.reason})" * (result.verdict is Verdict.NOT_RUN))
 

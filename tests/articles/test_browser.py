@@ -13,9 +13,10 @@ import nbformat
 import pytest
 
 from repro import records
-from repro.batch import job_page, report, report_page
+from repro.batch import cluster_page, job_page, report, report_page
 from repro.batch.jobs import PAGE, RECORD, Job
 from tests.articles.replay import H100, OLD_CUDNN, replay
+from tests.batch.nodes import two_hundred
 from tests.commands import ROOT
 
 # Text that lies past the window's edge, or past the edge of a box that clips or scrolls it.
@@ -126,6 +127,18 @@ def test_a_notebook_s_page_fits(visit, chromium, out):
 def test_a_timed_out_job_s_page_says_so(visit, out):
     text = visit(out / "slow" / PAGE)
     assert "This job timed out: no end within 5 s." in text and "The job stopped in the next cell." in text
+
+
+def test_the_page_of_200_nodes_is_short_and_leads_with_the_fix(visit, chromium, tmp_path):
+    records.write_atomically(tmp_path / "nodes.html", cluster_page.render(two_hundred()))
+    text = visit(tmp_path / "nodes.html")
+    assert chromium.title.startswith("repro health check: 200 nodes: 2 dead or unreadable, 20 affected")
+    assert "Fix: Load cuDNN 9.15" in text and links_to_upstream_on_the_first_screen(chromium)
+    assert "177 nodes: gpu21, gpu22," in text and "gpu150" not in text
+    assert chromium.execute_script("return document.documentElement.scrollHeight") < 5 * 844
+    chromium.execute_script("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert "gpu150" in chromium.find_element("tag name", "body").text
+    assert chromium.execute_script(CUT_OFF) == []
 
 
 def test_the_recorded_page_fits_and_gives_fixes(visit, chromium):

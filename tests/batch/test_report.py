@@ -56,17 +56,21 @@ def test_it_opens_with_what_is_affected_where_and_what_to_do(tmp_path):
     expected = ("H100, cuDNN 9.14.0", case.title, "Load cuDNN 9.15", f'href="{case.source}"', "cuDNN 9.7.0")
     assert sorted(expected, key=opening.index) == list(expected)
     assert opening.count("not tested on this stack: conv2d-large-input") == 2
-    assert "cudnn=9.14.0, shape=[1, 16]" in table and f'href="{case.source}"' in table
+    assert "cudnn=9.14.0, shape=[1, 16]" in table
 
 
 def test_failures_are_told_in_words(tmp_path):
     save(tmp_path / "a", parameters='{"fail": true}', status="failed", error="ValueError: a")
     save(tmp_path / "b", status="timed out", error="no end within 18 s")
-    save(tmp_path / "c", Result(Case("c", "t"), Verdict.NOT_RUN, "needs MPI"))
+    save(
+        tmp_path / "c",
+        Result(Case("c", "t", advice="Do this."), Verdict.NOT_RUN, "needs MPI"),
+        parameters='{"a": 1}',
+    )
     page = page_of(tmp_path)
     assert "n with fail=True failed after 18 s: ValueError: a." in page
     assert "n timed out: no end within 18 s. Give it longer with --timeout." in page
-    assert "needs MPI" in page
+    assert "needs MPI" in page and page.count("Do this.") == 1
 
 
 @pytest.mark.parametrize("stacks", [1, 2, 1000])
@@ -77,7 +81,11 @@ def test_the_work_is_linear_in_the_jobs(tmp_path, stacks):
         for index in range(jobs):
             stack = Stack(gpu="H100", cudnn=f"9.{index % stacks}")
             case = catalogue.cudnn_conv3d((1, 16, 2 + index // 2, 8, 8))
-            save(tmp_path / str(index), Result(case, Verdict.AFFECTED, "why", stack))
+            save(
+                tmp_path / str(index),
+                Result(case, Verdict.AFFECTED, "why", stack),
+                parameters=f'{{"n": {index}}}',
+            )
         with cProfile.Profile() as profile:
             size = len(page_of(tmp_path))
         return pstats.Stats(profile).total_calls, size

@@ -15,6 +15,7 @@ import psutil
 import pytest
 
 from repro import records
+from repro.batch import report
 from repro.batch.jobs import Job, plan
 from repro.process.command import MARK
 from repro.records import Case, Result, Verdict
@@ -119,7 +120,9 @@ def test_an_interruption_leaves_no_process_and_no_result(folder, number):
     assert interrupted(folder, number, "-p", "act", "hang") == (130 if number == signal.SIGINT else -9)
     psutil.wait_procs(survivors(folder), timeout=0 if number == signal.SIGINT else 5)
     assert not survivors(folder) and not jobs(folder)
-    [partial] = folder.glob("out/*/*")
+    [problem] = report.gather([folder / "out"], None).problems
+    assert problem.text == "mine with act=hang was interrupted, or is still running."
+    [partial] = folder.glob("out/*/*.ipynb")
     assert nbformat.read(partial, 4).cells[2].outputs[0].text == "begun\n"
 
 

@@ -181,7 +181,8 @@ def test_the_report_names_the_nodes_that_differ_and_in_what(tmp_path):
             },
         }
         assert len(found.problems) == 1 and "dead.json" in done.stderr
-    assert "4 nodes: 1 affected, 3 not affected" in done.stdout and "9.14.0: old" in done.stdout
+    assert "5 nodes: 1 dead or unreadable, 1 affected, 3 not affected" in done.stdout
+    assert "9.14.0 on 1 node: old" in done.stdout
     assert "&lt;b&gt;" in (tmp_path / "report.html").read_text()
 
 
@@ -190,7 +191,8 @@ def test_files_with_no_host_or_the_same_one_are_named_for_their_files(tmp_path):
         shutil.copy(RELEASE / name, tmp_path)
     for name in ("x", "y"):
         records.save(Checkup((report(),), "container"), tmp_path / f"{name}.json")
-    assert {node.name: node.verdict.value for node in cluster.gather([tmp_path]).nodes} == {
+    nodes = cluster.compare(*cluster.load(list(tmp_path.iterdir()))).nodes
+    assert {node.name: node.verdict.value for node in nodes} == {
         "checkup": "not affected",
         "checkup-affected": "affected",
         "x": "not affected",
