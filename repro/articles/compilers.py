@@ -55,12 +55,15 @@ def machine_code(builds: Builds, *names: str) -> Measurements:
     return tuple(measured)
 
 
+def _runs_sm80_code(lab: Lab) -> bool:
+    return lab.stack.capability is not None and lab.stack.capability[0] == 8
+
+
 def speed(lab: Lab, builds: Builds) -> dict[str, dict[str, float]]:
     """TFLOP/s by kernel, then by compiler."""
     if lab.lacks_gpu("timing"):
         return {}
-    assert lab.stack.capability is not None
-    runs_sm80_code = lab.stack.capability[0] == 8
+    runs_sm80_code = _runs_sm80_code(lab)
     if not runs_sm80_code:
         page.say(
             "These compilers' sm_80 machine code does not run on this GPU. Their PTX goes through the "
@@ -105,4 +108,9 @@ def verdict(lab: Lab, rates: Mapping[str, Mapping[str, float]], code: Measuremen
     share, name = min((row[own] / max(row.values()), name) for name, row in compiled.items() if own in row)
     reason = f"{own} reaches {share:.0%} of the best compiler's speed on its worst kernel, the {name}"
     outcome = Verdict.AFFECTED if share < _SLOWER else Verdict.NOT_AFFECTED
+    if outcome is Verdict.NOT_AFFECTED and not _runs_sm80_code(lab):
+        outcome = Verdict.NOT_RUN
+        reason += (
+            ". That is from PTX, as a stand-in: their machine code needs a GPU of compute capability 8.x"
+        )
     return lab.result(CASE, outcome, reason, measured)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 import torch
 
 from repro.articles import error_map, page, ways
-from repro.articles.lab import Lab, Measurements, measurements
+from repro.articles.lab import Lab, Measurements, inconclusive, measurements
 from repro.articles.ways import Way, observe
 from repro.batch import charts
-from repro.records import Call, Flags, Result, Setup, Verdict, conv_call
+from repro.records import Call, Flags, Result, Setup, conv_call
 from repro.system import native, timing
 
 CASE_NAME = "cudnn-conv3d"
@@ -34,10 +33,7 @@ def can_trigger(call: Call) -> tuple[bool, str]:
 def qualified(result: Result, call: Call) -> Result:
     """Turn "not affected" into "not run" if the call could not have triggered the fault."""
     possible, sentence = can_trigger(call)
-    if possible or result.verdict is not Verdict.NOT_AFFECTED:
-        return result
-    reason = f"the result is right, but that says nothing about this stack. {sentence}"
-    return replace(result, verdict=Verdict.NOT_RUN, reason=reason)
+    return result if possible else inconclusive(result, sentence)
 
 
 def model(lab: Lab, dtype: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import repro.ops  # noqa: F401 (it fills the table)
-from repro.articles import conv3d, error_map, page
+from repro.articles import conv3d, error_map, page, pencils
 from repro.articles.lab import Lab, Measurements
 from repro.articles.ways import Way, compare, observe, workarounds
 from repro.cases import runner
@@ -47,6 +47,7 @@ def reproduce(
     if case.name == conv3d.CASE_NAME and isinstance(case.trigger, Setup):
         page.say(conv3d.can_trigger(case.trigger.call)[1])
         result = conv3d.qualified(result, case.trigger.call)
+    result = pencils.qualified(result)
     rows: list[tuple[object, object]] = [(case.trigger, result.trigger or "not run")] if case.trigger else []
     if result.control:
         rows.append((f"control: {case.difference}", result.control))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -23,6 +24,14 @@ Measurements = tuple[Measurement, ...]
 
 def measurements(group: str, values: Mapping[str, float], unit: str = "ms") -> Measurements:
     return tuple(Measurement(group, label, value, unit) for label, value in values.items())
+
+
+def inconclusive(result: Result, why: str) -> Result:
+    """The result of a run that could not have shown the fault: "not affected" becomes "not run"."""
+    if result.verdict is not Verdict.NOT_AFFECTED:
+        return result
+    reason = f"the result is right, but that says nothing about this stack. {why}"
+    return replace(result, verdict=Verdict.NOT_RUN, reason=reason)
 
 
 class Lab:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 import repro
 from repro.articles import page, ways
-from repro.articles.lab import Lab, measurements
+from repro.articles.lab import Lab, inconclusive, measurements
 from repro.batch import charts
 from repro.bench import layers, measure, steps
 from repro.bench.models import Model
@@ -27,6 +28,7 @@ from repro.system import timing
 # Takes a device. Returns the model, and a function that runs one step of it.
 Build = Callable[[str], tuple[nn.Module, Callable[[], Tensor]]]
 
+ON_THE_CPU = "The model ran on the CPU, and a GPU runs other kernels."
 _LAYERS_SHOWN = 12
 _KERNELS_SHOWN = 6
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -90,23 +92,42 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
     return runs, audit.summary()
 
 
-def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
-    """Time the model with and without the guard. The verdict comes from an audit of torch's results."""
+def case_of(name: str) -> Case:
+    """The case that an audit of a model decides."""
     advice = "Call repro.guard(verify=True) once, before the model runs."
-    case = Case(f"model-{name}", f"torch computes a call of {name} wrongly", advice=advice)
+    label = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[:90]
+    return Case(f"model-{label}", f"torch computes a call of {name} wrongly", advice=advice)
+
+
+def heading(name: str, full: bool) -> None:
+    page.heading(f"At full size: {name}" if full else f"A small stand-in for {name}")
+
+
+def compare(lab: Lab, name: str, package: str, build: Build, full: bool) -> Result:
+    """Time the model with and without the guard. The verdict comes from an audit of torch's results.
+
+    Unless it is ``full``, the model is a small stand-in, which clears no stack and whose times are noise.
+    """
+    case = case_of(name)
     reply = lab.call(_measure, build, lab.device, fresh=True) if importlib.util.find_spec(package) else None
     if reply is None or not reply.ok:
         reason = reply.failure if reply else f"needs {package}: `pip install {package}`"
         page.not_run(reason)
         return lab.result(case, Verdict.NOT_RUN, reason)
     runs, audited = reply.value
+    heading(name, full)
+    difference = "largest difference from torch, over the largest value"
+    if not full:
+        compared = [(way, run.rerouted, f"{run.difference:.2g}") for way, run in runs.items()]
+        page.table(("way", "calls rerouted", difference), compared)
+        small = f"Only a small stand-in for {name} ran. The real one needs a GPU, and `size` auto or full."
+        return inconclusive(lab.result(case, verdict_of(audited), str(audited)), small)
     in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
     in_steps = {way: run.milliseconds for way, run in runs.items()}
     rows = []
     for way, run in runs.items():
         times = charts.number(run.milliseconds), charts.number(in_convolutions[way])
         rows.append((way, *times, charts.memory(run.peak_bytes), run.rerouted, f"{run.difference:.2g}"))
-    difference = "largest difference from torch, over the largest value"
     page.table(("way", "step, ms", "convolutions, ms", "peak memory", "calls rerouted", difference), rows)
     slowest = Counter(runs["torch"].layers).most_common(_LAYERS_SHOWN)
     by_layer = [(layer, *(charts.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest]
@@ -114,14 +135,16 @@ def compare(lab: Lab, name: str, package: str, build: Build) -> Result:
     page.bars(f"Time in the convolutions of {name}", in_convolutions, "ms")
     measured = measurements(f"{name}: one step", in_steps)
     measured += measurements(f"{name}: its convolutions", in_convolutions)
-    return lab.result(case, _verdict(audited), str(audited), measured)
+    result = lab.result(case, verdict_of(audited), str(audited), measured)
+    return result if lab.has_gpu else inconclusive(result, ON_THE_CPU)
 
 
-def _verdict(audited: Summary) -> Verdict:
-    """If a large call could not be checked, the verdict is "not run" and never "not affected"."""
+def verdict_of(audited: Summary) -> Verdict:
+    """If nothing was checked, or a large call was not, the verdict is "not run" and never "not affected"."""
     if audited.findings:
         return Verdict.AFFECTED
-    return Verdict.NOT_RUN if any(each.large for each in audited.unchecked) else Verdict.NOT_AFFECTED
+    has_gaps = not audited.checked or any(each.large for each in audited.unchecked)
+    return Verdict.NOT_RUN if has_gaps else Verdict.NOT_AFFECTED
 
 
 def _time_model(build: Callable[..., Any], device: str, chosen: Sequence[str]) -> ModelRow:
@@ -136,19 +159,21 @@ def _time_layers(device: str, shape: Sequence[int]) -> Benchmark:
     return last
 
 
-def bench_model(lab: Lab, build: Callable[..., Any], compile: bool) -> None:
+def bench_model(lab: Lab, build: Callable[..., Any], compile: bool, full: bool) -> None:
     """Time one step each way. ``build`` takes the device, and returns the model and its input."""
     row = lab.value_of(_time_model, build, lab.device, steps.WAYS if compile else ("fast",))
     if row and row.problem:
         page.not_run(row.problem)
     if not row or not row.runs:
         return
+    heading("the block", full)
     rows = []
     for way, run in row.runs.items():
         times = charts.number(run.timing.median), charts.number(run.first_call)
         rows.append((way, *times, charts.memory(run.peak_bytes), f"{run.difference:.2g}"))
     page.table(("way", "step, ms", "first call, ms", "peak memory", "difference from eager"), rows)
-    page.bars("One step", {way: run.timing.median for way, run in row.runs.items()}, "ms")
+    if full:
+        page.bars("One step", {way: run.timing.median for way, run in row.runs.items()}, "ms")
     longest = [
         (way, name[:80], charts.number(ms))
         for way, run in row.runs.items()
@@ -160,6 +185,7 @@ def bench_model(lab: Lab, build: Callable[..., Any], compile: bool) -> None:
 def bench_layers(lab: Lab, shape: Sequence[int] = ()) -> None:
     """Time the memory-bound layers. A ``shape`` replaces that of each layer of its rank, in float32."""
     if result := lab.value_of(_time_layers, lab.device, shape):
+        heading("these layers", not shape)
         cells = []
         for row in result.rows:
             ours = "native" if "native" in row.ours else "auto"

@@ -41,6 +41,11 @@ def say(text: str, tone: Tone = "plain") -> None:
         _show(text, _BOX.format(COLOURS[tone], advice.with_code(text)))
 
 
+def heading(text: str) -> None:
+    """Show a subheading that depends on the run."""
+    _show(text, Markup("<h3>{}</h3>").format(text))
+
+
 def not_run(reason: str) -> None:
     say(f"Not run: {reason.rstrip('.')}.", "muted")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,11 +14,11 @@ import torch
 from matplotlib.patches import Rectangle
 
 from repro.articles import page
-from repro.articles.lab import Measurements
+from repro.articles.lab import inconclusive
 from repro.batch import charts
-from repro.cases import narrowed, runner
+from repro.cases import catalogue, narrowed, runner
 from repro.pencil import Decomposition, counts, launcher
-from repro.pencil.geometry import Geometry
+from repro.pencil.geometry import Geometry, shape_of
 from repro.records import Case, Measurement, PencilSetup, Result, Verdict
 from repro.system import timing
 from repro.system.loaded import stack
@@ -25,18 +26,56 @@ from repro.system.loaded import stack
 _PASTELS = ("#cfe3f2", "#c6e9dd", "#f7ecb5", "#e6d5e8", "#e0e0e0")
 _GPU_TRANSPORTS = ("nccl", "nvshmem")
 _BYTES_PER_RANK = 2**29  # for Python and torch
+_OURS = Case(
+    "pencil-transpose",
+    "repro.pencil transposes a large array wrongly",
+    device="cpu",
+    source=catalogue.find("pencil-int32-counts").source,
+    advice="Choose another `transport`.",
+)
+
+
+def _missing_mpi() -> str | None:
+    """The launcher remembers its answer, but the reader may have installed an MPI since the last cell."""
+    if launcher.missing_mpi():
+        importlib.invalidate_caches()
+        launcher.missing_mpi.cache_clear()
+    return launcher.missing_mpi()
 
 
 def corrupt(case: Case) -> Result:
     """Run the model of the fault and its control, and draw the rows that arrived wrong."""
     assert isinstance(case.trigger, PencilSetup)
+    _missing_mpi()
+    if small := _too_small(case.trigger):
+        page.heading("A small stand-in")
+        page.say(small, "muted")
     trigger, wrong = narrowed.run(case.trigger, 600)
     control = narrowed.run(case.control, 600)[0] if isinstance(case.control, PencilSetup) else None
     rows = {str(case.trigger): trigger} | ({f"control: {case.control}": control} if control else {})
     page.table(("call", "result"), rows.items())
     if trigger.wrong_fraction is not None:
         _draw(case.trigger, wrong)
-    return Result(case, *runner.judge(case, trigger, control), stack(), "cpu", "torch", trigger, control)
+    verdict, reason = runner.judge(case, trigger, control)
+    return qualified(Result(case, verdict, reason, stack(), "cpu", "torch", trigger, control))
+
+
+def qualified(result: Result) -> Result:
+    """Turn "not affected" into "not run" if the case is a transpose that is too small to show the fault."""
+    setup = result.case.trigger
+    small = _too_small(setup) if isinstance(setup, PencilSetup) else None
+    return inconclusive(result, small) if small else result
+
+
+def _too_small(setup: PencilSetup) -> str | None:
+    """A sentence that says so, if every count and offset of this transpose fits 32 bits."""
+    geometry, ranks, largest = Geometry(setup.shape, (setup.ranks, 1)), range(setup.ranks), 0
+    for rank, (own, other) in itertools.product(ranks, (("x", "y"), ("y", "x"))):
+        sizes = [math.prod(shape_of(geometry.block(own, rank, other, peer))) for peer in ranks]
+        largest = max(largest, *sizes, sum(sizes[:-1]))
+    if largest > counts.MAX_COUNT:
+        return None
+    return f"This shape is a small stand-in: its largest count or offset is {largest:,}, which fits 32 bits."
 
 
 def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
@@ -58,12 +97,12 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
 
 
 def _uses_mpi(transport: str) -> bool:
-    return transport.startswith("mpi") or (transport == "auto" and not launcher.missing_mpi())
+    return transport.startswith("mpi") or (transport == "auto" and not _missing_mpi())
 
 
 def _transport_obstacle(transport: str) -> str | None:
     """Why this machine cannot use a transport, if it cannot."""
-    if _uses_mpi(transport) and (missing := launcher.missing_mpi()):
+    if _uses_mpi(transport) and (missing := _missing_mpi()):
         return f"the transport {transport} {missing}"
     if transport in _GPU_TRANSPORTS and not stack().has_gpu:
         return f"the transport {transport} needs a GPU: {stack().gpu_error}"
@@ -129,26 +168,28 @@ def transpose_on_rank(
     return int(wrong.sum()), wrong.numel(), milliseconds, d.workspace_bytes
 
 
-def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> Measurements:
+def ours(shape: Sequence[int], grid: Sequence[int], transport: str) -> Result:
     """Transpose an array of the same size with ``repro.pencil``, check it and time it."""
     size, ranks = charts.memory(math.prod(shape)), math.prod(grid)
     if reason := _transpose_obstacle(shape, ranks, transport):
         page.not_run(reason)
-        return ()
+        return Result(_OURS, Verdict.NOT_RUN, reason, stack())
     by_rank = _launch(transpose_on_rank, ranks, transport, shape, grid, transport)
     wrong, checked, times, workspaces = zip(*by_rank, strict=True)
     if any(wrong):
         raise ArithmeticError(f"{sum(wrong)} of {sum(checked)} marked bytes are wrong")
     cost = f"{max(times):,.0f} ms, with {charts.memory(max(workspaces))} of workspace on each rank"
-    page.say(f"All {sum(checked):,} marked bytes are right. {size} took {cost}.", "good")
-    return (Measurement(f"X to Y transpose of {size} on {ranks} ranks", transport, max(times), "ms"),)
-
-
-def skipped(shape: Sequence[int], ranks: int, transport: str) -> list[Result]:
-    """A "not run" verdict if ``ours`` cannot run here, so that a report and the exit status show it."""
-    case = Case("pencil-transpose", "repro.pencil transposes a large array wrongly", device="cpu")
-    reason = _transpose_obstacle(shape, ranks, transport)
-    return [Result(case, Verdict.NOT_RUN, reason, stack())] if reason else []
+    reason = f"All {sum(checked):,} marked bytes are right. {size} took {cost}."
+    time = Measurement(f"X to Y transpose of {size} on {ranks} ranks", transport, max(times), "ms")
+    device = "cuda" if transport in _GPU_TRANSPORTS else "cpu"
+    result = Result(_OURS, Verdict.NOT_AFFECTED, reason, stack(), device, measurements=(time,))
+    geometry = Geometry(tuple(shape), tuple(grid))
+    if grid[0] > 1 and max(math.prod(shape_of(geometry.box(each, 0))) for each in "xy") > counts.MAX_COUNT:
+        page.say(reason, "good")
+        return result
+    small = "This is a small stand-in: no rank exchanges a pencil of 2³¹ bytes."
+    page.say(f"{reason} {small}", "muted")
+    return inconclusive(result, small)
 
 
 def fft(d: Decomposition, local: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +15,10 @@ from repro.articles import page, video
 from repro.articles.lab import Lab
 from repro.ops import override
 
+Build = Callable[[], tuple[torch.nn.Module, torch.Tensor]]  # a small decoder and its input
 
-def _split(build: video.Build, limit: int) -> tuple[list[tuple[object, ...]], float, dict[str, Any]]:
+
+def _split(build: Build, limit: int) -> tuple[list[tuple[object, ...]], float, dict[str, Any]]:
     """A row for each layer, the largest difference that splitting makes, and the frames of both results."""
     torch.manual_seed(0)
     model, latent = build()
@@ -45,7 +48,7 @@ def _describe(call: str, backend: str, profiler: Any) -> str:
     return "torch, on " + (", ".join(f"{count} × {shape}" for shape, count in slabs.items()) or "slabs")
 
 
-def show(lab: Lab, build: video.Build, limit: int) -> None:
+def show(lab: Lab, build: Build, limit: int) -> None:
     reply = lab.call(_split, build, limit, fresh=True)
     if not reply.ok:
         raise RuntimeError(f"the small decoder {reply.failure}")

@@ -6,6 +6,8 @@ from markupsafe import Markup
 
 from repro.records import Case
 
+IF_AFFECTED = "Fix, if affected"  # the label of the fix for a case that did not run
+
 
 def model_note(case: Case) -> str:
     return " (a model, not a fault of this machine)" if case.model else ""
@@ -39,9 +41,13 @@ def upstream(case: Case) -> Markup:
     return Markup("No upstream report is known. Search for one, or file it, at ") + tracker
 
 
+def lines(case: Case, label: str = "Fix") -> tuple[Markup, Markup]:
+    """The fix and the upstream report."""
+    return Markup("<b>{}:</b> {}").format(label, with_code(fix(case))), upstream(case)
+
+
 def html(case: Case, label: str = "Fix") -> Markup:
-    """The fix and the upstream report, on a line each."""
-    return Markup("<b>{}:</b> {}<br>{}").format(label, with_code(fix(case)), upstream(case))
+    return Markup("<br>").join(lines(case, label))
 
 
 def with_code(text: str) -> Markup:

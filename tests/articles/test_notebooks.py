@@ -70,7 +70,7 @@ def test_int32_counts(tmp_path):
     if reason := launcher.missing_mpi():
         pytest.skip(reason)
     verdicts, text = run(tmp_path, "05_int32_counts", ranks=2, shape="3,2,1000", grid="1,2")
-    assert verdicts == ["not affected"]
+    assert verdicts == ["not run", "not run"] and "A small stand-in" in text
     assert "marked bytes are right" in text and "of torch.fft.fftn" in text
 
 
@@ -85,10 +85,26 @@ def test_the_model_of_narrowed_counts_corrupts_rank_0():
 
 
 def test_real_models(tmp_path):
-    verdicts, _ = run(tmp_path, "06_real_models")
-    assert verdicts == [
-        "not affected" if importlib.util.find_spec(name) else "not run" for name in ("diffusers", "monai")
-    ]
+    verdicts, text = run(tmp_path, "06_real_models", size="small")
+    assert verdicts == ["not run", "not run"] and "A small stand-in for these layers" in text
+    assert text.count("Only a small stand-in") == sum(
+        bool(importlib.util.find_spec(name)) for name in ("diffusers", "monai")
+    )
+
+
+def test_a_download_in_a_notebook_does_not_ask_for_ipywidgets(tmp_path):
+    """rich is made to take this process for a notebook's."""
+    code = """
+import pathlib, sys, rich.console
+import repro.articles
+from repro.versions import packages
+rich.console._is_jupyter, sys.modules["ipywidgets"] = lambda: True, None
+packages._run("nothing", ["true"], {}, pathlib.Path())
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment(), capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "ipywidgets" not in done.stderr
 
 
 @pytest.mark.slow

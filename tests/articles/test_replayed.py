@@ -1,11 +1,15 @@
 """What the notebooks say on a GPU, from recorded answers, and what they say when they cannot run."""
 
 import base64
+import functools
 import re
 import runpy
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import nbformat
+import psutil
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -13,11 +17,12 @@ from torch.utils._pytree import tree_leaves
 from repro import records
 from repro.articles import conv3d, faults, pencils, slabs, video
 from repro.articles.by_hand import SlicedLayers
+from repro.batch import charts
 from repro.batch.jobs import Job
 from repro.cases import catalogue, layers
 from repro.pencil import launcher
 from repro.process.child import Ending, Reply
-from repro.records.summary import Summary
+from repro.records.summary import Finding, Summary, Unchecked
 from tests.articles.replay import H100, NO_GPU, OLD_CUDNN, RecordedChild, replay
 from tests.cases.known import needs_its_operator
 from tests.commands import ROOT
@@ -107,7 +112,8 @@ def test_03_loads_code_three_ways(run):
 
 def test_04_compares_compilers(run):
     done = run("04_compiler_speedup", H100)
-    assert done.verdicts == ["not affected"]
+    assert done.verdicts == ["not run"] and "from PTX, as a stand-in" in done.text
+    assert run("04_compiler_speedup", replace(H100, capability=(8, 0))).verdicts == ["not affected"]
     assert "FP16 GEMM | 399 TFLOP/s, +3.4% | 298 TFLOP/s, +14%" in done.text
     assert "NVRTC 13.0 reaches 97%" in done.results[0].reason
 
@@ -115,11 +121,51 @@ def test_04_compares_compilers(run):
 @pytest.mark.parametrize("transport", ["nccl", "nvshmem"])
 def test_05_says_why_a_transport_cannot_run(run, monkeypatch, transport):
     monkeypatch.setattr(pencils, "stack", lambda: NO_GPU)
-    monkeypatch.setattr(launcher, "missing_mpi", lambda: "needs an MPI")
+    monkeypatch.setattr(launcher, "missing_mpi", functools.cache(lambda: "needs an MPI"))
     done = run("05_int32_counts", NO_GPU, transport=transport)
     assert done.verdicts == ["not run", "not run"]
     assert f"Not run: the transport {transport} needs a GPU: there is no NVIDIA driver" in done.text
     assert "Not run: needs an MPI" in done.text and done.results[0].reason == "needs an MPI"
+    assert done.text.count("Upstream report: https://github.com/NVIDIA/cuDecomp/pull/105") == 1
+
+
+@pytest.fixture
+def simulated_ranks(monkeypatch):
+    """An MPI on which all arrives right, and room for any array."""
+    answers = {
+        "wrapped_transpose": [],
+        "refusals": {},
+        "transpose_on_rank": (0, 9, 1.0, 0),
+        "fft_on_rank": 0.0,
+    }
+    monkeypatch.setattr(launcher, "missing_mpi", functools.cache(lambda: None))
+    monkeypatch.setattr(
+        launcher, "launch", lambda name, ranks, *_, **__: [answers[name.split(":")[1]]] * ranks
+    )
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=2**40))
+    monkeypatch.setattr(pencils, "_draw", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "verdicts"),
+    [
+        ((3, 2, 1000), ["not run", "not run"]),
+        ((4, 5, 2**28 - 1), ["not run", "not affected"]),  # its offsets fit 32 bits, and its pencils do not
+        ((4, 5, 2**28), ["not affected", "not affected"]),
+    ],
+)
+def test_05_is_green_only_for_a_shape_past_32_bits(run, simulated_ranks, shape, verdicts):
+    done = run("05_int32_counts", NO_GPU, shape=shape)
+    assert done.verdicts == verdicts
+    assert ("A small stand-in" in done.text) == (verdicts[0] == "not run")
+
+
+def test_05_notices_an_mpi_that_was_installed_meanwhile(run, simulated_ranks, monkeypatch):
+    missing = ["needs an MPI"]
+    monkeypatch.setattr(launcher, "missing_mpi", functools.cache(lambda: next(iter(missing), None)))
+    assert run("05_int32_counts", NO_GPU, transport="mpi").verdicts == ["not run", "not run"]
+    missing.clear()
+    assert run("05_int32_counts", NO_GPU, transport="mpi").verdicts == ["not affected", "not affected"]
 
 
 @pytest.mark.parametrize("ranks", [0, -1, 65, "two", 2.5])
@@ -132,6 +178,22 @@ def test_06_times_both_models(run):
     done = run("06_real_models", H100)
     assert done.verdicts == ["not affected", "not affected"]
     assert "repro.guard(fast=True) | 369 | 107 |" in done.text
+
+
+@pytest.mark.parametrize(("stack", "size"), [(NO_GPU, "auto"), (H100, "small")], ids=["no GPU", "small"])
+def test_06_names_its_stand_ins_and_neither_plots_them_nor_turns_green(run, stack, size):
+    done = run("06_real_models", stack, size=size)
+    assert done.verdicts == ["not run", "not run"] and not any(each.measurements for each in done.results)
+    assert (
+        "<h3>A small stand-in for DynUNet</h3>" in done.html
+        and "Only a small stand-in for DynUNet" in done.text
+    )
+    assert "<figure" not in done.html and charts.GREEN not in done.html
+    assert done.text.count("Fix, if affected: Call repro.guard(") == 1
+
+
+def test_06_at_full_size_on_a_cpu_clears_no_gpu(run):
+    assert run("06_real_models", NO_GPU, size="full").verdicts == ["not run", "not run"]
 
 
 def test_06_shows_both_benchmarks(run):
@@ -154,6 +216,11 @@ def test_07_can_skip_the_workarounds(run):
 def test_07_without_a_gpu_gives_the_true_reason_in_every_section(run):
     done = run("07_case", NO_GPU)
     assert done.text.count("Not run: ") == done.text.count("Not run: needs a GPU: there is no NVIDIA") == 4
+
+
+def test_a_case_that_did_not_run_still_gives_the_fix_and_the_report_once(run):
+    text = run("07_case", NO_GPU, case="cudnn-conv3d").text
+    assert text.count("Fix, if affected: Load cuDNN 9.15") == text.count("pytorch/issues/163539") == 1
 
 
 @pytest.mark.parametrize("case", layers.SILENT + layers.OTHERS, ids=lambda case: case.name)
@@ -195,8 +262,84 @@ def test_08_clears_a_stack_only_with_a_large_right_video(run, monkeypatch, laten
     monkeypatch.setattr(RecordedChild, "audit", lambda *_: Summary(checked=9))
     monkeypatch.setattr(slabs, "show", lambda *_, **__: None)
     monkeypatch.setattr(video, "draw", lambda _: None)
-    [result] = run("08_large_layers", H100, latent=latent).results
+    done = run("08_large_layers", H100, latent=latent)
+    [result] = done.results
+    assert (f"solid {charts.GREEN}" in done.html) == (verdict == "not affected")
     assert result.verdict.value == verdict and words in result.reason
+
+
+def own_model():
+    """Its reference can slice the upsampling and the norm, but not the convolution or the padding."""
+    layers = [
+        torch.nn.Conv3d(2, 12, 3, padding=1),
+        torch.nn.GroupNorm(3, 12, affine=False),
+        torch.nn.Upsample(scale_factor=2),
+    ]
+    net = torch.nn.Sequential(*layers)
+    return (
+        lambda x, shift: {"y": torch.nn.functional.pad(net(x), (1, 1) * 4), "z": x.sum() + shift},
+        torch.randn(1, 2, 3, 4, 5),
+        2.0,
+    )
+
+
+@pytest.fixture
+def really(monkeypatch):
+    """The model of notebook 08 really runs, on the CPU, whatever the stack is said to be."""
+    monkeypatch.setattr(
+        RecordedChild, "decode", lambda _, build, device, *rest: video._decode(build, "cpu", *rest)
+    )
+    monkeypatch.setattr(
+        RecordedChild, "audit", lambda _, build, device, folder: video._audit(build, "cpu", folder)
+    )
+    monkeypatch.setattr(slabs, "show", lambda *_, **__: None)
+    monkeypatch.setattr(video, "draw", lambda _: None)
+
+
+OWN_MODEL = "tests.articles.test_replayed:own_model"
+
+
+def test_08_takes_the_reader_s_model_and_runs_again_after_the_verdict(run, really):
+    done = run("08_large_layers", NO_GPU, model=OWN_MODEL)
+    [result], study = done.results, done.names["study"]
+    assert done.verdicts == ["not run"] and "The model ran on the CPU" in result.reason
+    assert result.case.title == f"torch computes a call of {OWN_MODEL} wrongly" and "Hunyuan" not in done.text
+    assert (
+        float(
+            re.search(
+                r"torch the output agrees with the reference: its relative error is (\S+)\.", result.reason
+            )[1]
+        )
+        < 1e-5
+    )
+    study.run_guarded()
+    study.audit()
+    assert study.result().reason == result.reason
+
+
+@pytest.mark.parametrize(
+    ("error", "audited", "verdict"),
+    [
+        (0.01, Summary(checked=9), "not affected"),
+        (0.9, Summary(checked=9), "not run"),
+        (0.01, Summary(checked=0), "not run"),
+        (0.01, Summary(checked=9, unchecked=(Unchecked("layer", "call", "why", large=True),)), "not run"),
+        (0.01, Summary(checked=9, findings=(Finding("layer", "call", "wrong", None),)), "affected"),
+    ],
+)
+def test_08_judges_the_reader_s_model_by_the_audit(run, really, monkeypatch, error, audited, verdict):
+    def decode(self, build, device, way, reference):
+        return video.Run(error if way == "torch" else 0.0, 1.0, None, {}, Summary())
+
+    monkeypatch.setattr(RecordedChild, "decode", decode)
+    monkeypatch.setattr(RecordedChild, "audit", lambda *_: audited)
+    assert run("08_large_layers", H100, model=own_model).verdicts == [verdict]
+
+
+@pytest.mark.parametrize("model", ["resnet", torch.nn.ReLU(), 3])
+def test_08_names_a_wrong_model(run, model):
+    with pytest.raises(ValueError, match=r"^model is .*; expected a function that returns \(model, input\)"):
+        run("08_large_layers", NO_GPU, model=model)
 
 
 def test_08_without_a_gpu_splits_a_small_decoder_and_says_so(run):
