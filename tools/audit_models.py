@@ -40,12 +40,12 @@ def _mean_square(outputs: Any) -> Tensor:
 def _training(
     model: nn.Module, *inputs: Tensor, dtype: torch.dtype = torch.bfloat16, loss: Any = _mean_square
 ) -> Step:
-    model = _wrapped(model)
+    parameters, model = [x for x in model.parameters() if x.requires_grad], _wrapped(model)
 
-    def step() -> None:
+    def step() -> Any:
         with torch.autocast("cuda", dtype):
             value = loss(model(*inputs))
-        value.backward()
+        return torch.autograd.grad(value, parameters, allow_unused=True)
 
     return step
 

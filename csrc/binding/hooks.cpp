@@ -3,7 +3,6 @@
 // A hook is never removed. While no guard or audit is on, it reads one flag and passes the call on.
 #include <ATen/Operators.h>
 #include <ATen/Parallel.h>
-#include <ATen/PythonTorchFunctionTLS.h>
 #include <c10/core/AutogradState.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
@@ -20,8 +19,10 @@
 #include <unordered_set>
 
 #include "binding/exports.h"
+#include "binding/fusion/calls.h"
 #include "binding/kinds.h"
 #include "binding/ops.h"
+#include "binding/python.h"
 #include "binding/replay.h"
 
 namespace repro::binding {
@@ -67,6 +68,7 @@ struct Settled {
 struct Table {
   std::vector<Treatment> treatments;  // by the index of the hook
   int64_t limit;                      // the extent from which a tensor is large
+  fusion::Settings fusion;
   std::unordered_map<uint64_t, std::shared_ptr<Settled>> settled = {};  // by the hash of the kind
 };
 
@@ -121,11 +123,8 @@ struct Current {
 // Null if the call goes straight to torch. A thread asks Python for its table once after each change.
 C10_ALWAYS_INLINE const Current* current_for(DispatchKeySet keys) {
   if (!shared.awake.load(std::memory_order_relaxed)) return nullptr;
-  const DispatchKey backend = keys.highestPriorityTypeId();
-  if ((backend != DispatchKey::CPU && backend != DispatchKey::CUDA) ||
-      c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region()) {
+  if (!is_on_device(keys) || c10::impl::tls_is_dispatch_key_excluded(kBypass) || at::in_parallel_region())
     return nullptr;
-  }
   thread_local Current current;
   const uint64_t version = shared.version;
   const int backward_pass = shared.passes_differ ? torch::autograd::get_current_graph_task_id() : -1;
@@ -147,31 +146,10 @@ const std::shared_ptr<Settled>* find_settled(const Table& table, const Kind& kin
   return &found->second;
 }
 
-// Keeps a shortcut's own calls from the hooks, autocast and __torch_function__, however the shortcut ends.
-class Unseen {
- public:
-  Unseen() { Functions::set_disabled_state(at::impl::ALL_DISABLED); }
-  ~Unseen() { Functions::set_disabled_state(before_); }
-
- private:
-  using Functions = at::impl::PythonTorchFunctionTLS;
-  const at::impl::TorchFunctionDisabledState before_ = Functions::get_disabled_state();
-  const at::AutoGradMode grad_mode_{at::GradMode::is_enabled()};
-  const c10::impl::ExcludeDispatchKeyGuard bypass_{c10::autocast_dispatch_keyset.add(kBypass)};
-};
-
-py::object to_python(const IValue& value, const c10::Argument& argument) {
-  if (value.isInt()) {
-    c10::TypePtr type = argument.real_type();
-    if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-    if (type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
-  }
-  return torch::jit::toPyObject(value);
-}
-
 py::tuple to_python(at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema) {
   py::tuple values(arguments.size());
-  for (size_t i = 0; i < arguments.size(); ++i) values[i] = to_python(arguments[i], schema.arguments()[i]);
+  for (size_t i = 0; i < arguments.size(); ++i)
+    values[i] = binding::to_python(arguments[i], schema.arguments()[i]);
   return values;
 }
 
@@ -194,9 +172,9 @@ class Hook final : public c10::OperatorKernel {
 
   // The quickest way past the hook. Returns the limit for the call's results, or 0 if it must look closer.
   template <class... Args>
-  C10_ALWAYS_INLINE int64_t limit_if_plain(const Args&... args) const {
+  C10_ALWAYS_INLINE int64_t limit_if_plain(DispatchKeySet keys, const Args&... args) const {
     const int64_t limit = shared.common_limit.load(std::memory_order_acquire);
-    const bool is_plain = limit && only_large_.load(std::memory_order_relaxed);
+    const bool is_plain = limit && only_large_.load(std::memory_order_relaxed) && is_on_device(keys);
     return is_plain && !(may_be_large(args, limit) || ...) ? limit : 0;
   }
 
@@ -250,6 +228,16 @@ class Hook final : public c10::OperatorKernel {
   // The whole hook, for a call whose arguments are on a stack.
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     keys = keys & kBelowHooks;
+    if (!fusion::wants(keys, torch::jit::last(*stack, op.schema().arguments().size())))
+      return route(op, keys, stack);
+    const auto covers = [&] {
+      if (may_be_recorded()) cover(torch::jit::last(*stack, op.schema().arguments().size()), op.schema());
+    };
+    fusion::call(op, keys, stack, [&] { route(op, keys, stack); }, covers);
+  }
+
+ private:
+  void route(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) const {
     const Current* current = current_for(keys);
     if (!current) return op.redispatchBoxed(keys, stack);
     const auto& schema = op.schema();
@@ -279,7 +267,6 @@ class Hook final : public c10::OperatorKernel {
     op.redispatchBoxed(keys, stack);
   }
 
- private:
   Kind kind_of(at::ArrayRef<IValue> arguments, const c10::FunctionSchema& schema, Treatment treatment) const {
     Kind kind(index_, treatment.exclusive);
     for (size_t i = 0; i < arguments.size(); ++i)
@@ -395,7 +382,11 @@ torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr
   const auto boxed = c10::BoxedKernel::makeFromFunctor(std::move(owned));
   return torch::CppFunction([=](DispatchKeySet keys, Args... args) -> Result {
     keys = keys & kBelowHooks;
-    int64_t limit = hook->limit_if_plain(args...);  // from which the result is reviewed; 0 for never
+    const auto on_stack = [&]() -> Result {
+      return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+    };
+    if (C10_UNLIKELY(fusion::wants(keys, args...))) return on_stack();
+    int64_t limit = hook->limit_if_plain(keys, args...);  // from which the result is reviewed; 0 for never
     const Current* current = limit ? nullptr : current_for(keys);
     std::optional<c10::impl::ExcludeDispatchKeyGuard> bypass;
     if (current) {
@@ -406,7 +397,7 @@ torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr
       } else if (!treatment.predicts && hook->lets_pass(table, treatment, args...)) {
         bypass.emplace(Hook::excluded_by(treatment));
       } else {
-        return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
+        return on_stack();
       }
     }
     Result result = op.redispatch(keys, args...);
@@ -521,9 +512,11 @@ void take_met(py::list into) {
   for (const py::handle& object : garbage) object.dec_ref();
 }
 
-std::shared_ptr<Table> make_table(const py::function& treatment_of, int64_t limit) {
+std::shared_ptr<Table> make_table(const py::function& treatment_of, int64_t limit, int64_t fused_bytes,
+                                  bool fuses_on_cpu) {
   const auto hooks = shared.hooks;  // a copy, since other threads may add hooks while Python runs
-  auto table = std::make_shared<Table>(Table{std::vector<Treatment>(hooks.size()), limit});
+  auto table = std::make_shared<Table>(
+      Table{std::vector<Treatment>(hooks.size()), limit, {fused_bytes, limit, fuses_on_cpu}});
   for (const auto& [name, index] : hooks) {
     const auto [pass_below, predicts, exclusive] = treatment_of(name).cast<std::tuple<int64_t, bool, bool>>();
     table->treatments[index] = {pass_below, predicts, exclusive};
@@ -577,4 +570,10 @@ const Exports hooks_exports([](py::module_& m) {
 });
 
 }  // namespace
+
+std::optional<fusion::Settings> fusion::settings_for(DispatchKeySet keys) {
+  const Current* current = current_for(keys);
+  return current && current->table->fusion.least_bytes ? std::optional(current->table->fusion) : std::nullopt;
+}
+
 }  // namespace repro::binding

@@ -13,6 +13,22 @@ inline bool is_dense(const at::Tensor& tensor) {
   return tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested();
 }
 
+// A newer torch has no named tensors.
+template <class Tensor>
+auto has_names(const Tensor& tensor) -> decltype(tensor.has_names()) {
+  return tensor.has_names();
+}
+template <class... Tensor>
+bool has_names(const Tensor&...) {
+  return false;
+}
+
+// Whether a call is for a CPU or CUDA kernel. A meta tensor's sizes may be symbols, which cannot be read.
+C10_ALWAYS_INLINE bool is_on_device(c10::DispatchKeySet keys) {
+  const c10::DispatchKey backend = keys.highestPriorityTypeId();
+  return backend == c10::DispatchKey::CPU || backend == c10::DispatchKey::CUDA;
+}
+
 template <class T>
 constexpr bool kIsTuple = false;
 template <class... Items>

@@ -48,6 +48,8 @@ struct Limits {
 // A GPU for plans made without one: an H100, within these limits.
 Device model_device(Limits limits);
 
+Stream current_stream(c10::DeviceIndex index);  // torch's
+
 // One op's use of a GPU: while it lives, the tensor's GPU is the current one. Raises in a build without CUDA.
 class Launch {
  public:

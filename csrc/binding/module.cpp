@@ -27,19 +27,6 @@ Device current_gpu() {
 #endif
 }
 
-// Through torch's stable C interface, looked up at run time, as a CPU-only torch has nothing to link to.
-Stream current_stream(c10::DeviceIndex index) {
-  using Getter = int32_t (*)(int32_t, void**);
-  static const auto getter = [] {
-    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return reinterpret_cast<Getter>(
-        dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
-  }();
-  void* stream = nullptr;
-  TORCH_CHECK(getter && getter(index, &stream) == 0, "this torch does not give its current CUDA stream");
-  return static_cast<Stream>(stream);
-}
-
 Device within(Device device, Limits limits) {
   const auto highest = static_cast<int64_t>(device.tier);
   TORCH_CHECK_VALUE(limits.tier >= -1 && limits.tier <= highest, "tier is ", limits.tier,
@@ -71,6 +58,19 @@ std::map<std::string, double> scale_constants(const std::map<std::string, double
 }
 
 }  // namespace
+
+// Through torch's stable C interface, looked up at run time, as a CPU-only torch has nothing to link to.
+Stream current_stream(c10::DeviceIndex index) {
+  using Getter = int32_t (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<Getter>(
+        dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream"));
+  }();
+  void* stream = nullptr;
+  TORCH_CHECK(getter && getter(index, &stream) == 0, "this torch does not give its current CUDA stream");
+  return static_cast<Stream>(stream);
+}
 
 DType dtype_of(const at::Tensor& tensor, const char* op) {
   switch (tensor.scalar_type()) {

@@ -15,7 +15,7 @@ from repro.compiled import modes, runs
 from repro.compiled.pieces import Pieces, pieces_of
 from repro.compiled.reports import Report
 from repro.compiled.runs import Run, Wrong
-from repro.intercept import backward
+from repro.intercept import backward, fusing
 from repro.intercept.state import state
 from repro.internals import autograd, inductor
 from repro.runtime.settings import overrides
@@ -58,6 +58,10 @@ def keep_pieces(
 
 
 def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+    return fusing.at_once(_run, original, graph, inputs)  # its kernels take the address of every result
+
+
+def _run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
     if state.guards and autograd.is_in_function_forward():
         backward.cover()  # no hook may see this forward pass, and yet its backward pass must be guarded
     guards, history = backward.guards_here(), _histories.get(id(graph))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from repro.intercept import fusing
 from repro.intercept.state import cannot_cover, state
 from repro.internals import patches
 
@@ -14,6 +15,7 @@ _MARK = "repro_watched"
 
 def _capture(capture: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
     setattr(graph, _MARK, state.watched)
+    fusing.compute_pending("the capture of a CUDA graph", reveals=True)
     return capture(graph, *args, **kwargs)
 
 

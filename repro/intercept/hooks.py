@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 import repro.ops  # noqa: F401 (it fills the table of operations)
-from repro.intercept import backward, large, routing, shortcuts
+from repro.intercept import backward, fusing, large, routing, shortcuts
 from repro.intercept.state import binding, state
 from repro.internals import compiler, hooks
 from repro.internals.dispatcher import has_kernel
@@ -155,6 +155,7 @@ def update() -> None:
         _installed = _installed or _Installed()
         _installed.scan()
     if _installed:
+        fusing.update()
         _installed.wake()
         # Even an idle Python hook is slow. But a call of another thread would fail if its hook went.
         can_go = not state.watched and not backward.marks and len(sys._current_frames()) == 1
@@ -180,6 +181,7 @@ def collect_summaries() -> None:
     with state.lock:
         if _installed:
             _installed.hooks.take_met(_met)
+        fusing.collect_summaries()
         while _met:  # a guard's first count may come back here, to write its summary
             settled, replays = _met.pop()
             for guard in state.guards:
@@ -226,6 +228,7 @@ class _Watchers(NamedTuple):
 
     guarded: bool
     fast: bool
+    fuses: bool
     removed: bool  # a removed guard covers this backward pass
     strict: bool
     ledgers: tuple[Hashable, ...]
@@ -237,7 +240,7 @@ def _watchers_here() -> _Watchers | None:
     watchers: list[Any] = [*guards, *state.audits]
     ledgers = tuple(each.ledger for each in watchers if each.ledger)
     strict, suspects = any(guard.strict for guard in guards), large.memory().suspects
-    here = _Watchers(bool(guards), state.fast, guards != state.guards, strict, ledgers, suspects)
+    here = _Watchers(bool(guards), state.fast, fusing.is_on(), guards != state.guards, strict, ledgers, suspects)
     return here if watchers else None
 
 
@@ -251,7 +254,8 @@ def _find_table() -> Any:
 @functools.lru_cache(maxsize=16)
 def _table(watchers: _Watchers, overrides: settings.Overrides) -> Any:
     """It holds the kinds of call that are settled, and outlives a guard so that the next one finds them."""
-    return binding().HookTable(functools.partial(_treatment, watchers=watchers), overrides.limit - 1)
+    fusion = overrides.fused_bytes * watchers.fuses, fusing.stands_for_gpu(overrides)
+    return binding().HookTable(functools.partial(_treatment, watchers=watchers), overrides.limit - 1, *fusion)
 
 
 @interrupt_safe

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -35,6 +36,8 @@ class Guard(Protocol):
     """What the hook needs of a ``repro.guard``."""
 
     fast: bool
+    fuse: bool
+    fused: Counter[tuple[str, str]]  # how often each chain has run, by its calls and by what ended it
     strict: bool
     ledger: Ledger | None  # only under verify=True
     verdicts: dict[Hashable, Plan]  # new plans for the kinds of call that verify=True found wrong
@@ -73,6 +76,11 @@ class State:
     @property
     def fast(self) -> bool:
         return any(guard.fast for guard in self.guards)
+
+    @property
+    def fuses(self) -> bool:
+        """One fast guard with ``fuse=False`` is enough to turn fusion off."""
+        return self.fast and all(guard.fuse for guard in self.guards if guard.fast)
 
     @property
     def ledgers(self) -> list[Ledger]:

@@ -78,6 +78,16 @@ DECOMPOSITIONS = {
     }.items()
 }
 
+# From the first guard that fuses on: the functions after which a user counts on work to be launched.
+AFTER_PENDING_WORK = (
+    Patch("torch.cuda", "synchronize"),
+    Patch("torch.cuda", "empty_cache"),
+    Patch("torch.cuda", "Stream.synchronize"),
+    Patch("torch.cuda", "Stream.query"),
+    Patch("torch.cuda", "Event.record"),
+    Patch("torch.accelerator", "synchronize"),
+)
+
 # From the first audit on: a launch of a Triton kernel on a GPU, and in Triton's interpreter.
 TRITON_LAUNCHES = (
     Patch("triton.runtime.jit", "JITFunction.run"),

@@ -17,7 +17,7 @@ from repro.ops import generic
 from repro.records import HALF, Call, TensorSpec, signature
 from repro.records.arguments import broadcast
 from repro.runtime import layouts, native, overlap
-from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.layouts import empty, is_channels_last, strides_in
 from repro.runtime.native import NOT_FLOATS, Native, holds_floats, memory_bound
 from repro.runtime.operation import Operation, Parts, add, by_operator
 from repro.runtime.plan import Plan
@@ -28,46 +28,14 @@ _MOST_PARTS = 8  # of a cat, each of which is a launch
 _SHARED_ELEMENTS = "elements of its result may share memory"  # torch refuses that, or writes in its own order
 
 
-def _strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
-    """The strides of a tensor that is broadcast to this shape."""
-    missing = len(shape) - len(spec.shape)
-    pairs = zip(spec.shape, spec.strides, shape[missing:], strict=True)
-    return [0] * missing + [step if own == size else 0 for own, step, size in pairs]
-
-
 def result_of(shape: tuple[int, ...], a: TensorSpec, b: TensorSpec) -> TensorSpec:
-    """The result that torch's TensorIterator allocates for two operands."""
     dtype = str(torch.promote_types(getattr(torch, a.dtype), getattr(torch, b.dtype))).removeprefix("torch.")
-    if a.shape == b.shape:
-        if a.layout == b.layout == "contiguous":
-            return TensorSpec.dense(shape, dtype)
-        last = TensorSpec.channels_last(shape, dtype) if len(shape) == 4 else None
-        if last and a.is_laid_out_like(last) and b.is_laid_out_like(last):
-            return last
-        if a.strides == b.strides and a.is_dense:
-            return TensorSpec(shape, a.strides, dtype)
-
-    def compare(first: int, second: int) -> int:
-        """Positive if the first dimension belongs outside the second, and 0 if no operand tells."""
-        for strides in (_strides_in(a, shape), _strides_in(b, shape)):
-            gap = strides[first] - strides[second]
-            if strides[first] and strides[second] and (gap or shape[first] > shape[second]):
-                return gap or 1
-        return 0
-
-    order = list(range(len(shape)))[::-1]  # the innermost first
-    for moving in range(1, len(shape)):
-        for other in range(moving - 1, -1, -1):
-            if (sign := compare(order[other], order[moving])) < 0:
-                break
-            if sign:
-                order[other], order[moving], moving = order[moving], order[other], other
-    return TensorSpec.dense(shape, dtype, order[::-1])
+    return layouts.pointwise_result(shape, (a, b), dtype)
 
 
 def _row(out: TensorSpec, spec: TensorSpec) -> int:
     """Elements in the result's innermost run of memory along which an operand is dense or constant."""
-    strides, length = _strides_in(spec, out.shape), 1
+    strides, length = strides_in(spec, out.shape), 1
     dims = [dim for dim in out.order[::-1] if out.shape[dim] > 1]
     for dim in dims:
         if out.strides[dim] != length or strides[dim] != (length if strides[dims[0]] else 0):
@@ -87,7 +55,7 @@ def _slow_layout(out: TensorSpec, *operands: TensorSpec) -> str | None:
         return None
     if len(rows) < len(operands):
         return "operands in different layouts"
-    if any(0 in _strides_in(spec, out.shape) and spec.span < out.numel for spec in operands):
+    if any(0 in strides_in(spec, out.shape) and spec.span < out.numel for spec in operands):
         return "a broadcast operand"
     if min(rows) < out.numel:
         return "an operand with gaps"
@@ -173,7 +141,7 @@ def _arithmetic(call: Call, plan: Plan) -> Any:
     return out
 
 
-def _cat_refusal(call: Call) -> str | None:
+def cat_refusal(call: Call) -> str | None:
     parts, dim = call.args.tensors, call.args.dim
     if not parts or not holds_floats(*parts):
         return NOT_FLOATS
@@ -186,7 +154,7 @@ def _cat_refusal(call: Call) -> str | None:
 
 def _slow_cat(call: Call) -> str | None:
     parts, dim = call.args.tensors, call.args.dim
-    if len(parts) > _MOST_PARTS or _cat_refusal(call):
+    if len(parts) > _MOST_PARTS or cat_refusal(call):
         return None
     out = layouts.dense(_joined(parts, dim), call.dtype, all(map(is_channels_last, parts)))
     places = [TensorSpec(part.shape, out.strides, out.dtype) for part in parts]
@@ -247,5 +215,5 @@ def _add(operators: Sequence[str], kernel: Native, **parts: Any) -> None:
 _ARITHMETIC = [f"aten.{name}{form}.Tensor" for name in ("add", "sub", "mul", "div") for form in ("", "_")]
 _add(["aten.copy_"], memory_bound("copy", _copy_refusal, _copy, _slow_copy), parts=_copy_parts)
 _add(_ARITHMETIC, memory_bound("elementwise", _arithmetic_refusal, _arithmetic, _slow_arithmetic))
-_add(["aten.cat"], memory_bound("copy", _cat_refusal, _cat, _slow_cat))
+_add(["aten.cat"], memory_bound("copy", cat_refusal, _cat, _slow_cat))
 _add(["aten.linalg_vector_norm"], memory_bound("norm", _length_refusal, _length, _slow_length))

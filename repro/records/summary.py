@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from repro.records.codec import OMIT_DEFAULT
 
@@ -35,6 +36,18 @@ class LeftToTorch:
 
 
 @dataclass(frozen=True)
+class Fused:
+    """A chain of calls that ``fast=True`` computed together."""
+
+    calls: str
+    ended_by: str  # the call that needed its result, or another cause
+    times: int
+
+    def __str__(self) -> str:
+        return f"{self.times} × fused: {self.calls}\n    ended by {self.ended_by}"
+
+
+@dataclass(frozen=True)
 class Finding:
     """A wrong result."""
 
@@ -62,6 +75,16 @@ class Unchecked:
         return f"{head}, in {self.layer}: {self.call}\n    {self.reason}"
 
 
+Counted = TypeVar("Counted", Reroute, Fused)
+
+
+def _added(entries: Iterable[Counted]) -> tuple[Counted, ...]:
+    times = Counter[Counted]()
+    for each in entries:
+        times[replace(each, times=0)] += each.times
+    return tuple(replace(each, times=n) for each, n in times.items())
+
+
 @dataclass(frozen=True)
 class Summary:
     FORMAT = "repro.summary"
@@ -71,20 +94,20 @@ class Summary:
     findings: tuple[Finding, ...] = ()
     unchecked: tuple[Unchecked, ...] = ()
     left: tuple[LeftToTorch, ...] = field(default=(), metadata=OMIT_DEFAULT)
+    fused: tuple[Fused, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
     @classmethod
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
-        parts, times = list(summaries), Counter[Reroute]()
-        for reroute in (each for part in parts for each in part.reroutes):
-            times[replace(reroute, times=0)] += reroute.times
+        parts = list(summaries)
         counts = [part.checked for part in parts if part.checked is not None]
         return cls(
-            tuple(replace(each, times=n) for each, n in times.items()),
+            _added(each for part in parts for each in part.reroutes),
             sum(counts) if counts else None,
             tuple(dict.fromkeys(each for part in parts for each in part.findings)),
             tuple(dict.fromkeys(each for part in parts for each in part.unchecked)),
             tuple(dict.fromkeys(each for part in parts for each in part.left)),
+            _added(each for part in parts for each in part.fused),
         )
 
     def __str__(self) -> str:
@@ -96,4 +119,4 @@ class Summary:
         large = [each for each in self.unchecked if each.large]
         small = Counter((x.call.partition(" ")[0], x.reason) for x in self.unchecked if not x.large)
         rest = [f"not checked: {name} ({n} of the kinds); {reason}" for (name, reason), n in small.items()]
-        return "\n  ".join([head, *map(str, (*self.reroutes, *self.left, *self.findings, *large)), *rest])
+        return "\n  ".join([head, *map(str, (*self.reroutes, *self.fused, *self.left, *self.findings, *large)), *rest])

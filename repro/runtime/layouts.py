@@ -47,3 +47,39 @@ def laid_out(x: Tensor, channels_last: bool) -> Tensor:
     x = x.contiguous(memory_format=memory_format(x.dim(), channels_last))
     strides = dense(x.shape, "", channels_last).strides
     return x if x.stride() == strides else x.as_strided(x.shape, strides)
+
+
+def strides_in(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
+    """The strides of a tensor that is broadcast to this shape."""
+    missing = len(shape) - len(spec.shape)
+    pairs = zip(spec.shape, spec.strides, shape[missing:], strict=True)
+    return [0] * missing + [step if own == size else 0 for own, step, size in pairs]
+
+
+def pointwise_result(shape: tuple[int, ...], operands: Sequence[TensorSpec], dtype: str) -> TensorSpec:
+    """The result that torch's TensorIterator allocates."""
+    if all(x.shape == shape for x in operands):
+        if all(x.layout == "contiguous" for x in operands):
+            return TensorSpec.dense(shape, dtype)
+        last = TensorSpec.channels_last(shape, dtype) if len(shape) == 4 else None
+        if last and all(x.is_laid_out_like(last) for x in operands):
+            return last
+        if all(x.strides == operands[0].strides for x in operands) and operands[0].is_dense:
+            return TensorSpec(shape, operands[0].strides, dtype)
+
+    def compare(first: int, second: int) -> int:
+        """Positive if the first dimension belongs outside the second, and 0 if no operand tells."""
+        for strides in (strides_in(x, shape) for x in operands):
+            gap = strides[first] - strides[second]
+            if strides[first] and strides[second] and (gap or shape[first] > shape[second]):
+                return gap or 1
+        return 0
+
+    order = list(range(len(shape)))[::-1]  # the innermost first
+    for moving in range(1, len(shape)):
+        for other in range(moving - 1, -1, -1):
+            if (sign := compare(order[other], order[moving])) < 0:
+                break
+            if sign:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return TensorSpec.dense(shape, dtype, order[::-1])

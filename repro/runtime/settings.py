@@ -23,6 +23,7 @@ class Overrides:
     shared_bytes: int = 0  # the most shared memory that a convolution may plan for; 0 for all of the GPU's
     autotune: bool = True  # whether "auto" and fast=True choose by measuring
     checks: bool = True  # whether the guard checks the large calls that it leaves to torch
+    fused_bytes: int = 2**23  # fast=True starts a chain only at a tensor of this size
     limit: int = LIMIT  # stands for 2^31 in the rules and the split backend
     stack: Stack | None = None  # what selection takes the machine for, whatever the device
 
@@ -55,6 +56,8 @@ def override(**changes: Any) -> Iterator[None]:
     if type(shared) is not int or not (shared == 0 or 2**15 <= shared < 2**31):
         expected = "a number of bytes from 32768 on, or 0 for all"
         raise ValueError(f"shared_bytes is {shared!r}; expected {expected}")
+    if type(least := changes.get("fused_bytes", 1)) is not int or least < 1:
+        raise ValueError(f"fused_bytes is {least!r}; expected a number of bytes, 1 or more")
     before = overrides()
     own = dataclasses.replace(before, **changes)
     try:

@@ -176,7 +176,7 @@ rule link
 
 def _binding_sources(csrc: Path) -> list[Path]:
     """The files that include torch: the shared ones, and each kernel folder's own binding.cpp."""
-    return sorted([*csrc.glob("binding/*.cpp"), *csrc.glob("*/binding.cpp")])
+    return sorted([*csrc.glob("binding/**/*.cpp"), *csrc.glob("*/binding.cpp")])
 
 
 def build_kernels(csrc: Path, folder: Path, cxx: list[str], cuda: Cuda | None) -> None:
@@ -232,11 +232,13 @@ def binding_tag() -> str:
 
 
 def _bundles(csrc: Path, folder: Path) -> list[str]:
-    """Two files that include all the sources, since parsing torch's headers is most of the work."""
+    """Three files that include all the sources, since parsing torch's headers is most of the work."""
     sources = [source.relative_to(csrc) for source in _binding_sources(csrc)]
-    bundles = [folder / f"bundle{number}.cpp" for number in range(2)]
-    for number, bundle in enumerate(bundles):
-        text = "".join(f'#include "{source}"\n' for source in sources[number :: len(bundles)])
+    fusion = [source for source in sources if "fusion" in source.parts]
+    others = [source for source in sources if source not in fusion]
+    bundles = [folder / f"bundle{number}.cpp" for number in range(3)]
+    for bundle, part in zip(bundles, (others[::2], others[1::2], fusion), strict=True):
+        text = "".join(f'#include "{source}"\n' for source in part)
         if not bundle.exists() or bundle.read_text() != text:
             bundle.write_text(text)
     return list(map(str, bundles))

@@ -14,7 +14,7 @@ from repro.intercept import hooks
 from repro.intercept.ledger import Ledger
 from repro.intercept.leftovers import Leftover
 from repro.intercept.state import announce, cannot_cover
-from repro.records.summary import Finding, LeftToTorch, Reroute, Summary, Unchecked
+from repro.records.summary import Finding, Fused, LeftToTorch, Reroute, Summary, Unchecked
 from repro.runtime.plan import Plan
 from repro.runtime.settings import override
 from repro.system import native
@@ -32,13 +32,14 @@ class Taken:
 class Guard(Watcher):
     _group = "guards"
 
-    def __init__(self, fast: bool = False, verify: bool = False, strict: bool = False) -> None:
-        for name, value in (("fast", fast), ("verify", verify), ("strict", strict)):
+    def __init__(self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True) -> None:
+        for name, value in (("fast", fast), ("verify", verify), ("strict", strict), ("fuse", fuse)):
             if not isinstance(value, bool):
                 raise TypeError(
                     f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
                 )
         self.fast, self.verify, self.strict = fast, verify, strict
+        self.fuse, self.fused = fuse, Counter[tuple[str, str]]()
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
         self.findings: list[Finding] = []  # the wrong results that its checks have found
@@ -80,6 +81,7 @@ class Guard(Watcher):
             findings=tuple(self.findings),
             unchecked=(*self.unchecked.values(), *(self.ledger.unchecked.values() if self.ledger else ())),
             left=tuple(LeftToTorch(*each.group, str(each.call)) for each in left),
+            fused=tuple(Fused(*chain, times) for chain, times in self.fused.most_common()),
         )
 
 
@@ -88,14 +90,15 @@ def _advice_on_kernels() -> str | None:
     return native.gpu_advice() if torch.cuda.is_available() else None
 
 
-def guard(fast: bool = False, verify: bool = False, *, strict: bool = False) -> Guard:
+def guard(fast: bool = False, verify: bool = False, *, strict: bool = False, fuse: bool = True) -> Guard:
     """Send the calls that a rule forbids to kernels that are right. Split or check any other large call.
 
-    All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster.
+    All other results stay torch's, bit for bit. ``fast`` also takes the calls where ours are faster,
+    and runs chains of calls on large tensors as one kernel, unless ``fuse`` is False.
     ``verify`` checks the first result of each new kind of call, small ones too, and reroutes a wrong one.
     ``strict`` raises each ``CoverageWarning``, before the kernel runs where that is possible.
     """
-    return Guard(fast, verify, strict)
+    return Guard(fast, verify, strict, fuse)
 
 
 @contextlib.contextmanager

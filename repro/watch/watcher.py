@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from repro.compiled import install
-from repro.intercept import hooks
+from repro.intercept import fusing, hooks
 from repro.intercept.state import state
 from repro.internals.threads import interrupt_safe
 
@@ -62,10 +62,13 @@ class Watcher:
     @interrupt_safe
     def _switch(self, on: bool) -> None:
         """It also finishes whatever an interrupted switch has left undone."""
-        with state.lock:
-            hooks.collect_summaries()
-            others = [other for other in getattr(state, self._group) if other is not self]
-            setattr(state, self._group, (*others, self) if on else tuple(others))
-            hooks.update()
+        try:
+            fusing.compute_pending("a guard's or an audit's start or end")
+        finally:  # that may run out of memory
+            with state.lock:
+                hooks.collect_summaries()
+                others = [other for other in getattr(state, self._group) if other is not self]
+                setattr(state, self._group, (*others, self) if on else tuple(others))
+                hooks.update()
         if on:
             install.update()

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from repro.ops.norm.rules import BY_CUDNN, takes_channels_last_kernels
-from repro.records import HALF, Args, Call, TensorSpec
+from repro.records import HALF, Args, Call, TensorSpec, signature
 from repro.runtime import native
-from repro.runtime.layouts import empty, is_channels_last
+from repro.runtime.layouts import dense, is_channels_last
 from repro.runtime.native import MB, NOT_FLOATS, holds_floats, memory_bound
 from repro.runtime.plan import Plan
 
-_FORWARD = ("aten.native_group_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm")
-_BACKWARD = tuple(f"{name}_backward" for name in _FORWARD)
+FORWARD = ("aten.native_group_norm", "aten.native_batch_norm", "aten.cudnn_batch_norm")
+BACKWARD = tuple(f"{name}_backward" for name in FORWARD)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -48,19 +48,34 @@ def backward(args: Args, groups: int, gradients: Sequence[Tensor | None]) -> tup
     return tuple(gradients)
 
 
-def _like_input(call: Call) -> Tensor:
-    """In the layout that torch gives this operator's result."""
+def like_input(call: Call, on_gpu: bool) -> TensorSpec:
+    """The result of a described call, in the layout that torch gives it."""
     x = call.args.input
     if "group" in call.args:
-        return empty(x, x.shape, x.is_cpu and is_channels_last(x))
-    if call.family in BY_CUDNN:
-        return empty(x, x.shape, is_channels_last(x))
-    if x.is_cuda and call.op in _BACKWARD:
-        last = call.args.get("train") and is_channels_last(x)
-        return empty(x, x.shape, last and takes_channels_last_kernels(TensorSpec.of(x)))
-    if x.is_cuda:
-        return torch.empty_like(x)
-    return empty(x, x.shape, not x.is_contiguous() and is_channels_last(x))
+        last = not on_gpu and is_channels_last(x)
+    elif call.family in BY_CUDNN:
+        last = is_channels_last(x)
+    elif on_gpu and call.op in BACKWARD:
+        last = call.args.get("train") and is_channels_last(x) and takes_channels_last_kernels(x)
+    elif on_gpu:
+        return TensorSpec.of(torch.empty_like(signature.meta_tensor(x)))
+    else:
+        last = x.layout != "contiguous" and is_channels_last(x)
+    return dense(x.shape, x.dtype, last)
+
+
+def _new_result(call: Call, plan: Plan) -> Tensor:
+    if "result" not in plan.launch_cache:
+        plan.launch_cache["result"] = like_input(plan.call, call.args.input.is_cuda).strides
+    return call.args.input.new_empty_strided(call.args.input.shape, plan.launch_cache["result"])  # type: ignore[no-any-return]
+
+
+def with_usual_names(call: Call) -> Args:
+    """cuDNN's operators have names of their own for some arguments."""
+    args = call.args
+    if call.family not in BY_CUDNN:
+        return args
+    return args.but(momentum=args.get("exponential_average_factor"), eps=args.epsilon, save_invstd=args.get("save_var"))
 
 
 def _suits_cudnn(call: Call) -> bool:
@@ -70,7 +85,7 @@ def _suits_cudnn(call: Call) -> bool:
 
 def _refusal(call: Call) -> str | None:
     x, args = call.args.input, call.args
-    if call.op not in (*_FORWARD, *_BACKWARD):
+    if call.op not in (*FORWARD, *BACKWARD):
         return "there is no native kernel for this operator"
     if not holds_floats(x) or len(x.shape) < 2:
         return NOT_FLOATS
@@ -96,27 +111,24 @@ def _refusal(call: Call) -> str | None:
     if not all(running) and (any(running) or not training):
         return "a running statistic is missing"
     saved = args.get("save_mean") and (args.get("save_invstd") or args.get("save_var"))
-    return "a saved statistic is missing" if call.op in _BACKWARD[1:] and training and not saved else None
+    return "a saved statistic is missing" if call.op in BACKWARD[1:] and training and not saved else None
 
 
 def _launch(call: Call, plan: Plan) -> Any:
-    args, x = call.args, call.args.input
-    if call.family in BY_CUDNN:
-        momentum = args.get("exponential_average_factor")
-        args = args.but(momentum=momentum, eps=args.epsilon, save_invstd=args.get("save_var"))
-    if call.op in _BACKWARD:
-        return _gradients(call, args)
+    args, x = with_usual_names(call), call.args.input
+    if call.op in BACKWARD:
+        return _gradients(call, args, plan)
     if args.get("group"):
-        return forward(args, args.get("group"), _like_input(call), x.dtype)
+        return forward(args, args.get("group"), _new_result(call, plan), x.dtype)
     vector = args.running_mean if args.weight is None else args.weight
     dtype = wide(x.dtype) if x.is_cuda else (x if vector is None else vector).dtype
-    y, *saved = forward(args, 0, _like_input(call), dtype)
+    y, *saved = forward(args, 0, _new_result(call, plan), dtype)
     if not args.training and (x.is_cpu or call.family in BY_CUDNN):
         saved = [each.new_empty(0) for each in saved]
     return (y, *saved, x.new_empty(0, dtype=torch.uint8)) if call.family in BY_CUDNN else (y, *saved)
 
 
-def _gradients(call: Call, args: Args) -> Any:
+def _gradients(call: Call, args: Args, plan: Plan) -> Any:
     x = args.input
     if args.get("train") is False:
         rstd = (args.running_var.to(wide(x.dtype)) + args.eps).rsqrt_()
@@ -126,7 +138,7 @@ def _gradients(call: Call, args: Args) -> Any:
     first, *others = args.get("output_mask") or (True,) * 3
     like = x if args.weight is None else args.weight
     sums = [like.new_empty(x.shape[1]) if wanted else None for wanted in others]
-    return backward(args, args.get("group") or 0, [_like_input(call) if first else None, *sums])
+    return backward(args, args.get("group") or 0, [_new_result(call, plan) if first else None, *sums])
 
 
 def _slow_kind(call: Call) -> str:

@@ -1,0 +1,94 @@
+#include "binding/fusion/plan.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/StreamGuard.h>
+
+#include "binding/exports.h"
+#include "binding/fusion/driver.h"
+#include "binding/launch.h"
+
+namespace repro::binding::fusion {
+
+c10::Storage allocate(int64_t bytes, c10::Device device) {
+  at::Allocator* allocator =
+      device.is_cpu() ? c10::GetCPUAllocator() : at::detail::getCUDAHooks().getCUDADeviceAllocator();
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocator, true);
+}
+
+void copy_on(c10::Device device, const CopyParams& params) {
+  if (device.is_cpu()) return copy_cpu(params);
+#ifdef REPRO_CUDA
+  copy_cuda(params, current_stream(device.index()));
+#endif
+}
+
+Plan::Plan(const py::handle& planned)
+    : calls(planned.attr("calls").cast<std::string>()),
+      allocations(planned.attr("allocations").cast<std::vector<int64_t>>()) {
+  using Numbers = std::vector<int64_t>;
+  for (const py::handle each : planned.attr("results")) {
+    const auto [value, slot, start, layout] = each.cast<std::tuple<size_t, size_t, int64_t, py::object>>();
+    results.push_back({value, slot, start, {}});
+    for (const py::handle axis : layout) {
+      for (const int64_t number : axis.cast<Numbers>()) results.back().layout.push_back(number);
+    }
+  }
+  for (const py::handle step : planned.attr("steps")) {
+    const auto read = [&](const char* name, auto& into) {
+      into = step.attr(name).cast<std::decay_t<decltype(into)>>();
+    };
+    if (py::hasattr(step, "function")) {
+      Kernel kernel;
+      read("function", kernel.function), read("blocks", kernel.blocks), read("threads", kernel.threads);
+      read("params", kernel.params), read("addresses", kernel.addresses), read("numbers", kernel.numbers);
+      steps_.emplace_back(std::move(kernel));
+    } else {
+      Copy copy{};
+      read("source", copy.source), read("destination", copy.destination);
+      read("itemsize", copy.params.element_bytes);
+      for (const Numbers& axis : step.attr("axes").cast<std::vector<Numbers>>())
+        copy.params.axes.push_back({axis[0], axis[1], axis[2]});
+      steps_.emplace_back(std::move(copy));
+    }
+  }
+}
+
+void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots, c10::Stream stream) const {
+  const c10::Device device = stream.device();
+  const c10::StreamGuard on_stream(stream);
+  for (size_t i = 0; i < allocations.size(); ++i) {
+    if (Slot& slot = slots[values.size() + i]; !slot.storage) slot.storage = allocate(allocations[i], device);
+  }
+  const auto resolve = [&](Address address) {
+    const Slot& slot = slots[address.first];
+    return static_cast<char*>(const_cast<void*>(slot.storage.data())) + slot.start + address.second;
+  };
+  if (device.is_cuda()) need_context(device.index());
+  for (const auto& step : steps_) {
+    if (const Copy* copy = std::get_if<Copy>(&step)) {
+      CopyParams params = copy->params;
+      params.src = resolve(copy->source), params.dst = resolve(copy->destination);
+      copy_on(device, params);
+      continue;
+    }
+    const Kernel& kernel = std::get<Kernel>(step);
+    c10::SmallVector<uint64_t, 128> params((kernel.params.size() + 7) / 8);
+    std::memcpy(params.data(), kernel.params.data(), kernel.params.size());
+    uint64_t* next = params.data();
+    for (const Address& address : kernel.addresses) *next++ = reinterpret_cast<uintptr_t>(resolve(address));
+    for (const auto& [value, which, form] : kernel.numbers) {
+      const double wide = values[value]->numbers[which];
+      const auto narrow = static_cast<float>(Number{form} == Number::kReciprocal ? 1 / wide : wide);
+      Number{form} == Number::kDouble ? std::memcpy(next++, &wide, 8) : std::memcpy(next++, &narrow, 4);
+    }
+    if (device.is_cpu()) {
+      reinterpret_cast<void (*)(const void*, unsigned)>(kernel.function)(params.data(), kernel.blocks);
+    } else {
+      launch_kernel(reinterpret_cast<void*>(kernel.function), kernel.blocks, kernel.threads, params.data(),
+                    current_stream(device.index()));
+    }
+  }
+}
+
+}  // namespace repro::binding::fusion

@@ -1,0 +1,214 @@
+"""Fits a piece to the GPU: the order of its loops, the width of its accesses, and its grid."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from repro.fusion import compiler
+from repro.fusion.graph import Form
+from repro.fusion.lowering import SHORT_RUN, Access, Apply, Load, Piece, RowSum, Term
+from repro.fusion.source import THREADS, Formula, Program, Transfer, Walk
+from repro.fusion.spaces import Affine
+from repro.records import ITEMSIZE
+
+_RANKS = (3, 5, 9, 16)  # a kernel serves every rank up to one of these
+_SUM_BLOCKS = 1024  # a sum is cut into about so many, whatever the GPU, so that its bits are the same on each
+
+Address = tuple[int, int]  # a slot, and bytes from its start
+
+
+class Kernel(NamedTuple):
+    function: int
+    blocks: int
+    threads: int
+    params: bytes  # ``Params`` of kernel.h, with zeros for the next two
+    addresses: list[Address]
+    numbers: list[tuple[int, int, int]]  # a value, which of its numbers, and a ``Form``
+
+
+class Copy(NamedTuple):
+    """For the native copy, which can transpose."""
+
+    source: Address
+    destination: Address
+    itemsize: int
+    axes: list[tuple[int, int, int]]  # a size, and its strides in the source and the destination
+
+    @classmethod
+    def between(cls, source: Access, destination: Access, sizes: Sequence[int]) -> Copy:
+        axes = zip(sizes, source.address.steps, destination.address.steps, strict=True)
+        return cls(address_of(source), address_of(destination), ITEMSIZE[source.dtype], [x for x in axes if x[2]])
+
+
+def address_of(access: Access) -> Address:
+    return access.slot, access.address.offset * ITEMSIZE[access.dtype]
+
+
+def loop_order(piece: Piece, accesses: Iterable[Access]) -> list[int]:
+    """The axes from the innermost. That one is nearly contiguous for the most bytes, and the others keep reads close."""
+    sizes, votes = piece.space.sizes, Counter[int]()
+    large = [each for each in accesses if piece.is_large(each)]
+    for each in large:
+        if axes := run_axes(each.address, sizes):
+            votes[axes[-1]] += each.address.count(sizes) * ITEMSIZE[each.dtype] // abs(each.address.steps[axes[-1]])
+
+    def shortest_step(axis: int) -> float:
+        steps = (abs(each.steps[axis]) for each in [x.address for x in large] or piece.space.addresses)
+        return min(filter(None, steps), default=math.inf)
+
+    order = sorted(range(len(sizes)), key=shortest_step)
+    inner = piece.row if piece.row is not None else max(votes, key=votes.__getitem__, default=None)
+    return sorted(order, key=lambda axis: axis != inner)
+
+
+def run_axes(address: Affine, sizes: Sequence[int]) -> list[int]:
+    """From the shortest step up to the first axis that is long enough for an inner loop, if that is close."""
+    axes = sorted((axis for axis, step in enumerate(address.steps) if step), key=lambda x: abs(address.steps[x]))
+    for count, axis in enumerate(axes, 1):
+        if sizes[axis] >= SHORT_RUN and abs(address.steps[axis]) <= SHORT_RUN:
+            return axes[:count]
+    return axes[:1] if axes and abs(address.steps[axes[0]]) == 1 else []
+
+
+def dense_in(order: Sequence[int], sizes: Sequence[int], like: Affine) -> Affine:
+    """The addresses of new memory that loops in this order go through, with the axes that ``like`` has."""
+    steps, length = [0] * len(sizes), 1
+    for axis in (axis for axis in order if like.steps[axis]):
+        steps[axis], length = length, length * sizes[axis]
+    return Affine(0, tuple(steps))
+
+
+class Sum(NamedTuple):
+    """The first step of a reduction, which leaves float64 sums of parts."""
+
+    walk: Walk
+    terms: Sequence[int]
+    axes: set[int]  # that are summed. Only the innermost loop may be inside them without being one
+    slot: int  # of the partial sums
+
+
+@dataclass
+class Loops:
+    """One launch."""
+
+    sizes: Sequence[int]
+    order: Sequence[int]
+    terms: Sequence[Term]
+    stores: Sequence[tuple[int, Access]]
+    misalignments: Mapping[int, int]
+    has_row: bool = False
+    sum: Sum | None = None
+
+    def __post_init__(self) -> None:
+        loads = [term.access for term in self.terms if isinstance(term, Load)]
+        self.accesses = [*loads, *(access for _, access in self.stores)]
+        self.axes = self._merged_axes()
+        self.width = self._width()
+        self.folds = bool(self.sum and self.order[0] in self.sum.axes)
+        self.lanes = self.parts = self.tiles = self.columns = 1
+        self.chunk = self.outputs = 0
+        self.items = {8: 2, 1: 8}.get(self.width, 4)
+        self.count = math.prod(size for size, _ in self.axes) // self.width
+        self.blocks = -(-self.count // (THREADS * self.items))
+        if self.sum:
+            self._cut_sum(self.sum)
+        elif self.has_row:
+            self._cut_rows()
+
+    def _merged_axes(self) -> list[tuple[int, list[int]]]:
+        """Each a size, and its step in each access."""
+        axes: list[tuple[int, list[int]]] = []
+        for place, axis in enumerate(self.order):
+            steps = [each.address.steps[axis] for each in self.accesses]
+            is_apart = not axes or (self.has_row and place == 1)
+            is_apart |= bool(self.sum and (axis in self.sum.axes) != (self.order[place - 1] in self.sum.axes))
+            if not is_apart and steps == [axes[-1][0] * step for step in axes[-1][1]]:
+                axes[-1] = axes[-1][0] * self.sizes[axis], axes[-1][1]
+            else:
+                axes.append((self.sizes[axis], steps))
+        return axes or [(1, [0] * len(self.accesses))]
+
+    def _is_aligned(self, number: int, width: int) -> bool:
+        access, itemsize = self.accesses[number], ITEMSIZE[self.accesses[number].dtype]
+        start = address_of(access)[1] + self.misalignments.get(access.slot, 0)
+        strides = [steps[number] * itemsize for _, steps in self.axes[1:]]
+        return math.gcd(start, *strides) % min(16, width * itemsize) == 0
+
+    def _width(self) -> int:
+        """As wide as the large accesses allow. Statistics, which are few, always take one kernel."""
+        numel, (length, steps) = math.prod(self.sizes), self.axes[0]
+        large = [n for n, x in enumerate(self.accesses) if SHORT_RUN * x.address.count(self.sizes) >= numel]
+        itemsizes = [ITEMSIZE[self.accesses[n].dtype] for n in large]
+        width = 1 if 8 in itemsizes else 4 if min(itemsizes, default=4) == 4 else 8
+        while length % width or not all(self._is_aligned(n, width) for n in large if steps[n] == 1):
+            width //= 2
+            if width == 1:
+                break
+        return max(width, 1)
+
+    def _cut_rows(self) -> None:
+        """Up to four items a thread, with as few idle threads as can be."""
+        length, most = self.axes[0][0] // self.width, 4
+        self.count //= length
+        ways = [(lanes, -(-length // lanes)) for lanes in (2**bits for bits in range(THREADS.bit_length()))]
+        ways = [way for way in ways if way[1] <= most] or ways[-1:]
+        self.lanes, self.items = min(ways, key=lambda way: (math.prod(way), abs(way[1] - 2)))
+        if self.width == 1:
+            self.lanes, self.items = ways[0][0], max(ways[0][1], most)
+        self.blocks = -(-self.count * self.lanes // THREADS)
+
+    def _cut_sum(self, sum: Sum) -> None:
+        self.columns = 1 if self.folds else self.axes[0][0] // self.width
+        depth = math.prod(self.sizes[axis] for axis in sum.axes) // (self.width if self.folds else 1)
+        slices, self.count = self.count // (depth * self.columns), depth
+        is_wide = slices * self.columns >= THREADS * _SUM_BLOCKS
+        self.tiles = -(-self.columns // (THREADS if is_wide else max(16, 32 // self.width)))
+        self.lanes = -(-self.columns // self.tiles)
+        turn = THREADS // self.lanes * self.items
+        turns = max(-(-depth * slices * self.tiles // (turn * _SUM_BLOCKS)), 4)
+        self.chunk = min(turns * turn, depth)
+        self.parts = -(-depth // self.chunk)
+        self.blocks = slices * self.parts * self.tiles
+        self.outputs = math.prod(self.sizes) // math.prod(self.sizes[axis] for axis in sum.axes) * self.parts
+
+    def _transfer(self, number: int) -> Transfer:
+        step, dtype = self.axes[0][1][number], self.accesses[number].dtype
+        if self.width == 1 and (step or number < len(self.accesses) - len(self.stores)):
+            return Transfer(dtype, "strided")
+        is_vector = step == 1 and self._is_aligned(number, self.width)
+        return Transfer(dtype, "vector" if is_vector else "strided" if step else "single")
+
+    def _program(self, rank: int) -> Program:
+        numbers, terms = iter(range(len(self.accesses))), list[Transfer | Formula | RowSum]()
+        for term in self.terms:
+            if isinstance(term, Apply):
+                terms.append(Formula(term.formula, term.dtype, term.terms, tuple(x[2] for x in term.numbers)))
+            else:
+                terms.append(self._transfer(next(numbers)) if isinstance(term, Load) else term)
+        stores = tuple((term, self._transfer(next(numbers))) for term, _ in self.stores)
+        walk = self.sum.walk if self.sum else Walk.ROWS if self.has_row else Walk.MAP
+        summed = tuple(self.sum.terms) if self.sum else ()
+        return Program(walk, self.width, self.items, rank, tuple(terms), stores, summed, self.folds)
+
+    def kernel(self, gpu: int | None, least_rank: int = 0) -> Kernel:
+        rank = next(each for each in _RANKS if each >= max(len(self.axes), least_rank))
+        axes = [*self.axes, *[(1, [0] * len(self.accesses))] * (rank - len(self.axes))]
+        addresses = [*map(address_of, self.accesses), *([(self.sum.slot, 0)] if self.sum else [])]
+        numbers = [each for term in self.terms if isinstance(term, Apply) for each in term.numbers]
+        strides = [steps[n] for n in range(len(self.accesses)) for _, steps in axes] + [0] * rank * bool(self.sum)
+        sizes = [axes[0][0] // self.width, *(size for size, _ in axes[1:]), self.lanes, self.parts, self.tiles]
+        words = [*(x for size in sizes for x in _divisor(size)), self.count, self.chunk, self.columns, self.outputs]
+        room = 8 * (len(addresses) + max(len(numbers), 1))
+        params = struct.pack(f"{room}x{len(strides)}i{len(words)}I", *strides, *words)
+        function = compiler.function_for(self._program(rank), gpu)
+        return Kernel(function, self.blocks, THREADS, params, addresses, [(a, b, Form(c).value) for a, b, c in numbers])
+
+
+def _divisor(value: int) -> tuple[int, int, int]:
+    shift = (value - 1).bit_length()
+    return value, 2**32 * (2**shift - value) // value + 1, shift

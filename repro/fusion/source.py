@@ -1,0 +1,152 @@
+"""Writes a fused kernel's source. It depends on the chain and on how its operands lie, but on no size."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from repro.fusion.graph import Form
+from repro.fusion.lowering import RowSum
+
+THREADS = 256
+_LITERAL = re.compile(r"(?<![\w{.])\d+\.\d*(e-?\d+)?")
+
+
+class Walk(Enum):
+    """How the threads go over the space."""
+
+    MAP = "map"
+    ROWS = "rows"  # a row stays within a block, which can so sum it
+    SUMS = "sums"  # the results are summed over the outer axes
+    MOMENTS = "moments"
+
+
+class Transfer(NamedTuple):
+    """A load or a store. The accesses are numbered in the order of the loads, and then of the stores."""
+
+    dtype: str
+    mode: str  # "vector", "strided" or "single": see kernel.h
+
+
+class Formula(NamedTuple):
+    text: str
+    dtype: str
+    terms: tuple[int, ...]
+    numbers: tuple[Form, ...]
+
+
+class Program(NamedTuple):
+    walk: Walk
+    width: int  # values in an item
+    items: int  # of a thread
+    rank: int
+    terms: tuple[Transfer | Formula | RowSum, ...]
+    stores: tuple[tuple[int, Transfer], ...]  # each with its term
+    summed: tuple[int, ...] = ()  # terms
+    folds: bool = False  # the innermost axis is summed too
+
+
+def source_of(program: Program) -> str:
+    return _Writer(program).source()
+
+
+@functools.cache
+def _header() -> str:
+    return Path(__file__).with_name("kernel.h").read_text(encoding="utf-8").replace("#pragma once", "")
+
+
+def _rounding(dtype: str) -> str:
+    return "boolean" if dtype == "bool" else dtype
+
+
+def _held_as(dtype: str) -> str:
+    return "double" if dtype == "float64" else "float"
+
+
+class _Writer:
+    """Each term is an array of a thread. It is computed just before its first use, to save registers."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.lines, self.written = program, list[str](), set[int]()
+        self.accesses: dict[int, int] = {}  # by term
+        self.first_number: dict[int, int] = {}
+        self.numbers = 0
+        for index, term in enumerate(program.terms):
+            if isinstance(term, Transfer):
+                self.accesses[index] = len(self.accesses)
+            elif isinstance(term, Formula):
+                self.first_number[index], self.numbers = self.numbers, self.numbers + len(term.numbers)
+
+    def source(self) -> str:
+        program = self.program
+        constants = {"Threads": THREADS, "Width": program.width, "Items": program.items, "Rank": program.rank}
+        constants["Accesses"] = len(self.accesses) + len(program.stores) + bool(program.summed)
+        constants["Numbers"] = max(self.numbers, 1)
+        arrays = [f"{_held_as(x.dtype)} t{n}[kCopies][kItems][kWidth];" for n, x in enumerate(program.terms)]
+        self.sums() if program.summed else self.map()
+        head = [f"constexpr int k{name} = {value};" for name, value in constants.items()]
+        start = ["FUNCTION void fused::run(const Params& p, unsigned block) {", "Item item[kCopies][kItems];"]
+        return "\n".join([*head, _header(), *start, *arrays, *self.lines, "}"])
+
+    def map(self) -> None:
+        place = "in_row" if self.program.walk is Walk.ROWS else "anywhere"
+        self.lines.append(f"EACH_THREAD EACH_ITEM item[me][u].{place}(p, block, thread, u);")
+        for n, term in enumerate(self.program.terms):
+            if isinstance(term, RowSum):
+                self.lines += [f"{_held_as(term.dtype)} sum{n}[kCopies] = {{}};", "EACH_THREAD {"]
+                self.term(term.term)
+                add = f"EACH_VALUE sum{n}[me] += item[me][u].is_inside ? t{term.term}[me][u][v] : 0;"
+                self.lines += [add, "}", f"add_lanes(p, sum{n});"]
+        self.lines.append("EACH_THREAD {")
+        self.stores()
+        self.lines.append("}")
+
+    def sums(self) -> None:
+        program, lines = self.program, self.lines
+        kind, powers = ("Moments", 2) if program.walk is Walk.MOMENTS else ("Sums", 1)
+        summed = list(enumerate(program.summed))
+        lines += [f"{kind}<{_held_as(program.terms[term].dtype)}> total{n}[kCopies];" for n, term in summed]
+        lines += ["Walk walks[kCopies];", "EACH_THREAD {", "Walk& walk = walks[me];"]
+        lines.append("for (walk.start(p, block, thread); walk.depth < walk.end; walk.depth += kItems * walk.rows) {")
+        lines.append("EACH_ITEM walk.place(p, item[me][u], u);")
+        for n, term in summed:
+            self.term(term)
+            lines.append(f"EACH_ITEM total{n}[me].add(item[me][u], t{term}[me][u]);")
+        self.stores()
+        lines += ["}", "}", "SHARED double shared[kThreads * kWidth];"]
+        store = f"store_partial<{str(program.folds).lower()}>"
+        lines += [f"{store}(p, walks, total{n}, {k}, {n + k}, shared);" for n, _ in summed for k in range(powers)]
+
+    def stores(self) -> None:
+        """They come after all loads, since a result may take the place of an operand."""
+        for term, _ in self.program.stores:
+            self.term(term)
+        for access, (term, store) in enumerate(self.program.stores, len(self.accesses)):
+            self.transfer("store", store, access, term)
+
+    def transfer(self, verb: str, how: Transfer, access: int, term: int) -> None:
+        function = f"{verb}_{how.mode}<{_rounding(how.dtype)}_bits>"
+        self.lines.append(f"EACH_ITEM {function}(p, {access}, item[me][u], t{term}[me][u]);")
+
+    def term(self, n: int) -> None:
+        if n in self.written:
+            return
+        self.written.add(n)
+        if isinstance(term := self.program.terms[n], Transfer):
+            return self.transfer("load", term, self.accesses[n], n)
+        value = f"sum{n}[me]" if isinstance(term, RowSum) else self.formula(n, term)
+        return self.lines.append(f"EACH_VALUE t{n}[me][u][v] = {value};")
+
+    def formula(self, n: int, term: Formula) -> str:
+        """It computes in float64 if an operand or its result is, and else in float32."""
+        for each in term.terms:
+            self.term(each)
+        is_wide = "float64" in (term.dtype, *(self.program.terms[each].dtype for each in term.terms))
+        operands = [f"{'double' * is_wide}(t{each}[me][u][v])" for each in term.terms]
+        numbers = enumerate(term.numbers, self.first_number[n])
+        operands += [f"p.number[{at}].{'wide' if form is Form.DOUBLE else 'narrow'}" for at, form in numbers]
+        text = term.text if is_wide else _LITERAL.sub(r"\g<0>f", term.text)
+        return f"{_rounding(term.dtype)}({text.format(*operands)})"
