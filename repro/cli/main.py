@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from typing import Annotated
 
 import typer
 
 import repro
-from repro.cli import batch, bench, bisect, build, check, hunt, versions, watch
+from repro.cli import batch, bench, bisect, build, check, forecast, hunt, launching, versions, watch
+from repro.launcher.startup.repro_startup import GUARD
 
 app = typer.Typer(
     add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -34,8 +36,9 @@ def options(version: Version = False) -> None:
 
 # The commands, in the order of the help.
 app.command()(check.check)
-app.command(context_settings=watch.SETTINGS)(watch.guard)
-app.command(context_settings=watch.SETTINGS)(watch.audit)
+app.command(context_settings=launching.SETTINGS)(watch.guard)
+app.command(context_settings=launching.SETTINGS)(watch.audit)
+app.command(context_settings=launching.SETTINGS)(forecast.forecast)
 app.command(context_settings=batch.SETTINGS)(batch.run)
 app.command()(batch.report)
 app.command()(hunt.hunt)
@@ -46,4 +49,5 @@ app.add_typer(versions.app, name="versions")
 
 
 def main() -> None:
+    os.environ.pop(GUARD, None)  # a check or a benchmark must see torch as it is
     app(prog_name="repro")

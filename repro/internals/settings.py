@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils import _device
 
 _precision = getattr(torch._C, "_get_fp32_precision_getter", None)  # from torch 2.9 on
 
@@ -87,3 +88,25 @@ def cudnn_versions() -> list[str]:
 
 def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+# For the script of a forecast, whose devices are not what it believes.
+can_share_data = torch._has_compatible_shallow_copy_type  # a module asks this before it sets ``.data``
+parse_to = torch._C._nn._parse_to  # type: ignore[attr-defined,unused-ignore]
+without_function_modes = torch._C.DisableTorchFunction
+
+
+def default_device(function: Any) -> torch.device | None:
+    """What ``with torch.device(...)`` or ``set_default_device`` would give this function as its device."""
+    device = _device.CURRENT_DEVICE
+    return device if device is not None and function in _device._device_constructors() else None
+
+
+def replace_data(x: torch.Tensor, data: torch.Tensor) -> None:
+    """``x.data = data``, which torch refuses between the CPU and "meta"."""
+    other, gradient = data.detach().requires_grad_(x.requires_grad), x.grad
+    x.grad = None
+    torch._C._swap_tensor_impl(x, other)  # type: ignore[attr-defined,unused-ignore]
+    if gradient is not None:
+        replace_data(gradient, torch.empty_like(data))
+        x.grad = gradient

@@ -1,4 +1,4 @@
-"""The script's side: turns the watcher on, and keeps this process's summary in a file."""
+"""The job's side: turns the watcher on, and keeps this process's report in a file."""
 
 from __future__ import annotations
 
@@ -6,18 +6,25 @@ import atexit
 import contextlib
 import multiprocessing.util
 import os
+import pkgutil
 import uuid
 from pathlib import Path
 from typing import Any
 
 from repro import records
 from repro.intercept.state import state
-from repro.watch.audits import audit
-from repro.watch.guards import guard
+
+# Each takes the launcher's options and turns a watcher on. A watcher has ``summary()``, which gives a record,
+# and ``remove()``. A forked process gets a new one, unless the old one has ``forked()`` to carry on there.
+WATCHERS = {
+    "guard": "repro.watch.guards:guard",
+    "audit": "repro.watch.audits:audit",
+    "forecast": "repro.launcher.forecast.script:ScriptForecast",
+}
 
 
 def start(watcher: str, options: dict[str, Any], folder: str) -> None:
-    turn_on: Any = {"guard": guard, "audit": audit}[watcher]
+    turn_on = pkgutil.resolve_name(WATCHERS[watcher])
     watching = turn_on(**options)
     file = Path(folder, f"{uuid.uuid4().hex}.json")
 
@@ -28,8 +35,11 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
 
     def after_fork() -> None:
         nonlocal watching, file
-        inherited, watching = watching, turn_on(**options)
-        inherited.remove()
+        if hasattr(watching, "forked"):
+            watching.forked()
+        else:
+            inherited, watching = watching, turn_on(**options)
+            inherited.remove()
         file = Path(folder, f"{uuid.uuid4().hex}.json")
 
     # A process that is killed still leaves each kind of call behind, if not its final count.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from repro.intercept import failures, layers
 from repro.intercept.hooks import is_factory
 from repro.intercept.state import CoverageWarning
-from repro.internals import autograd
+from repro.internals import autograd, settings
 from repro.internals.dispatcher import (
     TorchDispatchMode,
     has_kernel,
@@ -32,33 +33,12 @@ from repro.runtime.settings import overrides
 from repro.system import machines
 from repro.system.loaded import Stack
 from repro.watch import meta_gpu
+from repro.watch.forecast_report import OUTSIDE_TORCH, Prediction, Report
+from repro.watch.peak_memory import PeakMemory
 
 NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guard splits or checks if it can
 
 _META = torch.device("meta")
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """A kind of call, in one layer, that the guard would reroute or warn of."""
-
-    layer: str
-    call: str
-    rule: str | None  # None if ours would only be faster
-    backend: str  # "split" or "native"; "torch" if the guard would only warn
-    reason: str
-    gradient: bool  # it is made in a backward pass
-    times: int = 1
-
-    def __str__(self) -> str:
-        cause = f"rule {self.rule}" if self.rule else "fast=True"
-        action = (
-            "warn, and leave it to torch"
-            if self.backend == "torch"
-            else f"send it to {self.backend}, by {cause}"
-        )
-        where = f"{self.layer}, backward" if self.gradient else self.layer
-        return f"{where}: {self.times} × {self.call}\n    the guard would {action}: {self.reason}"
 
 
 class Forecast:
@@ -75,7 +55,10 @@ class Forecast:
         self.fast = fast
         self.calls = 0
         self._counts: Counter[Prediction] = Counter()
-        self._named_nodes = 0  # the sequence number up to which autograd's nodes have their layer
+        self._memory = PeakMemory()
+        self._named_nodes: dict[
+            int, int
+        ] = {}  # by thread: the number up to which autograd's nodes have a layer
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> Forecast:
@@ -86,10 +69,7 @@ class Forecast:
                 "with no GPU, torch turns off an autocast that begins before the forecast; begin it inside"
             )
             warnings.warn(f"repro: {problem}", CoverageWarning, stacklevel=2)
-        self._named_nodes = autograd.next_number()
-        self._exits.callback(self._forget_nodes, self._named_nodes)
-        self._exits.enter_context(meta_gpu.like_gpu(self.stack))
-        self._exits.enter_context(_Tracer(self._see))
+        self._exits.enter_context(self._watching_thread())
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -103,13 +83,58 @@ class Forecast:
     @property
     def layers(self) -> list[str]:
         """Those that are at risk."""
-        return list(dict.fromkeys(each.layer for each in self._counts if each.rule))
+        return self.report().layers
+
+    @property
+    def peak_bytes(self) -> int:
+        """What ``torch.cuda.max_memory_allocated()`` would give, with the weights."""
+        return self._memory.peak
+
+    @property
+    def fits(self) -> bool | None:
+        """None if the GPU's memory is not known."""
+        memory = self.stack.gpu_memory
+        return None if memory is None else self.peak_bytes + OUTSIDE_TORCH <= memory
+
+    def report(self) -> Report:
+        machine = machines.in_words(self.stack) + " (assumed: there is no GPU here)" * self.assumed
+        memory = self.peak_bytes, self._memory.peak_at, self.stack.gpu_memory, self.fits
+        return Report(machine, self.calls, tuple(self.findings), *memory)
 
     def __str__(self) -> str:
-        machine = machines.in_words(self.stack) + " (assumed: there is no GPU here)" * self.assumed
-        verdict = f"layers at risk: {len(self.layers)}" if self.calls else "nothing ran inside it"
-        head = f"forecast for {machine}; calls seen: {self.calls:,}, {verdict}"
-        return "\n  ".join([head, *map(str, self.findings)])
+        return str(self.report())
+
+    @contextlib.contextmanager
+    def _watching_thread(self) -> Iterator[None]:
+        first = self._named_nodes[threading.get_ident()] = autograd.next_number()
+        try:
+            with meta_gpu.like_gpu(self.stack), _Tracer(self):
+                yield
+        finally:
+            for node in range(first, self._named_nodes[threading.get_ident()]):
+                layers.of_nodes.pop(node, None)
+
+    def _is_on_gpu(self, x: Tensor) -> bool:
+        return x.is_meta
+
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Hook for subclasses: runs one operator that is not made of others."""
+        given = signature.tensors_of((args, kwargs))
+        if _is_kernel(func.name()):
+            _refuse_mixed(func.name(), given)
+        if earlier := [x for x in given if x.is_meta and not self._memory.holds(x)]:
+            self._memory.hold(earlier, from_the_start=True)
+        return meta_gpu.run(func, args, kwargs)
+
+    def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        overload, result = func.name(), self._run(func, args, kwargs)
+        is_seen = overload in by_overload or (func.namespace != "repro" and _is_kernel(overload))
+        if made := [x for x in signature.tensors_of(result) if self._is_on_gpu(x)]:
+            self._memory.hold(made)
+            self._memory.measure()
+        if is_seen:
+            self._see(overload, signature.of(overload).bind(args, kwargs), result)
+        return result
 
     def _see(self, overload: str, args: Args, result: Any) -> None:
         self.calls += 1
@@ -129,13 +154,10 @@ class Forecast:
 
     def _name_nodes(self) -> None:
         """A backward pass has no module on its stack, so each node keeps the layer that made it."""
-        first, self._named_nodes = self._named_nodes, autograd.next_number()
-        if first < self._named_nodes:
-            layers.of_nodes.update(dict.fromkeys(range(first, self._named_nodes), layers.current()))
-
-    def _forget_nodes(self, first: int) -> None:
-        for node in range(first, self._named_nodes):
-            layers.of_nodes.pop(node, None)
+        thread, end = threading.get_ident(), autograd.next_number()
+        first, self._named_nodes[thread] = self._named_nodes.get(thread, end), end
+        if first < end:
+            layers.of_nodes.update(dict.fromkeys(range(first, end), layers.current()))
 
     def _plan(self, call: Call) -> None:
         plan = decide(describe(call), _META, self.fast, stack=self.stack)
@@ -155,22 +177,17 @@ def _is_large(values: Any) -> bool:
 class _Tracer(TorchDispatchMode):
     """Reports the calls that the guard's hooks would see, also those that other operators are made of."""
 
-    def __init__(self, see: Callable[[str, Args, Any], None]) -> None:
+    def __init__(self, forecast: Forecast) -> None:
         super().__init__()
-        self._see = see
+        self._forecast = forecast
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         overload, kwargs = func.name(), kwargs or {}
-        if overload not in by_overload and (key := _made_of_others(overload)):
-            with self:
-                return kernel_of(func, key)(*args, **kwargs)
-        if overload not in by_overload and (func.namespace == "repro" or not _is_kernel(overload)):
-            return func(*args, **kwargs)
-        bound = signature.of(overload).bind(args, kwargs)
-        _refuse_mixed(overload, bound)
-        result = on_meta.laid_out(overload, bound, func(*args, **kwargs))
-        self._see(overload, bound, result)
-        return result
+        with settings.without_function_modes():  # a backward pass arrives with them on
+            if overload not in by_overload and (key := _made_of_others(overload)):
+                with self:
+                    return kernel_of(func, key)(*args, **kwargs)
+            return self._forecast._dispatch(func, args, kwargs)
 
 
 @functools.cache
@@ -190,9 +207,8 @@ def _is_kernel(overload: str) -> bool:
     return signature.computes(overload) and not is_factory(overload)
 
 
-def _refuse_mixed(overload: str, args: Args) -> None:
+def _refuse_mixed(overload: str, tensors: list[Tensor]) -> None:
     """Autograd would give a real parameter a gradient that has no values."""
-    tensors = [x for x in tree_leaves(dict(args)) if isinstance(x, Tensor)]
     real = next((x for x in tensors if isinstance(x, torch.nn.Parameter) and not x.is_meta), None)
     if real is not None and not signature.of(overload).updated and any(x.is_meta for x in tensors):
         raise ValueError(

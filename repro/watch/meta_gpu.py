@@ -35,6 +35,14 @@ def like_gpu(stack: Stack) -> Iterator[None]:
         _stack.reset(token)
 
 
+def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call an operator, and lay its results out as a GPU would."""
+    overload, result = func.name(), func(*args, **kwargs)
+    if func.namespace != "aten" or not signature.computes(overload):
+        return result
+    return on_meta.laid_out(overload, signature.of(overload).bind(args, kwargs), result)
+
+
 def _count_users(change: int) -> None:
     global _users, _flags_before
     with state.lock:

@@ -180,7 +180,7 @@ def test_a_described_torch_brings_its_cudnn():
 @pytest.mark.parametrize(
     ("given", "error", "text"),
     [
-        ({"gpu": "A1000"}, ValueError, "T4.*B200.*RTX 5090"),
+        ({"gpu": "A1001"}, ValueError, "T4.*B200.*RTX 5090"),
         ({"gpu": ""}, ValueError, "unknown GPU"),
         ({"gpu": 0}, TypeError, "a name"),
         ({"cudnn": 9.10}, TypeError, "9.10 is not 9.1"),
@@ -200,4 +200,4 @@ def test_the_how_to_prints_what_the_page_shows(capsys):
     printed = capsys.readouterr().out.splitlines()
     for shown, line in zip(page["text"].splitlines(), printed, strict=False):
         assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), line)
-    assert len(printed) == 5
+    assert len(printed) == 7

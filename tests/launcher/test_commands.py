@@ -1,9 +1,12 @@
 """``repro guard`` and ``repro audit`` on real scripts."""
 
+import os
 import re
+import sys
 
 import pytest
 
+from repro.launcher import outside
 from tests.commands import command
 
 PRELUDE = """
@@ -74,11 +77,39 @@ def test_an_audit_of_a_module_that_imports_repro_first(tmp_path):
     assert re.search(r"kinds of call checked: [1-9]\d*, wrong: 0", done.stderr)
 
 
+def test_a_shell_script_that_starts_a_command_on_the_path(tmp_path):
+    (tool := tmp_path / "bin/train").parent.mkdir()
+    tool.write_text(
+        f"#!{sys.executable}{PRELUDE}torch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 400))\nprint(sys.argv[1:])"
+    )
+    tool.chmod(0o755)
+    (tmp_path / "job.sh").write_text('train "$@"\nexit 5')
+    done = command(tmp_path, "guard", "job.sh", "a; b", "$HOME", PATH=f"{tool.parent}:{os.environ['PATH']}")
+    assert (done.returncode, done.stdout) == (5, "['a; b', '$HOME']\n"), done.stderr
+    assert "processes: 1, calls rerouted: 1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "starter"),
+    [
+        ("job.py", "#!/bin/sh", [sys.executable]),
+        ("job", "import torch", [sys.executable]),
+        ("job", "#!/usr/bin/env -S bash -e", ["/usr/bin/env", "-S bash -e"]),
+        ("job.sbatch", "srun train", ["bash"]),
+    ],
+)
+def test_what_starts_a_file(tmp_path, name, text, starter):
+    (tmp_path / name).write_text(text)
+    assert outside.command_line([str(tmp_path / name), "-x"]) == [*starter, str(tmp_path / name), "-x"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "text"),
     [
         (["guard", "missing.py"], 2, "missing.py does not exist"),
         (["guard", "--fats", "x.py"], 2, "no such option: --fats"),
+        (["guard", "."], 2, ". is a folder"),
+        (["guard", "false"], 1, "no process imported torch"),
         (["guard", "-m"], 2, "needs the name of a module"),
         (["audit", "-m", "this"], 3, "no process imported torch"),
     ],

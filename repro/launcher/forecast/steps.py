@@ -1,0 +1,61 @@
+"""Notices when a script's steps repeat, so that an endless loop ends."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+TRAINING_STEPS = 3  # of the optimizers, in a row with nothing new
+# Without an optimizer a loop often ends by itself, and what follows it matters, as a decoder after denoising.
+MODEL_CALLS = 100
+ACCUMULATED = 10  # times as many are allowed once a backward pass has run, for an optimizer's step to come
+VARYING = 10  # times as many steps are allowed while only their shapes are new
+LOOSE_CALLS = 100  # outside any module, so many calls count as one call of a model
+
+
+class Steps:
+    def __init__(self, patience: int | None) -> None:
+        self.taken = 0  # by optimizers
+        self.has_backward = False
+        self._patience = patience
+        self._seen: set[Hashable] = set()
+        self._loose_calls = 0
+        # How often each optimizer or model has come round since the last new shape or operator.
+        self._same_shapes: Counter[Hashable] = Counter()
+        self._same_operators: Counter[Hashable] = Counter()
+
+    def see(self, operator: Hashable, shapes: Hashable) -> None:
+        if (operator, shapes) not in self._seen:
+            self._same_shapes.clear()
+            if operator not in self._seen:
+                self._same_operators.clear()
+            self._seen |= {operator, (operator, shapes)}
+
+    # Each of these returns why the script can be stopped, or None.
+
+    def after_optimizer(self, optimizer: Hashable) -> str | None:
+        self.taken += 1
+        return self._count(optimizer, self._patience or TRAINING_STEPS, "steps of the optimizer")
+
+    def after_model(self, model: Hashable, what: str = "calls of the model") -> str | None:
+        self._loose_calls = 0
+        patience = (
+            max(self._patience or 0, MODEL_CALLS) * ACCUMULATED if self.has_backward else self._patience
+        )
+        return self._count(model, patience or MODEL_CALLS, what)
+
+    def after_loose_call(self) -> str | None:
+        self._loose_calls += 1
+        if self._loose_calls < LOOSE_CALLS:
+            return None
+        return self.after_model(None, f"runs of {LOOSE_CALLS} calls")
+
+    def _count(self, who: Hashable, patience: int, what: str) -> str | None:
+        """The first count is that of the step which brought the news."""
+        self._same_shapes[who] += 1
+        self._same_operators[who] += 1
+        if self._same_shapes[who] > patience:
+            return f"{patience:,} {what} brought nothing new"
+        if self._same_operators[who] > patience * VARYING:
+            return f"{patience * VARYING:,} {what} differed only in shapes; a later one may need more memory"
+        return None

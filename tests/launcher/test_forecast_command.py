@@ -1,0 +1,79 @@
+"""``repro forecast`` on scripts that were written for a GPU."""
+
+import json
+import sys
+
+import pytest
+
+from tests.commands import command
+
+TRAINING = """
+import os, shutil, torch
+from torch import nn
+model = nn.Sequential(*[nn.Conv3d(16, 16, (1, 3, 3), padding=(0, 1, 1)) for _ in range(4)])
+optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler()
+model.cuda()
+shutil.rmtree("old")
+try:
+    while True:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(torch.randn(1, 16, 124, 1282, 722).to("cuda")).square().mean()
+        assert loss < 1e6
+        if loss.isnan():
+            break
+        scaler.scale(loss).backward()
+        scaler.step(optimizer), scaler.update()
+        print(f"loss {loss.item():.3f} on {loss.device}, state for {len(optimizer.state)}")
+        torch.save(model.state_dict(), "new.pt")
+        os.replace("new.pt", "last.pt")
+finally:
+    print("cleaning up")
+"""
+
+
+def files_in(folder):
+    return {str(x.relative_to(folder)): x.is_file() and x.read_bytes() for x in folder.rglob("*")}
+
+
+def test_an_endless_training_script_is_stopped_and_changes_no_file(tmp_path):
+    (tmp_path / "old").mkdir()
+    texts = {
+        "train.py": TRAINING,
+        "job.sh": f'"{sys.executable}" train.py; rm last.pt',
+        "last.pt": "a week's work",
+    }
+    for name, text in {**texts, "old/1.pt": "more"}.items():
+        (tmp_path / name).write_text(text)
+    before = files_in(tmp_path)
+    done = command(tmp_path, "forecast", "--gpu", "RTX 4090", "--cudnn", "9.14", "--show-output", "job.sh")
+    assert done.returncode == 1 and files_in(tmp_path) == before, done.stderr
+    assert "loss ? on cuda:0, state for 8" in done.stderr and "cleaning up" not in done.stderr
+    for text in ("layers at risk: 4", "Sequential.0 (Conv3d) and 3 like it", "does not fit in 24.0 GiB"):
+        assert text in done.stdout
+    assert "3 steps of the optimizer brought nothing new" in done.stdout and "last.pt" in done.stdout
+
+
+def test_a_branch_on_values_is_named_with_what_was_found_before_it(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch\n"
+        "loss = torch.nn.Linear(2**14, 2**14, bias=False, device='cuda').weight.sum().item()\n"
+        "if loss / 2 < 0.1:\n"
+        "    print('good')\n"
+    )
+    done = command(tmp_path, "forecast", "--gpu", "T4", "--json", "job.py")
+    report = json.loads(done.stdout)
+    assert done.returncode == 3 and "job.py:3: if loss / 2 < 0.1:" in report["problem"]
+    assert report["peak_bytes"] == pytest.approx(2**30, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        (["--gpu", "Z80", "true"], 2, "unknown GPU 'Z80'"),
+        (["--gpu", "T4", "missing.py"], 2, "missing.py does not exist"),
+        (["--gpu", "T4", "--timeout", "0.2", "sleep", "60"], 3, "no end within 0.2 s"),
+    ],
+)
+def test_what_cannot_be_forecast(tmp_path, arguments, status, text):
+    done = command(tmp_path, "forecast", *arguments)
+    assert done.returncode == status and text in done.stderr
