@@ -16,7 +16,7 @@ from repro.internals.dispatcher import is_defined
 from repro.internals.threads import interrupt_safe
 from repro.records import ITEMSIZE, Args, Call, TensorSpec, signature
 from repro.runtime import native
-from repro.runtime.planner import decide, describe, gradients_at_risk
+from repro.runtime.planner import decide, describe, gradients_at_risk, logger
 from repro.runtime.settings import overrides
 from repro.system.native import NativeUnavailable
 from repro.system.native_build import BuildError
@@ -42,6 +42,7 @@ def lost_route(cpp: Any) -> str | None:
         "data_ptr": lambda x: x,
         "detach": Tensor.detach,
         "a view": lambda x: x.view(2, -1).t(),
+        "resize_": lambda x: x.detach().resize_(2),
         "Parameter": torch.nn.Parameter,
         "DLPack": torch.from_dlpack,
         "set_": lambda x: torch.empty(0, dtype=x.dtype, device="cpu").set_(x),
@@ -71,9 +72,9 @@ def refusal(device: torch.device) -> str | None:
     return None if is_right else "a fused kernel gave a wrong result in its self-test"
 
 
-def _describe(slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_number: bool) -> Operand | Number:
+def _describe(slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_number: bool, doubled: int) -> Operand | Number:
     name = str(dtype).removeprefix("torch.")
-    return Number(slot, name) if is_number else Operand(tuple(shape), tuple(strides), name, slot=slot)
+    return Number(slot, name) if is_number else Operand(tuple(shape), tuple(strides), name, slot=slot, doubled=doubled)
 
 
 @interrupt_safe
@@ -81,10 +82,22 @@ def _recipe(turn_off: Callable[[str], None], overload: str, values: Sequence[Any
     if reason := refusal(device):
         turn_off(reason)
         return None
+    try:
+        return _written(overload, values, device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # the call is as right if it runs at once
+        logger.exception("%s is not fused, since its recipe failed", overload)
+        return None
+
+
+def _written(overload: str, values: Sequence[Any], device: torch.device) -> Recipe | None:
     own = signature.of(overload)
     call = Call.of(own.op, **dict(zip(own.names, values, strict=True)))
     tensors = [x for _, x in call.tensors()]
     if any(x.dtype not in ITEMSIZE or len(x.shape) > _MOST_DIMENSIONS for x in tensors):
+        return None
+    if any(isinstance(x, Operand) and not x.numel and x.dtype != "uint8" for x in values):  # but cuDNN's reserve
         return None
     slots = len(tensors) + sum(isinstance(x, Number) for x in values)
     recipe = writers[own.op](call, Recipe(call.family.strip("_"), device, slots))

@@ -39,6 +39,9 @@ class Node(NamedTuple):
     numbers: tuple[Form, ...] = ()
     dims: tuple[int, ...] = ()
     reduces: bool = False  # it is much smaller than what it reads, so it is stored if a tensor holds it
+    # After an upsampling by 2, equal elements lie in pairs along two strides, which ``doubling`` packs into one
+    # number. It is 0 for any other value, and -1 for one that is doubled wherever its first operand is.
+    doubled: int = 0
 
     @property
     def itemsize(self) -> int:
@@ -47,6 +50,10 @@ class Node(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.spec.numel * self.itemsize
+
+
+def doubling(strides: Sequence[int]) -> int:
+    return strides[-2] << 32 | strides[-1]
 
 
 class Axis(NamedTuple):

@@ -9,6 +9,9 @@
 #define FUNCTION __device__ __forceinline__
 #define MATH(name) ::name
 #define UNROLL _Pragma("unroll")
+#define ONE_BY_ONE _Pragma("unroll 1")
+#define BY_FOURS _Pragma("unroll 4")
+#define SELDOM_CALLED __device__ __noinline__
 #define SHARED __shared__
 #define BARRIER __syncthreads()
 #define EACH_THREAD for (unsigned thread = threadIdx.x, me = 0, once = 1; once; once = 0)
@@ -17,6 +20,9 @@ constexpr int kCopies = 1;  // of a thread's variables; `me` is this thread's
 #define FUNCTION inline
 #define MATH(name) __builtin_##name
 #define UNROLL
+#define ONE_BY_ONE
+#define BY_FOURS
+#define SELDOM_CALLED
 #define SHARED
 #define BARRIER
 #define EACH_THREAD for (unsigned thread = 0, me = 0; thread < kThreads; me = ++thread)
@@ -68,9 +74,15 @@ FUNCTION float from_half(unsigned short bits) {
 }
 
 FUNCTION float rsqrt(float x) { return rsqrtf(x); }
-FUNCTION float quick_exp(float x) { return __expf(x); }
+
+// These two flush subnormal numbers to zero.
+FUNCTION float quick_exp(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
+  return x;
+}
+
 FUNCTION float quick_inverse(float x) {
-  asm("rcp.approx.f32 %0, %0;" : "+f"(x));
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #else
@@ -103,6 +115,22 @@ FUNCTION float fmax(float x, float y) { return MATH(fmaxf)(x, y); }
 FUNCTION float fmin(float x, float y) { return MATH(fminf)(x, y); }
 template <class T>
 FUNCTION T where(bool condition, T x, T y) { return condition ? x : y; }
+
+SELDOM_CALLED float quotient(float x, float y) { return x / y; }
+
+// The steps of the compiler's own exact division, with one test of the range for all of a thread's values.
+// Values with the same divisor then share its inverse.
+FUNCTION void divide(float (&to)[kItems][kWidth], const float (&x)[kItems][kWidth], const float (&y)[kItems][kWidth]) {
+  const auto is_usual = [](float z) { return (abs(z) > 0x1p-50f) & (abs(z) < 0x1p50f); };
+  bool are_usual = kCopies == 1;  // on a GPU
+  EACH_VALUE {
+    const float rough = quick_inverse(y[u][v]), inverse = fma(rough, fma(-y[u][v], rough, 1), rough);
+    const float first = x[u][v] * inverse;
+    to[u][v] = fma(inverse, fma(-y[u][v], first, x[u][v]), first);
+    are_usual &= is_usual(x[u][v]) & is_usual(y[u][v]);
+  }
+  if (!are_usual) EACH_VALUE to[u][v] = quotient(x[u][v], y[u][v]);
+}
 
 // How each dtype lies in memory. A value has been rounded to it before it is stored.
 struct bfloat16_bits {
@@ -187,17 +215,35 @@ struct Item {
   }
 };
 
-template <class Bits>
-struct alignas(sizeof(Bits) * kWidth < 16 ? sizeof(Bits) * kWidth : 16) Vector {
-  Bits values[kWidth];
+template <class Type, bool kInPairs = (kWidth > 1)>
+struct Vector {
+  typedef typename Type::Bits Bits;
+  alignas(sizeof(Bits) * kWidth < 16 ? sizeof(Bits) * kWidth : 16) Bits values[kWidth];
+
+  FUNCTION auto get(int v) const { return Type::value(values[v]); }
+  template <class T>
+  FUNCTION void set(const T (&from)[kWidth]) {
+    UNROLL for (int v = 0; v < kWidth; ++v) values[v] = Type::bits(from[v]);
+  }
+};
+
+// Through whole words, a value takes one instruction.
+template <>
+struct Vector<bfloat16_bits, true> {
+  alignas(2 * kWidth < 4 ? 4 : 2 * kWidth) unsigned pairs[(kWidth + 1) / 2];
+
+  FUNCTION float get(int v) const { return bits_as<float>(v % 2 ? pairs[v / 2] & 0xffff0000u : pairs[v / 2] << 16); }
+  FUNCTION void set(const float (&from)[kWidth]) {
+    UNROLL for (int v = 0; v + 1 < kWidth; v += 2) pairs[v / 2] = bits_as<unsigned>(from[v]) >> 16 | bits_as<unsigned>(from[v + 1]);
+  }
 };
 
 // An access is to one aligned vector, to values a stride apart, or to a single value for the whole item.
 template <class Type, class T>
 FUNCTION void load_vector(const Params& p, int access, const Item& item, T (&to)[kWidth]) {
   typedef typename Type::Bits Bits;
-  const Vector<Bits> vector = *reinterpret_cast<const Vector<Bits>*>(item.address<Bits>(p, access, 1));
-  UNROLL for (int v = 0; v < kWidth; ++v) to[v] = Type::value(vector.values[v]);
+  const Vector<Type> vector = *reinterpret_cast<const Vector<Type>*>(item.address<Bits>(p, access, 1));
+  UNROLL for (int v = 0; v < kWidth; ++v) to[v] = vector.get(v);
 }
 
 template <class Type, class T>
@@ -215,9 +261,9 @@ FUNCTION void load_single(const Params& p, int access, const Item& item, T (&to)
 template <class Type, class T>
 FUNCTION void store_vector(const Params& p, int access, const Item& item, const T (&from)[kWidth]) {
   typedef typename Type::Bits Bits;
-  Vector<Bits> vector;
-  UNROLL for (int v = 0; v < kWidth; ++v) vector.values[v] = Type::bits(from[v]);
-  if (item.is_inside) *reinterpret_cast<Vector<Bits>*>(item.address<Bits>(p, access, 1)) = vector;
+  Vector<Type> vector;
+  vector.set(from);
+  if (item.is_inside) *reinterpret_cast<Vector<Type>*>(item.address<Bits>(p, access, 1)) = vector;
 }
 
 template <class Type, class T>
@@ -236,14 +282,14 @@ template <class T>
 FUNCTION void add_lanes(const Params& p, T (&sum)[kCopies]) {
   const unsigned lanes = p.lanes.value;
 #ifdef __CUDACC_RTC__
-  for (unsigned gap = (lanes < 32 ? lanes : 32) / 2; gap; gap /= 2) sum[0] += __shfl_xor_sync(~0u, sum[0], gap);
+  ONE_BY_ONE for (unsigned gap = (lanes < 32 ? lanes : 32) / 2; gap; gap /= 2) sum[0] += __shfl_xor_sync(~0u, sum[0], gap);
   if (lanes <= 32) return;
   SHARED T of_warp[kThreads / 32];
   BARRIER;
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum[0];
   BARRIER;
   sum[0] = 0;
-  for (unsigned warp = 0; warp < lanes / 32; ++warp) sum[0] += of_warp[(threadIdx.x & ~(lanes - 1)) / 32 + warp];
+  ONE_BY_ONE for (unsigned warp = 0; warp < lanes / 32; ++warp) sum[0] += of_warp[(threadIdx.x & ~(lanes - 1)) / 32 + warp];
 #else
   for (unsigned gap = lanes / 2; gap; gap /= 2) {
     EACH_THREAD if (!(me & gap)) sum[me] = sum[me + gap] = sum[me] + sum[me + gap];
@@ -318,10 +364,10 @@ FUNCTION void store_partial(const Params& p, const Walk (&walks)[kCopies], const
   BARRIER;
   EACH_THREAD {
     const Walk& walk = walks[me];
-    for (unsigned i = thread; i < p.lanes.value * kKept; i += kThreads) {
+    ONE_BY_ONE for (unsigned i = thread; i < p.lanes.value * kKept; i += kThreads) {
       const unsigned column = walk.first_column * kKept + i;
       double sum = 0;
-      for (unsigned row = 0; row < walk.rows; ++row) sum += shared[row * p.lanes.value * kKept + i];
+      BY_FOURS for (unsigned row = 0; row < walk.rows; ++row) sum += shared[row * p.lanes.value * kKept + i];
       if (column >= p.width * kKept) break;
       const unsigned index = (walk.slice * p.width * kKept + column) * p.parts.value + walk.part;
       static_cast<double*>(p.data[kAccesses - 1])[output * p.outputs + index] = sum;
@@ -334,7 +380,7 @@ FUNCTION void run(const Params& p, unsigned block);
 }  // namespace fused
 
 #ifdef __CUDACC_RTC__
-extern "C" __global__ void __launch_bounds__(kThreads) KERNEL(const fused::Params p) { fused::run(p, blockIdx.x); }
+extern "C" __global__ void __launch_bounds__(kThreads, kResident) KERNEL(const fused::Params p) { fused::run(p, blockIdx.x); }
 #else
 extern "C" void KERNEL(const fused::Params* p, unsigned blocks) {
   for (unsigned block = 0; block < blocks; ++block) fused::run(*p, block);

@@ -12,12 +12,13 @@ from typing import NamedTuple
 from repro.fusion import compiler
 from repro.fusion.graph import Form
 from repro.fusion.lowering import SHORT_RUN, Access, Apply, Load, Piece, RowSum, Term
-from repro.fusion.source import THREADS, Formula, Program, Transfer, Walk
+from repro.fusion.source import RESIDENT, THREADS, Formula, Program, Transfer, Walk
 from repro.fusion.spaces import Affine
 from repro.records import ITEMSIZE
 
 _RANKS = (3, 5, 9, 16)  # a kernel serves every rank up to one of these
-_SUM_BLOCKS = 1024  # a sum is cut into about so many, whatever the GPU, so that its bits are the same on each
+_SUM_BLOCKS = 132 * RESIDENT  # a sum is cut into at most so many, whatever the GPU, so that its bits are the same on each
+_FEW = 2**14  # elements, which cannot fill a GPU
 
 Address = tuple[int, int]  # a slot, and bytes from its start
 
@@ -112,11 +113,11 @@ class Loops:
         self.folds = bool(self.sum and self.order[0] in self.sum.axes)
         self.lanes = self.parts = self.tiles = self.columns = 1
         self.chunk = self.outputs = 0
-        self.items = {8: 2, 1: 8}.get(self.width, 4)
+        self.items = 1 if math.prod(self.sizes) <= _FEW else {8: 2, 1: 8}.get(self.width, 4)
         self.count = math.prod(size for size, _ in self.axes) // self.width
         self.blocks = -(-self.count // (THREADS * self.items))
         if self.sum:
-            self._cut_sum(self.sum)
+            self._cut_sum(self.sum.axes)
         elif self.has_row:
             self._cut_rows()
 
@@ -162,19 +163,23 @@ class Loops:
             self.lanes, self.items = ways[0][0], max(ways[0][1], most)
         self.blocks = -(-self.count * self.lanes // THREADS)
 
-    def _cut_sum(self, sum: Sum) -> None:
+    def _cut_sum(self, summed: set[int]) -> None:
         self.columns = 1 if self.folds else self.axes[0][0] // self.width
-        depth = math.prod(self.sizes[axis] for axis in sum.axes) // (self.width if self.folds else 1)
+        depth = math.prod(self.sizes[axis] for axis in summed) // (self.width if self.folds else 1)
         slices, self.count = self.count // (depth * self.columns), depth
         is_wide = slices * self.columns >= THREADS * _SUM_BLOCKS
         self.tiles = -(-self.columns // (THREADS if is_wide else max(16, 32 // self.width)))
         self.lanes = -(-self.columns // self.tiles)
+        streams = sum(SHORT_RUN * x.address.count(self.sizes) >= math.prod(self.sizes) for x in self.accesses)
+        self.items = max(self.items, 4) if streams == 1 else self.items
         turn = THREADS // self.lanes * self.items
-        turns = max(-(-depth * slices * self.tiles // (turn * _SUM_BLOCKS)), 4)
-        self.chunk = min(turns * turn, depth)
+        # Where the slices alone are many, enough blocks make up for an uneven last wave.
+        whole = slices * self.tiles
+        parts = _SUM_BLOCKS // whole if 8 * whole <= _SUM_BLOCKS else -(-4 * _SUM_BLOCKS // whole)
+        self.chunk = min(max(-(-depth // (turn * parts)), 2) * turn, depth)
         self.parts = -(-depth // self.chunk)
         self.blocks = slices * self.parts * self.tiles
-        self.outputs = math.prod(self.sizes) // math.prod(self.sizes[axis] for axis in sum.axes) * self.parts
+        self.outputs = math.prod(self.sizes) // math.prod(self.sizes[axis] for axis in summed) * self.parts
 
     def _transfer(self, number: int) -> Transfer:
         step, dtype = self.axes[0][1][number], self.accesses[number].dtype
@@ -196,6 +201,7 @@ class Loops:
         return Program(walk, self.width, self.items, rank, tuple(terms), stores, summed, self.folds)
 
     def kernel(self, gpu: int | None, least_rank: int = 0) -> Kernel:
+        least_rank = max(least_rank, _RANKS[1] * self.has_row)  # the items of a row share that work
         rank = next(each for each in _RANKS if each >= max(len(self.axes), least_rank))
         axes = [*self.axes, *[(1, [0] * len(self.accesses))] * (rank - len(self.axes))]
         addresses = [*map(address_of, self.accesses), *([(self.sum.slot, 0)] if self.sum else [])]

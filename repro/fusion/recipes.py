@@ -24,6 +24,7 @@ class Operand(TensorSpec):
     """A view of a slot. The slots are the call's tensors, and then the results of the steps."""
 
     slot: int = -1
+    doubled: int = 0  # see ``Node``
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Operand:
         """By one of torch's view functions."""
@@ -74,7 +75,7 @@ class Compute(NamedTuple):
 class Run(NamedTuple):
     """Runs the operator itself. Each of its results gets a slot."""
 
-    changes: list[tuple[int, Operand | None]]  # by position, the arguments that it gets instead
+    changes: list[tuple[int, Any]]  # by position, the arguments that it gets instead
     strides: list[Sequence[int]]  # with which users see each result, whatever its own; empty for no tensor
 
 
@@ -107,10 +108,14 @@ class Recipe:
         forms = [Form.RECIPROCAL if inverse else Form.DOUBLE if is_wide else Form.FLOAT for inverse, _ in numbers]
         node = Node(Kind.MAP, "", result, formula=text, numbers=tuple(forms))
         views = [tensors[name].expanded(result.shape) for name in operands]
+        if len(views) == 1 and views[0].is_laid_out_like(result) and not views[0].offset:
+            node = node._replace(doubled=-1)
         return self._defer(node, views, [named[name] for _, name in numbers])
 
-    def copy(self, x: Operand, result: TensorSpec) -> Operand:
-        return self.map("x", result, x=x)
+    def copy(self, x: Operand, result: TensorSpec, doubled: int = 0) -> Operand:
+        if not doubled:
+            return self.map("x", result, x=x)
+        return self._defer(Node(Kind.MAP, "", result, formula="{0}", doubled=doubled), [x])
 
     def cat(self, parts: Sequence[Operand], dim: int, order: Sequence[int]) -> Operand:
         """``order`` is that of the result's dimensions in memory."""
@@ -142,7 +147,7 @@ class Recipe:
         """For ``run``."""
         return self._defer(Node(Kind.ALIAS, "", spec, formula="{0}"), [x])
 
-    def run(self, call: Call, changes: Mapping[str, Operand | None], results: Sequence[TensorSpec | None]) -> list[Any]:
+    def run(self, call: Call, changes: Mapping[str, Any], results: Sequence[TensorSpec | None]) -> list[Any]:
         names, first = signature.of(call.op).names, self.slots
         self.slots += len(results)
         strides: list[Sequence[int]] = [each.strides if each else () for each in results]

@@ -12,6 +12,7 @@ from repro.fusion.graph import Form
 from repro.fusion.lowering import RowSum
 
 THREADS = 256
+RESIDENT = 3  # blocks of a sum that share a multiprocessor, at least
 _LITERAL = re.compile(r"(?<![\w{.])\d+\.\d*(e-?\d+)?")
 
 
@@ -84,6 +85,7 @@ class _Writer:
         program = self.program
         constants = {"Threads": THREADS, "Width": program.width, "Items": program.items, "Rank": program.rank}
         constants["Accesses"] = len(self.accesses) + len(program.stores) + bool(program.summed)
+        constants["Resident"] = RESIDENT if program.summed else 1
         constants["Numbers"] = max(self.numbers, 1)
         arrays = [f"{_held_as(x.dtype)} t{n}[kCopies][kItems][kWidth];" for n, x in enumerate(program.terms)]
         self.sums() if program.summed else self.map()
@@ -148,5 +150,8 @@ class _Writer:
         operands = [f"{'double' * is_wide}(t{each}[me][u][v])" for each in term.terms]
         numbers = enumerate(term.numbers, self.first_number[n])
         operands += [f"p.number[{at}].{'wide' if form is Form.DOUBLE else 'narrow'}" for at, form in numbers]
+        if term.text == "{0} / {1}" and len(term.terms) == 2 and not is_wide:
+            self.lines.append("divide(t{}[me], t{}[me], t{}[me]);".format(n, *term.terms))
+            return f"{_rounding(term.dtype)}(t{n}[me][u][v])"
         text = term.text if is_wide else _LITERAL.sub(r"\g<0>f", term.text)
         return f"{_rounding(term.dtype)}({text.format(*operands)})"

@@ -1,4 +1,5 @@
 import contextlib
+import logging
 
 import pytest
 
@@ -16,12 +17,21 @@ def _one_cache(tmp_path_factory):
         yield
 
 
+class _Raises(logging.Handler):
+    def emit(self, record):
+        raise AssertionError(self.format(record))
+
+
 @contextlib.contextmanager
 def fusing(device="cpu", **options):
     """Under fast=True, with chains that start at 64 bytes. A CPU stands for a GPU."""
-    with ops.override(fused_bytes=64, **({"stack": GPU} if device == "cpu" else {"autotune": False})):
-        with repro.guard(fast=True, **options) as guard:
+    logging.getLogger("repro").addHandler(handler := _Raises(logging.ERROR))
+    machine = {"stack": GPU} if device == "cpu" else {"autotune": False}
+    try:
+        with ops.override(fused_bytes=64, **machine), repro.guard(fast=True, **options) as guard:
             yield guard
+    finally:
+        logging.getLogger("repro").removeHandler(handler)
 
 
 def is_pending(x):

@@ -17,7 +17,7 @@ UNARY = (
     *(lambda x: x * (x > 0.2), lambda x: x.masked_fill(x < 0, 0.3), lambda x: 2 / (x.abs() + 1)),
 )
 BINARY = (
-    *(torch.add, torch.sub, torch.mul, lambda a, b: a / (b.abs() + 1), lambda a, b: torch.add(a, b, alpha=0.3)),
+    *(torch.add, torch.sub, torch.mul, lambda a, b: a / (b.abs() + 1), lambda a, b: torch.add(a, b, alpha=0.5)),
     *(lambda a, b: torch.where(a > b, a, b), lambda a, b: torch.addcmul(a, b, a, value=0.7)),
 )
 IN_PLACE = (torch.relu_, lambda x: x.mul_(0.7), lambda x: x.add_(1), lambda x: F.silu(x, inplace=True))
@@ -181,7 +181,7 @@ class Program:
         self.seen += running
         groups = self.random.choice([each for each in range(1, 33) if channels % each == 0])
         forms = (
-            lambda: F.group_norm(x.contiguous(), groups, weight, bias if weight is not None else None, 0.1),
+            lambda: F.group_norm(x.contiguous(), groups, *(None, None) if bias is None or weight is None else (weight, bias), 0.1),
             lambda: F.instance_norm(x, None, None, weight, bias, eps=0.1),
             lambda: F.batch_norm(x, *running, weight, bias, self.random.random() < 0.7, eps=0.1),
         )
@@ -194,12 +194,10 @@ class Program:
         transposed = self.random.random() < 0.2
         shape = (x.shape[1], filters) if transposed else (filters, x.shape[1])
         weight = self.new([*shape, *[taps] * rank], x.dtype, shuffles=False) / math.sqrt(x.shape[1] * taps**rank)
+        if rank == 2 and self.random.random() < 0.5:
+            x = F.interpolate(x, scale_factor=2)
         function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
         return function(x, weight, self.random.choice([None, self.new([filters], x.dtype)]), padding=taps // 2)
-
-
-def strides_that_matter(x):
-    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1]
 
 
 def check(seed, device, exact, trains, fusing, most=2**14):
@@ -210,7 +208,8 @@ def check(seed, device, exact, trains, fusing, most=2**14):
         got = program.run()
         got = [x.data if seed % 2 else x for x in got]
     steps = "\n".join([f"seed {seed}", *program.log])
-    assert [(x.shape, x.dtype, x.stride()) for x in got] == [(x.shape, x.dtype, x.stride()) for x in expected], steps
+    forms = [[(x.shape, x.dtype, x.stride()) for x in each] for each in (got, expected)]
+    assert forms[0] == forms[1], f"{[x for x in zip(*forms, strict=True) if x[0] != x[1]]}\n{steps}"
     for ours, theirs in zip(got, expected, strict=True):
         # A gradient adds, wherever an operand was broadcast.
         error = 0 if exact and not trains else 0.05 if exact else 2e-4 if device == "cpu" else 2e-2

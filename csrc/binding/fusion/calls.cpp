@@ -118,21 +118,24 @@ void adopt_results(const c10::FunctionSchema& schema, Stack* stack, const Settin
 }
 
 // The arguments, with a description in place of each tensor.
-py::object described(const IValue& value, const c10::Argument& argument, int64_t& slot) {
+py::object described(const IValue& value, const c10::Argument& argument, const Operands& operands,
+                     int64_t& slot) {
   if (value.isTensorList()) {
     py::list items;
-    for (const IValue& item : value.toListRef()) items.append(described(item, argument, slot));
+    for (const IValue& item : value.toListRef()) items.append(described(item, argument, operands, slot));
     return items;
   }
   if (!value.isTensor()) return to_python(value, argument);
   const at::Tensor& x = value.toTensor();
   if (!x.defined()) return py::none();
-  const bool is_number = x.unsafeGetTensorImpl()->is_wrapped_number();
-  return python().describe(slot++, x.sizes().vec(), x.strides().vec(), x.scalar_type(), is_number);
+  const Operand& operand = operands[slot];
+  return python().describe(slot++, x.sizes().vec(), x.strides().vec(), x.scalar_type(), operand.is_number(),
+                           operand.doubled());
 }
 
 std::shared_ptr<const Recipe> recipe_for(const c10::OperatorHandle& op, at::ArrayRef<IValue> arguments,
-                                         c10::Device device, const Settings& settings) {
+                                         const Operands& operands, c10::Device device,
+                                         const Settings& settings) {
   Kind kind(0, true);
   kind.add_value(static_cast<int64_t>(std::hash<c10::OperatorHandle>()(op)), false);
   kind.add(at::IntArrayRef{settings.least_bytes, settings.limit});
@@ -140,6 +143,7 @@ std::shared_ptr<const Recipe> recipe_for(const c10::OperatorHandle& op, at::Arra
     kind.add_value(each.isDevice() ? IValue(each.toDevice().str()) : each, true);
     kind.add_value(each.isInt() + 2 * each.isBool() + 4 * each.isDouble(), false);
   }
+  for (const Operand& each : operands) kind.add_value(each.doubled(), false);
   const auto found = recipes.find(kind.hash());
   if (found != recipes.end() && found->second.words == kind.words()) return found->second.recipe;
 
@@ -149,7 +153,7 @@ std::shared_ptr<const Recipe> recipe_for(const c10::OperatorHandle& op, at::Arra
   py::list values;
   int64_t slot = 0;
   for (size_t i = 0; i < arguments.size(); ++i)
-    values.append(described(arguments[i], op.schema().arguments()[i], slot));
+    values.append(described(arguments[i], op.schema().arguments()[i], operands, slot));
   const py::object answer = python().recipe(c10::toString(op.operator_name()), values, device);
   if (recipes.size() >= kMaxRecipes) recipes.clear();
   Known known{kind.words(), answer.is_none() ? nullptr : std::make_shared<Recipe>(answer)};
@@ -165,7 +169,7 @@ Operands operands_of(at::ArrayRef<IValue> arguments, c10::Device device, const S
     for (const IValue& each : argument.isList() ? argument.toListRef() : at::ArrayRef<IValue>(argument)) {
       if (!each.isTensor() || !each.toTensor().defined()) continue;
       const at::Tensor& x = each.toTensor();
-      if (!is_ordinary(x) || x.is_complex() || x.numel() == 0 || extent(x) >= settings.limit) return {};
+      if (!is_ordinary(x) || x.is_complex() || extent(x) >= settings.limit) return {};
       const Operand& operand = operands.emplace_back(Operand{x, usable_buffer_of(x)});
       if (!operand.is_number() && x.device() != device) return {};
       gains |= operand.buffer &&
@@ -184,7 +188,8 @@ bool defer(const c10::OperatorHandle& op, Stack* stack, const Settings& settings
   if (!with_recipes.count(op)) return false;
   const auto arguments = torch::jit::last(*stack, count);
   const Operands operands = operands_of(arguments, stream.device(), settings);
-  const auto recipe = operands.empty() ? nullptr : recipe_for(op, arguments, stream.device(), settings);
+  const auto recipe =
+      operands.empty() ? nullptr : recipe_for(op, arguments, operands, stream.device(), settings);
   const auto is_revealed = [](const Operand& each) { return each.buffer && !each.buffer->value(); };
   if (!recipe || std::any_of(operands.begin(), operands.end(), is_revealed) ||
       !recipe->takes(operands, settings.least_bytes))

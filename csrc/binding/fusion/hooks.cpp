@@ -1,4 +1,4 @@
-// Fusion's own hooks, for operators that the guard need not see. They only save speed, but for the last: any
+// Fusion's own hooks, for operators that the guard need not see. All but two only save speed: an
 // operator that has no hook asks a deferred tensor for its storage, which computes it.
 #include <ATen/InferSize.h>
 #include <ATen/Operators.h>
@@ -99,6 +99,13 @@ bool can_take_data_of(const Tensor& tensor, const Tensor& x) {
   return at::native::_has_compatible_shallow_copy_type(tensor, x);
 }
 
+// It reads the storage without asking for it, and would take a tensor with none for empty.
+const Tensor& resize_with_storage(DispatchKeySet keys, const Tensor& x, SymIntArrayRef sizes,
+                                  std::optional<at::MemoryFormat> format) {
+  if (may_be_deferred(x)) x.has_storage();
+  return at::_ops::resize_::redispatch(keys & kBelow, x, sizes, format);
+}
+
 struct NoWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
@@ -123,6 +130,7 @@ void add_own_hooks() {
   hook_composite<new_zeros>(library, none, &new_zeros::call);
   hook_composite<new_empty_strided>(library, none, &new_empty_strided::call);
 
+  library.impl("resize_", TORCH_FN(resize_with_storage));
   for (const DispatchKey key :
        {DispatchKey::AutogradCPU, DispatchKey::AutogradCUDA, DispatchKey::BackendSelect})
     library_for(key).impl("_has_compatible_shallow_copy_type", TORCH_FN(can_take_data_of));

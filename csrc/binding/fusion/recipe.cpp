@@ -21,8 +21,16 @@ std::shared_ptr<const Node> node_from(const py::handle& step) {
   const py::object node = step.attr("node");
   const int64_t id = ids.try_emplace(pickled, ++last_id).first->second;
   return std::make_shared<Node>(Node{id, pickled, node.attr("bytes").cast<int64_t>(),
-                                     node.attr("itemsize").cast<int64_t>(),
-                                     node.attr("reduces").cast<bool>()});
+                                     node.attr("itemsize").cast<int64_t>(), node.attr("reduces").cast<bool>(),
+                                     node.attr("doubled").cast<int64_t>()});
+}
+
+// None, a bool, or a list of bools or of integers.
+c10::IValue constant_from(const py::handle& given) {
+  if (given.is_none()) return {};
+  if (py::isinstance<py::bool_>(given)) return given.cast<bool>();
+  if (py::isinstance<py::bool_>(given[py::int_(0)])) return given.cast<std::vector<bool>>();
+  return given.cast<std::vector<int64_t>>();
 }
 
 ValuePtr new_value(c10::Stream stream, int64_t bytes, int64_t itemsize) {
@@ -31,8 +39,8 @@ ValuePtr new_value(c10::Stream stream, int64_t bytes, int64_t itemsize) {
 
 // Memory that others can write to. No pending value may still read it when the call returns.
 ValuePtr borrow(const at::Tensor& x, c10::Stream stream) {
-  int64_t span = 1;
-  for (int64_t d = 0; d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
+  int64_t span = x.numel() > 0;
+  for (int64_t d = 0; span && d < x.dim(); ++d) span += (x.size(d) - 1) * x.stride(d);
   const ValuePtr value = new_value(stream, span * x.element_size(), x.element_size());
   value->storage = x.storage(), value->start = x.storage_offset() * x.element_size();
   return value;
@@ -89,7 +97,13 @@ Recipe::Recipe(const py::handle& recipe)
     read("numbers", step.numbers), read("strides", step.strides);
     std::vector<std::pair<size_t, py::object>> changes;
     read("changes", changes);
-    for (const auto& [position, view] : changes) step.changes.emplace_back(position, view_from(view));
+    for (const auto& [position, given] : changes) {
+      if (py::hasattr(given, "slot")) {
+        step.tensors.emplace_back(position, view_from(given));
+      } else {
+        step.constants.emplace_back(position, constant_from(given));
+      }
+    }
   }
   for (const py::handle each : recipe.attr("results")) results_.push_back(view_from(each));
 }
@@ -143,6 +157,9 @@ torch::jit::Stack Recipe::run(const Operands& operands, c10::Stream stream, int6
       for (const int64_t slot : step.slots) value->operands.push_back(slots[slot]);
       for (const auto& [slot, constant] : step.numbers)
         value->numbers.push_back(slot < 0 ? constant : number_in(operands[slot].tensor));
+      value->doubled = step.node->doubled;
+      if (value->doubled < 0)
+        value->doubled = value->operands[0].offset ? 0 : value->operands[0].value->doubled;
       slots.push_back({value});
     } else if (step.strides.empty()) {
       c10::SmallVector<ValuePtr, 8> values;
@@ -152,13 +169,12 @@ torch::jit::Stack Recipe::run(const Operands& operands, c10::Stream stream, int6
         destinations.push_back(slot < 0 ? at::Tensor() : operands[slot].tensor);
       compute(values, Order::kTorch, name, destinations);
     } else {
-      Changes changes;
-      for (const auto& [position, view] : step.changes) {
-        if (view.slot >= 0) compute(slots[view.slot].value, Order::kTorch, name);
-        changes.emplace_back(
-            position, view.slot < 0 ? c10::IValue() : tensor_over(*slots[view.slot].value, view.geometry));
+      Changes changes = step.constants;
+      for (const auto& [position, view] : step.tensors) {
+        compute(slots[view.slot].value, Order::kTorch, name);
+        changes.emplace_back(position, tensor_over(*slots[view.slot].value, view.geometry));
       }
-      for (Read& slot : slots) {  // only the arguments that were not changed are read again
+      for (Read& slot : slots) {  // later steps read only the arguments and the results
         if (&slot >= slots.begin() + operands.size()) slot.value = nullptr;
       }
       lock.reset();

@@ -13,6 +13,9 @@ struct Operand {
   at::Tensor tensor;
   std::shared_ptr<Buffer> buffer;
 
+  int64_t doubled() const {
+    return buffer && buffer->value() && !tensor.storage_offset() ? buffer->value()->doubled : 0;
+  }
   bool is_number() const { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
 };
 using Operands = c10::SmallVector<Operand, 6>;
@@ -45,7 +48,8 @@ class Recipe {
     std::shared_ptr<const Node> node;
     std::vector<int64_t> slots, destinations;
     std::vector<std::pair<int64_t, double>> numbers;
-    std::vector<std::pair<size_t, View>> changes;
+    std::vector<std::pair<size_t, View>> tensors;  // these two are its changes
+    Changes constants;
     std::vector<std::vector<int64_t>> strides;
   };
 

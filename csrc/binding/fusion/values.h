@@ -39,6 +39,7 @@ struct Node {
   std::string pickled;
   int64_t bytes, itemsize;
   bool reduces;
+  int64_t doubled;
 };
 
 struct Value;
@@ -53,6 +54,8 @@ struct Read {
 struct Value {
   c10::Stream stream;  // of the call that made it; its kernels go there too
   int64_t bytes, itemsize;
+
+  int64_t doubled = 0;  // see `Node.doubled` in graph.py
 
   // While it is pending.
   std::shared_ptr<const Node> node = nullptr;

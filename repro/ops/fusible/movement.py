@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
+from repro.fusion.graph import doubling
 from repro.fusion.recipes import DTYPES, Operand, Recipe, writes_recipes
 from repro.ops.elementwise import cat_refusal
 from repro.ops.pad import native as pad
@@ -65,11 +67,13 @@ def _new(call: Call, recipe: Recipe) -> Recipe | None:
 
 @writes_recipes("aten.cat")
 def _cat(call: Call, recipe: Recipe) -> Recipe | None:
-    parts = call.args.tensors
-    if cat_refusal(call) or len(parts) > _MOST_PARTS or parts[0].dtype not in DTYPES:
+    parts, dim = call.args.tensors, call.args.dim
+    # For the check, a part that is empty along that dimension gets one element there.
+    filled = [replace(x, shape=tuple(n or int(d in (dim, dim + len(x.shape))) for d, n in enumerate(x.shape))) for x in parts]
+    if cat_refusal(call.but(tensors=filled)) or len(parts) > _MOST_PARTS or parts[0].dtype not in DTYPES:
         return None
     order = _order(len(parts[0].shape), all(map(is_channels_last, parts)))
-    return recipe.returning(recipe.cat(parts, call.args.dim % len(order), order))
+    return recipe.returning(recipe.cat(parts, dim % len(order), order))
 
 
 def _order(rank: int, channels_last: bool) -> Sequence[int]:
@@ -85,17 +89,22 @@ def _stretched(recipe: Recipe, x: Operand, times: Sequence[int], order: Sequence
     if x.dtype not in DTYPES or not 0 < len(axes) <= 8:
         return None
     shape, strides = zip(*axes, strict=True)
-    value = recipe.copy(replace(x, shape=shape, strides=strides), TensorSpec.dense(shape, x.dtype))
-    result = TensorSpec.dense([size * n for size, n in zip(x.shape, times, strict=True)], x.dtype, order)
+    result = TensorSpec.dense([*map(operator.mul, x.shape, times)], x.dtype, order)
+    doubled = doubling(result.strides) if not tiles and tuple(times[2:]) == (2, 2) else 0
+    value = recipe.copy(replace(x, shape=shape, strides=strides), TensorSpec.dense(shape, x.dtype), doubled)
     return recipe.returning(replace(value, shape=result.shape, strides=result.strides))
 
 
 @writes_recipes("aten.repeat")
 def _repeat(call: Call, recipe: Recipe) -> Recipe | None:
     x, times = call.args.input, call.args.repeats
-    if len(times) < len(x.shape) or min(times, default=0) < 1:
+    if len(times) < len(x.shape) or min(times, default=-1) < 0:
         return None
-    return _stretched(recipe, x.expanded((1,) * (len(times) - len(x.shape)) + x.shape), times, range(len(times)), True)
+    x = x.expanded((1,) * (len(times) - len(x.shape)) + x.shape)
+    if 0 in times:
+        recipe.compute(nothing := recipe.empty(TensorSpec.dense([*map(operator.mul, x.shape, times)], x.dtype)))
+        return recipe.returning(nothing)
+    return _stretched(recipe, x, times, range(len(times)), True)
 
 
 @writes_recipes(*_NEAREST)

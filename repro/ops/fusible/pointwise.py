@@ -14,7 +14,7 @@ import torch
 
 from repro.fusion.exactness import exact_formula
 from repro.fusion.recipes import DTYPES, Number, Operand, Recipe, writers
-from repro.records import HALF, Args, Call, TensorSpec, signature
+from repro.records import Args, Call, TensorSpec, signature
 from repro.records.arguments import broadcast
 from repro.runtime.layouts import pointwise_result
 
@@ -61,9 +61,9 @@ def _gelu_gradient(args: Args) -> Formulas:
 
 
 def _silu(args: Args) -> Formulas:
-    """In 16 bits the exact division takes longer than the tensor takes to read."""
-    quick = ["input * quick_inverse(1.0 + quick_exp(-input))", "input * quick_inverse(1.0 + exp(-input))"]
-    return [*quick * (args.input.dtype in HALF), "input / (1.0 + exp(-input))"]
+    """The exact division takes longer than the tensor takes to read."""
+    quick = "0.25 * input * quick_inverse(fma(0.25, quick_exp(-input), 0.25))"  # so no inverse is subnormal
+    return [*[quick] * (args.input.dtype == "bfloat16"), "input / (1.0 + exp(-input))"]
 
 
 _COMPARISONS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -132,7 +132,9 @@ def _variants(formulas: Formulas, args: Args) -> Iterator[str]:
 
 def _write(formulas: Formulas | Callable[[Args], Formulas], call: Call, recipe: Recipe) -> Recipe | None:
     args, in_place = call.args, bool(signature.of(call.op).updated)
-    operands = [TensorSpec((), (), "") if isinstance(x, Number) else x for x in args.values() if isinstance(x, Operand | Number)]
+    # A comparison makes a tensor of its number, which has a say in the result's strides.
+    given = [x for name, x in args.items() if isinstance(x, Operand | Number) or name == "other"]
+    operands = [x if isinstance(x, Operand) else TensorSpec((), (), "") for x in given]
     shape, tensors = broadcast(*(x.shape for x in operands)), [x for _, x in call.tensors()]
     if not shape or any(x.dtype not in (*DTYPES, "bool") for x in tensors):
         return None
