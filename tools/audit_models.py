@@ -28,7 +28,7 @@ def _wrapped(model: Any) -> Any:
     return functools.reduce(lambda inner, wrap: wrap(inner), WRAPPERS, model)
 
 
-def _inference(function: Callable[..., Any], *inputs: Tensor) -> Step:
+def inference(function: Callable[..., Any], *inputs: Tensor) -> Step:
     function = _wrapped(function)
     return torch.no_grad()(lambda: function(*inputs))
 
@@ -37,7 +37,7 @@ def _mean_square(outputs: Any) -> Tensor:
     return sum(x.float().square().mean() for x in tree_leaves(outputs))  # type: ignore[return-value]
 
 
-def _training(
+def training(
     model: nn.Module, *inputs: Tensor, dtype: torch.dtype = torch.bfloat16, loss: Any = _mean_square
 ) -> Step:
     parameters, model = [x for x in model.parameters() if x.requires_grad], _wrapped(model)
@@ -52,19 +52,19 @@ def _training(
 
 def _benchmarked(name: str) -> Step:
     model, inputs = MODELS[name].make(torch.device("cuda"))
-    return (_training if MODELS[name].train else _inference)(model, *inputs)  # type: ignore[arg-type]
+    return (training if MODELS[name].train else inference)(model, *inputs)  # type: ignore[arg-type]
 
 
-def _decoder(name: str, *shape: int) -> Step:
+def decoder(name: str, *shape: int, **config: Any) -> Step:
     import diffusers
 
-    return _inference(getattr(diffusers, name)().bfloat16().decode, torch.randn(shape).bfloat16())
+    return inference(getattr(diffusers, name)(**config).bfloat16().decode, torch.randn(shape).bfloat16())
 
 
 def _hifigan() -> Step:
     from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
 
-    return _inference(SpeechT5HifiGan(SpeechT5HifiGanConfig()), torch.randn(16, 1024, 80))
+    return inference(SpeechT5HifiGan(SpeechT5HifiGanConfig()), torch.randn(16, 1024, 80))
 
 
 def _nnunet() -> Step:
@@ -82,14 +82,14 @@ def _nnunet() -> Step:
     def loss(outputs: list[Tensor]) -> Any:
         return 2**10 * sum(dice(y, torch.randint(14, (2, 1, *y.shape[2:]), device=y.device)) for y in outputs)
 
-    return _training(model, torch.randn(2, 1, 128, 128, 128), dtype=torch.float16, loss=loss)
+    return training(model, torch.randn(2, 1, 128, 128, 128), dtype=torch.float16, loss=loss)
 
 
 def _resnet50() -> Step:
     from torchvision.models import resnet50
 
     last = {"memory_format": torch.channels_last}
-    return _training(resnet50().to(**last), torch.randn(256, 3, 224, 224).contiguous(**last))
+    return training(resnet50().to(**last), torch.randn(256, 3, 224, 224).contiguous(**last))
 
 
 def _sdxl_unet() -> Step:
@@ -105,7 +105,7 @@ def _sdxl_unet() -> Step:
         use_linear_projection=True,
     )
     inputs = torch.randn(2, 4, 128, 128).half(), torch.tensor(500), torch.randn(2, 77, 2048).half()
-    return _inference(model.half(), *inputs)
+    return inference(model.half(), *inputs)
 
 
 def _llama_token() -> Step:
@@ -114,20 +114,20 @@ def _llama_token() -> Step:
     config = LlamaConfig(
         hidden_size=2048, intermediate_size=5632, num_hidden_layers=8, num_attention_heads=16
     )
-    return _inference(LlamaForCausalLM(config).bfloat16(), torch.randint(1000, (1, 8)))
+    return inference(LlamaForCausalLM(config).bfloat16(), torch.randint(1000, (1, 8)))
 
 
 def _voxelmorph() -> Step:
     from monai.networks.nets import VoxelMorph
 
-    return _training(VoxelMorph(), torch.randn(1, 1, 160, 192, 224), torch.randn(1, 1, 160, 192, 224))
+    return training(VoxelMorph(), torch.randn(1, 1, 160, 192, 224), torch.randn(1, 1, 160, 192, 224))
 
 
 STEPS: dict[str, Callable[[], Step]] = {
     **{name: lambda name=name: _benchmarked(name) for name in ("wan", "flux-vae", "dynunet")},  # type: ignore[misc]
     "hifigan": _hifigan,
-    "ltx": lambda: _decoder("AutoencoderKLLTXVideo", 1, 128, 6, 22, 40),
-    "mochi": lambda: _decoder("AutoencoderKLMochi", 1, 12, 3, 60, 106),
+    "ltx": lambda: decoder("AutoencoderKLLTXVideo", 1, 128, 6, 22, 40),
+    "mochi": lambda: decoder("AutoencoderKLMochi", 1, 12, 3, 60, 106),
     "nnunet": _nnunet,
     "resnet50": _resnet50,
     "sdxl-unet": _sdxl_unet,

@@ -67,10 +67,10 @@ def _copy(rng: random.Random) -> Drawn | None:
 
 def _convolution(kernel: str, rng: random.Random) -> Drawn | None:
     row = layers.draw(rng, depthwise=kernel == "depthwise")
-    if layers.planner_of(row | {"tier": -1, "shared_bytes": 0, "prologue": 0}).plan(0)[0] != kernel:
+    if layers.planner_of(row | {"tier": -1, "shared_bytes": 0}).plan(0)[0] != kernel:
         return None
     call = layers.call_of(row)
-    return " ".join(map(str, row.values())), survey.launch(call, survey.operands(call), False, 0)
+    return " ".join(map(str, row.values())), survey.launch(call, survey.operands(call), 0)
 
 
 PLANNERS: dict[str, Callable[[random.Random], Drawn | None]] = {

@@ -9,8 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from repro.ops.conv.native import planner
 from repro.records import Call, Flags, conv_call
 from repro.records.version1 import GRADIENTS
@@ -71,11 +69,7 @@ def flags_of(row: Mapping[str, Any]) -> Flags:
 
 def planner_of(row: Mapping[str, Any]) -> Any:
     """For a row of the survey of tilings."""
-    call = call_of(row)
-    found = planner(call, flags_of(row), Target(int(row["tier"]), int(row["shared_bytes"])))
-    if int(row["prologue"]):
-        found.add_prologue(torch.empty(2, *call.args.input.shape[:2], device="meta"))
-    return found
+    return planner(call_of(row), flags_of(row), Target(int(row["tier"]), int(row["shared_bytes"])))
 
 
 def read(name: str) -> list[Row]:

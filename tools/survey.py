@@ -21,8 +21,6 @@ import torch
 from repro import ops
 from repro.bench.measure import as_a_user_calls
 from repro.ops.conv.native import KERNEL
-from repro.ops.conv.shapes import runs_channels_last
-from repro.ops.fused.convolution import at_once
 from repro.oracle.inputs import allocate
 from repro.records import Args, Call
 from repro.runtime import tuning
@@ -42,14 +40,9 @@ def operands(call: Call) -> Args:
     return call.args.but(**{name: allocate(spec, GPU).normal_() for name, spec in call.tensors()})
 
 
-def launch(call: Call, args: Args, prologue: bool, choice: int) -> Callable[[], object]:
-    if not prologue:
-        plan = Plan("native", None, "", choice=choice, call=call)
-        return functools.partial(KERNEL.run, Call(call.op, args), plan)
-    affine = torch.rand(2, *args.input.shape[:2], device=GPU)
-    pads = [amount for amount in args.padding[::-1] for _ in range(2)]
-    args = args.but(affine=affine, activation="silu", negative_slope=0.0, pads=pads)
-    return functools.partial(at_once, args.but(channels_last=runs_channels_last(call)), choice)
+def launch(call: Call, args: Args, choice: int) -> Callable[[], object]:
+    plan = Plan("native", None, "", choice=choice, call=call)
+    return functools.partial(KERNEL.run, Call(call.op, args), plan)
 
 
 def _timed_tilings(row: Row, rng: random.Random) -> list[Row]:
@@ -62,7 +55,7 @@ def _timed_tilings(row: Row, rng: random.Random) -> list[Row]:
     args, rows = operands(call), []
     with layers.flags_of(row).applied(), ops.override(tier=row["tier"], shared_bytes=row["shared_bytes"]):
         for choice in best + rng.sample(others, min(TILINGS // 2, len(others))):
-            run = launch(call, args, row["prologue"], choice)
+            run = launch(call, args, choice)
             run()
             ms = min(timing.sample(run, GPU) for _ in range(2))
             time.sleep(3 * ms / 1000)  # or the later tilings would meet a card at its power limit
@@ -79,7 +72,6 @@ def tilings(rng: random.Random) -> Iterator[list[Row]]:
         row = layers.draw(rng, 0, rng.choice([(0, 6e11), (0, 6e11), (2e11, 1.5e12)]))
         row["op"] = "conv" if row["op"] == "conv_grad_input" else row["op"]
         row |= rng.choice([{"tier": 2, "shared_bytes": 0}] * 5 + [{"tier": 1, "shared_bytes": 99 * 1024}])
-        row["prologue"] = int(row["op"] == "conv" and rng.random() < 0.15)
         if not row["transposed"] and (rows := _timed_tilings(row, rng)):
             yield rows
 

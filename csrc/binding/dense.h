@@ -10,7 +10,6 @@
 #include <numeric>
 
 #include "binding/launch.h"
-#include "common/activation.h"
 #include "common/grid.h"
 #include "transpose/copy.h"
 
@@ -31,10 +30,6 @@ Enum named(const char* argument, std::string_view name, at::ArrayRef<std::string
   const auto found = std::find(names.begin(), names.end(), name);
   TORCH_CHECK_VALUE(found != names.end(), argument, " is '", name, "'; expected one of ", names);
   return static_cast<Enum>(found - names.begin());
-}
-
-inline Activation activation_named(std::string_view name) {
-  return named<Activation>("activation", name, {"none", "relu", "leaky_relu", "silu"});
 }
 
 // Calls body with the grid of the tensor's device. The work is cut as for `multiprocessors`, if that is not

@@ -88,39 +88,11 @@ void check_writable(const Tensor& x, const Tensor& w, const Tensor& y, int64_t p
     at::assert_no_overlap(out, written(x, w, y, (pass + other) % 3));
 }
 
-Prologue prologue_of(const Tensor& x, const Tensor& affine, std::string_view activation,
-                     double negative_slope) {
-  TORCH_CHECK_VALUE(affine.sizes() == IntArrayRef({2, x.size(0), x.size(1)}) &&
-                        affine.scalar_type() == at::kFloat && affine.device() == x.device() &&
-                        Layout(3, false).holds(affine),
-                    "affine is ", affine.toString(), affine.sizes(),
-                    "; expected an aligned, contiguous float32 [scale and shift, batch, channels] beside x");
-  const auto* scale = static_cast<const float*>(address_of(affine));
-  return {scale, scale + x.size(0) * x.size(1), activation_named(activation),
-          static_cast<float>(negative_slope)};
-}
-
 void launch(ConvParams params, const Tensor& x, Limits limits, int64_t choice) {
   Launch launch(x, limits);
   const ConvPlan plan = plan_conv(params, launch.device(), choice);
   params.rank = plan.rank;
   plan.kernel->launch(params, launch.device(), launch.workspace(plan.workspace), launch.stream());
-}
-
-// Writes y = conv(activation(x * affine[0] + affine[1]), w) + bias. On a CPU it is the emulation.
-void fused_conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
-                IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, const Tensor& affine,
-                std::string_view activation, double negative_slope, int64_t tier, int64_t shared_bytes,
-                int64_t choice) {
-  materialize(y);
-  const Tensor bias = contiguous(any_bias);
-  ConvParams params = describe(x, w, y, bias, 0, stride, padding, dilation, 1, false);
-  params.prologue = prologue_of(x, affine, activation, negative_slope);
-  TORCH_CHECK_VALUE(x.numel() && w.numel() && y.numel(), "a fused convolution takes no empty tensor");
-  check_writable(x, w, y, 0);
-  if (x.is_cuda()) return launch(params, x, {tier, shared_bytes}, choice);
-  TORCH_CHECK_VALUE(halo::emulate(params, model_device({tier, shared_bytes}), choice),
-                    "no kernel takes this call");
 }
 
 // One call, for questions about it. Tensors that are not on a GPU get the plans for an H100.
@@ -187,8 +159,6 @@ const Exports conv_exports([](py::module_& m) {
   py::class_<Planner>(m, "ConvPlanner", "Takes the arguments of `conv`, but for `choice`.")
       .def(py::init<Tensor, Tensor, Tensor, const std::optional<Tensor>&, int64_t, const Ints&, const Ints&,
                     const Ints&, int64_t, bool, int64_t, int64_t>())
-      .def("add_prologue",
-           [](Planner& p, const Tensor& affine) { p.params.prologue = prologue_of(p.x, affine, "none", 0); })
       .def(
           "plan",
           [](const Planner& p, int64_t choice) {
@@ -242,11 +212,6 @@ TORCH_LIBRARY_FRAGMENT(repro_native, m) {
       "conv(Tensor(a!) x, Tensor(b!) w, Tensor(c!) y, Tensor? bias, int which, int[] stride, int[] padding, "
       "int[] dilation, int groups, bool tf32, int tier, int shared_bytes=0, int choice=0) -> ()",
       TORCH_FN(conv));
-  define(m,
-         "fused_conv(Tensor x, Tensor w, Tensor(a!) y, Tensor? bias, int[] stride, int[] padding, int[] "
-         "dilation, Tensor affine, "
-         "str activation, float negative_slope, int tier, int shared_bytes, int choice) -> ()",
-         TORCH_FN(fused_conv));
 }
 
 }  // namespace repro::binding

@@ -1,7 +1,6 @@
 // One convolution, always as 3-D: the binding gives conv1d and conv2d leading spatial extents of 1.
 #pragma once
 
-#include "common/activation.h"
 #include "common/dtype.h"
 
 namespace repro {
@@ -15,13 +14,6 @@ struct View {
 
 // Which of the three tensors is written. A transposed convolution is kGradInput with a bias.
 enum class ConvPass { kForward, kGradInput, kGradWeight };
-
-// A norm with known statistics, and its activation: a forward pass reads activation(x * scale + shift) for x.
-struct Prologue {
-  const float *scale, *shift;  // [sample][channel], aligned to 16 bytes; null if the call has none
-  Activation activation;
-  float negative_slope;
-};
 
 // y[n, k, o] = sum over c, t of x[n, c, o * stride + t * dilation - padding] * w[k, c, t], within a group.
 // `padding` is the front one; the sizes of x and y imply the back one, so the two may differ.
@@ -37,7 +29,6 @@ struct ConvParams {
   int64_t padding[3];
   int64_t dilation[3];
   int64_t groups;
-  Prologue prologue;
   int rank;  // which of a kernel's plans to take; 0 is the one that looks fastest
 };
 

@@ -46,7 +46,6 @@ bool is_named(const ConvKernel& kernel, std::string_view family) {
 
 Fit fit_of(const ConvKernel& kernel, const ConvParams& params, const Device& device) {
   if (kernel.tier > device.tier) return {"this GPU or build has no tensor-core kernels"};
-  if (params.prologue.scale && !is_named(kernel, "stencil")) return {"it has a prologue"};
   // Only the general kernel needs to know about sums with no terms.
   if (&kernel != kKernels.back() && (is_empty(params.x) || is_empty(params.w) || is_empty(params.y)))
     return {"a tensor is empty"};

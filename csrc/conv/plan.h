@@ -26,8 +26,7 @@ struct ConvPlan {
 constexpr int64_t kGeneralChoice = -1;
 
 // A choice names a kernel and one of its plans. With 0, or one that does not fit, it is the best-looking plan
-// of the first kernel, in order of preference, that the device has and that fits. The general one fits all
-// but a prologue.
+// of the first kernel, in order of preference, that the device has and that fits. The general one fits all.
 ConvPlan plan_conv(ConvParams params, const Device& device, int64_t choice = 0);
 
 // The choices of the tuned kernels that fit, with up to `plans` for each kernel. The first is what 0 stands

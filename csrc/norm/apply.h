@@ -1,4 +1,4 @@
-// Normalizes with known statistics, and applies the activation; or the gradient of both.
+// Normalizes with known statistics, or gives the gradient of that.
 // Idea: a thread looks up its channels' coefficients once, and then streams chunks (see walk.h).
 // Bound: memory. Forward, it reads x and writes out; backward, it reads the gradient too.
 #pragma once
@@ -31,7 +31,7 @@ REPRO_HD void write(const NormVector& vector, int64_t i, double value) {
   }
 }
 
-// y = activation((x - mean) * scale + shift), for the elements of a chunk.
+// y = (x - mean) * scale + shift, for the elements of a chunk.
 template <class T>
 struct Affine {
   using Value = Accumulator<T>;
@@ -39,50 +39,14 @@ struct Affine {
     Value mean, scale, shift;
     Value slope, offset;  // backward: what reaches x through the statistics is (x - mean) * slope + offset
   };
-  using Channels = Array<Channel, kPerChunk<T>>;
 
-  NormVector weight, bias, mean, rstd, shift;
-  Activation activation;
-  Value negative_slope;
+  NormVector weight, bias, mean, rstd;
 
-  explicit Affine(const NormParams& p)
-      : weight(p.weight),
-        bias(p.bias),
-        mean(p.mean),
-        rstd(p.rstd),
-        shift(p.shift),
-        activation(p.activation),
-        negative_slope(static_cast<Value>(p.negative_slope)) {}
+  explicit Affine(const NormParams& p) : weight(p.weight), bias(p.bias), mean(p.mean), rstd(p.rstd) {}
 
   REPRO_HD Channel look_up(int64_t statistic, int64_t channel) const {
     return {read<T>(mean, statistic), read<T>(rstd, statistic) * read<T>(weight, channel, 1),
-            read<T>(bias, channel) + read<T>(shift, statistic)};
-  }
-
-  // The activation's result or, backward, `grad` times its derivative.
-  template <bool kBackward>
-  REPRO_HD Values<T> activate(const Channels& channels, const Values<T>& x, const Values<T>& grad) const {
-    Values<T> result;
-    const auto map = [&](const auto& function) {
-      REPRO_UNROLL
-      for (int j = 0; j < kPerChunk<T>; ++j) {
-        const Value y = (x[j] - channels[j].mean) * channels[j].scale + channels[j].shift;
-        result[j] = function(y, kBackward ? grad[j] : y);
-      }
-    };
-    if (activation == Activation::kNone) {
-      map([](Value, Value passed) { return passed; });
-    } else if (activation == Activation::kRelu) {
-      map([](Value y, Value passed) { return y <= 0 ? 0 : passed; });
-    } else if (activation == Activation::kLeakyRelu) {
-      map([&](Value y, Value passed) { return y > 0 ? passed : passed * negative_slope; });
-    } else {
-      map([](Value y, Value passed) {
-        const Value gate = sigmoid(y);
-        return kBackward ? passed * gate * (1 + y * (1 - gate)) : passed * gate;
-      });
-    }
-    return result;
+            read<T>(bias, channel)};
   }
 };
 
@@ -110,14 +74,14 @@ struct NormApply {
       });
       walk.each_chunk<kBackward>(
           lane, x, grad, [&](int64_t at, const Values<T>& xs, const Values<T>& grads, int begin, int end) {
-            Values<T> result = affine.template activate<kBackward>(channels, xs, grads);
-            if constexpr (kBackward) {
-              REPRO_UNROLL
-              for (int j = 0; j < kPerChunk<T>; ++j) {
-                const auto& channel = channels[j];
-                result[j] = result[j] * channel.scale +
-                            (slopes ? (xs[j] - channel.mean) * channel.slope + channel.offset : -0.f);
-              }
+            Values<T> result;
+            REPRO_UNROLL
+            for (int j = 0; j < kPerChunk<T>; ++j) {
+              const auto& channel = channels[j];
+              const auto centred = xs[j] - channel.mean;
+              result[j] = kBackward ? grads[j] * channel.scale +
+                                          (slopes ? centred * channel.slope + channel.offset : -0.f)
+                                    : centred * channel.scale + channel.shift;
             }
             const Chunk chunk = pack<T>(result);
             end - begin == kPerChunk<T> ? store_chunk(out + at, chunk)

@@ -6,7 +6,7 @@
 // shape, in x's dtype or, beside a 16-bit x, in float32.
 //
 // Contiguous and channels-last tensors are used in place; others, or a grad or an out in another layout than
-// x, cost a copy. out may be x, or backward the grad. `activation` is "none", "relu", "leaky_relu" or "silu".
+// x, cost a copy. out may be x, or backward the grad.
 #include "binding/dense.h"
 #include "norm/norm.h"
 
@@ -59,14 +59,6 @@ void add_running(NormParams& p, const Tensor& x, const Optional& mean, const Opt
   p.training = training, p.momentum = momentum, p.eps = eps;
 }
 
-void add_affine(NormParams& p, const Tensor& x, const Optional& weight, const Optional& bias,
-                std::string_view activation, double negative_slope) {
-  p.weight = vector_of(weight, "weight", p.channels, x);
-  p.bias = vector_of(bias, "bias", p.channels, x);
-  p.activation = activation_named(activation);
-  p.negative_slope = negative_slope;
-}
-
 void check_like_x(const Tensor& tensor, const char* name, const Tensor& x) {
   check_alike(tensor, name, x, "x");
   TORCH_CHECK_VALUE(tensor.sizes() == x.sizes(), name, " has shape ", tensor.sizes(), ", but x has ",
@@ -96,49 +88,23 @@ void run(NormParams& p, const Tensor& x, const Optional& grad, const Optional& o
 // statistic, and gives zeros.
 void norm(const Tensor& x, int64_t groups, const Optional& weight, const Optional& bias,
           const Optional& running_mean, const Optional& running_var, bool training, double momentum,
-          double eps, const Optional& out, const Tensor& mean, const Tensor& rstd,
-          std::string_view activation, double negative_slope, int64_t multiprocessors) {
+          double eps, const Optional& out, const Tensor& mean, const Tensor& rstd, int64_t multiprocessors) {
   materialize(out, mean, rstd);
   if (training) materialize(running_mean, running_var);
   NormParams p = describe(given(out) ? NormTask::kForward : NormTask::kStatistics, x, groups, mean, rstd);
   add_running(p, x, running_mean, running_var, training, momentum, eps);
-  add_affine(p, x, weight, bias, activation, negative_slope);
+  p.weight = vector_of(weight, "weight", p.channels, x), p.bias = vector_of(bias, "bias", p.channels, x);
   run(p, x, {}, out, multiprocessors);
   if (x.numel() == 0) mean.zero_(), rstd.zero_();
 }
 
-// out = activation((x - mean) * rstd * weight + bias).
-void norm_apply(const Tensor& x, int64_t groups, const Optional& weight, const Optional& bias,
-                const Tensor& mean, const Tensor& rstd, const Tensor& out, std::string_view activation,
-                double negative_slope, int64_t multiprocessors) {
-  materialize(out);
-  NormParams p = describe(NormTask::kApply, x, groups, mean, rstd);
-  add_affine(p, x, weight, bias, activation, negative_slope);
-  run(p, x, {}, out, multiprocessors);
-}
-
-// out = activation(x * affine[0] + affine[1]), where affine is [2, batch, channels].
-void scale_channels(const Tensor& x, const Tensor& affine, const Tensor& out, std::string_view activation,
-                    double negative_slope, int64_t multiprocessors) {
-  TORCH_CHECK_VALUE(affine.dim() == 3 && affine.size(0) == 2, "affine has shape ", affine.sizes(),
-                    "; expected [2, batch, channels]");
-  materialize(out);
-  NormParams p = describe(NormTask::kApply, x, affine.size(2), affine[1], affine[0]);
-  std::swap(p.mean, p.shift);
-  add_affine(p, x, {}, {}, activation, negative_slope);
-  run(p, x, {}, out, multiprocessors);
-}
-
-// Writes those gradients that are given. With training=False, mean and rstd count as constants. The bias
-// matters only to an activation, whose input is computed again: give it float32 statistics, to get the
-// forward's.
+// Writes those gradients that are given. With training=False, mean and rstd count as constants.
 void norm_backward(const Tensor& grad, const Tensor& x, int64_t groups, const Optional& weight,
-                   const Optional& bias, const Tensor& mean, const Tensor& rstd, bool training,
-                   const Optional& grad_x, const Optional& grad_weight, const Optional& grad_bias,
-                   std::string_view activation, double negative_slope, int64_t multiprocessors) {
+                   const Tensor& mean, const Tensor& rstd, bool training, const Optional& grad_x,
+                   const Optional& grad_weight, const Optional& grad_bias, int64_t multiprocessors) {
   materialize(grad_x, grad_weight, grad_bias);
   NormParams p = describe(NormTask::kBackward, x, groups, mean, rstd);
-  add_affine(p, x, weight, bias, activation, negative_slope);
+  p.weight = vector_of(weight, "weight", p.channels, x);
   p.training = training;
   p.grad_weight = vector_of(grad_weight, "grad_weight", p.channels, x);
   p.grad_bias = vector_of(grad_bias, "grad_bias", p.channels, x);
@@ -178,26 +144,18 @@ void vector_norm(const Tensor& x, int64_t dim, bool mean_square, const Tensor& o
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(repro_native, m) {
-  const std::string options =
-      "str activation='none', float negative_slope=0.01, int multiprocessors=0) -> ()";
   define(m,
          "norm(Tensor x, int groups, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? "
          "running_var, "
-         "bool training, float momentum, float eps, Tensor(c!)? out, Tensor(d!) mean, Tensor(e!) rstd, " +
-             options,
+         "bool training, float momentum, float eps, Tensor(c!)? out, Tensor(d!) mean, Tensor(e!) rstd, int "
+         "multiprocessors=0) -> ()",
          TORCH_FN(norm));
   define(m,
-         "norm_apply(Tensor x, int groups, Tensor? weight, Tensor? bias, Tensor mean, Tensor rstd, "
-         "Tensor(a!) out, " +
-             options,
-         TORCH_FN(norm_apply));
-  define(m,
-         "norm_backward(Tensor grad, Tensor x, int groups, Tensor? weight, Tensor? bias, Tensor mean, Tensor "
+         "norm_backward(Tensor grad, Tensor x, int groups, Tensor? weight, Tensor mean, Tensor "
          "rstd, "
-         "bool training, Tensor(a!)? grad_x, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, " +
-             options,
+         "bool training, Tensor(a!)? grad_x, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias, int "
+         "multiprocessors=0) -> ()",
          TORCH_FN(norm_backward));
-  define(m, "scale_channels(Tensor x, Tensor affine, Tensor(a!) out, " + options, TORCH_FN(scale_channels));
   define(m, "vector_norm(Tensor x, int dim, bool mean_square, Tensor(a!) out, int multiprocessors=0) -> ()",
          TORCH_FN(vector_norm));
 }

@@ -1,7 +1,6 @@
 // Group, instance and batch norm, and the vector norm over one axis.
 #pragma once
 
-#include "common/activation.h"
 #include "common/dtype.h"
 #include "common/grid.h"
 
@@ -15,9 +14,8 @@ struct NormVector {
 
 enum class NormTask {
   kStatistics,  // writes mean and rstd; in training, it also updates the running statistics
-  kApply,       // out = activation((x - mean) * rstd * weight + bias)
-  kForward,     // both; out is computed from statistics that were not rounded to 16 bits
-  kBackward,    // writes those of out (the gradient of x), grad_weight and grad_bias that are present
+  kForward,   // and out = (x - mean) * rstd * weight + bias, from statistics that were not rounded to 16 bits
+  kBackward,  // writes those of out (the gradient of x), grad_weight and grad_bias that are present
   kVectorNorm,  // mean[batch, channels] = the L2 norm over `spatial`
   kMeanSquare,  // the same for the mean of the squares
 };
@@ -33,11 +31,8 @@ struct NormParams {
   const void* grad;
   void* out;
   NormVector weight, bias, mean, rstd, running_mean, running_var, grad_weight, grad_bias;
-  NormVector shift;      // kApply: a further bias for each statistic
   bool training = true;  // else the statistics are the running ones, and do not depend on x
   double momentum, eps;
-  Activation activation = Activation::kNone;
-  double negative_slope;
 };
 
 // At most four launches, safe during graph capture. The workspace is 16 bytes for each channel of each sample

@@ -110,8 +110,6 @@ void run_norm(const NormParams& params, const AnyGrid& grid) {
       case NormTask::kStatistics:
       case NormTask::kForward:
         return norm_forward<T>(params, grid);
-      case NormTask::kApply:
-        return launch_apply<T, false>(params, nullptr, grid);
       case NormTask::kBackward:
         return norm_backward<T>(params, grid);
       default:

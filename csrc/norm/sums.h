@@ -13,7 +13,7 @@ namespace repro {
 
 enum class Sum {
   kMoments,   // of d and d * d, where d is x less the statistic's first value
-  kGradient,  // of g and g * (x - mean), where g is the gradient before the activation
+  kGradient,  // of g and g * (x - mean), where g is the gradient
   kSquares,   // of x * x, as the second
 };
 
@@ -145,9 +145,7 @@ struct NormSums {
     int chunks = 0;
     Array<int, kCount> missing{};
     walk.each_chunk<kSum == Sum::kGradient>(
-        lane, x, grad, [&](int64_t, const Values<T>& xs, Values<T> factors, int begin, int end) {
-          if constexpr (kSum == Sum::kGradient)
-            factors = affine.template activate<true>(channels, xs, factors);
+        lane, x, grad, [&](int64_t, const Values<T>& xs, const Values<T>& factors, int begin, int end) {
           ++chunks;
           REPRO_UNROLL
           for (int j = 0; j < kCount; ++j) {

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, fx
 
 from repro.compiled import modes
-from repro.intercept.state import cannot_cover, state
+from repro.intercept.state import cannot_cover
 from repro.internals import compiler, hooks
 from repro.internals.dispatcher import tree_leaves
-from repro.records import Args, Call, Flags, signature
+from repro.records import Call, Flags, signature
 from repro.runtime.nodes import value_of
 from repro.runtime.operation import Operation, by_overload, operation_for, operations
-from repro.runtime.planner import describe, execute, plan_for, stack_of
+from repro.runtime.planner import describe, stack_of
 from repro.runtime.settings import overrides
 from repro.system import native
 
@@ -57,23 +57,6 @@ def _opaque_operators() -> dict[str, Any]:
     """Code from a cache names these, so they are defined by the time that its key is known."""
     ruled = [name for name, operation in by_overload.items() if operation.rules]
     return {name: _opaque(name) for name in ruled if not signature.of(name).schema.is_mutable}
-
-
-def _run_by_plan(operation: Operation, op: str, *values: Any) -> Any:
-    """For an operator that a rewrite has put in. Where results are checked, the hooks must see its steps."""
-    call = Call(op, Args(zip(signature.of(op).names, values, strict=True)))
-    if state.checking:
-        return operation.by_torch(call)
-    plan = plan_for(call, tune=True)
-    for guard in state.guards if plan.backend == "native" else ():
-        guard.count(plan)
-    return execute(call, plan=plan)
-
-
-for _operation in operations:
-    for _op in _operation.operators if _operation.compiled.planned else ():
-        for _key in ("CPU", "CUDA"):
-            _library.impl(signature.of(_op).operator, functools.partial(_run_by_plan, _operation, _op), _key)
 
 
 def _at_risk(operation: Operation, overload: str, args: Any, kwargs: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from repro.compiled import modes, replays
+from repro.compiled import handover, modes, replays
 from repro.intercept.state import cannot_cover, state
 from repro.internals import compiler, patches
 from repro.internals.threads import interrupt_safe
@@ -32,6 +32,7 @@ def _watch_compilations() -> bool:
     with compiler.compile_lock():  # another thread may be compiling without our wrapper
         has_earlier_graphs = compiler.has_compiled()
         patches.NEW_COMPILATION.wrap(_new_compilation)
+    patches.CALL_INDUCTOR.wrap(handover.backend)
     for patch, around in replays.WRAPPERS.items():
         patch.wrap(around)
     for operation in operations:

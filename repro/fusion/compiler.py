@@ -1,4 +1,4 @@
-"""Compiles and loads a fused kernel: with torch's own NVRTC for a GPU, and for the tests with a C++ compiler."""
+"""Compiles and loads a fused kernel: for a GPU with torch's NVRTC, and in tests with a C++ compiler."""
 
 from __future__ import annotations
 
@@ -24,11 +24,20 @@ def function_for(program: Program, gpu: int | None) -> int:
     """The address of the loaded kernel. It stays loaded."""
     source, name = source_of(program), f"repro_fused_{program.walk.value}"
     if gpu is None:
-        options = [*(find_cxx() or ["c++"]), "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC"]
+        options = [
+            *(find_cxx() or ["c++"]),
+            "-O1",
+            "-ffp-contract=off",
+            "-fno-strict-aliasing",
+            "-shared",
+            "-fPIC",
+        ]
         return _load_for_cpu(_cached(_compile_for_cpu, source, [*options, f"-DKERNEL={name}"]), name)
     # With no fused multiply-adds but those that a formula asks for, each step rounds as torch's does.
     options = ["--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability(gpu)), "--fmad=false"]
-    return _load_for_gpu(_cached(compile_for_gpu, source, [*options, "--std=c++17", f"-DKERNEL={name}"]), name)
+    return _load_for_gpu(
+        _cached(compile_for_gpu, source, [*options, "--std=c++17", f"-DKERNEL={name}"]), name
+    )
 
 
 def _cached(compile: Any, source: str, options: list[str]) -> bytes:
@@ -62,7 +71,9 @@ def compile_for_gpu(source: str, options: list[str]) -> bytes:
 
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"fused.cu", 0, None, None)
     try:
-        if nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))):
+        if nvrtc.nvrtcCompileProgram(
+            program, len(options), (ctypes.c_char_p * len(options))(*map(str.encode, options))
+        ):
             raise BuildError(f"NVRTC did not compile a fused kernel: {os.fsdecode(fetched('ProgramLog'))}")
         return fetched("CUBIN")
     finally:
@@ -80,7 +91,13 @@ def _load_for_gpu(code: bytes, name: str) -> int:
 
 def _compile_for_cpu(source: str, command: list[str]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run([*command, "-xc++", "-", "-o", f"{folder}/fused.so"], input=source, text=True, capture_output=True, check=False)
+        done = subprocess.run(
+            [*command, "-xc++", "-", "-o", f"{folder}/fused.so"],
+            input=source,
+            text=True,
+            capture_output=True,
+            check=False,
+        )
         if done.returncode:
             raise BuildError(f"{command[0]} did not compile a fused kernel: {done.stderr}")
         return Path(folder, "fused.so").read_bytes()

@@ -32,7 +32,7 @@ def start(cpp: Any, judge: Callable[..., None], turn_off: Callable[[str], None])
 
 
 def lost_route(cpp: Any) -> str | None:
-    """The self-test of deferred tensors: a way to a tensor's memory that this torch takes without asking us."""
+    """The self-test of deferred tensors: a way to their memory that this torch takes without asking."""
 
     def assigned(x: Tensor) -> Tensor:
         (other := torch.empty(0, device="cpu")).data = x
@@ -45,7 +45,7 @@ def lost_route(cpp: Any) -> str | None:
         "resize_": lambda x: x.detach().resize_(2),
         "Parameter": torch.nn.Parameter,
         "DLPack": torch.from_dlpack,
-        "set_": lambda x: torch.empty(0, dtype=x.dtype, device="cpu").set_(x),
+        "set_": lambda x: torch.empty(0, dtype=x.dtype, device="cpu").set_(x),  # type: ignore[call-overload]
         ".data =": assigned,
     }
     recipe = Recipe("", torch.device("cpu"), 1)
@@ -67,18 +67,31 @@ def refusal(device: torch.device) -> str | None:
     recipe.compute(y := recipe.map("-x", "float32", x=Operand(**vars(TensorSpec.of(x)), slot=0)))
     try:
         is_right = torch.equal(native.load(device).run_recipe(recipe.returning(y), [x]), -x)
-    except (OSError, AttributeError, BuildError, NativeUnavailable) as error:  # a library or one of its functions is missing
+    except (
+        OSError,
+        AttributeError,
+        BuildError,
+        NativeUnavailable,
+    ) as error:  # a library or one of its functions is missing
         return str(error)
     return None if is_right else "a fused kernel gave a wrong result in its self-test"
 
 
-def _describe(slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_number: bool, doubled: int) -> Operand | Number:
+def _describe(
+    slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_number: bool, doubled: int
+) -> Operand | Number:
     name = str(dtype).removeprefix("torch.")
-    return Number(slot, name) if is_number else Operand(tuple(shape), tuple(strides), name, slot=slot, doubled=doubled)
+    return (
+        Number(slot, name)
+        if is_number
+        else Operand(tuple(shape), tuple(strides), name, slot=slot, doubled=doubled)
+    )
 
 
 @interrupt_safe
-def _recipe(turn_off: Callable[[str], None], overload: str, values: Sequence[Any], device: torch.device) -> Recipe | None:
+def _recipe(
+    turn_off: Callable[[str], None], overload: str, values: Sequence[Any], device: torch.device
+) -> Recipe | None:
     if reason := refusal(device):
         turn_off(reason)
         return None
@@ -97,11 +110,15 @@ def _written(overload: str, values: Sequence[Any], device: torch.device) -> Reci
     tensors = [x for _, x in call.tensors()]
     if any(x.dtype not in ITEMSIZE or len(x.shape) > _MOST_DIMENSIONS for x in tensors):
         return None
-    if any(isinstance(x, Operand) and not x.numel and x.dtype != "uint8" for x in values):  # but cuDNN's reserve
+    if any(
+        isinstance(x, Operand) and not x.numel and x.dtype != "uint8" for x in values
+    ):  # but cuDNN's reserve
         return None
     slots = len(tensors) + sum(isinstance(x, Number) for x in values)
     recipe = writers[own.op](call, Recipe(call.family.strip("_"), device, slots))
-    if recipe is None or any(x.node.spec.numel >= overrides().limit - 1 for x in recipe.steps if isinstance(x, Defer)):
+    if recipe is None or any(
+        x.node.spec.numel >= overrides().limit - 1 for x in recipe.steps if isinstance(x, Defer)
+    ):
         return None
     recipe.covers_backward = _has_backward_at_risk(call, device)
     return recipe

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,11 @@ from repro.records import Args, Call, TensorSpec, signature
 from repro.runtime import native
 
 _SAMPLES = {"cuda": 2**21, "cpu": 2**17}  # enough to meet a 16-bit result that a last float32 bit changes
-_NUMBERS = {"float64": (0.3, -7.7, 1.1e-3, 13.856406, 1 / 3, 1234.567), "int64": (3, -7, 1001), "bool": (True,)}
+_NUMBERS = {
+    "float64": (0.3, -7.7, 1.1e-3, 13.856406, 1 / 3, 1234.567),
+    "int64": (3, -7, 1001),
+    "bool": (True,),
+}
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 3.0)
 
 
@@ -32,7 +37,9 @@ def exact_formula(call: Call, formulas: Sequence[str], device: torch.device) -> 
 
 
 def _as_sample(value: object, device: torch.device) -> object:
-    return replace(value, shape=(_SAMPLES[device.type],), strides=(1,)) if isinstance(value, Operand) else value
+    return (
+        replace(value, shape=(_SAMPLES[device.type],), strides=(1,)) if isinstance(value, Operand) else value
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,11 +60,16 @@ def _tested(call: Call, formulas: tuple[str, ...], device: torch.device) -> tupl
 
     def is_exact(formula: str, numbers: dict[str, float], theirs: Tensor) -> bool:
         recipe = Recipe("", device, len(operands))
-        recipe.compute(ours := recipe.map(formula, result, **(call.args | operands | numbers)))
-        return _has_same_bits(native.load().run_recipe(recipe.returning(ours), list(samples.values())), theirs)
+        named: dict[str, Any] = call.args | operands | numbers
+        recipe.compute(ours := recipe.map(formula, result, **named))
+        return _has_same_bits(
+            native.load().run_recipe(recipe.returning(ours), list(samples.values())), theirs
+        )
 
     for formula in formulas if result.dtype in ("float16", "bfloat16", "float32", "bool") else ():
-        formula = formula.replace("rounded(", f"{str(common).removeprefix('torch.')}(").replace("bool(", "boolean(")
+        formula = formula.replace("rounded(", f"{str(common).removeprefix('torch.')}(").replace(
+            "bool(", "boolean("
+        )
         if all(is_exact(formula, *pair) for pair in zip(trials, expected, strict=True)):
             return formula, result.dtype
     return None
@@ -65,7 +77,9 @@ def _tested(call: Call, formulas: tuple[str, ...], device: torch.device) -> tupl
 
 def _by_torch(call: Call, samples: dict[str, Tensor], numbers: dict[str, float]) -> Tensor:
     own = signature.of(call.op)
-    positional, keywords = own.spread(Args(call.args | {name: x.clone() for name, x in samples.items()} | numbers))
+    positional, keywords = own.spread(
+        Args(call.args | {name: x.clone() for name, x in samples.items()} | numbers)
+    )
     return own.operator(*positional, **keywords)  # type: ignore[no-any-return]
 
 
@@ -86,4 +100,6 @@ def _samples(spec: TensorSpec, place: int, generator: torch.Generator) -> Tensor
 
 def _has_same_bits(ours: Tensor, theirs: Tensor) -> bool:
     """One NaN is as good as another."""
-    return bool((((ours == theirs) & (ours.signbit() == theirs.signbit())) | (ours.isnan() & theirs.isnan())).all())
+    return bool(
+        (((ours == theirs) & (ours.signbit() == theirs.signbit())) | (ours.isnan() & theirs.isnan())).all()
+    )

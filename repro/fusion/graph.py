@@ -39,8 +39,8 @@ class Node(NamedTuple):
     numbers: tuple[Form, ...] = ()
     dims: tuple[int, ...] = ()
     reduces: bool = False  # it is much smaller than what it reads, so it is stored if a tensor holds it
-    # After an upsampling by 2, equal elements lie in pairs along two strides, which ``doubling`` packs into one
-    # number. It is 0 for any other value, and -1 for one that is doubled wherever its first operand is.
+    # After an upsampling by 2, equal elements lie in pairs along two strides, which ``doubling`` packs into
+    # one number. It is 0 for any other value, and -1 for one that is doubled wherever its operand is.
     doubled: int = 0
 
     @property
@@ -69,6 +69,7 @@ Layout = tuple[Axis, ...]  # empty for torch's own
 
 class Pending(NamedTuple):
     node: Node
+    is_held: bool  # by a tensor, so it may be read again
     is_kept: bool  # a kernel that computes it on the way must also store it
     reads: tuple[tuple[int, int], ...]  # for each operand, the index of its value and an offset into that
 
@@ -103,8 +104,10 @@ def read_request(key: Sequence[int], nodes: Sequence[bytes]) -> Request:
     roots, values, misalignments = tuple(islice(words, count)), list[Pending | Stored](), {}
     for index, pickled in enumerate(nodes):
         if next(words):
-            node, is_kept = _node(pickled), bool(next(words))
-            values.append(Pending(node, is_kept, tuple((next(words), next(words)) for _ in node.operands)))
+            node, need = _node(pickled), next(words)
+            values.append(
+                Pending(node, need > 0, need > 1, tuple((next(words), next(words)) for _ in node.operands))
+            )
         else:
             itemsize, misalignments[index], rank = islice(words, 3)
             values.append(Stored(index, itemsize, layout_from(list(islice(words, 3 * rank)))))

@@ -30,17 +30,18 @@ def faults(
         if not isinstance(value, Pending) or value.node.kind is Kind.EMPTY or _reads_empty(request, index):
             continue
         stored = _in_order(memory, value.node.spec.dtype, layout, value.node.spec.numel)
-        if programs.differing(program.only_for(index), {index: (got := stored.flatten())}, is_rewritten=True):
-            if not (check := programs.check(program, index, got)).ok:
-                if mends:
-                    stored.copy_(program.only_for(index).results([index])[index].view(stored.shape))
-                yield check.summary()
+        own, got = program.only_for(index), stored.flatten()
+        if programs.differing(own, {index: got}, True) and not (check := programs.check(own, index, got)).ok:
+            if mends:
+                stored.copy_(own.results([index])[index].view(stored.shape))
+            yield check.summary()
 
 
 def _reads_empty(request: Request, index: int) -> bool:
     value = request.values[index]
     return isinstance(value, Pending) and (
-        value.node.kind is Kind.EMPTY or any(_reads_empty(request, source) for source in {x for x, _ in value.reads})
+        value.node.kind is Kind.EMPTY
+        or any(_reads_empty(request, source) for source in {x for x, _ in value.reads})
     )
 
 
@@ -49,7 +50,9 @@ def _in_order(memory: Tensor, dtype: str, layout: Layout, numel: int | None = No
     itemsize = getattr(torch, dtype).itemsize
     values = memory[: len(memory) // itemsize * itemsize].view(getattr(torch, dtype))
     axes = sorted(layout, key=lambda axis: -axis.stride)
-    return values.as_strided([x.size for x in axes], [x.stored_stride for x in axes]) if axes else values[:numel]
+    return (
+        values.as_strided([x.size for x in axes], [x.stored_stride for x in axes]) if axes else values[:numel]
+    )
 
 
 def _program(request: Request, inputs: Mapping[int, Any]) -> Program:
@@ -83,7 +86,9 @@ def _viewed(values: Tensor, view: TensorSpec, offset: int) -> Tensor:
     return found.flip(backwards) if backwards else found
 
 
-def _evaluated(node: Node, operands: list[Tensor], numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _evaluated(
+    node: Node, operands: list[Tensor], numbers: Sequence[float], dtype: torch.dtype, device: torch.device
+) -> Tensor:
     wide = torch.float64 if torch.float64 in (dtype, *(x.dtype for x in operands)) else torch.float32
     if node.kind is Kind.CAT:
         return torch.cat(operands, node.dims[0])
@@ -102,9 +107,15 @@ def _evaluated(node: Node, operands: list[Tensor], numbers: Sequence[float], dty
     names |= {name: rounding(name) for name in ("float16", "bfloat16", "float32")}
     names |= {"boolean": rounding("bool"), "quick_exp": torch.exp, "quick_inverse": torch.reciprocal}
     names["fma"] = lambda x, y, z: x * y + z
-    names["fmax"], names["fmin"] = lambda x, y: torch.fmax(x, tensor(y)), lambda x, y: torch.fmin(x, tensor(y))
+    names["fmax"], names["fmin"] = (
+        lambda x, y: torch.fmax(x, tensor(y)),
+        lambda x, y: torch.fmin(x, tensor(y)),
+    )
     names["where"] = lambda test, x, y: torch.where(test != 0, tensor(x), tensor(y))
-    given = [tensor(x).reciprocal() if form is Form.RECIPROCAL else tensor(x) for x, form in zip(numbers, node.numbers, strict=True)]
+    given = [
+        tensor(x).reciprocal() if form is Form.RECIPROCAL else tensor(x)
+        for x, form in zip(numbers, node.numbers, strict=True)
+    ]
     names["x"] = values = [*operands, *given]
     # The formula is our own text, from a recipe.
     return tensor(eval(node.formula.format(*(f"x[{n}]" for n in range(len(values)))), names))

@@ -121,13 +121,14 @@ SELDOM_CALLED float quotient(float x, float y) { return x / y; }
 // The steps of the compiler's own exact division, with one test of the range for all of a thread's values.
 // Values with the same divisor then share its inverse.
 FUNCTION void divide(float (&to)[kItems][kWidth], const float (&x)[kItems][kWidth], const float (&y)[kItems][kWidth]) {
-  const auto is_usual = [](float z) { return (abs(z) > 0x1p-50f) & (abs(z) < 0x1p50f); };
+  constexpr float kLeast = 0x1p-50f, kMost = 0x1p50f;
   bool are_usual = kCopies == 1;  // on a GPU
   EACH_VALUE {
     const float rough = quick_inverse(y[u][v]), inverse = fma(rough, fma(-y[u][v], rough, 1), rough);
     const float first = x[u][v] * inverse;
-    to[u][v] = fma(inverse, fma(-y[u][v], first, x[u][v]), first);
-    are_usual &= is_usual(x[u][v]) & is_usual(y[u][v]);
+    to[u][v] = MATH(copysignf)(fma(inverse, fma(-y[u][v], first, x[u][v]), first), first);  // for a zero
+    const bool is_zero_or_not_tiny = 2 * bits_as<unsigned>(x[u][v]) - 1 > 2 * bits_as<unsigned>(kLeast);
+    are_usual &= is_zero_or_not_tiny & (abs(x[u][v]) < kMost) & (abs(y[u][v]) > kLeast) & (abs(y[u][v]) < kMost);
   }
   if (!are_usual) EACH_VALUE to[u][v] = quotient(x[u][v], y[u][v]);
 }

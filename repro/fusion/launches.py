@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from repro.fusion import compiler
 from repro.fusion.graph import Form
-from repro.fusion.lowering import SHORT_RUN, Access, Apply, Load, Piece, RowSum, Term
+from repro.fusion.lowering import LONGEST_STRIDE, Access, Apply, Load, Piece, RowSum, Term
 from repro.fusion.source import RESIDENT, THREADS, Formula, Program, Transfer, Walk
 from repro.fusion.spaces import Affine
 from repro.records import ITEMSIZE
 
 _RANKS = (3, 5, 9, 16)  # a kernel serves every rank up to one of these
-_SUM_BLOCKS = 132 * RESIDENT  # a sum is cut into at most so many, whatever the GPU, so that its bits are the same on each
+_SUM_BLOCKS = (
+    132 * RESIDENT
+)  # a sum is cut into at most so many, whatever the GPU, so that its bits are the same on each
+_SHORTEST_LOOP = 8
 _FEW = 2**14  # elements, which cannot fill a GPU
 
 Address = tuple[int, int]  # a slot, and bytes from its start
@@ -43,20 +47,26 @@ class Copy(NamedTuple):
     @classmethod
     def between(cls, source: Access, destination: Access, sizes: Sequence[int]) -> Copy:
         axes = zip(sizes, source.address.steps, destination.address.steps, strict=True)
-        return cls(address_of(source), address_of(destination), ITEMSIZE[source.dtype], [x for x in axes if x[2]])
+        return cls(
+            address_of(source), address_of(destination), ITEMSIZE[source.dtype], [x for x in axes if x[2]]
+        )
 
 
 def address_of(access: Access) -> Address:
     return access.slot, access.address.offset * ITEMSIZE[access.dtype]
 
 
-def loop_order(piece: Piece, accesses: Iterable[Access]) -> list[int]:
-    """The axes from the innermost. That one is nearly contiguous for the most bytes, and the others keep reads close."""
+def loop_order(piece: Piece, accesses: Sequence[Access], apart: Sequence[Affine] = ()) -> list[int]:
+    """The axes from the innermost, which is the one that is nearly contiguous for the most bytes.
+
+    Short axes count as one long one only if they are that in ``apart`` too.
+    """
     sizes, votes = piece.space.sizes, Counter[int]()
     large = [each for each in accesses if piece.is_large(each)]
     for each in large:
-        if axes := run_axes(each.address, sizes):
-            votes[axes[-1]] += each.address.count(sizes) * ITEMSIZE[each.dtype] // abs(each.address.steps[axes[-1]])
+        if axes := _inner_axes(each.address, sizes, [*apart, *(x.address for x in accesses)]):
+            moved = each.address.count(sizes) * ITEMSIZE[each.dtype]
+            votes[axes[-1]] += moved // abs(each.address.steps[axes[-1]])
 
     def shortest_step(axis: int) -> float:
         steps = (abs(each.steps[axis]) for each in [x.address for x in large] or piece.space.addresses)
@@ -67,13 +77,26 @@ def loop_order(piece: Piece, accesses: Iterable[Access]) -> list[int]:
     return sorted(order, key=lambda axis: axis != inner)
 
 
-def run_axes(address: Affine, sizes: Sequence[int]) -> list[int]:
-    """From the shortest step up to the first axis that is long enough for an inner loop, if that is close."""
-    axes = sorted((axis for axis, step in enumerate(address.steps) if step), key=lambda x: abs(address.steps[x]))
+def _inner_axes(address: Affine, sizes: Sequence[int], others: Sequence[Affine]) -> list[int]:
+    """The last one is its best inner loop. Those before it are closer in memory, but too short for that."""
+    steps = [abs(step) for step in address.steps]
+    axes = sorted((axis for axis, step in enumerate(steps) if step), key=steps.__getitem__)
     for count, axis in enumerate(axes, 1):
-        if sizes[axis] >= SHORT_RUN and abs(address.steps[axis]) <= SHORT_RUN:
-            return axes[:count]
-    return axes[:1] if axes and abs(address.steps[axes[0]]) == 1 else []
+        if sizes[axis] >= _SHORTEST_LOOP and steps[axis] <= LONGEST_STRIDE:
+            pairs = list(itertools.pairwise(axes[:count]))
+            merge = all(
+                x.steps[outer] == x.steps[inner] * sizes[inner] for x in others for inner, outer in pairs
+            )
+            return axes[: 1 if merge else count]
+    return axes[:1] if axes and steps[axes[0]] == 1 else []
+
+
+def shuffled_axis(piece: Piece) -> int | None:
+    """The inner loop's axis, if a large operand has short axes inside it, as after a pixel shuffle."""
+    loads = piece.loads()
+    addresses = [*piece.space.addresses, *(each.address for each in loads)]
+    runs = (_inner_axes(each.address, piece.space.sizes, addresses) for each in filter(piece.is_large, loads))
+    return next((axes[-1] for axes in runs if len(axes) > 1), None)
 
 
 def dense_in(order: Sequence[int], sizes: Sequence[int], like: Affine) -> Affine:
@@ -108,6 +131,7 @@ class Loops:
     def __post_init__(self) -> None:
         loads = [term.access for term in self.terms if isinstance(term, Load)]
         self.accesses = [*loads, *(access for _, access in self.stores)]
+        self.large = [n for n, x in enumerate(self.accesses) if x.is_large(self.sizes)]
         self.axes = self._merged_axes()
         self.width = self._width()
         self.folds = bool(self.sum and self.order[0] in self.sum.axes)
@@ -142,15 +166,14 @@ class Loops:
 
     def _width(self) -> int:
         """As wide as the large accesses allow. Statistics, which are few, always take one kernel."""
-        numel, (length, steps) = math.prod(self.sizes), self.axes[0]
-        large = [n for n, x in enumerate(self.accesses) if SHORT_RUN * x.address.count(self.sizes) >= numel]
+        (length, steps), large = self.axes[0], self.large
         itemsizes = [ITEMSIZE[self.accesses[n].dtype] for n in large]
         width = 1 if 8 in itemsizes else 4 if min(itemsizes, default=4) == 4 else 8
-        while length % width or not all(self._is_aligned(n, width) for n in large if steps[n] == 1):
+        while width > 1 and (
+            length % width or not all(self._is_aligned(n, width) for n in large if steps[n] == 1)
+        ):
             width //= 2
-            if width == 1:
-                break
-        return max(width, 1)
+        return width
 
     def _cut_rows(self) -> None:
         """Up to four items a thread, with as few idle threads as can be."""
@@ -170,8 +193,7 @@ class Loops:
         is_wide = slices * self.columns >= THREADS * _SUM_BLOCKS
         self.tiles = -(-self.columns // (THREADS if is_wide else max(16, 32 // self.width)))
         self.lanes = -(-self.columns // self.tiles)
-        streams = sum(SHORT_RUN * x.address.count(self.sizes) >= math.prod(self.sizes) for x in self.accesses)
-        self.items = max(self.items, 4) if streams == 1 else self.items
+        self.items = max(self.items, 4) if len(self.large) == 1 else self.items
         turn = THREADS // self.lanes * self.items
         # Where the slices alone are many, enough blocks make up for an uneven last wave.
         whole = slices * self.tiles
@@ -206,13 +228,29 @@ class Loops:
         axes = [*self.axes, *[(1, [0] * len(self.accesses))] * (rank - len(self.axes))]
         addresses = [*map(address_of, self.accesses), *([(self.sum.slot, 0)] if self.sum else [])]
         numbers = [each for term in self.terms if isinstance(term, Apply) for each in term.numbers]
-        strides = [steps[n] for n in range(len(self.accesses)) for _, steps in axes] + [0] * rank * bool(self.sum)
-        sizes = [axes[0][0] // self.width, *(size for size, _ in axes[1:]), self.lanes, self.parts, self.tiles]
-        words = [*(x for size in sizes for x in _divisor(size)), self.count, self.chunk, self.columns, self.outputs]
+        strides = [steps[n] for n in range(len(self.accesses)) for _, steps in axes] + [0] * rank * bool(
+            self.sum
+        )
+        sizes = [
+            axes[0][0] // self.width,
+            *(size for size, _ in axes[1:]),
+            self.lanes,
+            self.parts,
+            self.tiles,
+        ]
+        words = [
+            *(x for size in sizes for x in _divisor(size)),
+            self.count,
+            self.chunk,
+            self.columns,
+            self.outputs,
+        ]
         room = 8 * (len(addresses) + max(len(numbers), 1))
         params = struct.pack(f"{room}x{len(strides)}i{len(words)}I", *strides, *words)
         function = compiler.function_for(self._program(rank), gpu)
-        return Kernel(function, self.blocks, THREADS, params, addresses, [(a, b, Form(c).value) for a, b, c in numbers])
+        return Kernel(
+            function, self.blocks, THREADS, params, addresses, [(a, b, Form(c).value) for a, b, c in numbers]
+        )
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

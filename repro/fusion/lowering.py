@@ -15,7 +15,7 @@ from repro.records import ITEMSIZE, TensorSpec
 
 LONGEST_ROW = 8192  # a row that is summed stays in one block's registers
 MOST_AXES = 9
-SHORT_RUN = 8  # elements; the cache makes up for a stride of so many in an inner loop
+LONGEST_STRIDE = 16  # elements; in an inner loop, the cache makes up for no longer one
 _MOST_PIECES, _MOST_TERMS, _MOST_LOADS = 64, 96, 16
 _MOST_REPEATS = 8  # of one row's sum
 _SMALL = 2**16  # elements; the order in which so few are read does not matter
@@ -25,6 +25,10 @@ class Access(NamedTuple):
     slot: int  # see ``Plan``
     dtype: str
     address: Affine  # in elements from the slot's start
+
+    def is_large(self, sizes: Sequence[int]) -> bool:
+        """Whether it matters to the order of the loops. A broadcast one stays in the caches."""
+        return self.address.count(sizes) * _MOST_REPEATS >= math.prod(sizes)
 
 
 class Load(NamedTuple):
@@ -75,15 +79,18 @@ class Piece:
         return math.prod(self.space.sizes)
 
     def is_large(self, access: Access) -> bool:
-        """Whether the access matters to the order of the loops. A broadcast one stays in the caches."""
-        return access.address.count(self.space.sizes) * _MOST_REPEATS >= self.numel
+        return access.is_large(self.space.sizes)
 
     def loads(self) -> list[Access]:
         return [term.access for term in self.terms if isinstance(term, Load)]
 
     def covers(self, address: Affine, spec: TensorSpec) -> bool:
         """Whether it computes each element of a value once."""
-        axes = [(step, size) for axis, (step, size) in enumerate(zip(address.steps, self.space.sizes, strict=True)) if step or axis != self.row]
+        axes = [
+            (step, size)
+            for axis, (step, size) in enumerate(zip(address.steps, self.space.sizes, strict=True))
+            if step or axis != self.row
+        ]
         length = 1
         for step, size in sorted(axes):
             length *= size if step == length else 0
@@ -97,7 +104,9 @@ class Source(NamedTuple):
     dtype: str
 
 
-def pieces_of(values: Sequence[Pending | Stored], sources: Sequence[Source], space: Space, root: int | None = None) -> list[Piece]:
+def pieces_of(
+    values: Sequence[Pending | Stored], sources: Sequence[Source], space: Space, root: int | None = None
+) -> list[Piece]:
     """Raises ``Needs``. With ``root``, they are the operands of that reduction: one piece, with no row."""
     pieces, todo, culprit = list[Piece](), [space], None
     while todo:
@@ -112,7 +121,12 @@ def pieces_of(values: Sequence[Pending | Stored], sources: Sequence[Source], spa
             culprit = culprit if is_source else lowering.inside
             most = _MOST_PIECES if root is None else 1
             if culprit is not None and (len(pieces) + len(todo) > most or len(parts[0].sizes) >= MOST_AXES):
-                raise Needs(culprit) from None
+                # A sum's pending operand is better stored than something behind it reordered.
+                pending = [
+                    x.value for x in sources if root is not None and isinstance(values[x.value], Pending)
+                ]
+                is_stored = isinstance(values[culprit], Stored)
+                raise Needs(pending[0] if pending and is_stored else culprit) from None
     return pieces
 
 
@@ -132,7 +146,7 @@ class _Lowering:
         piece.results = [self.value(index, dtype, address) for (index, dtype), address in pairs]
         for term, value in self.sums.items() if piece.numel > _SMALL else ():
             loads = filter(piece.is_large, self.loads_under(term, set()))
-            if any(abs(each.address.steps[piece.row or 0]) > SHORT_RUN for each in loads):
+            if any(abs(each.address.steps[piece.row or 0]) > LONGEST_STRIDE for each in loads):
                 raise Needs(value)  # the row is not contiguous
         return piece
 
@@ -142,7 +156,11 @@ class _Lowering:
         seen.add(index)
         if isinstance(term := self.piece.terms[index], Load):
             return [term.access]
-        return [x for each in (term.terms if isinstance(term, Apply) else [term.term]) for x in self.loads_under(each, seen)]
+        return [
+            x
+            for each in (term.terms if isinstance(term, Apply) else [term.term])
+            for x in self.loads_under(each, seen)
+        ]
 
     def add(self, term: Term) -> int:
         if term not in self.known:
@@ -155,8 +173,18 @@ class _Lowering:
         if isinstance(value, Stored):
             if value.layout:
                 shape, strides, stored = zip(*value.layout, strict=True)
-                address = combined(self.coordinates(index, address, shape, strides), stored, 0, len(self.sizes))
-            return self.add(Load(Access(value.slot, dtype, address._replace(offset=address.offset + value.start // ITEMSIZE[dtype]))))
+                address = combined(
+                    self.coordinates(index, address, shape, strides), stored, 0, len(self.sizes)
+                )
+            return self.add(
+                Load(
+                    Access(
+                        value.slot,
+                        dtype,
+                        address._replace(offset=address.offset + value.start // ITEMSIZE[dtype]),
+                    )
+                )
+            )
         if (index, address) not in piece.computed:
             at = self.coordinates(index, address, value.node.spec.shape, value.node.spec.strides)
             piece.computed[index, address] = self.pending(index, value, at)
@@ -165,13 +193,17 @@ class _Lowering:
                 raise Needs(index)
         return piece.computed[index, address]
 
-    def coordinates(self, index: int, address: Affine, shape: Sequence[int], strides: Sequence[int]) -> list[Affine]:
+    def coordinates(
+        self, index: int, address: Affine, shape: Sequence[int], strides: Sequence[int]
+    ) -> list[Affine]:
         self.inside = index
         return coordinates(address, self.sizes, shape, strides)
 
     def operand(self, value: Pending, which: int, at: Sequence[Affine]) -> int:
         view, (index, offset) = value.node.operands[which], value.reads[which]
-        return self.value(index, view.dtype, combined(at, view.strides, view.offset + offset, len(self.sizes)))
+        return self.value(
+            index, view.dtype, combined(at, view.strides, view.offset + offset, len(self.sizes))
+        )
 
     def pending(self, index: int, value: Pending, at: list[Affine]) -> int:
         node = value.node

@@ -8,8 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from repro.fusion.graph import Axis, Kind, Layout, Pending, Request, Stored
-from repro.fusion.launches import Copy, Kernel, Loops, Sum, dense_in, loop_order
-from repro.fusion.lowering import Access, Load, Needs, Piece, RowSum, Source, Term, pieces_of
+from repro.fusion.launches import Copy, Kernel, Loops, Sum, dense_in, loop_order, shuffled_axis
+from repro.fusion.lowering import (
+    LONGEST_STRIDE,
+    MOST_AXES,
+    Access,
+    Load,
+    Needs,
+    Piece,
+    RowSum,
+    Source,
+    Term,
+    pieces_of,
+)
 from repro.fusion.source import Walk
 from repro.fusion.spaces import Affine, Space, Split, combined, coordinates
 from repro.records import ITEMSIZE, TensorSpec
@@ -95,11 +106,14 @@ class _Planner:
         space = Space.over(spec.shape, view.strides, spec.strides)
         before, (read, wanted) = self.values[source], space.addresses
         if isinstance(before, Stored):
-            piece, *others = pieces_of(self.values, [Source(index, spec.dtype)], Space(space.sizes, (wanted,)))
-            if not others and (found := piece.loads()[0].address).steps == piece.space.addresses[0].steps:
-                if found.offset * spec.itemsize % 16 == 0:
-                    self.values[index] = Stored(before.slot, spec.itemsize, (), found.offset * spec.itemsize)
-                    return
+            piece, *others = pieces_of(
+                self.values, [Source(index, spec.dtype)], Space(space.sizes, (wanted,))
+            )
+            found = piece.loads()[0].address
+            start = found.offset * spec.itemsize
+            if not others and found.steps == piece.space.addresses[0].steps and start % 16 == 0:
+                self.values[index] = Stored(before.slot, spec.itemsize, (), start)
+                return
             numel = math.prod(axis.size for axis in before.layout)  # 0 in torch's layout, which it keeps
         else:
             numel = before.node.spec.numel
@@ -114,13 +128,20 @@ class _Planner:
         """``also`` is stored with the roots by the caller."""
         specs = [self.pending(root).node.spec for root in roots]
         space = Space.over(specs[0].shape, *(spec.strides for spec in specs))
-        pieces = pieces_of(self.values, [Source(x, spec.dtype) for x, spec in zip(roots, specs, strict=True)], space)
+        sources = [Source(root, spec.dtype) for root, spec in zip(roots, specs, strict=True)]
+        pieces = pieces_of(self.values, sources, space)
+        self.store_shuffled(pieces, {*roots, also})
         kept = self.kept_in(pieces, {*roots, also})
         slots = [self.allocate(spec.numel, spec.dtype) for spec in specs]
         main = max(pieces, key=lambda piece: piece.numel)
         layouts = [_layout_like(main, spec) if any_order and len(roots) == 1 else () for spec in specs]
+        if not kept:
+            pieces = [each for piece in pieces for each in self.with_short_runs_inside(piece, sources)]
         try:
-            places = [[_placed(x, piece, layout) for x, layout in zip(piece.space.addresses, layouts, strict=True)] for piece in pieces]
+            places = [
+                [_placed(x, piece, layout) for x, layout in zip(piece.space.addresses, layouts, strict=True)]
+                for piece in pieces
+            ]
         except Split:  # a piece runs across the dimensions that the layout would reorder
             places, layouts = [list(piece.space.addresses) for piece in pieces], [()] * len(roots)
         launches = []
@@ -133,8 +154,25 @@ class _Planner:
         for root, slot, spec, layout in zip(roots, slots, specs, layouts, strict=True):
             self.values[root] = Stored(slot, spec.itemsize, layout)
 
+    def store_shuffled(self, pieces: Sequence[Piece], roots: set[int | None]) -> None:
+        """A pixel shuffle is slow to read through, so one that may be read again is done by itself."""
+        met = {index for piece in pieces if shuffled_axis(piece) is not None for index, _ in piece.computed}
+        for index in sorted(index for index in met if index not in roots and self.pending(index).is_held):
+            spec = self.pending(index).node.spec
+            alone = pieces_of(self.values, [Source(index, spec.dtype)], Space.over(spec.shape, spec.strides))
+            if any(shuffled_axis(piece) is not None for piece in alone):
+                raise Needs(index)
+
+    def with_short_runs_inside(self, piece: Piece, sources: Sequence[Source]) -> list[Piece]:
+        """In a pixel shuffle, neighbouring threads then read neighbouring elements."""
+        axis, sizes = shuffled_axis(piece), piece.space.sizes
+        if axis is None or piece.row is not None or sizes[axis] % _LONG_RUN or sizes[axis] == _LONG_RUN:
+            return [piece]
+        (space,) = Split(axis, _LONG_RUN, factors=True).of(piece.space)
+        return pieces_of(self.values, sources, space) if len(sizes) < MOST_AXES else [piece]
+
     def kept_in(self, pieces: Sequence[Piece], roots: set[int | None]) -> dict[int, tuple[Piece, Affine]]:
-        """Where each value that must be stored is computed whole. One that never is comes first, by itself."""
+        """Where each value that must be stored is computed whole. If that is nowhere, it comes first."""
         met, found = set[int](), {}
         for piece in pieces:
             for index, address in piece.computed:
@@ -166,7 +204,10 @@ class _Planner:
             if min(terms[0].access.address.steps, default=1) > 0:
                 return [Copy.between(terms[0].access, stores[0][1], sizes)]
             bits = _BY_ITEMSIZE[2] if terms[0].dtype == "float16" else terms[0].dtype  # keeps a NaN's payload
-            terms, stores = [Load(terms[0].access._replace(dtype=bits))], [(0, stores[0][1]._replace(dtype=bits))]
+            terms, stores = (
+                [Load(terms[0].access._replace(dtype=bits))],
+                [(0, stores[0][1]._replace(dtype=bits))],
+            )
         before, after = list[Loops | Copy](), list[Loops | Copy]()
         for n, term in enumerate(terms):
             if isinstance(term, Load) and (turned := self.turned(piece, order, term.access)):
@@ -184,7 +225,7 @@ class _Planner:
         sizes, steps = piece.space.sizes, access.address.steps
         if not piece.is_large(access) or 1 not in steps or min(steps) < 0 or piece.numel < _LONG_RUN**3:
             return None
-        if min(sizes[order[0]], steps[order[0]]) < _LONG_RUN:
+        if sizes[order[0]] < _LONG_RUN or steps[order[0]] <= LONGEST_STRIDE:
             return None
         # The other axes stay in its own order, in which the copy can merge them.
         order = [order[0], *sorted(order[1:], key=steps.__getitem__)]
@@ -198,9 +239,14 @@ class _Planner:
         result = [0 if dim in node.dims else next(kept_strides) for dim in range(len(shape))]
         space = Space.over(shape, *(view.strides for view in node.operands), result)
         offsets = [view.offset + offset for view, (_, offset) in zip(node.operands, value.reads, strict=True)]
-        space = space._replace(addresses=tuple(map(Affine, [*offsets, 0], (x.steps for x in space.addresses))))
-        sources = [Source(source, view.dtype) for view, (source, _) in zip(node.operands, value.reads, strict=True)]
+        space = space._replace(
+            addresses=tuple(map(Affine, [*offsets, 0], (x.steps for x in space.addresses)))
+        )
+        sources = [
+            Source(source, view.dtype) for view, (source, _) in zip(node.operands, value.reads, strict=True)
+        ]
         (piece,) = pieces_of(self.values, sources, space, index)
+        self.store_shuffled([piece], set())
         kept, sizes, target = self.kept_in([piece], set()), piece.space.sizes, piece.space.addresses[-1]
         summed = {axis for axis, step in enumerate(target.steps) if not step}
 
@@ -218,7 +264,9 @@ class _Planner:
         sizes = (loops.parts, *(sizes[axis] for axis in axes), node.spec.shape[0])
         order, slot = range(len(sizes)), self.allocate(node.spec.numel, node.spec.dtype)
         partial = Load(Access(sum.slot, "float64", dense_in(order, sizes, Affine(0, (1,) * len(sizes)))))
-        total = Access(slot, node.spec.dtype, Affine(0, (0, *(target.steps[x] for x in axes), node.spec.strides[0])))
+        total = Access(
+            slot, node.spec.dtype, Affine(0, (0, *(target.steps[x] for x in axes), node.spec.strides[0]))
+        )
         terms: list[Term] = [partial, RowSum(0, "float64")]
         self.plan.steps.append(Loops(sizes, order, terms, [(1, total)], {}, True).kernel(self.request.gpu))
         self.values[index] = Stored(slot, node.itemsize)
@@ -233,7 +281,7 @@ def _layout_like(piece: Piece, spec: TensorSpec) -> Layout:
     """A value's dimensions, in the order in which the piece's operands lie."""
     if not any(map(piece.is_large, piece.loads())):
         return ()
-    order, (address, *_) = loop_order(piece, piece.loads()), piece.space.addresses
+    order, (address, *_) = loop_order(piece, piece.loads(), piece.space.addresses), piece.space.addresses
     if piece.covers(address, spec):
         return _layout(piece.space.sizes, address, dense_in(order, piece.space.sizes, address))
     space, strides = Space.over(spec.shape, spec.strides), [abs(address.steps[axis]) for axis in order]
@@ -250,4 +298,6 @@ def _placed(address: Affine, piece: Piece, layout: Layout) -> Affine:
     if not layout:
         return address
     shape, strides, stored = zip(*layout, strict=True)
-    return combined(coordinates(address, piece.space.sizes, shape, strides), stored, 0, len(piece.space.sizes))
+    return combined(
+        coordinates(address, piece.space.sizes, shape, strides), stored, 0, len(piece.space.sizes)
+    )

@@ -92,7 +92,7 @@ class Recipe:
     largest_number: float = math.inf  # a call with a larger ``Number`` runs at once
 
     def map(self, formula: str, result: TensorSpec | str, **named: Operand | Number | float) -> Operand:
-        """A formula of broadcast operands. kernel.h has its functions; ``inverse(number)`` is taken on the host.
+        """A formula of broadcast operands. kernel.h has its functions, but for ``inverse(number)``.
 
         The result is rounded to its dtype. Given only that dtype, it is contiguous.
         """
@@ -105,7 +105,9 @@ class Recipe:
         numbers = [(inverse, name) for inverse, name in used if name not in tensors]
         places = [*((None, name) for name in operands), *numbers]
         text = _NAME.sub(lambda match: f"{{{places.index(match.groups())}}}", formula)  # type: ignore[arg-type]
-        forms = [Form.RECIPROCAL if inverse else Form.DOUBLE if is_wide else Form.FLOAT for inverse, _ in numbers]
+        forms = [
+            Form.RECIPROCAL if inverse else Form.DOUBLE if is_wide else Form.FLOAT for inverse, _ in numbers
+        ]
         node = Node(Kind.MAP, "", result, formula=text, numbers=tuple(forms))
         views = [tensors[name].expanded(result.shape) for name in operands]
         if len(views) == 1 and views[0].is_laid_out_like(result) and not views[0].offset:
@@ -124,12 +126,17 @@ class Recipe:
         node = Node(Kind.CAT, "", TensorSpec.dense(shape, parts[0].dtype, order), dims=(dim,))
         return self._defer(node, [part for part in parts if part.numel])
 
-    def sums(self, terms: Sequence[Operand], dims: Sequence[int], dtype: str, kind: Kind = Kind.SUMS) -> list[Operand]:
-        """Of operands of one shape, in float32 or float64. Each sum keeps the summed dimensions, with size 1."""
+    def sums(
+        self, terms: Sequence[Operand], dims: Sequence[int], dtype: str, kind: Kind = Kind.SUMS
+    ) -> list[Operand]:
+        """Of operands of one shape, in float32 or float64. The summed dimensions stay, with size 1."""
         shape, dims = terms[0].shape, sorted(dim for dim in dims if terms[0].shape[dim] > 1)
         if not dims and kind is Kind.SUMS:
             return list(terms)
-        count, kept = len(terms) * (1 + (kind is Kind.MOMENTS)), [n for dim, n in enumerate(shape) if dim not in dims]
+        count, kept = (
+            len(terms) * (1 + (kind is Kind.MOMENTS)),
+            [n for dim, n in enumerate(shape) if dim not in dims],
+        )
         both = self._defer(Node(kind, "", TensorSpec.dense((count, *kept), dtype), dims=tuple(dims)), terms)
         first = TensorSpec.dense([1 if dim in dims else n for dim, n in enumerate(shape)], dtype)
         return [Operand(first.shape, first.strides, dtype, n * first.numel, both.slot) for n in range(count)]

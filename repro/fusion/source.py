@@ -112,7 +112,9 @@ class _Writer:
         summed = list(enumerate(program.summed))
         lines += [f"{kind}<{_held_as(program.terms[term].dtype)}> total{n}[kCopies];" for n, term in summed]
         lines += ["Walk walks[kCopies];", "EACH_THREAD {", "Walk& walk = walks[me];"]
-        lines.append("for (walk.start(p, block, thread); walk.depth < walk.end; walk.depth += kItems * walk.rows) {")
+        lines.append(
+            "for (walk.start(p, block, thread); walk.depth < walk.end; walk.depth += kItems * walk.rows) {"
+        )
         lines.append("EACH_ITEM walk.place(p, item[me][u], u);")
         for n, term in summed:
             self.term(term)
@@ -120,7 +122,9 @@ class _Writer:
         self.stores()
         lines += ["}", "}", "SHARED double shared[kThreads * kWidth];"]
         store = f"store_partial<{str(program.folds).lower()}>"
-        lines += [f"{store}(p, walks, total{n}, {k}, {n + k}, shared);" for n, _ in summed for k in range(powers)]
+        lines += [
+            f"{store}(p, walks, total{n}, {k}, {n + k}, shared);" for n, _ in summed for k in range(powers)
+        ]
 
     def stores(self) -> None:
         """They come after all loads, since a result may take the place of an operand."""

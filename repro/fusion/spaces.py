@@ -87,7 +87,9 @@ def cut_within(coordinate: Affine, sizes: Sequence[int], begin: int, end: int) -
     return Split(axis, min(max(sizes[axis] - outside, 1), sizes[axis] - 1))
 
 
-def coordinates(address: Affine, sizes: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> list[Affine]:
+def coordinates(
+    address: Affine, sizes: Sequence[int], shape: Sequence[int], strides: Sequence[int]
+) -> list[Affine]:
     """The index along each dimension of a dense tensor. Raises ``Split`` where one would wrap around."""
     found = [Affine(0, (0,) * len(sizes))] * len(shape)
     dims = sorted((dim for dim, size in enumerate(shape) if size > 1), key=strides.__getitem__, reverse=True)
@@ -103,6 +105,10 @@ def coordinates(address: Affine, sizes: Sequence[int], shape: Sequence[int], str
             split = cut_within(found[dim], sizes, 0, shape[dim])
             size, period = sizes[split.axis], split.at
             if period > 1 and period * abs(found[dim].steps[split.axis]) == shape[dim]:
-                raise Split(split.axis, size - size % period) if size % period else Split(split.axis, period, True)
+                raise (
+                    Split(split.axis, size - size % period)
+                    if size % period
+                    else Split(split.axis, period, True)
+                )
             raise split
     return found

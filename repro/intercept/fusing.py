@@ -52,14 +52,22 @@ def stands_for_gpu(overrides: Overrides) -> bool:
 def update() -> None:
     """The caller holds the state's lock."""
     everywhere = [Overrides(), *settings.open_overrides]
-    if state.fuses and not _process.cpp and binding():
-        if any(map(stands_for_gpu, everywhere)) or (native.architectures() and torch.cuda.is_available()):
-            _start(binding())
+    if (
+        state.fuses
+        and not _process.cpp
+        and binding()
+        and (_has_gpu() or any(map(stands_for_gpu, everywhere)))
+    ):
+        _start(binding())
     if _process.cpp:
         if (ledgers := tuple(state.ledgers)) != _process.ledgers:
             _process.ledgers, _process.checks = ledgers, next(_numbers) if ledgers else 0
         least = min(each.fused_bytes for each in everywhere) if is_on() else _NO_SIZE
         _process.cpp.wake_fusion(least, _process.checks)
+
+
+def _has_gpu() -> bool:
+    return bool(native.architectures()) and torch.cuda.is_available()
 
 
 def _start(cpp: Any) -> None:
@@ -109,7 +117,9 @@ def collect_summaries() -> None:
 
 
 @interrupt_safe
-def _judge(key: Sequence[int], nodes: Sequence[bytes], inputs: Any, results: Sequence[tuple[int, Tensor, Any]]) -> None:
+def _judge(
+    key: Sequence[int], nodes: Sequence[bytes], inputs: Any, results: Sequence[tuple[int, Tensor, Any]]
+) -> None:
     """An audit, or a guard with ``verify=True``, sees the first run of each plan. The guard also mends it."""
     request, guards = graph.read_request(key, nodes), [guard for guard in state.guards if guard.ledger]
     if not (calls := request.calls):

@@ -240,7 +240,9 @@ def _watchers_here() -> _Watchers | None:
     watchers: list[Any] = [*guards, *state.audits]
     ledgers = tuple(each.ledger for each in watchers if each.ledger)
     strict, suspects = any(guard.strict for guard in guards), large.memory().suspects
-    here = _Watchers(bool(guards), state.fast, fusing.is_on(), guards != state.guards, strict, ledgers, suspects)
+    here = _Watchers(
+        bool(guards), state.fast, fusing.is_on(), guards != state.guards, strict, ledgers, suspects
+    )
     return here if watchers else None
 
 

@@ -140,8 +140,7 @@ def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 
 
-def force_stride_order() -> Any:
-    """Inductor's operator that has a tensor written to memory in a given layout."""
-    from torch._inductor import inductor_prims
-
-    return inductor_prims.force_stride_order
+def records_gradients(graph: torch.fx.Graph) -> bool:
+    """Whether a result of Dynamo's graph needs a gradient."""
+    results = graph.output_node().all_input_nodes
+    return any(getattr(each.meta.get("example_value"), "requires_grad", False) for each in results)

@@ -53,6 +53,7 @@ class Patch:
 
 # From the first guard or audit on. While none is on, the wrappers only call torch's function.
 NEW_COMPILATION = Patch("torch._guards", "TracingContext.__init__")
+CALL_INDUCTOR = Patch("torch", "_TorchCompileInductorWrapper.__call__", ("self",))
 SAVE_COMPILED = Patch("torch._functorch._aot_autograd.autograd_cache", "AOTAutogradCache.save")
 RUN_COMPILED = Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", ("self", "inputs"))
 NEW_COMPILED = Patch(

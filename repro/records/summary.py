@@ -119,4 +119,6 @@ class Summary:
         large = [each for each in self.unchecked if each.large]
         small = Counter((x.call.partition(" ")[0], x.reason) for x in self.unchecked if not x.large)
         rest = [f"not checked: {name} ({n} of the kinds); {reason}" for (name, reason), n in small.items()]
-        return "\n  ".join([head, *map(str, (*self.reroutes, *self.fused, *self.left, *self.findings, *large)), *rest])
+        return "\n  ".join(
+            [head, *map(str, (*self.reroutes, *self.fused, *self.left, *self.findings, *large)), *rest]
+        )

@@ -23,6 +23,11 @@ def is_static_on_gpu(node: Any) -> bool:
     return isinstance(x, Tensor) and all(type(n) is int for n in x.shape) and stack_of(x.device).has_gpu
 
 
+def static_calls(graph: fx.Graph, operator: Any) -> list[Any]:
+    """Those on a GPU whose first argument has a static shape."""
+    return [node for node in graph.nodes if node.target is operator and is_static_on_gpu(node.args[0])]
+
+
 def is_large(node: Any) -> bool:
     """Whether it has a tensor whose offsets pass 32 bits. Inductor compiles again once one does."""
     for x in [x for x in tree_leaves(value_of(node)) if isinstance(x, Tensor)]:

@@ -56,7 +56,8 @@ class Compiled:
     decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     mend: Callable[[fx.Graph], None] | None = None  # changes a graph whose kernels would crash
     rewrite: Callable[[fx.Graph], None] | None = None  # changes a graph for speed, under fast=True
-    planned: bool = False  # its operators are ours, for a rewrite to insert, and each call runs by its plan
+    # The GPU's time for a node of Dynamo's graph that is a call of this operation. No compiler shortens it.
+    least_seconds: Callable[[fx.Node], float] = lambda node: 0.0
 
 
 @dataclass(eq=False)

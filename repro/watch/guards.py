@@ -32,7 +32,9 @@ class Taken:
 class Guard(Watcher):
     _group = "guards"
 
-    def __init__(self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True) -> None:
+    def __init__(
+        self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True
+    ) -> None:
         for name, value in (("fast", fast), ("verify", verify), ("strict", strict), ("fuse", fuse)):
             if not isinstance(value, bool):
                 raise TypeError(

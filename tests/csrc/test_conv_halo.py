@@ -89,44 +89,6 @@ def test_full_float32_keeps_every_bit_and_infinity(device, tier):
     assert got[expected.isfinite()].isfinite().all() and all(conv.taken)
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels-last"])
-@pytest.mark.parametrize("activation", ["none", "relu", "leaky_relu", "silu"])
-def test_a_prologue_changes_the_input_but_not_its_padding(device, tier, layout, activation):
-    rng = random.Random(f"{layout} {activation}")
-    torch.manual_seed(0)
-    for dtype, channels in ((torch.float16, 8), (torch.bfloat16, 24)):
-        place, stride = placed(layout, dtype, device), [rng.choice([1, 1, 2])] * 3
-        x, w = (
-            place(torch.randn(2, channels, 3, 7, rng.choice([21, 22]))),
-            place(torch.randn(20, channels, 3, 3, 3)),
-        )
-        affine = torch.randn(2, 2, channels, device=device)
-        scale, shift = affine[..., None, None, None]
-        function = getattr(torch.nn.functional, activation, torch.clone)
-        expected = torch.conv3d(function(x * scale + shift).to(dtype).double(), w.double(), None, stride, 1)
-        y, choice = place(expected.clone().fill_(math.nan)), rng.randrange(1000) * (device == "cpu")
-        torch.ops.repro_native.fused_conv(
-            x, w, y, None, stride, [1] * 3, [1] * 3, affine, activation, 0.01, tier, 0, choice
-        )
-        assert (y - expected).norm() < torch.finfo(dtype).eps / 2 * expected.norm()
-
-
-def test_a_layer_wide_enough_for_a_lone_producer_still_gets_its_prologue(device, tier):
-    """Those kernels are compiled without one."""
-    x, w = (
-        torch.ones(shape, dtype=torch.half, device=device) for shape in ((1, 16, 3, 4, 8), (192, 16, 3, 3, 3))
-    )
-    y, affine = x.new_empty(1, 192, 1, 2, 6), torch.ones(2, 1, 16, device=device)
-    planner = native.load().ConvPlanner(
-        *Conv(x.shape, w.shape, tier=tier).arguments((x, w, y), FORWARD, None)
-    )
-    planner.add_prologue(affine)
-    offered = {planner.tiling(choice).split(" c")[0] for choice in planner.choices(64)}
-    assert offered and not offered & {"n192x2", "n64x2 rolling"}
-    torch.ops.repro_native.fused_conv(x, w, y, None, [1] * 3, [0] * 3, [1] * 3, affine, "none", 0, tier, 0, 0)
-    assert y.eq(2 * 16 * 27).all()
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_every_offered_weight_gradient_of_a_layer_that_takes_several_slabs(dtype):

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.native
 
 ops = torch.ops.repro_native
 is_shared = torch._C._is_cow_tensor
-X, ONE, NONE = (2, 8, 6), [1], "none"
+X, ONE = (2, 8, 6), [1]
 
 
 def convolution(which):
@@ -21,12 +21,6 @@ def convolution(which):
 # For each operator, functions that make its arguments from makers of the tensors that it reads and writes.
 CALLS = {
     "conv": [convolution(which) for which in range(3)],
-    "fused_conv": [
-        lambda r, w: (
-            *(r(*X, dtype=torch.half), r(8, 8, 3, dtype=torch.half), w(*X, dtype=torch.half)),
-            *(None, ONE, ONE, ONE, r(2, 2, 8), NONE, 0, -1, 0, 0),
-        )
-    ],
     "gemm": [lambda r, w: (r(4, 5), r(5, 6), r(6), w(4, 6), False, -1)],
     "copy": [lambda r, w: (r(4, 5).T, w(5, 4))],
     "cast": [lambda r, w: (r(5), w(4, 5)), lambda r, w: (r(5), w(4, 5, dtype=torch.half))],
@@ -43,9 +37,7 @@ CALLS = {
         lambda r, w: (r(*X), 0, r(8), r(8), w(8), w(8), True, 0.1, 0.1, w(*X), w(8), w(8)),
         lambda r, w: (x := w(*X), 0, r(8), r(8), r(8), r(8), False, 0.1, 0.1, x, w(8), w(8)),
     ],
-    "norm_apply": [lambda r, w: (r(*X), 0, r(8), r(8), r(8), r(8), w(2, 6, 8).mT)],
-    "norm_backward": [lambda r, w: (r(*X), r(*X), 0, r(8), r(8), r(8), r(8), True, w(*X), w(8), w(8))],
-    "scale_channels": [lambda r, w: (r(*X), r(2, 2, 8), w(*X))],
+    "norm_backward": [lambda r, w: (r(*X), r(*X), 0, r(8), r(8), r(8), True, w(*X), w(8), w(8))],
     "vector_norm": [lambda r, w: (r(*X), 1, False, w(2, 1, 6))],
     "pad": [lambda r, w: (r(*X), [1, 1], "reflect", 0.0, w(2, 8, 8))],
     "pad_backward": [
@@ -82,8 +74,6 @@ def run(name, arguments, device, lazily):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_only_what_is_written_is_copied(device, name):
-    if name == "fused_conv" and device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("this GPU has no tensor-core kernels")
     for arguments in CALLS[name]:
         (read, written), (_, expected) = (run(name, arguments, device, lazily) for lazily in (True, False))
         assert all(is_shared(x) and is_shared(clone) for x, clone, _ in read)

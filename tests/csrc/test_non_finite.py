@@ -6,7 +6,6 @@ import random
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from repro.system import native
 from tests.csrc.convolutions import (
@@ -179,18 +178,6 @@ def test_finite_terms_that_overflow_float16_do_not_cancel_an_infinity(device, ti
             -math.inf,
         )
     assert check(conv, tensors, which, placed("contiguous", torch.float16, device))
-
-
-@pytest.mark.parametrize("activation", ["none", "relu", "silu"])
-def test_an_infinite_weight_meets_the_input_after_its_prologue(device, tier, activation):
-    conv = Conv((2, 8, 1, 5, 18), (16, 8, 1, 3, 3), padding=(0, 1, 1))
-    x, w, y = (t.to(device, torch.float16) for t in operands(conv))
-    w[1, 2, 0, 0, 0], w[5, 7, 0, 2, 1] = math.inf, -math.inf
-    affine = 32 * integers((2, 2, 8)).to(device, torch.float32)  # where SiLU is ReLU, once it is rounded
-    scale, shift = affine[..., None, None, None]
-    seen = getattr(F, activation, torch.clone)(x * scale + shift).half()
-    torch.ops.repro_native.fused_conv(x, w, y, None, *conv.args[:3], affine, activation, 0, tier, 0, 0)
-    torch.testing.assert_close(y, by_definition(conv, [seen, w, y], FORWARD).half(), equal_nan=True)
 
 
 @pytest.mark.parametrize("which", PASSES)

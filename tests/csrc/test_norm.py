@@ -13,13 +13,6 @@ from tests.gpu_memory import needs_gpu_memory
 pytestmark = pytest.mark.native
 ops = torch.ops.repro_native
 
-ACTIVATIONS = {
-    "none": lambda y: y,
-    "relu": F.relu,
-    "leaky_relu": lambda y: F.leaky_relu(y, 0.2),
-    "silu": F.silu,
-}
-
 
 def draw_shape(rng):
     while True:
@@ -52,9 +45,8 @@ def test_random_norms(device, dtype):
         shape, layout = draw_shape(rng), any_layout(rng)
         channels = shape[1]
         groups = rng.choice([0, 0, channels, rng.choice([g for g in (1, 2, 3, 4, 32) if channels % g == 0])])
-        training, activation = groups > 0 or rng.random() < 0.7, rng.choice(list(ACTIVATIONS))
-        options = (activation, 0.2, rng.choice([0, 1, 132]))
-        note = (shape, layout, groups, training, options)
+        training, multiprocessors = groups > 0 or rng.random() < 0.7, rng.choice([0, 1, 132])
+        note = (shape, layout, groups, training, multiprocessors)
         x, grad = randn(shape, dtype, device, layout), randn(shape, dtype, device, any_layout(rng, layout))
         vectors = (torch.rand(4, channels) + 0.5).to(device, rng.choice([dtype, wide]))
         weight, bias = (vector if rng.random() < 0.8 else None for vector in vectors[:2])
@@ -64,25 +56,19 @@ def test_random_norms(device, dtype):
         weight64 = (torch.ones(channels).double() if weight is None else exact(weight)).requires_grad_()
         bias64 = (torch.zeros(channels).double() if bias is None else exact(bias)).requires_grad_()
         mean64, variance64 = statistics(x64, groups) if training else exact(running)
-        before = normalized(x64, groups, mean64, variance64, weight64, bias64, eps)
-        expected = ACTIVATIONS[activation](before)
-        grad[before.abs() < 1e-4] = 0  # where a rounding decides a ReLU's side
+        expected = normalized(x64, groups, mean64, variance64, weight64, bias64, eps)
         gradients = torch.autograd.grad(expected, (x64, weight64, bias64), exact(grad))
 
         mean, rstd = torch.full((2, mean64.numel()), torch.nan, dtype=wide, device=device)
         out, store = empty(shape, dtype, device, any_layout(rng, layout))
-        if rng.random() < 0.5:
-            ops.norm(x, groups, weight, bias, *running, training, 0.1, eps, out, mean, rstd, *options)
-        else:
-            ops.norm(x, groups, None, None, *running, training, 0.1, eps, None, mean, rstd)
-            ops.norm_apply(x, groups, weight, bias, mean, rstd, out, *options)
+        ops.norm(x, groups, weight, bias, *running, training, 0.1, eps, out, mean, rstd, multiprocessors)
         assert_rounded(mean, mean64, note)
         assert_rounded(rstd, (variance64 + eps).rsqrt(), note)
         assert_rounded(out, expected, note)
         assert_nothing_around(out, store)
 
         results = [t if rng.random() < 0.8 else None for t in (out, *torch.full_like(vectors[:2], torch.nan))]
-        ops.norm_backward(grad, x, groups, weight, bias, mean, rstd, training, *results, *options)
+        ops.norm_backward(grad, x, groups, weight, mean, rstd, training, *results, multiprocessors)
         for result, gradient in zip(results, gradients, strict=True):
             if result is not None:
                 assert_rounded(result, gradient, note, slack=30 if result is out else 30 + x.numel() ** 0.5)
@@ -132,7 +118,7 @@ def test_a_nan_stays_in_its_statistic(device, layout):
     x = randn([3, 3, 13], torch.float16, device, layout)
     x[1, 1] = torch.nan
     expected = x.isnan()
-    ops.norm(x, 3, None, None, None, None, True, 0, 1e-5, x, *x.new_empty(2, 9), "relu")
+    ops.norm(x, 3, None, None, None, None, True, 0, 1e-5, x, *x.new_empty(2, 9))
     assert torch.equal(x.isnan(), expected)
 
 
@@ -158,7 +144,7 @@ def test_an_empty_batch_gives_zero_gradients(device):
         torch.ones(0, device=device),
         torch.ones(2, 4, device=device),
     )
-    ops.norm_backward(x, x, 2, None, None, none, none, True, x, *sums)
+    ops.norm_backward(x, x, 2, None, none, none, True, x, *sums)
     assert not sums.any()
 
 
@@ -171,7 +157,6 @@ def test_an_empty_batch_gives_zero_gradients(device):
         ({"out": torch.ones(2, 4, 2)}, "out has shape"),
         ({"training": False}, "needs running_mean and running_var"),
         ({"running_var": torch.ones(4)}, "need groups=0"),
-        ({"activation": "gelu"}, "activation is 'gelu'"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
@@ -207,11 +192,11 @@ def norm_of_a_repeated_tile(device, layout, repeats):
         for part in result.split(4096, 2):
             assert part.eq(result[:, :, -1:]).all()
 
-    ops.norm_backward(out, x, 2, None, None, mean, rstd, True, out, None, None)
+    ops.norm_backward(out, x, 2, None, mean, rstd, True, out, None, None)
     check(out, *torch.autograd.grad(expected, tile64, exact(tile_grad)))
     ops.vector_norm(x, 1, False, norms := torch.empty_like(x[:, :1]))
     check(norms, tile64.norm(dim=1, keepdim=True))
-    ops.norm_apply(x, 2, None, None, mean, rstd, out)
+    ops.norm(x, 2, None, None, None, None, True, 0, 1e-5, out, mean, rstd)
     check(out, expected)
 
 

@@ -12,12 +12,25 @@ UNARY = (
     *(torch.neg, torch.abs, torch.relu, torch.sigmoid, torch.tanh, torch.sin, torch.square, torch.erf),
     *(F.silu, F.gelu, F.mish, F.elu, F.hardswish, F.relu6, lambda x: F.gelu(x, approximate="tanh")),
     *(lambda x: F.leaky_relu(x, 0.1), lambda x: x.clamp(-0.7, 1.3), lambda x: x.clamp_min(1e-3)),
-    *(lambda x: x * 1.37, lambda x: x + 0.1, lambda x: x / 3.3, lambda x: 1 - x, lambda x: x / 7, lambda x: x**3),
+    *(
+        lambda x: x * 1.37,
+        lambda x: x + 0.1,
+        lambda x: x / 3.3,
+        lambda x: 1 - x,
+        lambda x: x / 7,
+        lambda x: x**3,
+    ),
     *(lambda x: (x.abs() + 0.5).rsqrt(), lambda x: (x.abs() + 1).log(), lambda x: (-x.abs()).exp()),
     *(lambda x: x * (x > 0.2), lambda x: x.masked_fill(x < 0, 0.3), lambda x: 2 / (x.abs() + 1)),
 )
 BINARY = (
-    *(torch.add, torch.sub, torch.mul, lambda a, b: a / (b.abs() + 1), lambda a, b: torch.add(a, b, alpha=0.5)),
+    *(
+        torch.add,
+        torch.sub,
+        torch.mul,
+        lambda a, b: a / (b.abs() + 1),
+        lambda a, b: torch.add(a, b, alpha=0.5),
+    ),
     *(lambda a, b: torch.where(a > b, a, b), lambda a, b: torch.addcmul(a, b, a, value=0.7)),
 )
 IN_PLACE = (torch.relu_, lambda x: x.mul_(0.7), lambda x: x.add_(1), lambda x: F.silu(x, inplace=True))
@@ -27,7 +40,13 @@ class Program:
     """Two of one seed make the same calls. ``exact`` ones have no sums, so they must give torch's bits."""
 
     def __init__(self, seed, device, exact, trains=False, most=2**14):
-        self.random, self.device, self.exact, self.trains, self.most = random.Random(seed), device, exact, trains, most
+        self.random, self.device, self.exact, self.trains, self.most = (
+            random.Random(seed),
+            device,
+            exact,
+            trains,
+            most,
+        )
         self.generator, self.log = torch.Generator().manual_seed(seed), []
         self.dtypes = [torch.float32, *self.random.sample([torch.bfloat16, torch.float16] * 2, 2 * exact)]
         self.leaves, self.pool, self.seen = [], [], []
@@ -48,11 +67,19 @@ class Program:
             return self.pool + self.seen
         weights = [torch.randn(x.shape, generator=self.generator).to(x) for x in self.pool]
         ends = [(x * 1, w) for x, w in zip(self.pool, weights, strict=True)]
-        gradients = torch.autograd.grad([x for x, _ in ends], self.leaves, [w.clone() for _, w in ends], allow_unused=True)
+        gradients = torch.autograd.grad(
+            [x for x, _ in ends], self.leaves, [w.clone() for _, w in ends], allow_unused=True
+        )
         return [x.detach() for x in self.pool] + [x for x in gradients if x is not None]
 
     def steps(self):
-        steps = [self.unary, self.binary, self.view] * 3 + [self.cast, self.cat, self.pad, self.stretch, self.reshape]
+        steps = [self.unary, self.binary, self.view] * 3 + [
+            self.cast,
+            self.cat,
+            self.pad,
+            self.stretch,
+            self.reshape,
+        ]
         if self.trains:
             steps += [self.in_place_on_new]
         else:
@@ -60,13 +87,22 @@ class Program:
         return steps + [self.reduce, self.norm, self.norm, self.conv] * (not self.exact)
 
     def shape(self):
-        while math.prod(shape := self.random.choices(SIZES, k=self.random.randint(1, 5))) > self.most or math.prod(shape) < 64:
+        while (
+            math.prod(shape := self.random.choices(SIZES, k=self.random.randint(1, 5))) > self.most
+            or math.prod(shape) < 64
+        ):
             pass
         return shape
 
     def new(self, shape, dtype=None, shuffles=True):
-        order = self.random.sample(range(len(shape)), len(shape)) if shuffles and self.random.random() < 0.3 else [*range(len(shape))]
-        values = torch.randn(tuple(shape), generator=self.generator).to(dtype or self.random.choice(self.dtypes))
+        order = (
+            self.random.sample(range(len(shape)), len(shape))
+            if shuffles and self.random.random() < 0.3
+            else [*range(len(shape))]
+        )
+        values = torch.randn(tuple(shape), generator=self.generator).to(
+            dtype or self.random.choice(self.dtypes)
+        )
         x = torch.empty_permuted(shape, order, dtype=values.dtype, device=self.device).copy_(values)
         self.leaves.append(x.requires_grad_(self.trains))
         return x
@@ -106,20 +142,29 @@ class Program:
 
     def cast(self, x):
         last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
-        casts = (x.clone, x.contiguous, lambda: x.contiguous(memory_format=last), lambda: x.to(self.random.choice(self.dtypes)))
+        casts = (
+            x.clone,
+            x.contiguous,
+            lambda: x.contiguous(memory_format=last),
+            lambda: x.to(self.random.choice(self.dtypes)),
+        )
         return self.random.choice(casts)()
 
     def cat(self, x):
         dim = self.dim(x)
         other = self.new([*x.shape[:dim], self.random.choice(SIZES[:5]), *x.shape[dim + 1 :]], x.dtype)
-        parts = self.random.choices([x, x * 2, other, other.clone(), x.narrow(dim, 0, 1)], k=self.random.randint(1, 3))
+        parts = self.random.choices(
+            [x, x * 2, other, other.clone(), x.narrow(dim, 0, 1)], k=self.random.randint(1, 3)
+        )
         return torch.cat([x, *parts][:: self.random.choice([1, -1])], dim)
 
     def pad(self, x):
         mode = self.random.choice(["constant", "replicate", "reflect"]) if 2 <= x.dim() <= 5 else "constant"
         if mode == "constant":
             least = [-(size > 2) for size in x.shape[::-1][: self.random.randint(1, 3)] for _ in range(2)]
-            return F.pad(x, [self.random.randint(each, 2) for each in least], value=self.random.choice([0, 0.3]))
+            return F.pad(
+                x, [self.random.randint(each, 2) for each in least], value=self.random.choice([0, 0.3])
+            )
         if self.trains and self.exact:  # their gradients are sums
             return x
         sizes = x.shape[::-1][: max(x.dim() - 2, 1)]
@@ -128,13 +173,17 @@ class Program:
     def stretch(self, x):
         if x.dim() in (3, 4, 5) and self.random.random() < 0.6:
             scales = self.random.choices([1, 2, 2, 4], k=x.dim() - 2)
-            return F.interpolate(x, scale_factor=scales, mode=self.random.choice(["nearest", "nearest-exact"]))
+            return F.interpolate(
+                x, scale_factor=scales, mode=self.random.choice(["nearest", "nearest-exact"])
+            )
         return x.repeat(self.random.choices([1, 1, 2, 3], k=x.dim()))
 
     def is_writable(self, x):
         """No two of its elements share memory."""
         length = 1
-        for stride, size in sorted((stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1):
+        for stride, size in sorted(
+            (stride, size) for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1
+        ):
             if stride < length:
                 return False
             length = stride * size
@@ -142,14 +191,24 @@ class Program:
 
     def in_place(self, x):
         if self.is_writable(x):
-            changes = (*IN_PLACE, lambda x: x.add_(x * 2), lambda x: x.mul_(x), lambda x: x.copy_(self.new(x.shape) * 2))
+            changes = (
+                *IN_PLACE,
+                lambda x: x.add_(x * 2),
+                lambda x: x.mul_(x),
+                lambda x: x.copy_(self.new(x.shape) * 2),
+            )
             self.random.choice(changes)(x)
 
     def in_place_on_new(self, x):
         return self.random.choice(IN_PLACE)((x * 2).contiguous().view(-1).view(x.shape))
 
     def look(self, x):
-        looks = (lambda: x.cpu().clone(), lambda: torch.from_dlpack(x).clone(), lambda: x.data.flip(0), lambda: torch.tensor(x.tolist()))
+        looks = (
+            lambda: x.cpu().clone(),
+            lambda: torch.from_dlpack(x).clone(),
+            lambda: x.data.flip(0),
+            lambda: torch.tensor(x.tolist()),
+        )
         self.seen.append(self.random.choice(looks)().contiguous())
 
     def write(self, x):
@@ -168,7 +227,9 @@ class Program:
             lambda: F.normalize(x, dim=dims[0], eps=0.1),
             lambda: x - x.mean(dims, keepdim=True),
             lambda: x.sum(dims) / count,
-            lambda: F.layer_norm(x, x.shape[-1:], *(self.new(x.shape[-1:], x.dtype) for _ in range(2)), eps=0.1),
+            lambda: F.layer_norm(
+                x, x.shape[-1:], *(self.new(x.shape[-1:], x.dtype) for _ in range(2)), eps=0.1
+            ),
         )
         return self.random.choice(forms)()
 
@@ -181,7 +242,12 @@ class Program:
         self.seen += running
         groups = self.random.choice([each for each in range(1, 33) if channels % each == 0])
         forms = (
-            lambda: F.group_norm(x.contiguous(), groups, *(None, None) if bias is None or weight is None else (weight, bias), 0.1),
+            lambda: F.group_norm(
+                x.contiguous(),
+                groups,
+                *(None, None) if bias is None or weight is None else (weight, bias),
+                0.1,
+            ),
             lambda: F.instance_norm(x, None, None, weight, bias, eps=0.1),
             lambda: F.batch_norm(x, *running, weight, bias, self.random.random() < 0.7, eps=0.1),
         )
@@ -193,11 +259,20 @@ class Program:
         rank, filters, taps = x.dim() - 2, self.random.choice([3, 8, 16]), self.random.choice([1, 3])
         transposed = self.random.random() < 0.2
         shape = (x.shape[1], filters) if transposed else (filters, x.shape[1])
-        weight = self.new([*shape, *[taps] * rank], x.dtype, shuffles=False) / math.sqrt(x.shape[1] * taps**rank)
+        weight = self.new([*shape, *[taps] * rank], x.dtype, shuffles=False) / math.sqrt(
+            x.shape[1] * taps**rank
+        )
         if rank == 2 and self.random.random() < 0.5:
             x = F.interpolate(x, scale_factor=2)
         function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
-        return function(x, weight, self.random.choice([None, self.new([filters], x.dtype)]), padding=taps // 2)
+        return function(
+            x, weight, self.random.choice([None, self.new([filters], x.dtype)]), padding=taps // 2
+        )
+
+
+def strides(x, trains):
+    """Autograd adds gradients in place or not, as it can. That shows where a dimension has size 1."""
+    return [stride for stride, size in zip(x.stride(), x.shape, strict=True) if size > 1 or not trains]
 
 
 def check(seed, device, exact, trains, fusing, most=2**14):
@@ -208,11 +283,13 @@ def check(seed, device, exact, trains, fusing, most=2**14):
         got = program.run()
         got = [x.data if seed % 2 else x for x in got]
     steps = "\n".join([f"seed {seed}", *program.log])
-    forms = [[(x.shape, x.dtype, x.stride()) for x in each] for each in (got, expected)]
+    forms = [[(x.shape, x.dtype, strides(x, trains)) for x in each] for each in (got, expected)]
     assert forms[0] == forms[1], f"{[x for x in zip(*forms, strict=True) if x[0] != x[1]]}\n{steps}"
     for ours, theirs in zip(got, expected, strict=True):
         # A gradient adds, wherever an operand was broadcast.
         error = 0 if exact and not trains else 0.05 if exact else 2e-4 if device == "cpu" else 2e-2
         size = float(theirs.abs().nan_to_num(0, 0, 0).max()) + 1
-        torch.testing.assert_close(ours, theirs, rtol=error, atol=error * size, equal_nan=True, msg=lambda text: f"{text}\n{steps}")
+        torch.testing.assert_close(
+            ours, theirs, rtol=error, atol=error * size, equal_nan=True, msg=lambda text: f"{text}\n{steps}"
+        )
     return sum(each.times for each in guard.summary().fused)

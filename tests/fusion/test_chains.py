@@ -25,7 +25,9 @@ def _seeded():
 def planned(monkeypatch):
     """The launches of the plans that are made. A plan is made once, so each test has sizes of its own."""
     found, kernel = [], launches.Loops.kernel
-    monkeypatch.setattr(launches.Loops, "kernel", lambda loops, *args: found.append(loops) or kernel(loops, *args))
+    monkeypatch.setattr(
+        launches.Loops, "kernel", lambda loops, *args: found.append(loops) or kernel(loops, *args)
+    )
     return found
 
 
@@ -46,7 +48,9 @@ def test_a_hand_written_norm_and_its_padding_take_one_pass(device, planned):
         assert is_pending(y)
     (reads,) = [each for each in planned if len(each.accesses) > 1]
     assert reads.has_row and reads.width == 8
-    assert "linalg_vector_norm, clamp_min, div, to_copy, mul, mul, silu, constant_pad_nd" in str(guard.summary())
+    assert "linalg_vector_norm, clamp_min, div, to_copy, mul, mul, silu, constant_pad_nd" in str(
+        guard.summary()
+    )
     exact = F.pad(channel_norm(x.cpu().double(), gamma.cpu().double()), (1, 1, 1, 1))
     assert error(y, exact) < 1.1 * error(F.pad(channel_norm(x, gamma), (1, 1, 1, 1)), exact)
 
@@ -81,7 +85,9 @@ class Block(nn.Module):
     def __init__(self, norm):
         super().__init__()
         convolutions = [nn.Conv2d(16, 16, 3, padding=1) for _ in range(3)]
-        self.layers = nn.Sequential(convolutions[0], norm(), nn.LeakyReLU(inplace=True), convolutions[1], norm())
+        self.layers = nn.Sequential(
+            convolutions[0], norm(), nn.LeakyReLU(inplace=True), convolutions[1], norm()
+        )
         self.up = nn.Sequential(nn.SiLU(), nn.Upsample(scale_factor=2), convolutions[2])
 
     def forward(self, x):
@@ -112,7 +118,9 @@ def test_training_is_as_close_to_float64_as_torchs(device, name, dtype):
     for mine, eager, right in zip(got, theirs, exact, strict=True):
         assert mine.stride() == eager.stride() and mine.dtype == eager.dtype
         if mine.is_floating_point():
-            assert error(mine, right.detach()) < 1.5 * error(eager, right.detach()) + torch.finfo(dtype).eps / 4
+            assert (
+                error(mine, right.detach()) < 1.5 * error(eager, right.detach()) + torch.finfo(dtype).eps / 4
+            )
 
 
 def test_a_large_mean_costs_a_norm_no_digits(device):
@@ -128,11 +136,15 @@ def test_an_upsampling_is_folded_into_the_convolution_after_it(device, planned):
     with torch.no_grad(), fusing(device):
         y = conv(F.interpolate(ours(x), scale_factor=2).half().float())
     assert not [each for each in planned if each.sizes and torch.Size(each.sizes).numel() == 4 * x.numel()]
-    assert error(y, conv.cpu().double()(F.interpolate(x.cpu().half().double(), scale_factor=2)).detach()) < 1e-3
+    assert (
+        error(y, conv.cpu().double()(F.interpolate(x.cpu().half().double(), scale_factor=2)).detach()) < 1e-3
+    )
 
 
 def test_a_formula_with_other_bits_is_not_used(device, monkeypatch):
-    monkeypatch.setitem(engine.writers, "aten.cos", lambda *args: pointwise._write(["sin(input + 1.5707963)"], *args))
+    monkeypatch.setitem(
+        engine.writers, "aten.cos", lambda *args: pointwise._write(["sin(input + 1.5707963)"], *args)
+    )
     x = torch.randn(19, 16, device=device)
     with fusing(device):
         assert not is_pending(y := ours(x).cos())
@@ -142,9 +154,20 @@ def test_a_formula_with_other_bits_is_not_used(device, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_usual_operators_pass_the_self_test(dtype):
-    functions = (F.silu, F.gelu, F.relu, F.leaky_relu, F.mish, torch.sigmoid, torch.tanh, lambda x: x / (x + 3))
+    functions = (
+        F.silu,
+        F.gelu,
+        F.relu,
+        F.leaky_relu,
+        F.mish,
+        torch.sigmoid,
+        torch.tanh,
+        lambda x: x / (x + 3),
+    )
     with fusing("cuda"):
-        assert all(is_pending(each(ours(torch.ones(16, 16, device="cuda", dtype=dtype)))) for each in functions)
+        assert all(
+            is_pending(each(ours(torch.ones(16, 16, device="cuda", dtype=dtype)))) for each in functions
+        )
 
 
 @pytest.fixture
@@ -174,7 +197,11 @@ def test_an_audit_judges_fused_results(device, tmp_path):
 
 def test_an_audit_finds_a_wrong_fused_kernel(device, tmp_path, simulated_fault):
     x = torch.randn(23, 16, device=device)
-    with pytest.warns(repro.WrongResultWarning, match="fused mul, relu"), fusing(device), repro.audit(tmp_path) as audit:
+    with (
+        pytest.warns(repro.WrongResultWarning, match="fused mul, relu"),
+        fusing(device),
+        repro.audit(tmp_path) as audit,
+    ):
         (ours(x)[:-1] * 2).relu().data_ptr()
     assert not audit.ok
 
@@ -186,3 +213,19 @@ def test_a_verifying_guard_mends_it(device, simulated_fault):
     assert torch.equal(y, (x[:-1] * 2).relu()) and len(guard.findings) == 1
 
 
+@pytest.mark.parametrize("factor", [(2, 2), (4, 2), (1, 3)])
+def test_a_pixel_shuffle_that_is_read_twice_is_done_once(device, factor, planned):
+    def shuffled(x):
+        y = (x + 1).view(2, 32, *factor, 6, 10).permute(0, 1, 4, 2, 5, 3).flatten(4).flatten(2, 3)
+        return [
+            (y * scale).contiguous(memory_format=torch.channels_last).cpu().numpy().tolist()
+            for scale in (2, 3)
+        ]
+
+    x = torch.randn(2, 32 * factor[0] * factor[1], 6, 10, device=device).contiguous(
+        memory_format=torch.channels_last
+    )
+    expected = shuffled(x)
+    with fusing(device):
+        assert shuffled(ours(x)) == expected
+    assert sum(any(step > 1 for step in each.axes[0][1]) for each in planned) == 1

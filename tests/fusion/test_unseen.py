@@ -79,7 +79,8 @@ READERS = {
 def test_a_reader_sees_the_values(device, name, mode):
     x = inputs(device)
     with mode(), fusing(device):
-        assert is_pending(y := chain(ours(x)))
+        y = chain(ours(x))
+        assert is_pending(y)
         got = READERS[name](y)
     assert torch.equal(got, chain(x))
 
@@ -185,7 +186,9 @@ def test_threads_share_pending_values(device):
     def work(shared):
         with fusing(device):
             for step in range(50):
-                if not torch.equal(torch.from_dlpack(shared[step] + step), torch.from_dlpack(expected + step)):
+                if not torch.equal(
+                    torch.from_dlpack(shared[step] + step), torch.from_dlpack(expected + step)
+                ):
                     wrong.append(step)
 
     expected = chain(x)
@@ -258,7 +261,11 @@ def test_another_stream_that_waits_for_an_event_gets_the_values(event):
 @pytest.mark.gpu
 def test_a_synchronization_launches_what_is_pending():
     with fusing("cuda"):
-        for wait in (torch.cuda.synchronize, torch.cuda.current_stream().synchronize, torch.cuda.Event().record):
+        for wait in (
+            torch.cuda.synchronize,
+            torch.cuda.current_stream().synchronize,
+            torch.cuda.Event().record,
+        ):
             assert is_pending(y := chain(ours(inputs("cuda"))))
             wait()
             assert not is_pending(y)

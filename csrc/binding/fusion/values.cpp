@@ -95,7 +95,7 @@ Key key_of(const Graph& graph, at::ArrayRef<ValuePtr> roots, Order order, c10::D
   for (const ValuePtr& root : roots) key.push_back(graph.index_of(root));
   for (const ValuePtr& value : graph.values) {
     if (value->node) {
-      key.insert(key.end(), {value->node->id, value->is_held && value->is_kept});
+      key.insert(key.end(), {value->node->id, value->is_held ? 1 + value->is_kept : 0});
       for (const Read& read : value->operands)
         key.insert(key.end(), {static_cast<int64_t>(graph.index_of(read.value)), read.offset});
     } else {

@@ -12,7 +12,6 @@
   X(double_pair_round, 344) \
   X(tf32_round, 1.05) \
   X(piece_round, 40.6) \
-  X(prologue_round, 992) \
   X(slot_batch, 1110) \
   X(pair_batch, 1040) \
   X(round_after_wait, 22.8) \

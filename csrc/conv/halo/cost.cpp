@@ -37,15 +37,14 @@ struct StageCost {
     shared += count * (16 + width / (tier == Tier::kSm90 ? 4.0 : tiles));
   }
 
-  void add_window(const Window& w, Producers producers, bool has_prologue = false) {
+  void add_window(const Window& w, Producers producers) {
     const int64_t rounds = ceil_div(w.items, kWarpgroup);
     const int64_t batches = ceil_div(rounds, batch_items(producers.words, w.load));
     const bool slots = w.load == Load::kSlots;
     const int sets = item_words(w.load) / 8, pieces = pieces_of(w.format), element = element_bytes(w.format);
-    const double converting = sets * ((w.format == Format::kTf32 ? c.tf32_round
-                                       : pieces > 1              ? pieces * c.piece_round
-                                                                 : 0) +
-                                      has_prologue * c.prologue_round);
+    const double converting = sets * (w.format == Format::kTf32 ? c.tf32_round
+                                      : pieces > 1              ? pieces * c.piece_round
+                                                                : 0);
     const double time =
         batches * (slots ? c.slot_batch : c.pair_batch) + rounds * ((slots       ? c.slot_round
                                                                      : sets == 2 ? c.double_pair_round
@@ -144,7 +143,7 @@ double store_cycles(const Stencil& p, const Coefficients& c) {
 
 }  // namespace
 
-double estimate(const StencilPiece& piece, bool has_prologue, const Device& device, const Coefficients& c) {
+double estimate(const StencilPiece& piece, const Device& device, const Coefficients& c) {
   const Stencil& p = piece.stencil;
   const int blocks = p.chunks * (p.shape.rolling ? 1 : p.depth_taps);
   StageCost stage{c};
@@ -152,7 +151,7 @@ double estimate(const StencilPiece& piece, bool has_prologue, const Device& devi
                          p.shape.products() / 2,
                      p.shape.width(), p.shape.products(), device.tier);
   p.boxes.phases ? stage.add_boxes(p)
-                 : stage.add_window(p.source.window, stencil_producers(device.tier, p.shape), has_prologue);
+                 : stage.add_window(p.source.window, stencil_producers(device.tier, p.shape));
   if (device.tier != Tier::kSm90 || p.channel_tiles.value > 1 || (blocks && p.stages % blocks)) {
     stage.shared += p.weight_slots * c.shared_per_weight;
     stage.bytes += p.weight_slots * c.bytes_per_weight;

@@ -14,8 +14,7 @@ struct Coefficients {
 };
 
 // The whole launch.
-double estimate(const StencilPiece& piece, bool has_prologue, const Device& device,
-                const Coefficients& c = {});
+double estimate(const StencilPiece& piece, const Device& device, const Coefficients& c = {});
 
 // All launches of a weight gradient, whatever its number of splits.
 class GradientCost {

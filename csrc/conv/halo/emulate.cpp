@@ -129,7 +129,7 @@ void run_stencil(const Stencil& p) {
       for (int chunk = 0; chunk < p.chunks_of(work, i); ++chunk) {
         if (!p.boxes.phases)
           stage.fill(0, [&](int thread, Slot* slots) {
-            p.fill<T, kFormat, 32, true>(work, i, chunk, thread, slots, [] {});
+            p.fill<T, kFormat, 32>(work, i, chunk, thread, slots, [] {});
           });
         p.for_each_box(work, i, chunk,
                        [&](int slot, const auto& corner) { stage.copy_box(p, slot, corner); });

@@ -39,7 +39,6 @@ std::vector<Lowered> lower(const ConvParams& params) {
               c.weight.axis.stride[0],
               format_of(params),
               params.bias != nullptr,
-              params.prologue.scale != nullptr,
               taps_along(c, 0),
               taps_along(c, 1),
               {}};

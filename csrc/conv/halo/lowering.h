@@ -21,7 +21,7 @@ struct Lowered {
   int64_t groups;
   int64_t weight_group_stride, weight_result_stride, weight_source_stride;
   Format format;
-  bool has_bias, has_prologue;
+  bool has_bias;
   Taps depth, rows;
   // One, or two for an input gradient at stride 2: the taps of the even columns and those of the odd ones.
   std::vector<Taps> columns;

@@ -84,7 +84,6 @@ std::vector<int64_t> plan_key(const ConvParams& params, const Device& device) {
                            static_cast<int>(format_of(params)),
                            size_of(params.dtype),
                            params.bias != nullptr,
-                           params.prologue.scale != nullptr,
                            params.groups,
                            shortlist_length(params.rank),
                            static_cast<int>(device.tier),

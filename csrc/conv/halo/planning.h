@@ -22,8 +22,6 @@ struct Producers {
 
   // Each stage of the ring belongs to one of them.
   bool can_fill(int stages) const { return stages % warpgroups == 0; }
-  // With fewer registers its code makes a producer spill, even in calls that have no prologue.
-  REPRO_HD constexpr bool fits_prologue() const { return words >= 48; }
 };
 
 // An operand of so many rows, were it dense. Ours may overlap itself and so end sooner, but compute-sanitizer

@@ -70,11 +70,10 @@ REPRO_DEVICE void produce(const Stencil& p, Ring<kTier>& ring, int producer) {
         keep_in_place(again);
         const StencilWork same = kProducers > 1 ? work : p.work(again);
         const int block = p.weight_block(same, i, chunk);
-        p.fill<T, kFormat, kWords, Producers{kProducers, kWords}.fits_prologue()>(
-            same, i, chunk, thread, ring.slots(), [&] {
-              ring.wait_empty();
-              fetch_weights(p, ring, block, thread);
-            });
+        p.fill<T, kFormat, kWords>(same, i, chunk, thread, ring.slots(), [&] {
+          ring.wait_empty();
+          fetch_weights(p, ring, block, thread);
+        });
         if constexpr (kTier == Tier::kSm80) ptx::cp_async_wait<0>();
         ring.filled();
       }

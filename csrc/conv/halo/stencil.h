@@ -6,8 +6,9 @@
 // directly. A stage holds one plane's window for a chunk of channels, and the weights that meet it.
 #pragma once
 
+#include "common/chunks.h"
 #include "conv/halo/boxes.h"
-#include "conv/halo/prologue.h"
+#include "conv/halo/window.h"
 #include "conv/nonfinite/nonfinite.h"
 
 namespace repro::halo {
@@ -62,7 +63,6 @@ struct Stencil {
   StencilShape shape;
   Input source;
   Boxes boxes;
-  Prologue prologue;
   void* result;
   const Slot* weights;  // [channel tile][depth tap][chunk][piece][step][2][width]
   const float* bias;    // [channel tile][channels], or null
@@ -165,15 +165,9 @@ struct Stencil {
   }
 
   // A producer thread's share of a stage's window. See stage() for `ready`.
-  template <class T, Format kFormat, int kWords, bool kWithPrologue, class Ready>
+  template <class T, Format kFormat, int kWords, class Ready>
   REPRO_HD void fill(const StencilWork& w, int i, int chunk, int thread, Slot* slots, Ready&& ready) const {
     stage<kFormat, kWords>(source.window, place(w, i, chunk), thread, slots, ready);
-    if constexpr (kFormat == Format::k16Bit && kWithPrologue) {
-      if (!prologue.scale) return;
-      keep_in_place(chunk);
-      apply_prologue<T>(prologue, source.window, place(w, i, chunk),
-                        w.sample * source.channels + chunk * chunk_channels, thread, slots);
-    }
   }
 
   // Calls copy(first slot, corner) for each box of a window. The plan has checked that they fit 32 bits.

@@ -22,7 +22,7 @@ struct Tiling {
 // TMA takes nested strides below 2^40 bytes, and 32-bit coordinates.
 bool suits_boxes(const Lowered& l, const Device& device) {
   constexpr int64_t kFar = 1 << 29;
-  if (device.tier != Tier::kSm90 || pieces_of(l.format) > 1 || l.has_prologue) return false;
+  if (device.tier != Tier::kSm90 || pieces_of(l.format) > 1) return false;
   if (input_of(l.source, l.format, l.groups).window.load != Load::kSlots) return false;
   int64_t inner = l.source.size[1];
   for (const int d : {4, 3, 2, 0}) {
@@ -280,7 +280,6 @@ void add_candidates(const Lowered& l, const Device& device, const CopyParams& re
   const bool boxes = suits_boxes(l, device);
   for (int kernel = 0; kernel < static_cast<int>(shapes.size()); ++kernel) {
     if ((shapes[kernel].rolling && !can_roll) || (shapes[kernel].parts() > 1 && !can_fold)) continue;
-    if (l.has_prologue && !stencil_producers(device.tier, shapes[kernel]).fits_prologue()) continue;
     for (const int groups : {1, 2, 4, 6, 8}) {
       if ((groups == 1) != (needed == 1) || groups > needed + 1) continue;
       for (const Tiling tiling : tilings(l, shapes[kernel].tiles, boxes)) {
@@ -296,7 +295,7 @@ void add_candidates(const Lowered& l, const Device& device, const CopyParams& re
         for (p.stages = std::min(most, 2); p.stages <= most; ++p.stages) {
           if (tiling.boxed ? p.stages == 1 : !stencil_producers(device.tier, p.shape).can_fill(p.stages))
             continue;
-          piece->cycles = estimate(*piece, l.has_prologue, device);
+          piece->cycles = estimate(*piece, device);
           all.push_back(*piece);
         }
       }
@@ -354,7 +353,6 @@ nonfinite::Marks run_pieces(const std::vector<StencilPiece>& pieces, const ConvP
     piece.repacking.src = (forward ? params.x : params.y).data;
     piece.repacking.dst = repacked;
     p.source.data = piece.repacked_bytes() ? repacked : static_cast<const char*>(piece.repacking.src);
-    p.prologue = params.prologue;
     p.result = static_cast<char*>((forward ? params.y : params.x).data) +
                piece.result_offset * size_of(params.dtype);
     p.bias = piece.packing.wide_bias = params.bias ? reinterpret_cast<float*>(bias) : nullptr;
@@ -407,8 +405,6 @@ StencilPlans plan_stencil(const ConvParams& params, const Device& device) {
   if (params.pass == ConvPass::kGradWeight) return {"it is a weight gradient", {}};
   if (const char* reason = out_of_range(params)) return {reason, {}};
   if (correlation_count(params) > 64) return {"the stride has more than 64 phases", {}};
-  if (params.prologue.scale && (size_of(params.dtype) != 2 || params.groups > 1 || params.x.size[1] % 8))
-    return {"a prologue needs 16 bits, one group and a multiple of 8 channels", {}};
   StencilPlans plans{};
   for (const Lowered& lowered : lower(params)) {
     auto best = shortlist(stencil_candidates(lowered, device), params.rank);

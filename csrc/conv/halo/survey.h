@@ -38,7 +38,7 @@ inline std::map<std::string, std::vector<double>> estimates(const ConvParams& pa
       });
   } else {
     for (const StencilPiece& piece : stencil_candidates(lower(params).front(), device))
-      add(piece, [&](const Coefficients& c) { return estimate(piece, params.prologue.scale, device, c); });
+      add(piece, [&](const Coefficients& c) { return estimate(piece, device, c); });
   }
   return found;
 }

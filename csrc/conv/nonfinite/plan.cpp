@@ -28,7 +28,6 @@ Product product_of(const ConvParams& params, bool partner_is_x, int64_t blocks) 
     const int64_t first = steps.origin[d], last = first + (steps.size[d + 1] - 1) * steps.step[d];
     p.least[d] = lesser(first, last), p.most[d] = greater(first, last);
   }
-  p.prologue = params.prologue;
   p.groups = c.groups, p.channels = c.channels;
   p.row_tiles = ceil_div(rows.count(), kLines);
   p.channel_tiles = ceil_div(c.channels, kChannels);

@@ -12,7 +12,6 @@
 
 #include "conv/correlation.h"
 #include "conv/halo/gradient.h"
-#include "conv/halo/prologue.h"
 #include "conv/nonfinite/nonfinite.h"
 
 #ifdef __CUDACC__
@@ -32,7 +31,6 @@ struct Product {
   int64_t row_stride, step_stride, strides[3];
   Divisor divisors[3];        // of the coordinates; a term exists only if they leave no remainder
   int64_t least[3], most[3];  // of the steps' coordinates
-  Prologue prologue;
   int64_t groups, channels, row_tiles, channel_tiles, splits, split_steps;
 
   REPRO_HD int64_t tiles() const { return groups * row_tiles * channel_tiles * splits; }
@@ -235,14 +233,7 @@ struct AddTerms {
       if (at.remainder) return 0;
       offset += at.quotient * p.strides[d];
     }
-    Array<float, 1> value{{widen(static_cast<const T*>(p.partner.data)[offset])}};
-    if (p.prologue.scale) {
-      const int64_t index = row.source * p.factors.axis.size[0] + step.source;
-      value[0] = value[0] * p.prologue.scale[index] + p.prologue.shift[index];
-      halo::activate(p.prologue, value);
-      value[0] = widen(round_to<T>(value[0]));
-    }
-    return kind_of(value[0]);
+    return kind_of(widen(static_cast<const T*>(p.partner.data)[offset]));
   }
 
   // Returns whether the row still has a sum that is not NaN.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from repro.ops.conv import rules, shapes, sketches
+from repro.ops.conv import compiled, rules, shapes, sketches
 from repro.ops.conv.native import KERNEL, compute
 from repro.ops.conv.shapes import Pass, astuple, call_of
 from repro.records import Args, Call
@@ -91,7 +91,9 @@ CONVOLUTION = add(
         sketches.DRAWS,
         _gradients,
         function=_FUNCTION,
-        compiled=Compiled(has_templates=True),
+        compiled=Compiled(
+            has_templates=True, rewrite=compiled.fold_padding, least_seconds=compiled.least_seconds
+        ),
         parts=_parts,
         validate=_validate,
         by_torch=_by_torch,

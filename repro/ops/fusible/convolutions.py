@@ -30,7 +30,9 @@ def _output(call: Call) -> TensorSpec | None:
         return None
     if x.dtype == "float32" and not Flags.current().conv_tf32:
         return None
-    if any(len(args[name]) != len(x.shape) - 2 for name in ("stride", "padding", "dilation", "output_padding")):
+    if any(
+        len(args[name]) != len(x.shape) - 2 for name in ("stride", "padding", "dilation", "output_padding")
+    ):
         return None
     try:
         shape = shapes.checked_shape(args.input, args.weight, args.get("bias"), ConvArgs.of(args))
@@ -47,21 +49,37 @@ def _channels_last(recipe: Recipe, x: Operand) -> Operand:
 def _follows_upsampling(call: Call, output: TensorSpec) -> bool:
     """Whether it is a large 3×3 convolution of an input whose elements are equal in blocks of 2×2."""
     x, args = call.args.input, call.args
-    is_doubled = x.doubled == doubling(x.strides) and x.layout == "contiguous" and not (x.shape[-1] % 2 or x.shape[-2] % 2)
-    is_plain = (args.stride, args.padding, args.dilation, args.groups, args.transposed) == ((1, 1),) * 3 + (1, False)
+    is_doubled = (
+        x.doubled == doubling(x.strides)
+        and x.layout == "contiguous"
+        and not (x.shape[-1] % 2 or x.shape[-2] % 2)
+    )
+    is_plain = (args.stride, args.padding, args.dilation, args.groups, args.transposed) == ((1, 1),) * 3 + (
+        1,
+        False,
+    )
     is_large = output.numel * output.itemsize >= _FOLDED_FROM * overrides().fused_bytes
     return bool(is_doubled and is_plain and is_large and args.weight.shape[2:] == (3, 3))
 
 
 def _folded(recipe: Recipe, x: Operand, weight: Operand) -> dict[str, Any]:
     """The same as a transposed convolution of one element of each block, with 4 products in place of 9."""
-    taps = recipe.copy(weight.viewed(lambda w: w.transpose(0, 1)), TensorSpec.channels_last(weight.shape[1::-1] + (3, 3), "float32"))
+    taps = recipe.copy(
+        weight.viewed(lambda w: w.transpose(0, 1)),
+        TensorSpec.channels_last((*weight.shape[1::-1], 3, 3), "float32"),
+    )
     for dim in (2, 3):
         pairs = recipe.map("a + b", "float32", a=taps.sliced(dim, 1, 2, -1), b=taps.sliced(dim, 2, 2, -1))
         taps = recipe.cat([taps.sliced(dim, 2, 1), pairs, taps.sliced(dim, 0, 1)], dim, taps.order)
         x = x.sliced(dim, 0, x.shape[dim] // 2, 2)
     weight = recipe.copy(taps, TensorSpec.channels_last(taps.shape, weight.dtype))
-    return {"input": _channels_last(recipe, x), "weight": weight, "stride": [2, 2], "transposed": True, "output_padding": [0, 0]}
+    return {
+        "input": _channels_last(recipe, x),
+        "weight": weight,
+        "stride": [2, 2],
+        "transposed": True,
+        "output_padding": [0, 0],
+    }
 
 
 @writes_recipes(CONV)
@@ -69,7 +87,11 @@ def _forward(call: Call, recipe: Recipe) -> Recipe | None:
     x, bias = call.args.input, call.args.bias
     if not (output := _output(call)) or output.numel >= overrides().limit - 1:
         return None
-    changes = _folded(recipe, x, call.args.weight) if _follows_upsampling(call, output) else {"input": _channels_last(recipe, x)}
+    changes = (
+        _folded(recipe, x, call.args.weight)
+        if _follows_upsampling(call, output)
+        else {"input": _channels_last(recipe, x)}
+    )
     if not bias or output.numel * output.itemsize < overrides().fused_bytes:
         return recipe.returning(*recipe.run(call, changes, [output]))
     (y,) = recipe.run(call, changes | {"bias": None}, [output])
@@ -81,11 +103,20 @@ def _forward(call: Call, recipe: Recipe) -> Recipe | None:
 @writes_recipes(CONV_BACKWARD)
 def _backward(call: Call, recipe: Recipe) -> Recipe | None:
     args, x, grad = call.args, call.args.input, call.args.grad_output
-    if not (output := _output(call)) or (grad.shape, grad.dtype) != (output.shape, x.dtype) or not any(args.output_mask[:2]):
+    if (
+        not (output := _output(call))
+        or (grad.shape, grad.dtype) != (output.shape, x.dtype)
+        or not any(args.output_mask[:2])
+    ):
         return None
     changes = {name: _channels_last(recipe, args[name]) for name in ("grad_output", "input")}
-    wanted = [TensorSpec.dense(each.shape, x.dtype) if is_wanted else None for each, is_wanted in zip((x, args.weight), args.output_mask, strict=False)]
-    *gradients, grad_bias = recipe.run(call, changes | {"output_mask": [*args.output_mask[:2], False]}, [*wanted, None])
+    wanted = [
+        TensorSpec.dense(each.shape, x.dtype) if is_wanted else None
+        for each, is_wanted in zip((x, args.weight), args.output_mask, strict=False)
+    ]
+    *gradients, grad_bias = recipe.run(
+        call, changes | {"output_mask": [*args.output_mask[:2], False]}, [*wanted, None]
+    )
     if args.output_mask[2]:
         total = recipe.map("x", x.dtype, x=recipe.sums([grad], [0, *range(2, len(x.shape))], "float32")[0])
         recipe.compute(grad_bias := total.viewed(lambda each: each.view(-1)))

@@ -27,14 +27,24 @@ _NEAREST = [f"aten.{name}" for (mode, _, _), name in filters.OPERATORS.items() i
 @writes_recipes("aten.clone", "aten._to_copy")
 def _cast(call: Call, recipe: Recipe) -> Recipe | None:
     x, args = call.args.input, call.args
-    stays = args.get("device") in (None, recipe.device) and args.get("layout") in (None, 0) and not args.get("pin_memory")
+    stays = (
+        args.get("device") in (None, recipe.device)
+        and args.get("layout") in (None, 0)
+        and not args.get("pin_memory")
+    )
     # The hook gives a memory format as its number.
     layout = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)[
         1 if args.memory_format is None else args.memory_format
     ]
-    if not stays or {torch.channels_last: 4, torch.channels_last_3d: 5}.get(layout, len(x.shape)) != len(x.shape):
+    if not stays or {torch.channels_last: 4, torch.channels_last_3d: 5}.get(layout, len(x.shape)) != len(
+        x.shape
+    ):
         return None
-    result = TensorSpec.of(signature.meta_tensor(x).to(args.get("dtype") or getattr(torch, x.dtype), memory_format=layout, copy=True))
+    result = TensorSpec.of(
+        signature.meta_tensor(x).to(
+            args.get("dtype") or getattr(torch, x.dtype), memory_format=layout, copy=True
+        )
+    )
     if x.dtype not in (*DTYPES, "bool") or result.dtype not in DTYPES:
         return None
     return recipe.returning(recipe.copy(x, result))
@@ -46,7 +56,9 @@ def _copy(call: Call, recipe: Recipe) -> Recipe | None:
     if not isinstance(source, Operand) or not (x.dtype in DTYPES and source.dtype in DTYPES and x.is_dense):
         return None
     recipe.in_place = True
-    return recipe.returning(recipe.copy(source, x.spec)) if broadcast(x.shape, source.shape) == x.shape else None
+    return (
+        recipe.returning(recipe.copy(source, x.spec)) if broadcast(x.shape, source.shape) == x.shape else None
+    )
 
 
 @writes_recipes("aten.new_empty_strided", "aten.new_zeros")
@@ -57,19 +69,32 @@ def _new(call: Call, recipe: Recipe) -> Recipe | None:
     is_alike = args.dtype in (None, getattr(torch, x.dtype)) and args.device in (None, recipe.device)
     if not is_alike or args.layout not in (None, 0) or args.pin_memory or x.dtype not in DTYPES:
         return None
-    if len(spec.shape) != len(spec.strides) or min((*spec.shape, *spec.strides), default=0) < 1 or not spec.is_dense:
+    if (
+        len(spec.shape) != len(spec.strides)
+        or min((*spec.shape, *spec.strides), default=0) < 1
+        or not spec.is_dense
+    ):
         return None
     if spec.numel != x.numel or spec.numel * spec.itemsize < overrides().fused_bytes:
         return None
     fills = torch.are_deterministic_algorithms_enabled()  # torch then writes NaN to new memory
-    return recipe.returning(recipe.map("0.0", spec)) if not is_empty else None if fills else recipe.returning(recipe.empty(spec))
+    return (
+        recipe.returning(recipe.map("0.0", spec))
+        if not is_empty
+        else None
+        if fills
+        else recipe.returning(recipe.empty(spec))
+    )
 
 
 @writes_recipes("aten.cat")
 def _cat(call: Call, recipe: Recipe) -> Recipe | None:
     parts, dim = call.args.tensors, call.args.dim
     # For the check, a part that is empty along that dimension gets one element there.
-    filled = [replace(x, shape=tuple(n or int(d in (dim, dim + len(x.shape))) for d, n in enumerate(x.shape))) for x in parts]
+    filled = [
+        replace(x, shape=tuple(n or int(d in (dim, dim + len(x.shape))) for d, n in enumerate(x.shape)))
+        for x in parts
+    ]
     if cat_refusal(call.but(tensors=filled)) or len(parts) > _MOST_PARTS or parts[0].dtype not in DTYPES:
         return None
     order = _order(len(parts[0].shape), all(map(is_channels_last, parts)))
@@ -80,7 +105,9 @@ def _order(rank: int, channels_last: bool) -> Sequence[int]:
     return (0, *range(2, rank), 1) if channels_last else range(rank)
 
 
-def _stretched(recipe: Recipe, x: Operand, times: Sequence[int], order: Sequence[int], tiles: bool) -> Recipe | None:
+def _stretched(
+    recipe: Recipe, x: Operand, times: Sequence[int], order: Sequence[int], tiles: bool
+) -> Recipe | None:
     """Each dimension is repeated: as a whole if it ``tiles``, and else element by element."""
     axes = []  # in the order of the result's memory
     for dim in order:
@@ -102,7 +129,9 @@ def _repeat(call: Call, recipe: Recipe) -> Recipe | None:
         return None
     x = x.expanded((1,) * (len(times) - len(x.shape)) + x.shape)
     if 0 in times:
-        recipe.compute(nothing := recipe.empty(TensorSpec.dense([*map(operator.mul, x.shape, times)], x.dtype)))
+        recipe.compute(
+            nothing := recipe.empty(TensorSpec.dense([*map(operator.mul, x.shape, times)], x.dtype))
+        )
         return recipe.returning(nothing)
     return _stretched(recipe, x, times, range(len(times)), True)
 
@@ -126,7 +155,11 @@ def _pad(call: Call, recipe: Recipe) -> Recipe | None:
     x, pads, mode = call.args.input, pad.pads_of(call), pad.mode_of(call)
     if pad.KERNEL.fit(call, Flags(), None).refusal or x.dtype not in DTYPES:
         return None
-    pairs = {len(x.shape) - 1 - n: pair for n, pair in enumerate(zip(pads[::2], pads[1::2], strict=True)) if any(pair)}
+    pairs = {
+        len(x.shape) - 1 - n: pair
+        for n, pair in enumerate(zip(pads[::2], pads[1::2], strict=True))
+        if any(pair)
+    }
     if mode != "constant" and (min(pads) < 0 or not pairs or _is_too_small(x, len(pairs))):
         return None
     order = _order(len(x.shape), pad.keeps_channels_last(x, mode, recipe.device.type == "cpu"))
@@ -153,5 +186,3 @@ def _pad(call: Call, recipe: Recipe) -> Recipe | None:
 def _is_too_small(x: Operand, dimensions: int) -> bool:
     """Each face, edge and corner of the padding takes a launch."""
     return bool(4 * x.numel * x.itemsize < 3**dimensions * overrides().fused_bytes)
-
-

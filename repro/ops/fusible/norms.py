@@ -46,7 +46,10 @@ class _Norm:
         return value.viewed(lambda x: x.view(self.shape[0], -1, *[1] * (len(self.x.shape) - 2)))
 
     def channel_sums(self, terms: list[Operand], kind: Kind = Kind.SUMS) -> list[Operand]:
-        return [each.viewed(lambda x: x.view(self.shape)) for each in self.recipe.sums(terms, self.dims, _WIDE, kind)]
+        return [
+            each.viewed(lambda x: x.view(self.shape))
+            for each in self.recipe.sums(terms, self.dims, _WIDE, kind)
+        ]
 
     def group_sum(self, formula: str, **named: Any) -> Operand:
         return self.recipe.sums([self.recipe.map(formula, _WIDE, **named)], [2], _WIDE)[0]
@@ -66,6 +69,8 @@ def _prepared(call: Call, recipe: Recipe) -> _Norm | None:
         return None
     if any(x.layout != "contiguous" for x in vectors) or len({x.dtype for x in vectors}) > 1:
         return None
+    if not call.is_backward and native.with_usual_names(call).eps <= 0:
+        return None  # torch then has a rule of its own for a constant channel
     norm = _Norm(call, recipe)
     return norm if norm.positions >= _LEAST_POSITIONS else None
 
@@ -79,19 +84,28 @@ def _forward(call: Call, recipe: Recipe) -> Recipe | None:
     if trains := args.get("training", True):
         first, second = norm.channel_sums([x], Kind.MOMENTS)
         mean = recipe.map("total / n", _WIDE, total=norm.group_sum("x", x=first), n=norm.count)
-        variance = recipe.map("total / n - mean * mean", _WIDE, total=norm.group_sum("x", x=second), n=norm.count, mean=mean)
+        variance = recipe.map(
+            "total / n - mean * mean", _WIDE, total=norm.group_sum("x", x=second), n=norm.count, mean=mean
+        )
         variance = recipe.map("where(x < 0.0, 0.0, x)", _WIDE, x=variance)
-        for old, new, factor in zip(running, (mean, variance), (1, norm.count / (norm.count - 1)), strict=True):
+        for old, new, factor in zip(
+            running, (mean, variance), (1, norm.count / (norm.count - 1)), strict=True
+        ):
             if old:
                 named = {"old": norm.vector(old), "new": new, "momentum": args.momentum, "factor": factor}
-                updates.append((recipe.map("(1.0 - momentum) * old + momentum * factor * new", old.dtype, **named), old))
+                updates.append(
+                    (recipe.map("(1.0 - momentum) * old + momentum * factor * new", old.dtype, **named), old)
+                )
     else:
         mean, variance = map(norm.vector, running)
     rstd = recipe.map("1.0 / sqrt(variance + eps)", _WIDE, variance=variance, eps=args.eps)
     named = {"mean": mean, "rstd": rstd, "weight": norm.weight, "bias": norm.vector(args.bias)}
     factors = {"scale": norm.for_input("rstd * weight", **named)}
     if x.dtype in HALF:
-        formula, factors["shift"] = "fma(x, scale, shift)", norm.for_input("bias - mean * rstd * weight", **named)
+        formula, factors["shift"] = (
+            "fma(x, scale, shift)",
+            norm.for_input("bias - mean * rstd * weight", **named),
+        )
     else:  # float32 has no digits to spare for a large mean
         formula = "fma(x - centre, scale, shift)"
         factors["centre"] = norm.for_input("mean", **named)
@@ -128,7 +142,9 @@ def _backward(call: Call, recipe: Recipe) -> Recipe | None:
         centred = recipe.map("total - mean * plain", _WIDE, total=centred, mean=mean, plain=plain)
     else:
         centre = mean.viewed(lambda each: each.view(1, -1, *[1] * (len(x.shape) - 2)))
-        plain, centred = norm.channel_sums([grad, recipe.map("grad * (x - mean)", products, grad=grad, x=x, mean=centre)])
+        plain, centred = norm.channel_sums(
+            [grad, recipe.map("grad * (x - mean)", products, grad=grad, x=x, mean=centre)]
+        )
 
     named = {"mean": mean, "rstd": rstd, "weight": norm.weight, "n": norm.count}
     named["total"] = norm.group_sum("x * weight", x=plain, weight=norm.weight)
@@ -136,9 +152,15 @@ def _backward(call: Call, recipe: Recipe) -> Recipe | None:
     named["slope"] = recipe.map("-x * rstd * rstd * rstd / n", _WIDE, x=slope, **named)
     factors = {"scale": norm.for_input("rstd * weight", **named), "slope": norm.for_input("slope", **named)}
     if x.dtype in HALF:
-        formula, factors["shift"] = "fma(x, slope, shift)", norm.for_input("-total * rstd / n - slope * mean", **named)
+        formula, factors["shift"] = (
+            "fma(x, slope, shift)",
+            norm.for_input("-total * rstd / n - slope * mean", **named),
+        )
     else:
-        formula, factors["shift"] = "fma(x - centre, slope, shift)", norm.for_input("-total * rstd / n", **named)
+        formula, factors["shift"] = (
+            "fma(x - centre, slope, shift)",
+            norm.for_input("-total * rstd / n", **named),
+        )
         factors["centre"] = norm.for_input("mean", **named)
 
     def over_samples(term: Operand) -> Operand:

@@ -84,14 +84,21 @@ FORMULAS: dict[str, Formulas | Callable[[Args], Formulas]] = {
     ],
     "neg": ["-input"],
     "reciprocal": ["1.0 / input"],
-    **{name: [f"{name}(input)"] for name in ("abs", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf")},
+    **{
+        name: [f"{name}(input)"]
+        for name in ("abs", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf")
+    },
     "pow.Tensor_Scalar": lambda args: _POWERS.get(args.exponent, ["pow(input, exponent)"]),
     "clamp": lambda args: _clamp(*(name if args[name] is not None else None for name in ("min", "max"))),
     "clamp_min": _clamp("min", None),
     "clamp_max": _clamp(None, "max"),
     "where.self": ["where(condition, input, other)"],
     "masked_fill.Scalar": ["where(mask, value, input)"],
-    **{f"{name}.{form}": [f"input {sign} other"] for name, sign in _COMPARISONS.items() for form in ("Scalar", "Tensor")},
+    **{
+        f"{name}.{form}": [f"input {sign} other"]
+        for name, sign in _COMPARISONS.items()
+        for form in ("Scalar", "Tensor")
+    },
     "sigmoid": [_SIGMOID],
     "relu": _clamp("0.0", None),
     "hardtanh": _clamp("min_val", "max_val"),
@@ -102,14 +109,19 @@ FORMULAS: dict[str, Formulas | Callable[[Args], Formulas]] = {
     "mish": ["input * tanh(log1p(exp(input)))"],
     "hardswish": [f"input * fmin(fmax(input + 3.0, 0.0), 6.0) {each}" for each in ("* (1.0 / 6.0)", "/ 6.0")],
     "gelu": lambda args: [
-        f"0.5 * input * (1.0 + {_TANH})" if args.approximate == "tanh" else f"input * 0.5 * (1.0 + erf(input * {_ROOT_HALF}))"
+        f"0.5 * input * (1.0 + {_TANH})"
+        if args.approximate == "tanh"
+        else f"input * 0.5 * (1.0 + erf(input * {_ROOT_HALF}))"
     ],
     "threshold_backward": ["where(input <= threshold, 0.0, grad_output)"],
     "hardtanh_backward": ["where((input <= min_val) | (input >= max_val), 0.0, grad_output)"],
     "leaky_relu_backward": ["where(input > 0.0, grad_output, grad_output * negative_slope)"],
     "silu_backward": [f"grad_output * {_SIGMOID} * fma(input, 1.0 - {_SIGMOID}, 1.0)"],
     "gelu_backward": _gelu_gradient,
-    "sigmoid_backward": ["rounded(grad_output * rounded(1.0 - output)) * output", "grad_output * (1.0 - output) * output"],
+    "sigmoid_backward": [
+        "rounded(grad_output * rounded(1.0 - output)) * output",
+        "grad_output * (1.0 - output) * output",
+    ],
     "tanh_backward": [
         "grad_output * rounded(1.0 - rounded(output * output))",
         "grad_output * fma(-output, output, 1.0)",
@@ -141,20 +153,33 @@ def _write(formulas: Formulas | Callable[[Args], Formulas], call: Call, recipe: 
     # A tensor with no dimensions promotes as a number does, which the self-test does not try.
     if any(not x.shape and x.dtype not in [y.dtype for y in tensors if y.shape] for x in tensors):
         return None
-    if in_place and args.input.shape != shape:
+    # On a CPU torch casts operands first, and the strides of those copies steer the result's.
+    if (
+        recipe.device.type == "cpu"
+        and len({x.dtype for x in tensors}) > 1
+        and not all(x.is_dense for x in tensors)
+    ):
+        return None
+    if in_place and (args.input.shape != shape or not args.input.is_dense):
         return None
     first = tensors[0]
-    if call.family in _OWN_LAYOUT and not in_place and (first.shape, first.strides) != (shape, TensorSpec.dense(shape, "").strides):
+    if (
+        call.family in _OWN_LAYOUT
+        and not in_place
+        and (first.shape, first.strides) != (shape, TensorSpec.dense(shape, "").strides)
+    ):
         return None
     variants = dict.fromkeys(_variants(formulas(args) if callable(formulas) else formulas, args))
     if not (found := exact_formula(call, list(variants), recipe.device)):
         return None
     formula, dtype = found
     result = pointwise_result(shape, operands[:: -1 if call.family in _LAST_TENSOR_FIRST else 1], dtype)
-    if in_place and not args.input.is_dense:
-        return None
     recipe.in_place = in_place
-    recipe.largest_number = min(torch.finfo(getattr(torch, x.dtype)).max for x in [*tensors, TensorSpec((), (), "float32")] if x.dtype != "bool")
+    recipe.largest_number = min(
+        torch.finfo(getattr(torch, x.dtype)).max
+        for x in [*tensors, TensorSpec((), (), "float32")]
+        if x.dtype != "bool"
+    )
     return recipe.returning(recipe.map(formula, args.input.spec if in_place else result, **args))
 
 

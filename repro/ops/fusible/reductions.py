@@ -21,7 +21,7 @@ def _dims(x: Operand, dims: Sequence[int] | None) -> list[int] | None:
     found = {dim % rank for dim in dims or range(rank) if -rank <= dim < rank}
     if len(found) != len(dims or x.shape) or math.prod(x.shape[dim] for dim in found) < _SHORTEST_ROW:
         return None
-    return [dim for dim in sorted(found)]
+    return sorted(found)
 
 
 @writes_recipes("aten.sum.dim_IntList", "aten.mean.dim", "aten.linalg_vector_norm")
@@ -38,7 +38,9 @@ def _reduce(call: Call, recipe: Recipe) -> Recipe | None:
     if not args.keepdim:
         spec = TensorSpec.dense([size for dim, size in enumerate(x.shape) if dim not in dims], dtype)
         result = replace(result, shape=spec.shape, strides=spec.strides)
-    if count > LONGEST_ROW or sum(x.shape[dim] > 1 for dim in dims) > 1:  # no later call could be fused with it
+    if (
+        count > LONGEST_ROW or sum(x.shape[dim] > 1 for dim in dims) > 1
+    ):  # no later call could be fused with it
         recipe.needs_pending = True
         recipe.compute(result)
     return recipe.returning(result, reductions=[result])
@@ -53,7 +55,11 @@ def _wide(x: Operand) -> TensorSpec:
 def _layer_norm(call: Call, recipe: Recipe) -> Recipe | None:
     x, args, row = call.args.input, call.args, call.args.input.shape[-1:]
     vectors = {name: args[name] for name in ("weight", "bias") if args[name]}
-    if x.dtype not in DTYPES or args.normalized_shape != row or not _SHORTEST_ROW <= math.prod(row) <= LONGEST_ROW:
+    if (
+        x.dtype not in DTYPES
+        or args.normalized_shape != row
+        or not _SHORTEST_ROW <= math.prod(row) <= LONGEST_ROW
+    ):
         return None
     if any((each.shape, each.dtype) != (row, x.dtype) for each in vectors.values()):
         return None

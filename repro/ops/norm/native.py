@@ -42,7 +42,7 @@ def forward(args: Args, groups: int, out: Tensor, dtype: torch.dtype) -> tuple[T
 
 def backward(args: Args, groups: int, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Writes those that are given of the gradients of the input, the weight and the bias."""
-    vectors = _stored(args.weight), None, _stored(args.mean), _stored(args.rstd)
+    vectors = _stored(args.weight), _stored(args.mean), _stored(args.rstd)
     run = native.operator("norm_backward", args.input.device)
     run(args.grad_output, args.input, groups, *vectors, args.get("train", True), *gradients)
     return tuple(gradients)
@@ -75,7 +75,9 @@ def with_usual_names(call: Call) -> Args:
     args = call.args
     if call.family not in BY_CUDNN:
         return args
-    return args.but(momentum=args.get("exponential_average_factor"), eps=args.epsilon, save_invstd=args.get("save_var"))
+    return args.but(
+        momentum=args.get("exponential_average_factor"), eps=args.epsilon, save_invstd=args.get("save_var")
+    )
 
 
 def _suits_cudnn(call: Call) -> bool:

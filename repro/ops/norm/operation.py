@@ -12,12 +12,13 @@ from torch import Tensor
 
 from repro.ops import lines
 from repro.ops.norm import formulas
+from repro.ops.norm.compiled import take_group_statistics
 from repro.ops.norm.native import KERNEL
 from repro.ops.norm.rules import BY_CUDNN, HALF_SUM
 from repro.records import HALF, Args, Call, Cut, Flags, Sketch, TensorSpec, signature
 from repro.runtime.draws import Draw, Draws, by_name, passes_meta
 from repro.runtime.labels import labelled
-from repro.runtime.operation import Operation, add
+from repro.runtime.operation import Compiled, Operation, add
 from repro.runtime.rows import Result
 from repro.runtime.rules import size_rule
 from repro.runtime.split import Axes, Kernel
@@ -195,7 +196,16 @@ add(Operation(_LAYER, [size_rule("layernorm")], _splitter, lines.NORM, _draws))
 
 _draws = Draws(by_name(*_GROUP), _sketch, _group_example, share=0.4)
 _splitter = Splitter(formula=_group_formula, miniature=_group_miniature)
-add(Operation(_GROUP, [size_rule("groupnorm", matches=_group_is_large)], _splitter, KERNEL, _draws))
+add(
+    Operation(
+        _GROUP,
+        [size_rule("groupnorm", matches=_group_is_large)],
+        _splitter,
+        KERNEL,
+        _draws,
+        compiled=Compiled(rewrite=take_group_statistics),
+    )
+)
 
 _draws = Draws(by_name(*_BATCH), _sketch, _batch_example, share=0.4, accepts=_batch_accepts)
 _splitter = Splitter(formula=_batch_formula, miniature=lambda call: shrunk(call.args), also_writes=_running)

@@ -5,17 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from repro.internals.threads import bypass
-from repro.ops.fused.prologues import CAST, VIEWS, aten
 from repro.ops.norm.native import KERNEL
 from repro.runtime import native
 from repro.runtime.library import define
-from repro.runtime.nodes import call_function, erase_unused
+from repro.runtime.nodes import call_function, erase_unused, static_calls
+
+aten = torch.ops.aten
+VIEWS = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
 
 
-def take_group_statistics(node: Any) -> None:
+def take_group_statistics(graph: fx.Graph) -> None:
+    for node in static_calls(graph, aten.var_mean.correction):
+        with graph.inserting_before(node):
+            _take(node)
+
+
+def _take(node: Any) -> None:
     """Inductor takes a group norm apart, and then its ``var_mean`` goes to our kernel.
 
     The rest stays Inductor's, which fuses it with the activation and the padding that follow.
