@@ -13,6 +13,7 @@ from repro.cli.common import console, errors, finish, not_run, print_json, readi
 from repro.cli.launching import Command
 from repro.cli.options import Json, positive
 from repro.launcher import outside
+from repro.launcher.forecast import files, landlock
 from repro.process.command import Finished, run_command
 from repro.system import machines
 from repro.system.loaded import Stack
@@ -25,6 +26,10 @@ _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
 }
 _LAST_LINES = 15
+_UNCONFINED = (
+    "this kernel has no Landlock, so only what Python writes after `import torch` is kept from your files"
+)
+_DENIED = "a forecast refuses the writes of shell commands, of native code, and before `import torch`"
 
 
 def forecast(
@@ -52,8 +57,13 @@ def forecast(
     ):
         machines.describe(Stack(cudnn="9.0"), gpu, cudnn, torch)  # a wrong name is refused before torch loads
         line = outside.command_line(command)
+        caches = files.download_caches()
+        if landlock.is_available():
+            line = landlock.confined(line, [scratch, *caches])
+        else:
+            errors.print(f"warning: {_UNCONFINED}", style="yellow")
         machine = {"gpu": gpu, "cudnn": cudnn, "torch": torch}
-        options = {"machine": machine, "fast": fast, "steps": steps, "scratch": scratch}
+        options = {"machine": machine, "fast": fast, "steps": steps, "scratch": scratch, "caches": caches}
         with outside.watch("forecast", options, within=scratch) as watch:
             done = run_command(
                 line,
@@ -67,8 +77,10 @@ def forecast(
         sys.stderr.write(done.stdout + done.stderr)
     elif failed and done.last_lines():
         errors.print(done.last_lines(_LAST_LINES))
+    if failed and "Permission denied" in done.stderr:
+        errors.print(f"note: {_DENIED}", style="yellow")
     if not reports:
-        not_run(f"no process imported torch ({done.ending})")
+        not_run(f"no process finished importing torch ({done.ending})")
     report = _of_job(reports, done if failed else None)
     if as_json:
         print_json(report)

@@ -102,9 +102,13 @@ NEW_AUTOCAST = Patch(
     ("self", "device_type", "dtype", "enabled", "cache_enabled"),
 )
 CHECKPOINT_DEVICE = Patch("torch.utils.checkpoint", "_infer_device_type")
+CLEAR_AUTOCAST = Patch("torch", "clear_autocast_cache")
 
 # Only in a process of `repro forecast`, which also wraps public functions: see launcher/forecast.
 CALL_MODULE = Patch("torch.nn.modules.module", "Module._call_impl")
 RUN_BACKWARD = Patch("torch.autograd", "_engine_run_backward")
+SAVED_TENSOR_HOOKS = Patch(
+    "torch.autograd.graph", "saved_tensors_hooks.__init__", ("self", "pack_hook", "unpack_hook")
+)
 PICKLE_TENSOR = Patch("torch", "Tensor._reduce_ex_internal")
 STORAGE_ADDRESS = Patch("torch", "UntypedStorage.data_ptr")

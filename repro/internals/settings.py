@@ -93,6 +93,7 @@ def keep_gpu_busy(cycles: int) -> None:
 # For the script of a forecast, whose devices are not what it believes.
 can_share_data = torch._has_compatible_shallow_copy_type  # a module asks this before it sets ``.data``
 parse_to = torch._C._nn._parse_to  # type: ignore[attr-defined,unused-ignore]
+with_function_modes = torch._C._EnableTorchFunction  # type: ignore[attr-defined,unused-ignore]
 without_function_modes = torch._C.DisableTorchFunction
 
 
@@ -110,3 +111,14 @@ def replace_data(x: torch.Tensor, data: torch.Tensor) -> None:
     if gradient is not None:
         replace_data(gradient, torch.empty_like(data))
         x.grad = gradient
+
+
+def has_function_mode(kind: type) -> bool:
+    return any(isinstance(each, kind) for each in torch.overrides._get_current_function_mode_stack())
+
+
+def finished_work(results: list[torch.Tensor]) -> Any:
+    """A collective's handle, as the dispatcher passes it on."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(results)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,7 +27,7 @@ from repro.internals.dispatcher import (
     kernel_of,
     tree_leaves,
 )
-from repro.ops import on_meta
+from repro.ops import on_gpu, on_meta
 from repro.records import Args, Call, TensorSpec, signature
 from repro.runtime.operation import by_overload, hooked_by, vouches_for
 from repro.runtime.planner import decide, describe, stack_of
@@ -56,6 +58,7 @@ class Forecast:
         self.calls = 0
         self._counts: Counter[Prediction] = Counter()
         self._memory = PeakMemory()
+        self._models: weakref.WeakSet[torch.nn.Module] | None = None  # those that are not counted yet
         self._named_nodes: dict[
             int, int
         ] = {}  # by thread: the number up to which autograd's nodes have a layer
@@ -123,17 +126,30 @@ class Forecast:
         if _is_kernel(func.name()):
             _refuse_mixed(func.name(), given)
         if earlier := [x for x in given if x.is_meta and not self._memory.holds(x)]:
-            self._memory.hold(earlier, from_the_start=True)
+            self._memory.hold(self._with_their_models(earlier), from_the_start=True)
         return meta_gpu.run(func, args, kwargs)
+
+    def _with_their_models(self, tensors: list[Tensor]) -> Iterator[Tensor]:
+        """All of a model takes memory, also an autoencoder's encoder while it only decodes."""
+        for x in tensors:
+            if isinstance(x, torch.nn.Parameter):
+                self._models = _outermost_modules() if self._models is None else self._models
+                for model in [each for each in self._models if any(x is p for p in each.parameters())]:
+                    self._models.discard(model)
+                    yield from (each for each in (*model.parameters(), *model.buffers()) if each.is_meta)
+            yield x
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         overload, result = func.name(), self._run(func, args, kwargs)
         is_seen = overload in by_overload or (func.namespace != "repro" and _is_kernel(overload))
+        bound = signature.of(overload).bind(args, kwargs) if is_seen else None
         if made := [x for x in signature.tensors_of(result) if self._is_on_gpu(x)]:
             self._memory.hold(made)
-            self._memory.measure()
-        if is_seen:
-            self._see(overload, signature.of(overload).bind(args, kwargs), result)
+            if size := on_gpu.cublas_bytes(overload, self.stack):  # a backward pass has a thread of its own
+                self._memory.keep(autograd.current_node() is None, size)
+            self._memory.measure(on_gpu.borrowed_bytes(overload, bound, result, self.stack) if bound else 0)
+        if bound is not None:
+            self._see(overload, bound, result)
         return result
 
     def _see(self, overload: str, args: Args, result: Any) -> None:
@@ -167,6 +183,14 @@ class Forecast:
     def _add(self, call: object, rule: str | None, backend: str, reason: str) -> None:
         gradient = autograd.current_node() is not None
         self._counts[Prediction(layers.current(), str(call), rule, backend, reason, gradient)] += 1
+
+
+def _outermost_modules() -> weakref.WeakSet[torch.nn.Module]:
+    """torch keeps no list of them, and a parameter does not know its module."""
+    found = (x for x in gc.get_objects() if issubclass(type(x), torch.nn.Module))
+    modules = [x for x in found if autograd.is_built(x) and type(x).__hash__ is not None]
+    children = {id(child) for each in modules for child in each.children()}
+    return weakref.WeakSet(each for each in modules if id(each) not in children)
 
 
 def _is_large(values: Any) -> bool:

@@ -12,20 +12,23 @@ import torch
 import torch.utils.checkpoint
 
 from repro.intercept.state import state
-from repro.internals import hooks, patches
+from repro.internals import hooks, patches, settings
+from repro.internals.dispatcher import tree_flatten, tree_leaves, tree_unflatten
 from repro.internals.threads import mode_flags, set_mode_flags
-from repro.ops import on_meta
+from repro.ops import on_gpu, on_meta
 from repro.records import signature
 from repro.system.loaded import Stack
 
+_FUSED = on_meta.FUSED | on_gpu.FUSED
 _stack: ContextVar[Stack] = ContextVar("stack")
+_casts: ContextVar[dict[Any, Any]] = ContextVar("casts")  # autocast's cache of weights
 
 
 @contextlib.contextmanager
 def like_gpu(stack: Stack) -> Iterator[None]:
     """For this thread."""
     _library()
-    token = _stack.set(stack)
+    token, casts = _stack.set(stack), _casts.set({})
     try:
         _count_users(+1)
         with hooks.with_stand_ins():
@@ -33,6 +36,7 @@ def like_gpu(stack: Stack) -> Iterator[None]:
     finally:
         _count_users(-1)
         _stack.reset(token)
+        _casts.reset(casts)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -78,9 +82,28 @@ def _autocast_init(
     return hooks.init_cuda_autocast(original, self, dtype, enabled, cache_enabled)
 
 
+def _clear_casts(original: Callable[[], None]) -> None:
+    _casts.get({}).clear()
+    original()
+
+
+def _cached(x: Any, cast: Any) -> Any:
+    """Autocast keeps each weight's half-precision copy until its outermost block ends."""
+    if (
+        cast is x
+        or not isinstance(x, torch.Tensor)
+        or not (x.requires_grad and x.is_leaf and cast.itemsize == 2)
+    ):
+        return cast
+    if torch.is_inference_mode_enabled() or not torch.is_autocast_cache_enabled():
+        return cast
+    return _casts.get({}).setdefault((id(x), cast.dtype, torch.is_grad_enabled()), (x, cast))[1]
+
+
 _WRAPPERS: dict[patches.Patch, Callable[..., Any]] = {
     patches.NEW_AUTOCAST: _autocast_init,
     patches.CHECKPOINT_DEVICE: _checkpointed_on,
+    patches.CLEAR_AUTOCAST: _clear_casts,
 }
 _users = 0  # forecasts that are on, in any thread
 _flags_before: list[bool] = []
@@ -91,19 +114,25 @@ def _library() -> list[torch.library.Library]:
     others, own = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, hooks.STAND_IN_KEY)
     cast = set(hooks.overloads_with_kernel("AutocastCUDA"))
-    for overload in cast | on_meta.FUSED.keys():
+    for overload in cast | _FUSED.keys():
         if overload.startswith("aten::"):
             own.impl(overload, functools.partial(_call, overload, overload in cast), hooks.STAND_IN_KEY)
     return [others, own]
 
 
 def _call(overload: str, cast: bool, /, *args: Any, **kwargs: Any) -> Any:
+    with settings.without_function_modes():  # TorchScript and C++ arrive with them on
+        return _stand_in(overload, cast, args, kwargs)
+
+
+def _stand_in(overload: str, cast: bool, args: Any, kwargs: dict[str, Any]) -> Any:
     own = signature.of(overload)
     is_meta = any(x.is_meta for x in signature.tensors_of((args, kwargs)))
     if is_meta and cast:
-        args, kwargs = on_meta.autocast(overload, (args, kwargs))
+        casts, structure = tree_flatten(on_meta.autocast(overload, (args, kwargs)))
+        args, kwargs = tree_unflatten(list(map(_cached, tree_leaves((args, kwargs)), casts)), structure)
     with hooks.without_stand_ins():
-        fused = is_meta and on_meta.FUSED.get(overload)
+        fused = is_meta and _FUSED.get(overload)
         if fused and (result := fused(own.bind(args, kwargs), _stack.get())) is not None:
             return result
         return own.operator(*args, **kwargs)

@@ -21,6 +21,7 @@ def _rounded(size: int) -> int:
 class PeakMemory:
     def __init__(self) -> None:
         self.live = self.peak = 0
+        self.recent_peak = 0  # a script may reset it
         self.peak_at: str | None = None
         self._named = 0  # the peak when ``peak_at`` was last looked up, which is slow
         self._sizes: dict[int, tuple[int, weakref.ref[torch.UntypedStorage]]] = {}  # by each storage's id
@@ -46,9 +47,13 @@ class PeakMemory:
 
     def measure(self, temporary: int = 0) -> None:
         """Call it while an operator's arguments and results are alive, with what its kernel needs besides."""
+        self.recent_peak = max(self.recent_peak, self.live + _rounded(temporary))
         self.peak = max(self.peak, self.live + _rounded(temporary))
         if self.live + temporary > self._named * 1.01:
             self._named, self.peak_at = self.peak, layers.current()
+
+    def reset_recent(self) -> None:
+        self.recent_peak = self.live
 
     def _free(self, key: int, _: object) -> None:
         self.live -= self._sizes.pop(key)[0]

@@ -173,6 +173,74 @@ def test_a_gpu_by_its_name(name, capability):
     assert repro.stack(gpu=name).capability == capability
 
 
+@pytest.mark.parametrize(
+    ("name", "capability", "gibibytes"),
+    [
+        ("NVIDIA RTX 6000 Ada Generation", (8, 9), 48),
+        ("NVIDIA RTX 4000 SFF Ada Generation", (8, 9), 20),
+        ("Quadro RTX 6000", (7, 5), 24),
+        ("RTX A4000", (8, 6), 16),
+        ("a6000", (8, 6), 48),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", (12, 0), 96),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition MIG 1g.24gb", (12, 0), 24),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb+me", (8, 0), 5),
+        ("NVIDIA H100 80GB HBM3 MIG 1c.3g.40gb", (9, 0), 40),
+        ("NVIDIA-A100-SXM4-80GB-MIG-2g.20gb", (8, 0), 20),
+        ("GPU 0: NVIDIA A100 80GB PCIe (UUID: GPU-5d5b)", (8, 0), 80),
+        ("A100", (8, 0), 40),
+        ("NVIDIA H100 NVL", (9, 0), 93.6),
+        ("NVIDIA H200 NVL", (9, 0), 140.4),
+        ("NVIDIA GH200 480GB", (9, 0), 95.6),
+        ("NVIDIA A10-12Q", (8, 6), 12),
+        ("Tesla V100-SXM2-32GB", (7, 0), 32),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", (8, 9), 16),
+        ("NVIDIA GeForce RTX 4090 D", (8, 9), 24),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", (8, 9), 16),
+    ],
+)
+def test_a_gpu_as_the_driver_names_it(name, capability, gibibytes):
+    stack = repro.stack(gpu=name)
+    assert (stack.capability, stack.gpu_memory) == (capability, int(gibibytes * 2**30))
+
+
+def test_a_mask_that_is_larger_than_the_card_does_not_fit():
+    for gpu, fits in (("RTX 4090", False), ("H100", True)):
+        with repro.forecast(repro.stack(gpu=gpu)) as forecast:
+            meta(228_000, 228_000, dtype=torch.bool).tril_()
+        assert (forecast.peak_bytes, forecast.fits) == (pytest.approx(52e9, rel=0.01), fits)
+        assert ("does not fit" in str(forecast)) is not fits
+
+
+def test_the_peak_counts_a_whole_model_and_only_live_results():
+    model, x = nn.ModuleList([nn.Embedding(2**15, 2**15, device="meta") for _ in range(2)]), meta(2**29)
+    with repro.forecast(A100) as forecast, torch.no_grad():
+        for _ in range(5):
+            y = x.view(2, -1).relu().relu()
+            del y
+        model[0](meta(1, dtype=torch.long))
+    assert forecast.peak_bytes == pytest.approx((2 * 4 + 1 + 2) * 2**30, rel=0.001)
+
+
+def test_the_peak_counts_cudnns_copies_and_autocasts_weights():
+    def peak(model, x):
+        with repro.forecast(A100) as forecast, torch.no_grad(), torch.autocast("cuda", torch.bfloat16):
+            model(x)
+        return forecast.peak_bytes / 2**30
+
+    layer, x = nn.Conv2d(128, 128, 3, padding=1, device="meta"), meta(1, 128, 2048, 2048)
+    assert peak(layer, x) == pytest.approx(4, rel=0.01)
+    assert peak(layer, x.to(memory_format=torch.channels_last)) == pytest.approx(2, rel=0.01)
+    wide = nn.Sequential(*[nn.Linear(2**14, 2**14, device="meta") for _ in range(4)])
+    assert peak(wide, meta(1, 2**14)) == pytest.approx(4 + 2, rel=0.01)
+
+
+@pytest.mark.parametrize(("dtype", "at_risk"), [(torch.float16, False), (torch.bfloat16, True)])
+def test_a_batch_norm_that_cudnn_takes_is_not_at_risk(dtype, at_risk):
+    with repro.forecast(A100) as forecast:
+        nn.InstanceNorm3d(8, affine=True, device="meta")(meta(2, 8, 64, 64, 64, dtype=dtype)).sum().backward()
+    assert bool(forecast.layers) is at_risk
+
+
 def test_a_described_torch_brings_its_cudnn():
     assert repro.stack(torch="2.9.1").cudnn == "9.10.2" and repro.stack(torch="2.11").has_gpu
 
@@ -181,6 +249,7 @@ def test_a_described_torch_brings_its_cudnn():
     ("given", "error", "text"),
     [
         ({"gpu": "A1001"}, ValueError, "T4.*B200.*RTX 5090"),
+        ({"gpu": "MIG 1g.10gb"}, ValueError, "a slice of which GPU"),
         ({"gpu": ""}, ValueError, "unknown GPU"),
         ({"gpu": 0}, TypeError, "a name"),
         ({"cudnn": 9.10}, TypeError, "9.10 is not 9.1"),
@@ -195,7 +264,7 @@ def test_a_machine_that_cannot_be_described(given, error, text):
 
 
 def test_the_how_to_prints_what_the_page_shows(capsys):
-    page = dict(blocks("forecast.md"))
+    page = dict(blocks("forecast.md")[-3:])
     exec(page["python"], {})
     printed = capsys.readouterr().out.splitlines()
     for shown, line in zip(page["text"].splitlines(), printed, strict=False):

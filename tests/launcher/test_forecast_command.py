@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.commands import command
+from repro.launcher.forecast import landlock, steps
+from tests.commands import ROOT, command
 
 TRAINING = """
 import os, shutil, torch
@@ -51,6 +52,60 @@ def test_an_endless_training_script_is_stopped_and_changes_no_file(tmp_path):
     for text in ("layers at risk: 4", "Sequential.0 (Conv3d) and 3 like it", "does not fit in 24.0 GiB"):
         assert text in done.stdout
     assert "3 steps of the optimizer brought nothing new" in done.stdout and "last.pt" in done.stdout
+
+
+def test_what_scripts_do_with_devices_values_and_files(tmp_path):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "link").symlink_to("kept/best.pt")
+    for name in ("best.pt", "log.txt"):
+        (tmp_path / "kept" / name).write_text("old")
+    before, script = files_in(tmp_path), ROOT / "tests/launcher/forecast_script.py"
+    done = command(
+        tmp_path, "forecast", "--gpu", "T4", "--json", script, HAS_LANDLOCK=str(landlock.is_available())
+    )
+    report = json.loads(done.stdout)
+    assert report.get("problem") is None and files_in(tmp_path) == before, done.stderr
+    assert "3 calls of the model brought nothing new" in report["repeated"]
+    assert (
+        report["peak_bytes"] == pytest.approx(2**36, rel=0.01) and not report["fits"] and done.returncode == 1
+    )
+
+
+def test_a_loop_that_ends_is_followed_to_what_comes_after_it():
+    watch = steps.Steps(None)
+    for _ in range(200):
+        watch.see("denoise", (1, 4))
+        assert watch.after_model("unet") is None
+    stops = [watch.after_model("unet") for _ in range(steps.MODEL_CALLS)]
+    assert "brought nothing new" in stops[-1]
+
+
+def test_steps_whose_shapes_keep_changing_come_to_an_end():
+    watch, reason = steps.Steps(2), None
+    while reason is None:
+        watch.see("attend", watch.taken)
+        reason = watch.after_optimizer("adam")
+    assert watch.taken == 21 and "a later one may need more memory" in reason
+
+
+@pytest.mark.slow
+def test_each_rank_of_ddp_holds_its_weights_gradients_and_buckets(tmp_path):
+    (tmp_path / "ddp.py").write_text(
+        """
+import os, torch
+torch.distributed.init_process_group("nccl")
+rank = int(os.environ["LOCAL_RANK"])
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2**14, 2**14).to(rank), [rank])
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    model(torch.ones(2, 2**14)).sum().backward()
+    optimizer.step(), optimizer.zero_grad()
+"""
+    )
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = command(tmp_path, "forecast", "--gpu", "H100", "--json", *torchrun, "ddp.py")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["peak_bytes"] == pytest.approx(3 * 2**30, rel=0.05)
 
 
 def test_a_branch_on_values_is_named_with_what_was_found_before_it(tmp_path):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy
@@ -47,6 +48,14 @@ class Devices(TorchFunctionMode):
             args = (args[0], _with_values(args[1]), *args[2:])
         with kernels.making_for(named, implied or Place.GPU):
             return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def as_the_script_sees() -> Iterator[None]:
+    """For its code that torch calls back, such as hooks and checkpoints."""
+    mode = contextlib.nullcontext() if settings.has_function_mode(Devices) else Devices()
+    with settings.with_function_modes(), mode, kernels.making_for(None):
+        yield
 
 
 def _move(x: Tensor, place: Place, dtype: Any = None, copy: bool = False, layout: Any = None) -> Tensor:
@@ -154,13 +163,12 @@ def _getter(name: str) -> Any:
 
 
 _ANSWERS: dict[Any, Callable[..., Any]] = {
-    _getter("device"): lambda x: torch.device(place_of(x).value),
+    _getter("device"): lambda x: place_of(x).device,
     _getter("is_cuda"): lambda x: place_of(x) is Place.GPU,
     _getter("is_cpu"): lambda x: place_of(x) is Place.HOST,
     _getter("is_meta"): lambda x: place_of(x) is Place.META,
-    Tensor.get_device: lambda x: 0 if place_of(x) is Place.GPU else -1,
+    Tensor.get_device: lambda x: tensors.own_gpu() if place_of(x) is Place.GPU else -1,
     Tensor.data_ptr: _address,
-    Tensor.record_stream: lambda x, stream: None,
 }
 _MOVES: dict[Any, Callable[..., Any]] = {
     Tensor.to: _to,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import types
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,10 +16,9 @@ from repro.launcher.forecast import stops, tensors
 from repro.system.loaded import Stack
 from repro.watch.peak_memory import PeakMemory
 
-_NO_EFFECT = """init set_device synchronize empty_cache ipc_collect set_stream manual_seed manual_seed_all
-    seed seed_all set_rng_state set_rng_state_all reset_peak_memory_stats reset_max_memory_allocated
-    reset_accumulated_memory_stats set_per_process_memory_fraction set_device_index nvtx.range_push
-    nvtx.range_pop nvtx.mark"""
+_NO_EFFECT = """init set_device set_device_index synchronize empty_cache ipc_collect set_stream manual_seed
+    manual_seed_all seed seed_all set_rng_state set_rng_state_all reset_accumulated_memory_stats
+    set_per_process_memory_fraction"""
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -71,9 +71,9 @@ def install(stack: Stack, memory: PeakMemory) -> None:
     )
     answers: dict[str, Callable[[], Any]] = {
         "is_available": lambda: True,
-        "device_count": lambda: 1,
-        "current_device": lambda: 0,
-        "current_device_index": lambda: 0,
+        "device_count": lambda: int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        "current_device": tensors.own_gpu,
+        "current_device_index": tensors.own_gpu,
         "current_accelerator": lambda: torch.device("cuda"),
         "get_device_name": lambda: stack.gpu,
         "get_device_capability": lambda: (major, minor),
@@ -88,21 +88,38 @@ def install(stack: Stack, memory: PeakMemory) -> None:
         "get_rng_state_all": lambda: [torch.get_rng_state()],
         "initial_seed": torch.initial_seed,
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda: memory.live),
-        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda: memory.peak),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda: memory.recent_peak),
+        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), memory.reset_recent),
         **dict.fromkeys(("current_stream", "default_stream", "stream"), _Idle),
         **dict.fromkeys(_NO_EFFECT.split(), _nothing),
-        "graph": lambda: stops.cannot_follow("it captures a CUDA graph"),
-        "CUDAGraph": lambda: stops.cannot_follow("it captures a CUDA graph"),
     }
     for module in ("torch.cuda", "torch.cuda.memory", "torch.cuda.random", "torch.accelerator"):
         for name, answer in answers.items():
             patches.Patch(module, name).wrap(lambda *_, answer=answer, **__: answer())
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.Patch("torch.cuda.nvtx", name).wrap(_nothing)
     for name in ("Stream", "Event", "device", "device_of"):
         setattr(torch.cuda, name, _Idle)
+    patches.Patch("torch.cuda", "CUDAGraph.__new__").wrap(
+        lambda *_, **__: stops.cannot_follow("it captures a CUDA graph")
+    )
+    for name in ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool"):
+        setattr(torch.cuda, f"{name}Tensor", _tensor_type(getattr(torch, f"{name}Tensor")))
+    patches.Patch("torch", "Tensor.record_stream").wrap(_nothing)
+    vars(torch.backends.cudnn)["is_acceptable"] = _nothing  # or a recurrent layer would call cuDNN
     torch.Generator = Generator  # type: ignore[misc]
     patches.STORAGE_ADDRESS.wrap(lambda original, storage: tensors.address(storage) or original(storage))
     patches.PICKLE_TENSOR.wrap(_as_it_is)
     torch.serialization.register_package(0, _nothing, _load_on_gpu)
+
+
+def _tensor_type(on_host: Any) -> type:
+    """Such as ``torch.cuda.FloatTensor``."""
+
+    def make(_: type, *args: Any) -> Any:
+        return on_host(*args).cuda()
+
+    return type(on_host.__name__, (), {"__new__": make, "__module__": "torch.cuda", "dtype": on_host.dtype})
 
 
 def _as_it_is(original: Callable[..., Any], *args: Any) -> Any:

@@ -16,23 +16,21 @@ from pathlib import Path
 from typing import Any
 
 from repro.internals.patches import Patch
-from repro.launcher.forecast import landlock
 
 LARGEST_COPY = 2**30  # bytes of a file that the script changes in place
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_lstat, _scandir = os.lstat, os.scandir
+_lstat, _scandir, _getcwd = os.lstat, os.scandir, os.getcwd
 
 
-def _download_caches() -> list[str]:
+def download_caches() -> list[str]:
     """They hold no results, and a model that the script downloads should not have to be fetched again."""
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     hugging_face = os.environ.get("HF_HOME") or f"{cache}/huggingface"
     folders = [f"{hugging_face}/{name}" for name in ("hub", "datasets", "modules", "xet")]
     folders += [f"{os.environ.get('TORCH_HOME') or f'{cache}/torch'}/hub", f"{cache}/torch_extensions"]
-    return folders + [
-        os.environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if os.environ.get(name)
-    ]
+    folders += [os.environ[name] for name in ("HF_HUB_CACHE", "HF_DATASETS_CACHE") if os.environ.get(name)]
+    return list(filter(os.path.isdir, folders))
 
 
 def _exists(path: str | None) -> bool:
@@ -49,17 +47,15 @@ def _error(number: int, path: Any) -> OSError:
 class Scratch:
     """The methods with the names of ``os``'s functions wrap those, and get the original first."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, caches: list[str]) -> None:
         self.changed: dict[str, None] = {}  # the user's paths that the script meant to write
         self._root = os.path.join(os.path.realpath(folder), "files")
-        self._free = tuple(os.path.realpath(each) + "/" for each in (folder, *_download_caches()))
+        self._free = tuple(os.path.realpath(each) + "/" for each in (folder, *caches))
         self._origins: dict[str, str | None] = {}  # for a path that was moved, where from; None if deleted
         self._resolving = _Flag()
         os.makedirs(self._root, exist_ok=True)
 
-    def install(self) -> bool:
-        """Returns whether the kernel also stops the writes that do not go through Python."""
-        is_enforced = landlock.write_only_under([*self._free, "/dev", "/proc"])
+    def install(self) -> None:
         wrappers: dict[str, Callable[..., Any]] = {
             **dict.fromkeys(("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), self._read),
             **dict.fromkeys(("chmod", "chown", "utime", "setxattr"), self._touch),
@@ -70,6 +66,7 @@ class Scratch:
             "truncate": lambda original, path, length: original(self._for_writing(path), length),
             "mkdir": self._mkdir,
             "chdir": self._read,
+            "getcwd": lambda original: original().removeprefix(self._root) or "/",
             "scandir": self._scandir,
             "listdir": self._listdir,
         }
@@ -90,7 +87,6 @@ class Scratch:
                 Patch(module, "serialize_file").wrap(
                     lambda _, data, filename, **__: Path(filename).write_bytes(b"")
                 )
-        return is_enforced
 
     def _protected(self, path: Any, follow: bool = True, **options: Any) -> str | None:
         """The full name of a path that must not change. None for any other."""
@@ -147,8 +143,12 @@ class Scratch:
 
     def _read(self, original: Callable[..., Any], path: Any = ".", *args: Any, **options: Any) -> Any:
         name = self._protected(path, follow=False, **options)
-        current = self._current(name) if name else name
-        return original(path if current == name else current, *args, **options)
+        return original(self._spelled(path, name, self._current(name)) if name else path, *args, **options)
+
+    def _spelled(self, path: Any, name: str, found: Any) -> Any:
+        """The script's own spelling where that leads to the file, since it shows in results and in errors."""
+        is_same = found == name or (not _exists(found) and not self._origins)
+        return path if is_same and not _getcwd().startswith(self._root) else found
 
     def _open(self, original: Callable[..., Any], path: Any, flags: int, *args: Any, **options: Any) -> Any:
         if not flags & _WRITES:
@@ -225,7 +225,7 @@ class Scratch:
         places = [each for each in (self._origin(name), self._root + name) if _exists(each)]
         if not places:
             raise _error(errno.ENOENT, path)
-        sources = [path if each == name else each for each in places]
+        sources = [self._spelled(path, name, each) for each in places]
         entries = {x.name: x for each in sources for x in original(each)}
         with self._resolving:
             kept = [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from repro.internals import autograd
 from repro.internals.dispatcher import tree_map_only
-from repro.launcher.forecast import numbers, stops, tensors
+from repro.launcher.forecast import numbers, ranks, stops, tensors
 from repro.launcher.forecast.tensors import Place, place_of
 from repro.records import signature
 from repro.watch import meta_gpu
@@ -67,6 +67,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if place is Place.META:
         return func(*args, **kwargs)
     known = all(map(tensors.is_known, given))
+    if func.namespace == "c10d":
+        return _collective(func, args, kwargs, given, known)
     written = _written(func, args, kwargs)
     if device == _CPU or func is aten._local_scalar_dense.default or not all(x.is_meta for x in written):
         return _on_twins(func, args, kwargs) if known else _read_unknown(func, args, kwargs, written)
@@ -89,6 +91,16 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in written:
             tensors.forget(x)
     return result
+
+
+def _collective(func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor], known: bool) -> Any:
+    """Whether one rank knows its values says nothing about the others, so only integers are really sent."""
+    if known and not any(x.is_floating_point() for x in given):
+        ranks.wait(_on_twins(func, args, kwargs))
+    else:
+        for x in signature.tensors_of(args[0]):
+            tensors.forget(x)
+    return ranks.finished(func, args)
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

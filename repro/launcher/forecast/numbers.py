@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ast
-import functools
-import linecache
+import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
-from repro.launcher.forecast import stops
+from repro.launcher.forecast import source, stops
 
 STAND_IN = 1  # finite, and safe to divide by
 
@@ -20,29 +20,23 @@ def guessed() -> int:
 
 def branch() -> bool:
     """The outcome of a test of an unknown value. Only a sanity check has one: it passes."""
-    frame = stops.caller()
-    outcome = _passing(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    outcomes = (source.passing(frame.f_code.co_filename, frame.f_lineno) for frame in stops.callers())
+    outcome = next((each for each in outcomes if each is not None), None)
     if outcome is None:
         stops.cannot_follow("it branches on a tensor's values, which a forecast does not have")
     return outcome
 
 
-@functools.cache
-def _passing(file: str, line: int) -> bool | None:
-    """The truth value that gets past an ``assert``, or past an ``if`` that only raises, at this line."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
-    except SyntaxError:
-        return None
-    for node in nodes:
-        if isinstance(node, ast.Assert | ast.If) and node.lineno <= line <= (node.test.end_lineno or 0):
-            if isinstance(node, ast.If) and not isinstance(node.body[0], ast.Raise):
-                return None
-            test, wanted = node.test, isinstance(node, ast.Assert)
-            while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-                test, wanted = test.operand, not wanted
-            return None if any(isinstance(x, ast.Not | ast.IfExp) for x in ast.walk(test)) else wanted
-    return None
+def _comparison(compare: Callable[[Any, Any], bool]) -> Any:
+    def method(self: Unknown, other: Any) -> Any:
+        """All that is known of it is that it is finite, and equal to itself."""
+        if not isinstance(other, int | float):
+            return NotImplemented
+        if other is self or not math.isfinite(other):
+            return compare(STAND_IN, STAND_IN if other is self else other)
+        return Unknown()
+
+    return method
 
 
 class Unknown(float):
@@ -70,13 +64,15 @@ class Unknown(float):
         return "?"
 
     def __round__(self, _: Any = None) -> Any:
-        return self
+        return Unknown()
 
     def _with(self, other: Any) -> Any:
-        return self if isinstance(other, int | float) else NotImplemented
+        return Unknown() if isinstance(other, int | float) else NotImplemented
 
+    __abs__ = __neg__ = __pos__ = __round__
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _with
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = _with  # type: ignore[assignment]
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _with
-    __abs__ = __neg__ = __pos__ = __round__
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(
+        _comparison, (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
+    )
     __hash__ = float.__hash__

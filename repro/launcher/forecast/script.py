@@ -16,8 +16,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from repro.intercept.state import announce
 from repro.internals import autograd, patches
-from repro.launcher.forecast import fake_cuda, kernels, stops
-from repro.launcher.forecast.devices import Devices
+from repro.launcher.forecast import fake_cuda, kernels, ranks, stops
+from repro.launcher.forecast.devices import Devices, as_the_script_sees
 from repro.launcher.forecast.files import Scratch
 from repro.launcher.forecast.steps import Steps
 from repro.launcher.forecast.tensors import Place, place_of
@@ -30,10 +30,21 @@ REPORT_SECONDS = 2  # a process that is killed leaves a report that is at most s
 _WAIT_SECONDS = 10  # for the launcher, which ends the whole job once it reads that one process has stopped
 
 
+def _run_backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with as_the_script_sees():
+        return original(*args, **kwargs)
+
+
+def _with_hooks(original: Callable[..., None], hooks: Any, pack_hook: Any, unpack_hook: Any) -> None:
+    original(hooks, as_the_script_sees()(pack_hook), as_the_script_sees()(unpack_hook))
+
+
 class ScriptForecast(Forecast):
     """It is on in every thread, until the process ends."""
 
-    def __init__(self, machine: dict[str, Any], fast: bool, steps: int | None, scratch: str) -> None:
+    def __init__(
+        self, machine: dict[str, Any], fast: bool, steps: int | None, scratch: str, caches: list[str]
+    ) -> None:
         super().__init__(machines.stack(**machine), fast)
         self._steps = Steps(steps)
         self._repeated: str | None = None
@@ -41,15 +52,15 @@ class ScriptForecast(Forecast):
         self._stopped = False
         self._reported = time.monotonic()
         self._depths: dict[int, int] = {}  # of each thread's calls of modules
-        self._files = Scratch(scratch)
-        if not self._files.install():
-            stops.guesses[
-                "this kernel has no Landlock, so only Python's writes were kept from your files"
-            ] = None
+        self._files = Scratch(scratch, caches)
+        self._files.install()
         stops.on_stop = self._give_up
         fake_cuda.install(self.stack, self._memory)
+        ranks.install()
+        patches.SAVED_TENSOR_HOOKS.wrap(_with_hooks)
         patches.CALL_MODULE.wrap(self._call_module)
-        patches.RUN_BACKWARD.wrap(self._run_backward)
+        patches.RUN_BACKWARD.wrap(_run_backward)
+        patches.Patch("torch.optim", "Optimizer.__init__").wrap(self._new_optimizer)
         patches.Patch("threading", "Thread.start").wrap(self._start_thread)
         register_optimizer_step_post_hook(self._after_optimizer)
         self._show_error, sys.excepthook = sys.excepthook, self._failed
@@ -103,11 +114,9 @@ class ScriptForecast(Forecast):
             self._stop_if(self._steps.after_model(id(module)))
         return result
 
-    def _run_backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Hooks and checkpoints run the script's code, which must see the devices that it saw before."""
-        self._steps.has_backward = True
-        with Devices(), kernels.making_for(None):
-            return original(*args, **kwargs)
+    def _new_optimizer(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._steps.has_optimizer = True
+        original(*args, **kwargs)
 
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self.calls:

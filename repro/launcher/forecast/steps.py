@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable
 
-TRAINING_STEPS = 3  # of the optimizers, in a row with nothing new
-# Without an optimizer a loop often ends by itself, and what follows it matters, as a decoder after denoising.
-MODEL_CALLS = 100
-ACCUMULATED = 10  # times as many are allowed once a backward pass has run, for an optimizer's step to come
+from repro.launcher.forecast import source, stops
+
+STEPS = 3  # in a row with nothing new: of an optimizer, or of a loop that has no way out
+# Any other loop may end by itself, and what follows it matters, as a decoder does after denoising.
+MODEL_CALLS = 250
+ACCUMULATED = 1000  # calls of a model that may pass before its optimizer takes a step
 VARYING = 10  # times as many steps are allowed while only their shapes are new
 LOOSE_CALLS = 100  # outside any module, so many calls count as one call of a model
 
@@ -16,7 +18,7 @@ LOOSE_CALLS = 100  # outside any module, so many calls count as one call of a mo
 class Steps:
     def __init__(self, patience: int | None) -> None:
         self.taken = 0  # by optimizers
-        self.has_backward = False
+        self.has_optimizer = False
         self._patience = patience
         self._seen: set[Hashable] = set()
         self._loose_calls = 0
@@ -35,14 +37,14 @@ class Steps:
 
     def after_optimizer(self, optimizer: Hashable) -> str | None:
         self.taken += 1
-        return self._count(optimizer, self._patience or TRAINING_STEPS, "steps of the optimizer")
+        return self._count(optimizer, self._patience or STEPS, "steps of the optimizer")
 
     def after_model(self, model: Hashable, what: str = "calls of the model") -> str | None:
         self._loose_calls = 0
-        patience = (
-            max(self._patience or 0, MODEL_CALLS) * ACCUMULATED if self.has_backward else self._patience
-        )
-        return self._count(model, patience or MODEL_CALLS, what)
+        if self.has_optimizer:
+            return self._count(model, max(self._patience or 0, ACCUMULATED), what)
+        is_endless = self._same_operators[model] >= STEPS and source.is_in_endless_loop(stops.script_lines())
+        return self._count(model, self._patience or (STEPS if is_endless else MODEL_CALLS), what)
 
     def after_loose_call(self) -> str | None:
         self._loose_calls += 1

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import mmap
+import os
 from dataclasses import dataclass
 
 import numpy
@@ -19,10 +20,19 @@ MOST_KNOWN_INTEGERS = 2**22  # tokens, labels and masks
 _MAP_NORESERVE = 0x4000
 
 
+def own_gpu() -> int:
+    """A process has one GPU, whichever it names."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
 class Place(enum.Enum):
-    GPU = "cuda:0"
+    GPU = "cuda"
     HOST = "cpu"  # a real tensor, or a meta one that is too large to make or came from the GPU
     META = "meta"  # the script's own meta tensors
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.value, own_gpu()) if self is Place.GPU else torch.device(self.value)
 
     @classmethod
     def named(cls, device: torch.device | str | int) -> Place:
@@ -38,8 +48,11 @@ class Note:
 
 
 def note_of(x: Tensor) -> Note | None:
-    is_plain_meta = x.is_meta and x.layout == torch.strided
-    return getattr(x.untyped_storage(), "repro_note", None) if is_plain_meta else None
+    if not x.is_meta:
+        return None
+    if x.layout != torch.strided:  # a sparse tensor has no storage
+        return Note(Place.GPU)
+    return getattr(torch.func.debug_unwrap(x).untyped_storage(), "repro_note", None)
 
 
 def mark(storage: torch.UntypedStorage, place: Place) -> None:
@@ -68,7 +81,9 @@ def twin(x: Tensor) -> Tensor:
     note = note_of(x)
     if note is None or note.values is None:
         return x
-    return torch.empty(0, dtype=x.dtype).set_(note.values, x.storage_offset(), x.shape, x.stride())
+    return torch.empty(0, dtype=x.dtype, device="cpu").set_(
+        note.values, x.storage_offset(), x.shape, x.stride()
+    )
 
 
 def remember(x: Tensor, values: Tensor) -> None:

@@ -1,0 +1,54 @@
+"""``REPRO_GUARD``."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import ROOT, environment
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs code as if repro were installed, with the entry point that pyproject.toml declares."""
+    [entry] = re.findall(r'"torch.backends"\]\n(.*)', (ROOT / "pyproject.toml").read_text())
+    (info := tmp_path / "installed-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: installed\nVersion: 1")
+    (info / "entry_points.txt").write_text("[torch.backends]\n" + entry.replace('"', ""))
+
+    def run(code, value):
+        variables = environment(REPRO_GUARD=value)
+        variables["PYTHONPATH"] += os.pathsep + str(tmp_path)
+        return subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True, text=True)
+
+    return run
+
+
+def test_it_guards_a_job_even_if_repro_is_what_imports_torch(python):
+    code = """
+from repro import ops
+import torch
+from tests.intercept.conftest import GPU, LIMIT
+with ops.override(limit=LIMIT, stack=GPU):
+    torch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 400))
+"""
+    done = python(code, "1")
+    assert done.returncode == 0 and "repro guard (REPRO_GUARD=1): calls rerouted: 1" in done.stderr, (
+        done.stderr
+    )
+
+
+def test_off_it_loads_next_to_nothing_and_a_wrong_value_stops_the_job(python):
+    code = """
+import os, sys, torch
+print(sorted(name for name in sys.modules if name.startswith("repro")))
+os.environ["REPRO_GUARD"] = "yes"
+sys.modules["repro.launcher.startup.repro_startup"].start()
+print("unguarded")
+"""
+    done = python(code, "")
+    loaded = ["repro", "repro.launcher", "repro.launcher.startup", "repro.launcher.startup.repro_startup"]
+    assert (done.returncode, done.stdout) == (1, f"{loaded}\n"), done.stderr
+    assert "REPRO_GUARD is 'yes'; expected 1, fast or 0" in done.stderr
