@@ -87,7 +87,8 @@ def forecast(
     else:
         console.print(str(report))
     finish(
-        fault=bool(report.layers) or report.fits is False, incomplete=bool(report.problem) or not report.calls
+        fault=bool(report.layers) or report.fits is False,
+        incomplete=bool(report.problem) or not report.uses_gpu,
     )
 
 
@@ -98,7 +99,7 @@ def _of_job(reports: list[Report], failure: Finished | None) -> Report:
         problem = failure.ending + "; --timeout allows more" * (failure.status is None)
     findings = {replace(x, times=0): x for each in reports for x in each.findings}
     return replace(
-        max(reports, key=lambda each: (bool(each.calls), each.peak_bytes)),
+        max(reports, key=lambda each: (each.peak_bytes, each.calls)),
         findings=tuple(findings.values()),
         repeated=next((each.repeated for each in reports if each.repeated), None),
         problem=problem,

@@ -59,10 +59,14 @@ class Report:
         """Those that are at risk."""
         return list(dict.fromkeys(each.layer for each in self.findings if each.rule))
 
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self.calls or self.peak_bytes)
+
     def __str__(self) -> str:
-        verdict = f"layers at risk: {len(self.layers)}" if self.calls else "nothing ran on the GPU"
+        verdict = f"layers at risk: {len(self.layers)}" if self.uses_gpu else "nothing ran on the GPU"
         lines = [f"forecast for {self.machine}; calls seen: {self.calls:,}, {verdict}"]
-        lines += [*map(str, _merged(self.findings)), *([self._memory()] if self.calls else [])]
+        lines += [*map(str, _merged(self.findings)), *([self._memory()] if self.uses_gpu else [])]
         lines += [f"guessed: {each}" for each in self.guesses]
         if self.unwritten:
             more = f" and {len(self.unwritten) - _FILES_SHOWN} more" * (len(self.unwritten) > _FILES_SHOWN)
@@ -83,8 +87,8 @@ class Report:
             return f"{text}\n    this GPU's memory is not known"
         verdict = "does not fit" if not self.fits else "so far it fits" if self.problem else "fits"
         is_close = abs(self.peak_bytes + OUTSIDE_TORCH - self.gpu_memory) < CLOSE * self.gpu_memory
-        close = ", but it is too close to be sure" * is_close
-        return f"{text}\n    {verdict} in {_size(self.gpu_memory)}, of which CUDA needs about 1 GiB{close}"
+        close = "; that is too close to be sure" * is_close
+        return f"{text}\n    {verdict} in {_size(self.gpu_memory)}, with 1 GiB allowed for CUDA itself{close}"
 
 
 def _size(size: int) -> str:

@@ -264,7 +264,7 @@ def test_a_machine_that_cannot_be_described(given, error, text):
 
 
 def test_the_how_to_prints_what_the_page_shows(capsys):
-    page = dict(blocks("forecast.md")[-3:])
+    page = dict(blocks("forecast.md"))
     exec(page["python"], {})
     printed = capsys.readouterr().out.splitlines()
     for shown, line in zip(page["text"].splitlines(), printed, strict=False):

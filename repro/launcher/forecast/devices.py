@@ -27,6 +27,9 @@ class Devices(TorchFunctionMode):
             return _ANSWERS[func](*args, **kwargs)
         if getattr(func, "__name__", "") == "__get__":
             return func(*args)
+        if func in _TAKE_A_DEVICE:  # a number alone makes torch ask for the machine's accelerator
+            given = [f"cuda:{args[0]}", *args[1:]] if args and type(args[0]) is int else args
+            return func(*given, **kwargs)
         if func in _MOVES:
             return _MOVES[func](*args, **kwargs)
         if func in _READS and args[0].is_meta and place_of(args[0]) is not Place.META:
@@ -39,7 +42,7 @@ class Devices(TorchFunctionMode):
             kwargs["pin_memory"] = False
         implied = kernels.common_place(signature.tensors_of((args, kwargs)))
         device = kwargs["device"] if kwargs.get("device") is not None else settings.default_device(func)
-        named = None if device is None or func in _TAKE_A_DEVICE else Place.named(device)
+        named = None if device is None else Place.named(device)
         if func in _FROM_DATA and (place := named or implied) is not None:
             return _from_data(func, args, kwargs, place)
         if named is not None:
