@@ -94,12 +94,13 @@ def forecast(
 
 def _of_job(reports: list[Report], failure: Finished | None) -> Report:
     """Each process is taken to have a GPU of its own, so the job's peak is that of the largest."""
+    reports = sorted(reports, key=lambda each: (each.peak_bytes, each.calls), reverse=True)  # a launcher last
     problem = next((each.problem for each in reports if each.problem), None)
     if failure and not problem:
         problem = failure.ending + "; --timeout allows more" * (failure.status is None)
     findings = {replace(x, times=0): x for each in reports for x in each.findings}
     return replace(
-        max(reports, key=lambda each: (each.peak_bytes, each.calls)),
+        reports[0],
         findings=tuple(findings.values()),
         repeated=next((each.repeated for each in reports if each.repeated), None),
         problem=problem,

@@ -111,4 +111,6 @@ SAVED_TENSOR_HOOKS = Patch(
     "torch.autograd.graph", "saved_tensors_hooks.__init__", ("self", "pack_hook", "unpack_hook")
 )
 PICKLE_TENSOR = Patch("torch", "Tensor._reduce_ex_internal")
+ACCELERATOR = Patch("torch._C", "_get_accelerator")
+RESIZE_STORAGE = Patch("torch", "UntypedStorage.resize_")
 STORAGE_ADDRESS = Patch("torch", "UntypedStorage.data_ptr")

@@ -122,3 +122,8 @@ def finished_work(results: list[torch.Tensor]) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(results)
     return torch._C._distributed_c10d._create_work_from_future(future).boxed()  # type: ignore[attr-defined]
+
+
+def has_fake_mode() -> bool:
+    """Whether torch is working out shapes on fake tensors of its own, as DTensor does."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

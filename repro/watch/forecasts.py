@@ -207,6 +207,10 @@ class _Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         overload, kwargs = func.name(), kwargs or {}
+        if func.namespace == "prim" or settings.has_fake_mode():
+            return func(*args, **kwargs)
+        if any(hasattr(each, "__tensor_flatten__") for each in types):
+            return NotImplemented  # a wrapper such as DTensor goes first, and its own calls come back here
         with settings.without_function_modes():  # a backward pass arrives with them on
             if overload not in by_overload and (key := _made_of_others(overload)):
                 with self:

@@ -30,11 +30,20 @@ class PeakMemory:
     def hold(self, tensors: Iterable[Tensor], from_the_start: bool = False) -> None:
         """Count their storages for as long as those live."""
         for storage in (x.untyped_storage() for x in tensors if x.layout == torch.strided):
-            key, size = id(storage), _rounded(storage.nbytes())
-            before, reference = self._sizes.get(key) or (0, weakref.ref(storage, partial(self._free, key)))
-            self._sizes[key] = size, reference
-            self.live += size - before
-            self.peak += (size - before) * from_the_start
+            growth = self._count(storage)
+            self.peak += growth * from_the_start
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        """FSDP frees a weight's memory this way, and takes it back."""
+        if id(storage) in self._sizes:
+            self._count(storage)
+
+    def _count(self, storage: torch.UntypedStorage) -> int:
+        key, size = id(storage), _rounded(storage.nbytes())
+        before, reference = self._sizes.get(key) or (0, weakref.ref(storage, partial(self._free, key)))
+        self._sizes[key] = size, reference
+        self.live += size - before
+        return size - before
 
     def holds(self, x: Tensor) -> bool:
         return x.layout != torch.strided or id(x.untyped_storage()) in self._sizes

@@ -135,7 +135,7 @@ def _with_values(index: Any) -> Any:
 def _filled(x: Tensor, value: bool) -> Tensor:
     """A forecast takes the run in which all values stay finite."""
     with kernels.making_for(place_of(x)):
-        if x.numel() <= tensors.MOST_KNOWN_INTEGERS:
+        if x.numel() <= tensors.MOST_KNOWN:
             return torch.full(x.shape, value, device="meta")
         return torch.full((), value, device="meta").expand(x.shape)
 
@@ -143,11 +143,11 @@ def _filled(x: Tensor, value: bool) -> Tensor:
 def _array(x: Tensor, dtype: Any = None, **_: Any) -> numpy.ndarray:
     one = torch.full((), numbers.guessed(), dtype=x.dtype, device="cpu").numpy()
     array = numpy.broadcast_to(one.astype(dtype or one.dtype), x.shape)
-    return array.copy() if array.nbytes <= kernels.HOST_BUDGET else array
+    return array.copy() if array.nbytes <= tensors.HOST_BUDGET else array
 
 
 def _list(x: Tensor) -> Any:
-    if x.numel() > tensors.MOST_KNOWN_INTEGERS:
+    if x.numel() > tensors.MOST_KNOWN:
         stops.cannot_follow(f"it reads {x.numel():,} values into a list, and a forecast does not have them")
     return _nested(x.shape)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import types
 from collections import defaultdict
@@ -109,6 +110,8 @@ def install(stack: Stack, memory: PeakMemory) -> None:
     vars(torch.backends.cudnn)["is_acceptable"] = _nothing  # or a recurrent layer would call cuDNN
     torch.Generator = Generator  # type: ignore[misc]
     patches.STORAGE_ADDRESS.wrap(lambda original, storage: tensors.address(storage) or original(storage))
+    patches.RESIZE_STORAGE.wrap(functools.partial(_resize, memory))
+    patches.ACCELERATOR.wrap(lambda *_: torch.device("cuda"))
     patches.PICKLE_TENSOR.wrap(_as_it_is)
     torch.serialization.register_package(0, _nothing, _load_on_gpu)
 
@@ -120,6 +123,14 @@ def _tensor_type(on_host: Any) -> type:
         return on_host(*args).cuda()
 
     return type(on_host.__name__, (), {"__new__": make, "__module__": "torch.cuda", "dtype": on_host.dtype})
+
+
+def _resize(memory: PeakMemory, original: Callable[..., Any], storage: Any, size: int) -> Any:
+    result = original(storage, size)
+    memory.resized(storage)
+    if note := getattr(storage, "repro_note", None):
+        note.values = note.pages = None
+    return result
 
 
 def _as_it_is(original: Callable[..., Any], *args: Any) -> Any:

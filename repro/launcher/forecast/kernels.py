@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import flop_registry
 
 from repro.internals import autograd
 from repro.internals.dispatcher import tree_map_only
@@ -20,11 +21,10 @@ from repro.watch import meta_gpu
 
 aten = torch.ops.aten
 
-# Models and inputs are often made on the host and then moved. Past this many bytes they are not really made.
-HOST_BUDGET = 2**29
-ALWAYS_REAL = 2**20  # bytes of one tensor
+MOST_MULTIPLIED = 2**16  # elements in a convolution or a matmul that the CPU computes for its values
 
 _META, _CPU = torch.device("meta"), torch.device("cpu")
+_RESIZES = (aten.resize_.default, aten.resize_as_.default)
 _BY_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_real_bytes = 0
+_on_host = tensors.Budget()
 
 
 @contextlib.contextmanager
@@ -58,7 +58,9 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func is aten.lift_fresh.default and given[0].is_meta:  # from a Python list or number
         tensors.mark(given[0].untyped_storage(), _thread.named or _thread.implied)
     inherited, device = common_place(given), kwargs.get("device")
-    if device == _META:
+    if isinstance(device, torch.device) and device.type == "cuda":  # from C++, as in DataParallel
+        kwargs, place = kwargs | {"device": _META}, Place.GPU
+    elif device == _META:
         place = _thread.named or inherited or _thread.implied
     elif inherited is None:
         return func(*args, **kwargs) if given else _make_on_host(func, args, kwargs)
@@ -79,7 +81,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         return _without_meta_kernel(func, args, kwargs, place, known)
     made = _mark(result, place)
-    if known and all(map(tensors.is_small, made)) and (made or written):
+    if known and (made or written) and all(map(tensors.can_be_known, made)) and not _is_costly(func, given + made):
         with contextlib.suppress(RuntimeError):  # the CPU has no such kernel
             for x, values in zip(
                 *map(signature.tensors_of, (result, _on_twins(func, args, kwargs))), strict=True
@@ -91,6 +93,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for x in written:
             tensors.forget(x)
     return result
+
+
+def _is_costly(func: Any, involved: list[Tensor]) -> bool:
+    return func.overloadpacket in flop_registry and any(x.numel() > MOST_MULTIPLIED for x in involved)
 
 
 def _collective(func: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor], known: bool) -> Any:
@@ -109,9 +115,6 @@ def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
         return []
     bound = own.bind(args, kwargs)
     return signature.tensors_of([bound[name] for name in (*own.updated, *own.outs)])
-
-
-_RESIZES = (aten.resize_.default, aten.resize_as_.default)
 
 
 def _mark(result: Any, place: Place) -> list[Tensor]:
@@ -171,21 +174,12 @@ def _without_meta_kernel(func: Any, args: Any, kwargs: dict[str, Any], place: Pl
 
 
 def _make_on_host(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A factory, such as ``torch.empty``."""
-    if "device" not in kwargs or func.namespace != "aten":
+    """A factory. Models and inputs are often made on the host and then moved, so large ones get no memory."""
+    if "device" not in kwargs or func.namespace != "aten" or kwargs.get("layout") not in (None, torch.strided):
         return func(*args, **kwargs)
-    shape = func(*args, **kwargs | {"device": _META})
-    size = shape.untyped_storage().nbytes() if shape.layout == torch.strided else 0
-    if size > ALWAYS_REAL and _real_bytes + size > HOST_BUDGET:
-        _mark(shape, Place.HOST)
-        return shape
-    result = func(*args, **kwargs)
-    if size > ALWAYS_REAL:
-        _count_real(size)
-        weakref.finalize(result.untyped_storage(), _count_real, -size)
+    result = func(*args, **kwargs | {"device": _META})
+    if _on_host.allows(result.untyped_storage().nbytes()):
+        result = func(*args, **kwargs)
+        _on_host.charge(result.untyped_storage())
+    _mark(result, Place.HOST)
     return result
-
-
-def _count_real(size: int) -> None:
-    global _real_bytes
-    _real_bytes += size

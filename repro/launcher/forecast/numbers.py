@@ -19,12 +19,15 @@ def guessed() -> int:
 
 
 def branch() -> bool:
-    """The outcome of a test of an unknown value. Only a sanity check has one: it passes."""
-    outcomes = (source.passing(frame.f_code.co_filename, frame.f_lineno) for frame in stops.callers())
-    outcome = next((each for each in outcomes if each is not None), None)
-    if outcome is None:
-        stops.cannot_follow("it branches on a tensor's values, which a forecast does not have")
-    return outcome
+    """The outcome of a test of an unknown value. A sanity check passes."""
+    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in stops.callers()]
+    for line in lines:
+        if (outcome := source.passing(*line)) is not None:
+            return outcome
+    if lines and source.only_picks_a_number(*lines[0]):
+        stops.guess("takes the min or max of values that a forecast does not have, and got the first")
+        return False
+    stops.cannot_follow("it branches on a tensor's values, which a forecast does not have")
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Any:

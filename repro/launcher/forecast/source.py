@@ -6,6 +6,8 @@ import ast
 import functools
 import linecache
 
+_TESTS = (ast.Compare, ast.BoolOp, ast.IfExp, ast.Not, ast.comprehension, ast.Assert)
+
 
 @functools.cache
 def _statements(file: str) -> list[ast.stmt]:
@@ -48,3 +50,12 @@ def _is_endless(file: str, line: int) -> bool | None:
     if isinstance(loop, ast.While):
         return isinstance(loop.test, ast.Constant)
     return ast.unparse(loop.iter).removeprefix("itertools.").startswith(("count(", "cycle("))
+
+
+@functools.cache
+def only_picks_a_number(file: str, line: int) -> bool:
+    """Whether the only test at this line can be that of Python's ``min`` or ``max``."""
+    around = [x for x in _statements(file) if x.lineno <= line <= (x.end_lineno or 0)]
+    nodes = list(ast.walk(around[-1])) if around and not hasattr(around[-1], "body") else []
+    calls = {ast.unparse(x.func) for x in nodes if isinstance(x, ast.Call)}
+    return bool(calls & {"min", "max"}) and not any(isinstance(x, _TESTS) for x in nodes)

@@ -9,14 +9,16 @@ from __future__ import annotations
 import enum
 import mmap
 import os
+import weakref
 from dataclasses import dataclass
 
 import numpy
 import torch
 from torch import Tensor
 
-MOST_KNOWN_FLOATS = 2**16  # elements. They cost arithmetic on the CPU.
-MOST_KNOWN_INTEGERS = 2**22  # tokens, labels and masks
+MOST_KNOWN = 2**22  # elements of one tensor
+HOST_BUDGET = 2**29  # bytes of twins, and as many of the host tensors that factories make
+ALWAYS_ALLOWED = 2**20  # bytes of one tensor
 _MAP_NORESERVE = 0x4000
 
 
@@ -40,6 +42,27 @@ class Place(enum.Enum):
         return {"cuda": cls.GPU, "meta": cls.META}.get(kind, cls.HOST)
 
 
+class Budget:
+    """A limit on the host memory that some storages hold at one time."""
+
+    def __init__(self) -> None:
+        self._used = 0
+
+    def allows(self, size: int) -> bool:
+        return size <= ALWAYS_ALLOWED or self._used + size <= HOST_BUDGET
+
+    def charge(self, storage: torch.UntypedStorage) -> None:
+        if (size := storage.nbytes()) > ALWAYS_ALLOWED:
+            self._add(size)
+            weakref.finalize(storage, self._add, -size)
+
+    def _add(self, size: int) -> None:
+        self._used += size
+
+
+_twins = Budget()
+
+
 @dataclass
 class Note:
     place: Place
@@ -50,6 +73,8 @@ class Note:
 def note_of(x: Tensor) -> Note | None:
     if not x.is_meta:
         return None
+    if hasattr(x, "__tensor_flatten__"):  # a wrapper, such as a DTensor
+        return Note(place_of(getattr(x, x.__tensor_flatten__()[0][0])))
     if x.layout != torch.strided:  # a sparse tensor has no storage
         return Note(Place.GPU)
     return getattr(torch.func.debug_unwrap(x).untyped_storage(), "repro_note", None)
@@ -71,9 +96,9 @@ def is_known(x: Tensor) -> bool:
     return not x.is_meta or ((note := note_of(x)) is not None and note.values is not None)
 
 
-def is_small(x: Tensor) -> bool:
-    most = MOST_KNOWN_FLOATS if x.is_floating_point() or x.is_complex() else MOST_KNOWN_INTEGERS
-    return x.layout == torch.strided and x.untyped_storage().nbytes() <= most * x.itemsize
+def can_be_known(x: Tensor) -> bool:
+    size = x.untyped_storage().nbytes()
+    return size <= MOST_KNOWN * x.itemsize and _twins.allows(size)
 
 
 def twin(x: Tensor) -> Tensor:
@@ -89,6 +114,7 @@ def twin(x: Tensor) -> Tensor:
 def remember(x: Tensor, values: Tensor) -> None:
     if note := note_of(x):
         note.values = torch.UntypedStorage(x.untyped_storage().nbytes())
+        _twins.charge(note.values)
         twin(x).copy_(values)
 
 
