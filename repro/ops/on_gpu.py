@@ -45,6 +45,44 @@ def _dropout(args: Args, stack: Stack) -> Any:
 FUSED = {"aten::batch_norm": _batch_norm, "aten::dropout": _dropout}
 
 
+def with_real_strides(operator: Any, operands: list[Any], result: Any) -> Any:
+    """A pointwise result, with its axes in the order in which torch's TensorIterator puts them.
+
+    The meta kernels move an axis of size 1. Its stride decides whether a batch of one image counts as
+    channels-last, and so whether cuDNN copies every later layer's tensors.
+    """
+    if torch.Tag.pointwise not in operator.tags or not isinstance(result, Tensor) or not result.is_meta:
+        return result
+    shape, tensors = result.shape, [x for x in operands if isinstance(x, Tensor)]
+    if len(shape) < 4 or 1 not in shape or any(x is result for x in tensors):
+        return result
+    same_shapes = all(isinstance(x, Tensor) and x.shape == shape for x in operands)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        if same_shapes and all(x.is_contiguous(memory_format=layout) for x in tensors):
+            return torch.empty_like(result, memory_format=layout)
+    strides = [
+        [0] * (len(shape) - x.dim())
+        + [s * (n == m) for s, n, m in zip(x.stride(), x.shape, shape[len(shape) - x.dim() :], strict=True)]
+        for x in tensors
+    ]
+
+    def is_outside(a: int, b: int) -> bool | None:
+        """The first operand that tells the two axes apart decides."""
+        for each in (each for each in strides if each[a] and each[b]):
+            if each[a] != each[b] or shape[a] > shape[b]:
+                return bool(each[a] >= each[b])
+        return None
+
+    order = list(range(len(shape)))[::-1]  # the innermost first
+    for moving in range(1, len(order)):
+        for other in reversed(range(moving)):
+            if (swap := is_outside(order[other], order[moving])) is False:
+                break
+            if swap:
+                order[other], order[moving], moving = order[moving], order[other], other
+    return torch.empty_permuted(shape, order[::-1], dtype=result.dtype, device=result.device)
+
+
 def _copy_of(x: Tensor, channels_last: bool = False) -> int:
     """The bytes of ``x.contiguous()``, if that copies."""
     layout = memory_format(x.dim(), channels_last and x.dim() in (4, 5))

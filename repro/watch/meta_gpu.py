@@ -44,7 +44,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     overload, result = func.name(), func(*args, **kwargs)
     if func.namespace != "aten" or not signature.computes(overload):
         return result
-    return on_meta.laid_out(overload, signature.of(overload).bind(args, kwargs), result)
+    own = signature.of(overload)
+    bound = own.bind(args, kwargs)
+    operands = [bound[name] for name, kind in own.types.items() if kind == "Tensor"]
+    return on_meta.laid_out(overload, bound, on_gpu.with_real_strides(func, operands, result))
 
 
 def _count_users(change: int) -> None:

@@ -1,6 +1,7 @@
 """``repro.forecast``, described machines, and ``explain`` with no GPU."""
 
 import copy
+import random
 import re
 from collections import Counter
 
@@ -12,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import repro
 from repro import CoverageWarning, ops
+from repro.records.signature import meta_tensor
+from repro.runtime.layouts import is_channels_last
 from tests.howto import blocks
 from tests.intercept.conftest import GPU, LIMIT
 
@@ -104,6 +107,20 @@ def test_channels_last_passes_through_a_convolution():
         y = video_layer()(video_layer()(x))
     assert y.is_contiguous(memory_format=torch.channels_last_3d)
     assert {each.rule for each in forecast.findings} == {"conv-size"}
+
+
+def test_pointwise_results_count_as_channels_last_where_real_ones_do():
+    draw = random.Random(0)
+    for _ in range(100):
+        shape = [1, *draw.choices([1, 3, 4, 5], k=draw.choice([3, 4]))]
+        orders = [[0, *range(2, len(shape)), 1], [*range(2, len(shape)), 0, 1], range(len(shape))]
+        real = [torch.empty_permuted(shape, list(draw.choice(orders))) for _ in range(2)]
+        function = draw.choice(
+            [torch.add, lambda a, b: a / 2, lambda a, b: a.sin(), lambda a, b: a * b[0, :, :1]]
+        )
+        with repro.forecast(A100):
+            foreseen = function(*map(meta_tensor, real))
+        assert is_channels_last(foreseen) == is_channels_last(function(*real)), [x.stride() for x in real]
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,7 +80,12 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         return _without_meta_kernel(func, args, kwargs, place, known)
     made = _mark(result, place)
-    if known and (made or written) and all(map(tensors.can_be_known, made)) and not _is_costly(func, given + made):
+    if (
+        known
+        and (made or written)
+        and all(map(tensors.can_be_known, made))
+        and not _is_costly(func, given + made)
+    ):
         with contextlib.suppress(RuntimeError):  # the CPU has no such kernel
             for x, values in zip(
                 *map(signature.tensors_of, (result, _on_twins(func, args, kwargs))), strict=True
@@ -175,7 +179,11 @@ def _without_meta_kernel(func: Any, args: Any, kwargs: dict[str, Any], place: Pl
 
 def _make_on_host(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A factory. Models and inputs are often made on the host and then moved, so large ones get no memory."""
-    if "device" not in kwargs or func.namespace != "aten" or kwargs.get("layout") not in (None, torch.strided):
+    if (
+        "device" not in kwargs
+        or func.namespace != "aten"
+        or kwargs.get("layout") not in (None, torch.strided)
+    ):
         return func(*args, **kwargs)
     result = func(*args, **kwargs | {"device": _META})
     if _on_host.allows(result.untyped_storage().nbytes()):
