@@ -14,9 +14,12 @@ import torch
 import repro.ops  # noqa: F401 (it fills the table)
 from repro.cases.target import Target
 from repro.internals.dispatcher import ThreadMode
-from repro.oracle import checking
+from repro.oracle import checking, samples
 from repro.oracle.table import Reference
-from repro.records import Args, Call, TensorSpec, signature
+from repro.records import Args, Call, Setup, signature
+from repro.records.case import Backend
+from repro.records.codec import decode
+from repro.reproducers.scripts import as_source
 from repro.runtime.native import Declined
 from repro.runtime.operation import by_overload, operation_for
 from repro.runtime.planner import execute
@@ -48,6 +51,16 @@ def computation(call: Call, target: Target) -> Compute:
         return lambda args: operation.by_torch(Call(call.op, args))
     run = _by_operators if call.is_function else execute
     return lambda args: run(Call(call.op, args), target.backend)
+
+
+def by_backend(setup: dict[str, Any], backend: Backend, /, **tensors: Any) -> Any:
+    """For a script whose subject is one of our backends: the call of an encoded setup, on these tensors."""
+    call = decode(Setup, setup).call
+    device = next(iter(signature.tensors_of(list(tensors.values())))).device
+    call = (
+        signature.completed(call) if call.is_function else samples.with_constants(call.but(**tensors), device)
+    )
+    return computation(call, Target(backend))(call.args.but(**tensors))
 
 
 def _by_operators(call: Call, backend: str) -> Any:
@@ -114,32 +127,14 @@ def through(function: Callable[..., Any], call: Call, like: str = "") -> Compute
     return compute
 
 
-class _Source(str):
-    """Code that stands in an argument's place."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-    def t(self) -> _Source:
-        return _Source(f"{self}.t()")
-
-
 def expression(call: Call, target: Target) -> tuple[str, str]:
     """The module to import, and the call. A tensor is a variable that has its argument's name."""
-
-    def source(name: str, value: Any) -> Any:
-        if any(isinstance(x, TensorSpec) for x in (value if isinstance(value, tuple) else [value])):
-            return _Source(name)
-        constant = getattr(torch, value, None) if isinstance(value, str) and not call.is_function else None
-        if isinstance(constant, torch.dtype | torch.memory_format | torch.layout):
-            return _Source(constant)
-        return _Source(f"float('{value}')") if isinstance(value, float) and value - value else value
-
     function, ours = operation_for(call.op).function, target.backend in ("split", "native", "auto")
     module, name = target.function.split(":") if target.function else function.named(call)
     if ours and not function.script:
-        return "repro.cases.functions", "repro.cases.functions.computation(SETUP.call, TARGET)(args)"
-    args = Args({key: source(key, x) for key, x in signature.completed(call).args.items()})
+        tensors = ", ".join(f"{name}={name}" for name in dict(call.tensors()))
+        return "repro.cases.functions", f"repro.cases.functions.by_backend(SETUP, TARGET, {tensors})"
+    args = Args({key: as_source(call, key, x) for key, x in signature.completed(call).args.items()})
     positional, keywords = spelled(Call(call.op, args), target.like if target.function else "")
     module, keywords = ("repro", keywords | {"backend": target.backend}) if ours else (module, keywords)
     arguments = ", ".join([*map(repr, positional), *(f"{key}={value!r}" for key, value in keywords.items())])

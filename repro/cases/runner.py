@@ -16,6 +16,10 @@ TORCH = Target()
 
 _SLOWDOWN_LIMIT = 5  # times the control's time for the same work
 _EXTRA_MEMORY_LIMIT = 4  # times the call's own tensors, in extra memory
+_LACKS_VALUES = (
+    "it is right on made-up values, but the fault may need the real ones, which this case lacks; "
+    "run again with --save-values"
+)
 
 
 def torch_child(environment: Environment | None = None) -> Child:
@@ -128,6 +132,8 @@ def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, s
 def _judge_right(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:
     if control is not None and control.status in (Status.WRONG, Status.CRASHED):
         return Verdict.AFFECTED, f"the trigger is right, but the control is {control}"
+    if isinstance(case.trigger, Setup) and case.trigger.needs_values:
+        return Verdict.NOT_RUN, _LACKS_VALUES
     affected, reason = False, trigger.detail
     if isinstance(case.trigger, Setup) and case.symptom == "memory" and trigger.extra_bytes is not None:
         affected = trigger.extra_bytes > _EXTRA_MEMORY_LIMIT * case.trigger.call.stored.bytes

@@ -26,6 +26,7 @@ from repro.oracle.table import Reference
 from repro.process.worker import announce
 from repro.records import Args, Call, Setup, Status, Trial
 from repro.records.signature import tensors_of
+from repro.reproducers import values
 from repro.runtime.operation import operation_for
 from repro.runtime.planner import describe
 from repro.system import timing
@@ -62,7 +63,9 @@ def observe(
         return refusal, None
     call, free = inputs_of(replace(setup, real=setup.real or rounding), place), instruments.free_bytes(place)
     with setup.flags.applied():
-        call = operation_for(call.op).after_forward(call, lambda x: computation(describe(x), target)(x.args))
+        if not setup.values:
+            forward = operation_for(call.op).after_forward
+            call = forward(call, lambda x: computation(describe(x), target)(x.args))
         if setup.compile_mode:
             announce(stage="compile")
             torch.compiler.reset()
@@ -119,7 +122,9 @@ def inputs_of(setup: Setup, device: torch.device) -> Call:
         call = samples.sample(setup.call, device, setup.seed, {each.name: each.value for each in setup.near})
         operation_for(call.op).prepare(call, setup.seed)
         args = call.args
-        if setup.real and setup.is_exact:
+        if setup.values:
+            values.load(call, setup.values)
+        elif setup.real and setup.is_exact:
             _randomize(args, setup.seed)
         elif setup.real:  # these values may have been made to fit each other, so only their last bits change
             torch.manual_seed(setup.seed)
@@ -143,7 +148,7 @@ def judge(
 ) -> tuple[Trial, Check | None]:
     """``call`` has the inputs as they were before the call."""
     with bypass():
-        reference, real = reference_of(setup.call, target), setup.real or rounding
+        reference, real = reference_of(setup.call, target), setup.real or rounding or bool(setup.values)
         if problem := _wrong_form(setup, target, call, outputs, reference):
             return Trial(Status.WRONG, problem), None
         try:

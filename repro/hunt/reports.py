@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from repro.cases.target import Target
+from repro.hunt.jobs import Recipe
 from repro.hunt.journal import Finding, Journal, Plan
 from repro.hunt.sketches import setup_of, table
 from repro.records import Case, Setup, Sketch, Status, Trial, save, write_atomically
@@ -28,47 +30,63 @@ def _fenced(text: object, language: str = "text") -> str:
 
 
 _templates = jinja2.Environment(
-    loader=jinja2.FileSystemLoader([Path(__file__).parent, Path(__file__).parents[1] / "ops"]),
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
     trim_blocks=True,
     lstrip_blocks=True,
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
 )
-_templates.filters.update(repr=repr, fenced=_fenced)
+_templates.filters.update(fenced=_fenced)
 
 
 def _is_exact(setup: Setup, target: Target) -> bool:
     return setup.is_exact and not (setup.real or target.reference)
 
 
-def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float) -> str:
-    """A program that repeats the call in a fresh process.
+def checks_by_itself(setup: Setup, target: Target) -> bool:
+    """Whether its script has a reference of its own. Any other needs a ``jobs.Recipe``."""
+    return _is_exact(setup, target) or setup.is_program
 
-    On exact values, and for a compiled program, it needs only torch, and checks by a method of its own.
-    """
-    from repro.cases.functions import expression  # it imports torch
+
+def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float, recipe: Recipe | None = None) -> str:
+    """A program that repeats the call in a fresh process. It needs only torch, and what is on trial."""
+    from repro.cases.functions import expression  # they import torch
+    from repro.reproducers import scripts
 
     setup, target = setup_of(sketch, plan.memory), plan.target
-    module, source = expression(setup.call, target)
-    function, exact = table().operation_for(setup.call.op).function, _is_exact(setup, target)
+    call = recipe.call if recipe else setup.call
+    module, source = expression(call, target)
+    function = table().operation_for(call.op).function
     plain = target.function or target.backend in ("torch", "guard") or function.script
-    template = function.script if exact or setup.is_program else "reproducer.py.jinja"
-    return _templates.get_template(template).render(
-        setup=setup,
-        function=function,
-        call=setup.call.stored,
-        tensors=dict(setup.call.tensors()),
-        encoded=encode(setup),
-        exact=exact,
-        leaf=function.gradient(setup.call) if plain else None,
-        target=target,
-        module=module,
-        expression=source,
-        device=plan.device,
-        suspects=[index for index in (trial.first_wrong, trial.last_wrong) if index is not None],
-        errors_count=trial.status in (Status.CRASHED, Status.REFUSED),
-        timeout=timeout,
-    )
+    modules = {module, *["repro"] * (target.backend == "guard")} - {"torch", "torch.nn.functional"}
+    given: dict[str, Any] = {
+        "expression": source,
+        "leaf": function.gradient(call) if plain else None,
+        "modules": modules,
+        "guarded": target.backend == "guard",
+        "is_users": bool(target.function),
+        "errors_count": trial.status in (Status.CRASHED, Status.REFUSED, Status.TIMED_OUT),
+        "timeout": timeout,
+    }
+    if checks_by_itself(setup, target):
+        suspects = [index for index in (trial.first_wrong, trial.last_wrong) if index is not None]
+        given |= {
+            "function": function,
+            "call": call.stored,
+            "tensors": dict(call.tensors()),
+            "module": module,
+        }
+        given["errors_count"] &= trial.status is not Status.TIMED_OUT
+        template = scripts.templates().get_template(function.script)
+        return str(template.render(given, setup=setup, device=plan.device, suspects=suspects, title=""))
+    if not plain:
+        given |= {"subject": (encode(setup), target.backend), "compares": False}
+    elif target.function:
+        other, given["reference"] = expression(call, Target(function=target.reference, like=target.like))
+        modules |= {other} - {"torch", "torch.nn.functional"}
+    if recipe:
+        given |= {"call": call, "operands": recipe.operands, "on_host": recipe.on_host}
+    return scripts.of_call(setup, plan.device, recipe.sign if recipe else None, **given)
 
 
 def case_of(finding: Finding, plan: Plan) -> Case:

@@ -14,6 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from repro.cases.runner import TIMEOUT, is_refusal, run_trial, stack_of, torch_child
+from repro.cases.script import CANNOT_TELL
 from repro.cases.target import Target
 from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of, includes
@@ -116,6 +117,7 @@ class _Search:
         self._suspects = [line for line, attempt in enumerate(journal.attempts) if attempt.group]
         self._shrunk_now: set[str] = set()
         self._being_confirmed: set[str] = set()  # groups
+        self._recipes: dict[Sketch, jobs.Recipe | None] = {}
         self._confirming = 0.0  # seconds so far; a hang takes most of a minute
 
     def _left(self) -> float:
@@ -231,15 +233,36 @@ class _Search:
         if group:
             self._suspects.append(len(self._journal.attempts) - 1)
 
+    def _recipe(self, sketch: Sketch, trial: Trial) -> jobs.Recipe | None:
+        plan, setup = self._plan, setup_of(sketch, self._plan.memory)
+        if sketch not in self._recipes and not reports.checks_by_itself(setup, plan.target):
+            with self._child_for(sketch) as child:
+                arguments = setup, plan.device, plan.target, trial.status is Status.WRONG
+                reply = child.call(jobs.recipe_for, *arguments, timeout=TIMEOUT + self._timeout(sketch))
+                if not reply.ok:
+                    reply = child.call(jobs.recipe_for, *arguments[:3], False, timeout=TIMEOUT)
+            self._recipes[sketch] = reply.value
+        return self._recipes.get(sketch)
+
     def _script(self, sketch: Sketch, trial: Trial) -> str:
-        return reports.script(sketch, trial, self._plan, _PATIENCE * self._timeout(sketch))
+        timeout = _PATIENCE * self._timeout(sketch)
+        return reports.script(sketch, trial, self._plan, timeout, self._recipe(sketch, trial))
 
     def _second_opinion(self, sketch: Sketch, trial: Trial) -> tuple[bool, str]:
         source, timeout = self._script(sketch, trial), TIMEOUT + 6 * self._timeout(sketch)
+        plan, setup = self._plan, setup_of(sketch, self._plan.memory)
         with self._child_for(sketch) as child:
             child.renew()
             reply = child.call(jobs.run_script, source, timeout=timeout)
-        return reply.value == 1, reply.output.strip().rpartition("\n")[2] or reply.detail
+            opinion = reply.output.strip().rpartition("\n")[2] or reply.detail
+            if reply.value != CANNOT_TELL or reports.checks_by_itself(setup, plan.target):
+                return reply.value == 1, opinion
+            # Its inputs must fit each other in a way that the script's do not.
+            again = run_trial(child, replace(setup, seed=setup.seed + 1), plan.device, plan.target, timeout)
+        return (
+            again.status is trial.status,
+            f"the script cannot tell, but on other inputs the call is {again}",
+        )
 
     def _confirm(self, line: int) -> None:
         attempt, findings = self._journal.attempts[line], self._journal.hunt.findings

@@ -71,9 +71,11 @@ class Inspection:
             ledger.checked.add(plan.kind)
             ledger.unchecked.pop(plan.kind, None)
             ledger.wrong += not check.ok
-        for audit in state.audits if news else ():
+        audits: Sequence[Any] = state.audits if news else ()
+        for audit in audits:
             if audit.ledger in self._ledgers:
-                audit.report(plan, check)
+                outs = {name: self._call.args[name] for name in effects.outs(self._call)}
+                audit.report(plan, check, before.but(**outs), outputs)
         announce()
         return self._mend(before, check, outputs) if self._guards and not check.ok else plan
 

@@ -17,7 +17,7 @@ from repro.internals.dispatcher import tree_leaves
 from repro.records import Call
 
 MAX_NODES = 100_000
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 _paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
 of_nodes: dict[int, str] = {}  # by sequence number: a backward pass has no module on its stack
@@ -37,7 +37,7 @@ def _may_name_a_module(frame: FrameType) -> bool:
     """
     file, caller = frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename
     is_forward = caller == autograd.MODULE_FILE and file != autograd.MODULE_FILE
-    return "self" in frame.f_code.co_varnames[:1] and not is_forward and not file.startswith(_LIBRARIES[1])
+    return "self" in frame.f_code.co_varnames[:1] and not is_forward and not file.startswith(LIBRARIES[1])
 
 
 def current() -> str:
@@ -59,7 +59,7 @@ def current() -> str:
             return path if modules[0] is outer else f"{path} ({type(modules[0]).__name__})"
     if node is not None:
         return f"{node.name()} of a backward pass"
-    frame = next((frame for frame in _frames() if not frame.f_code.co_filename.startswith(_LIBRARIES)), None)
+    frame = next((frame for frame in _frames() if not frame.f_code.co_filename.startswith(LIBRARIES)), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "compiled code"
 
 

@@ -13,6 +13,8 @@ from torch._C import DispatchKey
 from repro.internals.threads import bypass
 
 MODULE_FILE = torch.nn.Module._call_impl.__code__.co_filename  # where torch calls a module's ``forward``
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__  # around every ``step``
 
 
 def current_node() -> Any:
@@ -41,6 +43,14 @@ def is_view(x: Any) -> bool:
 def is_built(module: object) -> bool:
     """Whether it is a module, and far enough in its constructor to list its children."""
     return isinstance(module, torch.nn.Module) and hasattr(module, "_modules")
+
+
+def has_optimizer() -> bool:
+    """Whether this process has built one."""
+    kinds: list[Any] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return any(getattr(kind.step, "hooked", False) for kind in kinds)
 
 
 def node_of_leaf(leaf: Tensor) -> Any:

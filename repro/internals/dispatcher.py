@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ __all__ = [
 
 is_defined = torch._C._dispatch_has_kernel
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+norms_of = torch._foreach_norm
 negated_view = torch._neg_view
 # The address of a tensor's storage. ``data_ptr()`` would make a copy-on-write tensor copy itself.
 storage_address: Callable[[Tensor], int] = torch._C._data_address  # type: ignore[attr-defined,unused-ignore]
@@ -67,6 +69,16 @@ def schema_of(operator: OpOverload | str) -> Any:
 def has_effects(operator: OpOverload) -> bool:
     """Whether its library has told torch that it does more than its schema says."""
     return operator in torch.fx.node._side_effectful_functions
+
+
+def modules_defining(operator: OpOverload) -> list[str]:
+    """What a script must import to have another library's operator, as far as that is known."""
+    from torch._library.custom_ops import OPDEFS
+
+    definition: Any = OPDEFS.get(operator.name())
+    name = definition._init_fn.__module__ if definition else operator.namespace
+    is_importable = name != "__main__" and all(map(str.isidentifier, name.split(".")))
+    return [name] if is_importable and name in sys.modules else []
 
 
 def has_kernel(overload: str, *keys: str) -> bool:

@@ -95,6 +95,9 @@ TRITON_LAUNCHES = (
     Patch("triton.runtime.interpreter", "InterpretedFunction.run"),
 )
 
+# From the first time that calls are followed. It is a second wrapper, beside that of RUN_COMPILED.
+FOLLOW_COMPILED = Patch("torch._inductor.output_code", "CompiledFxGraph.__call__", ("self",))
+
 # Only while a forecast is on.
 NEW_AUTOCAST = Patch(
     "torch.amp.autocast_mode",

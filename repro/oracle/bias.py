@@ -42,7 +42,7 @@ def steady_bias(got: np.ndarray, expected: np.ndarray, fair: np.ndarray, dtype: 
     if np.iscomplexobj(got) or np.iscomplexobj(expected) or known.sum() <= _SIGMAS**2:
         return None
     unit = np.abs(expected[known]).max() or 1.0  # which keeps the squares in range
-    errors, expected, fair = (x / unit for x in ((got - expected)[known], expected[known], fair[known]))
+    errors, expected, fair = (x / unit for x in (got[known] - expected[known], expected[known], fair[known]))
     # Equal values are rounded alike, so they count as one.
     chance = _SIGMAS * math.sqrt((errors**2).sum() * len(errors) / len(np.unique(expected)))
     for of_sizes, total in ((True, (errors * np.sign(expected)).sum()), (False, errors.sum())):

@@ -18,19 +18,11 @@ def sample(call: Call, device: torch.device, seed: int, near: Mapping[str, Any])
     """A convolution or a matrix product gets exact inputs. ``near`` says where some tensors' values lie."""
     if call.is_function:
         return _of_function(call, device, seed, near)
-    own, described = signature.of(call.op), signature.completed(call).args
+    own = signature.of(call.op)
     if (unknown := call.args.keys() - own.types.keys()) and call.family != "matmul":
         raise ValueError(f"{call.op} has no argument {min(unknown)!r}; expected {', '.join(own.names)}")
 
-    def value(kind: str, given: Any) -> Any:
-        if isinstance(given, tuple):
-            return [value(kind, item) for item in given]
-        if isinstance(given, str) and "str" not in kind:
-            return device if "Device" in kind else getattr(torch, given, None) or complex(given)
-        return inputs.allocate(given, device) if isinstance(given, TensorSpec) else given
-
-    names = dict.fromkeys([*own.names, *described])
-    made = Call(call.op, Args({name: value(own.types.get(name, ""), described[name]) for name in names}))
+    made = with_constants(call, device)
     if sums := sums_of(made):
         if gradient := conv_gradient(made.args):
             inputs.distinct(made.args[gradient]).zero_()
@@ -46,6 +38,21 @@ def sample(call: Call, device: torch.device, seed: int, near: Mapping[str, Any])
             for at, x in enumerate(given if isinstance(given, list) else [given]):
                 _fill(x, 64 * seed + 2 * index + 1024 * at, near.get(name), bounds)
     return made
+
+
+def with_constants(call: Call, device: torch.device) -> Call:
+    """With all its operator's arguments as torch takes them. A described tensor is only allocated."""
+    own, described = signature.of(call.op), signature.completed(call).args
+
+    def value(kind: str, given: Any) -> Any:
+        if isinstance(given, tuple):
+            return [value(kind, item) for item in given]
+        if isinstance(given, str) and "str" not in kind:
+            return device if "Device" in kind else getattr(torch, given, None) or complex(given)
+        return inputs.allocate(given, device) if isinstance(given, TensorSpec) else given
+
+    names = dict.fromkeys([*own.names, *described])
+    return Call(call.op, Args({name: value(own.types.get(name, ""), described[name]) for name in names}))
 
 
 def _fill(x: Any, seed: int, near: float | None, bounds: tuple[int, int]) -> None:

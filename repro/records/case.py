@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal
 
 from repro.records import shorthand
@@ -34,6 +35,8 @@ class Setup:
     near: tuple[Argument, ...] = field(default=(), metadata=OMIT_DEFAULT)
     real: bool = field(default=False, metadata=OMIT_DEFAULT)  # the inputs use every bit of their dtype
     scale: int = field(default=1, metadata=OMIT_DEFAULT)  # of the first tensor's values, which are under 2
+    values: str = field(default="", metadata=OMIT_DEFAULT)  # a file with its inputs, beside the case's own
+    needs_values: bool = field(default=False, metadata=OMIT_DEFAULT)  # made-up ones may not show the fault
 
     def __post_init__(self) -> None:
         with within("call"):
@@ -59,6 +62,7 @@ class Setup:
         capped = [f"within {self.memory / 2**30:.3g} GiB"] if self.memory else []
         near = [f"{each.name} near {each.value}" for each in self.near]
         near += [f"values up to {2 * self.scale}"] * (self.scale != 1)
+        near += ["saved values"] * bool(self.values)
         return ", ".join([str(self.call), *near, *["real values"] * self.real, *changed, *compiled, *capped])
 
 
@@ -115,6 +119,14 @@ class Case:
                 with within(f"{role}.call"):
                     document[role] = setup | {"call": shorthand.expand_call(setup["call"])}
         return document
+
+    def located(self, folder: Path) -> Case:
+        """As read from a file in that folder."""
+        changes: dict[str, Any] = {}
+        for role, setup in (("trigger", self.trigger), ("control", self.control)):
+            if isinstance(setup, Setup) and setup.values:
+                changes[role] = replace(setup, values=str(folder / Path(setup.values).name))
+        return replace(self, **changes)
 
     def __post_init__(self) -> None:
         # The name becomes a file name.

@@ -62,7 +62,9 @@ def load(kind: type[T], path: str | Path) -> T:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
         require(len(data) <= MAX_FILE_BYTES, "", f"is larger than {MAX_FILE_BYTES >> 20} MiB")
-        return from_document(kind, json.loads(data, object_pairs_hook=_without_repeats), Path(path).stem)
+        record = from_document(kind, json.loads(data, object_pairs_hook=_without_repeats), Path(path).stem)
+        located = getattr(record, "located", None)  # it names other files, which lie beside it
+        return located(Path(path).absolute().parent) if located else record
     except OSError as error:
         raise RecordError(f"{path}: {error.strerror}") from None
     except RecordError as error:

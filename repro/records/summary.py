@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from repro.records.codec import OMIT_DEFAULT
+
+# For a NaN or an infinity: the mathematics, the dtype's range, the kernel, or an input that had it already.
+Blame = Literal["mathematics", "range", "kernel", "input", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -49,16 +53,30 @@ class Fused:
 
 @dataclass(frozen=True)
 class Finding:
-    """A wrong result."""
+    """A wrong result, or the first NaN."""
 
     layer: str
     call: str
     evidence: str
     case: str | None  # the file
+    script: str | None = field(default=None, repr=False)  # plain PyTorch that repeats it
+    script_file: str | None = None
+    # Only the first NaN has the rest.
+    blame: Blame | None = None
+    step: int | None = None  # from 0
+    line: str | None = None
+    backward: bool | None = None
 
     def __str__(self) -> str:
-        replay = f"\n    replay it with: repro check {self.case}" if self.case else ""
-        return f"wrong result in {self.layer}: {self.call}\n    {self.evidence}{replay}"
+        head = f"wrong result in {self.layer}"
+        if self.blame:
+            where = f"the backward pass of {self.layer}" if self.backward else self.layer
+            head = f"first NaN or infinity in step {self.step}, in {where}"
+            head += f", at {self.line}" if self.line and self.line != self.layer else ""
+        lines = [f"{head}: {self.call}", *self.evidence.splitlines()]
+        lines += [f"replay it with: repro check {shlex.quote(self.case)}"] if self.case else []
+        lines += [f"in plain PyTorch: python {shlex.quote(self.script_file)}"] if self.script_file else []
+        return "\n    ".join(lines)
 
 
 @dataclass(frozen=True)

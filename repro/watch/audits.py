@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
+import atexit
 import warnings
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from repro import records
 from repro.intercept import layers, retests
 from repro.intercept.ledger import Ledger
-from repro.intercept.state import WrongResultWarning, cannot_cover
-from repro.oracle import Check
-from repro.records import Call, Case, Setup
+from repro.intercept.state import WrongResultWarning, announce, cannot_cover
+from repro.oracle import Check, live
+from repro.records import Call, Case, Flags, Setup
 from repro.records.summary import Finding, Summary, Unchecked
+from repro.reproducers import findings, signs
 from repro.runtime.plan import Plan
+from repro.runtime.planner import describe
+from repro.trace.nans import FirstNan
+from repro.trace.origins import Origin
+from repro.trace.places import Phase
 from repro.watch.watcher import Watcher
 
 DEFAULT_FOLDER = "repro-cases"
@@ -28,13 +36,16 @@ class Audit(Watcher):
         every: int | None = None,
         save_all: bool = False,
         strict: bool = False,
+        nan: bool = False,
+        save_values: bool = False,
     ) -> None:
         self.out = Path(out).expanduser().absolute()
         if self.out.exists() and not self.out.is_dir():
             raise ValueError(f"{self.out} is a file; expected a folder for the cases")
         if every is not None and (type(every) is not int or every < 1):
             raise ValueError(f"every is {every!r}; expected a whole number of calls, 1 or more")
-        self.strict = strict
+        self.strict, self.save_values = strict, save_values
+        self._first_nan = FirstNan(self._report_nan) if nan else None
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)
         self._recorder = layers.Recorder()
@@ -60,27 +71,83 @@ class Audit(Watcher):
         """Note a call before it runs. Returns whether later calls of its kind must come to Python too."""
         if self._saved is not None and plan.kind not in self._saved:
             self._saved.add(plan.kind)
-            self._save(plan, f"A call in {layers.current()}", "torch")
+            self._save_case(plan, None, f"A call in {layers.current()}", "torch")
         return self._recorder.record(call, plan.kind)
 
-    def report(self, plan: Plan, check: Check) -> None:
-        layer, call = layers.current(), str(plan.call)
-        if not any((each.layer, each.call) == (layer, call) for each in self.findings):
-            backend = plan.backend if plan.backend in ("split", "native") else "torch"
-            file = self._save(plan, f"A wrong result in {layer}", backend)
-            self.findings.append(Finding(layer, call, check.summary(), file))
-            warnings.warn(f"repro: {self.findings[-1]}", WrongResultWarning, stacklevel=2)
+    def report(self, plan: Plan, check: Check, call: Call | None = None, outputs: Sequence[Any] = ()) -> None:
+        """``call`` has the tensors of the wrong call, as they were before it."""
+        finding = Finding(layers.current(), str(plan.call), check.summary(), None)
+        if any((each.layer, each.call) == (finding.layer, finding.call) for each in self.findings):
+            return
+        backend = plan.backend if plan.backend in ("split", "native") else "torch"
+        title, setup = f"A wrong result in {finding.layer}", None
+        if call and backend == "torch":
+            name = findings.name_of("audit", plan.call, plan.flags)
+            finding, setup = self._with_script(
+                finding, name, title, call, signs.wrong_value, signs.of_check(check, outputs)
+            )
+        self._add(replace(finding, case=self._save_case(plan, setup, title, backend)))
+
+    def _report_nan(self, origin: Origin) -> None:
+        place = origin.place
+        finding = Finding(
+            place.layer or place.line or "compiled code",
+            origin.text,
+            origin.evidence(),
+            None,
+            blame=origin.verdict.blame,
+            step=origin.step,
+            line=place.line,
+            backward=place.phase in (Phase.BACKWARD, Phase.RECOMPUTE),
+        )
+        if origin.call and origin.has_inputs:
+            name = findings.name_of("nan", describe(origin.call), Flags.current())
+            is_wrong = finding.blame == "kernel" and not live.is_opaque(origin.call)
+            probe, seen = (signs.wrong_value, None) if is_wrong else (signs.not_finite, signs.Sign())
+            finding, _ = self._with_script(
+                finding, name, f"A NaN in {finding.layer}", origin.call, probe, seen
+            )
+        self._add(finding)
+
+    def _with_script(
+        self, finding: Finding, name: str, title: str, call: Call, probe: signs.Probe, seen: signs.Sign | None
+    ) -> tuple[Finding, Setup | None]:
+        try:
+            values_in = self.out if self.save_values else None
+            made = findings.reproduce(name, title, call, probe, seen, values_in)
+            evidence = "\n".join(filter(None, [finding.evidence, made.problem]))
+            finding = replace(finding, evidence=evidence, script=made.script)
+            return replace(finding, script_file=made.save(self.out)), made.setup
+        except Exception as error:  # the finding counts even so, and the model's run must go on
+            problem = f"its script could not be written: {error}".splitlines()[0]
+            return replace(finding, evidence=f"{finding.evidence}\n{problem}"), None
+
+    def _add(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        announce()
+        warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)
 
     def summary(self) -> Summary:
         return Summary(checked=self.checked, findings=tuple(self.findings), unchecked=tuple(self.unchecked))
 
-    def _save(self, plan: Plan, title: str, backend: str) -> str | None:
-        digest = hashlib.sha256(repr((plan.call, plan.flags)).encode()).hexdigest()[:8]
+    def _switch(self, on: bool) -> None:
         try:
+            if self._first_nan and not on:
+                atexit.unregister(self._first_nan.stop)
+                self._first_nan.stop()
+        finally:
+            super()._switch(on)
+        if self._first_nan and on:
+            self._first_nan.start()
+            atexit.register(self._first_nan.stop)  # the last calls are still on their way
+
+    def _save_case(self, plan: Plan, setup: Setup | None, title: str, backend: str) -> str | None:
+        try:
+            setup = setup or Setup(plan.call, plan.flags)
             case = Case(
-                f"audit-{plan.call.stored.function[:80]}-{digest}",
+                findings.name_of("audit", plan.call, plan.flags),
                 title,
-                Setup(plan.call, plan.flags),
+                setup,
                 device="cuda" if plan.device.type == "cuda" else "cpu",
                 backend=backend,  # type: ignore[arg-type]
                 advice="Call repro.guard(verify=True) once, or start the script with `repro guard --verify`.",
@@ -97,11 +164,14 @@ def audit(
     every: int | None = None,
     save_all: bool = False,
     strict: bool = False,
+    nan: bool = False,
+    save_values: bool = False,
 ) -> Audit:
     """Check the first result of each new kind of call, gradients too, and change nothing.
 
-    A wrong call is saved in the folder ``out``, as a case that ``repro check FILE`` replays. With
-    ``save_all`` every kind is. ``every`` checks each kind again after so many calls. With ``strict``,
-    it is not ``ok`` once it has left any call unjudged.
+    A wrong call is saved in the folder ``out``, as a script and as a case that ``repro check FILE`` replays.
+    With ``save_values`` its inputs are too, and with ``save_all`` every kind of call is a case. ``every``
+    checks each kind again after so many calls. With ``strict``, it is not ``ok`` once it has left any call
+    unjudged. ``nan`` also finds the first call that makes a NaN or an infinity which does harm.
     """
-    return Audit(out, every, save_all, strict)
+    return Audit(out, every, save_all, strict, nan, save_values)

@@ -1,0 +1,1 @@
+"""Following every call of a run: the first NaN, and the fingerprints of a record."""

@@ -1,0 +1,143 @@
+"""The step, layer and line of each call. It reads Python's stack, since hooks would change compiled code."""
+
+from __future__ import annotations
+
+import enum
+import sys
+import weakref
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from repro.intercept import layers
+from repro.internals import autograd
+
+_SCALER_FILE = torch.amp.GradScaler.update.__code__.co_filename
+_MARK = "_repro_entered"  # among the variables of an outermost module's frame
+_MOST_VIEWS = 16  # in a row, whose autograd nodes take the place of the next call
+
+
+class Phase(str, enum.Enum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    RECOMPUTE = "recompute"  # a checkpoint's forward pass, inside a backward pass
+    SCALE = "scale"  # a gradient scaler, before the optimizer
+    UPDATE = "update"
+
+
+class Place(NamedTuple):
+    layer: str  # such as "UNet.down.0 (Conv3d)" or "Adam.step". It is empty outside of both.
+    line: str  # the innermost that is neither torch's nor ours
+    phase: Phase
+    node: str = ""  # of a backward pass, such as "SqrtBackward0"
+
+    def naming(self, call: object) -> str:
+        return f"{call}, in {self.node}" if self.node else str(call)
+
+
+_NOWHERE = Place("", "", Phase.FORWARD)
+_is_users: dict[CodeType, bool] = {}
+
+
+class Places:
+    """A step ends with an optimizer's step. With no optimizer, a new one begins when the model runs again."""
+
+    def __init__(self) -> None:
+        self.step = 0  # of the latest call
+        self._last = _NOWHERE
+        self._names: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the module's id
+        self._of_nodes: dict[int, Place] = {}
+        self._of_recomputed: dict[int, Place] = {}  # another thread may have numbered these
+        self._recomputed_in = -1  # that backward pass
+        self._first_module: int | None = None  # the id of the first one that ran in this step
+        self._has_updated = self._has_differentiated = False
+
+    def of_this_call(self) -> Place:
+        node, records = autograd.current_node(), torch.is_grad_enabled()
+        place = self._on_stack(node, records) if node is None or records else self._of_node(node)
+        if records or autograd.is_in_function_forward():
+            self._note_node(place, node)
+        if place.phase is Phase.UPDATE:
+            self._has_updated = True
+        elif self._last.phase is Phase.UPDATE:
+            self._begin_step()
+        self._has_differentiated |= node is not None
+        self._last = place
+        return place
+
+    def _begin_step(self) -> None:
+        self.step, self._has_differentiated = self.step + 1, False
+
+    def _note_node(self, place: Place, running: Any) -> None:
+        if running is None:
+            nodes = self._of_nodes
+        elif place.phase is Phase.RECOMPUTE:
+            nodes = self._of_recomputed
+            if self._recomputed_in != autograd.current_pass():
+                nodes.clear()
+            self._recomputed_in = autograd.current_pass()
+        else:
+            return
+        if len(nodes) >= layers.MAX_NODES:
+            for number in list(nodes)[: layers.MAX_NODES // 2]:
+                del nodes[number]
+        nodes.setdefault(autograd.next_number() - 1, place)
+
+    def _of_node(self, node: Any) -> Place:
+        first = autograd.number_of(node)
+        tables = [self._of_nodes]
+        if self._of_recomputed and self._recomputed_in != autograd.current_pass():
+            tables.insert(0, self._of_recomputed)
+        for number in range(first, first + _MOST_VIEWS):
+            for nodes in tables:
+                if place := nodes.get(number):
+                    return Place(place.layer, place.line, Phase.BACKWARD, node.name())
+        last = self._last  # the node that stores a parameter's gradient has no number
+        return Place(last.layer, last.line, Phase.BACKWARD, node.name())
+
+    def _on_stack(self, node: Any, records: bool) -> Place:
+        frame: FrameType | None = sys._getframe(1)
+        layer, line, phase = "", "", Phase.FORWARD if node is None else Phase.RECOMPUTE
+        while frame and not (layer and line):
+            code = frame.f_code
+            if code is autograd.MODULE_CALL:
+                layer = layer or self._enter(frame, records, node)
+            elif layer and phase is not Phase.SCALE:
+                pass
+            elif code is autograd.OPTIMIZER_STEP and not records:  # else this is its closure
+                layer, phase = f"{type(frame.f_locals['self']).__name__}.step", Phase.UPDATE
+            elif code.co_filename == _SCALER_FILE:
+                ends = code.co_name in ("step", "update") and self._has_differentiated
+                layer, phase = "GradScaler", Phase.UPDATE if ends else Phase.SCALE
+            if not line and (_is_users.get(code) or (code not in _is_users and _learn(code))):
+                line = f"{code.co_filename}:{frame.f_lineno}"
+            frame = frame.f_back
+        return self._of_node(node) if node is not None and not layer else Place(layer, line, phase)
+
+    def _enter(self, frame: FrameType, records: bool, node: Any) -> str:
+        module = frame.f_locals["self"]
+        known = self._names.get(id(module))
+        if known is None or known[0]() is not module:
+            known = self._names[id(module)] = weakref.ref(module), layers.current()
+        if not self._has_updated and node is None and self._first_module in (None, id(module)):
+            self._count_entry(frame, records)
+            self._first_module = id(module)
+        return known[1]
+
+    def _count_entry(self, frame: Any, records: bool) -> None:
+        outermost = frame
+        while frame := frame.f_back:
+            outermost = frame if frame.f_code is autograd.MODULE_CALL else outermost
+        if _MARK in (variables := outermost.f_locals):
+            return
+        variables[_MARK] = True
+        is_inference = not (records or autograd.is_in_function_forward())
+        is_over = is_inference or (self._has_differentiated and not autograd.has_optimizer())
+        if self._first_module is not None and is_over:
+            self._begin_step()
+
+
+def _learn(code: CodeType) -> bool:
+    _is_users[code] = not code.co_filename.startswith((*layers.LIBRARIES, "<eval_with_key>", "<frozen"))
+    return _is_users[code]
