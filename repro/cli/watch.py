@@ -13,6 +13,9 @@ from repro.cli.launching import Command, launch, output_to_stderr
 from repro.records.summary import Summary
 
 Cases = Annotated[Path, typer.Option(file_okay=False, help="The folder for the cases.")]
+SaveValues = Annotated[
+    bool, typer.Option("--save-values", help="Keep a finding's inputs, which are your data, for its script.")
+]
 
 
 def guard(
@@ -40,16 +43,21 @@ def audit(
     ] = None,
     save_all: Annotated[bool, typer.Option("--save-all", help="Save every distinct call as a case.")] = False,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 3 if any call is unjudged.")] = False,
+    nan: Annotated[
+        bool, typer.Option("--nan", help="Also find the first call that makes a harmful NaN or infinity.")
+    ] = False,
+    save_values: SaveValues = False,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print the summary as JSON, and the script's output to stderr.")
     ] = False,
 ) -> None:
     """Run a script or a command under repro.audit(), and list its wrong results.
 
-    The exit status is the script's if that is not 0, else 1 for a wrong result, and 3 if nothing was checked
+    The exit status is the script's if that is not 0, else 1 for a finding, and 3 if nothing was checked
     or a large call could not be (any call, under --strict).
     """
     options = {"out": str(out.absolute()), "every": every, "save_all": save_all, "strict": strict}
+    options |= {"nan": nan, "save_values": save_values}
     with output_to_stderr() if as_json else contextlib.nullcontext():
         status, summary = _run(command, "audit", **options)
     if as_json:

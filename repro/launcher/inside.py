@@ -16,6 +16,7 @@ from repro.intercept.state import state
 
 # Each takes the launcher's options and turns a watcher on. A watcher has ``summary()``, which gives a record,
 # and ``remove()``. A forked process gets a new one, unless the old one has ``forked()`` to carry on there.
+# One that has ``close()`` gets that call as the process ends.
 WATCHERS = {
     "guard": "repro.watch.guards:guard",
     "audit": "repro.watch.audits:audit",
@@ -33,6 +34,11 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
             if file.parent.is_dir():  # a daemon may outlive the launcher
                 records.save(watching.summary(), file)
 
+    def end() -> None:
+        if hasattr(watching, "close"):
+            watching.close()
+        write()
+
     def after_fork() -> None:
         nonlocal watching, file
         if hasattr(watching, "forked"):
@@ -45,9 +51,9 @@ def start(watcher: str, options: dict[str, Any], folder: str) -> None:
     # A process that is killed still leaves each kind of call behind, if not its final count.
     state.on_news = write
     write()
-    atexit.register(write)
+    atexit.register(end)
     os.register_at_fork(after_in_child=after_fork)
     # multiprocessing's forks end without atexit.
     multiprocessing.util.register_after_fork(
-        state, lambda _: multiprocessing.util.Finalize(None, write, exitpriority=0)
+        state, lambda _: multiprocessing.util.Finalize(None, end, exitpriority=0)
     )

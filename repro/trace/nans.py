@@ -185,7 +185,8 @@ class FirstNan(Follower):
             self._harm(min(origins, key=lambda each: each.order))
 
     def _harm(self, origin: Origin) -> None:
-        if not self._is_done:
+        # What a data loader's worker makes is judged in the process that uses it.
+        if not self._is_done and not torch.utils.data.get_worker_info():
             self._is_done = True
             self._leave()  # from here on all is NaN, and says nothing new
             self._report(origin)

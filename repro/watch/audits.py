@@ -130,16 +130,21 @@ class Audit(Watcher):
     def summary(self) -> Summary:
         return Summary(checked=self.checked, findings=tuple(self.findings), unchecked=tuple(self.unchecked))
 
+    def close(self) -> None:
+        """Stop looking for a NaN, and judge the calls whose results are still on their way."""
+        if self._first_nan:
+            atexit.unregister(self.close)
+            self._first_nan.stop()
+
     def _switch(self, on: bool) -> None:
         try:
-            if self._first_nan and not on:
-                atexit.unregister(self._first_nan.stop)
-                self._first_nan.stop()
+            if not on:
+                self.close()
         finally:
             super()._switch(on)
         if self._first_nan and on:
             self._first_nan.start()
-            atexit.register(self._first_nan.stop)  # the last calls are still on their way
+            atexit.register(self.close)
 
     def _save_case(self, plan: Plan, setup: Setup | None, title: str, backend: str) -> str | None:
         try:
