@@ -1,11 +1,15 @@
 """``repro forecast`` on scripts that were written for a GPU."""
 
 import json
+import re
+import shlex
 import sys
 
 import pytest
 
 from repro.launcher.forecast import landlock, steps
+from repro.watch.peak_memory import PeakMemory
+from tests import howto
 from tests.commands import ROOT, command
 
 TRAINING = """
@@ -72,7 +76,7 @@ def test_what_scripts_do_with_devices_values_and_files(tmp_path):
 
 
 def test_a_loop_that_ends_is_followed_to_what_comes_after_it():
-    watch = steps.Steps(None)
+    watch = steps.Steps(None, PeakMemory())
     for _ in range(200):
         watch.see("denoise", (1, 4))
         assert watch.after_model("unet") is None
@@ -81,11 +85,27 @@ def test_a_loop_that_ends_is_followed_to_what_comes_after_it():
 
 
 def test_steps_whose_shapes_keep_changing_come_to_an_end():
-    watch, reason = steps.Steps(2), None
+    watch, reason = steps.Steps(2, PeakMemory()), None
     while reason is None:
         watch.see("attend", watch.taken)
         reason = watch.after_optimizer("adam")
     assert watch.taken == 21 and "a later one may need more memory" in reason
+
+
+def test_it_waits_for_every_optimizer_and_names_memory_that_grows():
+    watch = steps.Steps(None, memory := PeakMemory())
+    watch.expect("generator")
+    assert not any(watch.after_optimizer("critic") for _ in range(5))
+    assert watch.after_optimizer("generator") is None
+    memory.live += 5 * 2**20
+    assert "the last kept 5 MiB more" in watch.after_optimizer("critic")
+
+
+def test_the_manuals_script_gets_what_the_page_shows(tmp_path):
+    (_, script), (_, line), (_, shown), *_ = howto.blocks("forecast.md")
+    (tmp_path / "train.py").write_text(script)
+    done = command(tmp_path, *shlex.split(line)[1:])
+    assert re.fullmatch(".*".join(map(re.escape, shown.split("..."))), done.stdout), done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ class ScriptForecast(Forecast):
         self, machine: dict[str, Any], fast: bool, steps: int | None, scratch: str, caches: list[str]
     ) -> None:
         super().__init__(machines.stack(**machine), fast)
-        self._steps = Steps(steps)
+        self._steps = Steps(steps, self._memory)
         self._repeated: str | None = None
         self._problem: str | None = None
         self._stopped = False
@@ -114,9 +114,11 @@ class ScriptForecast(Forecast):
             self._stop_if(self._steps.after_model(id(module)))
         return result
 
-    def _new_optimizer(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._steps.has_optimizer = True
-        original(*args, **kwargs)
+    def _new_optimizer(
+        self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        self._steps.expect(id(optimizer))
+        original(optimizer, *args, **kwargs)
 
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self.calls:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Hashable
 
 from repro.launcher.forecast import source, stops
+from repro.watch.peak_memory import PeakMemory
 
 STEPS = 3  # in a row with nothing new: of an optimizer, or of a loop that has no way out
 # Any other loop may end by itself, and what follows it matters, as a decoder does after denoising.
@@ -16,15 +17,20 @@ LOOSE_CALLS = 100  # outside any module, so many calls count as one call of a mo
 
 
 class Steps:
-    def __init__(self, patience: int | None) -> None:
+    def __init__(self, patience: int | None, memory: PeakMemory) -> None:
+        self._memory = memory
         self.taken = 0  # by optimizers
-        self.has_optimizer = False
         self._patience = patience
         self._seen: set[Hashable] = set()
         self._loose_calls = 0
+        self._has_stepped: dict[Hashable, bool] = {}  # for each optimizer
+        self._held: dict[Hashable, int] = {}  # the bytes in use as each optimizer or model last came round
         # How often each optimizer or model has come round since the last new shape or operator.
         self._same_shapes: Counter[Hashable] = Counter()
         self._same_operators: Counter[Hashable] = Counter()
+
+    def expect(self, optimizer: Hashable) -> None:
+        self._has_stepped[optimizer] = False
 
     def see(self, operator: Hashable, shapes: Hashable) -> None:
         if (operator, shapes) not in self._seen:
@@ -37,11 +43,17 @@ class Steps:
 
     def after_optimizer(self, optimizer: Hashable) -> str | None:
         self.taken += 1
-        return self._count(optimizer, self._patience or STEPS, "steps of the optimizer")
+        self._has_stepped[optimizer] = True
+        is_waiting = not all(
+            self._has_stepped.values()
+        )  # as for a generator that steps less often than its critic
+        return self._count(
+            optimizer, (self._patience or STEPS) * (VARYING if is_waiting else 1), "steps of the optimizer"
+        )
 
     def after_model(self, model: Hashable, what: str = "calls of the model") -> str | None:
         self._loose_calls = 0
-        if self.has_optimizer:
+        if self._has_stepped:
             return self._count(model, max(self._patience or 0, ACCUMULATED), what)
         is_endless = self._same_operators[model] >= STEPS and source.is_in_endless_loop(stops.script_lines())
         return self._count(model, self._patience or (STEPS if is_endless else MODEL_CALLS), what)
@@ -56,8 +68,11 @@ class Steps:
         """The first count is that of the step which brought the news."""
         self._same_shapes[who] += 1
         self._same_operators[who] += 1
+        growth = (self._memory.live - self._held.get(who, 0)) / 2**20
+        self._held[who] = self._memory.live
         if self._same_shapes[who] > patience:
-            return f"{patience:,} {what} brought nothing new"
+            leak = f", but the last kept {growth:,.0f} MiB more, so the peak will grow" * (growth >= 1)
+            return f"{patience:,} {what} brought nothing new{leak}"
         if self._same_operators[who] > patience * VARYING:
             return f"{patience * VARYING:,} {what} differed only in shapes; a later one may need more memory"
         return None
