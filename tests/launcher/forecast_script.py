@@ -61,6 +61,8 @@ mask = mask.cuda()
 Path("run/a").mkdir(parents=True)
 torch.save(model.state_dict(), "run/a/model.pt")
 assert list(torch.load("run/a/model.pt", map_location="cuda")) == list(model.state_dict())
+torch.save(torch.arange(3), "run/step.pt")
+assert torch.load("run/step.pt", map_location="cuda").tolist() == [0, 1, 2]
 numpy.save("kept/array.npy", numpy.ones(2))
 with open("kept/log.txt", "a") as log:
     log.write(" and new")

@@ -142,4 +142,4 @@ def _load_on_gpu(storage: Any, location: str) -> torch.UntypedStorage | None:
     """For ``torch.load`` of a tensor that was saved from a GPU, or is mapped to one."""
     if not location.startswith("cuda"):
         return None
-    return torch.empty(storage.nbytes(), dtype=torch.uint8, device="cuda").untyped_storage()
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).cuda().untyped_storage()

@@ -80,16 +80,11 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise
         return _without_meta_kernel(func, args, kwargs, place, known)
     made = _mark(result, place)
-    if (
-        known
-        and (made or written)
-        and all(map(tensors.can_be_known, made))
-        and not _is_costly(func, given + made)
-    ):
+    is_cheap = all(map(tensors.can_be_known, made)) and not _is_costly(func, given + made)
+    if known and (made or written) and is_cheap:
         with contextlib.suppress(RuntimeError):  # the CPU has no such kernel
-            for x, values in zip(
-                *map(signature.tensors_of, (result, _on_twins(func, args, kwargs))), strict=True
-            ):
+            real = signature.tensors_of(_on_twins(func, args, kwargs))
+            for x, values in zip(signature.tensors_of(result), real, strict=True):
                 if any(x is each for each in made):
                     tensors.remember(x, values)
             return result

@@ -123,6 +123,8 @@ class ScriptForecast(Forecast):
     def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
         if self.calls:
             self._stop_if(self._steps.after_optimizer(id(optimizer)))
+        else:
+            self._stop_if(self._steps.after_step_on_host())
 
     def _start_thread(self, original: Callable[..., Any], thread: Any) -> None:
         work = thread.run

@@ -51,6 +51,9 @@ class Steps:
             optimizer, (self._patience or STEPS) * (VARYING if is_waiting else 1), "steps of the optimizer"
         )
 
+    def after_step_on_host(self) -> str | None:
+        return self._count("host", (self._patience or STEPS) * VARYING, "steps that used no GPU")
+
     def after_model(self, model: Hashable, what: str = "calls of the model") -> str | None:
         self._loose_calls = 0
         if self._has_stepped:
