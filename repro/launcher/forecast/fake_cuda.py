@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import os
 import types
 from collections import defaultdict
@@ -108,6 +109,9 @@ def install(stack: Stack, memory: PeakMemory) -> None:
         setattr(torch.cuda, f"{name}Tensor", _tensor_type(getattr(torch, f"{name}Tensor")))
     patches.Patch("torch", "Tensor.record_stream").wrap(_nothing)
     vars(torch.backends.cudnn)["is_acceptable"] = _nothing  # or a recurrent layer would call cuDNN
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton.runtime.jit")
+        patches.TRITON_LAUNCHES[0].wrap(lambda *_, **__: stops.cannot_follow("it launches a Triton kernel"))
     torch.Generator = Generator  # type: ignore[misc]
     patches.STORAGE_ADDRESS.wrap(lambda original, storage: tensors.address(storage) or original(storage))
     patches.RESIZE_STORAGE.wrap(functools.partial(_resize, memory))
