@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from repro.ops import verify as verify
     from repro.system.machines import stack as stack
     from repro.watch.audits import audit as audit
+    from repro.watch.comparisons import compare as compare
     from repro.watch.forecasts import forecast as forecast
     from repro.watch.guards import guard as guard
 
@@ -43,6 +44,7 @@ _EXPORTS = {
     "group_norm instance_norm interpolate pad permute transpose Cut Operator explain register verify",
     "system.machines": "stack",
     "watch.audits": "audit",
+    "watch.comparisons": "compare",
     "watch.forecasts": "forecast",
     "watch.guards": "guard",
 }

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import repro
-from repro.cli import batch, bench, bisect, build, check, forecast, hunt, launching, versions, watch
+from repro.cli import batch, bench, bisect, build, check, compare, forecast, hunt, launching, versions, watch
 from repro.launcher.startup.repro_startup import GUARD
 
 app = typer.Typer(
@@ -39,6 +39,8 @@ app.command()(check.check)
 app.command(context_settings=launching.SETTINGS)(watch.guard)
 app.command(context_settings=launching.SETTINGS)(watch.audit)
 app.command(context_settings=launching.SETTINGS)(forecast.forecast)
+app.command(context_settings=launching.SETTINGS)(compare.record)
+app.command(context_settings=launching.SETTINGS)(compare.compare)
 app.command(context_settings=batch.SETTINGS)(batch.run)
 app.command()(batch.report)
 app.command()(hunt.hunt)

@@ -20,6 +20,7 @@ from repro.intercept.state import state
 WATCHERS = {
     "guard": "repro.watch.guards:guard",
     "audit": "repro.watch.audits:audit",
+    "record": "repro.watch.recordings:Recording",
     "forecast": "repro.launcher.forecast.script:ScriptForecast",
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +13,9 @@ import torch
 
 from repro.internals.dispatcher import modules_defining
 from repro.oracle import CannotCheck, checking, effects, samples
-from repro.records import Call, Flags, Setup, signature, write_atomically
+from repro.records import Args, Argument, Call, Flags, Setup, signature, write_atomically
+from repro.records.codec import decode
+from repro.records.runs import Setting, Site
 from repro.reproducers import cutting, scripts, signs, values
 from repro.runtime.planner import describe
 
@@ -84,6 +87,24 @@ def reproduce(
         modules=modules,
     )
     return Reproducer(name, script, setup, content, problem)
+
+
+def of_site(site: Site, setting: Setting | None) -> str | None:
+    """The script of a recorded call, on made-up values. None if the record or this torch lacks the call."""
+    try:
+        op, arguments = json.loads(site.described or "")
+        listed = decode(tuple[Argument, ...], arguments)
+        setup = Setup(
+            Call(op, Args({x.name: x.value for x in listed})), setting.flags if setting else Flags()
+        )
+        if (
+            not setup.call.args.keys() <= signature.of(op).types.keys()
+        ):  # the names become a script's variables
+            return None
+    except (ValueError, TypeError, AttributeError):
+        return None
+    device = "cuda" if setting and setting.stack.has_gpu else "cpu"
+    return scripts.of_call(setup, device, None, title=f"Where two runs part, in {site.layer}")
 
 
 def _shows_on_samples(call: Call, device: torch.device) -> bool:

@@ -35,7 +35,7 @@ def of_check(check: Check | None, outputs: Sequence[Any]) -> Sign | None:
     return None
 
 
-def _run(call: Call) -> Sequence[Any]:
+def run_on_copies(call: Call) -> Sequence[Any]:
     written = (*effects.outs(call), *effects.updated(call), *["input"] * (call.family in effects.WRITE_ONLY))
     own = call.but(**reruns.copied({name: call.args[name] for name in written}))
     return effects.outputs(own, signature.of(own.op)(own.args))
@@ -43,7 +43,7 @@ def _run(call: Call) -> Sequence[Any]:
 
 def wrong_value(call: Call) -> Sign | None:
     try:
-        outputs = _run(call)
+        outputs = run_on_copies(call)
         return of_check(checking.check(effects.without_outs(call), outputs), outputs)
     except (CannotCheck, RuntimeError, IndexError):
         return None
@@ -51,7 +51,7 @@ def wrong_value(call: Call) -> Sign | None:
 
 def not_finite(call: Call) -> Sign | None:
     try:
-        outputs = _run(call)
+        outputs = run_on_copies(call)
     except (RuntimeError, IndexError):
         return None
     has_mask = not all(x.isfinite().all() for x in signature.tensors_of(effects.without_outs(call).args))

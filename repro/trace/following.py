@@ -121,13 +121,14 @@ class Follower:
         hooks.switch_tap(on=True)
 
     def stop(self) -> None:
-        if self._leave():
+        if self.leave():
             with _lock, no_torch_function(), hooks.untapped(), bypass(), below_autograd():
                 self.finish()
         if not _followers:
             hooks.switch_tap(on=False)
 
-    def _leave(self) -> bool:
+    def leave(self) -> bool:
+        """See no more calls. Returns whether it was on."""
         global _followers
         with _lock:
             before, _followers = _followers, tuple(each for each in _followers if each is not self)
@@ -239,7 +240,7 @@ def _fail(follower: Follower, error: Exception, seen: Seen) -> None:
     """Any operator can come here, and the model's run must go on."""
     if isinstance(error, Warning):  # the user's filter has made an error of it
         raise error
-    follower._leave()
+    follower.leave()
     follower.give_up(f"no call after {seen.operator.family} is followed, since that failed with {error!r}")
 
 

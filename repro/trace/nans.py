@@ -188,7 +188,7 @@ class FirstNan(Follower):
         # What a data loader's worker makes is judged in the process that uses it.
         if not self._is_done and not torch.utils.data.get_worker_info():
             self._is_done = True
-            self._leave()  # from here on all is NaN, and says nothing new
+            self.leave()  # from here on all is NaN, and says nothing new
             self._report(origin)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import weakref
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -45,6 +46,9 @@ class Places:
 
     def __init__(self) -> None:
         self.step = 0  # of the latest call
+        self.counts_steps = True
+        self.on_module: Callable[[Any], object] | None = None  # gets each outermost one, as it first runs
+        self._outermost: dict[int, Any] = {}  # those, by their ids
         self._last = _NOWHERE
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the module's id
         self._of_nodes: dict[int, Place] = {}
@@ -66,8 +70,12 @@ class Places:
         self._last = place
         return place
 
+    def modules(self) -> list[Any]:
+        """Those that ``on_module`` got."""
+        return list(self._outermost.values())
+
     def _begin_step(self) -> None:
-        self.step, self._has_differentiated = self.step + 1, False
+        self.step, self._has_differentiated = self.step + self.counts_steps, False
 
     def _note_node(self, place: Place, running: Any) -> None:
         if running is None:
@@ -120,22 +128,29 @@ class Places:
         known = self._names.get(id(module))
         if known is None or known[0]() is not module:
             known = self._names[id(module)] = weakref.ref(module), layers.current()
+            if self.on_module and id(outer := _outermost(frame).f_locals["self"]) not in self._outermost:
+                self.on_module(self._outermost.setdefault(id(outer), outer))
         if not self._has_updated and node is None and self._first_module in (None, id(module)):
             self._count_entry(frame, records)
             self._first_module = id(module)
         return known[1]
 
     def _count_entry(self, frame: Any, records: bool) -> None:
-        outermost = frame
-        while frame := frame.f_back:
-            outermost = frame if frame.f_code is autograd.MODULE_CALL else outermost
-        if _MARK in (variables := outermost.f_locals):
+        if _MARK in (variables := _outermost(frame).f_locals):
             return
         variables[_MARK] = True
         is_inference = not (records or autograd.is_in_function_forward())
         is_over = is_inference or (self._has_differentiated and not autograd.has_optimizer())
         if self._first_module is not None and is_over:
             self._begin_step()
+
+
+def _outermost(frame: Any) -> Any:
+    """The frame that has called the outermost module on this stack."""
+    found = frame
+    while frame := frame.f_back:
+        found = frame if frame.f_code is autograd.MODULE_CALL else found
+    return found
 
 
 def _learn(code: CodeType) -> bool:

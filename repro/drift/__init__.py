@@ -1,0 +1,1 @@
+"""Comparing two records: where the runs part, and why. It needs no torch."""

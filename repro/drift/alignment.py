@@ -1,0 +1,139 @@
+"""Which rows of two steps hold the same tensor: call by call where the calls agree, and else by layer."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from repro.records.runs import Site
+
+_WINDOW = 4000  # items that are matched at once, which keeps the time linear
+_WRAPPERS = re.compile(r"\.(_orig_mod|module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
+_COMPUTED = ("result", "random", "list")
+
+
+class Pair(NamedTuple):
+    a: int
+    b: int
+    is_loose: bool = False  # the layer has made it by other calls
+
+
+class _Stretch(NamedTuple):
+    """The rows of one layer's consecutive calls."""
+
+    key: tuple[str, str]
+    rows: list[int]
+    calls: tuple[Hashable, ...]  # without inputs and casts
+
+
+def path_of(layer: str) -> str:
+    """Such as ".down.0" for "UNet.down.0 (Conv3d)", whatever wraps the model. It is empty outside of one."""
+    if re.search(r":\d+$", layer) or not layer:
+        return ""
+    return "." + _WRAPPERS.sub("", layer.partition(" (")[0]).partition(".")[2]
+
+
+def align(a: Sequence[Site], b: Sequence[Site]) -> list[Pair]:
+    """In rising order on both sides."""
+    if (pairs := _call_by_call(a, b, range(len(a)), range(len(b)))) is not None:
+        return pairs
+    left, right, pairs = _stretches(a), _stretches(b), list[Pair]()
+    by_layer = list(_matches([x.key for x in left], [x.key for x in right]))
+    for (i0, j0), (i1, j1) in itertools.pairwise([(-1, -1), *by_layer, (len(left), len(right))]):
+        between = left[i0 + 1 : i1], right[j0 + 1 : j1]  # a port may have other names for its layers
+        for i, j in _matches(*([(x.key[1], x.calls) for x in each] for each in between)):
+            pairs += _call_by_call(a, b, between[0][i].rows, between[1][j].rows) or []
+        if i1 < len(left):
+            following = left[i1 + 1].key if i1 + 1 < len(left) else ("", "")
+            pairs += _in_one_layer(a, b, left[i1], right[j1], following)
+    return pairs
+
+
+def _token(site: Site) -> Hashable:
+    return site.kind in _COMPUTED or site.kind, site.operator, site.shape, site.phase == "backward"
+
+
+def _call_by_call(
+    a: Sequence[Site], b: Sequence[Site], left: Sequence[int], right: Sequence[int]
+) -> list[Pair] | None:
+    for kinds in (None, _COMPUTED):
+        mine, theirs = (
+            [n for n in rows if not kinds or x[n].kind in kinds] for x, rows in ((a, left), (b, right))
+        )
+        if [_token(a[n]) for n in mine] == [_token(b[n]) for n in theirs]:
+            return (
+                list(map(Pair, mine, theirs))
+                if not kinds
+                else _with_the_rest(a, b, left, right, mine, theirs)
+            )
+    return None
+
+
+def _with_the_rest(
+    a: Sequence[Site],
+    b: Sequence[Site],
+    left: Sequence[int],
+    right: Sequence[int],
+    mine: list[int],
+    theirs: list[int],
+) -> list[Pair]:
+    """The calls, and between them the inputs of equal shape, which one side may read only through a cast."""
+    pairs, ends = (
+        list[Pair](),
+        [*zip(mine, theirs, strict=True), (left[-1] + 1 if left else 0, right[-1] + 1 if right else 0)],
+    )
+    i0, j0 = left[0] if left else 0, right[0] if right else 0
+    for number, (i1, j1) in enumerate(ends):
+        given = [
+            [n for n in rows if x[n].kind != "cast"] for x, rows in ((a, range(i0, i1)), (b, range(j0, j1)))
+        ]
+        if [a[n].shape for n in given[0]] == [b[n].shape for n in given[1]] and len(
+            {a[n].shape for n in given[0]}
+        ) == len(given[0]):
+            pairs += map(Pair, *given)
+        pairs += [Pair(i1, j1)] * (number < len(mine))
+        i0, j0 = i1 + 1, j1 + 1
+    return pairs
+
+
+def _stretches(sites: Sequence[Site]) -> list[_Stretch]:
+    paths = {layer: path_of(layer) for layer in {site.layer for site in sites}}
+    groups = itertools.groupby(range(len(sites)), lambda n: (paths[sites[n].layer], sites[n].phase))
+    listed = ((key, list(rows)) for key, rows in groups)
+    return [
+        _Stretch(k, rows, tuple(_token(sites[n]) for n in rows if sites[n].kind in _COMPUTED))
+        for k, rows in listed
+    ]
+
+
+def _in_one_layer(
+    a: Sequence[Site], b: Sequence[Site], left: _Stretch, right: _Stretch, following: tuple[str, str]
+) -> list[Pair]:
+    if (pairs := _call_by_call(a, b, left.rows, right.rows)) is not None:
+        return pairs
+    path, phase = left.key
+    if not path or phase != "forward":  # there the last call need not make the layer's result
+        tokens = ([_on_its_line(x[n]) for n in rows] for x, rows in ((a, left.rows), (b, right.rows)))
+        return [Pair(left.rows[i], right.rows[j]) for i, j in _matches(*tokens)]
+    inner = following[0] != path and following[0].startswith(path.rstrip(".") + ".")
+    is_result = a[left.rows[-1]].shape == b[right.rows[-1]].shape and not (inner and following[1] == phase)
+    return [Pair(left.rows[-1], right.rows[-1], True)] * is_result
+
+
+def _on_its_line(site: Site) -> Hashable:
+    """With its autograd node, and without the folder, which may differ between machines."""
+    return _token(site), site.line.rpartition("/")[2], site.call.partition(", in ")[2]
+
+
+def _matches(left: Sequence[Hashable], right: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    i = j = 0
+    while i < len(left) and j < len(right):
+        matcher = difflib.SequenceMatcher(None, left[i : i + _WINDOW], right[j : j + _WINDOW], autojunk=False)
+        found = [(i + x + n, j + y + n) for x, y, size in matcher.get_matching_blocks() for n in range(size)]
+        yield from found
+        if i + _WINDOW >= len(left) and j + _WINDOW >= len(right):
+            return
+        i, j = (found[-1][0] + 1, found[-1][1] + 1) if found else (i + _WINDOW, j + _WINDOW)

@@ -1,0 +1,162 @@
+"""From the spots of a scan to the call where two runs part, its cause, and the side that is wrong."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from repro.drift.scanning import Scan, Spot, rounding_of
+from repro.drift.sides import Side
+from repro.records.comparison import Cause, Difference, Parting, Process
+from repro.records.runs import Judgement
+
+_HARMLESS: tuple[Cause, ...] = ("rounding", "nondeterminism")  # a wrong kernel matters more, however late
+_FROM_OUTSIDE = "it comes from the data, a checkpoint, numpy, or a kernel that is no operator of torch"
+
+
+def differences(a: Side, b: Side) -> list[Difference]:
+    def facts(side: Side) -> dict[str, str]:
+        if not (own := side.setting):
+            return {}
+        flags = {f"flag {name}": str(value) for name, value in vars(own.flags).items()}
+        others = {"processor": str(own.stack.processor), "CPU threads": str(own.threads), "guard": own.guard}
+        stack = replace(own.stack, cudnn_path=None)  # where a file lies changes no result
+        return {"host": side.host, **dict(stack.rows()), **flags, **others}
+
+    mine, theirs = facts(a), facts(b)
+    return [
+        Difference(key, mine[key], theirs[key]) for key in mine if theirs.get(key, mine[key]) != mine[key]
+    ]
+
+
+class Reader:
+    """Of one scan."""
+
+    def __init__(
+        self, scan: Scan, a: Side, b: Side, rank: int | None = None, is_one_program: bool = True
+    ) -> None:
+        self.scan, self._sides, self._rank = scan, (a, b), rank
+        self._is_one_stack = is_one_program and not differences(a, b)
+        self.setting = b.setting
+
+    def process(self) -> Process:
+        scan, first = self.scan, self.first()
+        parting = first and self.parting(first)
+        last = scan.steps[-1].step if scan.steps else 0
+        step = parting.step if parting and parting.step in scan.layers else last
+        layers = scan.layers.get(step, scan.layers.get(-1, ()))
+        origin = scan.origin and self.parting(scan.origin)
+        return Process(
+            self._rank, parting, origin, scan.compared, scan.unmatched, tuple(scan.steps), step, layers
+        )
+
+    def first(self) -> Spot | None:
+        scan = self.scan
+        spots = sorted(filter(None, [scan.wrong, scan.jump, scan.grown]), key=lambda spot: spot.order)
+        if scan.wrong and (self.parting(spots[0]).cause in _HARMLESS or spots[0].calls == scan.wrong.calls):
+            return scan.wrong
+        return spots[0] if spots else None
+
+    def open_questions(self) -> list[Spot]:
+        """The calls that should be judged, or run again, to be sure of the cause."""
+        scan, first = self.scan, self.first()
+        if not first or self.parting(first).cause not in ("kernel", *_HARMLESS):
+            return []
+        if first is scan.wrong:
+            return [first] if None in (each.is_right for each in self._judgements(first)) else []
+        spots = filter(None, [scan.origin, scan.jump, *scan.later_jumps.values()])
+        return [
+            spot
+            for spot in spots
+            if spot.sites[0].kind in ("result", "list", "cast") and not spot.other_calls
+        ]
+
+    def _judgements(self, spot: Spot) -> list[Judgement]:
+        return [
+            side.judgements.get(call, Judgement(call))
+            for side, call in zip(self._sides, spot.calls, strict=True)
+        ]
+
+    def parting(self, spot: Spot) -> Parting:
+        judgements = self._judgements(spot) if spot.sites[0].kind not in ("input", "item") else []
+        wrong = {name: x.finding for name, x in zip("ab", judgements, strict=False) if x.finding}
+        site = spot.sites[list(wrong) == ["b"]]
+        cause: Cause
+        cause, evidence = (
+            ("kernel", self._verdicts(spot, judgements)) if wrong else self._cause(spot, judgements)
+        )
+        side: Any = "both" if len(wrong) == 2 else next(iter(wrong), None)
+        backward = site.phase in ("backward", "recompute")
+        found = Parting(
+            spot.step,
+            site.layer,
+            site.call,
+            site.line,
+            backward,
+            cause,
+            spot.drift,
+            evidence,
+            side,
+            self._rank,
+        )
+        if finding := next(iter(wrong.values()), None):
+            found = replace(found, script=finding.script, script_file=finding.script_file)
+            if not site.described and site.kind != "list":  # of a compiled graph, the check knows the kernel
+                found = replace(found, call=finding.call, line=finding.layer)
+        return found
+
+    def _verdicts(self, spot: Spot, judgements: list[Judgement]) -> str:
+        words = {True: "right within rounding", None: "not judged"}
+        lines = [
+            f"{name} against float64: {x.finding.evidence if x.finding else words.get(x.is_right, 'wrong')}"
+            for name, x in zip("ab", judgements, strict=True)
+        ]
+        return "\n".join([*[_sizes(spot)] * all(spot.calls), *lines])
+
+    def _cause(self, spot: Spot, judgements: list[Judgement]) -> tuple[Cause, str]:
+        scan, kind, sizes = self.scan, spot.sites[0].kind, _sizes(spot)
+        is_jump = spot == scan.jump or spot in scan.later_jumps.values()
+        if spot == scan.grown and not is_jump and scan.origin and scan.origin != spot:
+            origin = self.parting(scan.origin)
+            return (
+                origin.cause,
+                f"{sizes}; no single call adds more than rounding since the first bit differed",
+            )
+        if spot.other_calls and (is_jump or spot.drift > rounding_of(*spot.sites)):
+            return (
+                "calls",
+                f"the two sides make other calls here, and what follows differs by {_share(spot.drift)}",
+            )
+        if kind in ("input", "received"):
+            source = _FROM_OUTSIDE if kind == "input" else "it comes from another rank"
+            return "inputs", f"it differs by {_share(spot.drift)}; {source}"
+        if kind == "random" and (is_jump or not spot.before):
+            return "random", f"{sizes}. Set the same seed on both sides"
+        if spot.other_numbers:
+            return "arguments", f"{sizes}, and a number among the call's arguments differs too"
+        if unsteady := [name for name, x in zip("ab", judgements, strict=False) if x.is_steady is False]:
+            return (
+                "nondeterminism",
+                f"{sizes}; in {' and '.join(unsteady)} the call gives other bits each time",
+            )
+        if is_jump and not (judgements and all(each.is_right for each in judgements)):
+            doubt = ", unless the call enlarges that difference by its nature" if spot.before else ""
+            doubt += ". The stacks are the same, so it may not be deterministic" * self._is_one_stack
+            return (
+                "kernel",
+                f"{sizes}, so one side is wrong{doubt}\n{self._verdicts(spot, judgements)}"
+                if judgements
+                else sizes,
+            )
+        if self._is_one_stack and not spot.before and not spot.other_calls:
+            return "nondeterminism", f"{sizes}, on the same stack: the kernel is not deterministic"
+        return "rounding", sizes + ("; both are right against float64" if is_jump else "")
+
+
+def _share(drift: float) -> str:
+    return f"{100 * drift:.3g}%" if drift >= 1e-3 else f"{drift:.2g}"
+
+
+def _sizes(spot: Spot) -> str:
+    inputs = f"differ by {_share(spot.before)}" if spot.before > 1e-20 else "have the same fingerprints"
+    return f"the results differ by {_share(spot.drift)}, and the inputs {inputs}"

@@ -1,0 +1,194 @@
+"""``repro.compare``."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from repro.drift import causes, scanning
+from repro.drift.sides import Side
+from repro.oracle import boxes
+from repro.records.comparison import Comparison, Parting
+from repro.reproducers.findings import of_site
+from repro.watch.model_runs import Model, Run, Value
+
+_LISTED = 5  # results that differ, the worst first
+
+
+class _Gap(NamedTuple):
+    name: str
+    layer: str
+    error: float  # relative to the result's size
+
+
+def compare(a: Callable[..., Any], b: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Comparison:
+    """Run two modules or functions on the same inputs and random state, and compare outputs and gradients.
+
+    Where they differ by more than rounding, ``first`` names the layer and the call at which they part. Its
+    ``wrong`` is the side whose kernel fails against float64, or that strays from its own run in float64.
+    """
+    for name, each in (("a", a), ("b", b)):
+        if not callable(each):
+            raise TypeError(f"{name} is {type(each).__name__}; expected a module or a function")
+    has_weights = any(isinstance(each, torch.nn.Module) and list(each.parameters()) for each in (a, b))
+    for by_inputs in (False,) if has_weights else (True, False):
+        models = Model(a, inputs, keywords, by_inputs), Model(b, inputs, keywords, by_inputs)
+        try:
+            runs = [each.run() for each in models]
+            break
+        except RuntimeError:  # perhaps a function has no gradient
+            if not by_inputs:
+                raise
+    if not (runs[0].outputs or runs[1].outputs):
+        raise ValueError("neither a nor b returns a tensor or a number, so there is nothing to compare")
+    gaps, left_out = list(_gaps(*runs)), _left_out(*runs)
+    if not gaps:
+        return Comparison(True, None, (replace(_read(*runs).process(), first=None),), (), left_out)
+    reader = _read(*(each.run(audited=True) for each in models))
+    if questions := reader.open_questions():
+        replays = ([spot.calls[side] for spot in questions] for side in (0, 1))
+        reader = _read(*(x.run(audited=True, replay=calls) for x, calls in zip(models, replays, strict=True)))
+    first = (
+        reader.parting(reader.scan.wrong)
+        if reader.scan.wrong
+        else _without_wrong_kernel(models, runs, reader, gaps)
+    )
+    first = replace(first, script_file=None)
+    worst = sorted(gaps, key=lambda gap: -gap.error)[:_LISTED]
+    listed = (
+        f"{x.name} by {100 * x.error:.3g}%" if x.error < math.inf else f"{x.name} in form" for x in worst
+    )
+    first = replace(
+        first, evidence=f"{first.evidence}\nresults that differ: {len(gaps)}; {', '.join(listed)}"
+    )
+    return Comparison(False, first, (replace(reader.process(), first=first),), (), left_out)
+
+
+def _read(a: Run, b: Run) -> causes.Reader:
+    sides = Side(a.parts), Side(b.parts)
+    return causes.Reader(scanning.scan(*sides), *sides, is_one_program=False)
+
+
+def _without_wrong_kernel(
+    models: tuple[Model, Model], runs: list[Run], reader: causes.Reader, gaps: list[_Gap]
+) -> Parting:
+    wide = [_in_float64(each) for each in models]
+    errors = [
+        max((x.error for x in _gaps(run, own)), default=0) if own else None
+        for run, own in zip(runs, wide, strict=True)
+    ]
+    strays = [name for name, error in zip("ab", errors, strict=True) if error]
+    found = None
+    if any(
+        run.is_compiled for run in runs
+    ):  # a graph has no layers, but the same code has them in eager mode
+        eager = [each.run(eager=True) for each in models]
+        pairs = [
+            (eager[0], eager[1]),
+            *((eager[at], own) for at, own in enumerate(wide) if own and errors[at]),
+        ]
+        if pair := next((each for each in pairs if any(_gaps(*each))), None):
+            found = _parting(_read(*pair))
+    else:
+        found = _parting(reader)
+    if found is None:  # a gradient goes wrong in the last layer that has a wrong one
+        gap = next((x for x in gaps if x.name.startswith("output")), gaps[-1])
+        call = "a compiled graph" if any(run.is_compiled for run in runs) else gap.name
+        evidence = "no call that both sides make shows where"
+        found = Parting(
+            0, gap.layer or gap.name, call, "", gap.name.startswith("gradient"), "calls", gap.error, evidence
+        )
+    if found.cause == "random":
+        return replace(found, evidence=f"{found.evidence}, or turn dropout off with eval()")
+    lines = [
+        f"{name} cannot run in float64"
+        if error is None
+        else f"{name} is {100 * error:.3g}% off its own run in float64"
+        if error
+        else f"{name} agrees with its own run in float64"
+        for name, error in zip("ab", errors, strict=True)
+    ]
+    wrong: Any = "both" if len(strays) == 2 else next(iter(strays), None)
+    cause = "rounding" if wrong and found.cause in ("kernel", "calls", "inputs") else found.cause
+    if not wrong and cause == "rounding" and None not in errors:
+        cause = "arguments"  # or weights: they compute other things, in float64 too
+    evidence = (
+        found.evidence.partition(", so one side is wrong")[0] if cause != found.cause else found.evidence
+    )
+    return replace(found, cause=cause, wrong=wrong, evidence="\n".join([evidence, "; ".join(lines)]))
+
+
+def _parting(reader: causes.Reader) -> Parting | None:
+    spot = reader.scan.jump or reader.scan.steepest
+    return spot and replace(reader.parting(spot), script=of_site(spot.sites[1], reader.setting))
+
+
+def _in_float64(model: Model) -> Run | None:
+    try:
+        return model.run(wide=True)
+    except Exception:  # any code can come here, and it has run in its own dtypes
+        return None
+
+
+def _paired(a: dict[str, Value], b: dict[str, Value]) -> dict[str, str]:
+    """By name, or else in order if the shapes are the same."""
+    if a.keys() != b.keys() and [x.tensor.shape for x in a.values()] == [x.tensor.shape for x in b.values()]:
+        return dict(zip(a, b, strict=True))
+    return {name: name for name in a if name in b and a[name].tensor.shape == b[name].tensor.shape}
+
+
+def _left_out(a: Run, b: Run) -> tuple[str, ...]:
+    pairs = _paired(a.gradients, b.gradients)
+    lone = ([x for x in a.gradients if x not in pairs], [x for x in b.gradients if x not in pairs.values()])
+    return tuple(
+        f"gradients that only {side} has: {len(x)}, such as the {x[0]}"
+        for side, x in zip("ab", lone, strict=True)
+        if x
+    )
+
+
+def _gaps(a: Run, b: Run) -> Iterator[_Gap]:
+    """The results that differ by more than the less precise side rounds."""
+    eps = max(a.eps, b.eps)
+    for name in dict.fromkeys([*a.outputs, *b.outputs]):
+        if (
+            name not in a.outputs
+            or name not in b.outputs
+            or a.outputs[name].tensor.shape != b.outputs[name].tensor.shape
+        ):
+            yield _Gap(name, "", math.inf)
+            continue
+        difference, size = _norms(a.outputs[name].tensor, b.outputs[name].tensor)
+        if difference > size * max(8 * eps, min(5e-5, 1e7 * eps)):
+            yield _Gap(name, "", difference / size if size else math.inf)
+    norms = {
+        x: _norms(a.gradients[x].tensor, b.gradients[y].tensor)
+        for x, y in _paired(a.gradients, b.gradients).items()
+    }
+    # The gradient of a bias before a norm is only noise, so each is held against the largest of its layer.
+    groups = {name: (a.gradients[name].layer or name, a.gradients[name].source) for name in norms}
+    sizes: dict[object, float] = defaultdict(float)
+    for name, (_, size) in norms.items():
+        sizes[groups[name]] = max(sizes[groups[name]], size)
+    for name, (difference, _) in norms.items():
+        # Where rounding moves an input across a kink, as a ReLU has, its gradient changes wholly.
+        if difference > (size := sizes[groups[name]]) * 2 * math.sqrt(eps):
+            yield _Gap(name, a.gradients[name].layer, difference / size if size else math.inf)
+
+
+def _norms(a: Tensor, b: Tensor) -> tuple[float, float]:
+    """The root mean squares of their difference, and of the larger. NaN on both sides is no difference."""
+    a, b = (x if x.layout == torch.strided else x.to_dense() for x in (a, b))
+    sums = [0.0, 0.0, 0.0]
+    for box in boxes.runs(a.shape, boxes.slab(a.device)) if a.numel() else ():
+        x, y = (each[box].to(a.device, torch.promote_types(each.dtype, torch.float64)) for each in (a, b))
+        gap = (x - y).abs().nan_to_num(math.inf, math.inf).masked_fill((x == y) | (x.isnan() & y.isnan()), 0)
+        for at, values in enumerate((gap, x.abs().nan_to_num(0, 0), y.abs().nan_to_num(0, 0))):
+            sums[at] += float(values.square().sum()) / a.numel()
+    return math.sqrt(sums[0]), math.sqrt(max(sums[1:]))

@@ -1,0 +1,112 @@
+"""``repro.compare``."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import repro
+from tests.intercept.faults import faulty
+
+
+class Net(nn.Module):
+    def __init__(self, middle=None):
+        super().__init__()
+        self.first, self.norm, self.middle = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), middle or nn.SiLU()
+        self.last = nn.Conv2d(8, 4, 3)
+
+    def forward(self, x):
+        return self.last(self.middle(self.norm(self.first(x))))
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def twins(middle, other=None, device="cpu"):
+    a = Net(middle).to(device)
+    b = copy.deepcopy(a)
+    b.middle = other or b.middle
+    return a, b, torch.randn(4, 3, 12, 12, device=device)
+
+
+def test_rounding_is_no_difference_and_nothing_is_changed(device):
+    a, b, x = twins(nn.SiLU(), Apply(lambda x: x * x.sigmoid()), device)
+    before, random_state = copy.deepcopy(a.state_dict()), torch.get_rng_state()
+    for other in (a, b, copy.deepcopy(a).bfloat16(), torch.autocast(device, torch.bfloat16)(lambda x: b(x))):
+        comparison = repro.compare(a, other, x)
+        assert comparison.same and comparison.first is None and not comparison.gaps, comparison
+    torch.testing.assert_close(a.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state) and a.first.weight.grad is None
+
+
+def test_a_port_with_another_formula_has_no_wrong_side(device):
+    first = repro.compare(*twins(nn.SiLU(), Apply(lambda x: x * (1.7 * x).sigmoid()), device)).first
+    assert first.layer.startswith("Net.middle") and (first.cause, first.wrong) == ("calls", None)
+
+
+def test_another_argument_and_another_weight():
+    first = repro.compare(*twins(nn.LeakyReLU(0.1), nn.LeakyReLU(0.2))).first
+    assert (first.layer, first.cause, first.wrong) == ("Net.middle (LeakyReLU)", "arguments", None)
+    assert first.call.startswith("leaky_relu") and "torch.ops.aten.leaky_relu" in first.script
+    a, b, x = twins(None)
+    b.last.weight.data = b.last.weight.data.flip(-1)
+    first = repro.compare(a, b, x).first
+    assert (first.layer, first.cause) == ("Net.last (Conv2d)", "inputs")
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_the_layer_that_loses_the_precision(device, order):
+    a, b, x = twins(Apply(lambda x: x + 300 - 300), None, device)
+    models = {"a": a, "b": b.bfloat16()}
+    first = repro.compare(*(models[name] for name in order), x).first
+    assert (first.layer, first.cause, first.wrong) == (
+        "Net.middle (Apply)",
+        "rounding",
+        "ab"[order.index("b")],
+    )
+
+
+def test_a_simulated_fault_of_a_gradient():
+    def spoil(result, *_):
+        result.numpy()[0] *= 2
+
+    a, b, x = twins(Apply(lambda x: 2 * (2 * x).sigmoid() - 1), nn.Tanh())
+    with faulty("tanh_backward", spoil):
+        first = repro.compare(a, b, x).first
+    assert (first.layer, first.backward, first.cause, first.wrong) == (
+        "Net.middle (Tanh)",
+        True,
+        "kernel",
+        "b",
+    )
+    assert first.call.startswith("tanh_backward") and "import torch" in first.script
+
+
+def test_functions_with_any_results():
+    x = torch.randn(5, 7)
+    assert repro.compare(
+        lambda x, dim: {"y": x.softmax(dim)}, lambda x, dim: F.softmax(x, dim), x, dim=1
+    ).same
+    assert not repro.compare(lambda x: x * 2, lambda x: x + x.detach(), x).same
+    assert "in form" in repro.compare(torch.exp, lambda x: x.exp().T, x).first.evidence
+    assert repro.compare(lambda x: x.relu_().argmax(1), lambda x: x.relu().argmax(1), x).same
+    with pytest.raises(TypeError, match="b is Tensor"):
+        repro.compare(torch.exp, x)
+    with pytest.raises(ValueError, match="nothing to compare"):
+        repro.compare(lambda: None, lambda: None)
+
+
+@pytest.mark.slow
+def test_a_compiled_model(device):
+    a, b, x = twins(Apply(lambda x: x + 300 - 300), None, device)
+    assert repro.compare(a, torch.compile(a), x).same
+    first = repro.compare(a, torch.compile(torch.autocast(device, torch.bfloat16)(lambda x: b(x))), x).first
+    assert first is None or (first.layer, first.wrong) == ("Net.middle (Apply)", "b")
