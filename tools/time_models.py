@@ -1,8 +1,9 @@
 """Times whole models beside torch.compile: ``python -m tools.time_models NAME[:WAY,WAY] ...``.
 
-The names are those of audit_models.py and unseen_models.py. The ways are compiled, fast and both, and by
-default the first two; eager torch is always timed. Each model has a process of its own. They all compile at
-once, and are then timed in turn. A sample is three steps in a row, and ends once the results have been read.
+The names are those of audit_models.py and unseen_models.py. The ways are compiled, fast, both and
+guard, and by default the first two; eager torch is always timed. Each model has a process of its own. They
+all compile at once, and are then timed in turn. A sample is three steps in a row, and ends once the results
+have been read.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _STEPS_IN_A_SAMPLE, _ROUNDS = 3, 3
 
 
 def _guard(way: str) -> Any:
-    return repro.guard(fast=True) if way in ("fast", "both") else contextlib.nullcontext()
+    return contextlib.nullcontext() if way in ("eager", "compiled") else repro.guard(fast=way != "guard")
 
 
 def _milliseconds(step: audit_models.Step, way: str, count: int) -> float:
@@ -75,12 +76,14 @@ def _time(name: str, ways: list[str], ready: Any, turn: Any) -> None:
             {
                 way: _milliseconds(step, way, _STEPS_IN_A_SAMPLE)
                 for way, step in steps.items()
-                if way != "eager"
+                if way not in ("eager", "guard")
             }
             for _ in range(_ROUNDS)
         ]
         times = {way: statistics.median(each[way] for each in rounds) for way in rounds[0]}
-        times["eager"] = _milliseconds(steps["eager"], "eager", _STEPS_IN_A_SAMPLE)
+        times |= {
+            way: _milliseconds(steps[way], way, _STEPS_IN_A_SAMPLE) for way in steps if way not in times
+        }
         print(name, *(f"| {way} {ms:.1f} ms, {peaks[way]:.2f} GB" for way, ms in times.items()), flush=True)
         torch.cuda.empty_cache()
 

@@ -37,16 +37,22 @@ def _torchvision(name: str, *shape: int, **options: object) -> Step:
 
 
 STEPS: dict[str, Callable[[], Step]] = {
-    "cogvideox": lambda: decoder("AutoencoderKLCogVideoX", 1, 16, 3, 60, 90),
     "hunyuan": lambda: decoder("AutoencoderKLHunyuanVideo", 1, 16, 3, 60, 104, mid_block_add_attention=False),
     "svd": _svd,
-    "dc-ae": lambda: decoder("AutoencoderDC", 4, 32, 32, 32),
     "dac": _dac,
+    "oobleck": lambda: decoder("AutoencoderOobleck", 2, 64, 512),
+    "taesd": lambda: decoder("AutoencoderTiny", 8, 4, 128, 128),
     "segresnet": lambda: _monai("SegResNet", (1, 4, 160, 160, 128), 3, 32, 4, 3),
     "attention-unet": lambda: _monai(
         "AttentionUnet", (2, 1, 128, 128, 96), 3, 1, 3, (32, 64, 128, 256), (2, 2, 2)
     ),
     "r3d-18": lambda: _torchvision("r3d_18", 32, 3, 16, 112, 112),
-    "convnext": lambda: _torchvision("convnext_tiny", 96, 3, 224, 224),
+    "efficientnet": lambda: _torchvision("efficientnet_b0", 192, 3, 224, 224),
     "deeplab": lambda: _torchvision("deeplabv3_resnet50", 12, 3, 512, 512, weights_backbone=None),
+}
+# These were among them, until their profiles showed gaps that were then closed.
+STEPS |= {
+    "cogvideox": lambda: decoder("AutoencoderKLCogVideoX", 1, 16, 3, 60, 90),
+    "dc-ae": lambda: decoder("AutoencoderDC", 4, 32, 32, 32),
+    "convnext": lambda: _torchvision("convnext_tiny", 96, 3, 224, 224),
 }

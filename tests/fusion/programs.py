@@ -20,7 +20,7 @@ UNARY = (
         lambda x: x / 7,
         lambda x: x**3,
     ),
-    *(lambda x: (x.abs() + 0.5).rsqrt(), lambda x: (x.abs() + 1).log(), lambda x: (-x.abs()).exp()),
+    *(lambda x: (x.abs() + 0.5).float().rsqrt(), lambda x: (x.abs() + 1).log(), lambda x: (-x.abs()).exp()),
     *(lambda x: x * (x > 0.2), lambda x: x.masked_fill(x < 0, 0.3), lambda x: 2 / (x.abs() + 1)),
 )
 BINARY = (
@@ -171,6 +171,10 @@ class Program:
         return F.pad(x, [self.random.randint(0, min(size - 1, 2)) for size in sizes for _ in range(2)], mode)
 
     def stretch(self, x):
+        if x.dim() == 4 and x.shape[1] % 4 == 0 and self.random.random() < 0.5:
+            return F.pixel_shuffle(x, 2)
+        if x.dim() == 4 and x.shape[2] % 2 == x.shape[3] % 2 == 0 and self.random.random() < 0.5:
+            return F.pixel_unshuffle(x, 2)
         if x.dim() in (3, 4, 5) and self.random.random() < 0.6:
             scales = self.random.choices([1, 2, 2, 4], k=x.dim() - 2)
             return F.interpolate(

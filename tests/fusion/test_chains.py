@@ -98,6 +98,7 @@ NORMS = {
     "batch": lambda: nn.BatchNorm2d(16),
     "instance": lambda: nn.InstanceNorm2d(16, affine=True, track_running_stats=True),
     "group": lambda: nn.GroupNorm(4, 16),
+    "layer": lambda: nn.LayerNorm(24),
 }
 
 
@@ -139,6 +140,15 @@ def test_an_upsampling_is_folded_into_the_convolution_after_it(device, planned):
     assert (
         error(y, conv.cpu().double()(F.interpolate(x.cpu().half().double(), scale_factor=2)).detach()) < 1e-3
     )
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("function", [F.pixel_shuffle, F.pixel_unshuffle])
+def test_a_pixel_shuffle_has_torchs_layout(device, function, layout):
+    x = torch.randn(2, 36, 6, 12, device=device).contiguous(memory_format=layout)
+    with fusing(device):
+        assert is_pending(y := function(ours(x), 3))
+    assert y.stride() == function(x, 3).stride() and torch.equal(y, function(x, 3))
 
 
 def test_a_formula_with_other_bits_is_not_used(device, monkeypatch):

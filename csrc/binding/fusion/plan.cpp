@@ -42,6 +42,7 @@ Plan::Plan(const py::handle& planned)
       Kernel kernel;
       read("function", kernel.function), read("blocks", kernel.blocks), read("threads", kernel.threads);
       read("params", kernel.params), read("addresses", kernel.addresses), read("numbers", kernel.numbers);
+      for (const Address& address : kernel.addresses) last_uses_[address.first] = steps_.size();
       steps_.emplace_back(std::move(kernel));
     } else {
       Copy copy{};
@@ -49,23 +50,32 @@ Plan::Plan(const py::handle& planned)
       read("itemsize", copy.params.element_bytes);
       for (const Numbers& axis : step.attr("axes").cast<std::vector<Numbers>>())
         copy.params.axes.push_back({axis[0], axis[1], axis[2]});
+      last_uses_[copy.source.first] = last_uses_[copy.destination.first] = steps_.size();
       steps_.emplace_back(std::move(copy));
     }
   }
+  for (const Result& result : results) last_uses_.erase(result.slot);
 }
 
 void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots, c10::Stream stream) const {
   const c10::Device device = stream.device();
   const c10::StreamGuard on_stream(stream);
-  for (size_t i = 0; i < allocations.size(); ++i) {
-    if (Slot& slot = slots[values.size() + i]; !slot.storage) slot.storage = allocate(allocations[i], device);
-  }
+  const auto allocated = [&](size_t index) -> const Slot& {
+    if (!slots[index].storage) slots[index].storage = allocate(allocations[index - values.size()], device);
+    return slots[index];
+  };
   const auto resolve = [&](Address address) {
-    const Slot& slot = slots[address.first];
+    const Slot& slot = allocated(address.first);
     return static_cast<char*>(const_cast<void*>(slot.storage.data())) + slot.start + address.second;
+  };
+  const auto free_before = [&](size_t step) {
+    for (const auto& [slot, last] : last_uses_) {
+      if (slot >= values.size() && last < step) slots[slot].storage = {};
+    }
   };
   if (device.is_cuda()) need_context(device.index());
   for (const auto& step : steps_) {
+    free_before(&step - steps_.data());
     if (const Copy* copy = std::get_if<Copy>(&step)) {
       CopyParams params = copy->params;
       params.src = resolve(copy->source), params.dst = resolve(copy->destination);
@@ -89,6 +99,7 @@ void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots,
                     current_stream(device.index()));
     }
   }
+  for (const Result& result : results) allocated(result.slot);  // no kernel writes an empty one
 }
 
 }  // namespace repro::binding::fusion

@@ -1,6 +1,7 @@
 // The allocations and launches that compute one graph. `Plan` in repro/fusion/plans.py describes the fields.
 #pragma once
 
+#include <unordered_map>
 #include <variant>
 
 #include "binding/fusion/values.h"
@@ -49,6 +50,8 @@ class Plan {
   };
 
   std::vector<std::variant<Kernel, Copy>> steps_;
+  std::unordered_map<size_t, size_t>
+      last_uses_;  // for each slot that holds no result, the last step to use it
 };
 
 c10::Storage allocate(int64_t bytes, c10::Device device);

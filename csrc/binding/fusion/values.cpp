@@ -77,14 +77,21 @@ std::vector<ValuePtr> pending_values() {
   return found;
 }
 
-// A pending value is worth storing if it reduces, or keeps more memory alive than it would take itself.
+// A pending value is worth storing if it reduces, if it keeps more memory alive than it would take itself, or
+// if computing it again would read more than storing and reading it moves.
 void choose_kept(at::ArrayRef<ValuePtr> pending, at::ArrayRef<ValuePtr> roots) {
   for (const ValuePtr& value : pending) {
     Graph graph;
-    graph.add(value, [](const Value& other) { return other.is_held && (!other.node || other.is_kept); });
-    int64_t pinned = 0;
-    for (const ValuePtr& each : graph.values) pinned += each->node ? 0 : each->bytes;
-    value->is_kept = value->node->reduces || pinned > value->bytes + value->bytes / 16 ||
+    int64_t read = 0, pinned = 0;
+    graph.add(value, [](const Value& other) { return other.is_held && other.is_kept; });
+    bool is_whole = true;  // it is no slice of a larger value
+    for (const ValuePtr& each : graph.values) {
+      is_whole &= each->bytes / each->itemsize <= value->bytes / value->itemsize;
+      if (!each->node) read += each->bytes, pinned += each->is_held ? 0 : each->bytes;
+    }
+    const int64_t own = value->bytes + value->bytes / 16;  // with room for a few vectors
+    value->pins_memory = pinned > own;
+    value->is_kept = value->node->reduces || value->pins_memory || (read > 2 * own && is_whole) ||
                      std::find(roots.begin(), roots.end(), value) != roots.end();
   }
 }
@@ -270,7 +277,7 @@ void release_memory(std::string_view reason) {
   choose_kept(pending, {});
   // The newest first, whose kernel may store older ones on its way.
   for (auto value = pending.rbegin(); value != pending.rend(); ++value) {
-    if ((*value)->is_kept) compute(*value, Order::kAny, reason);
+    if ((*value)->pins_memory) compute(*value, Order::kAny, reason);
   }
 }
 

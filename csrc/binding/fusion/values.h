@@ -71,6 +71,7 @@ struct Value {
 
   std::atomic<bool> is_held = false;  // by a tensor
   bool is_kept = false;               // a kernel that computes it on the way must also store it
+  bool pins_memory = false;           // it keeps more memory alive than it would take itself
 
   bool is_as_torch_has_it() const { return !node && layout.empty(); }
 };
@@ -89,7 +90,7 @@ void wait_for(const Value& value);  // blocks the host until the kernel that we 
 
 void compute_readers_of(const Value& value, std::string_view reason);
 void compute_all(std::string_view reason);
-// Computes the pending values that keep more memory alive than they would take themselves.
+// Computes the pending values that pin memory.
 void release_memory(std::string_view reason);
 
 struct Python {

@@ -18,6 +18,7 @@ from repro.records.flags import Flags
 from repro.runtime.settings import overrides
 
 _ALIGNED_CHANNELS = 8
+_WIDENS = 4
 _FOLDED_FROM = 8  # times the least fused size; summing the taps takes nine small launches
 
 
@@ -42,7 +43,6 @@ def _output(call: Call) -> TensorSpec | None:
 
 
 def _channels_last(recipe: Recipe, x: Operand) -> Operand:
-    recipe.needs_pending = True
     return recipe.laid_out(x, TensorSpec.channels_last(x.shape, x.dtype))
 
 
@@ -92,6 +92,8 @@ def _forward(call: Call, recipe: Recipe) -> Recipe | None:
         if _follows_upsampling(call, output)
         else {"input": _channels_last(recipe, x)}
     )
+    # Where it widens a tensor, a change of layout costs far less before it than after.
+    recipe.needs_pending = output.numel < _WIDENS * x.numel
     if not bias or output.numel * output.itemsize < overrides().fused_bytes:
         return recipe.returning(*recipe.run(call, changes, [output]))
     (y,) = recipe.run(call, changes | {"bias": None}, [output])
@@ -109,6 +111,7 @@ def _backward(call: Call, recipe: Recipe) -> Recipe | None:
         or not any(args.output_mask[:2])
     ):
         return None
+    recipe.needs_pending = True
     changes = {name: _channels_last(recipe, args[name]) for name in ("grad_output", "input")}
     wanted = [
         TensorSpec.dense(each.shape, x.dtype) if is_wanted else None

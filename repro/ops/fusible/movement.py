@@ -136,6 +136,31 @@ def _repeat(call: Call, recipe: Recipe) -> Recipe | None:
     return _stretched(recipe, x, times, range(len(times)), True)
 
 
+@writes_recipes("aten.pixel_shuffle", "aten.pixel_unshuffle")
+def _shuffle(call: Call, recipe: Recipe) -> Recipe | None:
+    x, grows = call.args.input, "upscale_factor" in call.args
+    n = call.args["upscale_factor" if grows else "downscale_factor"]
+    if x.dtype not in DTYPES or len(x.shape) != 4 or n < 2:
+        return None
+    batch, channels, height, width = x.shape
+    if grows and channels % (n * n) == 0:
+        shape = batch, channels // (n * n), height * n, width * n
+        moved = x.viewed(lambda each: each.unflatten(1, (-1, n, n)).permute(0, 1, 4, 2, 5, 3))
+        last = (0, 2, 3, 4, 5, 1)
+    elif not grows and height % n == width % n == 0:
+        shape = batch, channels * n * n, height // n, width // n
+        moved = x.viewed(
+            lambda each: each.unflatten(3, (-1, n)).unflatten(2, (-1, n)).permute(0, 1, 3, 5, 2, 4)
+        )
+        last = (0, 4, 5, 1, 2, 3)
+    else:
+        return None
+    keeps_layout = recipe.device.type == "cpu" and is_channels_last(x)
+    value = recipe.copy(moved, TensorSpec.dense(moved.shape, x.dtype, last if keeps_layout else None))
+    result = TensorSpec.dense(shape, x.dtype, _order(4, keeps_layout))
+    return recipe.returning(replace(value, shape=result.shape, strides=result.strides))
+
+
 @writes_recipes(*_NEAREST)
 def _upsample(call: Call, recipe: Recipe) -> Recipe | None:
     """By powers of two, for which torch's float32 positions are exact."""
