@@ -35,13 +35,13 @@ def _image(draw: Callable[[Any, Process], None], process: Process) -> str:
 def along_layers(axes: Any, process: Process) -> None:
     layers, first = process.layers, process.first
     for label, colour in (("forward", charts.BLUE), ("backward", charts.GREEN), ("update", charts.GREY)):
-        own = [
-            n
-            for n, x in enumerate(layers)
-            if x.phase == label or (label, x.phase) == ("backward", "recompute")
-        ]
-        if own:
-            axes.plot(own, [max(layers[n].drift, _FLOOR) for n in own], ".-", color=colour, label=label, lw=1)
+        phases = ["backward" if x.phase == "recompute" else x.phase for x in layers]
+        if label in phases:
+            own = [
+                max(x.drift, _FLOOR) if phase == label else math.nan
+                for x, phase in zip(layers, phases, strict=True)
+            ]
+            axes.plot(own, ".-", color=colour, label=label, lw=1)
     axes.step(
         range(len(layers)),
         [x.rounding for x in layers],

@@ -176,7 +176,7 @@ def _write(comparison: Comparison, readers: Sequence[Reader], out: Path) -> Comp
     from repro.batch import comparison_page  # it imports matplotlib
 
     if (first := comparison.first) and not (first.script_file and Path(first.script_file).exists()):
-        reader = next(each for each in readers if (spot := each.first()) and each.parting(spot) == first)
+        reader = next(each for each, x in zip(readers, comparison.processes, strict=True) if x.first == first)
         script = None
         if (spot := reader.first()) and first.cause in ("kernel", "nondeterminism", "rounding"):
             from repro.reproducers.findings import of_site  # it imports torch

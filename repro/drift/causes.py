@@ -11,6 +11,7 @@ from repro.records.comparison import Cause, Difference, Parting, Process
 from repro.records.runs import Judgement
 
 _HARMLESS: tuple[Cause, ...] = ("rounding", "nondeterminism")  # a wrong kernel matters more, however late
+_PARTED = 0.25  # unless its inputs differ by so much already
 _FROM_OUTSIDE = "it comes from the data, a checkpoint, numpy, or a kernel that is no operator of torch"
 
 
@@ -41,7 +42,7 @@ class Reader:
 
     def process(self) -> Process:
         scan, first = self.scan, self.first()
-        parting = first and self.parting(first)
+        parting = first and self.also_wrong(self.parting(first))
         last = scan.steps[-1].step if scan.steps else 0
         step = parting.step if parting and parting.step in scan.layers else last
         layers = scan.layers.get(step, scan.layers.get(-1, ()))
@@ -53,16 +54,27 @@ class Reader:
     def first(self) -> Spot | None:
         scan = self.scan
         spots = sorted(filter(None, [scan.wrong, scan.jump, scan.grown]), key=lambda spot: spot.order)
-        if scan.wrong and (self.parting(spots[0]).cause in _HARMLESS or spots[0].calls == scan.wrong.calls):
-            return scan.wrong
-        return spots[0] if spots else None
+        if (wrong := scan.wrong) and spots[0].calls == wrong.calls:
+            return wrong
+        if wrong and wrong.before < _PARTED and self.parting(spots[0]).cause in _HARMLESS:
+            return wrong
+        return spots[0] if spots else scan.shared
+
+    def also_wrong(self, first: Parting) -> Parting:
+        """With a line on a wrong kernel that is not where they part."""
+        spot = self.scan.wrong or self.scan.shared
+        if not spot or ((other := self.parting(spot)).where, other.call) == (first.where, first.call):
+            return first
+        return replace(
+            first, evidence=f"{first.evidence}\nand in {other.where}: {other.verdict}: {other.call}"
+        )
 
     def open_questions(self) -> list[Spot]:
         """The calls that should be judged, or run again, to be sure of the cause."""
         scan, first = self.scan, self.first()
         if not first or self.parting(first).cause not in ("kernel", *_HARMLESS):
             return []
-        if first is scan.wrong:
+        if first in (scan.wrong, scan.shared):
             return [first] if None in (each.is_right for each in self._judgements(first)) else []
         spots = filter(None, [scan.origin, scan.jump, *scan.later_jumps.values()])
         return [
@@ -130,7 +142,7 @@ class Reader:
         if kind in ("input", "received"):
             source = _FROM_OUTSIDE if kind == "input" else "it comes from another rank"
             return "inputs", f"it differs by {_share(spot.drift)}; {source}"
-        if kind == "random" and (is_jump or not spot.before):
+        if kind == "random" and is_jump:
             return "random", f"{sizes}. Set the same seed on both sides"
         if spot.other_numbers:
             return "arguments", f"{sizes}, and a number among the call's arguments differs too"

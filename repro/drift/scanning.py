@@ -47,6 +47,7 @@ class Scan:
     later_jumps: dict[str, Spot] = field(default_factory=dict)  # the first of each kind of call
     grown: Spot | None = None  # the first beyond rounding, in the first step where most are
     wrong: Spot | None = None  # the first that the oracle has found wrong
+    shared: Spot | None = None  # the same, where both sides are wrong alike
     steepest: Spot | None = None  # the one that enlarges the drift most
     steps: list[StepDrift] = field(default_factory=list)
     layers: dict[int, tuple[LayerDrift, ...]] = field(default_factory=dict)  # of the steps that may be shown
@@ -190,7 +191,9 @@ class _Scanner:
                 and (_is_wrong(a, calls[0]) or _is_wrong(b, calls[1]))
                 and site.kind not in ("input", "item")
             ):
-                found.wrong = spot
+                if drift or _is_wrong(a, calls[0]) != _is_wrong(b, calls[1]):
+                    found.wrong = spot
+                found.shared = found.shared or spot
             if site.kind == "list":
                 self._lists[len(a.carried)] = spot
             carried = max(

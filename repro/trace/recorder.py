@@ -207,7 +207,7 @@ def _site(seen: Seen, place: Place, kind: Any, x: Tensor) -> Site:
     site = Site(kind, seen.operator.family, place.naming(seen), *where, tuple(x.shape), eps)
     if kind in ("input", "item", "received"):
         spec = TensorSpec.of(x)
-        text = f"a {spec.dtype} tensor {spec} that {seen.operator.family} reads"
+        text = f"the {spec.dtype} tensor {spec} that {seen.operator.family} reads"
         return replace(site, call=text, eps=torch.finfo(x.dtype).eps if x.dtype in floats else 0.0)
     if kind != "list" and (call := seen.call):
         with contextlib.suppress(Exception):  # any operator can come here, and the record is of use without

@@ -18,7 +18,7 @@ from repro.records.comparison import Comparison, Parting
 from repro.reproducers.findings import of_site
 from repro.watch.model_runs import Model, Run, Value
 
-_LISTED = 5  # results that differ, the worst first
+_LISTED = 3  # results that differ, the worst first
 
 
 class _Gap(NamedTuple):
@@ -54,11 +54,10 @@ def compare(a: Callable[..., Any], b: Callable[..., Any], /, *inputs: Any, **key
     if questions := reader.open_questions():
         replays = ([spot.calls[side] for spot in questions] for side in (0, 1))
         reader = _read(*(x.run(audited=True, replay=calls) for x, calls in zip(models, replays, strict=True)))
-    first = (
-        reader.parting(reader.scan.wrong)
-        if reader.scan.wrong
-        else _without_wrong_kernel(models, runs, reader, gaps)
-    )
+    if (spot := reader.scan.wrong) and spot == reader.first():
+        first = reader.parting(spot)
+    else:
+        first = reader.also_wrong(_without_wrong_kernel(models, runs, reader, gaps))
     first = replace(first, script_file=None)
     worst = sorted(gaps, key=lambda gap: -gap.error)[:_LISTED]
     listed = (
