@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,12 +53,9 @@ def along_layers(axes: Any, process: Process) -> None:
         label="rounding",
     )
     if first and first.step == process.layers_step:
-        own = [
-            n
-            for n, x in enumerate(layers)
-            if x.layer == first.layer and first.backward == (x.phase == "backward")
-        ]
-        if marked := [n for n in own if layers[n].drift >= first.drift] or own:
+        place = first.layer, first.backward
+        alike = [n for n, x in enumerate(layers) if (x.layer, x.phase == "backward") == place]
+        if marked := [n for n in alike if layers[n].drift >= first.drift] or alike:
             axes.axvline(marked[0], color=charts.ORANGE, lw=1.5, label="they part")
     _finish(axes, f"layers of step {process.layers_step}, in the order in which they ran")
 

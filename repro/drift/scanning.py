@@ -214,7 +214,7 @@ class _Scanner:
         """A row that the other side lacks."""
         side, makers = self._sides[index], self._makers[index]
         maker = next((makers[n] for n in sources if n in makers), None)
-        if maker or site.kind in ("result", "random"):
+        if maker or site.kind in ("result", "random", "list"):
             makers[len(side.carried)] = maker or site
         side.carried.append(max([site.eps / 2, _TRACE, *[side.carried[n] for n in sources]]))
         side.sizes.append(side.sizes[sources[0]] if sources else 0)
@@ -224,7 +224,9 @@ class _Scanner:
         if site.kind == "item" and sources[0] and (update := self._lists.get(sources[0][0])):
             spot = update._replace(drift=drift)  # the optimizer's call has made it
         makers = (self._makers[side].get(n) for side in (1, 0) for n in sources[side])
-        if not spot.other_calls and (maker := next(filter(None, makers), None)):
+        if not spot.other_calls and (
+            maker := min(filter(None, makers), key=lambda x: x.kind != "list", default=None)
+        ):
             spot = spot._replace(sites=(maker, maker), other_calls=True)
         found.origin = found.origin or spot
         rounding = max(rounding_of(site), rounding_of(*spot.sites))
