@@ -298,23 +298,29 @@ FUNCTION void add_lanes(const Params& p, T (&sum)[kCopies]) {
 #endif
 }
 
-// A thread's place in a sum over the outer axes. Its space is [slices, depth, width], and a block adds a part of
-// the depth for a tile of the width.
+// A thread's place in a sum. Its space is [slices, depth, width], and a block adds a part of the depth for a
+// tile of the width. Where the sum folds, the innermost axis is summed too, and the space is [width, depth].
+template <bool kFolds>
 struct Walk {
-  unsigned slice, part, first_column, column, depth, end, rows;
+  unsigned slice, part, first_column, lane, row, rows, depth, end;
 
   FUNCTION void start(const Params& p, unsigned block, unsigned thread) {
     first_column = p.tiles.peel(block) * p.lanes.value;
     part = p.parts.peel(block), slice = block;
     rows = kThreads, p.lanes.peel(rows);
-    column = first_column + p.lanes.peel(thread);
+    if (kFolds) {
+      lane = thread / rows, row = thread % rows;  // the lanes are a power of two
+    } else {
+      row = thread, lane = p.lanes.peel(row);
+    }
     end = (part + 1) * p.chunk < p.count ? (part + 1) * p.chunk : p.count;
-    depth = thread < rows && column < p.width ? part * p.chunk + thread : end;
+    depth = row < rows && first_column + lane < p.width ? part * p.chunk + row : end;
   }
 
   FUNCTION void place(const Params& p, Item& item, int u) const {
     item.is_inside = depth + u * rows < end;
-    item.locate(p, (slice * p.count + depth + (item.is_inside ? u * rows : 0)) * p.width + column, 0);
+    const unsigned at = depth + (item.is_inside ? u * rows : 0), column = first_column + lane;
+    item.locate(p, kFolds ? column * p.count + at : (slice * p.count + at) * p.width + column, 0);
   }
 };
 
@@ -350,21 +356,20 @@ struct Moments {
   }
 };
 
-// Writes a block's sums to the last access, which is [output, slice, width, part]. With `folds`, the values of
-// an item belong to one sum.
+// Writes a block's sums to the last access, which is [output, slice, width, part].
 template <bool kFolds, class Totals>
-FUNCTION void store_partial(const Params& p, const Walk (&walks)[kCopies], const Totals (&totals)[kCopies], int which,
+FUNCTION void store_partial(const Params& p, const Walk<kFolds> (&walks)[kCopies], const Totals (&totals)[kCopies], int which,
                             int output, double* shared) {
   constexpr int kKept = kFolds ? 1 : kWidth;
   BARRIER;
   EACH_THREAD {
     double sums[kKept] = {};
     UNROLL for (int v = 0; v < kWidth; ++v) sums[v % kKept] += totals[me].total(which, v);
-    UNROLL for (int v = 0; v < kKept; ++v) shared[thread * kKept + v] = sums[v];
+    UNROLL for (int v = 0; v < kKept; ++v) shared[(walks[me].row * p.lanes.value + walks[me].lane) * kKept + v] = sums[v];
   }
   BARRIER;
   EACH_THREAD {
-    const Walk& walk = walks[me];
+    const auto& walk = walks[me];
     ONE_BY_ONE for (unsigned i = thread; i < p.lanes.value * kKept; i += kThreads) {
       const unsigned column = walk.first_column * kKept + i;
       double sum = 0;

@@ -187,13 +187,19 @@ class Loops:
         self.blocks = -(-self.count * self.lanes // THREADS)
 
     def _cut_sum(self, summed: set[int]) -> None:
-        self.columns = 1 if self.folds else self.axes[0][0] // self.width
-        depth = math.prod(self.sizes[axis] for axis in summed) // (self.width if self.folds else 1)
-        slices, self.count = self.count // (depth * self.columns), depth
-        is_wide = slices * self.columns >= THREADS * _SUM_BLOCKS
-        self.tiles = -(-self.columns // (THREADS if is_wide else max(16, 32 // self.width)))
-        self.lanes = -(-self.columns // self.tiles)
         self.items = max(self.items, 4) if len(self.large) == 1 else self.items
+        depth = math.prod(self.sizes[axis] for axis in summed) // (self.width if self.folds else 1)
+        self.columns = self.count // depth if self.folds else self.axes[0][0] // self.width
+        slices, self.count = self.count // (depth * self.columns), depth
+        if self.folds:  # short sums share a block
+            self.lanes = THREADS >> min(
+                max(depth // (2 * self.items), 2).bit_length() - 1, THREADS.bit_length() - 1
+            )
+            self.tiles = -(-self.columns // self.lanes)
+        else:
+            is_wide = slices * self.columns >= THREADS * _SUM_BLOCKS
+            self.tiles = -(-self.columns // (THREADS if is_wide else max(16, 32 // self.width)))
+            self.lanes = -(-self.columns // self.tiles)
         turn = THREADS // self.lanes * self.items
         # Where the slices alone are many, enough blocks make up for an uneven last wave.
         whole = slices * self.tiles

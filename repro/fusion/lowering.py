@@ -146,8 +146,9 @@ class _Lowering:
         piece.results = [self.value(index, dtype, address) for (index, dtype), address in pairs]
         for term, value in self.sums.items() if piece.numel > _SMALL else ():
             loads = filter(piece.is_large, self.loads_under(term, set()))
-            if any(abs(each.address.steps[piece.row or 0]) > LONGEST_STRIDE for each in loads):
-                raise Needs(value)  # the row is not contiguous
+            steps = [abs(each.address.steps[piece.row or 0]) for each in loads]
+            if min(filter(None, steps), default=0) > LONGEST_STRIDE:
+                raise Needs(value)  # the row is contiguous in no operand
         return piece
 
     def loads_under(self, index: int, seen: set[int]) -> list[Access]:

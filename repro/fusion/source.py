@@ -111,7 +111,11 @@ class _Writer:
         kind, powers = ("Moments", 2) if program.walk is Walk.MOMENTS else ("Sums", 1)
         summed = list(enumerate(program.summed))
         lines += [f"{kind}<{_held_as(program.terms[term].dtype)}> total{n}[kCopies];" for n, term in summed]
-        lines += ["Walk walks[kCopies];", "EACH_THREAD {", "Walk& walk = walks[me];"]
+        lines += [
+            f"Walk<{str(program.folds).lower()}> walks[kCopies];",
+            "EACH_THREAD {",
+            "auto& walk = walks[me];",
+        ]
         lines.append(
             "for (walk.start(p, block, thread); walk.depth < walk.end; walk.depth += kItems * walk.rows) {"
         )
@@ -121,9 +125,10 @@ class _Writer:
             lines.append(f"EACH_ITEM total{n}[me].add(item[me][u], t{term}[me][u]);")
         self.stores()
         lines += ["}", "}", "SHARED double shared[kThreads * kWidth];"]
-        store = f"store_partial<{str(program.folds).lower()}>"
         lines += [
-            f"{store}(p, walks, total{n}, {k}, {n + k}, shared);" for n, _ in summed for k in range(powers)
+            f"store_partial(p, walks, total{n}, {k}, {n + k}, shared);"
+            for n, _ in summed
+            for k in range(powers)
         ]
 
     def stores(self) -> None:

@@ -41,7 +41,6 @@ def _reduce(call: Call, recipe: Recipe) -> Recipe | None:
     if (
         count > LONGEST_ROW or sum(x.shape[dim] > 1 for dim in dims) > 1
     ):  # no later call could be fused with it
-        recipe.needs_pending = True
         recipe.compute(result)
     return recipe.returning(result, reductions=[result])
 
