@@ -1,6 +1,6 @@
 """Times random convolutions on this GPU.
 
-python -m tools.survey tilings 700    # many tilings of each layer, for tools/fit_costs.py
+python -m tools.survey tilings 657    # many tilings of each layer, for tools/fit_costs.py
 python -m tools.survey calls 300      # torch, "native" and "auto", for the prior in repro/ops/conv/native.py
 """
 

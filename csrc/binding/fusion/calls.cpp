@@ -243,7 +243,7 @@ const Exports fusion_exports([](py::module_& m) {
         reveals ? reveal_all(reason) : compute_all(reason);
       },
       "Launches all pending work. With `reveals`, every deferred tensor also gets its storage.");
-  m.def("take_fused", [] { return Lock(), take_counts(); }, "See `take_counts`.");
+  m.def("take_fused", &take_counts, "See `take_counts`.");
   m.def(
       "is_pending",
       [](const at::Tensor& x) {

@@ -24,6 +24,8 @@ struct Engine {
   std::recursive_mutex* mutex = new std::recursive_mutex;
   std::vector<std::weak_ptr<Value>> pending;  // that tensors have held, the oldest first
   std::unordered_map<Key, std::shared_ptr<Plan>, c10::hash<Key>> plans;
+  // A summary is made under the guards' own lock, which a holder of `mutex` may be waiting for.
+  std::mutex* counts_mutex = new std::mutex;
   std::map<std::pair<std::string, std::string>, int64_t> counts;
   uint64_t launches = 0;
   std::unordered_map<c10::Stream, uint64_t> ended;  // the last launch that is known to have ended
@@ -35,7 +37,8 @@ struct Engine {
 Engine& engine = *new Engine;
 
 Engine::Engine() {
-  pthread_atfork(nullptr, nullptr, [] { engine.mutex = new std::recursive_mutex; });
+  pthread_atfork(nullptr, nullptr,
+                 [] { engine.mutex = new std::recursive_mutex, engine.counts_mutex = new std::mutex; });
 }
 
 // Values in an order in which each follows its operands.
@@ -221,6 +224,7 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
     value.node = nullptr;
     value.operands.clear();
   }
+  const std::lock_guard counting(*engine.counts_mutex);
   if (!plan->calls.empty()) ++engine.counts[{plan->calls, std::string(reason)}];
 }
 
@@ -282,6 +286,7 @@ void release_memory(std::string_view reason) {
 }
 
 std::map<std::pair<std::string, std::string>, int64_t> take_counts() {
+  const std::lock_guard counting(*engine.counts_mutex);
   return std::exchange(engine.counts, {});
 }
 

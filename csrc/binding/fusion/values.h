@@ -99,7 +99,7 @@ struct Python {
 };
 Python& python();
 
-// How often each chain has run, by its calls and by what ended it.
+// How often each chain has run, by its calls and by what ended it. It needs no Lock.
 std::map<std::pair<std::string, std::string>, int64_t> take_counts();
 
 }  // namespace repro::binding::fusion
