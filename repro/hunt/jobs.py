@@ -19,6 +19,7 @@ class Recipe(NamedTuple):
     operands: list[Any]  # of ``reproducers.values``, as the sign is of ``reproducers.signs``
     on_host: list[str]
     sign: Any = None
+    is_blind: bool = False  # these inputs do not show the fault, or may be invalid
 
 
 def recipe_for(setup: Setup, device: str, target: Target, runs: bool) -> Recipe:
@@ -38,7 +39,7 @@ def recipe_for(setup: Setup, device: str, target: Target, runs: bool) -> Recipe:
     on_host = [name for name, x in values.named(call.args) if x.device.type != place.type]
     recipe = Recipe(describe(call), values.operands_like(call), on_host)
     if not runs or values.must_fit(call):
-        return recipe
+        return recipe._replace(is_blind=values.must_fit(call))
     del call  # there may be no room for both
     call = values.made_up(recipe.call, recipe.operands, place, on_host)
     with setup.flags.applied(), repro.guard() if target.backend == "guard" else contextlib.nullcontext():

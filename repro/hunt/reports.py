@@ -86,6 +86,7 @@ def script(sketch: Sketch, trial: Trial, plan: Plan, timeout: float, recipe: Rec
         modules |= {other} - {"torch", "torch.nn.functional"}
     if recipe:
         given |= {"call": call, "operands": recipe.operands, "on_host": recipe.on_host}
+    given["errors_count"] &= bool(recipe and not recipe.is_blind)
     return scripts.of_call(setup, plan.device, recipe.sign if recipe else None, **given)
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from repro.cases.runner import TIMEOUT, is_refusal, run_trial, stack_of, torch_child
-from repro.cases.script import CANNOT_TELL
 from repro.cases.target import Target
 from repro.hunt import jobs, reports
 from repro.hunt.grouping import group_of, includes
@@ -255,9 +254,10 @@ class _Search:
             child.renew()
             reply = child.call(jobs.run_script, source, timeout=timeout)
             opinion = reply.output.strip().rpartition("\n")[2] or reply.detail
-            if reply.value != CANNOT_TELL or reports.checks_by_itself(setup, plan.target):
+            if reply.value == 1 or reports.checks_by_itself(setup, plan.target):
                 return reply.value == 1, opinion
-            # Its inputs must fit each other in a way that the script's do not.
+            if recipe := self._recipes.get(sketch):  # so its script must never say that the call is right
+                self._recipes[sketch] = recipe._replace(sign=None, is_blind=True)
             again = run_trial(child, replace(setup, seed=setup.seed + 1), plan.device, plan.target, timeout)
         return (
             again.status is trial.status,

@@ -9,14 +9,14 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from repro.intercept import inspection, layers
 from repro.intercept.ledger import Ledger, is_capturing
-from repro.intercept.state import WrongResultWarning, announce, state
+from repro.intercept.state import Audit, WrongResultWarning, announce, state
 from repro.internals import compiler, patches
 from repro.internals.dispatcher import tree_leaves, without_modes
 from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
@@ -49,11 +49,12 @@ class _Retest:
             reason = str(error) if isinstance(error, CannotCheck) else f"testing it failed with {error!r}"
             self.refusal = reason.partition("\n")[0][:200]
 
-    def conclude(self, examine: Callable[[], Outcome], tensors: Any) -> None:
+    def conclude(self, examine: Callable[[], Outcome], tensors: Any, call: Call | None = None) -> None:
+        """With the ``call`` as it was, a finding gets a script."""
         outcome, layer = None, layers.current()
         with self.attempt():
             outcome = None if self.refusal else examine()
-        text, is_wrong = outcome or Outcome(f"it has no reference, and {self.refusal}")
+        text, is_wrong, _ = outcome or Outcome(f"it has no reference, and {self.refusal}")
         # The kernel may call another one, whose fault has then been reported already.
         is_news = is_wrong and sum(ledger.wrong for ledger in self._ledgers) == self._wrong_before
         for ledger in self._ledgers:
@@ -65,12 +66,18 @@ class _Retest:
             elif self._kind not in ledger.checked:
                 ledger.unchecked[self._kind] = Unchecked(layer, self._text, text, holds_large(tensors))
         finding, audits = Finding(layer, self._text, text, None), state.audits if is_news else ()
-        audits = tuple(x for x in audits if x.ledger in self._ledgers and finding not in x.findings)
+        audits = tuple(x for x in audits if x.ledger in self._ledgers and not _has(x, finding))
         for audit in audits:
+            with self.attempt():
+                finding = cast(Any, audit).with_retest_script(finding, call) if call else finding
             audit.findings.append(finding)
         announce()
         if audits:
             warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)
+
+
+def _has(audit: Audit, finding: Finding) -> bool:
+    return any((each.layer, each.call) == (finding.layer, finding.call) for each in audit.findings)
 
 
 class OperatorRetest(_Retest):
@@ -98,7 +105,7 @@ class OperatorRetest(_Retest):
                     ledger.blank[self._kind] = blank
             return opaque.examine(self._before, outputs)
 
-        self.conclude(examine, [*self._call.args.values(), *outputs])
+        self.conclude(examine, [*self._call.args.values(), *outputs], None if self.refusal else self._before)
 
 
 def _launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -38,9 +38,11 @@ def judge(call: Call, outputs: Sequence[Any], index: int) -> Verdict:
     holds = f"{dtype} holds up to {torch.finfo(got.dtype).max:.5g}"
     if checking.is_random(call):
         return Verdict("unknown", "the call is random, so it cannot be repeated")
-    is_opaque = checking.reference_for(call) is others.OPAQUE
+    check = None
     try:
-        if not is_opaque and not (check := checking.check(call, outputs)).ok:
+        with contextlib.suppress(CannotCheck):
+            check = checking.check(call, outputs)
+        if check is not None and not check.ok:
             return Verdict("kernel", f"against float64, {check.summary()}")
         exact = _in_float64(call, outputs, index)[bad]
         if not exact.isfinite().all():
@@ -51,7 +53,7 @@ def judge(call: Call, outputs: Sequence[Any], index: int) -> Verdict:
         largest = float(exact.abs().max())
         if largest > torch.finfo(got.dtype).max:
             return Verdict("range", f"float64 gives {largest:.5g}, and {holds}")
-        if is_opaque:
+        if check is None:
             return Verdict("kernel", f"the same operator in float64 gives at most {largest:.5g} there")
         return Verdict("range", f"float64 gives {largest:.5g}, but a value on the way is out of range")
     except (CannotCheck, RuntimeError) as error:
@@ -80,10 +82,11 @@ def _is_inexact(x: Tensor) -> bool:
 
 def _in_float64(call: Call, outputs: Sequence[Any], index: int) -> Tensor:
     """By the oracle's formula where it has one, and else by the operator itself."""
-    if checking.sums_of(call) or checking.reference_for(call) is others.OPAQUE:
-        wide = effects.functional(call)
-        wide = wide.but(**tree_map_only(Tensor, _widened, dict(wide.args)))
-        return effects.outputs(wide, signature.of(wide.op)(wide.args))[index]  # type: ignore[no-any-return]
-    exact = tree_map_only(Tensor, _widened, list(outputs))
-    checking.overwrite(call, exact)
-    return exact[index]  # type: ignore[no-any-return]
+    if checking.reference_for(call) is not others.OPAQUE:
+        with contextlib.suppress(CannotCheck):
+            exact = tree_map_only(Tensor, _widened, list(outputs))
+            checking.overwrite(call, exact)
+            return exact[index]  # type: ignore[no-any-return]
+    wide = effects.functional(call)
+    wide = wide.but(**tree_map_only(Tensor, _widened, dict(wide.args)))
+    return effects.outputs(wide, signature.of(wide.op)(wide.args))[index]  # type: ignore[no-any-return]

@@ -231,7 +231,10 @@ class _Axis:
             if self._ignores_order():
                 raise CannotCheck("it uses a statistic of the whole axis")
             where = f"{start * self._unit}:{stop * self._unit} of dimension {dim}"
-            return replace(check, note=f"that compares the slice {where} with a run on it alone")
+            first = tuple(
+                n + start * self._unit * (d == dim) for d, n in enumerate(check.first)
+            )  # in the whole
+            return replace(check, first=first, note=f"that compares the slice {where} with a run on it alone")
         return None
 
 

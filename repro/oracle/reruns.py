@@ -28,6 +28,7 @@ _ADDRESSES = 2**40, 2**57  # where a process's memory lies, and no size or index
 class Outcome(NamedTuple):
     text: str  # the test that failed and how, or else what was tested
     is_wrong: bool = False
+    on_slices: Check | None = None  # where the whole differs from its slices
 
 
 def passed(*tests: str) -> Outcome:
@@ -36,7 +37,9 @@ def passed(*tests: str) -> Outcome:
 
 def failed(test: str, check: Check) -> Outcome:
     if test != WRITTEN:
-        return Outcome(f'it fails the test "{test}": {check.summary()}', True)
+        return Outcome(
+            f'it fails the test "{test}": {check.summary()}', True, check if test == SLICES else None
+        )
     where = f"{check.wrong:,} of {check.total:,} values, the first at {check.first}"
     return Outcome(f'it fails the test "{test}": {where}, depend on what fresh memory held', True)
 

@@ -61,7 +61,7 @@ def reproduce(
     sign = None
     if values_in:
         kept, sign = call, probe(call) if may_run else None
-        if sign:
+        if sign and call.op.startswith("aten."):  # another library's kernel may not survive other shapes
             kept, sign = cutting.cut_down(call, sign, probe)
         try:
             content, described = values.packed(kept), describe(kept)
@@ -72,10 +72,11 @@ def reproduce(
     if not content and may_run and not (values.has_integers(call) or values.must_fit(call)):
         with contextlib.suppress(torch.OutOfMemoryError):
             sign = probe(values.made_up(described, values.operands(described), place, on_host))
-    if wrong and not content and not _shows_on_samples(call, place):
+    if probe is signs.wrong_value and not content and not _shows_on_samples(call, place):
         setup = replace(setup, needs_values=True)
     file = values_in / setup.values if values_in and content else None
     modules = [] if call.op.startswith("aten.") else modules_defining(signature.of(call.op).operator)
+    has_reference = probe is not signs.disagreement
     script = scripts.of_call(
         setup,
         device,
@@ -85,6 +86,8 @@ def reproduce(
         values_file=file,
         on_host=on_host,
         modules=modules,
+        compares=has_reference,
+        reference_name="float64" if has_reference else "a slice",
     )
     return Reproducer(name, script, setup, content, problem)
 

@@ -109,7 +109,7 @@ def of_call(
         "guarded": False,
         "is_users": not call.op.startswith(("aten.", "F.", "torch.")),
     }
-    defaults |= {"errors_count": False, "timeout": 600, "compares": True}
+    defaults |= {"errors_count": False, "timeout": 600, "reference_name": "float64", "compares": True}
     if "expression" not in given:
         written = [*effects.outs(call), *effects.updated(call)]
         defaults |= {"expression": by_operator(call), "written": written}

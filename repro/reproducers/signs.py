@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from repro.oracle import CannotCheck, Check, checking, effects, reruns
+from repro.oracle import CannotCheck, Check, checking, effects, opaque, reruns
 from repro.records import Call, signature
 
 
 class Sign(NamedTuple):
-    """A value that the kernel gets wrong. With no ``at``, the sign is any NaN or infinity."""
+    """A value that the kernel gets wrong. With no ``at``, the sign has no fixed place."""
 
     output: int = 0
     at: tuple[int, ...] | None = None
@@ -47,6 +48,19 @@ def wrong_value(call: Call) -> Sign | None:
         return of_check(checking.check(effects.without_outs(call), outputs), outputs)
     except (CannotCheck, RuntimeError, IndexError):
         return None
+
+
+def disagreement(call: Call) -> Sign | None:
+    """For an operator with no reference. With no ``at``, it does not repeat its own result."""
+    try:
+        outputs = run_on_copies(call)
+        outcome = opaque.examine(call, outputs)
+    except Exception:  # the operator may refuse these inputs in any way
+        return None
+    if (check := outcome.on_slices) is None:
+        return Sign() if outcome.is_wrong else None
+    whole = signature.tensors_of(outputs)[check.output]
+    return of_check(replace(check, shape=tuple(whole.shape)), outputs)
 
 
 def not_finite(call: Call) -> Sign | None:

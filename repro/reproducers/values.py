@@ -68,6 +68,8 @@ def operands(call: Call) -> list[Operand]:
     def bounds(name: str, spec: TensorSpec) -> tuple[float, float]:
         if is_inexact(spec):
             return (0.5, 2.0) if name.endswith(("_var", "_sqs")) else (-2.0, 2.0)  # those are variances
+        if name == "offsets":  # they must rise from 0, so all are 0
+            return 0, 1
         return (0, 2) if spec.dtype == "bool" else indices
 
     return [Operand(name, spec, at + 1, *bounds(name, spec)) for at, (name, spec) in enumerate(specs)]
@@ -77,7 +79,7 @@ def operands_like(call: Call) -> list[Operand]:
     """With the ranges of the call's own values, so this is not for a user's data."""
     found = []
     for own, (_, x) in zip(operands(describe(call)), named(call.args), strict=True):
-        if x.numel() and (x.dtype in _MEASURED):
+        if x.numel() and x.dtype in _MEASURED and own.name != "offsets":
             low, high = (each.item() for each in (distinct(x).amin(), distinct(x).amax()))
             if math.isfinite(low) and math.isfinite(high):
                 own = own._replace(low=low, high=high + (not x.is_floating_point()))

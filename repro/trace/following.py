@@ -24,6 +24,7 @@ from repro.trace.places import Place, Places
 
 COMPILED = "a compiled graph"
 _INSIDE_TORCH = ("prims::", "rngprims::", "profiler::", "inductor::")
+_NUMBERS = (int, float, bool, complex)
 _KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 
 
@@ -188,7 +189,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def run() -> Any:
         for at in operator.tensor_places:
-            if at < len(args) and isinstance(args[at], int | float | complex):
+            if at < len(args) and type(args[at]) in _NUMBERS:
                 return from_the_top()  # only this way turns a number back into the tensor that it came as
         return hooks.below_tap(overload, keys, args, kwargs)
 

@@ -109,6 +109,14 @@ class Audit(Watcher):
             )
         self._add(finding)
 
+    def with_retest_script(self, finding: Finding, call: Call) -> Finding:
+        """For another library's operator, which has disagreed with itself."""
+        name, title = (
+            findings.name_of("audit", describe(call), Flags.current()),
+            f"A wrong result in {finding.layer}",
+        )
+        return self._with_script(finding, name, title, call, signs.disagreement, None)[0]
+
     def _with_script(
         self, finding: Finding, name: str, title: str, call: Call, probe: signs.Probe, seen: signs.Sign | None
     ) -> tuple[Finding, Setup | None]:

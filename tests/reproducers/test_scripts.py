@@ -18,6 +18,7 @@ from repro.records import Case, Status, Verdict
 from repro.reproducers import values
 from tests.commands import environment
 from tests.intercept.faults import faulty, wrong_past
+from tests.intercept.test_opaque import far_end, no_tail, operator
 
 pytestmark = pytest.mark.filterwarnings("ignore::repro.WrongResultWarning")
 
@@ -115,6 +116,16 @@ def test_saved_values_are_cut_down_and_move_with_their_folder(tmp_path):
         replayed(finding)
     file.unlink()
     assert status(finding) == 125
+
+
+@pytest.mark.parametrize("kernel", [far_end, no_tail])
+def test_another_librarys_operator_has_one(tmp_path, kernel):
+    now = [kernel]
+    function = operator(lambda x: now[0](x))
+    finding = found(tmp_path, lambda: function(torch.randn(128, 64)))
+    assert status(finding) == 1
+    now[0] = lambda x: x * 2
+    assert status(finding) == 0
 
 
 def test_values_past_the_limit_are_refused(tmp_path, monkeypatch):

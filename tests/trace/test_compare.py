@@ -9,6 +9,7 @@ from torch import nn
 
 import repro
 from tests.intercept.faults import faulty
+from tests.trace.test_nans import Apply
 
 
 class Net(nn.Module):
@@ -19,15 +20,6 @@ class Net(nn.Module):
 
     def forward(self, x):
         return self.last(self.middle(self.norm(self.first(x))))
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def twins(middle, other=None, device="cpu"):
