@@ -175,7 +175,7 @@ def _emptied(folder: Path) -> Path:
 def _write(comparison: Comparison, readers: Sequence[Reader], out: Path) -> Comparison:
     from repro.batch import comparison_page  # it imports matplotlib
 
-    if (first := comparison.first) and not (first.script_file and Path(first.script_file).exists()):
+    if (first := comparison.first) and not first.script_file:
         reader = next(each for each, x in zip(readers, comparison.processes, strict=True) if x.first == first)
         script = None
         if (spot := reader.first()) and first.cause in ("kernel", "nondeterminism", "rounding"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from repro.drift import causes, scanning, sides
@@ -36,11 +37,21 @@ def compare(
             gaps += [f"{label} has more steps{of}: {extra}"] * bool(extra)
         differences += causes.differences(*both)
         readers.append(causes.Reader(scan, both[0], both[1], key[0]))
-    processes = [each.process() for each in readers]
+    processes = [_located(each.process(), [a, b, *(judged_in or ())]) for each in readers]
     parted = [(_order(x, reader), x.first) for x, reader in zip(processes, readers, strict=True) if x.first]
     first = min(parted, key=lambda each: each[0])[1] if parted else None
     found = Comparison(not first, first, tuple(processes), tuple(dict.fromkeys(differences)), tuple(gaps))
     return found, readers
+
+
+def _located(process: Process, folders: list[Path]) -> Process:
+    """A finding's script lies beside its record, which may have come from another machine."""
+    if not (first := process.first) or not first.script_file:
+        return process
+    files = (folder / Path(first.script_file).name for folder in folders)
+    return replace(
+        process, first=replace(first, script_file=next((str(x) for x in files if x.is_file()), None))
+    )
 
 
 def _order(process: Process, reader: causes.Reader) -> tuple[int, bool, int]:

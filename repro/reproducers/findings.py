@@ -16,6 +16,7 @@ from repro.oracle import CannotCheck, checking, effects, samples
 from repro.records import Args, Argument, Call, Flags, Setup, signature, write_atomically
 from repro.records.codec import decode
 from repro.records.runs import Setting, Site
+from repro.records.validation import validate_tensor
 from repro.reproducers import cutting, scripts, signs, values
 from repro.runtime.planner import describe
 
@@ -104,6 +105,8 @@ def of_site(site: Site, setting: Setting | None) -> str | None:
             not setup.call.args.keys() <= signature.of(op).types.keys()
         ):  # the names become a script's variables
             return None
+        for name, spec in setup.call.tensors():  # and the dtypes become its code
+            validate_tensor(spec, name)
     except (ValueError, TypeError, AttributeError):
         return None
     device = "cuda" if setting and setting.stack.has_gpu else "cpu"

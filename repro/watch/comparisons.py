@@ -16,6 +16,7 @@ from repro.drift.sides import Side
 from repro.oracle import boxes
 from repro.records.comparison import Comparison, Parting
 from repro.reproducers.findings import of_site
+from repro.trace.following import COMPILED
 from repro.watch.model_runs import Model, Run, Value
 
 _LISTED = 3  # results that differ, the worst first
@@ -77,7 +78,12 @@ def _read(a: Run, b: Run) -> causes.Reader:
 def _without_wrong_kernel(
     models: tuple[Model, Model], runs: list[Run], reader: causes.Reader, gaps: list[_Gap]
 ) -> Parting:
-    wide = [_in_float64(each) for each in models]
+    if any(run.draws and run.is_compiled for run in runs):
+        evidence = "compiled code draws other random numbers than eager code, so turn dropout off with eval()"
+        return Parting(
+            0, gaps[0].layer or gaps[0].name, COMPILED, "", False, "random", gaps[0].error, evidence
+        )
+    wide = [_in_float64(model, run) for model, run in zip(models, runs, strict=True)]
     errors = [
         max((x.error for x in _gaps(run, own)), default=0) if own else None
         for run, own in zip(runs, wide, strict=True)
@@ -98,7 +104,7 @@ def _without_wrong_kernel(
         found = _parting(reader)
     if found is None:  # a gradient goes wrong in the last layer that has a wrong one
         gap = next((x for x in gaps if x.name.startswith("output")), gaps[-1])
-        call = "a compiled graph" if any(run.is_compiled for run in runs) else gap.name
+        call = COMPILED if any(run.is_compiled for run in runs) else gap.name
         evidence = "no call that both sides make shows where"
         found = Parting(
             0, gap.layer or gap.name, call, "", gap.name.startswith("gradient"), "calls", gap.error, evidence
@@ -106,7 +112,7 @@ def _without_wrong_kernel(
     if found.cause == "random":
         return replace(found, evidence=f"{found.evidence}, or turn dropout off with eval()")
     lines = [
-        f"{name} cannot run in float64"
+        f"{name} cannot be repeated in float64"
         if error is None
         else f"{name} is {100 * error:.3g}% off its own run in float64"
         if error
@@ -128,11 +134,14 @@ def _parting(reader: causes.Reader) -> Parting | None:
     return spot and replace(reader.parting(spot), script=of_site(spot.sites[1], reader.setting))
 
 
-def _in_float64(model: Model) -> Run | None:
+def _in_float64(model: Model, run: Run) -> Run | None:
+    """None if it fails there, or draws other random numbers."""
     try:
-        return model.run(wide=True)
+        wide = model.run(wide=True)
     except Exception:  # any code can come here, and it has run in its own dtypes
         return None
+    jump = _read(run, wide).scan.jump if run.draws else None
+    return None if jump and jump.sites[0].kind == "random" else wide
 
 
 def _paired(a: dict[str, Value], b: dict[str, Value]) -> dict[str, str]:

@@ -36,6 +36,7 @@ class Run(NamedTuple):
     outputs: dict[str, Value]
     gradients: dict[str, Value]  # of the inputs, and then of the parameters in the model's order
     parts: list[Part]
+    draws: bool  # it has used random numbers
 
     @property
     def eps(self) -> float:
@@ -82,6 +83,7 @@ class Model:
             recorder.places.counts_steps = False
             recorder.places.on_module = lambda module: exits.enter_context(_buffers_kept(module))
             leaves, (args, kwargs) = self._fresh_inputs(wide)
+            random_state = _random_state()
             recorder.start()
             try:
                 with InFloat64() if wide else contextlib.nullcontext():
@@ -90,7 +92,8 @@ class Model:
                 gradients = _gradients(outputs, leaves)
             finally:
                 recorder.stop()
-        return Run({name: Value(x.detach()) for name, x in outputs.items()}, gradients, parts)
+            draws = not all(map(torch.equal, random_state, _random_state()))
+        return Run({name: Value(x.detach()) for name, x in outputs.items()}, gradients, parts, draws)
 
     def _fresh_inputs(self, wide: bool) -> tuple[dict[str, Value], Any]:
         """Copies, on a module's device and in its dtype."""
@@ -109,6 +112,10 @@ class Model:
             return x.clone()
 
         return leaves, tree_map_only(Tensor, fresh, self._inputs)
+
+
+def _random_state() -> list[Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
 
 
 @contextlib.contextmanager

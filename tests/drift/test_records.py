@@ -5,6 +5,7 @@ import copy
 import errno
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from torch import nn
 import repro
 from repro.batch import comparison_page
 from repro.drift import folders
-from repro.records import RecordError
+from repro.records import RecordError, runs
+from repro.reproducers.findings import of_site
 from repro.watch import recordings
 from tests.commands import command
 from tests.intercept.faults import faulty
@@ -91,6 +93,18 @@ def test_recording_changes_no_result(tmp_path, device, watcher):
 
     torch.testing.assert_close(record(tmp_path, run), run(), rtol=0, atol=0)
     assert folders.compare(tmp_path, tmp_path)[0].processes[0].compared > 100
+
+
+@pytest.mark.slow
+def test_nor_does_it_under_torch_compile(tmp_path, device):
+    def run():
+        return train(act=lambda: torch.compile(nn.Sequential(nn.GELU(), nn.Dropout())), device=device)[
+            -1
+        ].weight
+
+    assert torch.equal(record(tmp_path, run), run())
+    _, *parts = runs.read(*tmp_path.iterdir())
+    assert "a compiled graph" in {site.operator for part in parts for site in part.notes.sites}
 
 
 def test_one_wrong_value_in_a_later_step(compare):
@@ -182,6 +196,15 @@ def test_a_full_disk_ends_the_record_and_not_the_run(tmp_path, monkeypatch):
     recording.close()
     assert "No space left" in recording.summary().unchecked[0].reason
     assert folders.compare(tmp_path, tmp_path)[0].processes[0].steps
+
+
+def test_a_records_text_never_becomes_a_scripts_code(tmp_path):
+    record(tmp_path)
+    _, first, *_ = runs.read(*tmp_path.iterdir())
+    site = next(each for each in first.notes.sites if each.operator == "gelu" and each.described)
+    compile(of_site(replace(site, layer='"""\nraise \\N'), None), "script", "exec")
+    for old, new in (("float32", "float32; print()"), ('"input"', '"x=print()"'), ("aten.gelu", "aten.a()")):
+        assert of_site(replace(site, described=site.described.replace(old, new)), None) is None
 
 
 def test_the_page_escapes_its_text(compare):

@@ -100,5 +100,11 @@ def test_functions_with_any_results():
 def test_a_compiled_model(device):
     a, b, x = twins(Apply(lambda x: x + 300 - 300), None, device)
     assert repro.compare(a, torch.compile(a), x).same
-    first = repro.compare(a, torch.compile(torch.autocast(device, torch.bfloat16)(lambda x: b(x))), x).first
-    assert first is None or (first.layer, first.wrong) == ("Net.middle (Apply)", "b")
+    a, b, x = twins(
+        Apply(lambda x: (x + 300).to(x.dtype).bfloat16().to(x.dtype) - 300), nn.Identity(), device
+    )
+    first = repro.compare(torch.compile(b), a, x).first
+    assert (first.layer, first.wrong) == ("Net.middle (Apply)", "b")
+    a.middle = nn.Dropout()
+    first = repro.compare(a, torch.compile(a), x).first
+    assert (first.cause, first.wrong) == ("random", None)

@@ -1,5 +1,6 @@
 """``repro.audit(nan=True)``."""
 
+import json
 import math
 import warnings
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import repro
 from repro.trace import ranges
+from tests.commands import command
 from tests.intercept.faults import faulty
 
 
@@ -185,6 +187,14 @@ def test_it_changes_no_result(watch, device):
     run()
     assert watch(run) == []
     torch.testing.assert_close(*(each.state_dict() for each in models), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_command_names_it_although_the_script_dies(tmp_path):
+    (tmp_path / "train.py").write_text("import torch\nassert (torch.ones(3) - 2).sqrt().isfinite().all()")
+    done = command(tmp_path, "audit", "--nan", "--json", "train.py")
+    [found] = json.loads(done.stdout)["findings"]
+    assert done.returncode == 1 and found["blame"] == "mathematics" and found["line"].endswith("train.py:2")
 
 
 @pytest.mark.gpu
