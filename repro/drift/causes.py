@@ -95,7 +95,9 @@ class Reader:
         site = spot.sites[list(wrong) == ["b"]]
         cause: Cause
         cause, evidence = (
-            ("kernel", self._verdicts(spot, judgements)) if wrong else self._cause(spot, judgements)
+            ("kernel", "\n".join([_sizes(spot)] * all(spot.calls) + _verdicts(judgements)))
+            if wrong
+            else self._cause(spot, judgements)
         )
         side: Any = "both" if len(wrong) == 2 else next(iter(wrong), None)
         backward = site.phase in ("backward", "recompute")
@@ -116,14 +118,6 @@ class Reader:
             if not site.described and site.kind != "list":  # of a compiled graph, the check knows the kernel
                 found = replace(found, call=finding.call, line=finding.layer)
         return found
-
-    def _verdicts(self, spot: Spot, judgements: list[Judgement]) -> str:
-        words = {True: "right within rounding", None: "not judged"}
-        lines = [
-            f"{name} against float64: {x.finding.evidence if x.finding else words.get(x.is_right, 'wrong')}"
-            for name, x in zip("ab", judgements, strict=True)
-        ]
-        return "\n".join([*[_sizes(spot)] * all(spot.calls), *lines])
 
     def _cause(self, spot: Spot, judgements: list[Judgement]) -> tuple[Cause, str]:
         scan, kind, sizes = self.scan, spot.sites[0].kind, _sizes(spot)
@@ -154,15 +148,21 @@ class Reader:
         if is_jump and not (judgements and all(each.is_right for each in judgements)):
             doubt = ", unless the call enlarges that difference by its nature" if spot.before else ""
             doubt += ". The stacks are the same, so it may not be deterministic" * self._is_one_stack
-            return (
-                "kernel",
-                f"{sizes}, so one side is wrong{doubt}\n{self._verdicts(spot, judgements)}"
-                if judgements
-                else sizes,
+            is_judged = any(each.is_right is not None for each in judgements)
+            return "kernel", "\n".join(
+                [f"{sizes}, so one side is wrong{doubt}", *_verdicts(judgements) * is_judged]
             )
         if self._is_one_stack and not spot.before and not spot.other_calls:
             return "nondeterminism", f"{sizes}, on the same stack: the kernel is not deterministic"
         return "rounding", sizes + ("; both are right against float64" if is_jump else "")
+
+
+def _verdicts(judgements: list[Judgement]) -> list[str]:
+    words = {True: "right within rounding", False: "wrong", None: "not judged"}
+    return [
+        f"{name} against float64: {x.finding.evidence if x.finding else words[x.is_right]}"
+        for name, x in zip("ab", judgements, strict=True)
+    ]
 
 
 def _share(drift: float) -> str:
