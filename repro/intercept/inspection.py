@@ -71,7 +71,7 @@ class Inspection:
             ledger.checked.add(plan.kind)
             ledger.unchecked.pop(plan.kind, None)
             ledger.wrong += not check.ok
-        audits: Sequence[Any] = state.audits if news else ()
+        audits = state.audits if news else ()
         for audit in audits:
             if audit.ledger in self._ledgers:
                 outs = {name: self._call.args[name] for name in effects.outs(self._call)}

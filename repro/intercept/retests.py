@@ -9,7 +9,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,7 +69,7 @@ class _Retest:
         audits = tuple(x for x in audits if x.ledger in self._ledgers and not _has(x, finding))
         for audit in audits:
             with self.attempt():
-                finding = cast(Any, audit).with_retest_script(finding, call) if call else finding
+                finding = audit.with_retest_script(finding, call) if call else finding
             audit.findings.append(finding)
         announce()
         if audits:
