@@ -237,6 +237,10 @@ def _median(stride: int) -> Setup:
     return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
 
 
+def _shallow_gradient(depth: int) -> Setup:
+    return conv((1, 32, depth, 12, 28), (32, 32, 3, 3, 3), "bfloat16", padding=1, gradient="weight")
+
+
 def _windows_as_queries(step: int) -> Setup:
     query, key = TensorSpec((1, 2, 3, 8), (48, step, 8, 1), "float32"), _dense((1, 2, 5, 8), "float32")
     return Setup(function_call("scaled_dot_product_attention", {"query": query, "key": key}))
@@ -293,6 +297,11 @@ _ON_A_CPU = {
     ),
     "compiled-int8-argmax": _compiler_fault(
         "A compiled argmax of int8 values is wrong", vary(_argmax, "int8", "int64")
+    ),
+    "conv3d-shallow-gradient": Fault(
+        "The weight gradient of a bfloat16 conv3d is wrong if the input is shallower than the filter",
+        vary(_shallow_gradient, 2, 3, "depth 3"),
+        advice="Pad the depth with F.pad. Or call repro.guard() once.",
     ),
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",

@@ -28,7 +28,7 @@ def results(function, sample, pending):
         return None
 
 
-@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("share", range(SHARES if opinfo.EVERYTHING else 1))
 def test_an_operator_gives_what_it_gives_on_plain_tensors(device, share):
     pending = []
     for info in (

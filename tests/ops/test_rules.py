@@ -243,3 +243,22 @@ def test_with_no_times_auto_goes_by_the_rules_and_the_prior(x, w, options, backe
 def test_the_half_precision_sums_of_batch_norm(x, fires):
     call = Call.of("aten.native_batch_norm_backward", grad_output=x, input=x, output_mask=(True,) * 3)
     assert bool(planner.forbidding(call, H100)) == fires
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "taps", "padding", "stride"),
+    [(torch.bfloat16, 2, 3, 1, 1), (torch.bfloat16, 4, 5, 1, 1), (torch.float32, 5, 5, 3, 2)],
+)
+def test_a_shallow_conv3d_gets_its_weight_gradient_on_a_cpu(dtype, depth, taps, padding, stride):
+    """torch's own is wrong on a CPU with AVX-512."""
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 32, depth, 4, 28).to(dtype), torch.randn(32, 32, taps, 1, 1).to(dtype)
+
+    def gradient(x, w):
+        y = torch.conv3d(x, w.requires_grad_(), None, (stride, 1, 1), (padding, 0, 0))
+        return torch.autograd.grad(y, w, torch.arange(y.numel()).remainder(7).view(y.shape).to(y) - 3)[0]
+
+    with repro.guard() as guard:
+        got = gradient(x, w.clone())
+    exact = gradient(x.double(), w.double())
+    assert (got - exact).norm() < 0.01 * exact.norm() and guard.reroutes[0].rule == "conv3d-shallow-gradient"

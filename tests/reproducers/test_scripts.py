@@ -150,6 +150,7 @@ def test_the_first_nan_has_one(tmp_path, save_values, expected):
 
 
 def test_it_runs_with_no_repro_and_cannot_tell_with_no_torch(tmp_path):
+    torch.manual_seed(0)
     x = torch.randn(32)
     finding = found(tmp_path, x.log, nan=True)
     for missing, expected in (("repro", 1), ("torch", 125)):

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from repro.ops.conv import shapes
+from repro.ops.conv import rules, shapes
 from repro.ops.conv.axes import SplitConv
 from repro.ops.conv.shapes import COMPUTED, Pass, astuple, pass_of
 from repro.records import FLOATS, Args, Call, Flags, signature
@@ -114,6 +114,8 @@ def compute(call: Call, backend: str, same: bool = False, plan: Plan | None = No
         native.require(args.input, "convolution")
     if args.input.numel() == 0 or args.grad_output.numel() == 0:
         return result.zero_()
+    if backend == "split" and result.is_cpu and rules.is_mostly_depth_padding(call):  # so would each slab be
+        return result.copy_(compute(call.but(**{x: call.args[x].double() for x in COMPUTED}), backend))
     if backend == "split":
         which, x, y = shapes.untransposed(which, args.input, args.grad_output, args.transposed)
         SplitConv(which, x, args.weight, y, args.get("bias"), ConvArgs.of(args)).run()

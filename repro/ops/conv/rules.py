@@ -40,6 +40,15 @@ def _large_half_conv3d(call: Call, flags: Flags, limit: int) -> bool:
     )
 
 
+def is_mostly_depth_padding(call: Call, *_: object) -> bool:
+    """Of a 3-D weight gradient. The call may hold tensors."""
+    x, w = call.args.input, call.args.weight
+    if conv_gradient(call.args) != "weight" or x.itemsize > 4 or len(w.shape) != 5:
+        return False
+    depth, padding = (call.args.grad_output if call.args.transposed else x).shape[2], call.args.padding[0]
+    return bool((x.itemsize == 2 and depth < w.shape[2]) or padding > w.shape[2] // 2)
+
+
 # From torch's own list of cuDNN errata, and not run by us. Which engine a call gets is cuDNN's secret, so
 # these take every call that could get one of them.
 ERRATA = (
@@ -72,6 +81,12 @@ RULES = (
         "conv-size",
         "a tensor of this convolution spans 2^31 bytes or more, where cuDNN has silent faults",
         lambda call, _, limit: shapes.largest_conv_bytes(call) >= limit,
+    ),
+    Rule(
+        "conv3d-shallow-gradient",
+        "on a CPU, a conv3d's weight gradient is wrong where its depth is mostly padding",
+        is_mostly_depth_padding,
+        on_cpu=True,
     ),
 )
 
