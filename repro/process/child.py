@@ -124,7 +124,8 @@ class Child(contextlib.AbstractContextManager["Child"]):
         with theirs:
             self._supervisor = subprocess.Popen(
                 [*command, str(theirs.fileno()), json.dumps(own_path), *self._preload],
-                env={**os.environ, **self.environment.variables},
+                # A job must see torch as it is, also where the environment guards every process.
+                env={**os.environ, "REPRO_GUARD": "0", **self.environment.variables},
                 stdin=subprocess.PIPE,  # never written: the worker exits when it closes
                 stdout=self._log,
                 stderr=subprocess.STDOUT,

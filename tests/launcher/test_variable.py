@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from repro.process.child import Child
 from tests.commands import ROOT, environment
 
 
@@ -52,3 +53,9 @@ print("unguarded")
     loaded = ["repro", "repro.launcher", "repro.launcher.startup", "repro.launcher.startup.repro_startup"]
     assert (done.returncode, done.stdout) == (1, f"{loaded}\n"), done.stderr
     assert "REPRO_GUARD is 'yes'; expected 1, fast or 0" in done.stderr
+
+
+def test_a_case_runs_unguarded_in_a_guarded_process(monkeypatch):
+    monkeypatch.setenv("REPRO_GUARD", "1")
+    with Child() as child:
+        assert child.call(os.getenv, "REPRO_GUARD", timeout=60).value == "0"
