@@ -1,4 +1,4 @@
 """Runs an unchanged job under a guard, an audit or a forecast, with every process that it starts.
 
-``outside`` is the launcher's side, and ``inside`` the job's. Every ``import torch`` imports this file.
+``outside`` is the launcher's side, and ``inside`` the job's.
 """

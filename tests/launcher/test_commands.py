@@ -118,3 +118,12 @@ def test_what_cannot_be_watched(tmp_path, arguments, status, text):
     done = command(tmp_path, *arguments)
     assert done.returncode == status
     assert text in done.stderr
+
+
+def test_a_script_may_be_called_repro(tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/repro.py").write_text(
+        PRELUDE + "torch.nn.Conv1d(8, 8, 3)(torch.ones(1, 8, 400)); print('ran')"
+    )
+    done = command(tmp_path, "guard", "job/repro.py")
+    assert (done.returncode, done.stdout) == (0, "ran\n") and "calls rerouted: 1" in done.stderr, done.stderr

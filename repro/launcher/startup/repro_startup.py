@@ -21,13 +21,25 @@ GUARD = "REPRO_GUARD"
 def start() -> None:
     if ORDER not in os.environ and os.environ.get(GUARD, "") in ("", "0"):
         return
-    if importlib.util.find_spec("repro") is None:  # another environment than the launcher's
+    if not _finds_the_package():
+        if theirs := sys.modules.get("repro"):
+            raise SystemExit(
+                f"error: the job has imported {theirs}, which hides the repro package; rename it"
+            )
         spec = importlib.util.spec_from_file_location("repro", Path(__file__).parents[2] / "__init__.py")
         assert spec and spec.loader
         sys.modules["repro"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["repro"])
     # Both entry points may be called, and each has its own copy of this module.
     importlib.import_module("repro.launcher.startup.repro_startup").start_once()
+
+
+def _finds_the_package() -> bool:
+    """Not in another environment, nor beside a user's repro.py or a folder of that name."""
+    spec = importlib.util.find_spec("repro")
+    return bool(
+        spec and any(Path(x, "launcher/startup").is_dir() for x in spec.submodule_search_locations or ())
+    )
 
 
 _started = False

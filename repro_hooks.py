@@ -1,11 +1,23 @@
-"""``pytest --repro-audit``. Every pytest run imports this file, so it imports nothing without the flag."""
+"""What torch and pytest call wherever repro is installed: ``REPRO_GUARD``, and ``pytest --repro-audit``.
+
+Every ``import torch`` and every pytest run imports this file. It lies outside the package and imports
+none of it unasked, since a user's own repro.py, or a folder of that name, may hide the package.
+"""
 
 from __future__ import annotations
 
+import os
+import runpy
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import pytest
+
+
+def torch_imported() -> None:
+    if "REPRO_WATCH" in os.environ or os.environ.get("REPRO_GUARD", "") not in ("", "0"):
+        runpy.run_path(str(Path(__file__).parent / "repro/launcher/startup/repro_startup.py"))["start"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
