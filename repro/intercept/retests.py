@@ -16,7 +16,7 @@ from torch import Tensor
 
 from repro.intercept import inspection, layers
 from repro.intercept.ledger import Ledger, is_capturing
-from repro.intercept.state import Audit, WrongResultWarning, announce, state
+from repro.intercept.state import WrongResultWarning, announce, state
 from repro.internals import compiler, patches
 from repro.internals.dispatcher import tree_leaves, without_modes
 from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
@@ -66,7 +66,7 @@ class _Retest:
             elif self._kind not in ledger.checked:
                 ledger.unchecked[self._kind] = Unchecked(layer, self._text, text, holds_large(tensors))
         finding, audits = Finding(layer, self._text, text, None), state.audits if is_news else ()
-        audits = tuple(x for x in audits if x.ledger in self._ledgers and not _has(x, finding))
+        audits = tuple(x for x in audits if x.ledger in self._ledgers and not x.has(finding))
         for audit in audits:
             with self.attempt():
                 finding = audit.with_retest_script(finding, call) if call else finding
@@ -74,10 +74,6 @@ class _Retest:
         announce()
         if audits:
             warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)
-
-
-def _has(audit: Audit, finding: Finding) -> bool:
-    return any((each.layer, each.call) == (finding.layer, finding.call) for each in audit.findings)
 
 
 class OperatorRetest(_Retest):

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from repro.internals import settings
-from repro.records import Args
-from repro.runtime.layouts import is_channels_last, memory_format
+from repro.records import Args, TensorSpec
+from repro.runtime.layouts import is_channels_last, memory_format, pointwise_order
 from repro.system.loaded import Stack
 
 aten = torch.ops.aten
@@ -60,27 +60,8 @@ def with_real_strides(operator: Any, operands: list[Any], result: Any) -> Any:
     for layout in (torch.contiguous_format, torch.channels_last):
         if same_shapes and all(x.is_contiguous(memory_format=layout) for x in tensors):
             return torch.empty_like(result, memory_format=layout)
-    strides = [
-        [0] * (len(shape) - x.dim())
-        + [s * (n == m) for s, n, m in zip(x.stride(), x.shape, shape[len(shape) - x.dim() :], strict=True)]
-        for x in tensors
-    ]
-
-    def is_outside(a: int, b: int) -> bool | None:
-        """The first operand that tells the two axes apart decides."""
-        for each in (each for each in strides if each[a] and each[b]):
-            if each[a] != each[b] or shape[a] > shape[b]:
-                return bool(each[a] >= each[b])
-        return None
-
-    order = list(range(len(shape)))[::-1]  # the innermost first
-    for moving in range(1, len(order)):
-        for other in reversed(range(moving)):
-            if (swap := is_outside(order[other], order[moving])) is False:
-                break
-            if swap:
-                order[other], order[moving], moving = order[moving], order[other], other
-    return torch.empty_permuted(shape, order[::-1], dtype=result.dtype, device=result.device)
+    order = pointwise_order(shape, [TensorSpec.of(x) for x in tensors])
+    return torch.empty_permuted(shape, order, dtype=result.dtype, device=result.device)
 
 
 def _copy_of(x: Tensor, channels_last: bool = False) -> int:

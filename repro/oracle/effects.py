@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from repro.internals.dispatcher import storage_address, tree_leaves, tree_map_only
@@ -25,6 +26,12 @@ def updated(call: Call) -> Sequence[str]:
         tracks = call.args.get("training", True) and call.args.get("running_mean") is not None
         return ("running_mean", "running_var") if tracks else ()
     return () if call.is_function or call.family in WRITE_ONLY else signature.of(call.op).updated
+
+
+def generator_states(call: Call) -> list[Tensor]:
+    """Of torch's default generators: the CPU's, and those of the call's GPUs."""
+    gpus = dict.fromkeys(x.device for x in signature.tensors_of(call.args) if x.is_cuda)
+    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
 
 def is_skipped_step(args: Args) -> bool:

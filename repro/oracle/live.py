@@ -40,14 +40,14 @@ class Judge:
     """Made before a call that ``refusal`` allows, since that may change its arguments or the random state."""
 
     def __init__(self, call: Call) -> None:
-        self._random_state = _random_state(call) if is_opaque(call) else None
+        self._random_state = effects.generator_states(call) if is_opaque(call) else None
         # A random fill does not read what it overwrites.
         self.before = call if checking.is_random(call) else effects.snapshot(call)
 
     def __call__(self, outputs: Sequence[Any]) -> Check:
         call = self.before
         if self._random_state is not None:
-            if not all(map(torch.equal, self._random_state, _random_state(call))):
+            if not all(map(torch.equal, self._random_state, effects.generator_states(call))):
                 raise CannotCheck(f"it is opaque, and draws random numbers: {_NO_REFERENCE}")
             return _check_rows(call, outputs)
         if not checking.is_random(call):
@@ -66,11 +66,6 @@ def _draws_alike(call: Call) -> bool:
     tensors = {name: x for name, x in call.args.items() if isinstance(x, Tensor)}
     fills = len(tensors) == 1 and call.op.split(".")[1].endswith("_") and others.is_elementwise(call.op)
     return call.family == "native_dropout" or (fills and not call.args.input.is_complex())
-
-
-def _random_state(call: Call) -> list[Tensor]:
-    gpus = {x.device for x in signature.tensors_of(call.args) if x.is_cuda}
-    return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
 
 
 def _may_run_again(call: Call) -> bool:

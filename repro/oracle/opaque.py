@@ -43,8 +43,7 @@ def refusal(call: Call) -> str | None:
 
 
 def random_state(call: Call) -> bytes:
-    gpus = dict.fromkeys(x.device for x in tensors_of(call.args) if x.is_cuda)
-    states = [x.numpy() for x in (torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus))]
+    states = [x.numpy() for x in effects.generator_states(call)]
     return pickle.dumps((states, random.getstate(), np.random.get_state()))
 
 

@@ -43,7 +43,7 @@ def as_source(call: Call, name: str, value: Any) -> Any:
         return Source(
             "DEVICE" if "Device" in kind else f"complex({value!r})" if "j" in value else repr(value)
         )
-    return Source(f"float('{value}')") if isinstance(value, float) and not math.isfinite(value) else value
+    return as_number(value) if isinstance(value, float) else value
 
 
 def by_operator(call: Call) -> str:

@@ -66,6 +66,11 @@ def pointwise_result(shape: tuple[int, ...], operands: Sequence[TensorSpec], dty
             return last
         if all(x.strides == operands[0].strides for x in operands) and operands[0].is_dense:
             return TensorSpec(shape, operands[0].strides, dtype)
+    return TensorSpec.dense(shape, dtype, pointwise_order(shape, operands))
+
+
+def pointwise_order(shape: Sequence[int], operands: Sequence[TensorSpec]) -> list[int]:
+    """The dimensions from the outermost, as TensorIterator sorts them where it has no shortcut."""
 
     def compare(first: int, second: int) -> int:
         """Positive if the first dimension belongs outside the second, and 0 if no operand tells."""
@@ -82,4 +87,4 @@ def pointwise_result(shape: tuple[int, ...], operands: Sequence[TensorSpec], dty
                 break
             if sign:
                 order[other], order[moving], moving = order[moving], order[other], other
-    return TensorSpec.dense(shape, dtype, order[::-1])
+    return order[::-1]

@@ -89,6 +89,10 @@ def plain_tensors(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def fills_storage(x: Tensor) -> bool:
+    return x.nbytes >= x.untyped_storage().nbytes()
+
+
 def _holds_own_values(kind: Any) -> bool:
     return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from repro.oracle.roles import Role
 from repro.trace import ranges
-from repro.trace.following import Follower, Seen
+from repro.trace.following import Follower, Seen, fills_storage
 from repro.trace.origins import Origin
 from repro.trace.places import Phase, Place
 from repro.trace.ranges import MINUS, NAN, Entry
@@ -101,10 +101,10 @@ class FirstNan(Follower):
                 self._unread.discard(taint)
         for x, found in zip(entry.results, flaws, strict=True):
             storage = x.untyped_storage()
-            if found or _is_whole(x):
+            if found or fills_storage(x):
                 self._unread.discard(self._taints.pop(storage, None))
             if found:
-                taint = self._taints[storage] = _Taint(found, origin, _is_whole(x), phase, entry.step)
+                taint = self._taints[storage] = _Taint(found, origin, fills_storage(x), phase, entry.step)
                 taint.is_recorded = entry.records
                 self._unread.update([taint] if origin and phase is not Phase.RECOMPUTE else [])
                 if origin is None:
@@ -118,7 +118,7 @@ class FirstNan(Follower):
 
     def _is_in(self, x: Tensor, taint: _Taint, entry: Entry) -> bool:
         """Another part of the storage may hold the flaw."""
-        if taint.origin is None or (taint.is_whole and _is_whole(x)) or id(x) in self._lost(entry):
+        if taint.origin is None or (taint.is_whole and fills_storage(x)) or id(x) in self._lost(entry):
             return True
         return bool(ranges.flaws_now(_as_it_was(x, entry)))
 
@@ -190,10 +190,6 @@ class FirstNan(Follower):
             self._is_done = True
             self.leave()  # from here on all is NaN, and says nothing new
             self._report(origin)
-
-
-def _is_whole(x: Tensor) -> bool:
-    return x.nbytes >= x.untyped_storage().nbytes()
 
 
 def _as_it_was(x: Tensor, entry: Entry) -> Tensor:

@@ -24,7 +24,7 @@ from repro.records.runs import SOURCES, Judgement, Notes, Part, Setting, Site
 from repro.runtime.planner import describe
 from repro.system.loaded import stack
 from repro.trace import fingerprints
-from repro.trace.following import Follower, Seen
+from repro.trace.following import Follower, Seen, fills_storage
 from repro.trace.parcels import Parcel, Ticket
 from repro.trace.places import Place
 from repro.trace.ranges import FEW
@@ -81,7 +81,7 @@ class Recorder(Follower):
         if maker is None or maker == _RECEIVED:  # on a GPU, a kernel that we do not see has made it
             maker = self._rows - 1 if x.is_cuda and self._rows else None
         row = self._add(seen, place, kind, at, x, 0, [] if maker is None else [maker])
-        if x.nbytes >= x.untyped_storage().nbytes():  # else the next call may read another part
+        if fills_storage(x):  # else the next call may read another part
             self._makers[x.untyped_storage()] = row, False
         return row
 
@@ -93,7 +93,9 @@ class Recorder(Follower):
         if not outputs:
             return
         sources = note + [
-            makers[s][0] for x in seen.written[:1] if _is_part(x) and (s := x.untyped_storage()) in makers
+            makers[s][0]
+            for x in seen.written[:1]
+            if not fills_storage(x) and (s := x.untyped_storage()) in makers
         ]
         sources = [row for row in sources if row != _RECEIVED]
         numbers = _hash_of_numbers(seen)
@@ -186,10 +188,6 @@ def _hash_of_numbers(seen: Seen) -> int:
         elif type(x) is list and x and type(x[0]) in (int, float):
             numbers += x
     return hash(tuple([x for x in numbers if x == x]))  # but for NaN
-
-
-def _is_part(x: Tensor) -> bool:
-    return x.nbytes < x.untyped_storage().nbytes()
 
 
 def _draws(seen: Seen) -> bool:

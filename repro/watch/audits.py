@@ -74,10 +74,14 @@ class Audit(Watcher):
             self._save_case(plan, None, f"A call in {layers.current()}", "torch")
         return self._recorder.record(call, plan.kind)
 
+    def has(self, finding: Finding) -> bool:
+        """Whether it has reported that call in that layer already."""
+        return any((each.layer, each.call) == (finding.layer, finding.call) for each in self.findings)
+
     def report(self, plan: Plan, check: Check, call: Call | None = None, outputs: Sequence[Any] = ()) -> None:
         """``call`` has the tensors of the wrong call, as they were before it."""
         finding = Finding(layers.current(), str(plan.call), check.summary(), None)
-        if any((each.layer, each.call) == (finding.layer, finding.call) for each in self.findings):
+        if self.has(finding):
             return
         backend = plan.backend if plan.backend in ("split", "native") else "torch"
         title, setup = f"A wrong result in {finding.layer}", None
