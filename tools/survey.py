@@ -19,9 +19,9 @@ from pathlib import Path
 import torch
 
 from repro import ops
-from repro.bench.measure import as_a_user_calls
+from repro.bench.measure import random_operands
+from repro.bench.ways import as_a_user_calls
 from repro.ops.conv.native import KERNEL
-from repro.oracle.inputs import allocate
 from repro.records import Args, Call
 from repro.runtime import tuning
 from repro.runtime.plan import Plan
@@ -37,7 +37,7 @@ TILINGS = 20  # of each layer
 
 
 def operands(call: Call) -> Args:
-    return call.args.but(**{name: allocate(spec, GPU).normal_() for name, spec in call.tensors()})
+    return random_operands(call, GPU)
 
 
 def launch(call: Call, args: Args, choice: int) -> Callable[[], object]:

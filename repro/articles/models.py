@@ -16,7 +16,7 @@ import repro
 from repro.articles import page, ways
 from repro.articles.lab import Lab, inconclusive, measurements
 from repro.batch import charts
-from repro.bench import layers, measure, steps
+from repro.bench import measure, steps, workloads
 from repro.bench.models import Model
 from repro.cases import instruments
 from repro.internals.dispatcher import TorchDispatchMode
@@ -154,8 +154,8 @@ def _time_model(build: Callable[..., Any], device: str, chosen: Sequence[str]) -
 
 
 def _time_layers(device: str, shape: Sequence[int]) -> Benchmark:
-    rows = layers.rows(shape=shape, dtype="float32" if shape else "bfloat16")
-    *_, last = layers.benchmark(rows, measure.Options(torch.device(device), ("native", "auto"), 2))
+    rows = workloads.layer_rows(shape=shape, dtype="float32" if shape else "bfloat16")
+    *_, last = measure.benchmark(rows, measure.Options(torch.device(device), ("native", "auto"), 2))
     return last
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeVar
 
@@ -14,7 +17,7 @@ import typer
 from rich.table import Table
 
 from repro import records
-from repro.bench import workloads
+from repro.bench import draws, workloads
 from repro.bench.workloads import Workload
 from repro.cli.common import console, errors, finish, not_run, print_json, reading_arguments
 from repro.cli.options import Json
@@ -25,8 +28,10 @@ from repro.system.loaded import Stack, stack
 app = typer.Typer(rich_markup_mode=None)
 
 _NAME_WIDTH = 150  # of a kernel
+_BEHIND = 0.95  # of torch's speed; below it a call counts as slower, and not as noise
 
 Measured = TypeVar("Measured", Benchmark, ModelBenchmark)
+Show = Callable[[Benchmark, Sequence[str]], None]
 Device = Annotated[str, typer.Option(help="cuda, cuda:N or cpu.")]
 Rounds = Annotated[int, typer.Option(min=1, max=1000, help="Samples of each variant.")]
 Out = Annotated[Path | None, typer.Option(dir_okay=False, help="Write the JSON to this file too.")]
@@ -41,13 +46,13 @@ def bench(context: typer.Context) -> None:
 
 
 def _measure(
-    rows: Sequence[Any],
+    rows: Sequence[Workload],
     *,
     row: Annotated[list[str] | None, typer.Option(help="Only this row. May be repeated.")] = None,
     skip: Annotated[list[str] | None, typer.Option(help="Not this row. May be repeated.")] = None,
     backend: Annotated[
         list[str] | None,
-        typer.Option(help="native (the default, for layers with auto), split or auto. May be repeated."),
+        typer.Option(help="native, split, auto, or fast for torch under the guard. May be repeated."),
     ] = None,
     tier: Annotated[str | None, typer.Option(help="Use kernels up to general, sm80 or sm90.")] = None,
     shared_kb: Annotated[
@@ -65,11 +70,11 @@ def _measure(
         rows = workloads.pick(rows, row or (), skip or ())
         import torch
 
-        from repro.bench import layers, measure
+        from repro.bench import measure
 
         here = stack(device)
-        of_layers = not isinstance(rows[0], Workload)
-        backends = tuple(backend or ["native", *["auto"] * of_layers])
+        drawn, of_layers = rows[0].drawn, rows[0].calls[0].is_function
+        backends = tuple(backend or ["native", *["auto"] * (drawn or of_layers), *["fast"] * drawn])
         place = torch.device(device)
         options = measure.Options(place, backends, rounds, autotune, compile, tier, shared_kb, tf32)
     _require_device(here, device, " with a small shape")
@@ -77,9 +82,9 @@ def _measure(
     def progress(result: Benchmark) -> str:
         return f"[{len(result.rows)}/{len(rows)}] {result.rows[-1].name}: {result.rows[-1].group}"
 
-    results = (layers.benchmark if of_layers else measure.benchmark)(rows, options)
-    result, stopped = _follow(Benchmark(here, ()), results, progress, out)
-    _report(result, backends, json, out, stopped, "right" if of_layers else "exact")
+    result, stopped = _follow(Benchmark(here, ()), measure.benchmark(rows, options), progress, out)
+    show = _show_draw if drawn else partial(_show, passed="right" if of_layers else "exact")
+    _report(result, backends, json, out, stopped, show)
 
 
 def _sizes(name: str, text: str | None) -> tuple[int, ...]:
@@ -97,17 +102,21 @@ def _require_device(here: Stack, device: str, hint: str = "") -> None:
 def _follow(
     latest: Measured, results: Iterable[Measured], progress: Callable[[Measured], str], out: Path | None
 ) -> tuple[Measured, bool]:
-    """Log and save each partial result. Return the last one, and whether Ctrl-C cut the run short."""
+    """Log and save the partial results. Return the last one, and whether Ctrl-C cut the run short."""
     if out:
         with reading_arguments():
             out.parent.mkdir(parents=True, exist_ok=True)
+    due, stopped = 0.0, False
     try:
         for latest in results:
             errors.print(progress(latest), style="dim")
-            _save(latest, out)
+            if (began := time.monotonic()) >= due:  # of many quick rows, saving takes a twentieth of the time
+                _save(latest, out)
+                due = began + 20 * (time.monotonic() - began)
     except KeyboardInterrupt:
-        return latest, True
-    return latest, False
+        stopped = True
+    _save(latest, out)
+    return latest, stopped
 
 
 def _save(result: object, out: Path | None) -> None:
@@ -117,19 +126,23 @@ def _save(result: object, out: Path | None) -> None:
 
 
 def _report(
-    result: Benchmark, backends: Sequence[str], json: bool, out: Path | None, stopped: bool, passed: str
+    result: Benchmark,
+    backends: Sequence[str],
+    json: bool,
+    out: Path | None,
+    stopped: bool,
+    show: Show | None = None,
 ) -> NoReturn:
-    """``passed`` is the word for a good result: "exact" if bit for bit, "right" if within rounding."""
     if json:
         print_json(result)
     else:
-        _show(result, backends, passed)
+        (show or _show)(result, backends)
     _save(result, out)
     wrong = any(not outcome.exact for each in result.rows for outcome in each.ours.values())
     finish(fault=wrong, incomplete=stopped or any(each.problem for each in result.rows))
 
 
-def _command(choose_rows: Callable[..., Sequence[Any]]) -> None:
+def _command(choose_rows: Callable[..., Sequence[Workload]]) -> None:
     """Register a command that has the options of ``choose_rows`` and those of ``_measure``."""
     own, shared = (inspect.signature(each, eval_str=True).parameters for each in (choose_rows, _measure))
     parameters = [*own.values(), *list(shared.values())[1:]]
@@ -203,11 +216,27 @@ def layer(
     ] = None,
     input: Annotated[str | None, typer.Option(help="Your own input shape, of 4 or 5 sizes.")] = None,
     dtype: Annotated[str, typer.Option(help="The dtype of every row.")] = "bfloat16",
-) -> Sequence[Any]:
+) -> Sequence[Workload]:
     """Norms, padding, upsampling and cat. Their floor is a copy of the bytes that they must move."""
-    from repro.bench import layers
+    shape = () if input is None else _sizes("input", input)
+    return workloads.layer_rows(passes or workloads.LAYER_PASSES, shape, dtype)
 
-    return layers.rows(passes or layers.PASSES, () if input is None else _sizes("input", input), dtype)
+
+@_command
+def draw(
+    families: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FAMILY]...", help=f"{', '.join(draws.FAMILIES)}; by default all."),
+    ] = None,
+    calls: Annotated[int, typer.Option(min=1, max=10000, help="Of each family and size.")] = 20,
+    seed: Annotated[int, typer.Option(help="Another seed draws other calls.")] = 0,
+    size: Annotated[
+        list[str] | None,
+        typer.Option(help="small (to 4 MiB), large (to 512 MiB) or 1GiB. By default the first two."),
+    ] = None,
+) -> Sequence[Workload]:
+    """Random calls, as native, auto and under fast=True: each family's mean, and its worst call."""
+    return draws.rows(families or list(draws.FAMILIES), size or draws.USUAL_SIZES, calls, seed)
 
 
 @app.command()
@@ -290,7 +319,7 @@ def pencil(
         result = benchmark(size or (256, 512), ranks, backend, torch.device(device), rounds)
     except (ChildProcessError, torch.OutOfMemoryError) as error:
         not_run(error)
-    _report(result, [backend], json, out, stopped=False, passed="exact")
+    _report(result, [backend], json, out, stopped=False)
 
 
 @app.command()
@@ -314,13 +343,46 @@ def overhead(device: Device = "cuda", rounds: Rounds = 15, json: Json = False, o
             medians = {way: outcome.timing.median for way, outcome in row.ours.items()}
             ours = ", ".join(f"{way} {1e3 * ms:.1f} ({ms / peer:.2f}×)" for way, ms in medians.items())
             console.print(f"{row.name}, in µs: torch {1e3 * peer:.1f}, {ours}")
-    _report(result, WAYS, json, out, stopped=False, passed="exact")
+    _report(result, WAYS, json, out, stopped=False)
 
 
-def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
-    here = result.stack
-    versions = f"torch {here.torch}, cuDNN {here.cudnn or 'none'}"
-    console.print(f"{here.gpu or 'CPU'}, {versions}. Median times in ms.")
+def _machine(here: Stack) -> str:
+    return f"{here.gpu or 'CPU'}, torch {here.torch}, cuDNN {here.cudnn or 'none'}"
+
+
+def _show_problems(rows: Sequence[Row]) -> None:
+    for row in rows:
+        for text in filter(None, (row.problem, *(outcome.detail for outcome in row.ours.values()))):
+            console.print(f"{row.name}: {text}", style="red")
+
+
+def _show_draw(result: Benchmark, backends: Sequence[str]) -> None:
+    console.print(f"{_machine(result.stack)}. Geometric means, and the worst call.")
+    for group, means in itertools.groupby(result.means, lambda mean: mean.group):
+        rows = [row for row in result.rows if row.group == group]
+        console.print(f"\n{group}: {len(rows)} calls", style="bold")
+        for mean in means:
+            gains = {row.name: (gain, row) for row in rows if (gain := row.speedup(mean.backend))}
+            worst, behind = min(gains, key=lambda x: gains[x][0]), sum(x < _BEHIND for x, _ in gains.values())
+            console.print(f"{mean.backend}: {mean.speedup:.2f}× torch's best, and {behind} under {_BEHIND}×")
+            console.print(f"  worst {mean.worst_speedup:.2f}×, {worst}: {gains[worst][1].call}")
+            if mean.backend == "native" and mean.of_floor:
+                worst_row = min(
+                    (row for _, row in gains.values()), key=lambda row: row.of_floor("native") or 1
+                )
+                shares = f"{mean.of_floor:.0%} of the floor, and at worst {mean.worst_of_floor:.0%}"
+                console.print(f"  {shares}, {worst_row.name}: {worst_row.call}")
+        firsts = {
+            x: [row.first_calls[x] for row in rows if x in row.first_calls] for x in ("eager", *backends)
+        }
+        times = [f"{x} {statistics.median(ms):.3g} ({max(ms):.3g})" for x, ms in firsts.items() if ms]
+        console.print(f"A new shape's first call, median and longest, in ms of the host: {', '.join(times)}")
+    _show_problems(result.rows)
+
+
+def _show(result: Benchmark, backends: Sequence[str], passed: str = "exact") -> None:
+    """``passed`` is the word for a good result: "exact" if bit for bit, "right" if within rounding."""
+    console.print(f"{_machine(result.stack)}. Median times in ms.")
     for group in dict.fromkeys(row.group for row in result.rows):
         rows = [row for row in result.rows if row.group == group]
         for backend in backends:
@@ -332,9 +394,7 @@ def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
                 table.add_row(row.name, *_cells(row, backend, passed))
             console.print(f"\n{group}", style="bold")
             console.print(table, soft_wrap=False)
-        for row in rows:
-            for text in filter(None, (row.problem, *(outcome.detail for outcome in row.ours.values()))):
-                console.print(f"{row.name}: {text}", style="red")
+        _show_problems(rows)
     if result.means:
         console.print("\nGeometric means, and the worst row", style="bold")
     for mean in result.means:
@@ -348,10 +408,10 @@ def _show(result: Benchmark, backends: Sequence[str], passed: str) -> None:
 def _cells(row: Row, backend: str, passed: str) -> list[str]:
     if (ours := row.ours.get(backend)) is None:
         return ["not run" if row.problem else "none"]
-    time = ours.timing
+    taken = ours.timing
     figures = (
-        (time.median, "{:.4g}"),
-        (50 * (time.most - time.least) / time.median, "{:.0f}"),
+        (taken.median, "{:.4g}"),
+        (50 * (taken.most - taken.least) / taken.median, "{:.0f}"),
         (row.peer_best, "{:.4g}"),
         (row.speedup(backend), "{:.2f}×"),
         (row.floor, "{:.3g}"),

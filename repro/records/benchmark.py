@@ -33,6 +33,8 @@ class Row:
     kernel: str = ""  # the native one
     auto: str = ""  # the backend that "auto" takes
     problem: str = ""  # why the row, or part of it, did not run
+    # The host's milliseconds in the first call, by peer and backend. That call plans, and may tune.
+    first_calls: dict[str, float] = field(default_factory=dict, metadata=OMIT_DEFAULT)
 
     @property
     def peer_best(self) -> float | None:

@@ -16,6 +16,7 @@ Sampler = Callable[[int], float]  # takes a number of calls to make, and returns
 
 _SAMPLE_MS = 4.0  # short calls are repeated to fill this
 _MOST_REPEATS = 200
+_PILOT = 4  # calls in a row, from which the repeats of a short call are worked out
 
 
 @dataclass(frozen=True)
@@ -81,19 +82,24 @@ def timed(function: Callable[[], object], device: torch.device | str, repeats: i
     return times.median, (times.most - times.least) / times.median
 
 
-def compare(samplers: Mapping[str, Sampler], rounds: int, budget: float = 300.0) -> dict[str, Timing]:
+def compare(
+    samplers: Mapping[str, Sampler], rounds: int, budget: float = 300.0, sample_ms: float | None = None
+) -> dict[str, Timing]:
     """Time warm samplers in turns, since a GPU's clock drifts under load.
 
     Slow ones get fewer than ``rounds`` samples, so that each takes about ``budget`` milliseconds at most.
+    Quick ones are repeated for about ``sample_ms`` in each sample.
     """
-    first = {name: sampler(1) for name, sampler in samplers.items()}
+    length, first = sample_ms or _SAMPLE_MS, {name: sampler(1) for name, sampler in samplers.items()}
     # The first call counts as a sample if it was long enough to need no repeats.
-    samples = {name: [ms] if ms >= _SAMPLE_MS else [] for name, ms in first.items()}
+    samples = {name: [ms] if ms >= length else [] for name, ms in first.items()}
+    # One call shows only the GPU's time, and the host may take much longer.
+    first |= {name: samplers[name](_PILOT) for name, ms in first.items() if 2 * _PILOT * ms < length}
     names = list(samplers)
     for _ in range(rounds):
         for name in names:
             enough = 1 if first[name] > 3 * budget else min(rounds, max(3, budget / first[name]))
             if len(samples[name]) < enough:
-                samples[name].append(samplers[name](min(int(_SAMPLE_MS / first[name]) + 1, _MOST_REPEATS)))
+                samples[name].append(samplers[name](min(int(length / first[name]) + 1, _MOST_REPEATS)))
         names.reverse()
     return {name: Timing.of(ms) for name, ms in samples.items()}
