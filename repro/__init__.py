@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     from repro.ops import instance_norm as instance_norm
     from repro.ops import interpolate as interpolate
     from repro.ops import linear as linear
-    from repro.ops import matmul as matmul
-    from repro.ops import pad as pad
-    from repro.ops import permute as permute
     from repro.ops import register as register
     from repro.ops import transpose as transpose
     from repro.ops import verify as verify
+    from repro.ops.matmul.functions import matmul as matmul
+    from repro.ops.pad.functions import pad as pad
+    from repro.ops.permute import permute as permute
     from repro.system.machines import stack as stack
+    from repro.watch.active import active as active
     from repro.watch.audits import audit as audit
     from repro.watch.comparisons import compare as compare
     from repro.watch.forecasts import forecast as forecast
@@ -43,6 +44,7 @@ _EXPORTS = {
     "ops": "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul "
     "group_norm instance_norm interpolate pad permute transpose Cut Operator explain register verify",
     "system.machines": "stack",
+    "watch.active": "active",
     "watch.audits": "audit",
     "watch.comparisons": "compare",
     "watch.forecasts": "forecast",

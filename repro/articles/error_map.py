@@ -7,6 +7,7 @@ import math
 from matplotlib.colors import LinearSegmentedColormap
 
 from repro.articles import page
+from repro.display import ORANGE
 from repro.oracle import Check
 from repro.records import Call
 
@@ -26,7 +27,7 @@ def draw(call: Call | None, check: Check | None, title: str = "Wrong outputs") -
         names = [f"dimension {dim}" for dim in range(rank)]
         down, across = sorted(sorted(range(rank), key=lambda dim: -check.shape[dim])[:2])
     plot, fractions = page.axes(f"{title}: {100 * check.fraction:.3g}%"), check.map(down, across)
-    colours = LinearSegmentedColormap.from_list("wrong", ["#e6f4ef", page.COLOURS["bad"]])
+    colours = LinearSegmentedColormap.from_list("wrong", ["#e6f4ef", ORANGE])
     extent = (0, fractions.shape[1] * check.cell[across], fractions.shape[0] * check.cell[down], 0)
     image = plot.imshow(
         100 * fractions, cmap=colours, vmin=0, vmax=100, aspect="auto", extent=extent, interpolation="nearest"

@@ -17,6 +17,7 @@ from repro.articles import page
 from repro.articles.lab import inconclusive
 from repro.batch import charts
 from repro.cases import catalogue, narrowed, runner
+from repro.display import ORANGE
 from repro.pencil import Decomposition, counts, launcher
 from repro.pencil.geometry import Geometry, shape_of
 from repro.records import Case, Measurement, PencilSetup, Result, Verdict
@@ -93,7 +94,7 @@ def _draw(setup: PencilSetup, wrong: narrowed.Rows) -> None:
         plot.locator_params(integer=True)
         plot.set_title(title, loc="left", fontsize=11)
     for x, y in wrong:
-        plots[1].add_patch(Rectangle((y, x), 1, 1, facecolor=charts.ORANGE, hatch="//", edgecolor="white"))
+        plots[1].add_patch(Rectangle((y, x), 1, 1, facecolor=ORANGE, hatch="//", edgecolor="white"))
 
 
 def _uses_mpi(transport: str) -> bool:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from IPython.display import display
+from IPython.display import display as show_output
 from markupsafe import Markup
 
-from repro.articles.page import Tone, say
+from repro.articles.page import say
 from repro.batch import advice
 from repro.cases.subjects import backend_note
+from repro.display import with_code
 from repro.records import Result, Verdict, to_document
 from repro.records.files import RESULT_MIME_TYPE
-
-TONES: Mapping[Verdict, Tone] = {
-    Verdict.AFFECTED: "bad",
-    Verdict.NOT_AFFECTED: "good",
-    Verdict.NOT_RUN: "muted",
-}
+from repro.records.result import TONES
 
 
 def publish(*results: Result) -> None:
@@ -30,7 +25,7 @@ def publish(*results: Result) -> None:
         where = f" with cuDNN {cudnn}" if cudnn and len(set(cudnns)) > 1 else ""
         say(_verdict(result, where, given), TONES[result.verdict])
         stored: dict[str, Any] = {RESULT_MIME_TYPE: to_document(result), "text/plain": ""}
-        display(stored, raw=True)
+        show_output(stored, raw=True)
 
 
 def _verdict(result: Result, where: str, given: set[Markup]) -> Markup:
@@ -38,14 +33,14 @@ def _verdict(result: Result, where: str, given: set[Markup]) -> Markup:
     case, word = result.case, result.verdict.value.capitalize()
     notes = backend_note(result.backend, ", run") + advice.model_note(case)
     lines = [
-        Markup("<b>{}{}:</b> {}").format(word, where, advice.with_code(result.reason)),
+        Markup("<b>{}{}:</b> {}").format(word, where, with_code(result.reason)),
         f"The fault in question: {case.title}{notes}",
     ]
     if result.verdict is Verdict.AFFECTED:
         lines.append(advice.html(case))
     elif result.verdict is Verdict.NOT_AFFECTED:
         scope = "This holds only for what ran here. `repro check --all` runs every known fault."
-        lines.append(advice.with_code(scope))
+        lines.append(with_code(scope))
     else:
         new = [line for line in advice.lines(case, advice.IF_AFFECTED) if line not in given]
         given.update(new)

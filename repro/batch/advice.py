@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from markupsafe import Markup
 
+from repro.display import with_code
 from repro.records import Case
 
 IF_AFFECTED = "Fix, if affected"  # the label of the fix for a case that did not run
@@ -11,10 +12,6 @@ IF_AFFECTED = "Fix, if affected"  # the label of the fix for a case that did not
 
 def model_note(case: Case) -> str:
     return " (a model, not a fault of this machine)" if case.model else ""
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def fix(case: Case) -> str:
@@ -48,11 +45,3 @@ def lines(case: Case, label: str = "Fix") -> tuple[Markup, Markup]:
 
 def html(case: Case, label: str = "Fix") -> Markup:
     return Markup("<br>").join(lines(case, label))
-
-
-def with_code(text: str) -> Markup:
-    """Escaped text, with what stands between backticks set as code."""
-    parts = text.split("`") if text.count("`") % 2 == 0 else [text]
-    return Markup().join(
-        Markup("<code>{}</code>").format(part) if index % 2 else part for index, part in enumerate(parts)
-    )

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 from markupsafe import Markup
 
-# From Okabe and Ito's palette, which readers with colour blindness can tell apart.
-BLUE, GREEN, ORANGE, GREY = "#0072b2", "#009e73", "#d55e00", "#8c8c8c"
+from repro.display import BLUE, GREEN, ORANGE
 
 WRONG = " (wrong)"  # ends the label of a measurement whose call gave a wrong result
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from repro.batch import templates
-from repro.batch.advice import counted
 from repro.cases.cluster import CaseOnNodes, Cluster, Group
+from repro.display import counted
 from repro.records import Verdict
 
 _MOST_NAMES = 6  # of nodes in one line; the page shows the others on a click

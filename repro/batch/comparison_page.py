@@ -10,7 +10,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from repro.batch import charts, templates
+from repro.batch import templates
+from repro.display import BLUE, GREEN, GREY, ORANGE
 from repro.records.comparison import Comparison, Process
 
 _FLOOR = 1e-9  # where a drift of 0 is drawn
@@ -35,7 +36,7 @@ def _image(draw: Callable[[Any, Process], None], process: Process) -> str:
 
 def along_layers(axes: Any, process: Process) -> None:
     layers, first = process.layers, process.first
-    for label, colour in (("forward", charts.BLUE), ("backward", charts.GREEN), ("update", charts.GREY)):
+    for label, colour in (("forward", BLUE), ("backward", GREEN), ("update", GREY)):
         phases = ["backward" if x.phase == "recompute" else x.phase for x in layers]
         if label in phases:
             own = [
@@ -56,18 +57,16 @@ def along_layers(axes: Any, process: Process) -> None:
         place = first.layer, first.backward
         alike = [n for n, x in enumerate(layers) if (x.layer, x.phase == "backward") == place]
         if marked := [n for n in alike if layers[n].drift >= first.drift] or alike:
-            axes.axvline(marked[0], color=charts.ORANGE, lw=1.5, label="they part")
+            axes.axvline(marked[0], color=ORANGE, lw=1.5, label="they part")
     _finish(axes, f"layers of step {process.layers_step}, in the order in which they ran")
 
 
 def along_steps(axes: Any, process: Process) -> None:
     steps, style = [x.step for x in process.steps], ".-" if len(process.steps) < 100 else "-"
-    axes.plot(
-        steps, [max(x.largest, _FLOOR) for x in process.steps], style, color=charts.GREY, label="largest"
-    )
-    axes.plot(steps, [max(x.median, _FLOOR) for x in process.steps], style, color=charts.BLUE, label="median")
+    axes.plot(steps, [max(x.largest, _FLOOR) for x in process.steps], style, color=GREY, label="largest")
+    axes.plot(steps, [max(x.median, _FLOOR) for x in process.steps], style, color=BLUE, label="median")
     if process.first:
-        axes.axvline(process.first.step, color=charts.ORANGE, lw=1.5, label="they part")
+        axes.axvline(process.first.step, color=ORANGE, lw=1.5, label="they part")
     _finish(axes, "step")
 
 

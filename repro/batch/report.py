@@ -13,12 +13,12 @@ from typing import get_args
 from urllib.parse import quote
 
 from repro.batch import charts, folders, history
-from repro.batch.advice import counted
 from repro.batch.history import STACK_LABELS, Run, State
 from repro.batch.jobs import PAGE
 from repro.cases import cluster, subjects
 from repro.cases.checkup import Checkup
 from repro.cases.subjects import Subject
+from repro.display import counted
 from repro.records import Result, Verdict
 from repro.system.diagnosis import Finding, diagnose
 from repro.system.loaded import release

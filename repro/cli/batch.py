@@ -23,6 +23,7 @@ from repro.batch.jobs import Job
 from repro.cases.subjects import backend_note
 from repro.cli.common import STYLES, console, errors, finish, print_entry, reading_arguments, refuse
 from repro.cli.options import positive
+from repro.display import counted
 from repro.records import Case, RecordError, Verdict
 
 if TYPE_CHECKING:
@@ -168,7 +169,7 @@ def _print_nodes(found: Cluster) -> None:
             finding.severity, style, finding.message, some(nodes), finding.fix and f"fix: {finding.fix}"
         )
     for group, cases in not_run(found).items():
-        head = f"{advice.counted(len(cases), 'case')}: {group.value}"
+        head = f"{counted(len(cases), 'case')}: {group.value}"
         print_entry("not run", STYLES[Verdict.NOT_RUN], head, some(group.nodes))
     for groups, subjects in differences(found).items():
         lines = (f"{group.value} on {some(group.nodes)}" for group in groups)

@@ -17,12 +17,19 @@ from repro.runtime.planner import decide, fit_of, plan_for, stack_of
 from repro.runtime.settings import check_backend
 from repro.system import machines
 from repro.system.loaded import Stack
+from repro.system.misuse import name_of
 
 
 def _parts(calls: list[Call]) -> list[Call]:
     """The calls that the guard would plan for these: a backward call gives one for each gradient."""
     found = (by_name[call.op].parts(call) for call in calls if call.op in by_name)
-    return [call for parts in found if parts for call in parts.calls if call]
+    planned = [call for parts in found if parts for call in parts.calls if call]
+    # What an earlier call computes is a meta tensor, which must not seem to be on the wrong device.
+    return [Call(x.op, signature.on_meta(x.args)) if _has_meta(x) else x for x in planned]
+
+
+def _has_meta(call: Call) -> bool:
+    return any(x.is_meta for x in signature.tensors_of(call.args))
 
 
 def explain(
@@ -36,6 +43,14 @@ def explain(
     """
     if stack is not None and not isinstance(stack, Stack):
         raise TypeError(f"stack must be a Stack, such as repro.stack() gives, got {type(stack).__name__}")
+    name = name_of(op)
+    if not callable(op):
+        raise TypeError(f"op is {name}; expected a function and its arguments, as in explain(F.conv3d, x, w)")
+    if isinstance(op, torch.nn.Module) and any(True for _ in op.children()):
+        raise TypeError(
+            f"explain takes one call or one layer, and {name} has layers of its own. Run a whole model "
+            "inside `with repro.forecast():` on meta tensors, or under a guard and read guard.summary()"
+        )
     backend = kwargs.pop("backend", "auto")
     check_backend(backend)
     calls = [readers[op](*args, **kwargs)] if op in readers else _parts(traced(op, args, kwargs)[0])
@@ -46,7 +61,10 @@ def explain(
     here = machines.describe(here) if assumed else here
     plans = [decide(plan_for(call).call, device, fast, stack=here) for call in calls if call.op in by_name]
     if not plans:
-        raise ValueError(f"cannot explain {getattr(op, '__name__', op)}: it calls no operation of the table")
+        raise ValueError(
+            f"cannot explain {name}: no call of it was seen for which repro has a rule or a kernel. "
+            "The guard leaves such calls to torch, and splits or checks the large ones"
+        )
     plan = max(plans, key=lambda each: (each.rule is not None, each.backend != "torch"))
     plan = replace(plan, refusal=fit_of(plan.call, device, here, Flags.current()).refusal)
     if assumed:

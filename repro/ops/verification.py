@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from repro.internals.dispatcher import tree_leaves, tree_map_only
@@ -14,6 +15,7 @@ from repro.oracle import CannotCheck, Check, checking
 from repro.records import Call
 from repro.records.contractions import CONV
 from repro.runtime.library import readers
+from repro.system.misuse import name_of
 
 
 @interrupt_safe
@@ -23,7 +25,14 @@ def verify(op: Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) ->
     ``op`` is one of repro's operations, or any of torch's. Its kernel is never run. For one that works in
     place, give its arguments as they were before. A call that cannot be judged raises a ValueError.
     """
-    name = getattr(op, "__name__", repr(op))
+    name = name_of(op)
+    if not callable(op):
+        raise TypeError(f"op is {name}; expected a function, its result and its arguments")
+    if isinstance(op, torch.nn.Module) and any(True for _ in op.children()) and list(op.parameters()):
+        raise TypeError(
+            f"verify takes one call or one layer, and {name} has layers of its own. "
+            "For a whole model, run it inside `with repro.audit():`"
+        )
     kwargs = {key: value for key, value in kwargs.items() if key not in ("backend", "out")}
     results = [x.detach() for x in tree_leaves(result) if isinstance(x, Tensor)]
     if not results:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
+
+from repro import display
 
 Cause = Literal["inputs", "random", "arguments", "calls", "nondeterminism", "rounding", "kernel"]
 CAUSES: dict[Cause, str] = {
@@ -19,7 +22,7 @@ CAUSES: dict[Cause, str] = {
 
 
 @dataclass(frozen=True)
-class Parting:
+class Parting(display.Displayed):
     """One call at which the two sides differ."""
 
     step: int  # from 0
@@ -50,6 +53,16 @@ class Parting:
         lines = [f"{self.where}: {self.call}", f"cause: {self.verdict}", *self.evidence.splitlines()]
         lines += [f"in plain PyTorch: python {shlex.quote(self.script_file)}"] if self.script_file else []
         return "\n    ".join(lines)
+
+    def _display(self) -> Iterator[display.Html]:
+        yield display.verdict(
+            f"They differ in {self.where}: {self.verdict}.", "bad" if self.wrong else "plain"
+        )
+        yield from self._details()
+
+    def _details(self) -> Iterator[display.Html]:
+        yield display.pairs([("call", self.call), ("evidence", self.evidence), ("script", self.script_file)])
+        yield display.folded("the script that repeats it", display.code(self.script))
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(display.Displayed):
     FORMAT = "repro.comparison"
 
     same: bool  # within rounding
@@ -119,3 +132,14 @@ class Comparison:
                 lines[-1] += f"\n    {each.origin.evidence}"
             lines += [f"they part in {each.first}"] if each.first else []
         return "\n  ".join([*lines, *(f"not compared: {gap}" for gap in self.gaps)])
+
+    def _display(self) -> Iterator[display.Html]:
+        tone: display.Tone = "bad" if self.first else "muted" if self.gaps or not self.same else "good"
+        yield display.verdict(self.headline, tone, *(f"Not compared: {gap}" for gap in self.gaps))
+        yield from self.first._details() if self.first else ()
+        yield display.listing(("what differs", "a", "b"), [(x.subject, x.a, x.b) for x in self.differences])
+        for each in self.processes:
+            rank = "" if each.rank is None else f"rank {each.rank}, "
+            rows = [(x.layer, x.phase, f"{x.drift:.2g}", f"{x.rounding:.2g}") for x in each.layers]
+            drift = display.table(("layer", "pass", "difference", "rounding"), rows)
+            yield display.folded(f"each layer in {rank}step {each.layers_step}", drift)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from enum import Enum
 
+from repro import display
 from repro.records.case import Backend, Case
 from repro.system.loaded import Stack
 
@@ -14,6 +16,13 @@ class Verdict(str, Enum):
     AFFECTED = "affected"
     NOT_AFFECTED = "not affected"
     NOT_RUN = "not run"
+
+
+TONES: Mapping[Verdict, display.Tone] = {
+    Verdict.AFFECTED: "bad",
+    Verdict.NOT_AFFECTED: "good",
+    Verdict.NOT_RUN: "muted",
+}
 
 
 class Status(str, Enum):
@@ -63,7 +72,7 @@ def _now() -> str:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(display.Displayed):
     FORMAT = "repro.result"
 
     case: Case
@@ -76,3 +85,10 @@ class Result:
     control: Trial | None = None
     measurements: tuple[Measurement, ...] = ()
     created: str = field(default_factory=_now)
+
+    def _display(self) -> Iterator[display.Html]:
+        case, model = self.case, " (a model, not a fault of this machine)" * self.case.model
+        yield display.verdict(f"{self.verdict.value.capitalize()}{model}.", TONES[self.verdict], self.reason)
+        rows = [("fault", case.title), ("call", case.trigger), ("backend", self.backend)]
+        advice = [("fix", case.advice), ("report", case.source)] * (self.verdict is not Verdict.NOT_AFFECTED)
+        yield display.pairs([*rows, *advice, *(self.stack.rows() if self.stack else ())])

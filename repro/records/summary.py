@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, field, replace
 from typing import Literal, TypeVar
 
+from repro import display
 from repro.records.codec import OMIT_DEFAULT
 
 # For a NaN or an infinity: the mathematics, the dtype's range, the kernel, or an input that had it already.
@@ -22,9 +23,12 @@ class Reroute:
     reason: str
     times: int
 
+    @property
+    def why(self) -> str:
+        return f"rule {self.rule}: {self.reason}" if self.rule else f"fast=True: {self.reason}"
+
     def __str__(self) -> str:
-        cause = f"rule {self.rule}" if self.rule else "fast=True"
-        return f"{self.times} × {self.call}\n    to {self.backend}, by {cause}: {self.reason}"
+        return f"{self.times} × {self.call}\n    to {self.backend}, by {self.why}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Fused:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(display.Displayed):
     """A wrong result, or the first NaN."""
 
     layer: str
@@ -67,16 +71,28 @@ class Finding:
     line: str | None = None
     backward: bool | None = None
 
-    def __str__(self) -> str:
+    @property
+    def headline(self) -> str:
         head = f"wrong result in {self.layer}"
         if self.blame:
             where = f"the backward pass of {self.layer}" if self.backward else self.layer
             head = f"first NaN or infinity in step {self.step}, in {where}"
             head += f", at {self.line}" if self.line and self.line != self.layer else ""
-        lines = [f"{head}: {self.call}", *self.evidence.splitlines()]
+        return head
+
+    def _details(self) -> list[str]:
+        lines = self.evidence.splitlines()
         lines += [f"replay it with: repro check {shlex.quote(self.case)}"] if self.case else []
         lines += [f"in plain PyTorch: python {shlex.quote(self.script_file)}"] if self.script_file else []
-        return "\n    ".join(lines)
+        return lines
+
+    def __str__(self) -> str:
+        return "\n    ".join([f"{self.headline}: {self.call}", *self._details()])
+
+    def _display(self) -> Iterator[display.Html]:
+        yield display.verdict(f"{self.headline[0].upper()}{self.headline[1:]}.", "bad")
+        yield display.pairs([("call", self.call), ("evidence", "\n".join(self._details()))])
+        yield display.folded("the script that repeats it", display.code(self.script))
 
 
 @dataclass(frozen=True)
@@ -104,7 +120,7 @@ def _added(entries: Iterable[Counted]) -> tuple[Counted, ...]:
 
 
 @dataclass(frozen=True)
-class Summary:
+class Summary(display.Displayed):
     FORMAT = "repro.summary"
 
     reroutes: tuple[Reroute, ...] = ()
@@ -140,3 +156,46 @@ class Summary:
         return "\n  ".join(
             [head, *map(str, (*self.reroutes, *self.fused, *self.left, *self.findings, *large)), *rest]
         )
+
+    def _display(self) -> Iterator[display.Html]:
+        return self.shown()
+
+    def shown(self, status: str | None = None) -> Iterator[display.Html]:
+        """Its display in a notebook. ``status`` is a line about the guard or the audit that made it."""
+        yield display.verdict(*self._verdict(), status)
+        found = [(each.headline, each.call, "\n".join(each._details())) for each in self.findings]
+        yield display.listing(("finding", "call", "evidence"), found)
+        gaps = {
+            size: [(x.layer, x.call, x.reason) for x in self.unchecked if x.large is size]
+            for size in (True, False)
+        }
+        yield display.listing(("large, and not checked", "call", "why"), gaps[True])
+        taken = [(each.call, each.times, each.backend, each.why) for each in self.reroutes]
+        yield display.listing(("rerouted call", "times", "to", "why"), taken)
+        further = {
+            "chains fused": (
+                ("calls", "times", "ended by"),
+                [(x.calls, x.times, x.ended_by) for x in self.fused],
+            ),
+            "left to torch": (("function", "why", "largest call"), [astuple(each) for each in self.left]),
+            "not checked": (("layer", "call", "why"), gaps[False]),
+        }
+        for label, (columns, rows) in further.items():
+            yield display.folded(f"{label}: {len(rows)}", display.table(columns, rows))
+
+    def _verdict(self) -> tuple[str, display.Tone]:
+        """Green only for an audit that has checked something, and has left nothing out."""
+        if self.checked is None:
+            done = f"{display.counted(sum(each.times for each in self.reroutes), 'call')} rerouted"
+        else:
+            done = f"{display.counted(self.checked, 'kind of call', 'kinds of call')} checked"
+        done += f", {len(self.unchecked):,} not checked." if self.unchecked else "."
+        if self.findings:
+            return f"{display.counted(len(self.findings), 'finding')}. {done}", "bad"
+        if self.checked is None:
+            return done, "muted" if self.unchecked else "plain"
+        if not self.checked:
+            return "Nothing was checked.", "muted"
+        if self.unchecked:
+            return f"No fault in what was checked. {done}", "muted"
+        return f"No fault. {done}", "good"

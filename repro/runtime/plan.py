@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from repro import display
 from repro.records import Call, Flags
 from repro.runtime.rules import DEFAULT_FLAGS
 
 
 @dataclass(frozen=True)
-class Plan:
+class Plan(display.Displayed):
     backend: str  # "torch", "split" or "native"; under verify=True also "general" or "reference"
     rule: str | None  # the name of the rule that forbids torch's own kernel, if one does
     reason: str
@@ -34,6 +35,14 @@ class Plan:
         refusal = f"; no tuned native kernel takes it: {self.refusal}" if self.refusal else ""
         how = {None: "", True: "; measured on this GPU", False: "; by the prior, and not measured"}
         return f"{self.backend}: {self.reason}{rule}{refusal}{how[self.measured]}"
+
+    def _display(self) -> Iterator[display.Html]:
+        way = {"torch": "torch", "split": "torch in slabs", "native": "our kernel"}.get(self.backend)
+        risk = ", since torch's own kernel is at risk" * bool(self.rule and self.backend != "torch")
+        yield display.verdict(f"This call goes to {way or self.backend}{risk}.", "plain")
+        speed = {None: None, True: "measured on this GPU", False: "by the prior, and not measured"}
+        rows = [("call", self.call), ("backend", self.backend), ("reason", self.reason), ("rule", self.rule)]
+        yield display.pairs([*rows, ("speed", speed[self.measured]), ("no tuned kernel", self.refusal)])
 
 
 def all_to_torch(plans: Sequence[Plan | None]) -> bool:

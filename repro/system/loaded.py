@@ -9,11 +9,12 @@ import platform
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from repro import display
 from repro.system import driver
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def release(version: str) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(display.Displayed):
     """The software and the GPU under one process. Versions are strings; None is absent or unknown."""
 
     python: str | None = None
@@ -89,6 +90,18 @@ class Stack:
 
     def __str__(self) -> str:
         return "\n".join(f"{label:<7} {text}" for label, text in self.rows())
+
+    def _display(self) -> Iterator[display.Html]:
+        machine = f"{self.gpu if self.has_gpu else 'No GPU'}, with torch {self.torch or 'none'}"
+        machine += f" and cuDNN {self.cudnn}." if self.cudnn else "."
+        error = self.torch_error or self.cudnn_error
+        if self.python is None:
+            yield display.verdict(machine, "muted", "This machine is described, and nothing has run on it.")
+            yield display.pairs(row for row in self.rows() if row[0] in ("torch", "cuDNN", "GPU"))
+        else:
+            hint = "`repro check` tells whether this stack is right."
+            yield display.verdict(machine, "bad" if error else "plain", error, hint)
+            yield display.pairs(self.rows())
 
 
 def stack(device: int | str | torch.device | None = None) -> Stack:

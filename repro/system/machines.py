@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from repro.system import loaded
 from repro.system.loaded import Stack, release
+from repro.system.misuse import takes_no_model
 
 if TYPE_CHECKING:
     from torch import device as Device
@@ -98,6 +99,7 @@ def _version(library: str, given: str, example: str) -> str:
     return given.strip()
 
 
+@takes_no_model("It describes a machine; `with repro.forecast(stack):` tells how a model would run there")
 def stack(
     device: int | str | Device | None = None,
     *,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from repro.records.summary import Finding, Summary, Unchecked
 from repro.reproducers import findings, signs
 from repro.runtime.plan import Plan
 from repro.runtime.planner import describe
+from repro.system.misuse import takes_no_model
 from repro.trace.nans import FirstNan
 from repro.trace.origins import Origin
 from repro.trace.places import Phase
@@ -28,7 +30,7 @@ DEFAULT_FOLDER = "repro-cases"
 
 
 class Audit(Watcher):
-    _group = "audits"
+    _group, _name, _options = "audits", "audit", ("strict", "nan", "save_values")
 
     def __init__(
         self,
@@ -39,12 +41,14 @@ class Audit(Watcher):
         nan: bool = False,
         save_values: bool = False,
     ) -> None:
+        if not isinstance(out, str | os.PathLike):
+            raise TypeError(f"out is {type(out).__name__}; expected a folder for the cases")
         self.out = Path(out).expanduser().absolute()
         if self.out.exists() and not self.out.is_dir():
             raise ValueError(f"{self.out} is a file; expected a folder for the cases")
         if every is not None and (type(every) is not int or every < 1):
             raise ValueError(f"every is {every!r}; expected a whole number of calls, 1 or more")
-        self.strict, self.save_values = strict, save_values
+        self.strict, self.nan, self.save_values = strict, nan, save_values
         self._first_nan = FirstNan(self._report_nan) if nan else None
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)
@@ -175,6 +179,7 @@ class Audit(Watcher):
             return None
 
 
+@takes_no_model("Run yours inside it: `with repro.audit() as audit: model(x)`")
 def audit(
     out: str | Path = DEFAULT_FOLDER,
     *,
@@ -191,4 +196,5 @@ def audit(
     checks each kind again after so many calls. With ``strict``, it is not ``ok`` once it has left any call
     unjudged. ``nan`` also finds the first call that makes a NaN or an infinity which does harm.
     """
+    Audit.warn_if_on_already()
     return Audit(out, every, save_all, strict, nan, save_values)

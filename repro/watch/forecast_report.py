@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+from repro import display
 
 # The CUDA context and the libraries' code take memory that torch does not count. This is an allowance.
 OUTSIDE_TORCH = 2**30
@@ -24,19 +27,24 @@ class Prediction:
     gradient: bool  # it is made in a backward pass
     times: int = 1
 
-    def __str__(self) -> str:
+    @property
+    def where(self) -> str:
+        return f"{self.layer}, backward" if self.gradient else self.layer
+
+    @property
+    def action(self) -> str:
+        """What the guard would do, and why."""
+        if self.backend == "torch":
+            return f"warn, and leave it to torch: {self.reason}"
         cause = f"rule {self.rule}" if self.rule else "fast=True"
-        action = (
-            "warn, and leave it to torch"
-            if self.backend == "torch"
-            else f"send it to {self.backend}, by {cause}"
-        )
-        where = f"{self.layer}, backward" if self.gradient else self.layer
-        return f"{where}: {self.times} × {self.call}\n    the guard would {action}: {self.reason}"
+        return f"send it to {self.backend}, by {cause}: {self.reason}"
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.times} × {self.call}\n    the guard would {self.action}"
 
 
 @dataclass(frozen=True)
-class Report:
+class Report(display.Displayed):
     FORMAT = "repro.forecast"
 
     machine: str
@@ -67,7 +75,37 @@ class Report:
         verdict = f"layers at risk: {len(self.layers)}" if self.uses_gpu else "nothing ran on the GPU"
         lines = [f"forecast for {self.machine}; calls seen: {self.calls:,}, {verdict}"]
         lines += [*map(str, _merged(self.findings)), *([self._memory()] if self.uses_gpu else [])]
-        lines += [f"guessed: {each}" for each in self.guesses]
+        return "\n  ".join(lines + self._notes())
+
+    def _display(self) -> Iterator[display.Html]:
+        about = f"This is a forecast for {self.machine}, from {display.counted(self.calls, 'call')}."
+        if not self.uses_gpu:
+            how = "Run a model inside `with repro.forecast():`, on meta tensors."
+            yield display.verdict("Nothing ran on the GPU.", "muted", how, *self._notes())
+            return
+        risk = (
+            f"{display.counted(len(self.layers), 'layer')} at risk."
+            if self.layers
+            else "No layer is at risk."
+        )
+        memory = {None: "", True: " It fits in memory.", False: " It does not fit in memory."}[self.fits]
+        memory = " It may or may not fit in memory." if self._is_close else memory
+        tone: display.Tone = (
+            "bad" if self.layers or self.fits is False else "plain"
+        )  # green is for a real run
+        yield display.verdict(risk + memory * (not self.problem), tone, about, *self._notes())
+        label = self._memory().replace("\n    ", "; ")
+        if self.gpu_memory:
+            used = min((self.peak_bytes + OUTSIDE_TORCH) / self.gpu_memory, 1)
+            yield display.strip(label, [(used, 1), (1 - used, 0)], "plain" if self.fits else "bad")
+        else:
+            yield display.box(label, "muted")
+        rows = [(x.where, f"{x.times} × {x.call}", x.action) for x in _merged(self.findings)]
+        yield display.listing(("layer", "calls", "the guard would"), rows)
+
+    def _notes(self) -> list[str]:
+        """What limits the forecast of a script."""
+        lines = [f"guessed: {each}" for each in self.guesses]
         if self.unwritten:
             more = f" and {len(self.unwritten) - _FILES_SHOWN} more" * (len(self.unwritten) > _FILES_SHOWN)
             lines.append(f"not written: {', '.join(self.unwritten[:_FILES_SHOWN])}{more}")
@@ -79,15 +117,19 @@ class Report:
             lines.append(
                 f"cannot follow the script: {self.problem}\n    the above is what was found up to there"
             )
-        return "\n  ".join(lines)
+        return lines
+
+    @property
+    def _is_close(self) -> bool:
+        memory = self.gpu_memory or 0
+        return abs(self.peak_bytes + OUTSIDE_TORCH - memory) < CLOSE * memory
 
     def _memory(self) -> str:
         text = f"peak memory: {_size(self.peak_bytes)}, in {self.peak_at}"
         if self.gpu_memory is None:
             return f"{text}\n    this GPU's memory is not known"
         verdict = "does not fit" if not self.fits else "so far it fits" if self.problem else "fits"
-        is_close = abs(self.peak_bytes + OUTSIDE_TORCH - self.gpu_memory) < CLOSE * self.gpu_memory
-        close = "; that is too close to be sure" * is_close
+        close = "; that is too close to be sure" * self._is_close
         return f"{text}\n    {verdict} in {_size(self.gpu_memory)}, with 1 GiB allowed for CUDA itself{close}"
 
 

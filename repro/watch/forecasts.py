@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro import display
 from repro.intercept import failures, layers
 from repro.intercept.hooks import is_factory
 from repro.intercept.state import CoverageWarning
@@ -34,6 +35,7 @@ from repro.runtime.planner import decide, describe, stack_of
 from repro.runtime.settings import overrides
 from repro.system import machines
 from repro.system.loaded import Stack
+from repro.system.misuse import require_flags, takes_no_model
 from repro.watch import meta_gpu
 from repro.watch.forecast_report import OUTSIDE_TORCH, Prediction, Report
 from repro.watch.peak_memory import PeakMemory
@@ -43,14 +45,13 @@ NOT_COVERED = "not-covered"  # in a rule's place, for a large call that the guar
 _META = torch.device("meta")
 
 
-class Forecast:
+class Forecast(display.Displayed):
     """It watches the thread that enters it."""
 
     def __init__(self, stack: Stack | None = None, fast: bool = False) -> None:
         if stack is not None and not isinstance(stack, Stack):
             raise TypeError(f"stack is {type(stack).__name__}; expected one such as repro.stack(gpu='A100')")
-        if not isinstance(fast, bool):
-            raise TypeError(f"fast is {type(fast).__name__}; expected True or False")
+        require_flags(fast=fast)
         stack = stack or stack_of(_META)
         self.assumed = not stack.has_gpu  # nobody named the GPU
         self.stack = machines.describe(stack) if self.assumed else stack
@@ -106,6 +107,9 @@ class Forecast:
 
     def __str__(self) -> str:
         return str(self.report())
+
+    def _display(self) -> Iterator[display.Html]:
+        return self.report()._display()
 
     @contextlib.contextmanager
     def _watching_thread(self) -> Iterator[None]:
@@ -245,6 +249,7 @@ def _refuse_mixed(overload: str, tensors: list[Tensor]) -> None:
         )
 
 
+@takes_no_model("Run yours inside it, on meta tensors: `with repro.forecast() as forecast: model(x)`")
 def forecast(stack: Stack | None = None, fast: bool = False) -> Forecast:
     """List the layers that the guard would reroute or warn of. Run the model inside, on meta tensors.
 

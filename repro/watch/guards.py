@@ -18,6 +18,7 @@ from repro.records.summary import Finding, Fused, LeftToTorch, Reroute, Summary,
 from repro.runtime.plan import Plan
 from repro.runtime.settings import override
 from repro.system import native
+from repro.system.misuse import require_flags, takes_no_model
 from repro.watch.watcher import Watcher
 
 
@@ -30,16 +31,12 @@ class Taken:
 
 
 class Guard(Watcher):
-    _group = "guards"
+    _group, _name, _options = "guards", "guard", ("fast", "verify", "strict")
 
     def __init__(
         self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True
     ) -> None:
-        for name, value in (("fast", fast), ("verify", verify), ("strict", strict), ("fuse", fuse)):
-            if not isinstance(value, bool):
-                raise TypeError(
-                    f"{name} is {type(value).__name__}; expected True or False. The guard takes no model"
-                )
+        require_flags(fast=fast, verify=verify, strict=strict, fuse=fuse)
         self.fast, self.verify, self.strict = fast, verify, strict
         self.fuse, self.fused = fuse, Counter[tuple[str, str]]()
         self.ledger = Ledger() if verify else None
@@ -92,6 +89,7 @@ def _advice_on_kernels() -> str | None:
     return native.gpu_advice() if torch.cuda.is_available() else None
 
 
+@takes_no_model("Call repro.guard() once, and it covers every model that runs afterwards")
 def guard(fast: bool = False, verify: bool = False, *, strict: bool = False, fuse: bool = True) -> Guard:
     """Send the calls that a rule forbids to kernels that are right. Split or check any other large call.
 
@@ -100,6 +98,7 @@ def guard(fast: bool = False, verify: bool = False, *, strict: bool = False, fus
     ``verify`` checks the first result of each new kind of call, small ones too, and reroutes a wrong one.
     ``strict`` raises each ``CoverageWarning``, before the kernel runs where that is possible.
     """
+    Guard.warn_if_on_already()
     return Guard(fast, verify, strict, fuse)
 
 

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
+from repro import display
 from repro.compiled import install
 from repro.intercept import fusing, hooks
 from repro.intercept.state import state
 from repro.internals.threads import interrupt_safe
+from repro.records.summary import Summary
 
 W = TypeVar("W", bound="Watcher")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -31,10 +36,14 @@ def _off_if_interrupted(method: Method) -> Method:
     return cast(Method, wrapper)
 
 
-class Watcher:
+class Watcher(display.Displayed):
     """On from its creation, for all threads, until ``remove()`` or the end of a ``with``."""
 
     _group: str  # the field of the state that lists it
+    _name: str  # of the public function that makes it
+    _options: tuple[str, ...]  # those of that function's that it shows, where they are True
+    _since = 0.0  # when it was last turned on
+    _mentioned = False  # by a warning that it is still on
 
     @_off_if_interrupted
     def __init__(self) -> None:
@@ -54,6 +63,48 @@ class Watcher:
     def active(self) -> bool:
         return self in getattr(state, self._group)
 
+    @property
+    def call(self) -> str:
+        """Such as "repro.guard(fast=True)"."""
+        return f"repro.{self._name}({', '.join(f'{x}=True' for x in self._options if getattr(self, x))})"
+
+    @property
+    def status(self) -> str:
+        return time.strftime("on since %H:%M:%S", time.localtime(self._since)) if self.active else "off"
+
+    def summary(self) -> Summary:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<{self.call}, {self.status}>"
+
+    def __str__(self) -> str:
+        return f"{self.call} is {self.status}; {self.summary()}"
+
+    def _display(self) -> Iterator[display.Html]:
+        status = f"`{self.call}` is {self.status}."
+        if others := [each for each in switched_on() if each is not self]:
+            status += f" Others that are on: {len(others)}. `repro.active()` lists them."
+        return self.summary().shown(status)
+
+    @classmethod
+    def warn_if_on_already(cls) -> None:
+        """A cell that runs twice makes a second watcher, and its variable lets go of the first.
+
+        For the public functions to call. It warns once of each, and only in a notebook or at a prompt.
+        """
+        caller = 3  # above the public function, and its check of the arguments
+        if not hasattr(sys, "ps1") or sys._getframe(caller).f_globals.get("__name__") != "__main__":
+            return
+        if earlier := [each for each in getattr(state, cls._group) if not each._mentioned]:
+            for each in earlier:
+                each._mentioned = True
+            warnings.warn(
+                f"repro: {earlier[-1].call} has been {earlier[-1].status}, and stays on beside this one. "
+                "repro.active() lists all that are on, and repro.active().remove() turns them off",
+                stacklevel=caller + 1,
+            )
+
     @_off_if_interrupted
     def remove(self) -> None:
         """Turn it off. Doing so again changes nothing."""
@@ -71,4 +122,9 @@ class Watcher:
                 setattr(state, self._group, (*others, self) if on else tuple(others))
                 hooks.update()
         if on:
+            self._since = time.time()
             install.update()
+
+
+def switched_on() -> tuple[Watcher, ...]:
+    return cast(tuple[Watcher, ...], (*state.guards, *state.audits))

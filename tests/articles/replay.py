@@ -256,7 +256,7 @@ def replay(patch, folder, notebook, stack, **parameters):
     patch.setattr(compiling, "Compilers", RecordedCompilers)
     patch.setattr(disassembly, "find_nvdisasm", lambda: None)
     for module in (page, publishing):
-        patch.setattr(module, "display", lambda data, raw: shown.append(data))
+        patch.setattr(module, "show_output", lambda data, raw: shown.append(data))
     pyplot.switch_backend("agg")
 
     executed = Executed(nbformat.read(notebooks.ours()[notebook], 4), {"__name__": "__main__"})

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from nbconvert import HTMLExporter
 
 from repro import records
 from repro.batch import cluster_page, job_page, report, report_page
@@ -18,6 +19,7 @@ from repro.batch.jobs import PAGE, RECORD, Job
 from tests.articles.replay import H100, OLD_CUDNN, replay
 from tests.batch.nodes import two_hundred
 from tests.commands import ROOT
+from tests.results import HOSTILE, results
 
 # Text that lies past the window's edge, or past the edge of a box that clips or scrolls it.
 CUT_OFF = """
@@ -145,3 +147,15 @@ def test_the_recorded_page_fits_and_gives_fixes(visit, chromium):
     text = visit(ROOT / "docs/recorded-h100.html")
     assert "Fix: " in text and links_to_upstream_on_the_first_screen(chromium)
     assert not chromium.find_elements("css selector", 'a[href^="."]')  # the jobs' pages are not kept
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_displays_of_results_fit_in_jupyterlab_s_themes(visit, chromium, tmp_path, theme):
+    outputs = [
+        nbformat.v4.new_output("display_data", x._repr_mimebundle_()) for x in results(tmp_path).values()
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
+    page, _ = HTMLExporter(theme=theme, require_js_url="", mathjax_url="").from_notebook_node(notebook)
+    assert HOSTILE in visit(records.write_atomically(tmp_path / f"{theme}.html", page))
+    chromium.execute_script("document.querySelectorAll('details').forEach(each => each.open = true)")
+    assert chromium.execute_script(CUT_OFF) == [] and not chromium.find_elements("tag name", "img")

@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 from repro import records
 from repro.articles import conv3d, faults, pencils, slabs, video
 from repro.articles.by_hand import SlicedLayers
-from repro.batch import charts
 from repro.batch.jobs import Job
 from repro.cases import catalogue, layers
+from repro.display import GREEN
 from repro.pencil import launcher
 from repro.process.child import Ending, Reply
 from repro.records.summary import Finding, Summary, Unchecked
@@ -188,7 +188,7 @@ def test_06_names_its_stand_ins_and_neither_plots_them_nor_turns_green(run, stac
         "<h3>A small stand-in for DynUNet</h3>" in done.html
         and "Only a small stand-in for DynUNet" in done.text
     )
-    assert "<figure" not in done.html and charts.GREEN not in done.html
+    assert "<figure" not in done.html and GREEN not in done.html
     assert done.text.count("Fix, if affected: Call repro.guard(") == 1
 
 
@@ -264,7 +264,7 @@ def test_08_clears_a_stack_only_with_a_large_right_video(run, monkeypatch, laten
     monkeypatch.setattr(video, "draw", lambda _: None)
     done = run("08_large_layers", H100, latent=latent)
     [result] = done.results
-    assert (f"solid {charts.GREEN}" in done.html) == (verdict == "not affected")
+    assert (f"solid {GREEN}" in done.html) == (verdict == "not affected")
     assert result.verdict.value == verdict and words in result.reason
 
 
