@@ -19,7 +19,7 @@ from repro.oracle.lazy import Evaluation, Lazy
 from repro.oracle.outcome import CannotCheck, Check
 from repro.oracle.table import Reference
 from repro.oracle.tracing import ByDefinition
-from repro.records import Args, Call, signature
+from repro.records import Args, Call, TensorSpec, signature
 from repro.records.calls import family
 from repro.records.contractions import FACTORS
 from repro.records.functions import ANY_FUNCTION
@@ -184,22 +184,26 @@ def _dtypes(program: Program, on_gpu: bool) -> set[torch.dtype]:
 def _is_close(got: Tensor, expected: Tensor, slack: float) -> bool:
     if got.shape != expected.shape:
         raise CannotCheck("its buffer and its reference differ in shape")
-    for box in boxes.runs(got.shape, boxes.slab(got.device)) if got.numel() else ():
-        ours, theirs = got[box], expected[box].to(got.device, got.dtype)
-        if not (
-            got.is_floating_point() or got.is_complex()
-        ):  # a share as large as the slack may lie at a jump
-            if (ours != theirs).count_nonzero() > slack * ours.numel():
-                return False
-            continue
-        stored, wide = torch.finfo(got.dtype), got.dtype if got.itemsize > 2 else torch.float32
-        ours, theirs, working = ours.to(wide), theirs.to(wide), 256 * torch.finfo(wide).eps + slack
-        sizes = theirs.abs().nan_to_num(0, 0, 0)
-        typical = sizes.flatten()[:: 2 * (sizes.numel() // _SAMPLE) + 1].quantile(0.75)
-        allowed = sizes * (stored.eps + working) + (working * typical + stored.tiny)
-        if not (((ours - theirs).abs() <= allowed) | (ours == theirs) | theirs.isnan()).all():
-            return False
-    return True
+    order = TensorSpec.of(got).order  # so that each box is one stretch of memory
+    got, expected = got.permute(order), expected.permute(order)
+    return not got.numel() or all(
+        _is_close_in(got[box], expected[box].to(got.device, got.dtype), slack)
+        for box in boxes.runs(got.shape, boxes.slab(got.device))
+    )
+
+
+def _is_close_in(ours: Tensor, theirs: Tensor, slack: float) -> bool:
+    """The difference of two close values is exact, so it needs no wider dtype."""
+    if not (ours.is_floating_point() or ours.is_complex()):  # a share as large as the slack may lie at a jump
+        return bool((ours != theirs).count_nonzero() <= slack * ours.numel())
+    stored, wide = torch.finfo(ours.dtype), torch.finfo(ours.dtype if ours.itemsize > 2 else torch.float32)
+    if ours.itemsize == 1:
+        ours, theirs = ours.float(), theirs.float()
+    sizes, working = theirs.abs(), 256 * wide.eps + slack
+    sample = sizes.flatten()[:: 2 * (sizes.numel() // _SAMPLE) + 1].double().nan_to_num(0, 0, 0)
+    allowed = working * sample.sort().values[3 * len(sample) // 4] + stored.tiny
+    excess = (ours - theirs).abs().sub_(sizes, alpha=stored.eps + working)
+    return bool(excess.amax() <= allowed or ((excess <= allowed) | (ours == theirs) | theirs.isnan()).all())
 
 
 class _Unambiguous(ByDefinition):
