@@ -13,7 +13,7 @@ from repro.articles.lab import TIMEOUT, Lab
 from repro.batch import comparison_page
 from repro.cases import catalogue
 from repro.drift import folders
-from repro.process.child import Environment
+from repro.process.child import BOOTSTRAP, Environment
 from repro.process.command import Finished, run_command
 from repro.records import Result, Verdict
 from repro.records.comparison import Comparison
@@ -21,7 +21,7 @@ from repro.versions.environments import with_cudnn
 
 _VIDEO, _SMALL = "1,16,124,1282,722", "1,16,4,24,24"
 _NEEDED_BYTES = 30 * 2**30
-_SIMULATION = ("-m", "repro.articles.wrapped_offsets")
+_SIMULATION = (BOOTSTRAP, "-m", "repro.articles.wrapped_offsets")
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,8 @@ class Runs:
         for label, side in zip("ab", self.sides, strict=True):
             if any((out := self.folder / label).glob("*")):
                 out.rename(tempfile.mkdtemp(dir=self.folder))  # the cell runs again
-            done = self._run(
-                side, "-m", "repro", "record", "--audit", "--out", out, *side.prefix, file, *self._arguments
-            )
+            recorder = BOOTSTRAP, "-m", "repro", "record", "--audit", "--out", out
+            done = self._run(side, *recorder, *side.prefix, file, *self._arguments)
             if not done.ok:
                 raise RuntimeError(f"the script failed with {side.name}: {done.last_lines(20)}")
             rows.append((side.name, " ".join(done.stdout.split())))

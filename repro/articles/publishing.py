@@ -31,7 +31,7 @@ def publish(*results: Result) -> None:
 def _verdict(result: Result, where: str, given: set[Markup]) -> Markup:
     """``given`` is the advice that other verdicts show, which a "Not run" box does not repeat."""
     case, word = result.case, result.verdict.value.capitalize()
-    notes = backend_note(result.backend, ", run") + advice.model_note(case)
+    notes = backend_note(result.computed_by, ", run") + advice.model_note(case)
     lines = [
         Markup("<b>{}{}:</b> {}").format(word, where, with_code(result.reason)),
         f"The fault in question: {case.title}{notes}",

@@ -91,9 +91,9 @@ def _replaces(later: Run, earlier: Run) -> bool:
     """A failure replaces no verdict, and only a verdict on the same case replaces "affected"."""
     if earlier.job.results and later.job.status != "done":
         return False
-    decided = {(r.case.name, r.backend) for r in later.job.results if r.verdict is not Verdict.NOT_RUN}
+    decided = {(r.case.name, r.computed_by) for r in later.job.results if r.verdict is not Verdict.NOT_RUN}
     return all(
-        (r.case.name, r.backend) in decided for r in earlier.job.results if r.verdict is Verdict.AFFECTED
+        (r.case.name, r.computed_by) in decided for r in earlier.job.results if r.verdict is Verdict.AFFECTED
     )
 
 

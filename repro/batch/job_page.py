@@ -45,7 +45,7 @@ def _banner(job: Job, has_stopped_cell: bool) -> Markup:
     for result in job.results:
         case, verdict = result.case, result.verdict.value.capitalize()
         cudnn = f" with cuDNN {result.stack.cudnn}" if result.stack and result.stack.cudnn else ""
-        subject = case.name + backend_note(result.backend) + advice.model_note(case)
+        subject = case.name + backend_note(result.computed_by) + advice.model_note(case)
         lines.append(Markup("<b>{}</b>{}: {}").format(verdict, cudnn, subject))
         if result.verdict is Verdict.AFFECTED:
             lines.append(advice.html(case))

@@ -14,6 +14,7 @@ from jupyter_client import AsyncKernelManager
 from jupyter_client.kernelspec import KernelSpec
 from papermill.iorw import LocalHandler, papermill_io
 
+from repro.process.child import BOOTSTRAP
 from repro.process.command import MARK, kill_marked
 from repro.records import write_atomically
 from repro.records.files import NO_ROOM
@@ -32,7 +33,7 @@ def _kernel_manager(folder: str) -> type[AsyncKernelManager]:
 
         def __init__(self, **options: Any) -> None:
             super().__init__(**options, transport="ipc", ip=os.path.join(folder, "kernel"))
-            command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+            command = [sys.executable, BOOTSTRAP, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
             self._kernel_spec = KernelSpec(argv=command, language="python", display_name="Python 3")
 
     return Manager

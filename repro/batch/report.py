@@ -7,7 +7,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 from urllib.parse import quote
@@ -20,6 +20,7 @@ from repro.cases.checkup import Checkup
 from repro.cases.subjects import Subject
 from repro.display import counted
 from repro.records import Result, Verdict
+from repro.records.codec import OMIT_DEFAULT
 from repro.system.diagnosis import Finding, diagnose
 from repro.system.loaded import release
 
@@ -34,6 +35,7 @@ class Entry:
     page: str  # a relative link to the job's page; empty if there is none
     notebook: str = ""
     parameters: str = ""  # in words, such as "cudnn=9.14, dtype=float16"
+    times: int = field(default=1, metadata=OMIT_DEFAULT)  # how many results read like this one
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,17 @@ def _columns(entries: Sequence[Entry], findings: dict[tuple[str, ...], list[Find
     for key in sorted(by_stack, key=lambda key: [(release(v) if v[:1].isdecimal() else (), v) for v in key]):
         described = {name: value for name, value in zip(STACK_LABELS.values(), key, strict=True) if value}
         found = sorted(dict.fromkeys(findings.get(key, ())), key=lambda each: each.severity != "fault")
-        yield Column({"GPU": "no GPU", **described}, tuple(by_stack[key]), tuple(found))
+        yield Column({"GPU": "no GPU", **described}, _counted(by_stack[key]), tuple(found))
+
+
+def _counted(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    """Entries that would read the same, as those of many nodes do, become the first of them."""
+    alike = defaultdict(list)
+    for entry in entries:
+        result, source = entry.result, (entry.page, entry.notebook, entry.parameters)
+        outcome = result.verdict, result.reason, result.measurements, result.device.partition(":")[0]
+        alike[Subject.of(result), outcome, source].append(entry)
+    return tuple(replace(each[0], times=len(each)) for each in alike.values())
 
 
 def _change(old: Column, new: Column) -> Change:

@@ -32,9 +32,7 @@ class _Row:
     """One case on one backend."""
 
     subject: Subject
-    cells: list[
-        tuple[str, list[tuple[Entry, int]]]
-    ]  # each stack's label, and its like entries with their count
+    cells: list[tuple[str, list[Entry]]]  # each stack's label, and its entries, the affected ones first
     verdicts: set[Verdict]
 
     @property
@@ -61,19 +59,19 @@ def render(report: Report, nodes: tuple[str, str] | None = None) -> str:
 
 def _summarize(column: Column, columns: Sequence[Column]) -> _StackSummary:
     own = {k: v for k, v in column.stack.items() if any(other.stack.get(k) != v for other in columns)}
-    counts = Counter(entry.result.verdict for entry in column.entries)
+    counts = Counter(entry.result.verdict for entry in column.entries for _ in range(entry.times))
     affected = {
         (
             entry.result.case.title,
             entry.result.case.advice,
             entry.result.case.source,
-            entry.result.backend,
+            entry.result.computed_by,
         ): entry
         for entry in reversed(column.entries)
         if entry.result.verdict is Verdict.AFFECTED
     }
     decided = (entry.result for entry in column.entries if entry.result.verdict is not Verdict.NOT_RUN)
-    tested = {(result.case.name, result.case.title, result.backend) for result in decided}
+    tested = {(result.case.name, result.case.title, result.computed_by) for result in decided}
     return _StackSummary(
         column,
         str(Column(own, ())) or column.stack["GPU"],
@@ -92,20 +90,12 @@ def _rows(stacks: Sequence[_StackSummary]) -> list[_Row]:
         rows.setdefault(subject, _Row(subject, [], set()))
     for label, entries in grouped:
         for subject in rows if len(stacks) <= _ALIGNED_STACKS else entries:
-            rows[subject].cells.append((label, _counted(entries.get(subject, ()))))
-            rows[subject].verdicts.update(entry.result.verdict for entry in entries.get(subject, ()))
+            own = sorted(entries.get(subject, ()), key=lambda x: x.result.verdict is not Verdict.AFFECTED)
+            rows[subject].cells.append((label, own))
+            rows[subject].verdicts.update(entry.result.verdict for entry in own)
     return sorted(
         rows.values(), key=lambda row: (Verdict.AFFECTED not in row.verdicts, row.subject.case.model)
     )
-
-
-def _counted(entries: Sequence[Entry]) -> list[tuple[Entry, int]]:
-    """Entries that would read the same, as those of many nodes do, become one. Affected ones come first."""
-    alike = defaultdict(list)
-    for entry in sorted(entries, key=lambda entry: entry.result.verdict is not Verdict.AFFECTED):
-        result, kind = entry.result, entry.result.device.partition(":")[0]
-        alike[result.verdict, result.reason, kind, entry.page, entry.notebook, entry.parameters].append(entry)
-    return [(each[0], len(each)) for each in alike.values()]
 
 
 def _charts(entry: Entry, stack_label: str) -> list[Markup]:
@@ -114,7 +104,7 @@ def _charts(entry: Entry, stack_label: str) -> list[Markup]:
         groups[each.group, each.unit][each.label] = each.value
     title = Markup("{}, {} ({})<small>{}</small>")
     source = f"{entry.notebook} with {entry.parameters or 'default parameters'}"
-    name = entry.result.case.name + backend_note(entry.result.backend)
+    name = entry.result.case.name + backend_note(entry.result.computed_by)
     return [
         charts.html(title.format(name, group, stack_label, source), values, unit)
         for (group, unit), values in groups.items()

@@ -14,6 +14,7 @@ import nbformat
 from repro import records
 from repro.batch import job_page
 from repro.batch.jobs import NOTEBOOK, PAGE, RECORD, UNFINISHED, Job, PlannedJob
+from repro.process.child import BOOTSTRAP
 from repro.process.command import Finished, run_command
 from repro.records import RecordError, Result
 from repro.records.files import NO_ROOM, RESULT_MIME_TYPE
@@ -27,7 +28,7 @@ def run(
     drafts = {name: planned.folder / (UNFINISHED + name) for name in (NOTEBOOK, PAGE, RECORD)}
     drafts[NOTEBOOK].unlink(missing_ok=True)
     order = {"notebook": str(planned.notebook), "output": str(drafts[NOTEBOOK]), "values": planned.parameters}
-    command = [sys.executable, "-m", "repro.batch.papermill_process", json.dumps(order)]
+    command = [sys.executable, BOOTSTRAP, "-m", "repro.batch.papermill_process", json.dumps(order)]
     variables = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
     start, stop = time.monotonic(), stop or threading.Event()
     process = run_command(command, variables, timeout=timeout, stop=stop.is_set, detached=True)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import shlex
 import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Any
 from repro import records
 from repro.batch import runner
 from repro.batch.jobs import PAGE, RECORD, EndedJobs, PlannedJob
+from repro.process.child import BOOTSTRAP
 
 
 def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -> Any:
@@ -22,7 +25,9 @@ def executor(out: Path, timeout: float, gpus: int, options: Mapping[str, str]) -
         raise ValueError("--slurm needs submitit: pip install 'cuda-repro[slurm]'") from None
     if not shutil.which("sbatch"):
         raise ValueError("--slurm needs sbatch, which is not on PATH")
-    slurm = submitit.SlurmExecutor(out.absolute() / "slurm" / "%j")
+    slurm = submitit.SlurmExecutor(
+        out.absolute() / "slurm" / "%j", python=shlex.join([sys.executable, BOOTSTRAP])
+    )
     gres = {"gres": f"gpu:{gpus}"} if gpus else {}
     # The job's own limit comes first, so that it still writes its record.
     slurm.update_parameters(

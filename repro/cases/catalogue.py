@@ -58,7 +58,8 @@ def cudnn_conv3d(shape: Shape = (1, 16, 124, 1282, 722), dtype: str = "bfloat16"
     depth = max(min((2**31 - 1) // frame, shape[2] - 1), 1)
     title = "cuDNN computes a half-precision conv3d wrongly past 2^31 bytes of input"
     pair = large_conv(shape, weight, dtype, f"depth {depth}")
-    return Fault(title, pair, 163539, "Load cuDNN 9.15 or later.").case("cudnn-conv3d")
+    upgrade = "Load cuDNN 9.15 or later, which mends only this fault: 9.19 has other silent ones."
+    return Fault(title, pair, 163539, upgrade).case("cudnn-conv3d")
 
 
 _CONVOLUTIONS = {

@@ -96,7 +96,7 @@ def run_case(
         target = replace(target, like=case.like)
     stack = stack_of(child, device)
     if reason := obstacle(case, stack, device, target):
-        return Result(case, Verdict.NOT_RUN, reason, stack, device, target.backend)
+        return Result(case, Verdict.NOT_RUN, reason, stack, device, target.backend, function=target.function)
     options = {"repeats": repeats or 3 * (case.symptom == "slow"), "rounding": case.symptom == "rounding"}
     # The control goes first: a faulty kernel may write outside its result.
     control, trigger = (
@@ -106,7 +106,10 @@ def run_case(
     assert trigger is not None
     if trigger.status is Status.WRONG:
         child.renew()
-    return Result(case, *judge(case, trigger, control), stack, device, target.backend, trigger, control)
+    verdict, reason = judge(case, trigger, control)
+    return Result(
+        case, verdict, reason, stack, device, target.backend, trigger, control, function=target.function
+    )
 
 
 def judge(case: Case, trigger: Trial, control: Trial | None) -> tuple[Verdict, str]:

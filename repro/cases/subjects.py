@@ -11,7 +11,7 @@ from repro.records import Case, Result
 
 @dataclass(frozen=True)
 class Subject:
-    """A case on one backend. Two are equal if they run the same thing, whatever advice they give."""
+    """A case on one backend or function. Two are equal if they run the same thing, whatever their advice."""
 
     case: Case = field(compare=False)
     backend: str
@@ -20,13 +20,17 @@ class Subject:
     @classmethod
     def of(cls, result: Result) -> Subject:
         case = result.case
-        return cls(case, result.backend, (case.name, case.title, case.trigger, case.function, case.symptom))
+        return cls(
+            case, result.computed_by, (case.name, case.title, case.trigger, case.function, case.symptom)
+        )
 
 
 def backend_note(backend: str, lead: str = "") -> str:
     """To follow a case's name or verdict, after ``lead``. It is empty for plain torch."""
     if backend == "torch":
         return ""
+    if ":" in backend:
+        return f"{lead} with the function {backend}"
     return lead + (" under repro.guard()" if backend == "guard" else f" with backend {backend}")
 
 

@@ -198,7 +198,7 @@ def _print_job(position: str, job: Job, page: Path) -> None:
     print_entry(job.status, "bold red" if job.error else "green", head, job.error, str(page))
     for result in job.results:
         where = f" (cuDNN {result.stack.cudnn})" if result.stack and result.stack.cudnn else ""
-        name = result.case.name + backend_note(result.backend)
+        name = result.case.name + backend_note(result.computed_by)
         verdict = f"{name}{where}: {result.verdict.value}{advice.model_note(result.case)}"
         if result.verdict is Verdict.AFFECTED:
             print_entry("", "", verdict, *_what_to_do(result.case))

@@ -94,7 +94,7 @@ def _print_result(result: Result) -> None:
         STYLES[result.verdict],
         f"{case.name}: {case.title}{model_note(case)}",
         f"call: {case.trigger}" if affected else None,
-        result.reason if result.backend == "torch" else f"with {result.backend}: {result.reason}",
+        result.reason if result.computed_by == "torch" else f"with {result.computed_by}: {result.reason}",
         f"{control}: {result.control}" if shows_control else None,
         f"report: {case.source}" if affected and case.source else None,
         f"fix: {case.advice}" if shows_fix else None,

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from repro.pencil.environment import launched_ranks, own_rank
+from repro.process.child import BOOTSTRAP
 from repro.process.command import run_command
 
 MAX_RANKS = 64
@@ -57,7 +58,7 @@ def launch(function: str, ranks: int, *args: Any, mpi: bool, timeout: float = 60
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     defaults = {**_OPEN_MPI, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [*starter, "-m", __name__, function, json.dumps(args), folder]
+        command = [*starter, BOOTSTRAP, "-m", __name__, function, json.dumps(args), folder]
         done = run_command(command, {**defaults, **os.environ, "PYTHONPATH": path}, timeout=timeout)
         if not done.ok:
             errors = [file.read_text() for file in sorted(Path(folder).glob("*.error"))]

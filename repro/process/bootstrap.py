@@ -1,31 +1,20 @@
-"""A child's first code, run as a script by a Python that need not have repro installed.
+"""``python bootstrap.py -m MODULE ARGS``: as ``python -m``, with this copy of the package as ``repro``.
 
-It loads this copy of the package by itself. Putting the package's parent on the path would also
-bring our torch into an environment that was asked for because it has another.
+A user's own repro.py cannot hide it, and the Python need not have it installed. Putting the package's parent
+on the path would also bring our torch into an environment that was asked for because it has another.
 """
 
 import importlib.util
-import json
-import os
+import runpy
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
-    _, control, path, *preload = sys.argv
     here = Path(__file__).resolve().parent
-    sys.path[:] = json.loads(path) or [p for p in sys.path if Path(p).resolve() != here]
+    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != here]
     spec = importlib.util.spec_from_file_location("repro", here.parent / "__init__.py")
     assert spec is not None and spec.loader is not None
     sys.modules["repro"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["repro"])
-
-    try:
-        for module in preload:
-            importlib.import_module(module)
-    except Exception:
-        # A half-imported torch fails differently the second time, and a job must see the true error.
-        os.execv(sys.executable, [sys.executable, "-u", __file__, control, path])
-
-    from repro.process.worker import supervise
-
-    supervise(int(control))
+    del sys.argv[: sys.argv.index("-m") + 1]  # submitit puts -u before it
+    runpy.run_module(sys.argv[0], run_name="__main__")

@@ -25,6 +25,8 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
+# It stands before the "-m" of every Python that we start to run our own code.
+BOOTSTRAP = str(Path(__file__).with_name("bootstrap.py"))
 PICKLE_PROTOCOL = 5  # every supported Python reads it, and the child may be another one
 _OUTPUT_TAIL_BYTES = 8000
 _START_SECONDS = 300  # torch can take minutes to import from a network file system
@@ -120,7 +122,7 @@ class Child(contextlib.AbstractContextManager["Child"]):
         own_path = [] if self.environment.python else [os.path.abspath(entry) for entry in sys.path]
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as the process)
-        command = [self.environment.executable, "-u", str(Path(__file__).with_name("bootstrap.py"))]
+        command = [self.environment.executable, "-u", BOOTSTRAP, "-m", "repro.process.supervisor"]
         with theirs:
             self._supervisor = subprocess.Popen(
                 [*command, str(theirs.fileno()), json.dumps(own_path), *self._preload],

@@ -9,6 +9,7 @@ from enum import Enum
 
 from repro import display
 from repro.records.case import Backend, Case
+from repro.records.codec import OMIT_DEFAULT
 from repro.system.loaded import Stack
 
 
@@ -85,10 +86,18 @@ class Result(display.Displayed):
     control: Trial | None = None
     measurements: tuple[Measurement, ...] = ()
     created: str = field(default_factory=_now)
+    function: str = field(
+        default="", metadata=OMIT_DEFAULT
+    )  # that of `--op`, which ran in the backend's place
+
+    @property
+    def computed_by(self) -> str:
+        """The backend, or somebody's "module:function". The verdict is about that alone."""
+        return self.function or self.backend
 
     def _display(self) -> Iterator[display.Html]:
         case, model = self.case, " (a model, not a fault of this machine)" * self.case.model
         yield display.verdict(f"{self.verdict.value.capitalize()}{model}.", TONES[self.verdict], self.reason)
-        rows = [("fault", case.title), ("call", case.trigger), ("backend", self.backend)]
+        rows = [("fault", case.title), ("call", case.trigger), ("computed by", self.computed_by)]
         advice = [("fix", case.advice), ("report", case.source)] * (self.verdict is not Verdict.NOT_AFFECTED)
         yield display.pairs([*rows, *advice, *(self.stack.rows() if self.stack else ())])

@@ -2,13 +2,15 @@ import cProfile
 import json
 import pstats
 import re
+from dataclasses import replace
 
 import pytest
 
 from repro import records
-from repro.batch import charts, report, report_page
+from repro.batch import charts, folders, report, report_page
 from repro.batch.jobs import Job
-from repro.cases import catalogue, checkup
+from repro.cases import catalogue, checkup, runner
+from repro.cases.target import Target
 from repro.records import Case, Measurement, Result, Verdict
 from repro.system.loaded import Stack
 from tests.commands import command
@@ -120,3 +122,24 @@ def test_a_checkup_beside_the_jobs_counts_for_its_stack(tmp_path):
     page = page_of(tmp_path)
     assert "Verdicts: 1 affected, 1 not affected." in page and "affected</b> in repro check" in page
     assert second.name not in re.search("not tested on this stack: (.*)", page)[1]
+
+
+def test_the_results_of_200_like_nodes_are_stored_once(tmp_path):
+    stack = Stack(gpu="H100", cudnn="9.19.0")
+    save(tmp_path / "n-1")
+    results = tuple(Result(case, Verdict.NOT_AFFECTED, "exact", stack) for case in catalogue.ALL)
+    nodes = [checkup.Checkup((checkup.Report("cuda", stack, (), results),), f"gpu{n}") for n in range(200)]
+    file = records.save(report.merge(folders.search([tmp_path]), nodes, None), tmp_path / "report.json")
+    [column] = (merged := records.load(report.Report, file)).columns
+    assert [entry.times for entry in column.entries] == [200] * len(results)
+    assert f"Verdicts: {200 * len(results)} not affected." in report_page.render(merged)
+
+
+def test_a_verdict_on_somebody_s_function_is_not_one_on_torch(tmp_path):
+    case = replace(catalogue.cudnn_conv3d((1, 2, 3, 8, 8), "float32"), control=None)
+    with runner.torch_child() as child:
+        result = runner.run_case(child, case, "cpu", Target(function="torch.nn.functional:conv3d"))
+    save(tmp_path / "n-1", result, Result(case, Verdict.AFFECTED, "wrong", result.stack))
+    assert result.verdict is Verdict.NOT_AFFECTED and result.function == "torch.nn.functional:conv3d"
+    assert len(report.gather([tmp_path], None).columns[0].by_subject()) == 2
+    assert "run with the function torch.nn.functional:conv3d" in page_of(tmp_path)

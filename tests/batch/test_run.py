@@ -8,6 +8,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 
 import nbformat
@@ -17,6 +18,7 @@ import pytest
 from repro import records
 from repro.batch import report
 from repro.batch.jobs import Job, plan
+from repro.process.child import BOOTSTRAP
 from repro.process.command import MARK
 from repro.records import Case, Result, Verdict
 from tests.commands import REPRO, command, environment
@@ -187,3 +189,13 @@ def test_the_exit_status_follows_the_verdicts(folder, verdict, model, status):
     done = command(folder, "run", "mine.ipynb")
     assert done.returncode == status
     assert ("fix: Do this." in done.stdout) == (verdict is Verdict.AFFECTED)
+
+
+def test_a_user_s_own_repro_py_hides_nothing_from_a_job(tmp_path):
+    (tmp_path / "repro.py").write_text("raise SystemExit('the wrong repro')")
+    (tmp_path / "mine.py").write_text("def rank(): return 7")
+    cell = "from repro.pencil.launcher import *\nassert launch('mine:rank', 1, mpi=not missing_mpi()) == [7]"
+    nbformat.write(nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)]), tmp_path / "a.ipynb")
+    words = [sys.executable, BOOTSTRAP, "-m", "repro", "run", "a.ipynb"]  # as the installed command starts
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
