@@ -309,7 +309,8 @@ class Hook final : public c10::OperatorKernel {
     };
     // What a call in place must do depends on whether its tensors share memory, which is not in its kind.
     if (schema.is_mutable() || !settled.wants_replay.exchange(false)) return in_python();
-    auto recorded = Replay::record(arguments, in_python, *stack, schema.returns().size());
+    auto recorded = Replay::record(
+        arguments, [&] { return in_python(), torch::jit::last(*stack, schema.returns().size()); });
     const std::lock_guard lock(shared.mutex);
     settled.replay = std::move(recorded);
   }

@@ -156,6 +156,11 @@ class Kind {
   const Words& words() const { return words_; }
   uint64_t hash() const { return hash_; }
 
+  C10_ALWAYS_INLINE void push(int64_t word) {
+    words_.push_back(word);
+    hash_ = ((hash_ << 23 | hash_ >> 41) ^ word) * 0x9E3779B97F4A7C15;
+  }
+
  private:
   static constexpr int64_t kAlignment = 16;  // in elements; no kernel tells coarser alignments apart
 
@@ -176,11 +181,6 @@ class Kind {
   void add_list(const List& items) {
     push(items.size());
     for (const auto& item : items) add(item);
-  }
-
-  C10_ALWAYS_INLINE void push(int64_t word) {
-    words_.push_back(word);
-    hash_ = ((hash_ << 23 | hash_ >> 41) ^ word) * 0x9E3779B97F4A7C15;
   }
 
   Words words_;

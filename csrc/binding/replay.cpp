@@ -1,5 +1,6 @@
 #include "binding/replay.h"
 
+#include <ATen/ops/convolution.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 
@@ -8,11 +9,26 @@
 namespace repro::binding {
 namespace {
 
-constexpr size_t kMaxSteps = 16;  // a replay frees no temporary before it ends
+constexpr size_t kMaxSteps = 24;  // a replay frees no temporary before it ends
+
+c10::DispatchKeySet excluded_keys() { return c10::impl::tls_local_dispatch_key_set().excluded_; }
 
 template <class Slots>
 void add_slots(at::ArrayRef<c10::IValue> values, Slots& slots) {
   any_tensor(values, [&](const at::Tensor& x) { return slots.push_back(x), false; });
+}
+
+// A step that takes only the three tensors. Unboxing four lists each time would add 5% to a small call.
+Replay::Boxed convolution_like(at::ArrayRef<c10::IValue> given) {
+  return [stride = given[3].toIntVector(), padding = given[4].toIntVector(),
+          dilation = given[5].toIntVector(), transposed = given[6].toBool(), extra = given[7].toIntVector(),
+          groups = given[8].toInt()](torch::jit::Stack* stack) {
+    const c10::IValue* x = &*(stack->end() - 3);
+    at::Tensor y = at::convolution(x[0].toTensor(), x[1].toTensor(), x[2].toOptional<at::Tensor>(), stride,
+                                   padding, dilation, transposed, extra, groups);
+    torch::jit::drop(*stack, 3);
+    stack->emplace_back(std::move(y));
+  };
 }
 
 }  // namespace
@@ -33,28 +49,42 @@ class Recorder {
   }
 
   static std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction& call) {
-    const auto name = call.operator_name();
-    if (name && active && active->depth_++ == 0 && active->replay) {
-      const auto values = active->without_tensors(call.inputs());
-      if (active->replay)
-        active->replay->steps_.emplace_back(*c10::Dispatcher::singleton().findSchema(*name), values);
+    if (const auto name = call.operator_name(); name && active && active->enter()) {
+      // An offset into a storage holds only for this call's tensor.
+      if (name->name == "aten::as_strided" && !call.inputs().back().isNone())
+        return active->give_up(), nullptr;
+      if (*name == c10::OperatorName{"aten::convolution", ""})
+        return active->add_step(convolution_like(call.inputs()), call.inputs().slice(0, 3)), nullptr;
+      const c10::OperatorHandle op = *c10::Dispatcher::singleton().findSchema(*name);
+      active->add_step([op](torch::jit::Stack* stack) { op.callBoxed(stack); }, call.inputs());
     }
     return nullptr;
   }
 
   static void on_end(const at::RecordFunction& call, at::ObserverContext*) {
-    if (!call.operator_name() || !active || --active->depth_ > 0 || !active->replay) return;
+    if (call.operator_name() && active) active->leave(call.outputs());
+  }
+
+  // Whether the step that begins is to be kept.
+  bool enter() { return depth_++ == 0 && replay; }
+
+  void add_step(Replay::Boxed run, at::ArrayRef<c10::IValue> arguments) {
+    if (at::GradMode::is_enabled() != grad_mode_) return give_up();  // it is inside an autograd.Function
+    const auto values = without_tensors(arguments);
+    if (replay) replay->steps_.push_back({std::move(run), values, excluded_keys() - excluded_});
+  }
+
+  void leave(at::ArrayRef<c10::IValue> results) {
+    if (--depth_ > 0 || !replay) return;
     // Through a result that is no tensor, values could steer the function.
     const auto holds_tensors = [](const c10::IValue& x) { return x.isTensor() || x.isTensorList(); };
-    const auto& results = call.outputs();
-    if (active->replay->steps_.size() > kMaxSteps ||
-        !std::all_of(results.begin(), results.end(), holds_tensors))
-      return active->give_up();
-    add_slots(results, active->slots_);
+    if (replay->steps_.size() > kMaxSteps || !std::all_of(results.begin(), results.end(), holds_tensors))
+      return give_up();
+    add_slots(results, slots_);
   }
 
   void finish(at::ArrayRef<c10::IValue> results) {
-    if (!replay || replay->steps_.empty()) return give_up();
+    if (!replay || replay->steps_.empty() || depth_ > 0) return give_up();
     const auto values = without_tensors(results);
     if (replay) replay->results_ = values;
   }
@@ -91,13 +121,19 @@ class Recorder {
 
   Replay::Slots slots_;
   int depth_ = 0;
+  const bool grad_mode_ = at::GradMode::is_enabled();
+  const c10::DispatchKeySet excluded_ = excluded_keys();
 };
 
-bool Replay::is_recording() { return Recorder::active != nullptr; }
+void Replay::as_one_step(torch::jit::Stack* stack, const Boxed& function) {
+  Recorder* const recorder = Recorder::active;
+  if (recorder && recorder->enter()) recorder->add_step(function, *stack);
+  function(stack);  // if it throws, a recording never finishes
+  if (recorder) recorder->leave(*stack);
+}
 
 std::unique_ptr<Replay> Replay::record(at::ArrayRef<c10::IValue> arguments,
-                                       c10::function_ref<void()> function, const torch::jit::Stack& results,
-                                       size_t result_count) {
+                                       c10::function_ref<at::ArrayRef<c10::IValue>()> function) {
   Recorder recorder(arguments);
   const at::CallbackHandle callback =
       at::addThreadLocalCallback(at::RecordFunctionCallback(&Recorder::on_start, &Recorder::on_end)
@@ -108,8 +144,7 @@ std::unique_ptr<Replay> Replay::record(at::ArrayRef<c10::IValue> arguments,
     Recorder::active = outer;
     at::removeCallback(callback);
   });
-  function();
-  recorder.finish(torch::jit::last(results, result_count));
+  recorder.finish(function());
   return std::move(recorder.replay);
 }
 
@@ -123,12 +158,13 @@ void Replay::run(torch::jit::Stack* stack) const {
   Slots slots;
   add_slots(torch::jit::last(*stack, argument_count_), slots);
   torch::jit::drop(*stack, argument_count_);
-  torch::jit::Stack own;
-  for (const auto& [op, arguments] : steps_) {
-    own.clear();
-    arguments.push(slots, &own);
-    op.callBoxed(&own);
-    add_slots(own, slots);
+  const size_t below = stack->size();
+  for (const Step& step : steps_) {
+    step.arguments.push(slots, stack);
+    const c10::impl::ExcludeDispatchKeyGuard as_recorded(step.excluded);
+    step.run(stack);
+    add_slots(torch::jit::last(*stack, stack->size() - below), slots);
+    stack->resize(below);
   }
   results_.push(slots, stack);
 }

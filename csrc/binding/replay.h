@@ -1,9 +1,10 @@
-// Repeats a shortcut without Python, which would take longer than the launch of its kernel.
+// Repeats a call without Python, which would take longer than the launch of its kernel.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/FunctionRef.h>
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -13,13 +14,16 @@ namespace repro::binding {
 // Each tensor has a slot. The call's own tensors come first, and then the results of each step.
 class Replay {
  public:
-  // Runs `function`, which must launch its kernels through the dispatcher and leave its results in `results`.
+  using Boxed = std::function<void(torch::jit::Stack*)>;  // replaces its arguments by its results
+
+  // Runs `function`, which must launch its kernels through the dispatcher, and returns its results.
   // Gives null if another call of the same kind might need other steps.
   static std::unique_ptr<Replay> record(at::ArrayRef<c10::IValue> arguments,
-                                        c10::function_ref<void()> function, const torch::jit::Stack& results,
-                                        size_t result_count);
+                                        c10::function_ref<at::ArrayRef<c10::IValue>()> function);
 
-  static bool is_recording();
+  // Runs what is no operator. A recording keeps it whole, and does not look inside.
+  // The stack holds only its arguments now, but may hold more below them in a replay.
+  static void as_one_step(torch::jit::Stack* stack, const Boxed& function);
 
   // Replaces the arguments on the stack by the results.
   void run(torch::jit::Stack* stack) const;
@@ -36,8 +40,14 @@ class Replay {
     void push(const Slots& slots, torch::jit::Stack* stack) const;
   };
 
+  struct Step {
+    Boxed run;
+    Values arguments;
+    c10::DispatchKeySet excluded;  // the keys that the function had turned off for it
+  };
+
   size_t argument_count_ = 0;
-  std::vector<std::pair<c10::OperatorHandle, Values>> steps_;
+  std::vector<Step> steps_;
   Values results_;
 };
 

@@ -1,7 +1,6 @@
 // torch.ops.repro_native.conv: checks a call against conv/params.h and runs it.
 #include "binding/dense.h"
 #include "binding/exports.h"
-#include "binding/ops.h"
 #include "conv/depthwise/depthwise.h"
 #include "conv/general.h"
 #include "conv/halo/emulate.h"
@@ -195,6 +194,7 @@ const Exports conv_exports([](py::module_& m) {
 
 }  // namespace
 
+// Writes y, x or w of y = conv(x, w), for `pass` 0, 1 or 2. See Limits, and plan_conv() for `choice`.
 void conv(const Tensor& x, const Tensor& w, const Tensor& y, const std::optional<Tensor>& any_bias,
           int64_t pass, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, int64_t groups,
           bool tf32, int64_t tier, int64_t shared_bytes, int64_t choice) {

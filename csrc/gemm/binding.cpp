@@ -4,7 +4,6 @@
 
 #include "binding/exports.h"
 #include "binding/launch.h"
-#include "binding/ops.h"
 #include "gemm/strategy.h"
 
 namespace repro::binding {
@@ -66,6 +65,7 @@ const Exports gemm_exports([](py::module_& m) {
 
 }  // namespace
 
+// Writes out = a @ b + bias.
 void gemm(const Tensor& a, const Tensor& b, const Bias& bias, const Tensor& out, bool tf32, int64_t tier) {
   materialize(out);
   const GemmParams params = describe(a, b, bias, out, tf32);

@@ -20,7 +20,7 @@ from repro.oracle import live
 from repro.records import Args, Call, signature
 from repro.records.summary import Unchecked
 from repro.runtime import derived
-from repro.runtime.native import Declined, Shortcut
+from repro.runtime.native import Declined
 from repro.runtime.operation import by_name, hooked_by, operation_for
 from repro.runtime.plan import Plan, all_to_torch
 from repro.runtime.planner import execute, gradients_at_risk, plan_for, stack_of
@@ -30,7 +30,7 @@ from repro.runtime.prediction import holds_large
 class Settled(NamedTuple):
     """What the C++ hook does with the later calls of one kind, which need not come here again."""
 
-    shortcut: Shortcut | None = None  # None sends them straight to torch
+    shortcut: shortcuts.Shortcut | None = None  # None sends them straight to torch
     covers_backward: bool = False  # their backward passes stay guarded after remove()
     left: Sequence[Leftover] = ()  # for the summary of each fast guard that meets such a call
     taken: Sequence[Plan] = ()  # with these the hook may replay the shortcut in C++, and counts the calls
@@ -81,7 +81,7 @@ def on_call(
             unchecked = (step.large.unchecked for step in steps if step and step.large)
             return result, Settled(None, covers_backward, left, (), next(filter(None, unchecked), None))
         shortcut = (
-            None if parts.finish or has_run else shortcuts.for_later_calls(operation, parts.calls, plans)
+            None if parts.finish or has_run else shortcuts.for_later_calls(operation, whole, parts, plans)
         )
         # The C++ hook counts replays only for the guards that are on.
         taken = [plan for plan in plans if plan and plan.backend == "native" and guards == state.guards]

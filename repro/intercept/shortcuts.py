@@ -7,32 +7,40 @@ It records which operators the shortcut calls, and from then on repeats those it
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from repro.intercept.backward import guards_here
 from repro.intercept.state import state
-from repro.records import Call
-from repro.runtime.native import Shortcut
-from repro.runtime.operation import Operation, operation_for
+from repro.records import Args, Call, signature
+from repro.runtime.operation import Operation, Parts, operation_for
 from repro.runtime.plan import Plan
+from repro.runtime.planner import execute
+
+Shortcut = Callable[[Sequence[Any]], Any]  # runs one kind of call, given the operator's arguments in order
 
 
 def for_later_calls(
-    operation: Operation, calls: Sequence[Call | None], plans: Sequence[Plan | None]
+    operation: Operation, whole: Call, parts: Parts, plans: Sequence[Plan | None]
 ) -> Shortcut | None:
     """For a call that has just run by these settled plans."""
-    given = [plan for plan in plans if plan]
-    # A shortcut leaves the calls of other operations to torch, such as the sum for a bias's gradient.
-    ruled = [plan for plan in given if plan.rule]
-    if state.audits or any(guard.ledger for guard in guards_here()):
+    kernel, op, names = operation.native, whole.op, signature.of(whole.op).names
+    if state.audits or any(guard.ledger for guard in guards_here()) or not (kernel and kernel.replays):
         return None
-    if any(plan.backend != "native" or operation_for(plan.call.op) is not operation for plan in ruled):
+    taken = [plan for plan in plans if plan and plan.backend != "torch"]
+    if not taken or any(x.backend != "native" or operation_for(x.call.op) is not operation for x in taken):
         return None
-    taken = [plan for plan in given if plan.backend == "native"]
-    make = operation.native and operation.native.shortcut
-    compute = make(calls, plans) if make and taken else None
-    return functools.partial(run, compute, taken) if compute else None
+    is_whole = len(plans) == 1 and parts.calls[0] is whole
+
+    def compute(values: Sequence[Any]) -> Any:
+        call = Call(op, Args(zip(names, values, strict=True)))
+        if is_whole:
+            return kernel.run(call, taken[0])
+        pairs = zip(operation.parts(call).calls, plans, strict=True)  # type: ignore[union-attr]
+        results = tuple([part and execute(part, "auto", plan) for part, plan in pairs])
+        return results if len(results) > 1 else results[0]
+
+    return functools.partial(run, compute, taken)
 
 
 def run(compute: Shortcut, taken: Sequence[Plan], values: Sequence[Any]) -> Any:

@@ -19,6 +19,7 @@ from repro.runtime.native import Fit, Native
 from repro.runtime.operation import Function, Operation, Spread, add
 from repro.runtime.plan import Plan
 from repro.runtime.planner import execute
+from repro.runtime.replays import not_again, repeated
 from repro.runtime.rows import formula
 from repro.runtime.settings import check_backend
 from repro.runtime.split import split
@@ -79,11 +80,13 @@ def _sketch(draw: Draw) -> Sketch:
     return Sketch(PERMUTE, dtype, sizes, layout).with_options(dims=tuple(dims))
 
 
+@repeated
 def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, backend: str = "auto") -> Tensor:
     """``x.permute(dims).contiguous()``, and always a copy. ``out`` may have any strides."""
     return _copy(x, _permutation(x, dims, out), out, backend)
 
 
+@repeated
 def transpose(x: Tensor, dim0: int, dim1: int, *, out: Tensor | None = None, backend: str = "auto") -> Tensor:
     """``x.transpose(dim0, dim1).contiguous()``, and always a copy. ``out`` may have any strides."""
     return _copy(x, _swap(x, dim0, dim1, out), out, backend)
@@ -111,6 +114,7 @@ def _copy(x: Tensor, dims: tuple[int, ...], out: Tensor | None, backend: str) ->
     check_backend(backend)
     if out is None:
         return _operator(x, dims, backend)  # type: ignore[no-any-return]
+    not_again()  # whether the two overlap is no part of a kind
     check_alike(x=x, out=out)
     if tuple(out.shape) != (shape := tuple([x.shape[dim] for dim in dims])):
         raise ValueError(f"out is {tuple(out.shape)}; expected {shape}")

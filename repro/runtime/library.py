@@ -13,8 +13,7 @@ from repro.internals import dispatcher
 from repro.internals.threads import bypass
 from repro.oracle.tracing import Recorder
 from repro.records import Call
-from repro.runtime import layouts
-from repro.runtime.operation import operation_for
+from repro.runtime import layouts, replays
 from repro.runtime.plan import all_to_torch
 from repro.runtime.planner import execute, plan_for, with_gradients
 from repro.runtime.settings import check_backend
@@ -54,31 +53,21 @@ def route(
 
     def run(*args: Any) -> Tensor:
         tensors = args[:count]
-        if is_plain(*tensors):
-            if call := call_of(*args):
-                if (result := _by_plan(call, args[-1], tensors)) is not None:
-                    return result
-            elif not needs_grad(*tensors):
-                return real(*args)
-        return operator(*args)  # type: ignore[no-any-return]
+        call = call_of(*args) if is_plain(*tensors) else None
+        result = without_our_node(call, args[-1], tensors) if call else None
+        return operator(*args) if result is None else result
 
     return run
 
 
-def _by_plan(call: Call, backend: str, tensors: Sequence[Any]) -> Tensor | None:
+def without_our_node(call: Call, backend: str, tensors: Sequence[Any]) -> Tensor | None:
     """None if autograd must record our operator, so that the gradients get their backends too."""
-    plan, native = plan_for(call, tune=backend == "auto"), operation_for(call.op).native
-    in_cpp = native.with_autograd if native else None
-    if backend == "native" and in_cpp:
-        return in_cpp(call, plan, None)
-    if not needs_grad(*tensors):
-        return execute(call, backend, plan)  # type: ignore[no-any-return]
-    if backend != "auto":
-        return None
-    plans = with_gradients(plan, tuple([x.requires_grad for x in tensors[:2]]), tune=bool(in_cpp))
-    if all_to_torch(plans):
-        return execute(call, backend, plan)  # type: ignore[no-any-return]
-    return in_cpp(call, plan, plans) if in_cpp else None
+    plan = plan_for(call, tune=backend == "auto")
+    if needs_grad(*tensors):
+        needs = tuple([x.requires_grad for x in tensors[:2]])
+        if backend != "auto" or not all_to_torch(with_gradients(plan, needs)):
+            return None
+    return execute(call, backend, plan)  # type: ignore[no-any-return]
 
 
 def define(
@@ -138,10 +127,41 @@ def define(
     function: Any = type(name, (torch.autograd.Function,), static)
 
     def call(*args: Any) -> Any:
+        if is_plain(*(tensors := _tensors_in(args))):
+            if not needs_grad(*tensors):
+                return real(*args)
+            if cpp := replays.binding():
+                return _with_our_node(cpp, real, backward, saved, args)
         transformed = not torch.compiler.is_compiling() and dispatcher.is_under_torch_func()
         return function.apply(*args) if transformed else operator(*args)
 
     return call
+
+
+def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    return [x for x in args if isinstance(x, Tensor)]
+
+
+def _with_our_node(
+    cpp: Any, real: Callable[..., Any], backward: Callable[..., Gradients], saved: int, args: Sequence[Any]
+) -> Any:
+    """The same as the operator, but its autograd node is in C++, where both passes can be replayed."""
+    places = [at for at, x in enumerate(args) if isinstance(x, Tensor)]
+    kept, rest = [at for at in places if at < saved], [None if isinstance(x, Tensor) else x for x in args]
+
+    def filled(others: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
+        given = dict(zip(places, values, strict=False))
+        return [given.get(at, other) for at, other in enumerate(others)]
+
+    def gradients(grad: Tensor, *values: Any) -> Gradients:
+        needs = filled([False] * len(rest), places, values[-len(places) :])
+        found = backward(grad, needs, *filled(rest, kept, values), *values[len(kept) : -len(places)])
+        return [found[at] for at in places if at < len(found)]
+
+    results = cpp.with_gradients(
+        lambda *x: real(*filled(rest, places, x)), gradients, len(kept), _tensors_in(args)
+    )
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def wants_torch(backend: str) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from repro.internals.dispatcher import negated_view
 from repro.internals.settings import tf32
 from repro.internals.threads import locks
-from repro.records import FLOATS, Args, Call, Flags, TensorSpec, signature
+from repro.records import FLOATS, Call, Flags, TensorSpec, signature
 from repro.runtime.plan import Plan
 from repro.runtime.settings import BEST_TIER, TIERS, overrides
 from repro.system import native as binding
@@ -29,8 +29,6 @@ _SHARED_KB = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227}
 
 load = functools.cache(binding.load)
 locks.add(binding.lock)
-
-Shortcut = Callable[[Sequence[Any]], Any]  # runs one kind of call, given the operator's arguments in order
 
 
 class Target(NamedTuple):
@@ -66,10 +64,7 @@ class Native:
     faster_on: Callable[[Call, Stack, Flags], str | None]
     is_worth_timing: Callable[[Call, Flags], bool] = lambda call, flags: False  # then times replace the prior
     least_bytes: int = 0  # a call with no tensor this large is never taken for speed
-    # The quickest way to repeat an intercepted call, given its parts and their plans. It holds no tensor.
-    shortcut: Callable[[Sequence[Call | None], Sequence[Plan | None]], Shortcut | None] | None = None
-    # Runs a call and records its gradients in C++, by their plans or else natively. None if it cannot.
-    with_autograd: Callable[[Call, Plan, Sequence[Plan | None] | None], Tensor | None] | None = None
+    replays: bool = False  # ``run`` calls a few operators, the same for each call of a kind
 
 
 def largest_bytes(call: Call) -> int:
@@ -105,11 +100,7 @@ def memory_bound(
     def faster_on(call: Call, stack: Stack, _: Flags) -> str | None:
         return slow_kind(call) if stack.has_gpu and size(call) >= native.least_bytes else None
 
-    def shortcut(_: object, plans: Sequence[Any]) -> Shortcut:
-        op, names = plans[0].call.op, signature.of(plans[0].call.op).names
-        return lambda values: launch(Call(op, Args(zip(names, values, strict=True))), plans[0])
-
-    native = Native(fit, run, faster_on, least_bytes=least_bytes, shortcut=shortcut)
+    native = Native(fit, run, faster_on, least_bytes=least_bytes, replays=True)
     return native
 
 

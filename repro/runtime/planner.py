@@ -16,7 +16,7 @@ from repro.internals.settings import flag_values
 from repro.internals.threads import bypass
 from repro.oracle import checking, effects
 from repro.records import ITEMSIZE, Args, Call, Flags, TensorSpec, signature
-from repro.runtime import native, settings, tuning
+from repro.runtime import native, replays, settings, tuning
 from repro.runtime.native import Declined, Fit
 from repro.runtime.operation import operation_for
 from repro.runtime.plan import Plan
@@ -173,11 +173,14 @@ def cached(key: Hashable, make: Callable[[], Plan]) -> Plan:
     """A plan that is still to be timed is made again, once there is time for that."""
     plan = _plans.get(key := (key, overrides()))
     if plan is None or (plan.provisional and not tuning.must_wait(plan.device)):
+        replays.not_again()  # planning calls operators of its own
         plan = make()
         logger.log(logging.DEBUG if plan.backend == "torch" else logging.INFO, "%s: %s", plan.call, plan)
         if len(_plans) >= MAX_PLANS:
             _plans.clear()
         _plans[key] = plan
+    if plan.provisional:
+        replays.not_again()
     return plan
 
 
@@ -207,14 +210,13 @@ def gradients_at_risk(plan: Plan) -> bool:
     return bool(plan.launch_cache["at risk"])
 
 
-def with_gradients(
-    plan: Plan, needs: tuple[bool, ...] = (True, True), tune: bool = True
-) -> list[Plan | None]:
+def with_gradients(plan: Plan, needs: tuple[bool, ...] = (True, True)) -> list[Plan | None]:
     """This plan, and those that "auto" has by now for its gradients. One that is not needed is None."""
     now = tuning.measurements()
     if plan.launch_cache.get(needs, (None,))[0] != now:
         pairs = zip(operation_for(plan.call.op).gradients(plan.call), needs, strict=False)
-        plan_of = functools.partial(decide, device=plan.device, flags=plan.flags, tune=tune)
+        plan_of = functools.partial(decide, device=plan.device, flags=plan.flags)
+        replays.not_again()
         plan.launch_cache[needs] = now, [plan_of(call) if need else None for call, need in pairs]
     return [plan, *plan.launch_cache[needs][1]]
 

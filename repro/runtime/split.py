@@ -16,7 +16,7 @@ from torch import Tensor
 
 from repro.records import Args, TensorSpec
 from repro.records.cut import Labels
-from repro.runtime import native
+from repro.runtime import native, replays
 from repro.runtime.settings import overrides
 
 Box = dict[Hashable, slice]
@@ -166,6 +166,7 @@ def move(source: Tensor, target: Tensor) -> Tensor:
 
 def split(axes: Axes, kernel: Kernel | None = None, out: Sequence[Any] | None = None) -> list[Any]:
     """Compute all results, in ``out`` or in new tensors that are laid out as the parts are."""
+    replays.not_again()  # a replay would keep all slabs at once
     kernel = kernel or Kernel()
     tile = axes.tile(kernel.budget / (kernel.dtype or axes.dtype).itemsize)
     streamed = [index for index, labels in enumerate(axes.results) if labels is not None]

@@ -20,6 +20,7 @@ import torch
 from repro.internals.threads import bypass, interrupt_safe, locks
 from repro.records import Flags
 from repro.records.files import write_atomically
+from repro.runtime import replays
 from repro.runtime.settings import overrides
 from repro.system import native, timing
 from repro.system.folders import cache_dir
@@ -128,6 +129,7 @@ def measure(key: str, device: torch.device, ways: Ways, needed_bytes: int) -> Ti
         write_atomically(_file(key, device), json.dumps({"call": key, "ms": times}))
     except OSError:
         _unsaved[_file(key, device)] = times
+    replays.renew()  # who records a forward pass depends on the plans of its gradients
     return times
 
 

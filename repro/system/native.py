@@ -48,6 +48,16 @@ def available(device: str | torch.device = "cpu") -> bool:
     return _refusal(str(device)) is None
 
 
+def is_ready() -> bool:
+    """Whether `load()` would succeed without compiling anything."""
+    return bool(_binding.cache_info().currsize or _is_built()) and available()
+
+
+@functools.cache
+def _is_built() -> bool:
+    return (folder() / KERNELS).exists() and _binding_file(native_build.binding_tag()).exists()
+
+
 def gpu_advice() -> str | None:
     """Why our kernels cannot run on this GPU, with the command that fixes it. None if the build is fine."""
     if not architectures():
@@ -132,13 +142,7 @@ def _binding() -> ModuleType | str:
         return f"repro was installed without its native kernels. {_HOW}"
     try:
         tag = native_build.binding_tag()
-        installed = folder() / tag / f"{BINDING}.so"
-        if installed.exists():
-            return _import(installed)
-        # A binding must match the kernels and their headers.
-        digest = _digest([folder() / KERNELS, *(folder() / "csrc").rglob("*")])
-        cached = cache_dir() / "binding" / digest / tag / f"{BINDING}.so"
-        if cached.exists():
+        if (cached := _binding_file(tag)).exists():
             return _import(cached)
         if native_build.find_cxx() is None:
             return f"the native kernels need a binding for {tag}, and no compiler is here to build it. {_HOW}"
@@ -148,6 +152,14 @@ def _binding() -> ModuleType | str:
         return binding
     except (ImportError, OSError, RuntimeError) as error:
         return f"the native kernels did not load: {error}\n{_HOW}"
+
+
+def _binding_file(tag: str) -> Path:
+    """The installed one, or else its place in the cache. It must match the kernels and their headers."""
+    if (installed := folder() / tag / f"{BINDING}.so").exists():
+        return installed
+    digest = _digest([folder() / KERNELS, *(folder() / "csrc").rglob("*")])
+    return cache_dir() / "binding" / digest / tag / f"{BINDING}.so"
 
 
 def _manifest(build: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from repro.ops.conv.shapes import Pass, call_of
 from repro.records import Call
 from repro.runtime.arguments import check_alike, check_tensors, integer, per_dimension
 from repro.runtime.library import Gradients, Needs, autocast, readers, route
+from repro.runtime.replays import repeated
 from repro.runtime.settings import check_backend
 
 Ints = int | Sequence[int]
@@ -133,15 +134,14 @@ def _public(name: str, read: Callable[..., Arguments], rank: int) -> Callable[..
         given = read(rank, *args, **kwargs).evenly_padded()
         return call_of(Pass.OUTPUT, *given[:4])
 
-    # torch.compile counts its recompilations by the code object, so each function gets its own.
-    function.__code__ = function.__code__.replace(co_name=name)
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"``torch.nn.functional.{name}``, right at any size."
     _, *shown = inspect.signature(read).parameters.values()
     shown.append(inspect.signature(function).parameters["backend"])
     function.__signature__ = inspect.Signature(shown, return_annotation=Tensor)  # type: ignore[attr-defined]
-    readers[function] = readers[getattr(torch, name)] = call
-    return function
+    public = repeated(function)
+    readers[public] = readers[getattr(torch, name)] = call
+    return public
 
 
 def _route(which: Pass, name: str, tensors: str, **gradients: Any) -> Callable[..., Tensor]:

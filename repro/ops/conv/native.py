@@ -8,18 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
+from repro.internals.dispatcher import is_zero_tensor
 from repro.ops.conv import rules, shapes
 from repro.ops.conv.axes import SplitConv
-from repro.ops.conv.shapes import COMPUTED, Pass, astuple, pass_of
+from repro.ops.conv.shapes import COMPUTED, Pass, pass_of
 from repro.records import FLOATS, Args, Call, Flags, signature
-from repro.records.contractions import CONV, ConvArgs, conv_gradient
+from repro.records.contractions import ConvArgs, conv_gradient
 from repro.runtime import layouts, native, tuning
 from repro.runtime.layouts import empty
-from repro.runtime.native import NOT_FLOATS, Fit, Native, Shortcut, Target
+from repro.runtime.native import NOT_FLOATS, Fit, Native, Target
 from repro.runtime.plan import Plan
 from repro.system.loaded import Stack
 
-_GENERAL, _BY_TORCH = -1, -2  # as choices: the kernel that takes any call, and torch's
+_GENERAL = -1  # as a choice: the kernel that takes any call
 
 
 def _fit(call: Call, flags: Flags, target: Target | None) -> Fit:
@@ -52,46 +53,13 @@ def _choice(plan: Plan | None) -> int:
     return 0 if plan is None else _GENERAL if plan.backend == "general" else plan.choice
 
 
-def _in_cpp(call: Call, plan: Plan, choices: tuple[int, ...] = (0, 0, 0), automatic: bool = False) -> Any:
-    """The call and its gradients as a C++ object, with a choice for each. None for a rare kind."""
-    if (key := (choices, automatic)) not in plan.launch_cache:
-        x, conv = call.args.input, ConvArgs.of(call.args)
-        native.require(x, "convolution")
-        last, shape = shapes.gives_channels_last(x, call.args.weight, conv), shapes.output_shape(plan.call)
-        usual = x.numel() and math.prod(shape) and not (last and x.dim() == 3)
-        arguments = *astuple(conv), shape, last, *native.settings(x, "conv", plan), *key
-        plan.launch_cache[key] = native.load().Convolution(*arguments) if usual else None
-    return plan.launch_cache[key]
-
-
-def _by_auto(call: Call, plan: Plan, plans: Sequence[Plan | None]) -> Any:
-    """``_in_cpp`` with the choices of "auto", once all plans are final. An unneeded gradient has None."""
-    unsettled = any(each and (each.provisional or each.backend == "split") for each in plans)
-    if unsettled or native.refusal(plan.device):
-        return None
-    choices = tuple([each.choice if each and each.backend == "native" else _BY_TORCH for each in plans])
-    return _in_cpp(call, plan, choices, True)
-
-
 def _run(call: Call, plan: Plan) -> Any:
-    if made := _in_cpp(call, plan, (_choice(plan),) * 3):
-        args, which = call.args, pass_of(call) if call.is_backward else 0
-        return made.compute(which, args["input"], args["weight"], args["grad_output" if which else "bias"])
     return compute(call, "native", plan=plan)
 
 
-def _with_autograd(call: Call, plan: Plan, plans: Sequence[Plan | None] | None) -> Any:
-    made, args = _by_auto(call, plan, plans) if plans else _in_cpp(call, plan), call.args
-    return made.run(args["input"], args["weight"], args["bias"]) if made and call.op == CONV else None
-
-
-def _shortcut(calls: Sequence[Call | None], plans: Sequence[Plan | None]) -> Shortcut | None:
-    call, plan = next((call, plan) for call, plan in zip(calls, plans, strict=True) if call and plan)
-    if call.op == CONV:
-        made = _by_auto(call, plan, [plan, None, None])
-        return (lambda values: made.compute(0, *values[:3])) if made else None
-    made = _by_auto(call, plan, [None, *plans[:2]])
-    return (lambda values: made.gradients(*values[:3], values[-1])) if made else None
+def _stored(x: Tensor) -> Tensor:
+    """The kernels read memory as it is, so a lazy sign or lazy zeros are made real."""
+    return x.clone() if x.is_neg() or is_zero_tensor(x) else x
 
 
 def form(call: Call, same: bool = False) -> tuple[Sequence[int], bool]:
@@ -120,7 +88,7 @@ def compute(call: Call, backend: str, same: bool = False, plan: Plan | None = No
         which, x, y = shapes.untransposed(which, args.input, args.grad_output, args.transposed)
         SplitConv(which, x, args.weight, y, args.get("bias"), ConvArgs.of(args)).run()
     else:
-        arguments = _kernel_arguments(which, args.but(**{x: args[x].resolve_neg() for x in COMPUTED}))
+        arguments = _kernel_arguments(which, args.but(**{x: _stored(args[x]) for x in COMPUTED}))
         settings = native.settings(result, "conv", plan)
         native.operator("conv", result.device)(*arguments, *settings, _choice(plan))
     return result
@@ -153,4 +121,4 @@ def _worth_timing(call: Call, flags: Flags) -> bool:
     return slowness * max(shapes.largest_conv_bytes(call), call.stored.work // 512) >= native.SMALL_BYTES // 2
 
 
-KERNEL = Native(_fit, _run, kind_that_wins, _worth_timing, shortcut=_shortcut, with_autograd=_with_autograd)
+KERNEL = Native(_fit, _run, kind_that_wins, _worth_timing, replays=True)

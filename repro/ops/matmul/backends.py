@@ -99,7 +99,10 @@ def _run(call: Call, plan: Plan) -> Tensor:
     native.require(product.a, "matmul")
     if product.is_scaled:
         raise Declined(_SCALED)
-    settings = native.settings(product.a, "matmul", plan)[:2]
+    (a, b, bias, *_), settings = product, native.settings(product.a, "matmul", plan)[:2]
+    if product.out is None and a.dim() == b.dim() == 2 and a.numel() and b.numel():  # it needs no views
+        native.operator("gemm", a.device)(a, b, bias, out := a.new_empty(product.shape), *settings)
+        return out  # type: ignore[no-any-return]
     return _deliver(product, lambda a, b, bias, out: gemm.multiply(a, b, bias, out, settings))
 
 
@@ -129,4 +132,4 @@ def _is_worth_timing(call: Call, flags: Flags) -> bool:
     return large and (_is_full_float32(call, flags) or _is_unaligned(call))
 
 
-KERNEL = Native(_fit, _run, _faster_on, _is_worth_timing)
+KERNEL = Native(_fit, _run, _faster_on, _is_worth_timing, replays=True)

@@ -10,24 +10,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from repro.ops.matmul import shapes
-from repro.records import Call
+from repro.records import Args, Call
 from repro.records.contractions import plain_product
-from repro.runtime import native
 from repro.runtime.arguments import check_alike, check_tensors
-from repro.runtime.library import Gradients, Needs, autocast, is_plain, readers, route
+from repro.runtime.library import Gradients, Needs, autocast, is_plain, readers, route, without_our_node
+from repro.runtime.replays import repeated
 from repro.runtime.settings import check_backend
 
 Operands = tuple[Tensor, Tensor, Tensor | None]
 
 
+@repeated
 def matmul(a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
     """``torch.matmul``, right at any size."""
-    return _multiply(_matmul_operands(a, b), backend)
+    check_backend(backend)
+    return _product(*_matmul_operands(a, b), backend)
 
 
+@repeated
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str = "auto") -> Tensor:
     """``torch.nn.functional.linear``, right at any size."""
-    return _multiply(_linear_operands(input, weight, bias), backend)
+    check_backend(backend)
+    x, w, bias = tensors = _linear_operands(input, weight, bias)
+    if w.dim() == 2 and is_plain(*tensors):  # a transposed view would add to the time of both passes
+        result = without_our_node(Call("aten.linear", Args(input=x, weight=w, bias=bias)), backend, tensors)
+        if result is not None:
+            return result
+    return _product(x, w.t(), bias, backend)
 
 
 def _matmul_operands(a: Tensor, b: Tensor) -> Operands:
@@ -46,18 +55,7 @@ def _linear_operands(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
     check_alike(input=input, weight=weight, bias=bias)
     if bias is not None and input.dim() == 1 and weight.dim() == 2 and bias.shape == (1, weight.shape[0]):
         bias = bias.squeeze(0)  # torch takes a vector for a matrix of one row here
-    return input, weight.t(), bias
-
-
-def _multiply(tensors: Operands, backend: str) -> Tensor:
-    """The usual native product needs no plan, and is one call of C++ with its gradients."""
-    check_backend(backend)
-    a = tensors[0]
-    if backend == "native" and a.dtype in native.DTYPES and is_plain(*tensors):
-        result = native.load(a.device).simple_product(*tensors, *native.settings(a, "matmul")[:2])
-        if result is not None:
-            return result  # type: ignore[no-any-return]
-    return _product(*tensors, backend)
+    return input, weight, bias
 
 
 def _gradients(grad: Tensor, needs: Needs, a: Tensor, b: Tensor, bias: Any, backend: str) -> Gradients:
@@ -90,6 +88,11 @@ def _read(*args: Any, **kwargs: Any) -> Call:
     return _call(*_matmul_operands(*args, **{ours.get(key, key): x for key, x in kwargs.items()}))
 
 
+def _read_linear(*args: Any, **kwargs: Any) -> Call:
+    x, w, bias = _linear_operands(*args, **kwargs)
+    return _call(x, w.t(), bias)
+
+
 _product = route(
     "matmul(Tensor a, Tensor b, Tensor? bias, str backend) -> Tensor",
     _call,
@@ -100,4 +103,4 @@ _product = route(
 )
 _TORCHS = [getattr(owner, name) for owner in (torch, Tensor) for name in ("matmul", "mm", "bmm", "mv")]
 readers.update(dict.fromkeys((matmul, *_TORCHS), _read))
-readers[linear] = readers[F.linear] = lambda *args, **kwargs: _call(*_linear_operands(*args, **kwargs))
+readers[linear] = readers[F.linear] = _read_linear

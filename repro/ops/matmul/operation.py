@@ -43,7 +43,9 @@ def _by_torch(call: Call) -> Any:
     """It calls torch's Python functions where it can, which cost less host time than ``torch.ops``."""
     if call.op != "aten.matmul":
         return F.linear(**call.args) if call.op == "aten.linear" else by_operator(call)
-    result = torch.matmul(call.args["input"], call.args["other"])
+    a, b = call.args["input"], call.args["other"]
+    alike = a.dim() == b.dim() and a.shape[:-2] == b.shape[:-2] != (1,)  # then matmul would only pass them on
+    result = {2: torch.mm, 3: torch.bmm}.get(a.dim() * alike, torch.matmul)(a, b)
     return result.add_(call.args.bias) if "bias" in call.args else result
 
 

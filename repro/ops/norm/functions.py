@@ -20,15 +20,17 @@ from repro.records import Args, Call, TensorSpec
 from repro.runtime import library, native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.layouts import empty, is_channels_last, laid_out
-from repro.runtime.library import call_torch, is_plain, needs_grad, wants_torch
+from repro.runtime.library import call_torch, is_plain, wants_torch
 from repro.runtime.plan import Plan
 from repro.runtime.planner import cached, decide, execute, with_gradients
+from repro.runtime.replays import repeated
 
 _AUTOCAST = library.autocast_devices("group_norm")
 
 Results = tuple[Tensor, ...]
 
 
+@repeated
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -50,6 +52,7 @@ def group_norm(
     return _normalize(input, weight, bias, None, None, groups, True, float(eps), backend)[0]
 
 
+@repeated
 def instance_norm(
     input: Tensor,
     running_mean: Tensor | None = None,
@@ -227,11 +230,12 @@ def _gradients(grad: Tensor, needs: Sequence[bool], x: Tensor, weight: Any, *res
     groups, training, eps, backend, mean, rstd = rest[3:]
     args = grad, x, weight, mean, rstd, groups, training
     again = torch.is_grad_enabled() or is_under_torch_func()
-    found = _backward_by_formula(*args, eps) if again else _gradient_operator(*args, backend)
+    at_once = _backward if is_plain(*args[:5]) else _gradient_operator
+    found = _backward_by_formula(*args, eps) if again else at_once(*args, backend)
     return [each if needed else None for each, needed in zip(found, needs, strict=False)]
 
 
-_operator = library.define(
+_normalize = library.define(
     "norm(Tensor input, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? variance, int groups, "
     "bool training, float eps, str backend) -> (Tensor, Tensor, Tensor)",
     _forward,
@@ -245,7 +249,3 @@ _gradient_operator = library.define(
     _backward,
     _gradient_blanks,
 )
-
-
-def _normalize(*args: Any) -> Results:
-    return _forward(*args) if is_plain(*args[:5]) and not needs_grad(*args[:3]) else _operator(*args)

@@ -14,10 +14,12 @@ from repro.runtime import library, native
 from repro.runtime.arguments import check_tensors, integer
 from repro.runtime.layouts import empty
 from repro.runtime.library import Form, Gradients, Needs, call_torch, wants_torch
+from repro.runtime.replays import repeated
 
 _AUTOCAST = {name: library.autocast_devices(name) for name in MODES}
 
 
+@repeated
 def pad(
     input: Tensor,
     pad: Sequence[int],

@@ -17,11 +17,13 @@ from repro.runtime import layouts, library, native
 from repro.runtime.arguments import check_tensors, per_dimension
 from repro.runtime.layouts import empty, is_channels_last
 from repro.runtime.library import Form, Gradients, Needs, call_torch, wants_torch
+from repro.runtime.replays import repeated
 from repro.runtime.settings import overrides
 
 _AUTOCAST = {name: library.autocast_devices(name) for name in OPERATORS.values()}
 
 
+@repeated
 def interpolate(
     input: Tensor,
     size: int | Sequence[int] | None = None,
