@@ -9,22 +9,61 @@ import hashlib
 import os
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from repro.fusion.bytecode import interpreter_source
 from repro.fusion.source import Program, source_of
+from repro.internals.threads import interrupt_safe
 from repro.system.folders import cache_dir
 from repro.system.native_build import BuildError, find_cxx
 
+_compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "repro-nvrtc")
+
+
+class Function:
+    """A kernel. Unless it is on disk, another thread compiles it. Once loaded, it stays."""
+
+    def __init__(self, source: str, name: str, gpu: int | None) -> None:
+        self._name, self._gpu, self._address = name, gpu, 0
+        options = [*_options(gpu), f"-DKERNEL={name}"]
+        key = hashlib.sha256(repr((source, options, torch.__version__)).encode()).hexdigest()
+        file, compile = cache_dir() / "fused" / key[:32], _compile_for_cpu if gpu is None else compile_for_gpu
+        self._compile = lambda: _stored(file, compile(source, options))
+        self._code, self._compiling = _from_disk(file), None
+        if not self._code and gpu is not None:
+            with contextlib.suppress(RuntimeError):  # Python starts no thread once the main one has ended
+                self._compiling = _compilers.submit(self._compile)
+
+    @interrupt_safe
+    def address(self) -> int:
+        """0 while it is being compiled."""
+        return 0 if self._compiling and not self._compiling.done() else self.wait()
+
+    def wait(self) -> int:
+        """The caller's thread loads it, since a call of the driver's may spoil another thread's capture."""
+        if not self._address:
+            code = self._code or (self._compiling.result() if self._compiling else self._compile())
+            self._address = (_load_for_cpu if self._gpu is None else _load_for_gpu)(code, self._name)
+        return self._address
+
 
 @functools.cache
-def function_for(program: Program, gpu: int | None) -> int:
-    """The address of the loaded kernel. It stays loaded."""
-    source, name = source_of(program), f"repro_fused_{program.walk.value}"
+def function_for(program: Program, gpu: int | None) -> Function:
+    return Function(source_of(program), f"repro_fused_{program.walk.value}", gpu)
+
+
+@functools.cache
+def interpreter(gpu: int | None) -> Function:
+    return Function(interpreter_source(), "repro_fused_interpreter", gpu)
+
+
+def _options(gpu: int | None) -> list[str]:
+    """With no fused multiply-adds but those that a formula asks for, each step rounds as torch's does."""
     if gpu is None:
-        options = [
+        return [
             *(find_cxx() or ["c++"]),
             "-O1",
             "-ffp-contract=off",
@@ -32,23 +71,23 @@ def function_for(program: Program, gpu: int | None) -> int:
             "-shared",
             "-fPIC",
         ]
-        return _load_for_cpu(_cached(_compile_for_cpu, source, [*options, f"-DKERNEL={name}"]), name)
-    # With no fused multiply-adds but those that a formula asks for, each step rounds as torch's does.
-    options = ["--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability(gpu)), "--fmad=false"]
-    return _load_for_gpu(
-        _cached(compile_for_gpu, source, [*options, "--std=c++17", f"-DKERNEL={name}"]), name
-    )
+    return [
+        "--gpu-architecture=sm_{}{}".format(*torch.cuda.get_device_capability(gpu)),
+        "--fmad=false",
+        "--std=c++17",
+    ]
 
 
-def _cached(compile: Any, source: str, options: list[str]) -> bytes:
+def _from_disk(file: Path) -> bytes | None:
     """A file starts with the digest of its code, so that a damaged one is compiled again."""
-    key = hashlib.sha256(repr((source, options, torch.__version__)).encode()).hexdigest()
-    file = cache_dir() / "fused" / key[:32]
     with contextlib.suppress(OSError):
         stored = file.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
-    code: bytes = compile(source, options)
+    return None
+
+
+def _stored(file: Path, code: bytes) -> bytes:
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(hashlib.sha256(code).digest() + code)

@@ -1,4 +1,4 @@
-// The fixed part of every fused kernel. kernels.py puts constants before it, and a function `run` after it.
+// The fixed part of every fused kernel. source.py puts constants before it, and a function `run` after it.
 // NVRTC compiles that with no other header. So does a C++ compiler, for the tests: a CPU runs each
 // EACH_THREAD for all threads of a block in turn.
 //
@@ -182,6 +182,7 @@ struct Params {
   unsigned count;                // of the items or rows; of a sum, its depth
   unsigned chunk, width;         // of a sum: the depth of a part, and the items side by side that stay apart
   unsigned outputs;              // of a sum: the partial sums of each operand
+  unsigned code[kCode];          // only for interpreter.h
 };
 
 // An item that lies outside is moved inside, so that only stores and sums need to test it.
@@ -194,8 +195,8 @@ struct Item {
     at[kRank - 1] = index;
   }
 
-  FUNCTION void anywhere(const Params& p, unsigned block, unsigned thread, int u) {
-    const unsigned index = (block * kItems + u) * kThreads + thread;
+  FUNCTION void anywhere(const Params& p, unsigned block, unsigned thread, int u, int items = kItems) {
+    const unsigned index = (block * items + u) * kThreads + thread;
     is_inside = index < p.count;
     locate(p, is_inside ? index : 0, 0);
   }
@@ -300,15 +301,16 @@ FUNCTION void add_lanes(const Params& p, T (&sum)[kCopies]) {
 
 // A thread's place in a sum. Its space is [slices, depth, width], and a block adds a part of the depth for a
 // tile of the width. Where the sum folds, the innermost axis is summed too, and the space is [width, depth].
-template <bool kFolds>
 struct Walk {
   unsigned slice, part, first_column, lane, row, rows, depth, end;
+  bool folds;
 
-  FUNCTION void start(const Params& p, unsigned block, unsigned thread) {
+  FUNCTION void start(const Params& p, unsigned block, unsigned thread, bool sums_innermost) {
+    folds = sums_innermost;
     first_column = p.tiles.peel(block) * p.lanes.value;
     part = p.parts.peel(block), slice = block;
     rows = kThreads, p.lanes.peel(rows);
-    if (kFolds) {
+    if (folds) {
       lane = thread / rows, row = thread % rows;  // the lanes are a power of two
     } else {
       row = thread, lane = p.lanes.peel(row);
@@ -320,7 +322,7 @@ struct Walk {
   FUNCTION void place(const Params& p, Item& item, int u) const {
     item.is_inside = depth + u * rows < end;
     const unsigned at = depth + (item.is_inside ? u * rows : 0), column = first_column + lane;
-    item.locate(p, kFolds ? column * p.count + at : (slice * p.count + at) * p.width + column, 0);
+    item.locate(p, folds ? column * p.count + at : (slice * p.count + at) * p.width + column, 0);
   }
 };
 
@@ -356,27 +358,29 @@ struct Moments {
   }
 };
 
-// Writes a block's sums to the last access, which is [output, slice, width, part].
-template <bool kFolds, class Totals>
-FUNCTION void store_partial(const Params& p, const Walk<kFolds> (&walks)[kCopies], const Totals (&totals)[kCopies], int which,
-                            int output, double* shared) {
-  constexpr int kKept = kFolds ? 1 : kWidth;
+// Writes a block's sums to `partial`, which is [output, slice, width, part].
+template <class Totals>
+FUNCTION void store_partial(const Params& p, const Walk (&walks)[kCopies], const Totals (&totals)[kCopies], int width, int which,
+                            void* partial, int output, double* shared) {
+  const int kept = walks[0].folds ? 1 : width;
   BARRIER;
   EACH_THREAD {
-    double sums[kKept] = {};
-    UNROLL for (int v = 0; v < kWidth; ++v) sums[v % kKept] += totals[me].total(which, v);
-    UNROLL for (int v = 0; v < kKept; ++v) shared[(walks[me].row * p.lanes.value + walks[me].lane) * kKept + v] = sums[v];
+    double *own = shared + (walks[me].row * p.lanes.value + walks[me].lane) * kept, sum = 0;
+    UNROLL for (int v = 0; v < width; ++v) {
+      sum += totals[me].total(which, v);
+      if (kept > 1 || v == width - 1) own[v % kept] = sum, sum = 0;
+    }
   }
   BARRIER;
   EACH_THREAD {
     const auto& walk = walks[me];
-    ONE_BY_ONE for (unsigned i = thread; i < p.lanes.value * kKept; i += kThreads) {
-      const unsigned column = walk.first_column * kKept + i;
+    ONE_BY_ONE for (unsigned i = thread; i < p.lanes.value * kept; i += kThreads) {
+      const unsigned column = walk.first_column * kept + i;
       double sum = 0;
-      BY_FOURS for (unsigned row = 0; row < walk.rows; ++row) sum += shared[row * p.lanes.value * kKept + i];
-      if (column >= p.width * kKept) break;
-      const unsigned index = (walk.slice * p.width * kKept + column) * p.parts.value + walk.part;
-      static_cast<double*>(p.data[kAccesses - 1])[output * p.outputs + index] = sum;
+      BY_FOURS for (unsigned row = 0; row < walk.rows; ++row) sum += shared[row * p.lanes.value * kept + i];
+      if (column >= p.width * kept) break;
+      const unsigned index = (walk.slice * p.width * kept + column) * p.parts.value + walk.part;
+      static_cast<double*>(partial)[output * p.outputs + index] = sum;
     }
   }
 }
@@ -386,7 +390,7 @@ FUNCTION void run(const Params& p, unsigned block);
 }  // namespace fused
 
 #ifdef __CUDACC_RTC__
-extern "C" __global__ void __launch_bounds__(kThreads, kResident) KERNEL(const fused::Params p) { fused::run(p, blockIdx.x); }
+extern "C" __global__ void __launch_bounds__(kThreads, kResident) KERNEL(const __grid_constant__ fused::Params p) { fused::run(p, blockIdx.x); }
 #else
 extern "C" void KERNEL(const fused::Params* p, unsigned blocks) {
   for (unsigned block = 0; block < blocks; ++block) fused::run(*p, block);

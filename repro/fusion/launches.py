@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from repro.fusion import compiler
+from repro.fusion import bytecode, compiler
 from repro.fusion.graph import Form
 from repro.fusion.lowering import LONGEST_STRIDE, Access, Apply, Load, Piece, RowSum, Term
 from repro.fusion.source import RESIDENT, THREADS, Formula, Program, Transfer, Walk
@@ -28,10 +28,11 @@ Address = tuple[int, int]  # a slot, and bytes from its start
 
 
 class Kernel(NamedTuple):
-    function: int
+    function: compiler.Function
+    params: bytes  # ``Params`` of kernel.h, with zeros for the addresses and the numbers
+    stand_in: tuple[int, bytes]  # the interpreter and its ``Params``, until the function is compiled
     blocks: int
     threads: int
-    params: bytes  # ``Params`` of kernel.h, with zeros for the next two
     addresses: list[Address]
     numbers: list[tuple[int, int, int]]  # a value, which of its numbers, and a ``Form``
 
@@ -231,32 +232,35 @@ class Loops:
     def kernel(self, gpu: int | None, least_rank: int = 0) -> Kernel:
         least_rank = max(least_rank, _RANKS[1] * self.has_row)  # the items of a row share that work
         rank = next(each for each in _RANKS if each >= max(len(self.axes), least_rank))
-        axes = [*self.axes, *[(1, [0] * len(self.accesses))] * (rank - len(self.axes))]
         addresses = [*map(address_of, self.accesses), *([(self.sum.slot, 0)] if self.sum else [])]
-        numbers = [each for term in self.terms if isinstance(term, Apply) for each in term.numbers]
-        strides = [steps[n] for n in range(len(self.accesses)) for _, steps in axes] + [0] * rank * bool(
-            self.sum
-        )
-        sizes = [
-            axes[0][0] // self.width,
-            *(size for size, _ in axes[1:]),
-            self.lanes,
-            self.parts,
-            self.tiles,
-        ]
-        words = [
-            *(x for size in sizes for x in _divisor(size)),
+        numbers = [(a, b, Form(c).value) for x in self.terms if isinstance(x, Apply) for a, b, c in x.numbers]
+        function, stand_in = compiler.function_for(program := self._program(rank), gpu), (0, b"")
+        if not function.address():
+            if code := bytecode.code_of(program):
+                stand_in = (
+                    compiler.interpreter(gpu).wait(),
+                    self._params(bytecode.WORDS, 1, bytecode.RANK) + code,
+                )
+            else:
+                function.wait()
+        params = self._params(len(addresses), max(len(numbers), 1), rank) + bytes(4)
+        return Kernel(function, params, stand_in, self.blocks, THREADS, addresses, numbers)
+
+    def _params(self, accesses: int, numbers: int, rank: int) -> bytes:
+        """Up to their code, for arrays of these lengths."""
+        axes = [*self.axes, *[(1, [0] * len(self.accesses))] * (rank - len(self.axes))]
+        strides = [steps[n] for n in range(len(self.accesses)) for _, steps in axes]
+        sizes = axes[0][0] // self.width, *(size for size, _ in axes[1:]), self.lanes, self.parts, self.tiles
+        words = [x for size in sizes for x in _divisor(size)] + [
             self.count,
             self.chunk,
             self.columns,
             self.outputs,
         ]
-        room = 8 * (len(addresses) + max(len(numbers), 1))
-        params = struct.pack(f"{room}x{len(strides)}i{len(words)}I", *strides, *words)
-        function = compiler.function_for(self._program(rank), gpu)
-        return Kernel(
-            function, self.blocks, THREADS, params, addresses, [(a, b, Form(c).value) for a, b, c in numbers]
+        layout = (
+            f"{8 * (accesses + numbers)}x{len(strides)}i{4 * (accesses * rank - len(strides))}x{len(words)}I"
         )
+        return struct.pack(layout, *strides, *words)
 
 
 def _divisor(value: int) -> tuple[int, int, int]:

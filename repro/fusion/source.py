@@ -49,17 +49,44 @@ class Program(NamedTuple):
     summed: tuple[int, ...] = ()  # terms
     folds: bool = False  # the innermost axis is summed too
 
+    @property
+    def loads(self) -> list[int]:
+        """Their terms."""
+        return [n for n, term in enumerate(self.terms) if isinstance(term, Transfer)]
+
+    @property
+    def accesses(self) -> int:
+        """A sum's last one is to its partial sums."""
+        return len(self.loads) + len(self.stores) + bool(self.summed)
+
+    @property
+    def numbers(self) -> int:
+        return self.first_number(len(self.terms))
+
+    def first_number(self, term: int) -> int:
+        return sum(len(each.numbers) for each in self.terms[:term] if isinstance(each, Formula))
+
+    def is_wide(self, formula: Formula) -> bool:
+        """It computes in float64 if an operand or its result is, and else in float32."""
+        return "float64" in (formula.dtype, *(self.terms[each].dtype for each in formula.terms))
+
 
 def source_of(program: Program) -> str:
     return _Writer(program).source()
 
 
 @functools.cache
-def _header() -> str:
-    return Path(__file__).with_name("kernel.h").read_text(encoding="utf-8").replace("#pragma once", "")
+def header(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8").replace("#pragma once", "")
 
 
-def _rounding(dtype: str) -> str:
+def preamble(constants: dict[str, int]) -> str:
+    lines = [f"constexpr int k{name} = {value};" for name, value in {"Threads": THREADS, **constants}.items()]
+    return "\n".join([*lines, header("kernel.h")])
+
+
+def rounding(dtype: str) -> str:
+    """The function of kernel.h that rounds to it."""
     return "boolean" if dtype == "bool" else dtype
 
 
@@ -72,26 +99,16 @@ class _Writer:
 
     def __init__(self, program: Program) -> None:
         self.program, self.lines, self.written = program, list[str](), set[int]()
-        self.accesses: dict[int, int] = {}  # by term
-        self.first_number: dict[int, int] = {}
-        self.numbers = 0
-        for index, term in enumerate(program.terms):
-            if isinstance(term, Transfer):
-                self.accesses[index] = len(self.accesses)
-            elif isinstance(term, Formula):
-                self.first_number[index], self.numbers = self.numbers, self.numbers + len(term.numbers)
 
     def source(self) -> str:
         program = self.program
-        constants = {"Threads": THREADS, "Width": program.width, "Items": program.items, "Rank": program.rank}
-        constants["Accesses"] = len(self.accesses) + len(program.stores) + bool(program.summed)
+        constants = {"Width": program.width, "Items": program.items, "Rank": program.rank, "Code": 1}
+        constants |= {"Accesses": program.accesses, "Numbers": max(program.numbers, 1)}
         constants["Resident"] = RESIDENT if program.summed else 1
-        constants["Numbers"] = max(self.numbers, 1)
         arrays = [f"{_held_as(x.dtype)} t{n}[kCopies][kItems][kWidth];" for n, x in enumerate(program.terms)]
         self.sums() if program.summed else self.map()
-        head = [f"constexpr int k{name} = {value};" for name, value in constants.items()]
         start = ["FUNCTION void fused::run(const Params& p, unsigned block) {", "Item item[kCopies][kItems];"]
-        return "\n".join([*head, _header(), *start, *arrays, *self.lines, "}"])
+        return "\n".join([preamble(constants), *start, *arrays, *self.lines, "}"])
 
     def map(self) -> None:
         place = "in_row" if self.program.walk is Walk.ROWS else "anywhere"
@@ -112,13 +129,12 @@ class _Writer:
         summed = list(enumerate(program.summed))
         lines += [f"{kind}<{_held_as(program.terms[term].dtype)}> total{n}[kCopies];" for n, term in summed]
         lines += [
-            f"Walk<{str(program.folds).lower()}> walks[kCopies];",
+            "Walk walks[kCopies];",
             "EACH_THREAD {",
             "auto& walk = walks[me];",
         ]
-        lines.append(
-            "for (walk.start(p, block, thread); walk.depth < walk.end; walk.depth += kItems * walk.rows) {"
-        )
+        lines.append(f"walk.start(p, block, thread, {int(program.folds)});")
+        lines.append("for (; walk.depth < walk.end; walk.depth += kItems * walk.rows) {")
         lines.append("EACH_ITEM walk.place(p, item[me][u], u);")
         for n, term in summed:
             self.term(term)
@@ -126,7 +142,7 @@ class _Writer:
         self.stores()
         lines += ["}", "}", "SHARED double shared[kThreads * kWidth];"]
         lines += [
-            f"store_partial(p, walks, total{n}, {k}, {n + k}, shared);"
+            f"store_partial(p, walks, total{n}, kWidth, {k}, p.data[kAccesses - 1], {n + k}, shared);"
             for n, _ in summed
             for k in range(powers)
         ]
@@ -135,11 +151,11 @@ class _Writer:
         """They come after all loads, since a result may take the place of an operand."""
         for term, _ in self.program.stores:
             self.term(term)
-        for access, (term, store) in enumerate(self.program.stores, len(self.accesses)):
+        for access, (term, store) in enumerate(self.program.stores, len(self.program.loads)):
             self.transfer("store", store, access, term)
 
     def transfer(self, verb: str, how: Transfer, access: int, term: int) -> None:
-        function = f"{verb}_{how.mode}<{_rounding(how.dtype)}_bits>"
+        function = f"{verb}_{how.mode}<{rounding(how.dtype)}_bits>"
         self.lines.append(f"EACH_ITEM {function}(p, {access}, item[me][u], t{term}[me][u]);")
 
     def term(self, n: int) -> None:
@@ -147,20 +163,19 @@ class _Writer:
             return
         self.written.add(n)
         if isinstance(term := self.program.terms[n], Transfer):
-            return self.transfer("load", term, self.accesses[n], n)
+            return self.transfer("load", term, self.program.loads.index(n), n)
         value = f"sum{n}[me]" if isinstance(term, RowSum) else self.formula(n, term)
         return self.lines.append(f"EACH_VALUE t{n}[me][u][v] = {value};")
 
     def formula(self, n: int, term: Formula) -> str:
-        """It computes in float64 if an operand or its result is, and else in float32."""
         for each in term.terms:
             self.term(each)
-        is_wide = "float64" in (term.dtype, *(self.program.terms[each].dtype for each in term.terms))
+        is_wide = self.program.is_wide(term)
         operands = [f"{'double' * is_wide}(t{each}[me][u][v])" for each in term.terms]
-        numbers = enumerate(term.numbers, self.first_number[n])
+        numbers = enumerate(term.numbers, self.program.first_number(n))
         operands += [f"p.number[{at}].{'wide' if form is Form.DOUBLE else 'narrow'}" for at, form in numbers]
         if term.text == "{0} / {1}" and len(term.terms) == 2 and not is_wide:
             self.lines.append("divide(t{}[me], t{}[me], t{}[me]);".format(n, *term.terms))
-            return f"{_rounding(term.dtype)}(t{n}[me][u][v])"
+            return f"{rounding(term.dtype)}(t{n}[me][u][v])"
         text = term.text if is_wide else _LITERAL.sub(r"\g<0>f", term.text)
-        return f"{_rounding(term.dtype)}({text.format(*operands)})"
+        return f"{rounding(term.dtype)}({text.format(*operands)})"

@@ -39,9 +39,10 @@ Plan::Plan(const py::handle& planned)
       into = step.attr(name).cast<std::decay_t<decltype(into)>>();
     };
     if (py::hasattr(step, "function")) {
-      Kernel kernel;
-      read("function", kernel.function), read("blocks", kernel.blocks), read("threads", kernel.threads);
-      read("params", kernel.params), read("addresses", kernel.addresses), read("numbers", kernel.numbers);
+      Kernel kernel{};
+      kernel.function = step.attr("function");
+      read("stand_in", kernel.stand_in), read("blocks", kernel.blocks), read("threads", kernel.threads);
+      read("params", kernel.own.second), read("addresses", kernel.addresses), read("numbers", kernel.numbers);
       for (const Address& address : kernel.addresses) last_uses_[address.first] = steps_.size();
       steps_.emplace_back(std::move(kernel));
     } else {
@@ -55,6 +56,18 @@ Plan::Plan(const py::handle& planned)
     }
   }
   for (const Result& result : results) last_uses_.erase(result.slot);
+}
+
+bool Plan::update() {
+  bool has_asked = false;
+  for (auto& step : steps_) {
+    Kernel* kernel = std::get_if<Kernel>(&step);
+    if (!kernel || kernel->own.first) continue;
+    const py::gil_scoped_acquire gil;
+    kernel->own.first = kernel->function.attr("address")().cast<uintptr_t>();
+    has_asked = true;
+  }
+  return has_asked;
 }
 
 void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots, c10::Stream stream) const {
@@ -83,8 +96,9 @@ void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots,
       continue;
     }
     const Kernel& kernel = std::get<Kernel>(step);
-    c10::SmallVector<uint64_t, 128> params((kernel.params.size() + 7) / 8);
-    std::memcpy(params.data(), kernel.params.data(), kernel.params.size());
+    const auto& [function, bytes] = kernel.own.first ? kernel.own : kernel.stand_in;
+    c10::SmallVector<uint64_t, 128> params((bytes.size() + 7) / 8);
+    std::memcpy(params.data(), bytes.data(), bytes.size());
     uint64_t* next = params.data();
     for (const Address& address : kernel.addresses) *next++ = reinterpret_cast<uintptr_t>(resolve(address));
     for (const auto& [value, which, form] : kernel.numbers) {
@@ -93,9 +107,9 @@ void Plan::run(at::ArrayRef<ValuePtr> values, c10::SmallVectorImpl<Slot>& slots,
       Number{form} == Number::kDouble ? std::memcpy(next++, &wide, 8) : std::memcpy(next++, &narrow, 4);
     }
     if (device.is_cpu()) {
-      reinterpret_cast<void (*)(const void*, unsigned)>(kernel.function)(params.data(), kernel.blocks);
+      reinterpret_cast<void (*)(const void*, unsigned)>(function)(params.data(), kernel.blocks);
     } else {
-      launch_kernel(reinterpret_cast<void*>(kernel.function), kernel.blocks, kernel.threads, params.data(),
+      launch_kernel(reinterpret_cast<void*>(function), kernel.blocks, kernel.threads, params.data(),
                     current_stream(device.index()));
     }
   }

@@ -19,6 +19,9 @@ class Plan {
 
   explicit Plan(const pybind11::handle& planned);
 
+  // Takes the kernels that have been compiled meanwhile. It returns whether it has called Python.
+  bool update();
+
   // A slot is a piece of memory: first one for each value of the graph, and then the allocations.
   // The caller has set the values' slots, and the slots of the allocations that it has memory for.
   struct Slot {
@@ -37,9 +40,11 @@ class Plan {
   using Address = std::pair<size_t, int64_t>;  // a slot, and bytes from its start
 
   struct Kernel {
-    uintptr_t function;
+    // With its parameters, which start with room for the addresses, and then for the numbers.
+    using Function = std::pair<uintptr_t, std::string>;
+    Function own, stand_in;
+    pybind11::handle function;  // has the address of `own`, once that is compiled; Python keeps it alive
     int64_t blocks, threads;
-    std::string params;  // it starts with room for the addresses, and then for the numbers
     std::vector<Address> addresses;
     std::vector<std::tuple<size_t, size_t, int>> numbers;  // a value, which of its numbers, and a `Number`
   };

@@ -180,8 +180,8 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
   Graph graph;
   for (const ValuePtr& root : roots) graph.add(root);
   const Key key = key_of(graph, roots, order, stream.device());
-  const auto found = engine.plans.find(key);
-  if (found == engine.plans.end()) {
+  const bool is_new = !engine.plans.count(key);
+  if (is_new) {
     const py::gil_scoped_acquire gil;
     const auto plan = std::make_shared<Plan>(python().plan(key, nodes_of(graph)));
     if (engine.plans.size() >= kMaxPlans) engine.plans.clear();
@@ -189,7 +189,7 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
   }
   const std::shared_ptr<Plan> plan = engine.plans.at(key);
   // While Python ran, a finalizer may have computed a part of the graph.
-  if (found == engine.plans.end() && key != key_of(graph, roots, order, stream.device()))
+  if ((plan->update() || is_new) && key != key_of(graph, roots, order, stream.device()))
     return compute(values, order, reason, destinations);
 
   c10::SmallVector<Plan::Slot, 48> slots;
