@@ -122,19 +122,20 @@ def compare(lab: Lab, name: str, package: str, build: Build, full: bool) -> Resu
         page.table(("way", "calls rerouted", difference), compared)
         small = f"Only a small stand-in for {name} ran. The real one needs a GPU, and `size` auto or full."
         return inconclusive(lab.result(case, verdict_of(audited), str(audited)), small)
-    in_convolutions = {way: sum(run.layers.values()) for way, run in runs.items()}
     in_steps = {way: run.milliseconds for way, run in runs.items()}
     rows = []
     for way, run in runs.items():
-        times = charts.number(run.milliseconds), charts.number(in_convolutions[way])
-        rows.append((way, *times, charts.memory(run.peak_bytes), run.rerouted, f"{run.difference:.2g}"))
-    page.table(("way", "step, ms", "convolutions, ms", "peak memory", "calls rerouted", difference), rows)
+        costs = charts.number(run.milliseconds), charts.memory(run.peak_bytes)
+        rows.append((way, *costs, run.rerouted, f"{run.difference:.2g}"))
+    page.table(("way", "step, ms", "peak memory", "calls rerouted", difference), rows)
     slowest = Counter(runs["torch"].layers).most_common(_LAYERS_SHOWN)
     by_layer = [(layer, *(charts.number(r.layers[layer]) for r in runs.values())) for layer, _ in slowest]
-    page.table(("slowest layers, ms", *runs), by_layer)
-    page.bars(f"Time in the convolutions of {name}", in_convolutions, "ms")
+    page.bars(f"Time of one step of {name}", in_steps, "ms")
+    page.table(("slowest convolutions, ms", *runs), by_layer)
+    page.say(
+        "With `fast=True`, a convolution's time includes the fused chain of calls that feeds it.", "muted"
+    )
     measured = measurements(f"{name}: one step", in_steps)
-    measured += measurements(f"{name}: its convolutions", in_convolutions)
     result = lab.result(case, verdict_of(audited), str(audited), measured)
     return result if lab.has_gpu else inconclusive(result, ON_THE_CPU)
 

@@ -71,8 +71,10 @@ def sample(function: Callable[[], object], device: torch.device | str, repeats: 
         function()  # a short call fills the queue by itself; a spin would hide the cost of its launches
         watch = stopwatch(device, lead_cycles=0)
     with watch as elapsed:
-        for _ in range(repeats):
+        for _ in range(repeats - 1):
             function()
+        result = function()  # under fast=True, the last kernel of a result that is dropped would never run
+    del result
     return elapsed() / repeats
 
 

@@ -111,7 +111,7 @@ def test_the_report_leads_from_the_fix_to_the_notebook(visit, chromium, out):
     assert "Fix: Load cuDNN 9.15" in text and "device=cuda" in text and "524 kB" in text
     assert links_to_upstream_on_the_first_screen(chromium)
     titles = [each.text for each in chromium.find_elements("tag name", "figcaption")]
-    assert len(set(titles)) == len(titles) == 9
+    assert len(set(titles)) == len(titles) == 7
     chromium.find_element("link text", "Affected").click()
     assert chromium.title == "01_cudnn_conv3d with device=cuda"
 
