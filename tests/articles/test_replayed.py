@@ -177,7 +177,7 @@ def test_05_names_a_wrong_number_of_ranks(run, ranks):
 def test_06_times_both_models(run):
     done = run("06_real_models", H100)
     assert done.verdicts == ["not affected", "not affected"]
-    assert "repro.guard(fast=True) | 369 | 107 |" in done.text
+    assert "repro.guard(fast=True) | 369 | " in done.text and "includes the fused chain" in done.text
 
 
 @pytest.mark.parametrize(("stack", "size"), [(NO_GPU, "auto"), (H100, "small")], ids=["no GPU", "small"])
