@@ -10,6 +10,7 @@ from repro.articles import error_map, page, ways
 from repro.articles.lab import Lab, Measurements, inconclusive, measurements
 from repro.articles.ways import Way, observe
 from repro.batch import charts
+from repro.fusion.compiler import finish_compiling
 from repro.records import Call, Flags, Result, Setup, conv_call
 from repro.system import native, timing
 
@@ -74,6 +75,7 @@ def _step_milliseconds(device: str, way: str) -> float:
 
     with Flags(cudnn=way != _CUDNN_OFF).applied(), ways.guarded(way):
         step()
+        finish_compiling()
         return timing.timed(step, x.device, 9)[0]
 
 

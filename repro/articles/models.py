@@ -19,6 +19,7 @@ from repro.batch import charts
 from repro.bench import measure, steps, workloads
 from repro.bench.models import Model
 from repro.cases import instruments
+from repro.fusion.compiler import finish_compiling
 from repro.internals.dispatcher import TorchDispatchMode
 from repro.records import Case, Result, Verdict
 from repro.records.benchmark import Benchmark, ModelRow
@@ -77,6 +78,7 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
         with ways.guarded(name) as guard:
             difference = float((step().float() - reference).abs().max() / reference.abs().max())
             rerouted = sum(each.times for each in guard.reroutes) if guard else 0
+            finish_compiling()
             with instruments.peak_memory(place) as peak:
                 milliseconds, _ = timing.timed(step, place, 5 if place.type == "cuda" else 1)
                 held = peak()

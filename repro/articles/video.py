@@ -23,6 +23,7 @@ from repro.articles.lab import Lab, Measurements
 from repro.batch import charts
 from repro.bench import models as benchmark_models
 from repro.cases import instruments
+from repro.fusion.compiler import finish_compiling
 from repro.internals.dispatcher import tree_map_only
 from repro.process.child import Ending, Reply
 from repro.records import Case, Result, Verdict
@@ -113,6 +114,7 @@ def _decode(build: Build, device: str, way: str, reference: Path) -> Run:
     with _built(build, device) as decode, ways.guarded(way) as guard, slicing:
         output = _tensors_in(decode())
         summary = guard.summary() if guard else Summary()
+        finish_compiling()
         with instruments.peak_memory(torch.device(device)) as peak:
             milliseconds, held = timing.sample(decode, device), peak()
     if way == REFERENCE:

@@ -20,6 +20,7 @@ from repro.bench.measure import first_line
 from repro.bench.models import Model
 from repro.bench.workloads import require_known
 from repro.cases import instruments
+from repro.fusion.compiler import finish_compiling
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.records import Flags
 from repro.records.benchmark import ModelBenchmark, ModelRow, ModelRun
@@ -134,6 +135,7 @@ def _run(way: str, model: Model, module: Any, inputs: Inputs, options: Options) 
         with instruments.peak_memory(device) as peak:
             step()
             held = peak()
+        finish_compiling()
         times = timing.Timing.of([timing.sample(step, device) for _ in range(options.rounds)])
         return ModelRun(times, first_call, held, 0.0, None, _kernels(step, device), summary), results
 

@@ -9,7 +9,8 @@ import hashlib
 import os
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from repro.system.folders import cache_dir
 from repro.system.native_build import BuildError, find_cxx
 
 _compilers = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16), "repro-nvrtc")
+_submitted = weakref.WeakSet[Future[bytes]]()
 
 
 class Function:
@@ -36,6 +38,7 @@ class Function:
         if not self._code and gpu is not None:
             with contextlib.suppress(RuntimeError):  # Python starts no thread once the main one has ended
                 self._compiling = _compilers.submit(self._compile)
+                _submitted.add(self._compiling)
 
     @interrupt_safe
     def address(self) -> int:
@@ -48,6 +51,11 @@ class Function:
             code = self._code or (self._compiling.result() if self._compiling else self._compile())
             self._address = (_load_for_cpu if self._gpu is None else _load_for_gpu)(code, self._name)
         return self._address
+
+
+def finish_compiling() -> None:
+    """Wait for the kernels that have been met so far. Before that, a timing would be the interpreter's."""
+    wait(list(_submitted))
 
 
 @functools.cache
