@@ -78,13 +78,18 @@ def refusal(device: torch.device) -> str | None:
 
 
 def _describe(
-    slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, is_number: bool, doubled: int
+    slot: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    is_number: bool,
+    pattern: Sequence[int],
 ) -> Operand | Number:
     name = str(dtype).removeprefix("torch.")
     return (
         Number(slot, name)
         if is_number
-        else Operand(tuple(shape), tuple(strides), name, slot=slot, doubled=doubled)
+        else Operand(tuple(shape), tuple(strides), name, slot=slot, pattern=tuple(pattern))
     )
 
 

@@ -28,6 +28,17 @@ class Form(IntEnum):
     FLOAT, RECIPROCAL, DOUBLE = range(3)
 
 
+class Repeats(IntEnum):
+    """What is known of a value's elements that saves a convolution work. The rest of a pattern says where."""
+
+    DOUBLED = 1  # they are equal in pairs along two strides, as after an upsampling by 2
+    ZERO_FRAMES = 2  # so many frames at the start are zero; then come the frames' number and stride
+    COPIED_FRAMES = 3  # the same, but they equal the frame after them
+
+
+Pattern = tuple[int, ...]  # empty, or one of ``Repeats`` and its numbers
+
+
 class Node(NamedTuple):
     """How a value is computed. An element's address is its place in memory as torch would lay it out."""
 
@@ -39,9 +50,7 @@ class Node(NamedTuple):
     numbers: tuple[Form, ...] = ()
     dims: tuple[int, ...] = ()
     reduces: bool = False  # it is much smaller than what it reads, so it is stored if a tensor holds it
-    # After an upsampling by 2, equal elements lie in pairs along two strides, which ``doubling`` packs into
-    # one number. It is 0 for any other value, and -1 for one that is doubled wherever its operand is.
-    doubled: int = 0
+    pattern: Pattern = ()
 
     @property
     def itemsize(self) -> int:
@@ -50,10 +59,6 @@ class Node(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.spec.numel * self.itemsize
-
-
-def doubling(strides: Sequence[int]) -> int:
-    return strides[-2] << 32 | strides[-1]
 
 
 class Axis(NamedTuple):

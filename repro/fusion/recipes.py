@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from repro.fusion.graph import Form, Kind, Node
+from repro.fusion.graph import Form, Kind, Node, Pattern, Repeats
 from repro.records import Call, TensorSpec, signature
 from repro.records.arguments import broadcast
 
@@ -24,7 +24,7 @@ class Operand(TensorSpec):
     """A view of a slot. The slots are the call's tensors, and then the results of the steps."""
 
     slot: int = -1
-    doubled: int = 0  # see ``Node``
+    pattern: Pattern = ()  # of the slot's value
 
     def viewed(self, view: Callable[[torch.Tensor], torch.Tensor]) -> Operand:
         """By one of torch's view functions."""
@@ -73,7 +73,7 @@ class Compute(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Runs the operator itself. Each of its results gets a slot."""
+    """Runs the operator itself. Its results get slots. After the last run, no earlier value can be read."""
 
     changes: list[tuple[int, Any]]  # by position, the arguments that it gets instead
     strides: list[Sequence[int]]  # with which users see each result, whatever its own; empty for no tensor
@@ -111,19 +111,22 @@ class Recipe:
         node = Node(Kind.MAP, "", result, formula=text, numbers=tuple(forms))
         views = [tensors[name].expanded(result.shape) for name in operands]
         if len(views) == 1 and views[0].is_laid_out_like(result) and not views[0].offset:
-            node = node._replace(doubled=-1)
+            loses_zeros = views[0].pattern[:1] == (Repeats.ZERO_FRAMES,) and text != "{0}"
+            node = node._replace(pattern=() if loses_zeros else views[0].pattern)
         return self._defer(node, views, [named[name] for _, name in numbers])
 
-    def copy(self, x: Operand, result: TensorSpec, doubled: int = 0) -> Operand:
-        if not doubled:
+    def copy(self, x: Operand, result: TensorSpec, pattern: Pattern = ()) -> Operand:
+        if not pattern:
             return self.map("x", result, x=x)
-        return self._defer(Node(Kind.MAP, "", result, formula="{0}", doubled=doubled), [x])
+        return self._defer(Node(Kind.MAP, "", result, formula="{0}", pattern=pattern), [x])
 
-    def cat(self, parts: Sequence[Operand], dim: int, order: Sequence[int]) -> Operand:
+    def cat(self, parts: Sequence[Operand], dim: int, order: Sequence[int], pattern: Pattern = ()) -> Operand:
         """``order`` is that of the result's dimensions in memory."""
         shape = list(parts[0].shape)
         shape[dim] = sum(part.shape[dim] for part in parts)
-        node = Node(Kind.CAT, "", TensorSpec.dense(shape, parts[0].dtype, order), dims=(dim,))
+        node = Node(
+            Kind.CAT, "", TensorSpec.dense(shape, parts[0].dtype, order), dims=(dim,), pattern=pattern
+        )
         return self._defer(node, [part for part in parts if part.numel])
 
     def sums(
@@ -177,7 +180,7 @@ class Recipe:
         node = node._replace(operands=tuple(x.spec for x in operands))
         self.steps.append(Defer(node, [x.slot for x in operands], sources))
         self.slots += 1
-        return Operand(**vars(node.spec), slot=self.slots - 1)
+        return Operand(**vars(node.spec), slot=self.slots - 1, pattern=node.pattern)
 
 
 # It gets a described call, and an empty recipe to fill. It returns None for a call that must run at once, as

@@ -10,7 +10,7 @@ from torch import nn
 import repro
 from repro.fusion import compiler, engine, launches, plans
 from repro.intercept import fusing as wiring
-from repro.ops.fusible import pointwise
+from repro.ops.fusible import folding, pointwise
 from tests.fusion.conftest import fusing, is_pending, ours
 
 pytestmark = pytest.mark.native
@@ -140,6 +140,47 @@ def test_an_upsampling_is_folded_into_the_convolution_after_it(device, planned):
     assert (
         error(y, conv.cpu().double()(F.interpolate(x.cpu().half().double(), scale_factor=2)).detach()) < 1e-3
     )
+
+
+@pytest.mark.parametrize("mode", ["constant", "replicate"])
+@pytest.mark.parametrize(
+    ("batch", "frames", "padding"), [(1, 1, 2), (2, 2, 2), (2, 4, 2), (1, 2, 1), (1, 3, 1)]
+)
+def test_a_convolution_skips_the_taps_on_causal_padding(device, monkeypatch, mode, batch, frames, padding):
+    monkeypatch.setattr(folding, "_PASS", 0)
+    monkeypatch.setattr(folding, "_LEAST_SAVED", 0)
+    x, conv = torch.randn(batch, 8, frames, 9, 10, device=device), nn.Conv3d(8, 16, 3).to(device)
+
+    def run(x, conv):
+        return conv(F.pad(x.relu(), (1, 1, 1, 1, padding, 0), mode).to(conv.weight.dtype))
+
+    filters, shortened = [], folding._shortened
+    monkeypatch.setattr(folding, "_shortened", lambda *args: filters.append(args[2]) or shortened(*args))
+    with torch.no_grad(), fusing(device):
+        y = run(ours(x.half()), conv)
+    exact = run(x.cpu().half(), conv.cpu().double()).detach()
+    assert filters == list(range(padding, 0, -1))[: y.shape[2]]
+    assert y.stride() == exact.stride() and error(y, exact) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x + 1,
+        lambda x: x[:, :, 1:],
+        lambda x: x.transpose(2, 3),
+        lambda x: x.view(1, 8, 9, 5, 12),
+        lambda x: x.index_fill_(2, torch.tensor([0], device=x.device), 1.0),
+        lambda x: F.pad(x, (0, 0, 0, 0, 1, 0), value=1.0),
+    ],
+)
+def test_padding_that_has_changed_is_not_skipped(device, monkeypatch, change):
+    monkeypatch.setattr(folding, "_PASS", 0)
+    monkeypatch.setattr(folding, "_LEAST_SAVED", 0)
+    x, conv = torch.randn(1, 8, 3, 9, 12, device=device), nn.Conv3d(8, 8, 3).to(device)
+    with torch.no_grad(), fusing(device):
+        y = conv(change(F.pad(ours(x), (0, 0, 0, 0, 2, 0))))
+    assert error(y, conv.cpu().double()(change(F.pad(x.cpu().double(), (0, 0, 0, 0, 2, 0)))).detach()) < 1e-3
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

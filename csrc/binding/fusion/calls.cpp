@@ -130,7 +130,7 @@ py::object described(const IValue& value, const c10::Argument& argument, const O
   if (!x.defined()) return py::none();
   const Operand& operand = operands[slot];
   return python().describe(slot++, x.sizes().vec(), x.strides().vec(), x.scalar_type(), operand.is_number(),
-                           operand.doubled());
+                           at::IntArrayRef(operand.pattern()).vec());
 }
 
 std::shared_ptr<const Recipe> recipe_for(const c10::OperatorHandle& op, at::ArrayRef<IValue> arguments,
@@ -143,7 +143,7 @@ std::shared_ptr<const Recipe> recipe_for(const c10::OperatorHandle& op, at::Arra
     kind.add_value(each.isDevice() ? IValue(each.toDevice().str()) : each, true);
     kind.add_value(each.isInt() + 2 * each.isBool() + 4 * each.isDouble(), false);
   }
-  for (const Operand& each : operands) kind.add_value(each.doubled(), false);
+  for (const Operand& each : operands) kind.add(at::IntArrayRef(each.pattern()));
   const auto found = recipes.find(kind.hash());
   if (found != recipes.end() && found->second.words == kind.words()) return found->second.recipe;
 
@@ -195,9 +195,13 @@ bool defer(const c10::OperatorHandle& op, Stack* stack, const Settings& settings
       !recipe->takes(operands, settings.least_bytes))
     return false;
   if (recipe->covers_backward && cover) cover();
+  const size_t below = stack->size() - count;
+  const Stack given = arguments.vec();
   const auto changed = [&](const Recipe::Changes& changes) {
+    stack->resize(below);
+    stack->insert(stack->end(), given.begin(), given.end());
     for (const auto& [position, value] : changes) {
-      IValue& argument = (*stack)[stack->size() - count + position];
+      IValue& argument = (*stack)[below + position];
       if (value.isTensor() && argument.isTensor() && argument.toTensor().requires_grad())
         value.toTensor().unsafeGetTensorImpl()->set_requires_grad(!value.toTensor().is_inference());
       argument = value;
@@ -205,7 +209,6 @@ bool defer(const c10::OperatorHandle& op, Stack* stack, const Settings& settings
     run_at_once(schema, stack, at_once);
     return torch::jit::pop(*stack, schema.returns().size());
   };
-  const size_t below = stack->size() - count;
   const Stack results = recipe->run(operands, stream, settings.least_bytes, schema.name(), changed, lock);
   stack->resize(below);
   stack->insert(stack->end(), results.begin(), results.end());

@@ -19,10 +19,11 @@ std::shared_ptr<const Node> node_from(const py::handle& step) {
   if (ids.size() >= kMaxNodes) ids.clear();
   const auto pickled = step.attr("pickled").cast<std::string>();
   const py::object node = step.attr("node");
+  const auto pattern = node.attr("pattern").cast<std::vector<int64_t>>();
   const int64_t id = ids.try_emplace(pickled, ++last_id).first->second;
   return std::make_shared<Node>(Node{id, pickled, node.attr("bytes").cast<int64_t>(),
                                      node.attr("itemsize").cast<int64_t>(), node.attr("reduces").cast<bool>(),
-                                     node.attr("doubled").cast<int64_t>()});
+                                     Pattern(pattern.begin(), pattern.end())});
 }
 
 // None, a bool, or a list of bools or of integers.
@@ -150,6 +151,8 @@ torch::jit::Stack Recipe::run(const Operands& operands, c10::Stream stream, int6
     }
   }
 
+  c10::SmallVector<size_t, 24>
+      deferred;  // slots that no step reads once the operator has run for the last time
   for (const Step& step : steps_) {
     if (step.node) {
       const ValuePtr value = new_value(stream, step.node->bytes, step.node->itemsize);
@@ -157,9 +160,8 @@ torch::jit::Stack Recipe::run(const Operands& operands, c10::Stream stream, int6
       for (const int64_t slot : step.slots) value->operands.push_back(slots[slot]);
       for (const auto& [slot, constant] : step.numbers)
         value->numbers.push_back(slot < 0 ? constant : number_in(operands[slot].tensor));
-      value->doubled = step.node->doubled;
-      if (value->doubled < 0)
-        value->doubled = value->operands[0].offset ? 0 : value->operands[0].value->doubled;
+      value->pattern = step.node->pattern;
+      deferred.push_back(slots.size());
       slots.push_back({value});
     } else if (step.strides.empty()) {
       c10::SmallVector<ValuePtr, 8> values;
@@ -174,8 +176,9 @@ torch::jit::Stack Recipe::run(const Operands& operands, c10::Stream stream, int6
         compute(slots[view.slot].value, Order::kTorch, name);
         changes.emplace_back(position, tensor_over(*slots[view.slot].value, view.geometry));
       }
-      for (Read& slot : slots) {  // later steps read only the arguments and the results
-        if (&slot >= slots.begin() + operands.size()) slot.value = nullptr;
+      const auto runs = [](const Step& each) { return !each.strides.empty(); };
+      if (std::none_of(&step + 1, steps_.data() + steps_.size(), runs)) {
+        for (const size_t slot : deferred) slots[slot].value = nullptr;
       }
       lock.reset();
       const torch::jit::Stack results = op(changes);

@@ -13,8 +13,8 @@ struct Operand {
   at::Tensor tensor;
   std::shared_ptr<Buffer> buffer;
 
-  int64_t doubled() const {
-    return buffer && buffer->value() && !tensor.storage_offset() ? buffer->value()->doubled : 0;
+  Pattern pattern() const {
+    return buffer && buffer->value() && !tensor.storage_offset() ? buffer->value()->pattern : Pattern();
   }
   bool is_number() const { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
 };

@@ -13,6 +13,7 @@
 namespace repro::binding::fusion {
 
 using Ints = c10::SmallVector<int64_t, 16>;
+using Pattern = c10::SmallVector<int64_t, 4>;  // see `Repeats` in repro/fusion/graph.py
 
 // Guards all values. It gives up the GIL while it waits, so its holder may call Python.
 class Lock {
@@ -39,7 +40,7 @@ struct Node {
   std::string pickled;
   int64_t bytes, itemsize;
   bool reduces;
-  int64_t doubled;
+  Pattern pattern;
 };
 
 struct Value;
@@ -55,7 +56,7 @@ struct Value {
   c10::Stream stream;  // of the call that made it; its kernels go there too
   int64_t bytes, itemsize;
 
-  int64_t doubled = 0;  // see `Node.doubled` in graph.py
+  Pattern pattern = {};
 
   // While it is pending.
   std::shared_ptr<const Node> node = nullptr;

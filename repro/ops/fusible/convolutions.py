@@ -7,11 +7,10 @@ the next chain, which adds it for nothing.
 from __future__ import annotations
 
 import math
-from typing import Any
 
-from repro.fusion.graph import doubling
-from repro.fusion.recipes import DTYPES, Operand, Recipe, writes_recipes
+from repro.fusion.recipes import DTYPES, Recipe, writes_recipes
 from repro.ops.conv import shapes
+from repro.ops.fusible.folding import channels_last, parts_of
 from repro.records import Call, TensorSpec, signature
 from repro.records.contractions import CONV, CONV_BACKWARD, ConvArgs
 from repro.records.flags import Flags
@@ -19,7 +18,6 @@ from repro.runtime.settings import overrides
 
 _ALIGNED_CHANNELS = 8
 _WIDENS = 4
-_FOLDED_FROM = 8  # times the least fused size; summing the taps takes nine small launches
 
 
 def _output(call: Call) -> TensorSpec | None:
@@ -42,61 +40,21 @@ def _output(call: Call) -> TensorSpec | None:
     return TensorSpec.dense(shape, x.dtype) if max(x.shape[1], shape[1]) % _ALIGNED_CHANNELS == 0 else None
 
 
-def _channels_last(recipe: Recipe, x: Operand) -> Operand:
-    return recipe.laid_out(x, TensorSpec.channels_last(x.shape, x.dtype))
-
-
-def _follows_upsampling(call: Call, output: TensorSpec) -> bool:
-    """Whether it is a large 3×3 convolution of an input whose elements are equal in blocks of 2×2."""
-    x, args = call.args.input, call.args
-    is_doubled = (
-        x.doubled == doubling(x.strides)
-        and x.layout == "contiguous"
-        and not (x.shape[-1] % 2 or x.shape[-2] % 2)
-    )
-    is_plain = (args.stride, args.padding, args.dilation, args.groups, args.transposed) == ((1, 1),) * 3 + (
-        1,
-        False,
-    )
-    is_large = output.numel * output.itemsize >= _FOLDED_FROM * overrides().fused_bytes
-    return bool(is_doubled and is_plain and is_large and args.weight.shape[2:] == (3, 3))
-
-
-def _folded(recipe: Recipe, x: Operand, weight: Operand) -> dict[str, Any]:
-    """The same as a transposed convolution of one element of each block, with 4 products in place of 9."""
-    taps = recipe.copy(
-        weight.viewed(lambda w: w.transpose(0, 1)),
-        TensorSpec.channels_last((*weight.shape[1::-1], 3, 3), "float32"),
-    )
-    for dim in (2, 3):
-        pairs = recipe.map("a + b", "float32", a=taps.sliced(dim, 1, 2, -1), b=taps.sliced(dim, 2, 2, -1))
-        taps = recipe.cat([taps.sliced(dim, 2, 1), pairs, taps.sliced(dim, 0, 1)], dim, taps.order)
-        x = x.sliced(dim, 0, x.shape[dim] // 2, 2)
-    weight = recipe.copy(taps, TensorSpec.channels_last(taps.shape, weight.dtype))
-    return {
-        "input": _channels_last(recipe, x),
-        "weight": weight,
-        "stride": [2, 2],
-        "transposed": True,
-        "output_padding": [0, 0],
-    }
-
-
 @writes_recipes(CONV)
 def _forward(call: Call, recipe: Recipe) -> Recipe | None:
     x, bias = call.args.input, call.args.bias
     if not (output := _output(call)) or output.numel >= overrides().limit - 1:
         return None
-    changes = (
-        _folded(recipe, x, call.args.weight)
-        if _follows_upsampling(call, output)
-        else {"input": _channels_last(recipe, x)}
-    )
     # Where it widens a tensor, a change of layout costs far less before it than after.
     recipe.needs_pending = output.numel < _WIDENS * x.numel
-    if not bias or output.numel * output.itemsize < overrides().fused_bytes:
-        return recipe.returning(*recipe.run(call, changes, [output]))
-    (y,) = recipe.run(call, changes | {"bias": None}, [output])
+    parts = parts_of(call, recipe, output)
+    leaves_bias = bias and output.numel * output.itemsize >= overrides().fused_bytes
+    results = [
+        recipe.run(call, changes | ({"bias": None} if leaves_bias else {}), [y])[0] for changes, y in parts
+    ]
+    y = results[0] if len(parts) == 1 else recipe.cat(results, 2, range(5))
+    if not leaves_bias:
+        return recipe.returning(y)
     bias = bias.viewed(lambda each: each.view(-1, *[1] * (len(output.shape) - 2)))
     recipe.call = "bias"
     return recipe.returning(recipe.map("y + bias", output, y=y, bias=bias))
@@ -112,7 +70,7 @@ def _backward(call: Call, recipe: Recipe) -> Recipe | None:
     ):
         return None
     recipe.needs_pending = True
-    changes = {name: _channels_last(recipe, args[name]) for name in ("grad_output", "input")}
+    changes = {name: channels_last(recipe, args[name]) for name in ("grad_output", "input")}
     wanted = [
         TensorSpec.dense(each.shape, x.dtype) if is_wanted else None
         for each, is_wanted in zip((x, args.weight), args.output_mask, strict=False)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from repro.fusion.graph import doubling
+from repro.fusion.graph import Pattern, Repeats
 from repro.fusion.recipes import DTYPES, Operand, Recipe, writes_recipes
 from repro.ops.elementwise import cat_refusal
 from repro.ops.pad import native as pad
@@ -117,7 +117,7 @@ def _stretched(
         return None
     shape, strides = zip(*axes, strict=True)
     result = TensorSpec.dense([*map(operator.mul, x.shape, times)], x.dtype, order)
-    doubled = doubling(result.strides) if not tiles and tuple(times[2:]) == (2, 2) else 0
+    doubled = (Repeats.DOUBLED, *result.strides[2:]) if not tiles and tuple(times[2:]) == (2, 2) else ()
     value = recipe.copy(replace(x, shape=shape, strides=strides), TensorSpec.dense(shape, x.dtype), doubled)
     return recipe.returning(replace(value, shape=result.shape, strides=result.strides))
 
@@ -204,8 +204,23 @@ def _pad(call: Call, recipe: Recipe) -> Recipe | None:
             ends = [x.sliced(dim, 0, front, 0), x.sliced(dim, last, back, 0)]
         else:
             ends = [x.sliced(dim, front, front, -1), x.sliced(dim, last - 1, back, -1)]
-        x = recipe.cat([ends[0], x, ends[1]], dim, order)
+        x = recipe.cat([ends[0], x, ends[1]], dim, order, _first_frames(call, x, order) if dim == 2 else ())
     return recipe.returning(x)
+
+
+def _first_frames(call: Call, x: Operand, order: Sequence[int]) -> Pattern:
+    """Of a video with causal padding. ``x`` is padded along all but its frames."""
+    pads, mode = pad.pads_of(call), pad.mode_of(call)
+    if (
+        len(x.shape) != 5
+        or pads[4] <= 0
+        or mode == "reflect"
+        or (mode == "constant" and call.args.value != 0)
+    ):
+        return ()
+    frames = x.shape[2] + pads[4] + max(pads[5], 0)
+    stride = TensorSpec.dense((*x.shape[:2], frames, *x.shape[3:]), x.dtype, order).strides[2]
+    return Repeats.ZERO_FRAMES if mode == "constant" else Repeats.COPIED_FRAMES, pads[4], frames, stride
 
 
 def _is_too_small(x: Operand, dimensions: int) -> bool:
