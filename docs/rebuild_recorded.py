@@ -1,6 +1,8 @@
 """Rebuild recorded-h100.html and wrong-outputs.png from a GPU's results.
 
-Usage: python docs/rebuild_recorded.py FOLDER, where FOLDER holds what `repro run --out` wrote.
+Usage: python docs/rebuild_recorded.py FOLDER [REMARK]
+
+FOLDER holds what `repro run --out` wrote. The REMARK tells the page's readers what was left out.
 """
 
 import base64
@@ -16,6 +18,7 @@ from repro.cases import catalogue
 from repro.records import Verdict
 
 DOCS = Path(__file__).parent
+NOTE = "This is a recorded run of the notebooks. It says nothing about your machine: `repro check` does."
 
 
 def error_map(folder: Path) -> bytes | None:
@@ -31,11 +34,12 @@ def error_map(folder: Path) -> bytes | None:
     return None
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, *remarks: str) -> None:
+    note = " ".join([NOTE, *remarks])
     merged = report.gather([folder], page_folder=None)
     if merged.problems:
         sys.exit("\n".join(["Run these again, or delete their folders:", *(p.text for p in merged.problems)]))
-    print(records.write_atomically(DOCS / "recorded-h100.html", report_page.render(merged)))
+    print(records.write_atomically(DOCS / "recorded-h100.html", report_page.render(merged, note=note)))
     if picture := error_map(folder):
         print(records.write_atomically(DOCS / "wrong-outputs.png", picture))
     else:
@@ -43,6 +47,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_dir():
+    if len(sys.argv) < 2 or not Path(sys.argv[1]).is_dir():
         sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -44,6 +44,11 @@ def test_green_means_that_all_was_checked(summary, verdict, is_green):
     assert verdict in html and (GREEN in html) == is_green
 
 
+def test_a_guard_names_the_options_that_were_changed():
+    with repro.guard(verify=True, fuse=False) as guard:
+        assert str(guard).startswith("repro.guard(verify=True, fuse=False) is on since ")
+
+
 def test_a_check_draws_where_it_is_wrong():
     x = torch.ones(4, 10)
     result = x.neg()

@@ -12,6 +12,7 @@ from repro.batch import charts, templates
 from repro.batch.report import Column, Entry, Report
 from repro.cases import catalogue
 from repro.cases.subjects import Subject, backend_note
+from repro.display import with_code
 from repro.records import Verdict
 
 _ALIGNED_STACKS = 3  # up to this many, a fault's row also has a cell for each stack that did not run it
@@ -41,8 +42,11 @@ class _Row:
         return Verdict.NOT_RUN in self.verdicts and Verdict.AFFECTED not in self.verdicts
 
 
-def render(report: Report, nodes: tuple[str, str] | None = None) -> str:
-    """``nodes`` is the headline of the report on nodes and the link to it, if there is one."""
+def render(report: Report, nodes: tuple[str, str] | None = None, note: str = "") -> str:
+    """``nodes`` is the headline of the report on nodes and the link to it, if there is one.
+
+    A ``note`` opens the page.
+    """
     stacks = [_summarize(column, report.columns) for column in report.columns]
     stacks.sort(key=lambda stack: not (stack.affected or stack.column.is_faulty))
     return templates.render(
@@ -51,6 +55,7 @@ def render(report: Report, nodes: tuple[str, str] | None = None) -> str:
         headline=report.headline,
         report=report,
         nodes=nodes,
+        note=with_code(note),
         stacks=stacks,
         rows=_rows(stacks),
         charts_of=_charts,

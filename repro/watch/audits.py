@@ -30,7 +30,8 @@ DEFAULT_FOLDER = "repro-cases"
 
 
 class Audit(Watcher):
-    _group, _name, _options = "audits", "audit", ("strict", "nan", "save_values")
+    _group, _name = "audits", "audit"
+    _defaults = {"strict": False, "nan": False, "save_values": False}
 
     def __init__(
         self,

@@ -31,7 +31,8 @@ class Taken:
 
 
 class Guard(Watcher):
-    _group, _name, _options = "guards", "guard", ("fast", "verify", "strict")
+    _group, _name = "guards", "guard"
+    _defaults = {"fast": False, "verify": False, "strict": False, "fuse": True}
 
     def __init__(
         self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True

@@ -6,7 +6,7 @@ import functools
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from repro import display
@@ -41,7 +41,7 @@ class Watcher(display.Displayed):
 
     _group: str  # the field of the state that lists it
     _name: str  # of the public function that makes it
-    _options: tuple[str, ...]  # those of that function's that it shows, where they are True
+    _defaults: Mapping[str, bool]  # of that function's options, which are shown where they differ
     _since = 0.0  # when it was last turned on
     _mentioned = False  # by a warning that it is still on
 
@@ -66,7 +66,10 @@ class Watcher(display.Displayed):
     @property
     def call(self) -> str:
         """Such as "repro.guard(fast=True)"."""
-        return f"repro.{self._name}({', '.join(f'{x}=True' for x in self._options if getattr(self, x))})"
+        changed = (
+            f"{x}={not usual}" for x, usual in self._defaults.items() if bool(getattr(self, x)) != usual
+        )
+        return f"repro.{self._name}({', '.join(changed)})"
 
     @property
     def status(self) -> str:
@@ -100,7 +103,7 @@ class Watcher(display.Displayed):
             for each in earlier:
                 each._mentioned = True
             warnings.warn(
-                f"repro: {earlier[-1].call} has been {earlier[-1].status}, and stays on beside this one. "
+                f"{earlier[-1].call} has been {earlier[-1].status}, and stays on beside this one. "
                 "repro.active() lists all that are on, and repro.active().remove() turns them off",
                 stacklevel=caller + 1,
             )
