@@ -72,10 +72,8 @@ def main() -> None:
         for factors in (None, torch.bfloat16, torch.float16):
             with Convolutions(factors):
                 errors.append(float((model.bfloat16().decode(latent).sample - exact).norm() / exact.norm()))
-        usual, *others = errors
-        print(
-            f"{name}: {usual:.2g}; in bfloat16 {others[0] / usual:.2f} times that, in float16 {others[1] / usual:.2f}"
-        )
+        narrow, wide = (each / errors[0] for each in errors[1:])
+        print(f"{name}: the error grows {narrow:.2f} times with bfloat16 factors, {wide:.2f} with float16")
 
 
 if __name__ == "__main__":
