@@ -1,0 +1,52 @@
+"""Times a model's first step with empty caches, in torch and under fast=True.
+
+``python -m tools.first_steps NAME ...`` takes the names of time_models.py. Each step has a new process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import repro
+from tools import audit_models, unseen_models
+
+
+def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
+    try:
+        with torch.device("cuda"):
+            step = (audit_models.STEPS | unseen_models.STEPS)[name]()
+        torch.cuda.synchronize()
+    finally:
+        ready.wait()
+    with turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["REPRO_CACHE"]:
+        start = time.perf_counter()
+        with repro.guard(fast=True) if fast else contextlib.nullcontext():
+            for x in tree_leaves(step()):
+                x.data_ptr()
+            torch.cuda.synchronize()
+        print(f"{name}, {'fast=True' if fast else 'torch'}: {time.perf_counter() - start:.2f} s", flush=True)
+        torch.cuda.empty_cache()
+
+
+def main(names: list[str]) -> None:
+    context = multiprocessing.get_context("fork")
+    ready, turn = context.Barrier(2 * len(names)), context.Lock()
+    jobs = [(name, fast, ready, turn) for name in names for fast in (False, True)]
+    processes = [context.Process(target=_time, args=job) for job in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
