@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from repro import records
@@ -31,7 +32,7 @@ DEFAULT_FOLDER = "repro-cases"
 
 class Audit(Watcher):
     _group, _name = "audits", "audit"
-    _defaults = {"strict": False, "nan": False, "save_values": False}
+    _defaults = MappingProxyType({"strict": False, "nan": False, "save_values": False})
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 
@@ -32,7 +33,7 @@ class Taken:
 
 class Guard(Watcher):
     _group, _name = "guards", "guard"
-    _defaults = {"fast": False, "verify": False, "strict": False, "fuse": True}
+    _defaults = MappingProxyType({"fast": False, "verify": False, "strict": False, "fuse": True})
 
     def __init__(
         self, fast: bool = False, verify: bool = False, strict: bool = False, fuse: bool = True
