@@ -3,7 +3,6 @@
 // A hook is never removed. While no guard or audit is on, it reads one flag and passes the call on.
 #include <ATen/Operators.h>
 #include <ATen/Parallel.h>
-#include <c10/core/AutogradState.h>
 #include <pthread.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
@@ -277,13 +276,6 @@ class Hook final : public c10::OperatorKernel {
   static bool takes_scalars(const c10::Argument& argument) {
     const auto inner = argument.type()->containedTypes();  // of an optional or a list
     return (inner.empty() ? argument.type() : inner[0])->kind() == c10::NumberType::Kind;
-  }
-
-  // Whether autograd may record this call, or an autograd.Function around it. Such a function turns off both
-  // kinds of gradient for its forward pass, while no_grad turns off only one.
-  static bool may_be_recorded() {
-    const c10::AutogradState& state = c10::AutogradState::get_tls_state();
-    return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
   }
 
   // Has Python mark the call's autograd node. The calls inside an autograd.Function share one node.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include "binding/ops.h"
@@ -20,6 +21,13 @@ class Unseen {
   const at::AutoGradMode grad_mode_{at::GradMode::is_enabled()};
   const c10::impl::ExcludeDispatchKeyGuard bypass_{c10::autocast_dispatch_keyset.add(kBypass)};
 };
+
+// Whether autograd may record this call, or an autograd.Function around it. Such a function turns off both
+// kinds of gradient for its forward pass, while no_grad turns off only one.
+inline bool may_be_recorded() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return state.get_grad_mode() || (!state.get_fw_grad_mode() && !state.get_inference_mode());
+}
 
 inline py::object to_python(const c10::IValue& value, const c10::Argument& argument) {
   if (value.isInt()) {

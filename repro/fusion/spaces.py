@@ -110,5 +110,6 @@ def coordinates(
                     if size % period
                     else Split(split.axis, period, True)
                 )
-            raise split
+            # A new one, since `split` would make a cycle with this frame and keep the model's tensors alive.
+            raise Split(split.axis, period)
     return found

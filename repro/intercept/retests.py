@@ -29,6 +29,7 @@ from repro.runtime.plan import Plan
 from repro.runtime.prediction import holds_large
 
 _CAPTURED = "it first ran while a CUDA graph was captured"
+before_launch: list[Callable[[], None]] = []  # of any Triton kernel, once `watch_launches` has been called
 
 
 class _Retest:
@@ -105,6 +106,8 @@ class OperatorRetest(_Retest):
 
 
 def _launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for notify in before_launch:
+        notify()
     if not state.audits or kwargs.get("warmup") or is_bypassed():
         return run(kernel, *args, **kwargs)
     return _audited_launch(run, kernel, args, kwargs)

@@ -44,6 +44,11 @@ def current_context() -> Any:
     return torch._guards.TracingContext.try_get()
 
 
+def context_slot() -> tuple[Any, str]:
+    """The thread-local object that holds ``current_context()``, and its name there."""
+    return torch._guards._TLS, "tracing_context"
+
+
 def reuse_only_if(context: Any, test: Callable[[], bool], reason: str) -> None:
     """Add a Dynamo guard to the frame of this context: whenever ``test`` fails, it is compiled anew."""
     if "torch._dynamo.source" in sys.modules:

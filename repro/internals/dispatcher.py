@@ -26,7 +26,6 @@ __all__ = [
 
 is_defined = torch._C._dispatch_has_kernel
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
-norms_of = torch._foreach_norm
 is_zero_tensor = Tensor._is_zerotensor
 negated_view = torch._neg_view
 # The address of a tensor's storage. ``data_ptr()`` would make a copy-on-write tensor copy itself.

@@ -64,16 +64,20 @@ def init_cuda_autocast(
     autocast.fast_dtype = dtype or torch.get_autocast_dtype("cuda")
 
 
-def tap(overload: str, kernel: Callable[..., Any]) -> None:
-    """While the tap is on, ``kernel`` gets the keys and the arguments of this operator's calls.
+def claim_tap_key() -> None:
+    """Operators with no tap then pass the key by.
 
-    A ``TorchDispatchMode`` would not do: under one, torch takes other paths and rounds differently.
+    A ``TorchDispatchMode`` would not do as a tap: under one, torch takes other paths and rounds differently.
     """
     if not _tap_libraries:
         if torch._C._dispatch_has_backend_fallback(_TAP):
             raise RuntimeError(f"repro cannot follow calls: another library uses the dispatch key {_TAP_KEY}")
         _tap_libraries["_"] = torch.library.Library("_", "IMPL")
         _tap_libraries["_"].fallback(torch.library.fallthrough_kernel, _TAP_KEY)
+
+
+def tap(overload: str, kernel: Callable[..., Any]) -> None:
+    """While the tap is on, ``kernel`` gets the keys and the arguments of this operator's calls."""
     if (namespace := overload.partition("::")[0]) not in _tap_libraries:
         _tap_libraries[namespace] = torch.library.Library(namespace, "IMPL")
     _tap_libraries[namespace].m.impl(overload, _TAP_KEY, kernel, True)

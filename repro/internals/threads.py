@@ -155,10 +155,5 @@ class _ThreadState:
                 lock.release()
 
 
-def stream_of(x: torch.Tensor) -> tuple[int, int] | None:
-    """The tensor's device and this thread's stream there, as numbers. None for the CPU."""
-    return (index := x.get_device(), _C._cuda_getCurrentRawStream(index)) if x.is_cuda else None
-
-
 def is_stream_capturing() -> bool:
     return torch.cuda._initialized and _C._cuda_isCurrentStreamCapturing()

@@ -42,7 +42,7 @@ def role_of(op: str) -> Role:
     return Role.ARITHMETIC
 
 
-def unread(own: Signature) -> tuple[int | str, ...]:
-    """The positions and names of the arguments whose values the operator does not read."""
+def unread(own: Signature) -> list[int]:
+    """The positions of the arguments whose values the operator does not read."""
     overwrites = family(own.op) in _OVERWRITES and "input" in own.updated
-    return (*own.outs, *[0] * (overwrites or family(own.op) in _FILLS))
+    return [*map(own.names.index, own.outs), *[0] * (overwrites or family(own.op) in _FILLS)]

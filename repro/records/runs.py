@@ -24,6 +24,7 @@ SAMPLES, SOURCES = 25, 4
 _MAGIC = b"repro.record\n"
 _SIZES = struct.Struct("<II")  # a frame's length and checksum. The checksum of these two follows.
 _MOST_FRAME_BYTES = 2**26
+_PLAIN_BYTES = 400_000  # of each step's rows
 
 
 def row_type(samples: int = SAMPLES) -> np.dtype:
@@ -99,12 +100,23 @@ def opening(header: Header) -> bytes:
     return _MAGIC + _frame(json.dumps(to_document(header)).encode())
 
 
-def packed(part: Part) -> bytes:
-    return _frame(json.dumps(encode(part.notes)).encode() + b"\n" + part.rows.tobytes())
+class Packer:
+    """Makes the frames of one record. Compressing a row takes longer than recording it, so a step's first
+    rows are stored as they are."""
+
+    def __init__(self) -> None:
+        self._step = self._bytes = 0
+
+    def packed(self, part: Part) -> bytes:
+        if part.notes.step != self._step:
+            self._step, self._bytes = part.notes.step, 0
+        self._bytes += part.rows.nbytes
+        content = json.dumps(encode(part.notes)).encode() + b"\n" + part.rows.tobytes()
+        return _frame(content, level=int(bool(part.notes.sites) or self._bytes > _PLAIN_BYTES))
 
 
-def _frame(content: bytes) -> bytes:
-    data = zlib.compress(content, 1)
+def _frame(content: bytes, level: int = 1) -> bytes:
+    data = zlib.compress(content, level)
     sizes = _SIZES.pack(len(data), zlib.crc32(data))
     return sizes + struct.pack("<I", zlib.crc32(sizes)) + data
 

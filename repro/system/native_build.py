@@ -232,12 +232,12 @@ def binding_tag() -> str:
 
 
 def _bundles(csrc: Path, folder: Path) -> list[str]:
-    """Three files that include all the sources, since parsing torch's headers is most of the work."""
+    """Four files that include all the sources, since parsing torch's headers is most of the work."""
     sources = [source.relative_to(csrc) for source in _binding_sources(csrc)]
-    fusion = [source for source in sources if "fusion" in source.parts]
-    others = [source for source in sources if source not in fusion]
-    bundles = [folder / f"bundle{number}.cpp" for number in range(3)]
-    for bundle, part in zip(bundles, (others[::2], others[1::2], fusion), strict=True):
+    fusion, trace = ([source for source in sources if name in source.parts] for name in ("fusion", "trace"))
+    others = [source for source in sources if source not in fusion + trace]
+    bundles = [folder / f"bundle{number}.cpp" for number in range(4)]
+    for bundle, part in zip(bundles, (others[::2], others[1::2], fusion, trace), strict=True):
         text = "".join(f'#include "{source}"\n' for source in part)
         if not bundle.exists() or bundle.read_text() != text:
             bundle.write_text(text)

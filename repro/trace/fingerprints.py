@@ -1,53 +1,47 @@
-"""A tensor's fingerprint: its norm, and its elements at a few places that depend only on its size."""
+"""A tensor's fingerprint: its norm, and its elements at a few places that depend only on its size.
+
+The kernel in csrc/measure takes the same ones. These are for a process without the native build.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from repro.internals.dispatcher import norms_of
-from repro.internals.threads import stream_of
-from repro.trace.parcels import Parcel, Ticket
-
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MOST_CAST = 2**22  # elements; a larger tensor of another dtype gets only the norm of its sample
-_GOLDEN = 0x9E3779B97F4A7C15  # multiples of it spread evenly, and follow no stride of a tensor
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.uint8)
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_GOLDEN = 0x9E3779B97F4A7C15
+_SLAB = 2**24  # elements that are widened at once
 
 
-def take(x: Tensor, samples: int, parcel: Parcel) -> tuple[Ticket, Ticket]:
-    """One pass over the tensor, and no wait."""
-    if x.dtype not in _FLOATS:
-        x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.view(_plain(x.dtype))
-        x = x.float() if x.numel() <= _MOST_CAST and x.dtype not in _FLOATS else x
-    sample = torch.take(x, _places(x.numel(), samples, x.device, stream_of(x)))
-    whole = x if x.dtype in _FLOATS else sample.float()
-    # A CPU adds float32 in a long row, which would lose more than a small fault changes.
-    wide = torch.float64 if x.is_cpu or x.dtype is torch.float64 else torch.float32
-    return parcel.add(torch.linalg.vector_norm(whole, dtype=wide)), parcel.add(sample)
+def take(x: Tensor, samples: int) -> list[float]:
+    """It waits for the GPU."""
+    x = _real(x)
+    places = torch.tensor(_places(x.numel(), samples), device=x.device)
+    return [_norm(x), *torch.take(x, places).tolist()]
 
 
-def of_list(tensors: list[Tensor]) -> Tensor:
-    """One vector that stands for them all."""
-    alike = [x for x in tensors if x.dtype is tensors[0].dtype and x.device == tensors[0].device]
-    return torch.stack(norms_of(alike, 2)) if alike[0].dtype in _FLOATS else alike[0]
+def of_list(tensors: Sequence[Tensor], samples: int) -> list[float]:
+    """That of the vector of their norms."""
+    return take(torch.tensor([_norm(_real(x)) for x in tensors], dtype=torch.float64, device="cpu"), samples)
 
 
-@functools.cache
-def _plain(dtype: torch.dtype) -> torch.dtype:
-    """``take`` lacks the 8-bit floats and the wide unsigned integers."""
-    signed = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-    return dtype if dtype is torch.uint8 else signed[dtype.itemsize]
+def _real(x: Tensor) -> Tensor:
+    """A complex number is two elements, and an unusual dtype is read as a signed integer."""
+    if x.is_complex():
+        return torch.view_as_real(x.conj() if x.is_conj() else x)
+    return x if x.dtype in _FLOATS else x.view(_SIGNED[x.itemsize])
+
+
+def _norm(x: Tensor) -> float:
+    return float(sum(slab.double().square().sum() for slab in x.flatten().split(_SLAB)) ** 0.5)
 
 
 @functools.lru_cache(maxsize=4096)
-def _places(size: int, samples: int, device: torch.device, stream: Hashable) -> Tensor:
-    """They end with the last element, since faults like the edges."""
+def _places(size: int, samples: int) -> list[int]:
     if size <= samples:
-        places = np.arange(samples) % size
-    else:
-        places = np.array([(n * _GOLDEN % 2**64) * size >> 64 for n in range(samples - 1)] + [size - 1])
-    return torch.from_numpy(places).to(device, non_blocking=True)
+        return [n % size for n in range(samples)]
+    return [(n * _GOLDEN % 2**64) * size >> 64 for n in range(samples - 1)] + [size - 1]

@@ -10,20 +10,31 @@ import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from repro.oracle.roles import Role
-from repro.trace import ranges
-from repro.trace.following import Follower, Seen, fills_storage
+from repro.trace import following, ranges
+from repro.trace.following import FEW, Follower, Operator, Seen, fills_storage
 from repro.trace.origins import Origin
 from repro.trace.places import Phase, Place
 from repro.trace.ranges import MINUS, NAN, Entry
 
-_MOST_COPIED = 2**24  # bytes that a call in place may overwrite, for them to be copied first
+_MEMORY_SHARE = 1 / 32  # of the GPU's, that the results of one batch may hold
 _MOST_SKIPS = 20  # in a row; a scaler that still skips then is stuck, unless its scale overflows
+
+
+class Limits(NamedTuple):
+    """csrc/binding/trace/nans.cpp says how they are used."""
+
+    calls: int = 128  # in one batch
+    copied_bytes: int = 2**24  # that a call in place may overwrite, for them to be copied first
+    skipped_bytes: int = 2**20  # a smaller result is always measured
+
+
+LIMITS = Limits()
 
 
 @dataclass(eq=False)
@@ -41,51 +52,63 @@ class _Taint:
 class FirstNan(Follower):
     def __init__(self, report: Callable[[Origin], None]) -> None:
         super().__init__()
-        self._report, self._queue = report, ranges.Queue()
+        self._report = report
         self._taints: weakref.WeakKeyDictionary[Any, _Taint] = weakref.WeakKeyDictionary()
         self._unread: set[_Taint] = set()  # no call has passed these on, or made something finite of them
         self._count = self._step = self._skips = 0
-        self._skipped_step, self._phase = -1, Phase.FORWARD
+        self._skipped_step = -1
         self._is_done = False
 
-    def before(self, seen: Seen, place: Place) -> dict[int, Tensor] | None:
-        if place.phase is Phase.UPDATE and self._phase is not Phase.UPDATE:  # the weights are about to change
-            self._queue.drain()
-            self._take_arrived()
-        self._phase = place.phase
-        if not seen.written or seen.operator.role is not Role.ARITHMETIC or seen.operator.ignores:
-            return None
-        is_small = sum([x.nbytes for x in seen.written]) <= _MOST_COPIED and len(seen.written) <= ranges.FEW
-        return {id(x): x.clone() for x in seen.written} if is_small or seen.written[0].is_cpu else None
+    def make_native(self, cpp: Any) -> Any:
+        return cpp.FirstNan(self, LIMITS, following.QUEUES_ON_CPU)
 
-    def after(self, seen: Seen, place: Place, note: dict[int, Tensor] | None) -> None:
-        self._queue.put(
-            Entry(seen, place, self.places.step, torch.is_grad_enabled(), note, ranges.results_of(seen))
-        )
-        self._take_arrived()
+    def before(self, seen: Seen, place: Place) -> dict[int, Tensor]:
+        if not seen.written or seen.operator.role is not Role.ARITHMETIC or seen.operator.ignores:
+            return {}
+        is_small = sum([x.nbytes for x in seen.written]) <= LIMITS.copied_bytes and len(seen.written) <= FEW
+        return {id(x): x.clone() for x in seen.written} if is_small or seen.written[0].is_cpu else {}
+
+    def after(self, seen: Seen, place: Place, note: dict[int, Tensor]) -> None:
+        self._count += 1
+        self.reach(step := self.places.step)
+        results, written = ranges.results_of(seen), {id(x.untyped_storage()) for x in seen.written}
+        if results and not seen.arrives_later:
+            flaws = [ranges.flaws_now(x) for x in results] if ranges.may_make_flaws(seen) else []
+            changed = {id(x) for x in seen.inputs if id(x.untyped_storage()) in written}
+            self._take(
+                Entry(seen, place, self._count, step, torch.is_grad_enabled(), note, changed, results, flaws)
+            )
+
+    def take_over(
+        self, operator: Operator, args: list[Any], returned: list[Any], place: int, *rest: Any
+    ) -> None:
+        """From C++: a call that has a flawed tensor. ``rest`` has the other fields of its ``Entry``."""
+        seen = Seen(operator, args)
+        seen.set_result(returned[0] if len(returned) == 1 else tuple(returned) or None)
+        self._take(Entry(seen, self.places.numbered[place], *rest))
+
+    def is_tainted(self, x: Tensor) -> bool:
+        return not self._is_done and x.untyped_storage() in self._taints
+
+    def most_bytes(self, gpu: int) -> int:
+        return int(torch.cuda.get_device_properties(gpu).total_memory * _MEMORY_SHARE)
+
+    def reach(self, step: int) -> None:
+        if step > self._step:  # what a step leaves, the next one may still make finite
+            self._step = step
+            self._report_unread(step - 1)
 
     def finish(self) -> None:
-        self._queue.drain()
-        self._take_arrived()
         self._report_unread(math.inf)
         self._taints.clear()
 
-    def _take_arrived(self) -> None:
-        for entry in self._queue.arrived():
-            self._count += 1
-            if entry.step > self._step:  # what a step leaves, the next one may still make finite
-                self._step = entry.step
-                self._report_unread(entry.step - 1)
-            if not self._is_done and (self._taints or self._unread or (entry.flaws and any(entry.flaws))):
-                self._take(entry)
-
     def _take(self, entry: Entry) -> None:
+        if self._is_done:
+            return
         seen, role, phase = entry.seen, entry.seen.operator.role, entry.place.phase
         tainted = [(x, taint) for x in seen.inputs if (taint := self._taints.get(x.untyped_storage()))]
         if role is Role.SEEDS:
             self._begin_backward(entry, [taint for x, taint in tainted if x.numel() == 1])
-            return
-        if role is Role.COMMUNICATES:
             return
         flaws = entry.flaws or self._flaws_of_selection(entry, [taint for _, taint in tainted])
         origin = None
@@ -94,7 +117,7 @@ class FirstNan(Follower):
             origin = self._origin_of(entry, flaws, taints)
         if role is Role.UNSCALES and origin:
             self._skip_step(entry, origin, [taint for _, taint in tainted])
-        for _, taint in tainted if entry.results else ():
+        for _, taint in tainted:
             # A backward pass reads what the forward pass has saved, and mends nothing of it.
             only_saved = taint.phase is Phase.FORWARD and phase is Phase.BACKWARD
             if not only_saved or any(flaws) or not seen.operator.signature:
@@ -124,20 +147,16 @@ class FirstNan(Follower):
 
     def _lost(self, entry: Entry) -> set[int]:
         """The ids of the inputs that this call or a later one has overwritten, with no copy."""
-        later = (x for each in (entry, *self._queue.waiting()) for x in each.seen.written)
-        changed = {id(x.untyped_storage()) for x in later}
-        inputs = [x for x in entry.seen.inputs if id(x) not in (entry.overwritten or ())]
+        inputs = [x for x in entry.seen.inputs if id(x) not in entry.overwritten]
         gone = not entry.seen.operator.signature  # a compiled graph reuses the memory of its inputs
-        return {
-            id(x) for x in inputs if gone or id(x.untyped_storage()) in changed or not ranges.is_in_memory(x)
-        }
+        return {id(x) for x in inputs if gone or id(x) in entry.changed or not ranges.is_in_memory(x)}
 
     def _origin_of(self, entry: Entry, flaws: list[int], taints: list[_Taint]) -> Origin | None:
         """None if its results are masks."""
         if origins := [taint.origin for taint in taints if taint.origin]:
             return min(origins, key=lambda each: (each.is_excused, each.order))
         seen, has_nan = entry.seen, any(each & NAN for each in flaws)
-        numbers = [x for x in (*seen.args, *seen.kwargs.values()) if type(x) is float]
+        numbers = [x for x in seen.args if type(x) is float]
         if not has_nan and (taints or any(map(math.isinf, numbers))):
             return None
         lost, inherited = self._lost(entry), 0
@@ -150,7 +169,7 @@ class FirstNan(Follower):
         if inherited == MINUS and not has_nan:
             return None
         result = next(x for x, found in zip(entry.results, flaws, strict=True) if found)
-        return Origin(entry, self._count, result, lost, is_inherited=inherited not in (0, MINUS))
+        return Origin(entry, result, lost, is_inherited=inherited not in (0, MINUS))
 
     def _unmask_loss(self, entry: Entry, x: Tensor, mask: _Taint, taints: list[_Taint]) -> None:
         """A mask that has become a loss, as that of a masked class, is no mask any more."""
@@ -158,7 +177,7 @@ class FirstNan(Follower):
             "loss" in entry.seen.operator.family
             or (x.numel() == 1 and entry.records and any(y.requires_grad for y in entry.seen.inputs))
         ):
-            mask.origin = Origin(entry, self._count, x, self._lost(entry))
+            mask.origin = Origin(entry, x, self._lost(entry))
             self._unread.add(mask)
 
     def _begin_backward(self, entry: Entry, of_loss: list[_Taint]) -> None:
@@ -189,11 +208,12 @@ class FirstNan(Follower):
         if not self._is_done and not torch.utils.data.get_worker_info():
             self._is_done = True
             self.leave()  # from here on all is NaN, and says nothing new
+            self.release()
             self._report(origin)
 
 
 def _as_it_was(x: Tensor, entry: Entry) -> Tensor:
-    return (entry.overwritten or {}).get(id(x), x)
+    return entry.overwritten.get(id(x), x)
 
 
 def _union(taints: list[_Taint]) -> int:

@@ -37,10 +37,10 @@ class Origin:
     """It keeps the call's tensors, and judges them only if it does harm."""
 
     def __init__(
-        self, entry: Entry, order: int, result: Tensor, lost: Collection[int], is_inherited: bool = False
+        self, entry: Entry, result: Tensor, lost: Collection[int], is_inherited: bool = False
     ) -> None:
         """``lost`` has the ids of the inputs that were overwritten. An inherited one had a flawed input."""
-        self.place, self.step, self.order = entry.place, entry.step, order
+        self.place, self.step, self.order = entry.place, entry.step, entry.order
         self.text = entry.place.naming(entry.seen)
         self.is_inherited = is_inherited
         self.is_excused = False  # a gradient scaler has skipped the step
@@ -54,7 +54,7 @@ class Origin:
 
         def as_it_was(x: Tensor) -> Tensor:
             if id(x) not in lost:
-                return (entry.overwritten or {})[id(x)] if id(x) in (entry.overwritten or ()) else kept(x)
+                return entry.overwritten[id(x)] if id(x) in entry.overwritten else kept(x)
             self._lost.add(id(stand_in := torch.ones_like(x)))
             return stand_in
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -48,6 +48,9 @@ class Places:
         self.step = 0  # of the latest call
         self.counts_steps = True
         self.on_module: Callable[[Any], object] | None = None  # gets each outermost one, as it first runs
+        self.on_step: Callable[[int], object] | None = None  # gets each new step, before its first call
+        self.numbered: list[Place] = []  # those that C++ has asked for, by the numbers that it knows them by
+        self._numbers: dict[Place, int] = {}
         self._outermost: dict[int, Any] = {}  # those, by their ids
         self._last = _NOWHERE
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the module's id
@@ -56,12 +59,13 @@ class Places:
         self._recomputed_in = -1  # that backward pass
         self._first_module: int | None = None  # the id of the first one that ran in this step
         self._has_updated = self._has_differentiated = False
+        self._counts_entries = False  # the latest call's module may begin a step
 
     def of_this_call(self) -> Place:
-        node, records = autograd.current_node(), torch.is_grad_enabled()
+        node, records, self._counts_entries = autograd.current_node(), torch.is_grad_enabled(), False
         place = self._on_stack(node, records) if node is None or records else self._of_node(node)
         if records or autograd.is_in_function_forward():
-            self._note_node(place, node)
+            self._note_node(autograd.next_number() - 1, place, node)
         if place.phase is Phase.UPDATE:
             self._has_updated = True
         elif self._last.phase is Phase.UPDATE:
@@ -70,14 +74,36 @@ class Places:
         self._last = place
         return place
 
+    def answer(self, nodes: Sequence[tuple[int, int]], last: int) -> tuple[int, int, str, bool]:
+        """For C++, which has placed the calls since the last time, and passes their autograd nodes.
+
+        Returns this call's place, step and phase, and whether a later call from the same module and line,
+        after another forward call, has that place too.
+        """
+        for node, number in nodes:
+            self._note_node(node, self.numbered[number], None)
+        self._last = self.numbered[last] if last >= 0 else self._last
+        place = self.of_this_call()
+        if (number := self._numbers.setdefault(place, len(self.numbered))) == len(self.numbered):
+            self.numbered.append(place)
+        return number, self.step, place.phase.value, place.phase is Phase.FORWARD and not self._counts_entries
+
+    @staticmethod
+    def kind_of_code(code: CodeType) -> tuple[bool, bool, bool]:
+        """For C++: whether it calls a module, is the user's, and belongs to an optimizer or a scaler."""
+        is_special = code is autograd.OPTIMIZER_STEP or code.co_filename == _SCALER_FILE
+        return code is autograd.MODULE_CALL, _learn(code), is_special
+
     def modules(self) -> list[Any]:
         """Those that ``on_module`` got."""
         return list(self._outermost.values())
 
     def _begin_step(self) -> None:
         self.step, self._has_differentiated = self.step + self.counts_steps, False
+        if self.on_step:
+            self.on_step(self.step)
 
-    def _note_node(self, place: Place, running: Any) -> None:
+    def _note_node(self, number: int, place: Place, running: Any) -> None:
         if running is None:
             nodes = self._of_nodes
         elif place.phase is Phase.RECOMPUTE:
@@ -88,9 +114,9 @@ class Places:
         else:
             return
         if len(nodes) >= layers.MAX_NODES:
-            for number in list(nodes)[: layers.MAX_NODES // 2]:
-                del nodes[number]
-        nodes.setdefault(autograd.next_number() - 1, place)
+            for old in list(nodes)[: layers.MAX_NODES // 2]:
+                del nodes[old]
+        nodes.setdefault(number, place)
 
     def _of_node(self, node: Any) -> Place:
         first = autograd.number_of(node)
@@ -132,7 +158,7 @@ class Places:
                 self.on_module(self._outermost.setdefault(id(outer), outer))
         if not self._has_updated and node is None and self._first_module in (None, id(module)):
             self._count_entry(frame, records)
-            self._first_module = id(module)
+            self._first_module, self._counts_entries = id(module), True
         return known[1]
 
     def _count_entry(self, frame: Any, records: bool) -> None:

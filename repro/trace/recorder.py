@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
-import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,192 +16,116 @@ from torch import Tensor
 from repro.intercept.state import state
 from repro.oracle.bounds import Precision
 from repro.oracle.checking import sums_of
-from repro.oracle.roles import Role
 from repro.records import Argument, Flags, TensorSpec, runs
 from repro.records.codec import encode
-from repro.records.runs import SOURCES, Judgement, Notes, Part, Setting, Site
+from repro.records.runs import Judgement, Notes, Part, Setting, Site
 from repro.runtime.planner import describe
 from repro.system.loaded import stack
-from repro.trace import fingerprints
-from repro.trace.following import Follower, Seen, fills_storage
-from repro.trace.parcels import Parcel, Ticket
+from repro.trace import following
+from repro.trace.following import Follower, Operator, Seen
 from repro.trace.places import Place
-from repro.trace.ranges import FEW
+from repro.trace.rows import Rows
 
 _MOST_ROWS = 1024  # in one part
-_RECEIVED = -1  # in the place of a row's number: another rank has written the tensor
-_PADDING = (0,) * SOURCES
-
-
-@dataclass
-class _Draft:
-    """A part whose values are still on their way."""
-
-    step: int
-    parcel: Parcel = field(default_factory=Parcel)
-    numbers: list[tuple[int, ...]] = field(default_factory=list)  # of each row
-    tickets: list[tuple[Ticket, Ticket]] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
-    judgements: list[Judgement] = field(default_factory=list)
-    setting: Setting | None = None
 
 
 class Recorder(Follower):
+    """It describes the sites and writes the parts. Their rows come from C++, or else from ``Rows``."""
+
+    judges = False  # whether it wants `judge` to be called
+
     def __init__(self, write: Callable[[Part], None], samples: int = runs.SAMPLES) -> None:
         super().__init__()
         self._write, self._samples = write, samples
-        self.calls = self._rows = 0
-        self._sites: dict[Hashable, int] = {}
-        # For each storage, the row of the call that last wrote it, and whether that stands for a whole list.
-        self._makers: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
-        self._draft, self._sent = _Draft(0), deque[_Draft]()
+        self._rows = Rows(self._add_site, samples)
+        self._step = self._site_count = 0
+        self._sites: list[Site] = []  # of the open part
+        self.judgements: list[Judgement] = []  # the same
+        self._sent = deque[Notes]()  # of the parts whose rows are still on their way
         self._setting: Setting | None = None
         self._gpu: torch.device | None = None
         self._steering = _steering()
         self._rank: int | None = None
 
-    def before(self, seen: Seen, place: Place) -> Any:
-        """Returns the rows of its inputs."""
-        if self.places.step != self._draft.step or len(self._draft.numbers) >= _MOST_ROWS:
-            self._send()
-        self.calls += 1
-        if seen.operator.role is Role.COMMUNICATES:  # some of its tensors are only room for the answer
-            return []
-        rows, reads_list = [], len(seen.inputs) > 2 * FEW or seen.operator.family.startswith("_foreach")
-        for at, x in enumerate(seen.inputs):
-            row, is_listed = self._makers.get(x.untyped_storage(), (None, False))
-            if (row is None or row == _RECEIVED or is_listed) and not (reads_list and is_listed):
-                row = self._add_input(seen, place, at, x, row)
-            rows.append(row)
-        return rows
+    @property
+    def calls(self) -> int:
+        return int((self.native or self._rows).calls)
 
-    def _add_input(self, seen: Seen, place: Place, at: int, x: Tensor, maker: int | None) -> int:
-        kind = "input" if maker is None else "received" if maker == _RECEIVED else "item"
-        if maker is None or maker == _RECEIVED:  # on a GPU, a kernel that we do not see has made it
-            maker = self._rows - 1 if x.is_cuda and self._rows else None
-        row = self._add(seen, place, kind, at, x, 0, [] if maker is None else [maker])
-        if fills_storage(x):  # else the next call may read another part
-            self._makers[x.untyped_storage()] = row, False
-        return row
+    def make_native(self, cpp: Any) -> Any:
+        return cpp.Recorder(self, self._samples, self.judges, following.QUEUES_ON_CPU)
+
+    def release(self) -> None:
+        self._rows.calls = self.calls
+        super().release()
+
+    def judge(
+        self, call: int, operator: Operator, args: Callable[[], Sequence[Any]]
+    ) -> Callable[[], None] | None:
+        """Hook for subclasses: runs before each call. What it returns runs after the call."""
+
+    def before(self, seen: Seen, place: Place) -> Any:
+        if self.places.step != self._step or len(self._rows.waiting) >= _MOST_ROWS:
+            self._write_waiting()
+        self._step, sources = self.places.step, self._rows.of_inputs(seen, place)
+        return sources, self.judges and self.judge(self.calls, seen.operator, lambda: seen.args)
 
     def after(self, seen: Seen, place: Place, note: Any) -> None:
-        operator, outputs, makers = seen.operator, seen.outputs, self._makers
-        if operator.role is Role.COMMUNICATES:
-            makers.update({x.untyped_storage(): (_RECEIVED, False) for x in (*outputs, *seen.written)})
-            return
-        if not outputs:
-            return
-        sources = note + [
-            makers[s][0]
-            for x in seen.written[:1]
-            if not fills_storage(x) and (s := x.untyped_storage()) in makers
-        ]
-        sources = [row for row in sources if row != _RECEIVED]
-        numbers = _hash_of_numbers(seen)
-        if is_list := len(outputs) > FEW or operator.family.startswith(("_foreach", "_fused")):
-            shown = [fingerprints.of_list(outputs)]
-        else:  # beside its result, a forward kernel may return scratch memory
-            shown = outputs if "backward" in operator.family or not operator.is_aten else outputs[:1]
-        kind = (
-            "list"
-            if is_list
-            else "random"
-            if _draws(seen)
-            else "cast"
-            if operator.role is Role.CASTS
-            else "result"
-        )
-        rows = [self._add(seen, place, kind, at, x, numbers, sources) for at, x in enumerate(shown)]
-        for at, x in enumerate(outputs):
-            makers[x.untyped_storage()] = rows[min(at, len(rows) - 1)], is_list
-
-    def _add(
-        self, seen: Seen, place: Place, kind: Any, at: int, x: Tensor, numbers: int, sources: list[int]
-    ) -> int:
-        draft, row = self._draft, self._rows
-        key = seen.operator, place, kind, at, x.shape, x.dtype, *[each.shape for each in seen.inputs[:FEW]]
-        if (site := self._sites.get(key)) is None:
-            site = self._sites[key] = len(self._sites)
-            draft.sites.append(_site(seen, place, kind, x))
-            self._gpu = self._gpu or (x.device if x.is_cuda else None)
-            if place.layer or not site:  # as the model has them, which a block may set only around it
-                self._steering = _steering()
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                self._rank = torch.distributed.get_rank()
-        draft.tickets.append(fingerprints.take(x, self._samples, draft.parcel))
-        if len(sources) > SOURCES:
-            sources = sorted(set(sources))[-SOURCES:]
-        back = (*[row - each for each in sources], *_PADDING)[:SOURCES]
-        draft.numbers.append((site, self.calls, numbers & 0xFFFFFFFF, *back))
-        self._rows += 1
-        return row
-
-    def judged(self, judgement: Judgement) -> None:
-        self._draft.judgements.append(judgement)
+        sources, then = note
+        if then:
+            then()
+        self._rows.add_results(seen, place, sources)
 
     def finish(self) -> None:
-        self._send()
-        while self._sent:
-            self._receive()
-        if self._rows:
-            self._write(
-                Part(Notes(self._draft.step, is_last=True), np.zeros(0, runs.row_type(self._samples)))
-            )
+        if not self.native:
+            self._write_waiting()
+        if self._site_count:
+            self._write(Part(Notes(self._step, is_last=True), np.zeros(0, runs.row_type(self._samples))))
 
-    def _send(self) -> None:
-        draft, self._draft = self._draft, _Draft(self.places.step)
-        if draft.numbers or draft.judgements:
-            if (setting := self._current_setting()) != self._setting:
-                self._setting = draft.setting = setting
-            draft.parcel.send()
-            self._sent.append(draft)
-        while self._sent and self._sent[0].parcel.has_arrived:
-            self._receive()
+    def _write_waiting(self) -> None:
+        self.end_part(self._step)
+        self.write_part(self._rows.take())
 
-    def _receive(self) -> None:
-        draft = self._sent.popleft()
-        draft.parcel.open()
-        rows = np.zeros(len(draft.numbers), runs.row_type(self._samples))
-        if draft.numbers:
-            numbers = np.array(draft.numbers, np.uint32)
-            rows["site"], rows["call"], rows["numbers"], rows["sources"] = *numbers.T[:3], numbers[:, 3:]
-            with np.errstate(over="ignore"):
-                rows["values"][:, 0] = [draft.parcel[norm] for norm, _ in draft.tickets]
-                rows["values"][:, 1:] = [draft.parcel[sample] for _, sample in draft.tickets]
-        self._write(Part(Notes(draft.step, tuple(draft.sites), tuple(draft.judgements), draft.setting), rows))
+    def take_site(self, operator: Operator, args: Sequence[Any], place: int, *rest: Any) -> int:
+        """From C++."""
+        return self._add_site(Seen(operator, args), self.places.numbered[place], *rest)
 
-    def _current_setting(self) -> Setting:
-        return Setting(stack(self._gpu or "cpu"), *self._steering, self._rank)
+    def _add_site(self, seen: Seen, place: Place, kind: Any, x: Tensor, count: int) -> int:
+        """Returns its number. ``x`` is the first of ``count`` tensors."""
+        self._sites.append(_site(seen, place, kind, x, (count,) if kind == "list" else tuple(x.shape)))
+        self._gpu = self._gpu or (x.device if x.is_cuda else None)
+        if place.layer or not self._site_count:  # as the model has them, which a block may set only around it
+            self._steering = _steering()
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._rank = torch.distributed.get_rank()
+        self._site_count += 1
+        return self._site_count - 1
+
+    def end_part(self, step: int) -> None:
+        notes = Notes(step, tuple(self._sites), tuple(self.judgements))
+        if (
+            self._sites
+            and (setting := Setting(stack(self._gpu or "cpu"), *self._steering, self._rank)) != self._setting
+        ):
+            self._setting, notes = setting, replace(notes, setting=setting)
+        self._sent.append(notes)
+        self._step, self._sites, self.judgements = step, [], []
+
+    def write_part(self, rows: bytes) -> None:
+        """The oldest that has ended."""
+        notes = self._sent.popleft()
+        if rows or notes.judgements:
+            self._write(Part(notes, np.frombuffer(rows, runs.row_type(self._samples))))
 
 
 def _steering() -> tuple[Flags, int, str]:
     return Flags.current(), torch.get_num_threads(), "fast" if state.fast else "on" if state.guards else "off"
 
 
-def _hash_of_numbers(seen: Seen) -> int:
-    """Python hashes numbers alike in every process."""
-    numbers = []
-    for x in (*seen.args, *seen.kwargs.values()):
-        if type(x) is int or type(x) is float:
-            numbers.append(x)
-        elif type(x) is list and x and type(x[0]) in (int, float):
-            numbers += x
-    return hash(tuple([x for x in numbers if x == x]))  # but for NaN
-
-
-def _draws(seen: Seen) -> bool:
-    """Attention has the tag of a random operator, also with no dropout."""
-    own = seen.operator.signature
-    if not (seen.operator.is_random and own and "dropout_p" in own.names):
-        return seen.operator.is_random
-    return bool(own.bind(seen.args, seen.kwargs).dropout_p)
-
-
-def _site(seen: Seen, place: Place, kind: Any, x: Tensor) -> Site:
+def _site(seen: Seen, place: Place, kind: Any, x: Tensor, shape: tuple[int, ...]) -> Site:
     floats = [each.dtype for each in (x, *seen.inputs) if each.is_floating_point() or each.is_complex()]
     eps = max(torch.finfo(each).eps for each in floats) if x.dtype in floats else 0.0
     where = place.layer or place.line, place.line, place.phase.value
-    site = Site(kind, seen.operator.family, place.naming(seen), *where, tuple(x.shape), eps)
+    site = Site(kind, seen.operator.family, place.naming(seen), *where, shape, eps)
     if kind in ("input", "item", "received"):
         spec = TensorSpec.of(x)
         text = f"the {spec.dtype} tensor {spec} that {seen.operator.family} reads"

@@ -6,7 +6,7 @@ import contextlib
 import socket
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,7 @@ from repro.records import runs, signature
 from repro.records.runs import Header, Judgement, Part
 from repro.records.summary import Summary, Unchecked
 from repro.reproducers import signs
-from repro.trace.following import Seen
-from repro.trace.places import Place
+from repro.trace.following import Operator, Seen
 from repro.trace.recorder import Recorder
 from repro.watch.audits import Audit
 
@@ -39,6 +38,7 @@ class JudgedRecorder(Recorder):
         super().__init__(write, samples)
         self._new_audit, self._replay = new_audit, frozenset(replay)
         self._audit: Audit | None = None
+        self.judges = new_audit is not None
 
     def start(self) -> None:
         self._audit = self._new_audit() if self._new_audit else None
@@ -51,21 +51,22 @@ class JudgedRecorder(Recorder):
             if self._audit:
                 self._audit.remove()
 
-    def before(self, seen: Seen, place: Place) -> Any:
-        sources, audit, is_steady = super().before(seen, place), self._audit, None
-        if self.calls in self._replay and self._new_audit:
-            is_steady, audit = _is_steady(seen), self._new_audit()
-        return sources, self.calls, audit, audit and (len(audit.findings), audit.checked), is_steady
+    def judge(self, call: int, operator: Operator, args: Callable[[], Sequence[Any]]) -> Callable[[], None]:
+        assert self._audit and self._new_audit
+        audit, is_steady = self._audit, None
+        if call in self._replay:
+            is_steady, audit = _is_steady(Seen(operator, args())), self._new_audit()
+        findings, checked = len(audit.findings), audit.checked
 
-    def after(self, seen: Seen, place: Place, note: Any) -> None:
-        sources, call, audit, counts, is_steady = note
-        if audit and audit is not self._audit:
-            audit.remove()
-        super().after(seen, place, sources)
-        if audit and (is_steady is not None or (len(audit.findings), audit.checked) != counts):
-            found = next(iter(audit.findings[counts[0] :]), None)
-            is_right = False if found else True if audit.checked > counts[1] else None
-            self.judged(Judgement(call, is_right, is_steady, found))
+        def conclude() -> None:
+            if audit is not self._audit:
+                audit.remove()
+            if is_steady is not None or (len(audit.findings), audit.checked) != (findings, checked):
+                found = next(iter(audit.findings[findings:]), None)
+                is_right = False if found else True if audit.checked > checked else None
+                self.judgements.append(Judgement(call, is_right, is_steady, found))
+
+        return conclude
 
 
 def _is_steady(seen: Seen) -> bool | None:
@@ -101,29 +102,24 @@ class Recording:
         self._file = Path(out, f"{uuid.uuid4().hex[:12]}{runs.SUFFIX}")
         self._header: Header | None = Header(socket.gethostname(), time.time())
         self._problem: str | None = None
-        owner = self
-
-        class Own(JudgedRecorder):
-            def before(self, seen: Seen, place: Place) -> Any:
-                if steps is not None and self.places.step >= steps:
-                    owner.close()
-                    raise SystemExit(0)
-                return super().before(seen, place)
-
-            def give_up(self, reason: str) -> None:
-                owner._give_up(reason)
-
-        self._recorder = Own(
-            self._append, (lambda: Audit(out, save_values=save_values)) if audit else None, replay
-        )
+        self._steps, self._packer = steps, runs.Packer()
+        new_audit = (lambda: Audit(out, save_values=save_values)) if audit else None
+        self._recorder = JudgedRecorder(self._append, new_audit, replay)
+        self._recorder.give_up = self._give_up  # type: ignore[method-assign]
+        self._recorder.places.on_step = self._begin_step
         self._recorder.start()
+
+    def _begin_step(self, step: int) -> None:
+        if self._steps is not None and step >= self._steps:
+            self.close()
+            raise SystemExit(0)
 
     def _append(self, part: Part) -> None:
         if self._problem or torch.utils.data.get_worker_info():  # its batches count where they are used
             return
         try:
             with open(self._file, "ab") as file:
-                file.write((runs.opening(self._header) if self._header else b"") + runs.packed(part))
+                file.write((runs.opening(self._header) if self._header else b"") + self._packer.packed(part))
             self._header = None
         except OSError as error:  # the model's run must go on
             self._recorder.leave()

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import repro
-from repro.trace import ranges
+from repro.trace import following, nans
 from tests.commands import command
 from tests.intercept.faults import faulty
 
@@ -20,7 +20,8 @@ from tests.intercept.faults import faulty
 def watch(request, tmp_path, monkeypatch):
     """The findings of a function. A GPU hands the ranges over in batches, so the CPU does that too."""
     if request.param == "in batches":
-        monkeypatch.setattr(ranges, "CALLS_ON_CPU", 16)
+        monkeypatch.setattr(following, "QUEUES_ON_CPU", True)
+        monkeypatch.setattr(nans, "LIMITS", nans.Limits(calls=16, skipped_bytes=0))
 
     def findings(function, **options):
         with warnings.catch_warnings():

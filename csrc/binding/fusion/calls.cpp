@@ -1,6 +1,5 @@
 #include "binding/fusion/calls.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
 #include <unordered_map>
@@ -31,10 +30,6 @@ auto& recipes = *new std::unordered_map<uint64_t, Known>;  // by the hash of the
 thread_local bool is_paused = false;
 std::atomic<bool> is_stopped = false;
 
-c10::Stream stream_on(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 // Whether its memory is all there is to it: it has no pending negation, no names and no subclass's dispatch.
 bool is_ordinary(const at::Tensor& x) {
   using Key = c10::DispatchKey;
@@ -48,15 +43,6 @@ std::shared_ptr<Buffer> usable_buffer_of(const at::Tensor& x) {
   if (!buffer || (is_ordinary(x) && buffer->value()->stream == stream_on(x.device()))) return buffer;
   buffer->reveal(true, "a call on another stream");
   return buffer_of(x);
-}
-
-template <class Change>
-IValue with_tensors(const IValue& value, const Change& change) {
-  if (value.isTensor()) return change(value.toTensor());
-  if (!value.isList() || !any_tensor(value, may_be_deferred)) return value;
-  const c10::impl::GenericList list = value.toList().copy();
-  for (size_t i = 0; i < list.size(); ++i) list.set(i, with_tensors(list.get(i), change));
-  return list;
 }
 
 // Makes the arguments on the stack fit for any kernel, and runs it. torch's own operators keep no address,

@@ -146,6 +146,7 @@ const c10::Storage& Buffer::reveal(bool waits, std::string_view reason) {
     storage_ = value->storage;
     value->is_held = false;
     value_ = nullptr;
+    if (on_reveal) on_reveal(*this, storage_);
   }
   return storage_;
 }

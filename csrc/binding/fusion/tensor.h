@@ -3,7 +3,10 @@
 // layout.
 #pragma once
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "binding/fusion/values.h"
+#include "binding/kinds.h"
 
 namespace repro::binding::fusion {
 
@@ -37,8 +40,25 @@ class Buffer {
 
 void reveal_all(std::string_view reason);
 
+// If it is set, it is told of each buffer that gets a storage.
+inline void (*on_reveal)(const Buffer&, const c10::Storage&) = nullptr;
+
+inline c10::Stream stream_on(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
 // A quick test that needs no Lock.
 bool may_be_deferred(const at::Tensor& x);
+
+// The argument with its tensors changed. A list is left alone unless it may hold a deferred one.
+template <class Change>
+c10::IValue with_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor()) return change(value.toTensor());
+  if (!value.isList() || !any_tensor(value, may_be_deferred)) return value;
+  const c10::impl::GenericList list = value.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) list.set(i, with_tensors(list.get(i), change));
+  return list;
+}
 
 // Null unless the tensor is deferred.
 std::shared_ptr<Buffer> buffer_of(const at::Tensor& x);

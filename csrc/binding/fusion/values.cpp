@@ -17,6 +17,8 @@ namespace {
 
 constexpr size_t kMaxPlans = 1 << 12, kMaxValues = 64, kMaxPending = 1 << 10;
 
+constexpr std::string_view kAside = "a look at a copy";  // as the reason to compute
+
 using Key = std::vector<int64_t>;
 
 // The state of the process. It is never destroyed, since threads outlive exit().
@@ -168,6 +170,7 @@ Python& python() {
 
 void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason,
              at::ArrayRef<at::Tensor> destinations) {
+  const bool is_aside = reason == kAside;
   c10::SmallVector<ValuePtr, 4> roots;
   for (const ValuePtr& value : values) {
     if (order == Order::kAny ? value->node != nullptr : !value->is_as_torch_has_it()) roots.push_back(value);
@@ -176,7 +179,7 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
   const Inside inside;
   const c10::impl::ExcludeDispatchKeyGuard bypass(c10::autocast_dispatch_keyset.add(kBypass));
   const c10::Stream stream = roots[0]->stream;
-  choose_kept(pending_values(), roots);
+  if (!is_aside) choose_kept(pending_values(), roots);
   Graph graph;
   for (const ValuePtr& root : roots) graph.add(root);
   const Key key = key_of(graph, roots, order, stream.device());
@@ -195,7 +198,8 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
   c10::SmallVector<Plan::Slot, 48> slots;
   for (const ValuePtr& value : graph.values) slots.push_back({value->storage, value->start});
   slots.resize(slots.size() + plan->allocations.size());
-  const bool is_judged = python().checks && std::exchange(plan->checked, python().checks) != python().checks;
+  const bool is_judged =
+      !is_aside && python().checks && std::exchange(plan->checked, python().checks) != python().checks;
   for (size_t i = 0; i < destinations.size(); ++i) {
     const at::Tensor& to = destinations[i];
     if (!to.defined()) continue;
@@ -225,7 +229,22 @@ void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason
     value.operands.clear();
   }
   const std::lock_guard counting(*engine.counts_mutex);
-  if (!plan->calls.empty()) ++engine.counts[{plan->calls, std::string(reason)}];
+  if (!is_aside && !plan->calls.empty()) ++engine.counts[{plan->calls, std::string(reason)}];
+}
+
+c10::Storage peek(const ValuePtr& value) {
+  if (value->is_as_torch_has_it()) return value->storage;
+  Graph graph;
+  graph.add(value);
+  std::vector<ValuePtr> copies;
+  for (const ValuePtr& each : graph.values) {
+    copies.emplace_back(new Value{each->stream, each->bytes, each->itemsize, each->pattern, each->node,
+                                  each->operands, each->numbers, each->storage, each->start, each->layout});
+    for (Read& read : copies.back()->operands) read.value = copies[graph.index_of(read.value)];
+  }
+  copies.back()->is_held = copies.back()->is_kept = true;
+  compute(copies.back(), Order::kTorch, kAside);
+  return copies.back()->storage;
 }
 
 void hold(const ValuePtr& value) {

@@ -84,6 +84,9 @@ enum class Order { kTorch, kAny };
 void compute(at::ArrayRef<ValuePtr> values, Order order, std::string_view reason,
              at::ArrayRef<at::Tensor> destinations = {});
 
+// A storage with its elements in torch's layout. It is computed aside, which changes no later kernel.
+c10::Storage peek(const ValuePtr& value);
+
 void hold(const ValuePtr& value);  // a tensor holds it from now on
 bool is_long(const ValuePtr& value);
 void copy_to_own_memory(Value& value);
