@@ -134,6 +134,7 @@ def run(setup: Setup, device: str, target: Target, **_: Any) -> Trial:
         torch.compiler.reset()
         announce(stage="call")
         with repro.guard() if guarded else repro.audit(cases) as watcher:
+            vars(watcher).update(tries=0)  # the case has a script of its own
             compiled = torch.compile(
                 program.function(), fullgraph=True, dynamic=dynamic, mode=setup.compile_mode
             )

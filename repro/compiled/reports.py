@@ -45,9 +45,12 @@ class Report:
             if verdict and (verdict.is_mended or piece.checkpoint not in wrong):
                 wrong.add(piece.checkpoint)
                 finding = Finding(*_described(pieces, piece, verdict.step), verdict.evidence, None)
-                self._findings.append((finding, verdict.is_mended))
-                for findings in (*(x.findings for x in self._guards), *(x.findings for x in self._audits)):
-                    findings += [finding] * (finding not in findings)
+                for guard in self._guards:
+                    guard.findings += [finding] * (finding not in guard.findings)
+                shown = finding
+                for audit in (each for each in self._audits if not each.has(finding)):
+                    audit.findings.append(shown := audit.with_kernel_script(finding, verdict.drafted))
+                self._findings.append((shown, verdict.is_mended))
         if verdicts or is_first:
             announce()
 

@@ -19,12 +19,15 @@ from repro.compiled.pieces import END, Piece, Pieces
 from repro.compiled.steps import Size
 from repro.intercept.ledger import is_blank
 from repro.intercept.routing import run_by_rules
+from repro.intercept.state import state
 from repro.internals.dispatcher import without_modes
 from repro.internals.inductor import NEVER
 from repro.internals.threads import bypass, interrupt_safe, no_torch_function
 from repro.oracle import CannotCheck, programs
 from repro.oracle.programs import RANDOM, Program
 from repro.records import Args, Call
+from repro.reproducers.drafts import Draft
+from repro.reproducers.programs import of_program
 
 BLANK = "its inputs were all zero or NaN"
 NO_MEMORY = "there was no memory for its check"
@@ -41,6 +44,12 @@ class Wrong(NamedTuple):
     step: int
     evidence: str
     is_mended: bool
+    draft: Draft | str  # of its script, or why there is none
+
+    def drafted(self) -> Draft:
+        if isinstance(self.draft, str):
+            raise ValueError(self.draft)
+        return self.draft
 
 
 @functools.lru_cache(maxsize=4096)
@@ -196,11 +205,22 @@ class Run:
         leaves = piece.checkpoint == END or any(
             self._outlives_its_graph(n, piece.checkpoint) for n in piece.inputs
         )
+        draft = self._draft(piece, names)
         if self._mends and not (self._in_cuda_graphs and leaves):
             with contextlib.suppress(RuntimeError):  # such as a lack of memory
                 self._replace(piece, names)
-                return Wrong(step, evidence, True)
-        return Wrong(step, evidence, False)
+                return Wrong(step, evidence, True, draft)
+        return Wrong(step, evidence, False, draft)
+
+    def _draft(self, piece: Piece, names: Mapping[str, Any]) -> Draft | str:
+        """It holds none of the graph's memory, which later kernels overwrite."""
+        try:
+            draft = of_program(
+                self._program(piece, names), piece.results, is_fused=False, is_dynamic=bool(self._symbols)
+            )
+            return draft.apart(keeps_values=any(audit.save_values for audit in state.audits))
+        except Exception as error:  # the finding counts even so
+            return repr(error)
 
     def _replace(self, piece: Piece, names: Mapping[str, Any]) -> None:
         """All results are computed before one is written, since a result may take the place of an input."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from repro.fusion.graph import Form, Kind, Layout, Node, Pending, Request
 from repro.oracle import programs
 from repro.oracle.programs import Program, Result, Step
 from repro.records import Args, Call, TensorSpec
+from repro.reproducers.drafts import Draft
+from repro.reproducers.programs import in_operators, of_program
 
 _STEP = "fused"  # as a step's operator: one node of the graph
 _AS_IN_TORCH = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "erf", "pow")
@@ -19,10 +22,11 @@ _AS_IN_TORCH = ("abs", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sin", "
 
 def faults(
     request: Request, inputs: Mapping[int, Any], results: Sequence[tuple[int, Tensor, Layout]], mends: bool
-) -> Iterator[str]:
+) -> Iterator[tuple[str, Callable[[], Draft]]]:
     """``inputs`` has the bytes of each stored value, and the numbers of each pending one.
 
-    With ``mends``, a wrong result is overwritten. Raises ``CannotCheck``.
+    Each fault comes with the draft of its script. With ``mends``, a wrong result is overwritten.
+    Raises ``CannotCheck``.
     """
     program = _program(request, inputs)
     for index, memory, layout in results:
@@ -34,7 +38,12 @@ def faults(
         if programs.differing(own, {index: got}, True) and not (check := programs.check(own, index, got)).ok:
             if mends:
                 stored.copy_(own.results([index])[index].view(stored.shape))
-            yield check.summary()
+            yield check.summary(), functools.partial(_draft, own, index)
+
+
+def _draft(program: Program, index: int) -> Draft:
+    listed, last = in_operators(program, index)
+    return of_program(listed, [last], is_fused=True, is_dynamic=False)
 
 
 def _reads_empty(request: Request, index: int) -> bool:

@@ -127,17 +127,20 @@ def _judge(
     call, stored = f"fused {calls}", [(n, x, graph.layout_from(words)) for n, x, words in results]
     try:
         with no_torch_function(), without_modes(), torch.no_grad():
-            evidence = list(judging.faults(request, inputs, stored, mends=bool(guards)))
+            faults = list(judging.faults(request, inputs, stored, mends=bool(guards)))
     except (CannotCheck, torch.OutOfMemoryError) as error:
         for ledger in state.ledgers:
             ledger.unchecked[tuple(key)] = Unchecked(layers.current(), call, str(error), False)
         return announce()
     for ledger in state.ledgers:
         ledger.checked.add(tuple(key))
-    if evidence:
-        finding = Finding(layers.current(), call, evidence[0], None)
-        for findings in (*(x.findings for x in guards), *(x.findings for x in state.audits)):
-            findings.append(finding)
+    for evidence, draft in faults[:1]:
+        finding = plain = Finding(layers.current(), call, evidence, None)
+        for guard in guards:
+            guard.findings.append(plain)
+        for audit in state.audits:
+            with no_torch_function(), without_modes(), torch.no_grad():
+                audit.findings.append(finding := audit.with_kernel_script(plain, draft))
         if guards:
             _turn_off("one of its kernels was wrong")
         warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)

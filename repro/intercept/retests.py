@@ -16,7 +16,7 @@ from torch import Tensor
 
 from repro.intercept import inspection, layers
 from repro.intercept.ledger import Ledger, is_capturing
-from repro.intercept.state import WrongResultWarning, announce, state
+from repro.intercept.state import Audit, WrongResultWarning, announce, state
 from repro.internals import compiler, patches
 from repro.internals.dispatcher import tree_leaves, without_modes
 from repro.internals.threads import bypass, interrupt_safe, is_bypassed, no_torch_function
@@ -25,8 +25,11 @@ from repro.oracle.reruns import Outcome
 from repro.records import Call
 from repro.records.signature import tensors_of
 from repro.records.summary import Finding, Unchecked
+from repro.reproducers.launches import of_launch
 from repro.runtime.plan import Plan
 from repro.runtime.prediction import holds_large
+
+WithScript = Callable[[Any, Finding, Outcome], Finding]
 
 _CAPTURED = "it first ran while a CUDA graph was captured"
 before_launch: list[Callable[[], None]] = []  # of any Triton kernel, once `watch_launches` has been called
@@ -50,12 +53,13 @@ class _Retest:
             reason = str(error) if isinstance(error, CannotCheck) else f"testing it failed with {error!r}"
             self.refusal = reason.partition("\n")[0][:200]
 
-    def conclude(self, examine: Callable[[], Outcome], tensors: Any, call: Call | None = None) -> None:
-        """With the ``call`` as it was, a finding gets a script."""
+    def conclude(self, examine: Callable[[], Outcome], tensors: Any, with_script: WithScript) -> None:
+        """``with_script`` has an audit write the script of a finding."""
         outcome, layer = None, layers.current()
         with self.attempt():
             outcome = None if self.refusal else examine()
-        text, is_wrong, _ = outcome or Outcome(f"it has no reference, and {self.refusal}")
+        outcome = outcome or Outcome(f"it has no reference, and {self.refusal}")
+        text, is_wrong = outcome.text, outcome.is_wrong
         # The kernel may call another one, whose fault has then been reported already.
         is_news = is_wrong and sum(ledger.wrong for ledger in self._ledgers) == self._wrong_before
         for ledger in self._ledgers:
@@ -69,12 +73,13 @@ class _Retest:
         finding, audits = Finding(layer, self._text, text, None), state.audits if is_news else ()
         audits = tuple(x for x in audits if x.ledger in self._ledgers and not x.has(finding))
         for audit in audits:
+            own = finding
             with self.attempt():
-                finding = audit.with_retest_script(finding, call) if call else finding
-            audit.findings.append(finding)
+                own = with_script(audit, finding, outcome)
+            audit.findings.append(own)
         announce()
         if audits:
-            warnings.warn(f"repro: {finding}", WrongResultWarning, stacklevel=2)
+            warnings.warn(f"repro: {own}", WrongResultWarning, stacklevel=2)
 
 
 class OperatorRetest(_Retest):
@@ -102,7 +107,11 @@ class OperatorRetest(_Retest):
                     ledger.blank[self._kind] = blank
             return opaque.examine(self._before, outputs)
 
-        self.conclude(examine, [*self._call.args.values(), *outputs], None if self.refusal else self._before)
+        self.conclude(
+            examine,
+            [*self._call.args.values(), *outputs],
+            lambda audit, finding, _: audit.with_retest_script(finding, self._before),
+        )
 
 
 def _launch(run: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +143,10 @@ def _audited_launch(run: Callable[..., Any], kernel: Any, args: Any, kwargs: dic
         fresh = launches.fresh_arguments(caller, kernel.arg_names)
         return launches.examine(lambda given: run(kernel, **given), kernel, before, arguments, fresh)
 
-    retest.conclude(examine, list(tensors.values()))
+    def with_script(audit: Audit, finding: Finding, outcome: Outcome) -> Finding:
+        return audit.with_kernel_script(finding, lambda: of_launch(kernel, before, outcome.unwritten))
+
+    retest.conclude(examine, list(tensors.values()), with_script)
     return result
 
 

@@ -53,6 +53,7 @@ class Audit(Protocol):
     """What the hook needs of a ``repro.audit``."""
 
     strict: bool
+    save_values: bool
     ledger: Ledger
     findings: list[Finding]
 
@@ -65,6 +66,8 @@ class Audit(Protocol):
     def has(self, finding: Finding) -> bool: ...
 
     def with_retest_script(self, finding: Finding, call: Call) -> Finding: ...
+
+    def with_kernel_script(self, finding: Finding, draft: Callable[[], Any]) -> Finding: ...
 
 
 @dataclass

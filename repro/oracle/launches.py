@@ -27,15 +27,15 @@ def names_in(kernel: Any, arguments: Arguments) -> set[str]:
     """Every name that the kernel's code mentions, or the code of a Triton function that it calls."""
     names: set[str] = set()
     found = [kernel, *arguments.values()]
-    for function in (each.fn for each in found if _is_kernel(each)):
+    for function in (each.fn for each in found if is_kernel(each)):
         names.update(own := function.__code__.co_names)
         known = [*map(function.__globals__.get, own), *(x.cell_contents for x in function.__closure__ or ())]
         known += [vars(x).get(name) for x in known if isinstance(x, ModuleType) for name in own]
-        found += [x for x in known if _is_kernel(x) and not any(x is each for each in found)]
+        found += [x for x in known if is_kernel(x) and not any(x is each for each in found)]
     return names
 
 
-def _is_kernel(x: Any) -> bool:
+def is_kernel(x: Any) -> bool:
     return type(x).__module__.startswith("triton.") and hasattr(getattr(x, "fn", None), "__code__")
 
 
@@ -59,7 +59,7 @@ def examine(
     after: Arguments,
     fresh: Collection[str],
 ) -> Outcome:
-    """``before`` has copies of the arguments from before the launch, and they are used up."""
+    """``before`` has copies of the arguments from before the launch."""
 
     def with_fresh_memory(poisoned: bool) -> list[Tensor]:
         mine = reruns.copied(before)
@@ -74,9 +74,9 @@ def examine(
         fresh = []
     pairs = zip(with_fresh_memory(True), with_fresh_memory(False), strict=True) if fresh else ()
     gaps = [difference([a], [b]) for a, b in pairs]
-    launch(before)
+    launch(again := reruns.copied(before))
     has_atomics = any(name.startswith("atomic_") for name in names_in(kernel, before))
-    unsteady = difference(tensors_of(after), tensors_of(before), before.values() if has_atomics else ())
+    unsteady = difference(tensors_of(after), tensors_of(again), again.values() if has_atomics else ())
     if unsteady is not None:
         if has_atomics:
             raise CannotCheck("its results differ from run to run, which its atomics may explain")
@@ -84,7 +84,7 @@ def examine(
     # A tensor that is not written at all is one that this launch has no use for, or adds to.
     for name, gap in zip(fresh, gaps, strict=True):
         if gap is not None and gap.wrong < gap.total:
-            return Outcome(f"{reruns.failed(WRITTEN, gap).text} in {name}", True)
+            return Outcome(f"{reruns.failed(WRITTEN, gap).text} in {name}", True, unwritten=name)
     written = [name for name, gap in zip(fresh, gaps, strict=True) if gap is None]
     return reruns.passed(TWICE, *(f"all of {name} written" for name in written))
 

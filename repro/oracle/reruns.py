@@ -29,6 +29,7 @@ class Outcome(NamedTuple):
     text: str  # the test that failed and how, or else what was tested
     is_wrong: bool = False
     on_slices: Check | None = None  # where the whole differs from its slices
+    unwritten: str = ""  # the argument of a Triton kernel that it leaves partly as it was
 
 
 def passed(*tests: str) -> Outcome:

@@ -20,7 +20,7 @@ from repro.oracle.twins import TWINS
 from repro.records import Call, signature
 
 
-class _OnKernels(ThreadMode):
+class OnKernels(ThreadMode):
     """Takes apart the operators that are made of others, and gives each remaining call to ``run``."""
 
     def run(self, call: Call, kernel: Callable[[], Any]) -> Any:
@@ -34,7 +34,7 @@ class _OnKernels(ThreadMode):
         return self.run(Call(own.op, own.bind(args, kwargs)), lambda: func(*args, **kwargs))
 
 
-class Recorder(_OnKernels):
+class Recorder(OnKernels):
     """Views are real. Every other operator is noted, and gives meta tensors."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ def traced(op: Callable[..., Any], args: Any, kwargs: Any) -> tuple[list[Call], 
     return recorder.calls, places
 
 
-class ByDefinition(_OnKernels):
+class ByDefinition(OnKernels):
     """Runs an operator by its definition, unless the interpreter has a quicker stand-in for it."""
 
     def run(self, call: Call, kernel: Callable[[], Any]) -> Any:

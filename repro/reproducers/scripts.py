@@ -110,6 +110,7 @@ def of_call(
         "is_users": not call.op.startswith(("aten.", "F.", "torch.")),
     }
     defaults |= {"errors_count": False, "timeout": 600, "reference_name": "float64", "compares": True}
+    defaults |= {"template": "call.py.jinja", "is_sure": bool(sign), "repeats": sign and sign.at is None}
     if "expression" not in given:
         written = [*effects.outs(call), *effects.updated(call)]
         defaults |= {"expression": by_operator(call), "written": written}
@@ -119,7 +120,7 @@ def of_call(
     )
     return str(
         templates()
-        .get_template("call.py.jinja")
+        .get_template(variables["template"])
         .render(
             variables,
             title=title,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -19,6 +19,7 @@ from repro.oracle import Check, live
 from repro.records import Call, Case, Flags, Setup
 from repro.records.summary import Finding, Summary, Unchecked
 from repro.reproducers import findings, signs
+from repro.reproducers.drafts import Draft
 from repro.runtime.plan import Plan
 from repro.runtime.planner import describe
 from repro.system.misuse import takes_no_model
@@ -52,6 +53,7 @@ class Audit(Watcher):
             raise ValueError(f"every is {every!r}; expected a whole number of calls, 1 or more")
         self.strict, self.nan, self.save_values = strict, nan, save_values
         self._first_nan = FirstNan(self._report_nan) if nan else None
+        self.tries = 3  # so many more scripts of kernels are tried, each in a process of its own
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)
         self._recorder = layers.Recorder()
@@ -96,6 +98,9 @@ class Audit(Watcher):
             finding, setup = self._with_script(
                 finding, name, title, call, signs.wrong_value, signs.of_check(check, outputs)
             )
+        elif call:
+            ours = {"guarded": "fast" if backend == "native" else True, "modules": ["repro"]}
+            finding = self.with_kernel_script(finding, lambda: Draft(call, ours))
         self._add(replace(finding, case=self._save_case(plan, setup, title, backend)))
 
     def _report_nan(self, origin: Origin) -> None:
@@ -110,12 +115,12 @@ class Audit(Watcher):
             line=place.line,
             backward=place.phase in (Phase.BACKWARD, Phase.RECOMPUTE),
         )
-        if origin.call and origin.has_inputs:
+        if origin.call:
             name = findings.name_of("nan", describe(origin.call), Flags.current())
             is_wrong = finding.blame == "kernel" and not live.is_opaque(origin.call)
             probe, seen = (signs.wrong_value, None) if is_wrong else (signs.not_finite, signs.Sign())
             finding, _ = self._with_script(
-                finding, name, f"A NaN in {finding.layer}", origin.call, probe, seen
+                finding, name, f"A NaN in {finding.layer}", origin.call, probe, seen, origin.has_inputs
             )
         self._add(finding)
 
@@ -127,18 +132,33 @@ class Audit(Watcher):
         )
         return self._with_script(finding, name, title, call, signs.disagreement, None)[0]
 
+    def with_kernel_script(self, finding: Finding, draft: Callable[[], Draft]) -> Finding:
+        """For a compiled or fused kernel, a Triton launch, or a backend of ours."""
+        tries, self.tries = self.tries > 0, self.tries - 1
+        try:
+            title = f"A wrong result in {finding.layer}"
+            file, problem = draft().save(self.out, title, finding.call, self.save_values, tries)
+            return _noting(replace(finding, script=file.read_text(), script_file=str(file)), problem)
+        except Exception as error:  # the finding counts even so, and the model's run must go on
+            return _noting(finding, f"its script could not be written: {error}")
+
     def _with_script(
-        self, finding: Finding, name: str, title: str, call: Call, probe: signs.Probe, seen: signs.Sign | None
+        self,
+        finding: Finding,
+        name: str,
+        title: str,
+        call: Call,
+        probe: signs.Probe,
+        seen: signs.Sign | None,
+        has_values: bool = True,
     ) -> tuple[Finding, Setup | None]:
         try:
-            values_in = self.out if self.save_values else None
+            values_in = self.out if self.save_values and has_values else None
             made = findings.reproduce(name, title, call, probe, seen, values_in)
-            evidence = "\n".join(filter(None, [finding.evidence, made.problem]))
-            finding = replace(finding, evidence=evidence, script=made.script)
+            finding = _noting(replace(finding, script=made.script), made.problem)
             return replace(finding, script_file=made.save(self.out)), made.setup
         except Exception as error:  # the finding counts even so, and the model's run must go on
-            problem = f"its script could not be written: {error}".splitlines()[0]
-            return replace(finding, evidence=f"{finding.evidence}\n{problem}"), None
+            return _noting(finding, f"its script could not be written: {error}"), None
 
     def _add(self, finding: Finding) -> None:
         self.findings.append(finding)
@@ -182,6 +202,10 @@ class Audit(Watcher):
 
 
 @takes_no_model("Run yours inside it: `with repro.audit() as audit: model(x)`")
+def _noting(finding: Finding, problem: str) -> Finding:
+    return replace(finding, evidence="\n".join([finding.evidence, *problem.splitlines()[:1]]))
+
+
 def audit(
     out: str | Path = DEFAULT_FOLDER,
     *,

@@ -384,6 +384,7 @@ def test_an_audit_names_the_kernel_and_changes_nothing(device, tmp_path):
         wrong = compiled(x)[0]
         for _ in range(2):
             with repro.audit(tmp_path) as audit, one_warning("tanh"):
+                audit.tries = 0
                 assert torch.equal(compiled(x)[0], wrong)
             [finding] = audit.findings
             assert (

@@ -253,6 +253,7 @@ def test_an_audit_finds_a_wrong_fused_kernel(device, tmp_path, simulated_fault):
         fusing(device),
         repro.audit(tmp_path) as audit,
     ):
+        audit.tries = 0
         (ours(x)[:-1] * 2).relu().data_ptr()
     assert not audit.ok
 

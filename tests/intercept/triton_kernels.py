@@ -16,11 +16,18 @@ if __name__ == "__main__":
 import triton
 import triton.language as tl
 
+FACTOR = tl.constexpr(2)
+
+
+@triton.jit
+def call(x):
+    return FACTOR * x
+
 
 @triton.jit
 def double(x, out, n, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+    tl.store(out + at, call(tl.load(x + at, at < n)), at < n)
 
 
 @triton.jit
@@ -181,12 +188,16 @@ def surprises(device):
     for function, expected in (EXPECTED | on_gpu).items():
         try:
             with tempfile.TemporaryDirectory() as folder, repro.audit(folder) as audit:
+                audit.tries = int(function is tuned_with_no_tail)
                 function(x)
         except Exception as error:
             found[function.__name__] = repr(error)
             continue
         said = [f"wrong: {each.evidence}" for each in audit.findings]
         said += [f"{each.reason}." for each in audit.unchecked if "in Triton" in each.call]
+        said += [f"no script: {each.evidence}" for each in audit.findings if not each.script]
+        if function is tuned_with_no_tail and "cannot tell: the fault" in (audit.findings[0].script or ""):
+            said.append(f"its script does not show the fault: {audit.findings[0].script}")
         said = said[function is captured :]
         if (len(said) != 1 or expected not in said[0]) if expected else said:
             found[function.__name__] = said
