@@ -35,6 +35,9 @@ inline py::object to_python(const c10::IValue& value, const c10::Argument& argum
     if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
     if (type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
   }
+  // torch.pow(2, x) makes its number a tensor on x's GPU. torch turns only a CPU's back into a number.
+  if (value.isTensor() && value.toTensor().defined() && !value.toTensor().is_cpu())
+    return py::cast(value.toTensor());
   return torch::jit::toPyObject(value);
 }
 

@@ -376,3 +376,18 @@ def test_safe_operators_pass_their_checks_at_real_size():
         x = R(2**15 + 1, 2**16, dtype=torch.bfloat16, device="cuda")
         F.dropout(x.mul_(2), 0.1).sum(1)
     assert not guard.reroutes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("watch", ["guard", "fast", "audit", "nan"])
+def test_a_number_that_torch_has_put_on_the_gpu_is_read(watch, tmp_path):
+    """torch.pow makes its base a tensor there, and calls the operator for two tensors."""
+    x = R(3, LIMIT, device="cuda")
+    watcher = (
+        repro.guard(fast=watch == "fast")
+        if watch in ("guard", "fast")
+        else repro.audit(tmp_path, nan=watch == "nan")
+    )
+    with ops.override(limit=LIMIT, fused_bytes=64), watcher:
+        got = 2 ** x.clone(), torch._foreach_pow(2.0, [x[:, ::2]])[0]
+    assert torch.equal(got[0], 2**x) and torch.equal(got[1], 2 ** x[:, ::2])

@@ -16,7 +16,7 @@ struct Operand {
   Pattern pattern() const {
     return buffer && buffer->value() && !tensor.storage_offset() ? buffer->value()->pattern : Pattern();
   }
-  bool is_number() const { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+  bool is_number() const { return tensor.unsafeGetTensorImpl()->is_wrapped_number() && tensor.is_cpu(); }
 };
 using Operands = c10::SmallVector<Operand, 6>;
 
