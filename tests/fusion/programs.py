@@ -39,7 +39,8 @@ IN_PLACE = (torch.relu_, lambda x: x.mul_(0.7), lambda x: x.add_(1), lambda x: F
 class Program:
     """Two of one seed make the same calls. ``exact`` ones have no sums, so they must give torch's bits."""
 
-    def __init__(self, seed, device, exact, trains=False, most=2**14):
+    def __init__(self, seed, device, exact, trains=False, most=2**14, repeats=False):
+        self.repeats = repeats
         self.random, self.device, self.exact, self.trains, self.most = (
             random.Random(seed),
             device,
@@ -165,7 +166,7 @@ class Program:
             return F.pad(
                 x, [self.random.randint(each, 2) for each in least], value=self.random.choice([0, 0.3])
             )
-        if self.trains and self.exact:  # their gradients are sums
+        if self.trains and (self.exact or self.repeats):  # their gradients are sums, on a GPU in any order
             return x
         sizes = x.shape[::-1][: max(x.dim() - 2, 1)]
         return F.pad(x, [self.random.randint(0, min(size - 1, 2)) for size in sizes for _ in range(2)], mode)
@@ -238,10 +239,11 @@ class Program:
         return self.random.choice(forms)()
 
     def norm(self, x):
-        if x.dim() < 3 or math.prod(x.shape[2:]) < 2:
+        if not 3 <= x.dim() <= 5 or math.prod(x.shape[2:]) < 2:
             return None
         channels = x.shape[1]
         weight, bias = (self.random.choice([None, *[self.new([channels], x.dtype)] * 2]) for _ in range(2))
+        bias = None if weight is None else bias  # torch's gradient on a GPU raises for a bias alone
         running = [torch.full([channels], each, dtype=x.dtype, device=x.device) for each in (0.1, 0.9)]
         self.seen += running
         groups = self.random.choice([each for each in range(1, 33) if channels % each == 0])
@@ -249,7 +251,7 @@ class Program:
             lambda: F.group_norm(
                 x.contiguous(),
                 groups,
-                *(None, None) if bias is None or weight is None else (weight, bias),
+                *(None, None) if bias is None else (weight, bias),
                 0.1,
             ),
             lambda: F.instance_norm(x, None, None, weight, bias, eps=0.1),

@@ -45,7 +45,7 @@ def both_ways(device, run):
 def test_a_random_program_has_the_same_bits_either_way(device, trains, first):
     def run(seed):
         most = 2**19 if device == "cuda" and seed % 3 == 0 else 2**14
-        return lambda: programs.Program(10**6 + 2 * seed + trains, device, False, trains, most).run()
+        return lambda: programs.Program(10**6 + 2 * seed + trains, device, False, trains, most, True).run()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         assert sum(both_ways(device, run(seed)) for seed in range(first, first + 4)) > 0
