@@ -137,11 +137,11 @@ double split_positions(const Device& device, Gradient& p) {
   return best;
 }
 
-void add_tilings(const ConvParams& params, const Device& device, int64_t slab_bytes, int kernel, Gradient p,
+void add_tilings(const ConvParams& params, const Device& device, int64_t slab_bytes, int kernel, Gradient p, Cutoff& cutoff,
                  std::vector<GradientPlan>& all) {
   const auto add = [&](Gradient& each) {
     const double cycles = split_positions(device, each);
-    all.push_back({kernel, each, cycles});
+    if (cutoff.admits(cycles)) all.push_back({kernel, each, cycles});
   };
   for (p.tile_columns = 8; p.tile_columns <= 256; p.tile_columns *= 2) {
     for (const int rows : {1, 2, 4, 6, 8, 16}) {
@@ -227,7 +227,7 @@ Gradient GradientPlan::for_each_launch(const ConvParams& params, int blocks, voi
 }
 
 std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,
-                                              int64_t slab_bytes) {
+int64_t slab_bytes, Cutoff cutoff) {
   const auto widths =
       device.tier == Tier::kSm90 ? widths_of<Tier::kSm90>(params) : widths_of<Tier::kSm80>(params);
   std::vector<GradientPlan> all;
@@ -237,7 +237,7 @@ std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const De
       p.width = widths[kernel];
       if (!divide_weight(params, p) || p.tile[1] == channels) continue;  // a narrower product held as much
       channels = p.tile[1];
-      add_tilings(params, device, slab_bytes, kernel, p, all);
+      add_tilings(params, device, slab_bytes, kernel, p, cutoff, all);
     }
   }
   return all;
@@ -247,7 +247,7 @@ GradientPlans plan_gradient(const ConvParams& params, const Device& device) {
   const char* refusal =
       params.pass == ConvPass::kGradWeight ? out_of_range(params) : "it is not a weight gradient";
   if (refusal) return {refusal, {}};
-  const auto best = shortlist(gradient_candidates(params, device), params.rank);
+  const auto best = shortlist(gradient_candidates(params, device, kSlabBytes, Cutoff(params.rank)), params.rank);
   return {best.empty() ? "no tile holds these taps and strides" : nullptr, best};
 }
 

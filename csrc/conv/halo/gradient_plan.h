@@ -48,9 +48,9 @@ struct GradientPlan {
 // Where windows are prestaged, the workspace holds the parts and two slabs.
 constexpr int64_t kSlabBytes = 88'000'000;
 
-// Every tiling that can do it.
+// Every tiling that can do it, and that the cutoff admits.
 std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,
-                                              int64_t slab_bytes = kSlabBytes);
+                                              int64_t slab_bytes = kSlabBytes, Cutoff cutoff = {});
 
 using GradientPlans = Plans<GradientPlan>;
 

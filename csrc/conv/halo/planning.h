@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <numeric>
 #include <optional>
+#include <queue>
 #include <vector>
 
 #include "common/device.h"
@@ -92,6 +94,27 @@ bool shape_window(Input& input, const View& view, int groups, int64_t columns, i
                   int64_t phase_slots, Producers producers);
 
 constexpr int shortlist_length(int rank) { return rank < 8 ? 8 : round_up(rank + 1, 64); }
+constexpr double kRepeatPenalty = 1.06;  // for each plan of a family that is on a shortlist already
+
+// Tells while candidates are found which of them could still get on a shortlist. They are so large that
+// keeping them all took longer than finding them.
+class Cutoff {
+ public:
+  Cutoff() = default;  // it admits all
+  explicit Cutoff(int rank) : length_(shortlist_length(rank)), slack_(std::pow(kRepeatPenalty, length_)) {}
+
+  bool admits(double cycles) {
+    if (length_ == 0) return true;
+    least_.push(cycles);
+    if (least_.size() > length_) least_.pop();
+    return cycles <= slack_ * least_.top();
+  }
+
+ private:
+  size_t length_ = 0;
+  double slack_ = 1;
+  std::priority_queue<double> least_;
+};
 
 // The candidates to offer, as far as `rank` and a few more. The first looks fastest. Estimates err alike for
 // one family of kernel, so the later ones favour families that have not had their turn.
@@ -103,13 +126,13 @@ std::vector<Candidate> shortlist(const std::vector<Candidate>& all, int rank) {
   while (best.size() < std::min<size_t>(all.size(), shortlist_length(rank))) {
     const size_t pick = std::min_element(scores.begin(), scores.end()) - scores.begin();
     best.push_back(all[pick]);
-    for (size_t i = 0; i < all.size(); ++i) scores[i] *= all[i].family() == all[pick].family() ? 1.06 : 1;
+    for (size_t i = 0; i < all.size(); ++i) scores[i] *= all[i].family() == all[pick].family() ? kRepeatPenalty : 1;
     scores[pick] = INFINITY;
   }
   return best;
 }
 
-// Planning takes up to a few milliseconds, so each thread remembers the calls it has met. A plan must not
+// Planning takes up to a millisecond, so each thread remembers the calls it has met. A plan must not
 // hold addresses: only their alignment is in the key.
 std::vector<int64_t> plan_key(const ConvParams& params, const Device& device);
 

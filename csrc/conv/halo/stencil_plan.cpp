@@ -1,6 +1,7 @@
 #include "conv/halo/stencil_plan.h"
 
 #include <sstream>
+#include <utility>
 
 #include "conv/correlation.h"
 #include "conv/halo/cost.h"
@@ -184,9 +185,9 @@ int64_t best_segment(int64_t depth, int64_t works, const Device& device) {
     return ceil_div(works * ceil_div(depth, segment), device.multiprocessors) * (segment + 2);
   };
   int64_t best = 1;
-  for (int64_t parts = 1; parts <= std::min<int64_t>(depth, 256); ++parts) {
+  for (int64_t parts = 1, least = planes(1), last = 0; parts <= std::min<int64_t>(depth, 256); ++parts) {
     const int64_t segment = std::min<int64_t>(ceil_div(depth, parts), 1 << 20);
-    if (planes(segment) < planes(best)) best = segment;
+    if (std::exchange(last, segment) != segment && planes(segment) < least) least = planes(best = segment);
   }
   return best;
 }
@@ -267,7 +268,7 @@ std::vector<StencilShape> shapes_of(Format format) {
                                    : listed(StencilShapes<kTier, Format::kThreePieces>::kAll);
 }
 
-void add_candidates(const Lowered& l, const Device& device, const CopyParams& repacking,
+void add_candidates(const Lowered& l, const Device& device, const CopyParams& repacking, Cutoff& cutoff,
                     std::vector<StencilPiece>& all) {
   const auto shapes =
       device.tier == Tier::kSm90 ? shapes_of<Tier::kSm90>(l.format) : shapes_of<Tier::kSm80>(l.format);
@@ -296,7 +297,7 @@ void add_candidates(const Lowered& l, const Device& device, const CopyParams& re
           if (tiling.boxed ? p.stages == 1 : !stencil_producers(device.tier, p.shape).can_fill(p.stages))
             continue;
           piece->cycles = estimate(*piece, device);
-          all.push_back(*piece);
+          if (cutoff.admits(piece->cycles)) all.push_back(*piece);
         }
       }
     }
@@ -367,14 +368,14 @@ nonfinite::Marks run_pieces(const std::vector<StencilPiece>& pieces, const ConvP
   return marks;
 }
 
-std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device) {
+std::vector<StencilPiece> stencil_candidates(const Lowered& l, const Device& device, Cutoff cutoff) {
   std::vector<StencilPiece> all;
-  all.reserve(1024);  // they are large, and growing would take longer than planning
-  add_candidates(l, device, {}, all);
+  all.reserve(256);  // they are large, and growing would take longer than planning
+  add_candidates(l, device, {}, cutoff, all);
   Lowered repacked = l;
   const CopyParams repacking = repack(repacked.source, element_bytes(l.format));
   if (!repacking.axes.empty() && !suits_boxes(l, device) && suits_boxes(repacked, device))
-    add_candidates(repacked, device, repacking, all);
+    add_candidates(repacked, device, repacking, cutoff, all);
   return all;
 }
 
@@ -407,7 +408,7 @@ StencilPlans plan_stencil(const ConvParams& params, const Device& device) {
   if (correlation_count(params) > 64) return {"the stride has more than 64 phases", {}};
   StencilPlans plans{};
   for (const Lowered& lowered : lower(params)) {
-    auto best = shortlist(stencil_candidates(lowered, device), params.rank);
+    auto best = shortlist(stencil_candidates(lowered, device, Cutoff(params.rank)), params.rank);
     if (best.empty()) return {"no tile holds these taps and strides", {}};
     for (StencilPiece& piece : best) balance_blocks(piece.stencil, device);
     if (plans.ranked.empty()) plans.ranked.resize(best.size());
