@@ -39,6 +39,7 @@ struct AxisMap {
   // An output that lies on an input weighs the next one with 0, which makes NaN of an infinity there. So does
   // torch where its float32 position is exact. From this input on, it may round to either side.
   double first_inexact = INFINITY;
+  double inverse = 1;  // of the ratio
 
   static AxisMap padding(AxisMode mode, int64_t in, int64_t out, int64_t before) {
     return {mode, true, in, out, before};
@@ -55,12 +56,14 @@ struct AxisMap {
                 greater(scale, 0.0),
                 scale > 0 ? 1 / scale : static_cast<double>(in) / out};
     if (align_corners) map.ratio = out > 1 ? static_cast<double>(in - 1) / (out - 1) : 0;
+    map.inverse = 1 / map.ratio;
     map.centre = mode == AxisMode::kNearest || align_corners ? 0 : 0.5;
     if (static_cast<float>(map.ratio) != map.ratio)
       map.first_inexact = map.centre > 0 && map.unclamped(llrint(0.5 / map.ratio - 0.5)) == 0 ? 0 : 1;
     return map;
   }
 
+  bool copies() const { return in == out && before == 0; }
   REPRO_HD int64_t results() const { return backward ? in : out; }
   REPRO_HD int64_t sources() const { return backward ? out : in; }
 
@@ -155,8 +158,9 @@ struct AxisMap {
   REPRO_HD int64_t first_output(int64_t input) const {
     if (input <= 0) return 0;
     if (input >= in) return out;
-    int64_t output =
-        clamp(before + static_cast<int64_t>(lesser((input + linear() * centre) / ratio, 0x1p62)));
+    if (ratio == 1 && !linear()) return clamp(before + input);
+    const double estimate = (input + linear() * centre) * inverse - centre;
+    int64_t output = clamp(static_cast<int64_t>(ceil(lesser(estimate, 0x1p62))));
     while (output > 0 && input_of(output - 1) >= input) --output;
     while (output < out && input_of(output) < input) ++output;
     return output;

@@ -1,10 +1,10 @@
-// Chooses between the tiled and the direct kernel, and sizes the tile.
+// Chooses between the tiled, the rolling and the direct kernel, and sizes the tile.
 #pragma once
 
 #include <algorithm>
 
 #include "resample/direct.h"
-#include "resample/tiled.h"
+#include "resample/rolling.h"
 
 namespace repro {
 
@@ -42,9 +42,18 @@ inline Segments best_cut(const ResampleParams& p, int per_chunk, int64_t limit, 
   return best;
 }
 
+// A rolling block reads a few more planes than its own.
+constexpr int64_t kLeastStretch = 4;
+
+inline bool gains_by_rolling(const ResampleParams& p) {
+  constexpr int64_t kLeastPlane = 1024;  // elements, blended over the height; fewer leave half a block idle
+  return p.depth.backward && p.depth.mode == AxisMode::kLinear && p.depth.out > p.depth.in &&
+         p.depth.in >= kLeastStretch && p.height.in * p.width.out * p.channels >= kLeastPlane;
+}
+
 // Returns false if the call fits no tile. Positions in a tile's tables and rows have 32 bits.
 template <class T, class AnyGrid>
-bool launch_tiled(const ResampleParams& p, const AnyGrid& grid) {
+bool launch_tiled(const ResampleParams& p, bool rolls, const AnyGrid& grid) {
   using Tables = TapTables<Accumulator<T>>;
   constexpr int64_t kCount = kPerChunk<T>, kCapacity = Tile<T>::kCapacity, kLongestAxis = 1 << 20,
                     kLimit = 1 << 30;
@@ -61,21 +70,32 @@ bool launch_tiled(const ResampleParams& p, const AnyGrid& grid) {
                 src_length = p.width.sources() * p.channels;
   const int64_t rows = p.planes * p.depth.results() * p.height.results(),
                 length = p.width.results() * p.channels;
-  const int64_t row_taps = int64_t{tile.tables.axes[0].most} * tile.tables.axes[1].most;
+  const int64_t row_taps = int64_t{rolls ? 1 : tile.tables.axes[0].most} * tile.tables.axes[1].most;
   if (std::max({src_rows, src_length, rows, length}) > kLimit || row_taps > tile.kMaxRowTaps) return false;
 
   const bool by_channels = p.channels % kCount == 0;
-  const int64_t bundle = by_channels ? 1 : tile.kBundle, pitch = kCapacity / bundle;
+  const int64_t bundle = by_channels ? 1 : tile.kBundle, pitch = kCapacity / bundle / (rolls ? 2 : 1);
   // Several rows in a tile share their sources in the L1 cache; but a window of few pixels is mostly halo.
   const Segments cut =
       best_cut(p, kCount, by_channels ? std::clamp(16 * p.channels, pitch / 4, pitch) : pitch, pitch);
-  if (!cut.size) return false;
+  if (!cut.size || (rolls && cut.size < std::min<int64_t>(4, p.width.in))) return false;  // mostly halo
   const int64_t segments = ceil_div(p.width.results(), cut.size);
   int64_t tile_rows =
       std::min({pitch / cut.window * bundle, tile.kMaxRowTaps / row_taps, int64_t{kBlockThreads},
                 round_up(ceil_div(rows * segments, 8 * grid.multiprocessors), bundle)});
   if (tile_rows > bundle) tile_rows -= tile_rows % bundle;
-  if (segments * ceil_div(rows, tile_rows) > kLimit) return false;
+  Roll roll{};
+  if (rolls) {
+    const int64_t height = p.height.in, depth = p.depth.in;
+    tile_rows = std::min(tile_rows, round_up(ceil_div(height, ceil_div(height, tile_rows)), bundle));
+    const int64_t pillars = p.planes * segments * ceil_div(height, tile_rows);
+    const int64_t stretches = std::min(ceil_div(16 * grid.multiprocessors, pillars), depth / kLeastStretch);
+    roll.stretch = static_cast<int>(ceil_div(depth, stretches));
+    roll.row_tiles = ceil_div(height, tile_rows), roll.stretches = ceil_div(depth, roll.stretch);
+  }
+  const int64_t blocks =
+      segments * (rolls ? p.planes * roll.row_tiles.value * roll.stretches.value : ceil_div(rows, tile_rows));
+  if (blocks > kLimit) return false;
 
   tile.src = static_cast<const T*>(p.src), tile.dst = static_cast<T*>(p.dst);
   tile.src_end = tile.src + src_rows * src_length;
@@ -99,20 +119,30 @@ bool launch_tiled(const ResampleParams& p, const AnyGrid& grid) {
     taps += axis.size * axis.most, counts += axis.size;
   }
   launch(grid, tables, tables.blocks());
-  const auto run = [&](const auto& kernel) { launch(grid, kernel, tile.blocks(), tile.shared_bytes()); };
-  by_channels                ? run(TiledResample<T, RowKind::kChannels>{tile})
-  : src_length % kCount == 0 ? run(TiledResample<T, RowKind::kAligned>{tile})
-                             : run(TiledResample<T, RowKind::kUnaligned>{tile});
+  const auto run = [&](auto kind) {
+    if (rolls) return launch(grid, RollingResample<T, kind>{{tile}, roll}, blocks, tile.shared_bytes());
+    launch(grid, TiledResample<T, kind>{tile}, blocks, tile.shared_bytes());
+  };
+  by_channels                ? run(std::integral_constant<RowKind, RowKind::kChannels>{})
+  : src_length % kCount == 0 ? run(std::integral_constant<RowKind, RowKind::kAligned>{})
+                             : run(std::integral_constant<RowKind, RowKind::kUnaligned>{});
   return true;
 }
 
 template <class AnyGrid>
-void run_resample(const ResampleParams& params, const AnyGrid& grid) {
-  dispatch(params.dtype, [&](auto zero) {
+void run_resample(const ResampleParams& p, const AnyGrid& grid) {
+  // A table of taps pays only if many lines read it.
+  constexpr int64_t kLeastLines = 512, kLongLine = 2048;
+  const bool is_line = p.depth.copies() && p.height.copies();
+  const bool few_long_lines = is_line && p.planes * p.depth.in * p.height.in * p.channels <= kLeastLines &&
+                              p.width.results() >= kLongLine;
+  dispatch(p.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (launch_tiled<T>(params, grid)) return;
-    const DirectResample<T> direct(params);
-    launch(grid, direct, ceil_div(direct.count, kBlockThreads));
+    if (gains_by_rolling(p) && launch_tiled<T>(p, true, grid)) return;
+    if (!few_long_lines && launch_tiled<T>(p, false, grid)) return;
+    const auto run = [&](const auto& direct) { launch(grid, direct, direct.blocks()); };
+    is_line ? run(DirectResample<T, true>(p, grid.multiprocessors))
+            : run(DirectResample<T, false>(p, grid.multiprocessors));
   });
 }
 

@@ -83,7 +83,6 @@ struct Tile {
   IndexDivisor chunks;   // of a blended row
   IndexDivisor columns;  // threads that write one row
 
-  int64_t blocks() const { return int64_t{segments.value} * ceil_div(all_rows, rows); }
   int shared_bytes() const {
     return kCapacity * sizeof(Value) + rows * (row_taps * sizeof(Tap<Value>) + sizeof(int));
   }
@@ -111,11 +110,21 @@ struct TiledResample : Tile<T> {
   REPRO_HD void operator()(const Block& block) const {
     const Tile<T>& t = *this;
     uint32_t tile = static_cast<uint32_t>(block.index);
-    const int segment = t.segments.peel(tile), channels = t.channels.value;
-    const auto window = t.tables.windows[segment];
-    Place place;
+    Place place = place_of(block, t.segments.peel(tile));
     place.first_row = tile * t.rows;
     place.rows = lesser(t.rows, t.all_rows - place.first_row);
+    block.threads_then_sync([&](int thread) { list_source_rows(place, thread); });
+    block.threads_then_sync([&](int thread) { blend_rows(place, thread); });
+    block.threads([&](int thread) { blend_columns(place, thread); });
+  }
+
+ protected:
+  // All but its rows.
+  REPRO_HD Place place_of(const Block& block, int segment) const {
+    const Tile<T>& t = *this;
+    const int channels = t.channels.value;
+    const auto window = t.tables.windows[segment];
+    Place place;
     place.begin = segment * t.tables.segment * channels;
     place.end = lesser(place.begin + t.tables.segment * channels, t.dst_length);
     place.origin = window.begin * channels & -kCount;
@@ -124,12 +133,9 @@ struct TiledResample : Tile<T> {
     place.taps = reinterpret_cast<Tap<Value>*>(place.blended + t.kCapacity);
     place.counts = reinterpret_cast<int*>(place.taps + t.rows * t.row_taps);
     expect(place.span <= static_cast<int>(t.chunks.value) * kCount, "a window is wider than planned");
-    block.threads_then_sync([&](int thread) { list_source_rows(place, thread); });
-    block.threads_then_sync([&](int thread) { blend_rows(place, thread); });
-    block.threads([&](int thread) { blend_columns(place, thread); });
+    return place;
   }
 
- private:
   // The rows of a bundle lie kPitch apart, which costs their loads no address arithmetic.
   REPRO_HD int start_of(unsigned row) const {
     return row % kRows * kPitch + row / kRows * this->chunks.value * kCount;
@@ -142,6 +148,59 @@ struct TiledResample : Tile<T> {
                                     (apart ? at / 2 + half * (kPitch / 2) : at + half * kPerChunk<Value>));
   }
 
+  REPRO_HD static Values<T> read_blended(const Place& place, unsigned at) {
+    Values<T> values;
+    REPRO_UNROLL
+    for (int half = 0; half < kCount / kPerChunk<Value>; ++half) {
+      const Quad part = quad(place, at, half);
+      REPRO_UNROLL
+      for (int j = 0; j < kPerChunk<Value>; ++j) values[half * kPerChunk<Value> + j] = part[j];
+    }
+    return values;
+  }
+
+  REPRO_HD static void write_blended(const Place& place, unsigned at, const Values<T>& values) {
+    REPRO_UNROLL
+    for (int half = 0; half < kCount / kPerChunk<Value>; ++half) {
+      Quad part;
+      REPRO_UNROLL
+      for (int j = 0; j < kPerChunk<Value>; ++j) part[j] = values[half * kPerChunk<Value> + j];
+      quad(place, at, half) = part;
+    }
+  }
+
+  // Starts the load of a tap's chunk, which lies at `in_row_0` in the first row. Returns the tap's weight.
+  REPRO_HD Value load_tap(SplitChunk& chunk, const T* in_row_0, Tap<Value> tap) const {
+    const T* source = in_row_0 + int64_t{tap.source} * this->src_length;
+    if constexpr (kKind != RowKind::kUnaligned) {
+      chunk.low = load_chunk(source);
+    } else if (source + 2 * kCount <= this->src_end) {
+      chunk.load(source);
+    } else {
+      chunk.low = load_elements(source, 0, static_cast<int>(this->src_end - source));
+    }
+    return tap.weight;
+  }
+
+  REPRO_HD static void add_chunk(Values<T>& sums, Value weight, const SplitChunk& chunk) {
+    const Values<T> values = unpack<T>(chunk.joined());
+    REPRO_UNROLL
+    for (int j = 0; j < kCount; ++j) sums[j] += weight * values[j];
+  }
+
+  // The taps of result row `y` in the source plane that starts at row `first`.
+  REPRO_HD void list_rows_of_plane(Tap<Value>* to, int y, int first, Value weight) const {
+    const auto& height = this->tables.axes[1];
+    const int high = height.counts[y];
+    REPRO_NO_UNROLL
+    for (int k = 0; k < high; ++k) {
+      // In a gradient, neighbouring rows share half of their sources. If every other row takes them
+      // backward, both load them at the same time, and the L1 cache serves one.
+      const Tap<Value> tap = height.taps[(high > 2 && y % 2 ? high - 1 - k : k) * height.size + y];
+      to[k] = {first + tap.source, weight * tap.weight};
+    }
+  }
+
   REPRO_HD void list_source_rows(const Place& place, int row) const {
     const Tile<T>& t = *this;
     if (row >= place.rows) return;
@@ -150,18 +209,11 @@ struct TiledResample : Tile<T> {
     const int y = t.height.peel(plane), z = t.depth.peel(plane), deep = depth.counts[z],
               high = height.counts[y];
     place.counts[row] = deep * high;
-    Tap<Value>* next = place.taps + row * t.row_taps;
     REPRO_NO_UNROLL
     for (int i = 0; i < deep; ++i) {
       const Tap<Value> outer = depth.taps[i * depth.size + z];
       const int first = static_cast<int>((plane * depth.map.sources() + outer.source) * height.map.sources());
-      REPRO_NO_UNROLL
-      for (int k = 0; k < high; ++k) {
-        // In a gradient, neighbouring rows share half of their sources. If every other row takes them
-        // backward, both load them at the same time, and the L1 cache serves one.
-        const Tap<Value> inner = height.taps[(high > 2 && y % 2 ? high - 1 - k : k) * height.size + y];
-        *next++ = {first + inner.source, outer.weight * inner.weight};
-      }
+      list_rows_of_plane(place.taps + row * t.row_taps + i * high, y, first, outer.weight);
     }
   }
 
@@ -196,35 +248,16 @@ struct TiledResample : Tile<T> {
         for (int n = 0; n < kItems * kTaps; ++n) {
           const int i = n / kTaps;
           weights[n] = -Value{0};
-          if (k + n % kTaps >= counts[i]) continue;
-          const Tap<Value> tap = place.taps[rows[i] * t.row_taps + k + n % kTaps];
-          const T* source = sources[i] + int64_t{tap.source} * t.src_length;
-          weights[n] = tap.weight;
-          if constexpr (kKind != RowKind::kUnaligned) {
-            chunks[n].low = load_chunk(source);
-          } else if (source + 2 * kCount <= t.src_end) {
-            chunks[n].load(source);
-          } else {
-            chunks[n].low = load_elements(source, 0, static_cast<int>(t.src_end - source));
-          }
+          if (k + n % kTaps < counts[i])
+            weights[n] = load_tap(chunks[n], sources[i], place.taps[rows[i] * t.row_taps + k + n % kTaps]);
         }
         REPRO_UNROLL
-        for (int n = 0; n < kItems * kTaps; ++n) {
-          const Values<T> values = unpack<T>(chunks[n].joined());
-          REPRO_UNROLL
-          for (int j = 0; j < kCount; ++j) sums[n / kTaps][j] += weights[n] * values[j];
-        }
+        for (int n = 0; n < kItems * kTaps; ++n) add_chunk(sums[n / kTaps], weights[n], chunks[n]);
       }
       REPRO_UNROLL
       for (int i = 0; i < kItems; ++i) {
-        if (static_cast<int>(rows[i]) >= place.rows) continue;
-        REPRO_UNROLL
-        for (int half = 0; half < kCount / kPerChunk<Value>; ++half) {
-          Quad part;
-          REPRO_UNROLL
-          for (int j = 0; j < kPerChunk<Value>; ++j) part[j] = sums[i][half * kPerChunk<Value> + j];
-          quad(place, start_of(rows[i]) + columns[i], half) = part;
-        }
+        if (static_cast<int>(rows[i]) < place.rows)
+          write_blended(place, start_of(rows[i]) + columns[i], sums[i]);
       }
     }
   }
@@ -262,17 +295,8 @@ struct TiledResample : Tile<T> {
       if (column >= place.end) continue;
       T* target = t.dst + (int64_t{place.first_row + row} * t.dst_length + column);
       if constexpr (kKind == RowKind::kChannels) {
-        store_chunk(target, pack<T>(blend<kCount>(place, column, [&](int at) {
-                      Values<T> values;
-                      REPRO_UNROLL
-                      for (int half = 0; half < kCount / kPerChunk<Value>; ++half) {
-                        const Quad part = quad(place, start + at, half);
-                        REPRO_UNROLL
-                        for (int j = 0; j < kPerChunk<Value>; ++j)
-                          values[half * kPerChunk<Value> + j] = part[j];
-                      }
-                      return values;
-                    })));
+        const auto read = [&](int at) { return read_blended(place, start + at); };
+        store_chunk(target, pack<T>(blend<kCount>(place, column, read)));
       } else {
         const int size = lesser(place.end - column, +kWidth);
         Array<Value, kWidth> sums[kRows];

@@ -132,6 +132,48 @@ def test_random_interpolation(device, dtype, mode):
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gradients_that_roll_along_the_depth(device, dtype, layout):
+    rng = random.Random(f"{dtype} {layout}")
+    torch.manual_seed(0)
+    for _ in range(12):
+        width = rng.choice([20, 33, 300] if layout == "first" else [5, 14])
+        shape = [1, rng.choice([3, 8] if layout == "last" else [2]), rng.randint(4, 13), 1100 // width, width]
+        size = [
+            int(n * rng.choice([2, 2, 3, 1.4] if axis != 1 else [2, 1, 0.6]))
+            for axis, n in enumerate(shape[2:])
+        ]
+        align_corners, x = rng.random() < 0.4, torch.zeros(shape, dtype=torch.float64, requires_grad=True)
+        grad = randn(shape[:2] + size, dtype, device, layout)
+        grad_x, store = empty(shape, dtype, device, layout)
+        ops.interpolate_backward(grad, "linear", align_corners, [], grad_x, rng.choice([1, 132]))
+        (expected,) = torch.autograd.grad(resized(x, "linear", align_corners, size, []), x, exact(grad))
+        assert_rounded(grad_x, expected, (shape, size, align_corners), 30)
+        assert_nothing_around(grad_x, store)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "linear"])
+@pytest.mark.parametrize(
+    "shape", [[1, 1, 5000], [3, 25, 2100], [1, 3, 2, 2500], [1, 1, 2**20 + 3, 1]], ids=str
+)
+def test_long_lines_need_no_table(device, mode, shape):
+    torch.manual_seed(0)
+    size = [int(n * 1.7) if n > 2 else n for n in shape[2:]]
+    for layout in ("first", "last")[: 1 + (math.prod(shape) < 2**20)]:
+        x = randn(shape, torch.float32, device, layout)
+        x64, (out, store) = exact(x).requires_grad_(), empty(shape[:2] + size, x.dtype, device, layout)
+        expected = resized(x64, mode, False, size, [])
+        if mode == "linear" and shape[2] > 2**20:  # torch floors a position in float32, even for float64
+            at = ((torch.arange(size[0]).double() + 0.5) * shape[2] / size[0] - 0.5).clamp(0, shape[2] - 1)
+            expected = x64[:, :, at.long()].lerp(x64[:, :, at.ceil().long()], at.frac()[:, None])
+        ops.interpolate(x, mode, False, [], out, 1)
+        assert_rounded(out, expected, layout, 30)
+        assert_nothing_around(out, store)
+        ops.interpolate_backward(out, mode, False, [], x)
+        assert_rounded(x, *torch.autograd.grad(expected, x64, exact(out)), layout, 30)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
 def test_nearest_keeps_infinities_and_the_sign_of_zero(device, layout):
     x, _ = empty([1, 8, 3, 5], torch.bfloat16, device, layout)
     x.copy_(torch.tensor([-0.0, torch.inf, 0.0, -torch.inf, 1.0]))

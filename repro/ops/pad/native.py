@@ -96,4 +96,9 @@ def _launch(call: Call, plan: Plan) -> Any:
     return out
 
 
-KERNEL = memory_bound("pad", _refusal, _launch, _slow_kind)
+def _size(call: Call) -> int:
+    """A gradient takes us two or three launches, and torch a time that goes with its elements."""
+    return 2 * call.args.grad_output.numel if call.is_backward else native.largest_bytes(call)
+
+
+KERNEL = memory_bound("pad", _refusal, _launch, _slow_kind, size=_size)

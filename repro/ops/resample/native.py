@@ -43,7 +43,13 @@ def resize(call: Call, out: Tensor) -> Tensor:
 
 
 def _size(call: Call) -> int:
-    return max(map(math.prod, _shapes(call.args))) * _source(call).itemsize if kernel_mode(call.op) else 0
+    """torch's time goes with the elements, and its nearest kernels are fair but for channels-last ones."""
+    source, elements = _source(call), max(map(math.prod, _shapes(call.args)))
+    if not is_nearest(call.op) or (
+        is_channels_last(source) and (len(source.shape) == 5 or not call.is_backward)
+    ):
+        return elements * source.itemsize if kernel_mode(call.op) else 0
+    return elements // (1 + call.is_backward)
 
 
 def _refusal(call: Call) -> str | None:
