@@ -42,7 +42,7 @@ class BesideTorch:
     """A result is right if it is within rounding of torch's.
 
     Where it is not, either may be at fault. It must then be at most twice as far as torch's from the same
-    call in a wider dtype.
+    call in a wider dtype. torch may be wrong in that too, so the oracle has the last word.
     """
 
     def __init__(self, function: Callable[..., Any], calls: Sequence[Call], args: Args, theirs: Any) -> None:
@@ -64,9 +64,13 @@ class BesideTorch:
             if (self._errors(ours, theirs) <= self._allowed).all():
                 continue
             errors, torchs = (self._errors(x, self._wider[at]) for x in (ours, theirs))
-            if not (errors <= (2 * torchs).clamp_min(self._allowed)).all():
+            if not (errors <= (2 * torchs).clamp_min(self._allowed)).all() and not self._by_oracle(at, ours):
                 return f"{name} is up to {errors[1]:.3g} roundings from the exact result"
         return ""
+
+    def _by_oracle(self, at: int, result: Tensor) -> bool:
+        call = self._calls[at]
+        return checking.check(call.but(**{name: self._args[name] for name, _ in call.tensors()}), [result]).ok
 
     @functools.cached_property
     def _wider(self) -> list[Tensor]:

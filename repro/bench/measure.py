@@ -17,6 +17,7 @@ from repro.bench import checks, floors, ways
 from repro.bench.ways import Way, as_a_user_calls
 from repro.bench.workloads import OUTLIER, Workload, require_known
 from repro.cases.functions import spelled
+from repro.fusion.compiler import finish_compiling
 from repro.oracle.inputs import allocate
 from repro.records import Args, Call, Flags
 from repro.records.benchmark import Benchmark, Mean, Outcome, Row
@@ -30,6 +31,7 @@ MAX_CPU_OPERATIONS = 10**11
 # torch caches cuDNN's plans per thread, whatever cudnn.benchmark is. So tuned calls get their own thread.
 _TUNER, _TUNED = ThreadPoolExecutor(1), "cudnn.benchmark"
 _DRAWN_SAMPLE_MS, _DRAWN_BUDGET_MS = 1.0, 10.0  # for one sample of a drawn call, and for all of one way
+_MOST_TRIES, _STEADY = 4, 1.04
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,8 @@ def _measure(row: Row, workload: Workload, options: Options) -> Row:
             wrong[name] = check(name, results)
         del results
         samplers[name] = functools.partial(run, _sample, step, way, device)
-    lengths = (_DRAWN_BUDGET_MS, _DRAWN_SAMPLE_MS) if workload.drawn else ()
-    timings = timing.compare(samplers, options.rounds, *lengths)
+    finish_compiling()
+    timings = (_steadiest if workload.drawn else timing.compare)(samplers, options.rounds)
     return replace(
         row,
         floor=floor,
@@ -144,6 +146,18 @@ def _measure(row: Row, workload: Workload, options: Options) -> Row:
         first_calls=first_calls,
         **_choices(calls, args, device),
     )
+
+
+def _steadiest(samplers: dict[str, timing.Sampler], rounds: int) -> dict[str, timing.Timing]:
+    """Short samples are easily disturbed, so it tries again while a median is far from its least sample."""
+
+    def unsteadiness(timings: dict[str, timing.Timing]) -> float:
+        return max(each.median / each.least for each in timings.values())
+
+    tries: list[dict[str, timing.Timing]] = []
+    while len(tries) < _MOST_TRIES and not (tries and unsteadiness(tries[-1]) < _STEADY):
+        tries.append(timing.compare(samplers, rounds, _DRAWN_BUDGET_MS, _DRAWN_SAMPLE_MS))
+    return min(tries, key=unsteadiness)
 
 
 def _choices(calls: Sequence[Call], args: Args, device: torch.device) -> dict[str, Any]:
@@ -168,9 +182,7 @@ def _peers(call: Call, options: Options) -> dict[str, Way]:
 
 def _step(way: Way, calls: Sequence[Call], args: Args) -> Callable[[], Any]:
     step = as_a_user_calls(way.function, calls, args)
-    may_defer = (
-        way.context is not contextlib.nullcontext and floors.moved_bytes(calls) >= overrides().fused_bytes
-    )
+    may_defer = floors.moved_bytes(calls) >= overrides().fused_bytes  # then all ways pay for the question
     return functools.partial(ways.completed, step) if may_defer else step
 
 

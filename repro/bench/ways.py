@@ -35,7 +35,8 @@ def by_torch(call: Call) -> Callable[..., Any]:
 def ours(call: Call, backends: Sequence[str]) -> dict[str, Way]:
     """Where we have no function for the call, "fast" is the only way, and "auto" can stand for it."""
     function = getattr(ops, operation_for(call.op).function.named(call)[1], None)
-    guarded = Way(by_torch(call), functools.partial(repro.guard, fast=True))
+    # One guard for all samples, as for a step's two passes.
+    guarded = Way(by_torch(call), functools.cache(functools.partial(repro.guard, fast=True)))
     if function is None:
         return dict.fromkeys([name for name in ("fast", "auto") if name in backends][:1], guarded)
     return {x: guarded if x == "fast" else Way(functools.partial(function, backend=x)) for x in backends}

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Sampler = Callable[[int], float]  # takes a number of calls to make, and returns the milliseconds per call
 
 _SAMPLE_MS = 4.0  # short calls are repeated to fill this
+_LONG_MS = 10.0
 _MOST_REPEATS = 200
 _PILOT = 4  # calls in a row, from which the repeats of a short call are worked out
 
@@ -93,10 +94,13 @@ def compare(
     Quick ones are repeated for about ``sample_ms`` in each sample.
     """
     length, first = sample_ms or _SAMPLE_MS, {name: sampler(1) for name, sampler in samplers.items()}
-    # The first call counts as a sample if it was long enough to need no repeats.
-    samples = {name: [ms] if ms >= length else [] for name, ms in first.items()}
-    # One call shows only the GPU's time, and the host may take much longer.
-    first |= {name: samplers[name](_PILOT) for name, ms in first.items() if 2 * _PILOT * ms < length}
+    # The first call counts as a sample if it was far too long for a stall of the host to matter.
+    samples = {name: [ms] if ms >= _LONG_MS else [] for name, ms in first.items()}
+    # One call shows only the GPU's time, and the host may take much longer. It may also have stalled.
+    for name in [name for name, ms in first.items() if ms < _LONG_MS]:
+        if (ms := min(first[name], samplers[name](1))) < length / (2 * _PILOT):
+            ms = min(samplers[name](_PILOT) for _ in range(2))
+        first[name] = ms
     names = list(samplers)
     for _ in range(rounds):
         for name in names:

@@ -150,7 +150,7 @@ def test_variants_take_turns_and_slow_ones_get_fewer_samples():
         name: lambda n, ms=ms: order.append(ms) or ms for name, ms in {"a": 1, "b": 2, "slow": 5000}.items()
     }
     timings = timing.compare(samplers, rounds=4)
-    assert order[3:7] == [1, 2, 2, 1]
+    assert order[5:9] == [1, 2, 2, 1]
     assert [(each.median, each.samples) for each in timings.values()] == [(1, 4), (2, 4), (5000, 1)]
 
 
