@@ -1,6 +1,8 @@
 // The autograd node of our functions. Both of its passes are Python functions, which are replayed in C++ from
 // their third call on, so that a small layer takes no more of the host's time than torch's own.
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/saved_variable.h>
 
 #include "binding/exports.h"
 #include "binding/repeated.h"
@@ -8,10 +10,9 @@
 namespace repro::binding {
 namespace {
 
-using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct Passes : torch::CustomClassHolder {
+struct Passes {
   Passes(py::object forward, py::object backward, size_t saved)
       : forward(std::move(forward)), backward(std::move(backward)), saved(saved) {}
 
@@ -21,58 +22,76 @@ struct Passes : torch::CustomClassHolder {
   const size_t saved;
 };
 
-variable_list as_variables(torch::jit::Stack stack) {
+variable_list as_variables(const torch::jit::Stack& stack) {
   return c10::fmap(stack, [](const c10::IValue& each) { return each.toTensor(); });
 }
 
-struct ReproFunction : torch::autograd::Function<ReproFunction> {
-  static variable_list forward(AutogradContext* ctx, at::TensorList inputs,
-                               c10::intrusive_ptr<Passes> passes) {
-    torch::jit::Stack stack(inputs.begin(), inputs.end());
-    {
-      const at::AutoDispatchBelowADInplaceOrView
-          below;  // or a result that is a view could not be changed in place
-      passes->forward.call(&stack);
+// torch::autograd::Function would do, but takes several microseconds more in each pass.
+struct ReproBackward : torch::autograd::Node {
+  std::shared_ptr<Passes> passes;
+  std::vector<torch::autograd::SavedVariable> saved;
+
+  std::string name() const override { return "ReproBackward"; }
+
+  variable_list apply(variable_list&& grads) override {
+    torch::jit::Stack stack;
+    if (grads[0].defined()) {
+      stack.reserve(16);
+      stack.emplace_back(std::move(grads[0]));
+      std::unique_lock lock(mutex_);
+      for (const auto& each : saved) stack.emplace_back(each.unpack());
+      lock.unlock();
+      for (size_t i = 0; i < num_outputs(); ++i) stack.emplace_back(task_should_compute_output(i));
+      passes->backward.call(&stack);
     }
-    const variable_list results = as_variables(std::move(stack)), others(results.begin() + 1, results.end());
-    variable_list saved = inputs.slice(0, passes->saved).vec();
-    saved.insert(saved.end(), others.begin(), others.end());
-    ctx->save_for_backward(std::move(saved));
-    ctx->mark_non_differentiable(others);
-    ctx->set_materialize_grads(false);
-    ctx->saved_data["passes"] = c10::IValue::make_capsule(std::move(passes));
-    ctx->saved_data["inputs"] = static_cast<int64_t>(inputs.size());
+    variable_list results = as_variables(stack);
+    results.resize(num_outputs());
     return results;
   }
 
-  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const int64_t inputs = ctx->saved_data["inputs"].toInt();
-    torch::jit::Stack stack;
-    if (grads[0].defined()) {
-      stack.emplace_back(grads[0]);
-      for (at::Tensor& x : ctx->get_saved_variables()) stack.emplace_back(std::move(x));
-      for (int64_t i = 0; i < inputs; ++i) stack.emplace_back(ctx->needs_input_grad(i));
-      static_cast<Passes&>(*ctx->saved_data["passes"].toCapsule()).backward.call(&stack);
-    }
-    variable_list results = as_variables(std::move(stack));
-    results.resize(inputs + 1);
-    return results;
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    for (auto& each : saved) each.reset_data();
   }
 };
+
+// A newer torch holds its nodes by intrusive pointers.
+template <class Node>
+auto new_node() {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>();
+  } else {
+    return std::shared_ptr<Node>(new Node, [](Node* node) { deleteNode(node); });
+  }
+}
+
+// Replaces the last `count` tensors on the stack by the results.
+void run_and_record(const std::shared_ptr<Passes>& passes, size_t count, torch::jit::Stack* stack) {
+  torch::jit::Stack values = torch::jit::pop(*stack, count);
+  const variable_list inputs = as_variables(values);
+  const auto node = new_node<ReproBackward>();
+  node->passes = passes;
+  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
+  {
+    const at::NoGradGuard no_grad;
+    const at::AutoDispatchBelowADInplaceOrView below;  // the results must not count as views
+    passes->forward.call(&values);
+  }
+  torch::autograd::set_history(values[0].toTensor(), node);
+  for (size_t i = 0; i < passes->saved; ++i) node->saved.emplace_back(inputs[i], false);
+  for (size_t i = 1; i < values.size(); ++i) node->saved.emplace_back(values[i].toTensor(), false);
+  std::move(values.begin(), values.end(), std::back_inserter(*stack));
+}
 
 const Exports autograd_exports([](py::module_& m) {
   m.def(
       "with_gradients",
       [](py::object forward, py::object backward, size_t saved, const variable_list& inputs) {
-        const auto passes = c10::make_intrusive<Passes>(std::move(forward), std::move(backward), saved);
+        const auto passes = std::make_shared<Passes>(std::move(forward), std::move(backward), saved);
         const py::gil_scoped_release no_gil;
         torch::jit::Stack stack(inputs.begin(), inputs.end());
-        Replay::as_one_step(&stack, [passes, count = inputs.size()](torch::jit::Stack* stack) {
-          const variable_list given = as_variables(torch::jit::pop(*stack, count));
-          const variable_list results = ReproFunction::apply(at::TensorList(given), passes);
-          stack->insert(stack->end(), results.begin(), results.end());
-        });
-        return as_variables(std::move(stack));
+        Replay::as_one_step(&stack, std::bind(run_and_record, passes, inputs.size(), std::placeholders::_1));
+        return as_variables(stack);
       },
       "Runs `forward` on the inputs, and has autograd call `backward`. See `Passes`.");
 });

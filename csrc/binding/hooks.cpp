@@ -293,7 +293,7 @@ class Hook final : public c10::OperatorKernel {
   static void take_shortcut(Settled& settled, const Replay* replay, const c10::FunctionSchema& schema,
                             Stack* stack) {
     const Unseen unseen;
-    if (replay) return replay->run(stack);
+    if (replay) return replay->run(stack, false);
     const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
     const auto in_python = [&] {
       const py::gil_scoped_acquire gil;
@@ -433,14 +433,19 @@ torch::CppFunction hook_for(const std::string& name, size_t index) {
   const auto op = c10::Dispatcher::singleton().findOp(torch::jit::parseName(name)).value();
   if (name.rfind("aten::", 0) == 0) {
     try {
-      return hook_like<at::_ops::neg, relu_, mm, mul__Tensor, add_Tensor, add__Tensor, pow_Tensor_Scalar,
-                       fill__Scalar, where_self, masked_fill__Scalar, threshold_backward, gelu, gelu_backward,
-                       copy_, at::_ops::cat, mean_dim, sum_IntList_out, at::_ops::clamp, index_select,
-                       index_Tensor, native_dropout, addmm, convolution, _convolution, cudnn_convolution,
-                       native_layer_norm, native_group_norm, _softmax, _scaled_dot_product_flash_attention,
-                       _scaled_dot_product_efficient_attention, _scaled_dot_product_cudnn_attention,
-                       _flash_attention_forward, _efficient_attention_forward>(
-          op, types_of(op.schema()), std::make_unique<Hook>(name, index));
+      return hook_like<
+          at::_ops::neg, relu_, mm, mul__Tensor, add_Tensor, add__Tensor, pow_Tensor_Scalar, fill__Scalar,
+          where_self, masked_fill__Scalar, threshold_backward, gelu, gelu_backward, copy_, at::_ops::cat,
+          mean_dim, sum_IntList_out, at::_ops::clamp, index_select, index_Tensor, native_dropout, addmm,
+          convolution, _convolution, cudnn_convolution, native_layer_norm, native_group_norm, _softmax,
+          _scaled_dot_product_flash_attention, _scaled_dot_product_efficient_attention,
+          _scaled_dot_product_cudnn_attention, _flash_attention_forward, _efficient_attention_forward,
+          convolution_backward, native_batch_norm, native_batch_norm_backward, native_group_norm_backward,
+          native_layer_norm_backward, constant_pad_nd, reflection_pad2d, reflection_pad2d_backward,
+          upsample_nearest1d, upsample_nearest2d, upsample_nearest3d, upsample_linear1d, upsample_bilinear2d,
+          upsample_trilinear3d, upsample_nearest1d_backward, upsample_nearest2d_backward,
+          upsample_nearest3d_backward, upsample_linear1d_backward, upsample_bilinear2d_backward,
+          upsample_trilinear3d_backward>(op, types_of(op.schema()), std::make_unique<Hook>(name, index));
     } catch (const c10::Error&) {  // torch has found that its C++ signature differs after all
     }
   }

@@ -148,6 +148,12 @@ class Kind {
   void add(c10::SymIntArrayRef numbers) { add_list(numbers); }
   void add(at::IntArrayRef numbers) { add_list(numbers); }
 
+  void add(at::OptionalSymIntArrayRef numbers) { numbers ? add_list(*numbers) : push(INT64_MIN + 1); }
+  template <size_t kCount>
+  void add(const std::array<bool, kCount>& mask) {
+    add_list(mask);
+  }
+
   template <class Other>
   void add(const Other& other) {
     add_value(c10::IValue(other), std::is_same_v<Other, at::Scalar>);

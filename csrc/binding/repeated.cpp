@@ -69,13 +69,6 @@ class FunctionCall {
       is_plain &= value == Py_None;
     }
   }
-
-  // Where there is no gradient to record, autograd's kernels would only take time.
-  void run(const Replay& replay, torch::jit::Stack* stack) const {
-    const c10::impl::ExcludeDispatchKeyGuard below(needs_grad ? c10::DispatchKeySet()
-                                                              : c10::autograd_dispatch_keyset);
-    replay.run(stack);
-  }
 };
 
 torch::jit::Stack tensors_in(py::handle result) {
@@ -169,7 +162,7 @@ PyObject* Repeated::call(PyObject* args, PyObject* kwargs) {
   }
   {
     const py::gil_scoped_release no_gil;
-    call.run(*found.replay, &stack);
+    found.replay->run(&stack, call.needs_grad);
   }
   return THPVariable_Wrap(std::move(stack.back()).toTensor());
 }
@@ -179,7 +172,7 @@ void Repeated::call(torch::jit::Stack* stack) {
   for (const c10::IValue& each : *stack)
     each.isTensor() ? call.add(each.toTensor()) : call.kind.add_value(each, false);
   const Found found = call.is_plain ? find(call.kind) : Found();
-  if (found.replay) return call.run(*found.replay, stack);
+  if (found.replay) return found.replay->run(stack, call.needs_grad);
   const py::gil_scoped_acquire gil;
   py::tuple args(stack->size());
   for (size_t i = 0; i < stack->size(); ++i) args[i] = torch::jit::toPyObject((*stack)[i]);

@@ -56,7 +56,8 @@ class Recorder {
       if (*name == c10::OperatorName{"aten::convolution", ""})
         return active->add_step(convolution_like(call.inputs()), call.inputs().slice(0, 3)), nullptr;
       const c10::OperatorHandle op = *c10::Dispatcher::singleton().findSchema(*name);
-      active->add_step([op](torch::jit::Stack* stack) { op.callBoxed(stack); }, call.inputs());
+      active->add_step([op](torch::jit::Stack* stack) { op.callBoxed(stack); }, call.inputs(),
+                       op.schema().hasAnyAliasInfo());
     }
     return nullptr;
   }
@@ -68,10 +69,10 @@ class Recorder {
   // Whether the step that begins is to be kept.
   bool enter() { return depth_++ == 0 && replay; }
 
-  void add_step(Replay::Boxed run, at::ArrayRef<c10::IValue> arguments) {
+  void add_step(Replay::Boxed run, at::ArrayRef<c10::IValue> arguments, bool aliases = false) {
     if (at::GradMode::is_enabled() != grad_mode_) return give_up();  // it is inside an autograd.Function
     const auto values = without_tensors(arguments);
-    if (replay) replay->steps_.push_back({std::move(run), values, excluded_keys() - excluded_});
+    if (replay) replay->steps_.push_back({std::move(run), values, excluded_keys() - excluded_, aliases});
   }
 
   void leave(at::ArrayRef<c10::IValue> results) {
@@ -154,14 +155,17 @@ void Replay::Values::push(const Slots& slots, torch::jit::Stack* stack) const {
   for (const auto& [position, slot] : tensors) (*stack)[first + position] = slots[slot];
 }
 
-void Replay::run(torch::jit::Stack* stack) const {
+void Replay::run(torch::jit::Stack* stack, bool needs_grad) const {
   Slots slots;
   add_slots(torch::jit::last(*stack, argument_count_), slots);
   torch::jit::drop(*stack, argument_count_);
   const size_t below = stack->size();
   for (const Step& step : steps_) {
     step.arguments.push(slots, stack);
-    const c10::impl::ExcludeDispatchKeyGuard as_recorded(step.excluded);
+    const c10::impl::ExcludeDispatchKeyGuard as_recorded(
+        needs_grad ? step.excluded
+                   : step.excluded | (step.aliases ? c10::autograd_dispatch_keyset
+                                                   : c10::autograd_dispatch_keyset_with_ADInplaceOrView));
     step.run(stack);
     add_slots(torch::jit::last(*stack, stack->size() - below), slots);
     stack->resize(below);

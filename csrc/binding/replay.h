@@ -25,8 +25,9 @@ class Replay {
   // The stack holds only its arguments now, but may hold more below them in a replay.
   static void as_one_step(torch::jit::Stack* stack, const Boxed& function);
 
-  // Replaces the arguments on the stack by the results.
-  void run(torch::jit::Stack* stack) const;
+  // Replaces the arguments on the stack by the results. With no gradient to record, it skips autograd's
+  // kernels.
+  void run(torch::jit::Stack* stack, bool needs_grad) const;
 
  private:
   friend class Recorder;
@@ -44,6 +45,7 @@ class Replay {
     Boxed run;
     Values arguments;
     c10::DispatchKeySet excluded;  // the keys that the function had turned off for it
+    bool aliases;                  // it makes a view or works in place, which autograd must know even so
   };
 
   size_t argument_count_ = 0;

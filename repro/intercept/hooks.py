@@ -140,7 +140,7 @@ class _Installed:
 
     def wake(self) -> None:
         """A backward pass may run under removed guards, or under the override of the thread that began it."""
-        marked = bool(backward.marks)
+        marked = any(not (mark() or set()) <= set(state.guards) for mark in backward.marks.valuerefs())
         self.hooks.wake(state.watched or marked, marked or bool(settings.open_overrides))
 
 

@@ -122,7 +122,7 @@ def decide(
     plan = by(None)
     if not (tune and plan.measured is False and tuning.is_on(device, now) and fit().choices):
         return plan
-    key = repr((call, now, plan.rule is None))
+    key = repr((call.op, sorted(call.args.items()), now, plan.rule is None))
     if times := tuning.known(key, device):
         return by(times)
     if values is None or tuning.must_wait(device):

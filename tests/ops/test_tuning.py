@@ -105,7 +105,7 @@ def test_settled_passes_run_from_cpp_whoever_wins_each(clock, layer, native_pass
         y = repro.conv2d(*(x if x is leaf else x.detach() for x in leaves))
         torch.autograd.grad(y, leaf, grad)
     got, expected = repro.conv2d(*leaves), F.conv2d(*leaves)
-    assert "ReproFunction" in got.grad_fn.name() and torch.equal(got, expected)
+    assert "ReproBackward" in got.grad_fn.name() and torch.equal(got, expected)
     for given in (grad, grad[:, :1].expand_as(grad)):
         mine, theirs = (torch.autograd.grad(y, leaves, given, retain_graph=True) for y in (got, expected))
         assert all(map(torch.equal, mine, theirs))
