@@ -23,6 +23,7 @@
 #include "binding/ops.h"
 #include "binding/python.h"
 #include "binding/replay.h"
+#include "binding/trace/tap.h"
 
 namespace repro::binding {
 namespace {
@@ -227,6 +228,7 @@ class Hook final : public c10::OperatorKernel {
   // The whole hook, for a call whose arguments are on a stack.
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
     keys = keys & kBelowHooks;
+    if (trace::wants()) return trace::follow_from_hook(op, stack, [&] { (*this)(op, keys, stack); });
     if (!fusion::wants(keys, torch::jit::last(*stack, op.schema().arguments().size())))
       return route(op, keys, stack);
     const auto covers = [&] {
@@ -378,7 +380,7 @@ torch::CppFunction typed_hook(const c10::OperatorHandle& handle, std::unique_ptr
     const auto on_stack = [&]() -> Result {
       return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(boxed, op, keys, args...);
     };
-    if (C10_UNLIKELY(fusion::wants(keys, args...))) return on_stack();
+    if (C10_UNLIKELY(fusion::wants(keys, args...) || trace::wants())) return on_stack();
     int64_t limit = hook->limit_if_plain(keys, args...);  // from which the result is reviewed; 0 for never
     const Current* current = limit ? nullptr : current_for(keys);
     std::optional<c10::impl::ExcludeDispatchKeyGuard> bypass;

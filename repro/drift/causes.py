@@ -58,6 +58,10 @@ class Reader:
             return wrong
         if wrong and wrong.before < _PARTED and self.parting(spots[0]).cause in _HARMLESS:
             return wrong
+        origin = scan.origin
+        if spots and spots[0] == scan.grown and origin and origin.other_calls:
+            # A difference in a few elements is no jump, although the calls that made it explain all the rest.
+            return origin if origin.drift > rounding_of(*origin.sites) else spots[0]
         return spots[0] if spots else scan.shared
 
     def also_wrong(self, first: Parting) -> Parting:

@@ -125,11 +125,11 @@ class _Installed:
         self.hooked: set[str] = set()
         self.scans: set[Hashable] = set()  # the states for which all that is needed is hooked
 
-    def scan(self) -> None:
+    def scan(self, even_unwatched: bool = False) -> None:
         """Hook every operator that computes. The caller holds the state's lock."""
         self.hooks.take_new_operators(self.operators)
         now = len(self.operators), len(by_overload)
-        if not state.watched or now in self.scans:
+        if not (state.watched or even_unwatched) or now in self.scans:
             return
         for overload in filter(_has_own_kernel, set(self.operators) - self.hooked):
             self.hooks.add(overload)
@@ -162,6 +162,14 @@ def update() -> None:
         if can_go and isinstance(idle := _installed.hooks, _PythonHooks):
             _installed = None
             idle.remove()
+
+
+def add_all() -> None:
+    """Hook every operator, although no guard or audit may be on."""
+    global _installed
+    with state.lock:
+        _installed = _installed or _Installed()
+        _installed.scan(even_unwatched=True)
 
 
 @interrupt_safe

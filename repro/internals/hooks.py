@@ -107,5 +107,5 @@ def below_tap(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
 
 
 def goes_to_python(keys: Any) -> bool:
-    """Whether a mode or a tensor subclass takes the call. The calls that it makes come to the tap again."""
+    """Whether a mode or a tensor subclass takes the call."""
     return bool(keys.has(DispatchKey.Python) or keys.has(DispatchKey.PythonDispatcher))

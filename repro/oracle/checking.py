@@ -58,6 +58,8 @@ def check(
 
     ``call`` has its arguments as they were before. A ``quick`` check may stop at the first wrong values.
     """
+    if any(isinstance(x, Tensor) and x.is_nested for x in outputs):
+        raise CannotCheck("its result is a nested tensor")
     if reference is None:
         if sums_of(call):
             return check_sums(call, next(x for x in outputs if x is not None))

@@ -28,7 +28,9 @@ _OVERWRITES = (*effects.WRITE_ONLY, "uniform", "normal", "bernoulli", "random", 
 
 def role_of(op: str) -> Role:
     name = family(op)
-    if "c10d" in op.partition(".")[0]:
+    if (
+        "c10d" in op.partition(".")[0] or name == "fsdp.all_gather_copy_in"
+    ):  # the rest of its result comes later
         return Role.COMMUNICATES
     if name == "_amp_foreach_non_finite_check_and_unscale":
         return Role.UNSCALES

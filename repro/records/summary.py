@@ -134,11 +134,13 @@ class Summary(display.Displayed):
     def merged(cls, summaries: Iterable[Summary]) -> Summary:
         """Of several processes."""
         parts = list(summaries)
+        findings = dict.fromkeys(each for part in parts for each in part.findings)
         counts = [part.checked for part in parts if part.checked is not None]
         return cls(
             _added(each for part in parts for each in part.reroutes),
             sum(counts) if counts else None,
-            tuple(dict.fromkeys(each for part in parts for each in part.findings)),
+            # The rank that has made a NaN comes before those that only got it.
+            tuple(sorted(findings, key=lambda each: (each.step or 0, each.blame == "input"))),
             tuple(dict.fromkeys(each for part in parts for each in part.unchecked)),
             tuple(dict.fromkeys(each for part in parts for each in part.left)),
             _added(each for part in parts for each in part.fused),

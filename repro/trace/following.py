@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from repro.intercept import retests
+from repro.intercept.hooks import add_all
 from repro.intercept.state import binding, cannot_cover
 from repro.internals import compiler, hooks, patches
 from repro.internals.autograd import below_autograd
@@ -199,7 +200,14 @@ def _cpp() -> Any:
     if not (cpp := binding()) or (torch.version.cuda and not native.architectures()):
         return None
     cpp.start_tap(
-        _call, _operator, _is_compiling, _tap_new_operators, _note_capture, _fail, *compiler.context_slot()
+        _call,
+        _operator,
+        _is_compiling,
+        _tap_new_operators,
+        _note_capture,
+        _fail,
+        add_all,
+        *compiler.context_slot(),
     )
     retests.before_launch.append(cpp.flush_followers)  # it may overwrite what is still to be measured
     retests.watch_launches()
@@ -352,5 +360,5 @@ _ENTRIES = (
     _note_capture,
     _fail,
 )
-for _entry in _ENTRIES:
+for _entry in (*_ENTRIES, add_all):
     compiler.never_compile(_entry)

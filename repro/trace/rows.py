@@ -41,6 +41,8 @@ class Rows:
         rows, reads_list = [], len(seen.inputs) > 2 * FEW or seen.operator.takes_lists
         for at, x in enumerate(seen.inputs):
             row, is_listed = self._makers.get(x.untyped_storage(), (None, False))
+            if row is None and seen.operator.is_opaque and any(x is each for each in seen.written):
+                continue  # it may be room for a result
             if row is None or row == _RECEIVED or (is_listed and not reads_list):
                 row = self._add_input(seen, place, at, x, row)
             rows.append(row)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import repro
 from repro.trace import following, nans
@@ -211,3 +212,21 @@ def test_no_call_waits_for_the_gpu(watch):
             torch.cuda.set_sync_debug_mode("default")
 
     assert watch(steps) == []
+
+
+@pytest.mark.native
+def test_the_calls_that_a_dispatch_mode_makes(watch):
+    def run():
+        with FlopCounterMode(display=False):
+            train(model_with(lambda x: (x - 99).sqrt()), steps=1)
+
+    [found] = watch(run)
+    assert (found.layer, found.call.split()[0]) == ("Sequential.1 (Apply)", "sqrt")
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_an_encoder_that_nests_its_padded_rows(tmp_path):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    with repro.audit(tmp_path, nan=True) as audit, torch.no_grad():
+        encoder(torch.randn(2, 3, 8), src_key_padding_mask=torch.tensor([[0, 0, 1], [0, 1, 1]]).bool())
+    assert audit.ok and "its result is a nested tensor" in {each.reason for each in audit.unchecked}

@@ -202,3 +202,17 @@ def test_without_the_native_build_python_finds_the_same(tmp_path):
         np.testing.assert_array_equal(sides[0][1][name], sides[1][1][name])
     np.testing.assert_allclose(sides[0][1]["values"], sides[1][1]["values"], rtol=3e-7)
     assert folders.compare(tmp_path / "python", tmp_path / "cpp")[0].same
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::repro.CoverageWarning")
+def test_a_capture_in_the_middle():
+    def run():
+        x, graph = torch.ones(8, device="cuda") + 1, torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x * 5 + torch.ones(8, device="cuda")
+        graph.replay()
+        y.neg()
+
+    assert [(site.kind, values[1]) for site, values in recorded(run)][-2:] == [("input", 11), ("result", -11)]
+    assert not origin_of(run)

@@ -95,6 +95,10 @@ class Recorder final : public Follower {
     for (size_t at = 0; !seen.op.communicates && at < seen.inputs.size(); ++at) {
       const at::Tensor& x = *seen.inputs[at];
       const Maker maker = maker_of(x);
+      // A tensor that another library's operator writes may be only room for its result.
+      if (maker.row == kUnknown && seen.op.is_opaque &&
+          std::count(seen.written.begin(), seen.written.end(), &x))
+        continue;
       const bool is_known = maker.is_listed ? reads_list : maker.row >= 0;
       visit.rows.push_back(is_known ? maker.row : add_input(seen, visit.place, at, maker.row));
       has_news |= maker.row < 0;

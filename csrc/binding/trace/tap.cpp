@@ -1,4 +1,7 @@
 // The tap in torch's dispatcher, below autograd and above the guard. It hands each call to the followers.
+#include "binding/trace/tap.h"
+
+#include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <torch/library.h>
 
@@ -20,15 +23,22 @@ constexpr DispatchKeySet kBelowTap(DispatchKeySet::FULL_AFTER, DispatchKey::Fake
 
 // The state of the process. It is never destroyed, since threads outlive exit().
 struct Tapping {
-  std::atomic<bool> has_followers = false, has_new_operators = false;
+  std::atomic<bool> has_followers = false, has_new_operators = false, has_hooks = false;
   // The rest is used with a Lock and the GIL held.
-  py::handle operator_of, is_compiling, tap_new_operators, on_capture, on_failure;
+  py::handle operator_of, is_compiling, tap_new_operators, on_capture, on_failure, add_hooks;
   py::handle context_owner, context_name;  // `context_slot` in repro/internals/compiler.py
   Followers* followers = new Followers;
   std::optional<c10::Device> last_gpu;
+  std::unordered_map<c10::OperatorHandle, const Operator*> operators;
 };
 
 Tapping& tapping = *new Tapping;
+thread_local bool below_python = false;
+
+// While a CUDA graph is captured, no kernel runs and no event may be asked.
+bool is_capturing() {
+  return tapping.last_gpu && fusion::is_capturing(current_stream(tapping.last_gpu->index()));
+}
 
 // It asks Python only if Dynamo has a context on this thread.
 bool is_compiling() {
@@ -38,7 +48,9 @@ bool is_compiling() {
 }
 
 class NewOperators final : public c10::OpRegistrationListener {
-  void onOperatorRegistered(const c10::OperatorHandle&) override { tapping.has_new_operators = true; }
+  void onOperatorRegistered(const c10::OperatorHandle&) override {
+    tapping.has_new_operators = true, tapping.has_hooks = false;
+  }
   void onOperatorDeregistered(const c10::OperatorHandle&) override {}
 };
 
@@ -51,7 +63,8 @@ class Passage {
         followers_(*tapping.followers) {}
 
   void before() {
-    if (!find_streams({&seen_.inputs, &seen_.written})) return;
+    find_streams(seen_.inputs), find_streams(seen_.written);
+    if (is_captured()) return;
     visits_.resize(followers_.size());
     for_each([&](Follower& follower, Follower::Visit& visit) {
       visit.place = follower.places.of_this_call();
@@ -61,24 +74,23 @@ class Passage {
 
   void after(at::ArrayRef<IValue> results) {
     seen_.set_results(results);
-    if (visits_.empty() || (streams_.empty() && !find_streams({&seen_.outputs}))) return;
+    if (visits_.empty() || (find_streams(seen_.outputs) && is_captured())) return;
     for_each([&](Follower& follower, Follower::Visit& visit) { follower.after(seen_, visit); });
   }
 
  private:
-  // False while a CUDA graph is captured, when no kernel runs and no event may be asked.
-  bool find_streams(std::initializer_list<const Tensors*> lists) {
-    for (const Tensors* list : lists) {
-      for (const at::Tensor* x : *list) {
-        if (!x->is_cuda() || (!streams_.empty() && streams_.back().device() == x->device())) continue;
-        streams_.push_back(fusion::stream_on(x->device()));
-        tapping.last_gpu = x->device();
-      }
+  // Returns whether it has found a new one.
+  bool find_streams(const Tensors& tensors) {
+    const size_t before = streams_.size();
+    for (const at::Tensor* x : tensors) {
+      if (!x->is_cuda() || (!streams_.empty() && streams_.back().device() == x->device())) continue;
+      streams_.push_back(fusion::stream_on(x->device()));
+      tapping.last_gpu = x->device();
     }
-    if (!tapping.last_gpu || !fusion::is_capturing(current_stream(tapping.last_gpu->index()))) return true;
-    tapping.on_capture();
-    return false;
+    return streams_.size() > before;
   }
+
+  static bool is_captured() { return is_capturing() && (tapping.on_capture(), true); }
 
   // Any operator can come here, and the model's run must go on.
   template <class Body>
@@ -130,34 +142,43 @@ void follow(const OperatorOf& operator_of, at::ArrayRef<IValue> arguments, const
   }
 }
 
-class Tap final : public c10::OperatorKernel {
- public:
-  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
-    const c10::impl::ExcludeDispatchKeyGuard untapped(DispatchKey::Fake);
-    const c10::FunctionSchema& schema = op.schema();
-    const auto run = [&] {
-      op.redispatchBoxed(keys & kBelowTap, stack);
-      return torch::jit::last(*stack, schema.returns().size());
-    };
-    if (!tapping.has_followers || c10::impl::tls_is_dispatch_key_excluded(kBypass)) return void(run());
-    const auto operator_of = [&]() -> const Operator* {
-      if (is_compiling()) return nullptr;
-      if (tapping.has_new_operators.exchange(false)) tapping.tap_new_operators();
-      if (keys.has(DispatchKey::Python) || keys.has(DispatchKey::PythonDispatcher)) return nullptr;
-      if (!known_) known_ = new Operator(tapping.operator_of(c10::toString(op.operator_name())), schema);
-      return known_;
-    };
-    follow(operator_of, torch::jit::last(*stack, schema.arguments().size()), run);
-  }
+void follow_call(const c10::OperatorHandle& op, Stack* stack, c10::function_ref<void()> run) {
+  const auto restore =
+      c10::make_scope_exit([before = std::exchange(below_python, false)] { below_python = before; });
+  if (!tapping.has_followers || c10::impl::tls_is_dispatch_key_excluded(kBypass)) return run();
+  const c10::FunctionSchema& schema = op.schema();
+  const auto operator_of = [&]() -> const Operator* {
+    if (is_compiling()) return nullptr;
+    if (tapping.has_new_operators.exchange(false)) tapping.tap_new_operators();
+    const Operator*& known = tapping.operators[op];
+    return known ? known
+                 : known = new Operator(tapping.operator_of(c10::toString(op.operator_name())), schema);
+  };
+  follow(operator_of, torch::jit::last(*stack, schema.arguments().size()),
+         [&] { return run(), torch::jit::last(*stack, schema.returns().size()); });
+}
 
- private:
-  const Operator* known_ = nullptr;
-};
+void tap(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard untapped(DispatchKey::Fake);
+  const auto run = [&] { op.redispatchBoxed(keys & kBelowTap, stack); };
+  if (!keys.has(DispatchKey::Python) && !keys.has(DispatchKey::PythonDispatcher))
+    return follow_call(op, stack, run);
+  bool is_followed = tapping.has_followers;
+  if (is_followed) {
+    const py::gil_scoped_acquire gil;
+    is_followed = !is_compiling();
+    if (is_followed && !tapping.has_hooks.exchange(true)) tapping.add_hooks();
+  }
+  ++calls_in_python;
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(below_python, is_followed)] { below_python = before, --calls_in_python; });
+  run();
+}
 
 void add_tap(const std::string& name) {
   auto* library = new torch::Library(torch::Library::IMPL, name.substr(0, name.find("::")), DispatchKey::Fake,
                                      __FILE__, __LINE__);  // never destroyed
-  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Tap>()));
+  library->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunction<&tap>());
 }
 
 void follow_graph(const py::handle& graph, const std::vector<at::Tensor>& inputs, const py::function& run) {
@@ -186,12 +207,13 @@ const Exports tap_exports([](py::module_& m) {
   m.def(
       "start_tap",
       [](py::handle call, py::handle operator_of, py::handle is_compiling, py::handle tap_new_operators,
-         py::handle on_capture, py::handle on_failure, py::handle context_owner, py::handle context_name) {
+         py::handle on_capture, py::handle on_failure, py::handle add_hooks, py::handle context_owner,
+         py::handle context_name) {
         tapping.context_owner = context_owner.inc_ref(), tapping.context_name = context_name.inc_ref();
         tapping.operator_of = operator_of.inc_ref(), tapping.is_compiling = is_compiling.inc_ref();
         tapping.tap_new_operators = tap_new_operators.inc_ref();
         tapping.on_capture = on_capture.inc_ref(), tapping.on_failure = on_failure.inc_ref();
-        call_uncompiled = call.inc_ref();
+        call_uncompiled = call.inc_ref(), tapping.add_hooks = add_hooks.inc_ref();
         fusion::on_reveal = tell_revealed;
         new auto(c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<NewOperators>()));
         // A forked child must not touch its parent's events, so it leaks the followers.
@@ -207,7 +229,7 @@ const Exports tap_exports([](py::module_& m) {
       "flush_followers",
       [] {
         const fusion::Lock lock;
-        if (tapping.last_gpu && fusion::is_capturing(current_stream(tapping.last_gpu->index()))) return;
+        if (is_capturing()) return;
         for (const auto& each : Followers(*tapping.followers)) each->flush();
       },
       "Call it before a kernel that the tap does not see.");
@@ -220,4 +242,12 @@ const Exports tap_exports([](py::module_& m) {
 });
 
 }  // namespace
+
+bool is_below_python() { return below_python; }
+
+void follow_from_hook(const c10::OperatorHandle& op, Stack* stack, c10::function_ref<void()> run) {
+  const c10::impl::ExcludeDispatchKeyGuard untapped(DispatchKey::Fake);
+  follow_call(op, stack, run);
+}
+
 }  // namespace repro::binding::trace
