@@ -1,4 +1,4 @@
-"""Under ``fast=True``, an inference graph that is bound by its convolutions runs in eager mode, fused.
+"""Under ``fast=True``, a graph that is bound by its convolutions runs in eager mode, fused.
 
 Fusion keeps tensors channels-last from one convolution to the next, also across graph breaks. Inductor's gain
 is in the host's time, which such a graph does not wait for.
@@ -27,7 +27,7 @@ def backend(
     if (
         not (context and fusing.is_on())
         or settings.config.get("cpp_wrapper")
-        or compiler.records_gradients(module.graph)
+        or compiler.needs_compiler(module.graph)
     ):
         return inductor(settings, module, *args, **kwargs)
     calls = [node for node in module.graph.nodes if node.op.startswith("call")]

@@ -145,7 +145,9 @@ def is_erased(node: torch.fx.Node) -> bool:
     return node._erased
 
 
-def records_gradients(graph: torch.fx.Graph) -> bool:
-    """Whether a result of Dynamo's graph needs a gradient."""
-    results = graph.output_node().all_input_nodes
-    return any(getattr(each.meta.get("example_value"), "requires_grad", False) for each in results)
+def needs_compiler(graph: torch.fx.Graph) -> bool:
+    """Whether Dynamo's graph asks for what eager mode lacks: a memory budget, or operators with subgraphs."""
+    from torch._functorch import config
+
+    has_subgraphs = any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in graph.nodes)
+    return has_subgraphs or bool(config.activation_memory_budget < 1)
