@@ -52,7 +52,8 @@ def is_blank(value: Any) -> bool:
     if not tensors or not all(x.is_floating_point() and x.itemsize > 1 for x in tensors):
         return False
     for x in tensors:
-        for box in (next(boxes.runs(x.shape, _FIRST_LOOK)), *boxes.runs(x.shape, boxes.budget(x.device))):
-            if (x[box].abs() > 0).any():
-                return False
+        if (x[next(boxes.runs(x.shape, _FIRST_LOOK))].abs() > 0).any():
+            return False
+        if any((x[box].abs() > 0).any() for box in boxes.runs(x.shape, boxes.budget(x.device))):
+            return False
     return True

@@ -33,7 +33,8 @@ def slab(device: torch.device) -> int:
 
 
 def _free_bytes(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    statistics = torch.cuda.memory.memory_stats_as_nested_dict(device)  # memory_reserved() takes far longer
+    cached = statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
     return int(torch.cuda.mem_get_info(device)[0] + cached)
 
 

@@ -83,12 +83,14 @@ class Program:
             value = values[x.step] if isinstance(x, Result) else x
             if isinstance(value, Tensor) and _needs_traced_dtypes(step, wide):
                 return value.to(dtypes[x.step])
-            return _widened(value, wide) if widens else value
+            is_cast = step.op == _CAST and isinstance(value, Tensor)  # which widens it anyway
+            return _widened(value, wide) if widens and not is_cast else value
 
         for number, step in self.steps.items():
             widens = bool(wide) and _computes(step) and not _needs_traced_dtypes(step, wide)
             args = Args(map_aggregate(dict(step.args), lambda x: argument(x, step, widens)))  # type: ignore[arg-type]  # noqa: B023
-            result = self._result(step.op, args)
+            is_idle = widens and step.op == _CAST and args.a.dtype == args.dtype == torch.float32
+            result = args.a if is_idle else self._result(step.op, args)
             del args
             values[number], dtypes[number] = on_result(number, result), step.dtype
             for source in [each for each in {number, *sources(step)} if last_use.get(each, number) == number]:
