@@ -147,7 +147,7 @@ def is_erased(node: torch.fx.Node) -> bool:
 
 def needs_compiler(graph: torch.fx.Graph) -> bool:
     """Whether Dynamo's graph asks for what eager mode lacks: a memory budget, or operators with subgraphs."""
-    from torch._functorch import config
+    from torch._functorch import config as partitioner
 
     has_subgraphs = any(isinstance(node.target, torch._ops.HigherOrderOperator) for node in graph.nodes)
-    return has_subgraphs or bool(config.activation_memory_budget < 1)
+    return has_subgraphs or bool(partitioner.activation_memory_budget < 1)
