@@ -53,6 +53,26 @@ def test_random_calls(device, tier, layout):
     assert sum(taken) > 0.85 * len(taken)
 
 
+@pytest.mark.parametrize("gap", [0, 2])
+def test_rows_of_odd_length_are_read_in_shifted_pairs(device, tier, gap):
+    """NaN lies around the tensor, and in the gaps between its rows, where half of a pair may fall."""
+    rng = random.Random(f"{tier} {gap}")
+    torch.manual_seed(0)
+    for _ in range(10 if device == "cpu" else 60):
+        conv = random_conv(rng, tier)
+        shape = (*conv.x[:3], conv.x[3] // 2 * 2 + 2, conv.x[4] | 1)
+        conv = Tuned(
+            shape, conv.w, conv.stride, conv.padding, conv.dilation, conv.groups, tier, rng.randrange(1000)
+        )
+        pitch = shape[4] + gap
+        store = torch.full((math.prod(shape[:4]) * pitch + 2,), math.nan, dtype=torch.bfloat16, device=device)
+        x = store[:-2].view(*shape[:4], pitch)[..., gap:].copy_(integers(shape))
+        w = integers(conv.w).to(device, x.dtype)
+        expected = conv.reference(x.cpu().double(), w.cpu().double())
+        conv.run((x, w, y := x.new_empty(expected.shape)), FORWARD)
+        assert torch.equal(y.cpu(), expected.to(x.dtype)), conv
+
+
 def results_of(conv, tensors, device):
     """Of the three passes, from x, w and the gradient of y."""
     found = []

@@ -167,7 +167,7 @@ struct Stencil {
   // A producer thread's share of a stage's window. See stage() for `ready`.
   template <class T, Format kFormat, int kWords, class Ready>
   REPRO_HD void fill(const StencilWork& w, int i, int chunk, int thread, Slot* slots, Ready&& ready) const {
-    stage<kFormat, kWords>(source.window, place(w, i, chunk), thread, slots, ready);
+    stage<kFormat, kWords, kWarpgroup, true>(source.window, place(w, i, chunk), thread, slots, ready);
   }
 
   // Calls copy(first slot, corner) for each box of a window. The plan has checked that they fit 32 bits.

@@ -79,9 +79,21 @@ bool lay_out_boxes(const Lowered& l, int rows, Stencil& p) {
   return true;
 }
 
+// Whether a row's address has the same parity in all channels, and no aligned pair ends past the tensor.
+bool suits_shifted_pairs(const View& source) {
+  int64_t last = reinterpret_cast<uintptr_t>(source.data) / 2;
+  for (int d = 0; d < 5; ++d) last += (source.size[d] - 1) * source.stride[d];
+  return source.stride[4] == 1 && source.size[4] > 1 && (source.size[1] == 1 || source.stride[1] % 2 == 0) &&
+         last % 2;
+}
+
 bool lay_out_tile(const Lowered& l, const Device& device, int groups, Tiling tiling, Stencil& p) {
   p.source = input_of(l.source, l.format, l.groups);
   p.chunk_channels = groups * group_channels(l.format);
+  const Producers producers = stencil_producers(device.tier, p.shape);
+  const bool shifted = p.source.window.load == Load::kScalars && l.format == Format::k16Bit &&
+                       fits_double_pairs(producers.words) && suits_shifted_pairs(l.source);
+  if (shifted) p.source.window.load = Load::kPairs, p.source.window.shifted = true;
   const int width = columns_per_item(p.source.window.load);
   std::optional<int64_t> low, high;
   for (int j = 0; j < p.shape.tiles; ++j) {
@@ -90,8 +102,8 @@ bool lay_out_tile(const Lowered& l, const Device& device, int groups, Tiling til
     low = std::min(source_column(l, j, 0), low.value_or(INT64_MAX));
     high = std::max(source_column(l, j, taps - 1), high.value_or(INT64_MIN));
   }
-  p.origin[2] = low.value_or(0) & -width;
-  const int64_t reach = high.value_or(0) - p.origin[2];
+  p.origin[2] = low.value_or(0) & (shifted ? -1 : -width);
+  const int64_t reach = high.value_or(0) - p.origin[2] + shifted;  // with a column that is not read
   const int64_t phases = p.shape.tiles / static_cast<int>(l.columns.size()) * l.columns[0].step;
 
   int64_t columns = round_up((tiling.slots - 1) * phases + reach + 1, width);
@@ -107,8 +119,8 @@ bool lay_out_tile(const Lowered& l, const Device& device, int groups, Tiling til
     phase_slots = kTileSlots + l.rows.reach() * row_slots + reach / phases;
     places = phase_slots * phases;
   }
-  if (pitch > 1 << 13 || !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots,
-                                       stencil_producers(device.tier, p.shape)))
+  if (pitch > 1 << 13 ||
+      !shape_window(p.source, l.source, groups, columns, places, phases, phase_slots, producers))
     return false;
   p.source.window.row_step = static_cast<int>(row_slots);
   p.source.window.piece_step = round_up(std::max(groups, 2) * p.source.window.group_step, 8);

@@ -59,6 +59,9 @@ REPRO_HD constexpr int item_words(Load load) { return load == Load::kDoublePairs
 struct Window {
   Format format;
   Load load;
+  // Rows of odd length start at any parity. The pairs of such a row are read one column sooner, where they
+  // are aligned, and so the last column of the window may stay unwritten.
+  bool shifted;
   int64_t channel_stride;
   int row_stride, column_stride;
   int groups;
@@ -232,7 +235,35 @@ REPRO_HD constexpr int batch_items(int words, Load load) { return words / item_w
 // With less room, too much of it would be left over.
 REPRO_HD constexpr bool fits_double_pairs(int words) { return words >= 32; }
 
-template <Format kFormat, Load kLoad, int kWords, int kThreads, class Ready>
+// The slots of a shifted pair's two columns, and which of them hold data, in one register.
+struct ShiftedPair {
+  static constexpr int kSlotBits = 14;
+  uint32_t bits;
+
+  // A column before the window's first goes to the slot of the next one, which then overwrites it.
+  REPRO_HD static ShiftedPair at(const Window& window, const Placement& at, Item item) {
+    const bool is_before = item.column < (item.row ? 0 : at.skip << window.phase_bits);
+    const uint32_t second = window.slot(item.group, item.row, item.column + 1) - at.skip;
+    const uint32_t first = is_before ? second : window.slot(item.group, item.row, item.column) - at.skip;
+    const uint32_t held = at.columns.holds(item.column) | at.columns.holds(item.column + 1) << 1;
+    return {first | second << kSlotBits | held << 2 * kSlotBits};
+  }
+
+  REPRO_HD bool holds_data() const { return bits >> 2 * kSlotBits; }
+
+  // The other half of a word at a row's end belongs to the neighbouring row.
+  REPRO_HD void write(const uint32_t (&words)[8], Slot* slots) const {
+    REPRO_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Slot slot = halves(words, half);
+      REPRO_UNROLL
+      for (uint32_t& word : slot.words) word = bits >> (2 * kSlotBits + half) & 1 ? word : 0;
+      slots[bits >> half * kSlotBits & ((1 << kSlotBits) - 1)] = slot;
+    }
+  }
+};
+
+template <Format kFormat, Load kLoad, int kWords, int kThreads, bool kShifted = false, class Ready>
 REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Slot* slots, Ready& ready) {
   constexpr int kBatch = batch_items(kWords, kLoad), kSets = item_words(kLoad) / 8;
   constexpr int kGroup = group_channels(kFormat), kPieces = pieces_of(kFormat);
@@ -253,11 +284,17 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
       targets[b] = window.slot(item.group, item.row, item.column) - at.skip;
       const uint32_t channel = kGroup * item.group;
       const int channels = at.channels - static_cast<int>(channel);
-      const bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
+      bool exists = at.rows.holds(item.row) & at.columns.holds(item.column) & (channels > 0);
       const int64_t channel_stride = kLoad == Load::kSlots ? element_bytes(kFormat) : window.channel_stride;
       const char* from =
           at.origin + channel * channel_stride +
           static_cast<uint32_t>(item.row * window.row_stride + item.column * window.column_stride);
+      if constexpr (kShifted) {
+        const int odd = misalignment(from, 4);
+        const ShiftedPair pair = ShiftedPair::at(window, at, {item.group, item.row, item.column - odd / 2});
+        from -= odd, targets[b] = pair.bits;
+        exists = at.rows.holds(item.row) & pair.holds_data() & (channels > 0);
+      }
       if constexpr (kLoad == Load::kSlots) {
         if (exists) read_slot(words[b][0], from);
         if (exists & (kPieces > 1 || (channels > kGroup) & (item.group + 1 < window.groups)))
@@ -276,7 +313,10 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
       if (first + i / kSets * kThreads + thread >= window.items) break;
       const auto& values = words[i / kSets][i % kSets];
       const int target = targets[i / kSets] + i % kSets * window.group_step;
-      if constexpr (kPieces > 1) {
+      if constexpr (kShifted) {
+        ShiftedPair{static_cast<uint32_t>(targets[i / kSets])}.write(values,
+                                                                     slots + i % kSets * window.group_step);
+      } else if constexpr (kPieces > 1) {
         write_pieces<kPieces>(values, slots + target, window.piece_step);
       } else if constexpr (kLoad == Load::kSlots) {
         slots[target < 0 ? ~target : target] = slot_from<kFormat>(values, 0, 1);
@@ -294,9 +334,15 @@ REPRO_HD void stage_as(const Window& window, const Placement& at, int thread, Sl
 
 // One thread's share of the copy that kThreads make together. It calls ready() once, when its first loads are
 // in flight and before it writes a slot.
-template <Format kFormat, int kWords, int kThreads = kWarpgroup, class Ready>
+template <Format kFormat, int kWords, int kThreads = kWarpgroup, bool kMayShift = false, class Ready>
 REPRO_HD void stage(const Window& window, const Placement& at, int thread, Slot* slots, Ready&& ready) {
   keep_in_place(thread);
+  if constexpr (kMayShift && kFormat == Format::k16Bit && fits_double_pairs(kWords)) {
+    if (window.shifted && window.load == Load::kDoublePairs)
+      return stage_as<kFormat, Load::kDoublePairs, kWords, kThreads, true>(window, at, thread, slots, ready);
+    if (window.shifted)
+      return stage_as<kFormat, Load::kPairs, kWords, kThreads, true>(window, at, thread, slots, ready);
+  }
   if constexpr (pieces_of(kFormat) == 1 && fits_double_pairs(kWords)) {
     if (window.load == Load::kDoublePairs)
       return stage_as<kFormat, Load::kDoublePairs, kWords, kThreads>(window, at, thread, slots, ready);

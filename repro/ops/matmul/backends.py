@@ -128,7 +128,9 @@ def _faster_on(call: Call, stack: Stack, flags: Flags) -> str | None:
 
 def _is_worth_timing(call: Call, flags: Flags) -> bool:
     """On all other calls, cuBLAS already runs at the tensor cores' limit."""
-    large = math.prod(shapes.as_gemm(call)[:4]) >= 2**30
+    large = (
+        math.prod(shapes.as_gemm(call)[:4]) >= 2**30 or native.largest_bytes(call) >= 2 * native.SMALL_BYTES
+    )
     return large and (_is_full_float32(call, flags) or _is_unaligned(call))
 
 
