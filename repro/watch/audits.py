@@ -201,11 +201,11 @@ class Audit(Watcher):
             return None
 
 
-@takes_no_model("Run yours inside it: `with repro.audit() as audit: model(x)`")
 def _noting(finding: Finding, problem: str) -> Finding:
     return replace(finding, evidence="\n".join([finding.evidence, *problem.splitlines()[:1]]))
 
 
+@takes_no_model("Run yours inside it: `with repro.audit() as audit: model(x)`")
 def audit(
     out: str | Path = DEFAULT_FOLDER,
     *,
