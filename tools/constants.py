@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import itertools
 import math
 import random
 import statistics
@@ -55,10 +56,10 @@ def _gemm(rng: random.Random) -> Drawn | None:
 
 
 def _copy(rng: random.Random) -> Drawn | None:
-    shape = [_size(rng, 2, 2**13) for _ in range(rng.randint(2, 4))]
+    shape = [_size(rng, 2, 2**13) for _ in range(rng.randint(2, 6))]
     dims = rng.sample(range(len(shape)), len(shape))
     dtype = rng.choice((torch.uint8, torch.int16, torch.int16, torch.int32, torch.int64))
-    if dims == sorted(dims) or not 4e6 < math.prod(shape) * dtype.itemsize < 4e8:
+    if dims == sorted(dims) or not 4e6 < math.prod(shape) * dtype.itemsize < 1e9:
         return None
     source = torch.ones(shape, dtype=dtype, device=survey.GPU).permute(dims)
     run = functools.partial(torch.ops.repro_native.copy, source, source.new_empty(source.shape))
@@ -87,11 +88,11 @@ def _time(run: Callable[[], object], **factors: float) -> float:
         return round(min(timing.sample(run, survey.GPU) for _ in range(2)), 4)
 
 
-def measure(calls: int, rng: random.Random) -> Iterator[Row]:
-    for planner, draw in PLANNERS.items():
+def measure(planners: Iterable[str], calls: int, rng: random.Random) -> Iterator[Row]:
+    for planner in planners:
         names = [name for name in native.load().scale_constants({}) if name.startswith(planner)]
         for _ in range(calls):
-            call, run = next(filter(None, iter(functools.partial(draw, rng), False)))
+            call, run = next(filter(None, iter(functools.partial(PLANNERS[planner], rng), False)))
             for name in names:
                 times = {column: _time(run, **{name: factor}) for column, factor in FACTORS.items()}
                 yield {"call": call, "constant": name, "ms": _time(run), **times}
@@ -111,8 +112,13 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--calls", type=int)
-    if calls := parser.parse_args().calls:
-        list(layers.written(layers.DATA / "constants.csv", measure(calls, random.Random(0))))
+    parser.add_argument("--planner", choices=PLANNERS, action="append", help="measure only this one")
+    options = parser.parse_args()
+    if options.calls:
+        planners = tuple(options.planner or PLANNERS)
+        kept = [row for row in layers.read("constants.csv") if not row["constant"].startswith(planners)]
+        rows = itertools.chain(kept, measure(planners, options.calls, random.Random(0)))
+        list(layers.written(layers.DATA / "constants.csv", rows))
     print("time over the present one: geometric mean (least, most)")
     for (name, column), each in ratios(layers.read("constants.csv")).items():
         print(

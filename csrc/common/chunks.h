@@ -5,9 +5,25 @@
 #include "common/divisor.h"
 #include "common/element.h"
 #include "common/grid.h"
-#include "transpose/direct.h"  // Chunk, misalignment, shifted
+#include "transpose/layout.h"  // Chunk, misalignment
 
 namespace repro {
+
+// The 16 bytes that start `shift` bytes into `low` and go on in `high`. No register is indexed at run time.
+REPRO_HD Chunk shifted(const Chunk& low, const Chunk& high, int shift) {
+  uint32_t w[8] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
+                   high.words[0], high.words[1], high.words[2], high.words[3]};
+  REPRO_UNROLL
+  for (int i = 0; i < 6; ++i) w[i] = shift & 8 ? w[i + 2] : w[i];
+  REPRO_UNROLL
+  for (int i = 0; i < 5; ++i) w[i] = shift & 4 ? w[i + 1] : w[i];
+  Chunk result;
+  REPRO_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    result.words[i] = static_cast<uint32_t>((uint64_t{w[i + 1]} << 32 | w[i]) >> (shift & 3) * 8);
+  }
+  return result;
+}
 
 template <class T>
 constexpr int kPerChunk = sizeof(Chunk) / sizeof(T);

@@ -26,12 +26,18 @@ namespace repro {
   X(gemm_thin_threads, 1536)  /* that a multiprocessor runs at once */ \
   X(gemm_band, 8 << 20)       /* bytes of `a` that stay in L2 */ \
   /* These count bytes. */ \
-  X(copy_short_line, 6144)    /* the tiles of a shorter source line share much of their cache lines */ \
-  X(copy_large, 16 << 20)     /* gives every multiprocessor several large tiles */ \
-  X(copy_small_tile, 16384) \
-  X(copy_large_tile, 32768) \
-  X(copy_least_tile, 1536)    /* below it a block has too little to do */ \
-  X(copy_least_row, 96)       /* below it most chunks of a row are partial */ \
+  X(copy_least, 16384)        /* a smaller copy takes no longer than its launch, whatever the kernel */ \
+  X(copy_long_row, 256)       /* an aligned row of this length needs no tile */ \
+  X(copy_large, 32 << 20)     /* takes longer than comparing several tiles does */ \
+  X(copy_tile, 32768) \
+  X(copy_blocks, 1024)        /* a count: a smaller copy gets smaller tiles, so as to fill the GPU */ \
+  /* These are the bytes that could be copied in the time that each such thing costs. */ \
+  X(copy_start, 600)          /* of a tile */ \
+  X(copy_line, 6) \
+  X(copy_unaligned_line, 17) \
+  X(copy_row, 11) \
+  X(copy_unaligned_row, 80) \
+  X(copy_repeat, 0.3)         /* a byte that two tiles have */ \
   X(depthwise_lanes, 32)      /* more channels would leave a block too few positions to share a halo */ \
   X(depthwise_runs, 8)        /* the least for a thread of the weight gradient */ \
   X(depthwise_blocks, 24)     /* of the weight gradient, for each multiprocessor */ \

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "transpose/direct.h"
 #include "transpose/tiled.h"
 
 namespace repro {
@@ -12,11 +13,12 @@ void emulate_block(const CopyPlan& plan, int64_t block, char* shared) {
   };
   if (plan.kernel == CopyKernel::kElements)
     return all_threads([&](int t) { copy_elements<E>(plan, block, t); });
-  if (plan.kernel == CopyKernel::kRows) return all_threads([&](int t) { copy_rows<E>(plan, block, t); });
-  const TileCopy<E> tile(plan, block, shared);
-  all_threads([&](int t) { tile.load(t); });
-  all_threads(
-      [&](int t) { plan.kernel == CopyKernel::kTiles ? tile.store_rows(t) : tile.store_interleaved(t); });
+  const auto run = [&](const auto& tile) {
+    all_threads([&](int t) { tile.load(t); });
+    all_threads([&](int t) { tile.store(t); });
+  };
+  plan.tile.period.value > 1 ? run(TileCopy<E, true>(plan, block, shared))
+                             : run(TileCopy<E, false>(plan, block, shared));
 }
 
 }  // namespace
@@ -25,9 +27,10 @@ void emulate_copy_cuda(const CopyParams& params) {
   const CopyLayout layout = simplify(params);
   if (layout.axes.empty()) return;
   const CopyPlan plan = plan_copy(layout);
+  if (plan.shared_bytes > 48 * 1024) throw std::logic_error("a tile needs too much shared memory");
   constexpr char kPoison = 0x5a;
   constexpr int kMargin = 4096;
-  std::vector<Chunk> memory((plan.shared_bytes + kMargin) / sizeof(Chunk));
+  std::vector<Chunk> memory(ceil_div(plan.shared_bytes + kMargin, sizeof(Chunk)));
   char* shared = reinterpret_cast<char*>(memory.data());
   for (int64_t block = 0; block < plan.blocks; ++block) {
     std::fill_n(shared, plan.shared_bytes + kMargin, kPoison);

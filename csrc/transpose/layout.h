@@ -11,6 +11,10 @@ struct alignas(16) Chunk {
   uint32_t words[4];
 };
 
+REPRO_HD int misalignment(const void* address, int bytes = sizeof(Chunk)) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) & (bytes - 1));
+}
+
 // Calls body with a value of an unsigned type of that many bytes.
 template <class Body>
 void dispatch_width(int bytes, Body&& body) {

@@ -1,11 +1,11 @@
-// The transposition, as the two phases of one thread. The host compiles it too.
-// Tiling: aligned 16-byte chunks of the source go to shared memory as they are. Each thread then gathers the
-//   elements of an aligned 16-byte chunk of the destination, so no alignment costs a narrow global access.
-// Bound: memory; shared memory has five times the bandwidth that a gather of single bytes needs.
-// Limits: the destination is contiguous along y.
+// The copy through shared memory, as the two phases of one thread. The host compiles it too.
+// Tiling: aligned 16-byte chunks of the source's lines go to shared memory as they are. Each thread then
+//   gathers the elements of an aligned chunk of a row, so no alignment costs a narrow global access.
+// Bound: memory, and for single bytes also the gather's instructions.
+// Limits: the destination is contiguous along some axis.
 #pragma once
 
-#include "transpose/direct.h"
+#include "transpose/plan.h"
 
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
 #include "common/ptx_sm80.cuh"
@@ -14,143 +14,113 @@
 
 namespace repro {
 
-template <class E>
+// A row of several axes looks up its elements' places in a table.
+template <class E, bool kHasTable>
 class TileCopy {
   static constexpr int kChunk = sizeof(Chunk), kBytes = sizeof(E), kCount = kChunk / kBytes;
+  static constexpr int kGroup = table_group(kCount);
 
  public:
   REPRO_HD TileCopy(const CopyPlan& plan, int64_t block, char* shared)
       : tile_(plan.tile), end_(plan.src_end), shared_(shared) {
     const Place place = plan.places[block];
-    src_ = plan.src + place.src - tile_.halo * tile_.y.src_stride;
-    dst_ = plan.dst + place.dst;
-    origin_ = tile_.x.src_stride == kBytes ? misalignment(src_) : 0;
-    width_ = static_cast<int>(lesser<int64_t>(tile_.width.value, tile_.x.size - place.x));
-    first_line_ = static_cast<int>(greater<int64_t>(tile_.halo - place.y, 0));
-    end_line_ = tile_.halo + static_cast<int>(lesser<int64_t>(tile_.height, tile_.y.size - place.y));
+    const int64_t back_x = greater<int64_t>(place.x - tile_.x.last, 0);
+    const int64_t back_y = greater<int64_t>(place.y - tile_.y.last, 0);
+    src_ = plan.src + place.src - back_x * tile_.x.src_stride - back_y * tile_.y.src_stride;
+    dst_ = plan.dst + place.dst - back_x * tile_.x.dst_stride - back_y * tile_.y.dst_stride;
+    origin_ = misalignment(src_);
+    head_ = tile_.trims && place.y > 0 ? kSector : kChunk;
+    tail_ = tile_.trims && place.y < tile_.y.last ? kSector : kChunk;
   }
 
   REPRO_HD void load(int thread) const {
-    if (tile_.x.src_stride != kBytes) {
-      load_strided(thread);
-    } else if (tile_.dense) {
-      const int end = origin_ + end_line_ * tile_.pitch;
-      const int begin = (origin_ + first_line_ * tile_.pitch) & -kChunk;
-      for (int at = begin + thread * kChunk; at < end; at += kCopyThreads * kChunk) {
-        load_chunk(at, src_ + (at - origin_));
-      }
-    } else {
-      const int end = end_line_ * tile_.chunks.value;
-      for (int i = first_line_ * tile_.chunks.value + thread; i < end; i += kCopyThreads) {
-        const auto [line, chunk] = tile_.chunks.divide(i);
-        const int start = origin_ + line * tile_.pitch, at = chunk * kChunk - (start & (kChunk - 1));
-        if (at < width_ * kBytes) load_chunk(start + at, src_ + line * tile_.y.src_stride + at);
-      }
+    for (int i = thread; i < tile_.lines.count() * tile_.line_chunks.value; i += kCopyThreads) {
+      const auto [line, chunk] = tile_.line_chunks.divide(i);
+      const auto offsets = tile_.lines[line];
+      const int start = origin_ + offsets.shared, at = chunk * kChunk - (start & (kChunk - 1));
+      if (at < tile_.line_bytes) load_chunk(swizzled(start + at), src_ + offsets.global + at);
     }
+    for (int i = thread; kHasTable && i < ceil_div(tile_.period.value, kCount) * kGroup; i += kCopyThreads)
+      table()[i] = tile_.row[i / kGroup * kCount + i % kGroup].shared;
 #ifdef REPRO_COPY_ASYNC
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
 #endif
   }
 
-  // Each x is a row of the destination. An unaligned row starts early, in the halo, and ends as early.
-  REPRO_HD void store_rows(int thread) const {
-    const int lanes = 1 << tile_.lane_shift;
-    for (int i = thread; i < tile_.width.value * (tile_.height / kCount); i += kCopyThreads) {
-      const auto [group, x] = tile_.width.divide(i >> tile_.lane_shift);
-      if (x >= width_) continue;
-      char* row = dst_ + x * tile_.x.dst_stride;
-      const int early = tile_.halo ? misalignment(row, tile_.halo * kBytes) / kBytes : 0;
-      const int y = (group * lanes + (i & (lanes - 1))) * kCount - early, line = y + tile_.halo;
-      const int at = origin_ + line * tile_.pitch + x * kBytes;
-      E* target = reinterpret_cast<E*>(row) + y;
-      if (line >= first_line_ && line + kCount <= end_line_) {
-        store_chunk(target, [&](int j) { return element(at + j * tile_.pitch); });
-      } else {
-        for (int j = greater(first_line_ - line, 0); j < lesser(end_line_ - line, +kCount); ++j) {
-          target[j] = element(at + j * tile_.pitch);
-        }
-      }
+  REPRO_HD void store(int thread) const {
+    const int bytes = tile_.row.count() * kBytes;
+    for (int i = thread; i < tile_.rows.count() * tile_.row_chunks.value; i += kCopyThreads) {
+      const auto [row, chunk] = tile_.row_chunks.divide(i);
+      const auto offsets = tile_.rows[row];
+      char* start = dst_ + offsets.global;
+      const int late = misalignment(start, kSector), at = chunk * kChunk - late;
+      if (at >= (-late & (head_ - 1)) && at + kChunk <= bytes - ((late + bytes) & (tail_ - 1)))
+        *reinterpret_cast<Chunk*>(start + at) = gather(origin_ + offsets.shared, unsigned(at) / kBytes);
     }
-  }
-
-  // The tile holds all of y, and is one run of the destination.
-  REPRO_HD void store_interleaved(int thread) const {
-    const int count = width_ * tile_.height, wrap = kBytes - tile_.height * tile_.pitch;
-    for (int i = thread * kCount - misalignment(dst_) / kBytes; i < count; i += kCopyThreads * kCount) {
-      const int first = greater(i, 0);
-      const Division<int> start = tile_.narrow.divide(first);
-      int line = start.remainder, at = origin_ + line * tile_.pitch + start.quotient * kBytes;
-      const auto next = [&](int) {
-        const E value = element(at);
-        at += tile_.pitch;
-        if (++line == tile_.height) line = 0, at += wrap;
-        return value;
-      };
-      E* target = reinterpret_cast<E*>(dst_);
-      if (i >= 0 && i + kCount <= count) {
-        store_chunk(target + i, next);
-      } else {
-        for (int j = first; j < lesser(i + kCount, count); ++j) target[j] = next(j);
-      }
-    }
+    if (kCount > 1 && !tile_.rows_are_aligned && (head_ == kChunk || tail_ == kChunk)) store_ends(thread);
   }
 
  private:
-  REPRO_HD char* skewed(int at) const { return shared_ + (at + (at >> tile_.skew_shift) * kChunk); }
-  REPRO_HD E element(int at) const { return *reinterpret_cast<const E*>(skewed(at)); }
+  REPRO_HD char* swizzled(int at) const { return shared_ + (at ^ (at >> tile_.swizzle & 7 * kChunk)); }
+  REPRO_HD uint16_t* table() const { return reinterpret_cast<uint16_t*>(shared_ + tile_.table_at); }
 
-  // Reads nothing past the source's last element, as its allocation may end there.
-  REPRO_HD void load_chunk(int at, const char* source) const {
-    if (source + kChunk > end_) {
-      for (int i = 0; source + i < end_; ++i) skewed(at)[i] = source[i];
-      return;
-    }
-#ifdef REPRO_COPY_ASYNC
-    ptx::cp_async(ptx::shared_address(skewed(at)), source);
-#else
-    *reinterpret_cast<Chunk*>(skewed(at)) = *reinterpret_cast<const Chunk*>(source);
-#endif
+  // Element first + j of the row that starts at `row` in shared memory. j is below kCount.
+  REPRO_HD E element(int row, int first, int j = 0) const {
+    if (!kHasTable) return *reinterpret_cast<const E*>(swizzled(row + (first + j) * tile_.period_step));
+    const auto [periods, rest] = tile_.period.divide(first);
+    const int place = table()[unsigned(rest) / kCount * kGroup + unsigned(rest) % kCount + j];
+    return *reinterpret_cast<const E*>(swizzled(row + periods * tile_.period_step + place));
   }
 
-  REPRO_HD void load_strided(int thread) const {
-    const int end = end_line_ * tile_.width.value;
-    for (int i = first_line_ * tile_.width.value + thread; i < end; i += kCopyThreads) {
-      const auto [line, x] = tile_.width.divide(i);
-      if (x >= width_) continue;
-      *reinterpret_cast<E*>(skewed(line * tile_.pitch + x * kBytes)) =
-          *reinterpret_cast<const E*>(src_ + line * tile_.y.src_stride + x * tile_.x.src_stride);
-    }
-  }
-
-  template <class Next>
-  REPRO_HD static void store_chunk(E* target, const Next& next) {
-    Chunk chunk{};
+  REPRO_HD Chunk gather(int row, int first) const {
     if constexpr (kBytes == kChunk) {
-      chunk = next(0);
+      return element(row, first);
     } else {
+      Chunk chunk{};
       REPRO_UNROLL
       for (int j = 0; j < kCount; ++j) {
-        const E value = next(j);
+        const E value = element(row, first, j);
         chunk.words[j * kBytes / 4] |= static_cast<uint32_t>(value) << (j * kBytes % 4 * 8);
         if constexpr (kBytes == 8) chunk.words[2 * j + 1] = static_cast<uint32_t>(value >> 32);
       }
+      return chunk;
     }
-#ifdef __CUDA_ARCH__
-    __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<uint4&>(chunk));
+  }
+
+  // The elements before a row's first whole chunk and after its last one, unless another tile has those.
+  REPRO_HD void store_ends(int thread) const {
+    const int length = tile_.row.count();
+    for (unsigned i = thread; i < unsigned(tile_.rows.count()) * kCount; i += kCopyThreads) {
+      const auto offsets = tile_.rows[i / kCount];
+      E* start = reinterpret_cast<E*>(dst_ + offsets.global);
+      const int late = misalignment(start) / kBytes, row = origin_ + offsets.shared;
+      const int head = i % kCount, tail = length - ((late + length) & (kCount - 1)) + head;
+      if (head_ == kChunk && head < lesser(-late & (kCount - 1), length)) start[head] = element(row, head);
+      if (tail_ == kChunk && tail >= 0 && tail < length) start[tail] = element(row, tail);
+    }
+  }
+
+  // Reads nothing past the source's last element, as its allocation may end there.
+  REPRO_HD void load_chunk(char* target, const char* source) const {
+    if (source + kChunk > end_) {
+      for (int i = 0; source + i < end_; ++i) target[i] = source[i];
+      return;
+    }
+#ifdef REPRO_COPY_ASYNC
+    ptx::cp_async(ptx::shared_address(target), source);
 #else
-    *reinterpret_cast<Chunk*>(target) = chunk;
+    *reinterpret_cast<Chunk*>(target) = *reinterpret_cast<const Chunk*>(source);
 #endif
   }
 
   const CopyTile& tile_;
   const char* const& end_;
   char* shared_;
-  const char* src_;  // of line 0, the halo's first, which need not exist
+  const char* src_;
   char* dst_;
-  int origin_;                 // where line 0 starts in shared memory, before the skew
-  int width_;                  // of this tile, which may be cut off
-  int first_line_, end_line_;  // those that exist
+  int origin_;       // where the first line starts in shared memory, before the swizzle
+  int head_, tail_;  // the whole chunks of a row start and end at multiples of these
 };
 
 }  // namespace repro

@@ -20,13 +20,13 @@ def test_each_has_data_by_which_neither_half_nor_twice_its_value_is_clearly_fast
 
 
 def test_scaling_changes_a_plan_until_it_ends():
-    source = torch.empty(2**16, 2, 76, dtype=torch.uint8, device="meta")[..., :75].transpose(0, 1)
+    source = torch.empty(100, 120, dtype=torch.uint8, device="meta").T
 
     def kernel():
         return native.load().copy_kernel(source, source.new_empty(source.shape))
 
-    with constants.scaled(copy_least_row=0.5):
-        assert kernel() == "rows"
+    with constants.scaled(copy_least=0.5):
+        assert kernel() == "tiles"
     assert kernel() == "elements"
 
 

@@ -34,7 +34,7 @@ def test_random_copies(kernel, dtype):
     device, copy = kernel
     rng, used = random.Random(str(dtype)), set()
     torch.manual_seed(0)
-    wanted = {"elements", "tiles", "interleave"}
+    wanted = {"elements", "tiles"}
     for done in range(400):
         if done >= 80 and used >= wanted:
             break
@@ -53,6 +53,26 @@ def test_random_copies(kernel, dtype):
         assert store.ne(GAP).sum() == out.numel()
         used.add(native.load().copy_kernel(source, out))
     assert used >= wanted
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_permutations_of_many_short_axes(kernel, dtype, seed):
+    """Some are also expanded, or overlap in the source."""
+    device, copy = kernel
+    rng = random.Random(f"{dtype} {seed}")
+    for _ in range(12):
+        rank, numel = rng.randint(2, 7), rng.choice([2**15, 2**17, 2**19]) / dtype.itemsize
+        shares = [rng.uniform(0.15, 1) for _ in range(rank)]
+        shape = [max(round(numel ** (each / sum(shares))), 2) for each in shares]
+        source = torch.randint(GAP, shape).to(device, dtype)
+        strides = [*source.stride()]
+        strides[dim] = rng.choice([strides[dim := rng.randrange(rank)]] * 3 + [0, strides[dim] // 2])
+        source = source.as_strided(shape, strides).permute(rng.sample(range(rank), rank))
+        out, store = padded([source.numel()], dtype, device, rng)
+        copy(source, out.view(source.shape))
+        assert torch.equal(out, source.flatten()), (source.shape, source.stride())
+        assert store.ne(GAP).sum() == out.numel()
 
 
 @pytest.mark.parametrize("stride", [2**31 + 5, 2**32 + 16])
