@@ -30,7 +30,7 @@ namespace repro {
   X(copy_long_row, 256)       /* an aligned row of this length needs no tile */ \
   X(copy_large, 32 << 20)     /* takes longer than comparing several tiles does */ \
   X(copy_tile, 32768) \
-  X(copy_blocks, 1024)        /* a count: a smaller copy gets smaller tiles, so as to fill the GPU */ \
+  X(copy_blocks, 300)         /* a count: a smaller copy gets smaller tiles, so as to fill the GPU */ \
   /* These are the bytes that could be copied in the time that each such thing costs. */ \
   X(copy_start, 600)          /* of a tile */ \
   X(copy_line, 6) \
