@@ -39,7 +39,8 @@ def ours(call: Call, backends: Sequence[str]) -> dict[str, Way]:
     guarded = Way(by_torch(call), functools.cache(functools.partial(repro.guard, fast=True)))
     if function is None:
         return dict.fromkeys([name for name in ("fast", "auto") if name in backends][:1], guarded)
-    return {x: guarded if x == "fast" else Way(functools.partial(function, backend=x)) for x in backends}
+    usual = {"auto": Way(function), "fast": guarded}
+    return {x: usual.get(x) or Way(functools.partial(function, backend=x)) for x in backends}
 
 
 def as_a_user_calls(function: Callable[..., Any], calls: Sequence[Call], args: Args) -> Callable[[], Any]:

@@ -4,10 +4,20 @@ import statistics
 from collections import defaultdict
 
 import pytest
+import torch
 
 import repro
 from repro.ops.conv.native import kind_that_wins
 from tools import fit_costs, layers
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(("lines", "backend"), [(8, "torch"), (64, "native")])
+def test_torch_keeps_the_resampling_of_a_few_long_lines(lines, backend):
+    x = torch.empty(1, lines, 2**24 // lines, device="meta")
+    assert (
+        repro.explain(repro.interpolate, x, scale_factor=2, stack=repro.stack(gpu="H100")).backend == backend
+    )
 
 
 def test_each_kind_of_the_prior_gains_and_few_of_its_calls_lose():

@@ -76,7 +76,9 @@ def _refusal(call: Call) -> str | None:
 
 
 def _slow_kind(call: Call) -> str | None:
-    """Only a constant padding by nothing is a plain copy in torch."""
+    """Only a constant padding by nothing is a plain copy in torch. Our gradient is slow on a few lines."""
+    if call.is_backward and math.prod(call.args.input.shape[:-1]) < 4:
+        return None
     return "a large padding" if any(pads_of(call)) or mode_of(call) != "constant" else None
 
 

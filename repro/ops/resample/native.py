@@ -68,7 +68,10 @@ def _refusal(call: Call) -> str | None:
 
 
 def _slow_kind(call: Call) -> str | None:
+    """On a few lines, finding each position's taps takes us longer than torch's whole call."""
     small, resized = _shapes(call.args)
+    if math.prod(small) // small[-1] < (16 if is_nearest(call.op) else 4):
+        return None
     return "a large upsampling" if math.prod(resized) > math.prod(small) else None
 
 
