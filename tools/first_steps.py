@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
 import os
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 import repro
 from tools import audit_models, unseen_models
+from tools.time_models import in_turns
 
 
 def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
@@ -37,16 +37,5 @@ def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
         torch.cuda.empty_cache()
 
 
-def main(names: list[str]) -> None:
-    context = multiprocessing.get_context("fork")
-    ready, turn = context.Barrier(2 * len(names)), context.Lock()
-    jobs = [(name, fast, ready, turn) for name in names for fast in (False, True)]
-    processes = [context.Process(target=_time, args=job) for job in jobs]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-
-
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    in_turns(_time, [(name, fast) for name in sys.argv[1:] for fast in (False, True)])

@@ -13,6 +13,7 @@ import multiprocessing
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -88,16 +89,20 @@ def _time(name: str, ways: list[str], ready: Any, turn: Any) -> None:
         torch.cuda.empty_cache()
 
 
-def main(asked: list[str]) -> None:
+def in_turns(function: Callable[..., None], jobs: list[tuple[Any, ...]]) -> None:
+    """Each job has a process. The function also gets a barrier for all of them, and a lock."""
     context = multiprocessing.get_context("fork")
-    ready, turn = context.Barrier(len(asked)), context.Lock()
-    pairs = (each.partition(":")[::2] for each in asked)
-    jobs = [(name, (ways or "compiled,fast").split(","), ready, turn) for name, ways in pairs]
-    processes = [context.Process(target=_time, args=job) for job in jobs]
+    ready, turn = context.Barrier(len(jobs)), context.Lock()
+    processes = [context.Process(target=function, args=(*job, ready, turn)) for job in jobs]
     for process in processes:
         process.start()
     for process in processes:
         process.join()
+
+
+def main(asked: list[str]) -> None:
+    pairs = (each.partition(":")[::2] for each in asked)
+    in_turns(_time, [(name, (ways or "compiled,fast").split(",")) for name, ways in pairs])
 
 
 if __name__ == "__main__":
