@@ -148,11 +148,12 @@ def test_a_large_product_of_another_dtype_is_split_or_checked(small_limit, devic
         "_scaled_mm": lambda: torch._scaled_mm(a.to(fp8), b.to(fp8), one, one, out_dtype=out.dtype),
         "_grouped_mm": lambda: torch._grouped_mm(a.bfloat16()[None], b.bfloat16()[None]),
     }
-    with repro.guard(), warnings.catch_warnings(record=True) as caught:
+    with repro.guard() as guard, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert (calls[form]() == 8192).all()
-    # A CPU's out= form of _int_mm has no cut that trials find.
-    assert [each.category for each in caught] == [CoverageWarning] * (device == "cpu")
+    # torch picks _int_mm's kernel by the kind of CPU, and on some the trials find no cut for its out= form.
+    is_left = device == "cpu" and not guard.reroutes
+    assert [each.category for each in caught] == [CoverageWarning] * is_left
 
 
 @pytest.mark.slow

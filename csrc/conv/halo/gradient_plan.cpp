@@ -137,8 +137,8 @@ double split_positions(const Device& device, Gradient& p) {
   return best;
 }
 
-void add_tilings(const ConvParams& params, const Device& device, int64_t slab_bytes, int kernel, Gradient p, Cutoff& cutoff,
-                 std::vector<GradientPlan>& all) {
+void add_tilings(const ConvParams& params, const Device& device, int64_t slab_bytes, int kernel, Gradient p,
+                 Cutoff& cutoff, std::vector<GradientPlan>& all) {
   const auto add = [&](Gradient& each) {
     const double cycles = split_positions(device, each);
     if (cutoff.admits(cycles)) all.push_back({kernel, each, cycles});
@@ -227,7 +227,7 @@ Gradient GradientPlan::for_each_launch(const ConvParams& params, int blocks, voi
 }
 
 std::vector<GradientPlan> gradient_candidates(const ConvParams& params, const Device& device,
-int64_t slab_bytes, Cutoff cutoff) {
+                                              int64_t slab_bytes, Cutoff cutoff) {
   const auto widths =
       device.tier == Tier::kSm90 ? widths_of<Tier::kSm90>(params) : widths_of<Tier::kSm80>(params);
   std::vector<GradientPlan> all;
@@ -247,7 +247,8 @@ GradientPlans plan_gradient(const ConvParams& params, const Device& device) {
   const char* refusal =
       params.pass == ConvPass::kGradWeight ? out_of_range(params) : "it is not a weight gradient";
   if (refusal) return {refusal, {}};
-  const auto best = shortlist(gradient_candidates(params, device, kSlabBytes, Cutoff(params.rank)), params.rank);
+  const auto best =
+      shortlist(gradient_candidates(params, device, kSlabBytes, Cutoff(params.rank)), params.rank);
   return {best.empty() ? "no tile holds these taps and strides" : nullptr, best};
 }
 

@@ -126,7 +126,8 @@ std::vector<Candidate> shortlist(const std::vector<Candidate>& all, int rank) {
   while (best.size() < std::min<size_t>(all.size(), shortlist_length(rank))) {
     const size_t pick = std::min_element(scores.begin(), scores.end()) - scores.begin();
     best.push_back(all[pick]);
-    for (size_t i = 0; i < all.size(); ++i) scores[i] *= all[i].family() == all[pick].family() ? kRepeatPenalty : 1;
+    for (size_t i = 0; i < all.size(); ++i)
+      scores[i] *= all[i].family() == all[pick].family() ? kRepeatPenalty : 1;
     scores[pick] = INFINITY;
   }
   return best;

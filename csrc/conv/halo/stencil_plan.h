@@ -64,7 +64,8 @@ nonfinite::Marks run_pieces(const std::vector<StencilPiece>& pieces, const ConvP
                             void* workspace, const std::function<void(const StencilPiece&)>& launch);
 
 // Every tiling that can do it, and that the cutoff admits.
-std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Device& device, Cutoff cutoff = {});
+std::vector<StencilPiece> stencil_candidates(const Lowered& lowered, const Device& device,
+                                             Cutoff cutoff = {});
 
 // Sets the rotation that gives the busiest block the fewest stages in its first turns.
 // It takes too long for every candidate.
