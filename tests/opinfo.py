@@ -27,7 +27,10 @@ def infos():
     # On import it forbids setting torch.backends' flags, which other tests do.
     with torch.backends.__allow_nonbracketed_mutation(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        from torch.testing._internal import common_utils
         from torch.testing._internal.common_methods_invocations import op_db
+    # For each operator it searches the stack for a unittest.TestCase, which takes longer than the samples do.
+    common_utils.extract_test_fn = lambda: None
     torch.set_rng_state(state)
     return [each for each in op_db if not each.name.startswith(_NO_VALUES)]
 

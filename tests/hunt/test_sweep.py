@@ -53,7 +53,7 @@ def test_every_operator_that_is_called_safe_is_swept():
 
 
 def test_the_probes_pass_both_limits_in_elements_and_in_bytes():
-    own = [probe for probe in probes(gpu=False, limit=2**31) if probe.operator == "silu"]
+    own = probes(gpu=False, limit=2**31, names=["silu"])
     assert {probe.name.split()[-1] for probe in own} == set(LAYOUTS)
     for probe in own:
         _, large = probe.choices[0]

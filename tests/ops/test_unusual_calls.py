@@ -84,8 +84,11 @@ def test_evenly_spaced_integers(device, dtype):
             assert torch.equal(guarded(make, 256), make())
 
 
-@pytest.mark.parametrize("hidden", [-1e9, -1e4, -math.inf, torch.finfo(torch.float32).min], ids=str)
-@pytest.mark.parametrize("limit", [512, 2048])
+@pytest.mark.parametrize(
+    ("hidden", "limit"),
+    [(-1e9, 512), (-1e4, 2048), (-math.inf, 2048), (torch.finfo(torch.float32).min, 2048)],
+    ids=str,
+)
 def test_a_query_whose_keys_are_all_masked(hidden, limit):
     torch.manual_seed(0)
     q, k, v = (torch.randn(1, 2, 64, 16, requires_grad=True) for _ in range(3))

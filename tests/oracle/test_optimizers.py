@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import repro
 from repro.intercept import hooks
 from tests.intercept.faults import faulty
+from tests.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::repro.WrongResultWarning")
 
@@ -86,7 +87,9 @@ def test_a_capturable_step_is_judged_right(how, device, monkeypatch, tmp_path):
     assert audit.ok and not unjudged(audit), str(audit.summary())
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [each if each in ("adamw", "sgd with nesterov", "adagrad") else slow(each) for each in FORMS]
+)
 def test_a_fault_in_a_fused_step_is_found(form, tmp_path):
     variants = [(0, {}), (0, {"dtype": torch.bfloat16}), (1, {"scaled": True}), (2, {})]
     for position, variant in variants[: 3 if form == "sgd" else 4]:

@@ -67,6 +67,12 @@ def probes(gpu: bool, limit: int, dtypes: Dtypes = (), names: Collection[str] = 
     return found
 
 
+def operators(gpu: bool) -> set[str]:
+    """The names that ``probes`` knows. This is quick, as it makes no call."""
+    drawn = (like for each in operations_like("") if each.draws for like in each.draws.names)
+    return {family(form.op) for form in forms.forms("CUDA" if gpu else "CPU")} | set(map(_operator, drawn))
+
+
 def _laid_out(layout: str, *shape: int, dtype: str) -> TensorSpec:
     dense = TensorSpec.dense(shape, dtype)
     if layout == "strided":

@@ -16,7 +16,7 @@ from repro.cases.runner import TIMEOUT, failure, torch_child
 from repro.hunt.journal import Plan
 from repro.hunt.search import Limits, free_bytes, require_device
 from repro.hunt.sweep import screening
-from repro.hunt.sweep.probes import Probe, probes
+from repro.hunt.sweep.probes import Probe, operators, probes
 from repro.process.child import Child
 from repro.records import Case, Setup, Status, Trial, save
 from repro.records.codec import suggestion
@@ -119,7 +119,7 @@ def _chosen(gpu: bool, dtypes: tuple[str, ...], names: Sequence[str]) -> list[Pr
     chosen = probes(gpu, overrides().limit, dtypes, names)
     found = {probe.operator for probe in chosen}
     if unknown := [name for name in names if name not in found]:
-        known = sorted({probe.operator for probe in probes(gpu, overrides().limit, dtypes)})
+        known = sorted(operators(gpu) - set(unknown))
         raise ValueError(f"the sweep has no operator {unknown[0]!r}; {suggestion(unknown[0], known)}")
     return chosen
 
