@@ -27,6 +27,8 @@ from repro.records.signature import tensors_of
 _COMPLEX = ("_fft", "copy", "add", "sub", "mul", "div", "neg", "abs", "sum", "cat")  # as in numpy
 _LEAST_NOISE = 0.25  # of the largest, so that every value moves by more than one rounding
 _FLOAT32 = torch.finfo(torch.float32)
+_SATURATING = ("erf", "erfc")  # float64 rounds their tails to a whole number, but not their derivatives
+_TAIL_NOISE = 1e-12  # covers what that rounding hides, so a kernel may keep it or drop it
 
 # For positions and weights, which are not the kernel's arithmetic.
 without_rounding = dispatcher.without_modes
@@ -71,14 +73,16 @@ class Interpreter(ThreadMode):
         factors.uniform_(_LEAST_NOISE - 1, 1 - _LEAST_NOISE, generator=generator)
         return (values * (1 + noise * (factors + _LEAST_NOISE * factors.sign()))).to(values.dtype)
 
-    def _rounded(self, x: Tensor) -> Tensor:
+    def _rounded(self, name: str, x: Tensor) -> Tensor:
         if x.dtype is not torch.float64:
             return x
         if self._rounding.float32_range:
             overflows = x.isfinite() & (x.abs() > _FLOAT32.max)
             return torch.where(x.abs() < _FLOAT32.tiny, 0, torch.where(overflows, np.nan, x))
-        # A whole number may be a position, which noise would move to its neighbour.
-        return torch.where((x == x.round()) & (x.abs() < 2**24), x, self._perturbed(x, self._rounding.steps))
+        # Any other whole number may be a position, which noise would move to its neighbour.
+        whole = self._perturbed(x, _TAIL_NOISE) if name in _SATURATING else x
+        noisy = self._perturbed(x, self._rounding.steps)
+        return torch.where((x == x.round()) & (x.abs() < 2**24), whole, noisy)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, family(func.name())
@@ -91,7 +95,7 @@ class Interpreter(ThreadMode):
         if not (self._rounding.steps or self._rounding.float32_range) or not _is_arithmetic(func):
             return result
         with self.plain():
-            return tree_map_only(Tensor, self._rounded, result)
+            return tree_map_only(Tensor, functools.partial(self._rounded, name), result)
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name not in self.judged and not self.in_numpy:

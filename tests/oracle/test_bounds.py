@@ -100,3 +100,21 @@ def test_a_value_beside_a_jump_may_fall_on_either_side():
     options = {"mode": "nearest", "align_corners": False}
     assert repro.verify(F.grid_sample, F.grid_sample(x, grid, **options), x, grid, **options).ok
     assert not repro.verify(F.grid_sample, F.grid_sample(x, grid + 0.04, **options), x, grid, **options).ok
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_an_activation_may_round_in_its_tail(approximate, tmp_path):
+    """As in a trained BERT, whose loss reads one token. Below -8.3, erf is -1 even in float64."""
+    x = torch.linspace(-14, 14, 320).repeat(16, 1).requires_grad_()
+
+    def audited():
+        with repro.audit(tmp_path) as audit:
+            torch.autograd.grad(F.gelu(x, approximate=approximate)[0].sum(), x)
+        return audit
+
+    assert (audit := audited()).ok and not audit.unchecked, str(audit.summary())
+    with (
+        faulty("gelu_backward", lambda result, *_: result[0, 20:60].fill_(1e-6)),
+        pytest.warns(WrongResultWarning),
+    ):
+        assert "40 of 5,120 values are wrong" in audited().findings[0].evidence
