@@ -9,7 +9,18 @@ from typing import Any
 
 from repro.cases import layers
 from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
-from repro.records import Call, Case, Flags, PencilSetup, Setup, TensorSpec, load, matmul_call, permute_call
+from repro.records import (
+    Argument,
+    Call,
+    Case,
+    Flags,
+    PencilSetup,
+    Setup,
+    TensorSpec,
+    load,
+    matmul_call,
+    permute_call,
+)
 from repro.records.codec import suggestion
 from repro.records.functions import PROGRAM, function_call
 
@@ -238,6 +249,33 @@ def _median(stride: int) -> Setup:
     return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
 
 
+def _layer_norm_gradient(dtype: str) -> Setup:
+    x, row, saved = (_dense(shape, dtype) for shape in ((4096, 64), (64,), (4096, 1)))
+    tensors = {"grad_output": x, "input": x, "mean": saved, "rstd": saved, "weight": row, "bias": row}
+    call = Call.of(
+        "aten.native_layer_norm_backward", **tensors, normalized_shape=(64,), output_mask=(True,) * 3
+    )
+    return Setup(call, near=(Argument("grad_output", 1.0),))
+
+
+def _group_norm_gradient(of_input: bool) -> Setup:
+    x, saved = TensorSpec.channels_last((2, 8, 4, 4), "float32"), _dense((2, 4), "float32")
+    tensors = {"grad_output": x, "input": x, "mean": saved, "rstd": saved, "weight": _dense((8,), "float32")}
+    sizes = {"N": 2, "C": 8, "HxW": 16, "group": 4}
+    return Setup(
+        Call.of("aten.native_group_norm_backward", **tensors, **sizes, output_mask=(of_input, True, True))
+    )
+
+
+def _sgd_step(dtype: str) -> Setup:
+    weights = (_dense((1000,), dtype),)
+    numbers = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.5, "dampening": 0.0}
+    flags = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    return Setup(
+        Call.of("aten._fused_sgd_", input=weights, grads=weights, momentum_buffer_list=(), **numbers, **flags)
+    )
+
+
 def _shallow_gradient(depth: int) -> Setup:
     return conv((1, 32, depth, 12, 28), (32, 32, 3, 3, 3), "bfloat16", padding=1, gradient="weight")
 
@@ -289,7 +327,7 @@ _COMPILED_ANYWHERE = {
         advice="Compute the amin's input in float32. Or call repro.guard() once.",
     ),
 }
-# `repro hunt --device cpu` found these.
+# `repro hunt --device cpu` and audits of trained models found these.
 _ON_A_CPU = {
     "attention-overlapping-query": Fault(
         "Attention is wrong for a query whose heads overlap in memory",
@@ -303,6 +341,22 @@ _ON_A_CPU = {
         "The weight gradient of a bfloat16 conv3d is wrong if the input is shallower than the filter",
         vary(_shallow_gradient, 2, 3, "depth 3"),
         advice="Pad the depth with F.pad. Or call repro.guard() once.",
+    ),
+    "fused-sgd-half": Fault(
+        "A fused SGD step leaves most half-precision weights as they were",
+        vary(_sgd_step, "bfloat16", "float32"),
+        issue=191763,
+        advice="Leave out fused=True. Or call repro.guard() once.",
+    ),
+    "group-norm-weights-only": Fault(
+        "The gradient of a channels-last group norm crashes if its input needs none",
+        vary(_group_norm_gradient, False, True, "the input's gradient too"),
+        advice="Call contiguous() on the input. Or call repro.guard() once.",
+    ),
+    "layer-norm-half-sum": Fault(
+        "A half-precision layer norm gives its weight and bias wrong gradients",
+        vary(_layer_norm_gradient, "bfloat16", "float32"),
+        advice="Give the norm its input in float32. Or call repro.guard() once.",
     ),
     "median-expanded": Fault(
         "The median along an expanded dimension reads its neighbours, and past the tensor's end",

@@ -37,14 +37,15 @@ class Treatment(NamedTuple):
 
     pass_below: int = 0  # a call goes straight to torch if no tensor is large, and each has fewer bytes
     predicts: bool = False  # but not if its result may be large
-    exclusive: bool = False  # the calls that torch's kernel makes are not the model's, so no hook sees them
+    # The calls that torch's kernel makes are not the model's, so no hook sees them. Each scalar makes a kind.
+    exclusive: bool = False
 
 
 def _treatment(overload: str, watchers: _Watchers) -> Treatment:
     operation = hooked_by(overload)
     sees_all = bool(watchers.ledgers) or signature.name_of(overload) in watchers.suspects
     if operation.rules:
-        return Treatment(exclusive=True)
+        return Treatment(exclusive=not operation.ignores_numbers)
     if watchers.fast and operation.native:
         return Treatment(0 if sees_all else operation.native.least_bytes, exclusive=True)
     return Treatment() if sees_all else Treatment(_ANY_SIZE, large.must_split(signature.name_of(overload)))

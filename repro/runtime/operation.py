@@ -81,6 +81,7 @@ class Operation:
     parts: Callable[[Call], Parts | None] = lambda call: Parts([call])
     validate: Callable[[Call], object] = lambda call: None  # raises a ValueError or TypeError with the cause
     by_torch: Run = by_operator
+    ignores_numbers: bool = False  # its rules read no scalar, so a new learning rate is no new kind of call
     hooked: bool = True  # whether the guard looks at its calls
     is_safe: Callable[[str], bool] = lambda overload: False  # the sweep finds the kernel right at any size
 

@@ -188,7 +188,7 @@ def plan_for(call: Call, fast: bool = True, tune: bool = False) -> Plan:
     """With ``tune`` it may time the call. Raises a ValueError or TypeError if the call cannot be made."""
     operation = operation_for(call.op)
     values: Iterable[Any] = call.args.values()
-    if not operation.rules:
+    if operation.ignores_numbers or not operation.rules:
         numbers = signature.of(call.op).numbers
         values = [_without_numbers(x) if name in numbers else x for name, x in call.args.items()]
     kind = (call.op, flag_values(), *[x if type(x) in _HASHED else _kind_of(x) for x in values])

@@ -7,6 +7,7 @@ import torch
 
 import repro
 from repro.cases import catalogue
+from repro.intercept import routing
 from repro.ops.matmul.rules import INDUCTOR_MATMUL
 from repro.records import Call, Flags, TensorSpec, conv_call, matmul_call
 from repro.records.contractions import plain_product
@@ -23,6 +24,7 @@ RULE = {
 }
 X, W = (1, 16, 124, 1282, 722), (16, 16, 1, 3, 3)
 VIDEO = conv_call(X, W, "bfloat16")
+BEFORE_2_14_1 = torch.__version__ < "2.14.1"
 
 
 def select(call, stack, kernel=None, fast=True):
@@ -262,3 +264,75 @@ def test_a_shallow_conv3d_gets_its_weight_gradient_on_a_cpu(dtype, depth, taps, 
         got = gradient(x, w.clone())
     exact = gradient(x.double(), w.double())
     assert (got - exact).norm() < 0.01 * exact.norm() and guard.reroutes[0].rule == "conv3d-shallow-gradient"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weights"), [(torch.bfloat16,) * 2, (torch.float16,) * 2, (torch.bfloat16, torch.float32)]
+)
+def test_a_layer_norm_adds_its_rows_in_float32_on_a_cpu(dtype, weights):
+    """torch's own gradient of the bias stops growing at 256 in bfloat16, and at 2,048 in float16."""
+    torch.manual_seed(0)
+    x = torch.randn(4, 1024, 24).to(dtype)
+
+    def gradients(x, dtype):
+        norm = torch.nn.LayerNorm(24, dtype=dtype)
+        y = norm(x.requires_grad_())
+        return torch.autograd.grad(y, (x, *norm.parameters()), (x > -1).to(y))
+
+    with repro.guard() as guard:
+        got = gradients(x.clone(), weights)
+    assert [each.dtype for each in got] == [dtype, weights, weights]
+    assert guard.reroutes[0].rule == "layer-norm-half-sum"
+    for ours, exact in zip(got, gradients(x.double(), torch.float64), strict=True):
+        assert (ours - exact).norm() < 0.01 * exact.norm()
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 4, 4), (2, 8, 2, 3, 4), (2, 8, 4, 1)])
+def test_a_channels_last_group_norm_may_be_the_first_layer_on_a_cpu(shape):
+    """torch's own crashes."""
+    torch.manual_seed(0)
+    x, norm = torch.randn(shape), torch.nn.GroupNorm(4, 8)
+
+    def gradients(x):
+        return torch.autograd.grad(norm(x).exp().sum(), [*norm.parameters()])
+
+    with repro.guard() as guard:
+        got = gradients(x.movedim(1, -1).contiguous().movedim(-1, 1))
+    torch.testing.assert_close(got, gradients(x))
+    assert [each.rule for each in guard.reroutes] == ["group-norm-weights-only"] * BEFORE_2_14_1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": 0.9, "weight_decay": 0.1}, {"momentum": 0.5, "lr": torch.tensor(0.25)}]
+)
+def test_a_fused_sgd_moves_every_half_weight_on_a_cpu(dtype, options):
+    def trained(dtype):
+        torch.manual_seed(0)
+        weights = [torch.randn(shape).bfloat16().to(dtype) for shape in ((9, 11), (), (64,))]
+        optimizer = torch.optim.SGD(weights, **{"lr": 0.25} | options, fused=True)
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(0.0)
+        for _ in range(3):
+            for x in weights:
+                x.grad = torch.randn(x.shape).bfloat16().to(dtype)
+            optimizer.step()
+        momenta = [each["momentum_buffer"] for each in optimizer.state.values()]
+        return [x.float() for x in (*weights, *momenta, weights[0].grad)]
+
+    with repro.guard() as guard:
+        got = trained(dtype)
+    torch.testing.assert_close(got, trained(torch.float32), rtol=0.02, atol=0.02)
+    assert {each.rule for each in guard.reroutes} == ({"fused-sgd-half"} if BEFORE_2_14_1 else set())
+
+
+@pytest.mark.native
+def test_a_new_learning_rate_is_not_planned_again(device, monkeypatch):
+    weight = torch.ones(5, device=device)
+    weight.grad = weight.clone()
+    optimizer, met, on_call = torch.optim.SGD([weight], fused=True), [], routing.on_call
+    monkeypatch.setattr(routing, "on_call", lambda *call: met.append(call[0]) or on_call(*call))
+    with repro.guard():
+        for step in range(5):
+            optimizer.param_groups[0]["lr"] = 0.5 ** (step + 1)
+            optimizer.step()
+    assert met == ["aten::_fused_sgd_"] and (weight == 1 / 32).all()

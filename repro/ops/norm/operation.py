@@ -14,11 +14,12 @@ from repro.ops import lines
 from repro.ops.norm import formulas
 from repro.ops.norm.compiled import take_group_statistics
 from repro.ops.norm.native import KERNEL
-from repro.ops.norm.rules import BY_CUDNN, HALF_SUM
+from repro.ops.norm.rules import BY_CUDNN, GROUP_WEIGHTS_ONLY, HALF_SUM, LAYER_HALF_SUM, sums_rows_in_half
 from repro.records import HALF, Args, Call, Cut, Flags, Sketch, TensorSpec, signature
 from repro.runtime.draws import Draw, Draws, by_name, passes_meta
 from repro.runtime.labels import labelled
 from repro.runtime.operation import Compiled, Operation, add
+from repro.runtime.planner import describe
 from repro.runtime.rows import Result
 from repro.runtime.rules import size_rule
 from repro.runtime.split import Axes, Kernel
@@ -53,6 +54,12 @@ def _layer_cut(call: Call) -> Cut:
     results = [labels, row, row] if "grad_output" in args else [labels] * 3
     tensors = dict.fromkeys(("input", "grad_output", "mean", "rstd"), labels)
     return Cut(*results[: 2 if call.family in lines.RMS_NORM else 3], **tensors)
+
+
+def _layer_axes(call: Call) -> Axes | None:
+    """None where torch's kernel is wrong on slabs too, so that the formula runs."""
+    is_wrong = call.args.input.is_cpu and sums_rows_in_half(describe(call))
+    return None if is_wrong else labelled(_layer_cut)(call)
 
 
 def _layer_formula(call: Call, kernel: Kernel) -> Axes | None:
@@ -96,6 +103,8 @@ def _group_formula(call: Call, kernel: Kernel) -> Axes | None:
 def _group_miniature(call: Call) -> Args:
     args = shrunk(call.args)
     batch, channels, *plane = args.input.shape
+    if call.is_backward and args.input.is_cpu:  # whose kernel may crash without the input's gradient
+        args = args.but(output_mask=(True, *args.output_mask[1:]))
     return args.but(N=batch, C=channels, HxW=math.prod(plane), group=min(args.group, 2))
 
 
@@ -191,15 +200,15 @@ _BATCH = ("native_batch_norm", "native_batch_norm_backward")
 _OTHER_BATCH = ("_native_batch_norm_legit", "_batch_norm_with_update", "batch_norm_backward", *BY_CUDNN)
 
 _draws = Draws(by_name(*_LAYER), _sketch, _layer_example, share=0.6)
-_splitter = Splitter(labelled(_layer_cut), _layer_formula)
-add(Operation(_LAYER, [size_rule("layernorm")], _splitter, lines.NORM, _draws))
+_splitter = Splitter(_layer_axes, _layer_formula)
+add(Operation(_LAYER, [LAYER_HALF_SUM, size_rule("layernorm")], _splitter, lines.NORM, _draws))
 
 _draws = Draws(by_name(*_GROUP), _sketch, _group_example, share=0.4)
 _splitter = Splitter(formula=_group_formula, miniature=_group_miniature)
 add(
     Operation(
         _GROUP,
-        [size_rule("groupnorm", matches=_group_is_large)],
+        [GROUP_WEIGHTS_ONLY, size_rule("groupnorm", matches=_group_is_large)],
         _splitter,
         KERNEL,
         _draws,
