@@ -6,7 +6,8 @@ import contextlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,12 +16,15 @@ from repro.cases import subjects
 from repro.cases.checkup import Checkup, Report
 from repro.cases.subjects import Subject
 from repro.records import Case, RecordError, Verdict
+from repro.records.codec import OMIT_DEFAULT
 from repro.records.files import OtherFormat
 from repro.system.diagnosis import Finding
 
 T = TypeVar("T", bound=Hashable)
 
 _STACK_LABELS = ("GPU", "driver", "torch", "CUDA", "cuDNN", "Python")  # in lower case, fields of a Stack
+CASE = "case "  # before a case's label, where it is a subject beside the parts of the stack
+_LEFT_OUT = "this node's check left out cases that most nodes have"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Node:
     verdict: Verdict
     faults: tuple[str, ...]  # each with its evidence and its fix
     not_run: tuple[str, ...]  # each with its reason
+    day: str = field(default="", metadata=OMIT_DEFAULT)  # of its last result, in UTC
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,15 @@ class LikeNodes:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Why the verdicts of some nodes may not describe all of each node as it is now."""
+
+    label: str  # to follow "nodes with"
+    text: str
+    nodes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Cluster:
     FORMAT = "repro.cluster"
 
@@ -83,12 +97,15 @@ class Cluster:
     cases: tuple[CaseOnNodes, ...] = ()
     findings: tuple[FindingOnNodes, ...] = ()
     alike: tuple[LikeNodes, ...] = ()
+    doubts: tuple[Doubt, ...] = field(default=(), metadata=OMIT_DEFAULT)
 
     @property
     def headline(self) -> str:
         verdicts, total = Counter(node.verdict for node in self.nodes), len(self.nodes) + len(self.dead)
         counts = {"dead or unreadable": len(self.dead), **{each.value: verdicts[each] for each in Verdict}}
-        return f"{total} node{'s' * (total != 1)}: " + ", ".join(f"{n} {k}" for k, n in counts.items() if n)
+        listed = ", ".join(f"{n} {k}" for k, n in counts.items() if n)
+        doubts = "".join(f"; {len(each.nodes)} with {each.label}" for each in self.doubts)
+        return f"{total} node{'s' * (total != 1)}: {listed}{doubts}"
 
 
 @dataclass(frozen=True)
@@ -130,7 +147,7 @@ def compare(checkups: Mapping[Path, Checkup], errors: Mapping[Path, str]) -> Clu
     hosts = [checkups[path].host or path.stem if path in checkups else path.stem for path in paths]
     names = subjects.distinct(hosts, [path.stem for path in paths], [str(path) for path in paths])
     files = dict(sorted(zip(names, paths, strict=True), key=lambda pair: _in_natural_order(pair[0])))
-    alive = {name: checkups[path] for name, path in files.items() if path in checkups}
+    alive = _with_usual_cases({name: checkups[path] for name, path in files.items() if path in checkups})
     dead = {name: path for name, path in files.items() if path in errors}
     labels = subjects.labels(r for each in alive.values() for report in each.reports for r in report.results)
     nodes = tuple(_node(name, files[name], checkup, labels) for name, checkup in alive.items())
@@ -151,7 +168,65 @@ def compare(checkups: Mapping[Path, Checkup], errors: Mapping[Path, str]) -> Clu
         tuple(_cases(devices, labels)),
         tuple(sorted(findings, key=lambda each: each.finding.severity != "fault")),
         _alike(nodes, devices, differences),
+        tuple(each for each in (_old_results(nodes), _fewer_gpus(alive)) if each.nodes),
     )
+
+
+def _with_usual_cases(checkups: Mapping[str, Checkup]) -> dict[str, Checkup]:
+    """A case that most nodes have counts as not run on the others, which must not pass for healthy."""
+    own = {
+        name: {Subject.of(r): r for report in each.reports for r in report.results if not r.case.model}
+        for name, each in checkups.items()
+    }
+    counts = Counter(subject for results in own.values() for subject in results)
+    usual = {s: r for results in own.values() for s, r in results.items() if 2 * counts[s] > len(own)}
+    completed = {}
+    for name, checkup in checkups.items():
+        added = tuple(
+            replace(result, verdict=Verdict.NOT_RUN, reason=_LEFT_OUT, created="")
+            for subject, result in usual.items()
+            if subject not in own[name]
+        )
+        reports = tuple(replace(each, results=each.results + added) for each in checkup.reports)
+        completed[name] = replace(checkup, reports=reports)
+    return completed
+
+
+def _last_day(checkup: Checkup) -> str:
+    days = []
+    for result in (each for report in checkup.reports for each in report.results):
+        with contextlib.suppress(ValueError):  # the file may hold any text
+            days.append(date.fromisoformat(result.created[:10]))
+    return max(days).isoformat() if days else ""
+
+
+def _old_results(nodes: Sequence[Node]) -> Doubt:
+    """Checks that ran together may fall on both sides of midnight, so one day does not count."""
+    days = {node.name: date.fromisoformat(node.day) for node in nodes if node.day}
+    newest = max(days.values(), default=date.min)
+    text = (
+        f"These were last checked two or more days before the newest result, of {newest}. "
+        "A node that is down keeps its old file, so check them again."
+    )
+    return Doubt("an old result", text, tuple(name for name, day in days.items() if (newest - day).days > 1))
+
+
+def _gpus(checkup: Checkup) -> dict[str, str | None]:
+    """The model of each GPU that was checked, by its device."""
+    return {each.device: each.stack.gpu for each in checkup.reports if each.stack.has_gpu}
+
+
+def _fewer_gpus(checkups: Mapping[str, Checkup]) -> Doubt:
+    gpus = {name: list(_gpus(each).values()) for name, each in checkups.items()}
+    counts = defaultdict[str | None, Counter[int]](Counter)
+    for models in filter(None, gpus.values()):
+        counts[models[0]][len(models)] += 1
+    usual = {model: max((nodes, n) for n, nodes in each.items())[1] for model, each in counts.items()}
+    text = (
+        "These checked fewer GPUs than is usual for nodes with that GPU. "
+        "One may have vanished, or the check ran without `--device all`."
+    )
+    return Doubt("fewer GPUs", text, tuple(name for name, x in gpus.items() if x and len(x) < usual[x[0]]))
 
 
 def _in_natural_order(name: str) -> str:
@@ -174,7 +249,8 @@ def _node(name: str, path: Path, checkup: Checkup, labels: Mapping[Subject, str]
                     found.append((label, result.reason, result.case.advice))
         faults += [f"{what}{where}: {why}" + (f" Fix: {fix}" if fix else "") for what, why, fix in found]
     clear = Verdict.NOT_AFFECTED if ran and not not_run else Verdict.NOT_RUN
-    return Node(name, str(path), Verdict.AFFECTED if faults else clear, tuple(faults), tuple(not_run))
+    verdict = Verdict.AFFECTED if faults else clear
+    return Node(name, str(path), verdict, tuple(faults), tuple(not_run), _last_day(checkup))
 
 
 def _facts(report: Report, checkup: Checkup, labels: Mapping[Subject, str]) -> dict[str, str]:
@@ -184,9 +260,9 @@ def _facts(report: Report, checkup: Checkup, labels: Mapping[Subject, str]) -> d
     return {
         **{label: getattr(stack, label.lower()) or "none" for label in _STACK_LABELS},
         "GPU memory": f"{stack.gpu_memory / 2**30:.0f} GiB" if stack.gpu_memory else "none",
-        "GPUs checked": str(len({each.device for each in checkup.reports if each.stack.has_gpu})),
+        "GPUs checked": str(len(_gpus(checkup))),
         "diagnosis": ", ".join(sorted(finding.code for finding in report.findings)) or "no findings",
-        **{f"case {label}": " / ".join(sorted(each)) for label, each in verdicts.items()},
+        **{CASE + label: " / ".join(sorted(each)) for label, each in verdicts.items()},
     }
 
 

@@ -156,7 +156,7 @@ def _write(page: Path, html: str, record: object) -> None:
 
 
 def _print_nodes(found: Cluster) -> None:
-    from repro.batch.cluster_page import affected, differences, not_run, some
+    from repro.batch.cluster_page import affected, differences, first_names, not_run, some
 
     console.print(found.headline, style="bold")
     for each in affected(found):
@@ -168,12 +168,16 @@ def _print_nodes(found: Cluster) -> None:
         print_entry(
             finding.severity, style, finding.message, some(nodes), finding.fix and f"fix: {finding.fix}"
         )
-    for group, cases in not_run(found).items():
-        head = f"{counted(len(cases), 'case')}: {group.value}"
+    for doubt in found.doubts:
+        print_entry("note", "yellow", doubt.text, some(doubt.nodes))
+    for group in not_run(found):
+        head = (
+            f"{counted(len(group.cases), 'case')}{', for example' * (len(group.reasons) > 1)}: {group.reason}"
+        )
         print_entry("not run", STYLES[Verdict.NOT_RUN], head, some(group.nodes))
     for groups, subjects in differences(found).items():
         lines = (f"{group.value} on {some(group.nodes)}" for group in groups)
-        print_entry("differs", "yellow", ", ".join(subjects), *lines)
+        print_entry("differs", "yellow", first_names(subjects), *lines)
     if len(found.nodes) > 1 and not found.differences:
         console.print("The nodes that left a result do not differ.")
     for problem in found.problems:

@@ -10,6 +10,7 @@ from repro import records
 from repro.batch import cluster_page
 from repro.batch.jobs import Job
 from repro.cases import catalogue
+from repro.cases.checkup import Checkup, Report
 from repro.cases.cluster import Cluster
 from repro.cli.batch import report
 from repro.records import Case, Result, Setup, Verdict, conv_call
@@ -116,3 +117,39 @@ def test_a_damaged_record_of_another_kind_is_no_dead_node(tmp_path):
     report([tmp_path])
     assert [each.name for each in tmp_path.glob("*.html")] == ["report.html"]
     assert "1 job: 1 damaged" in (tmp_path / "report.html").read_text()
+
+
+def test_a_node_that_left_out_the_usual_cases_is_not_healthy():
+    usual, more = checkup(right(SMALL)), checkup(right(SMALL), right(LARGE))
+    found = compared(a=more, b=more, c=usual)
+    assert found.headline == "3 nodes: 2 not affected, 1 not run"
+    assert "left out cases that most nodes have" in cluster_page.render(found)
+    assert compared(a=usual, b=usual, c=more).headline == "3 nodes: 3 not affected"
+
+
+def test_an_old_result_and_a_missing_gpu_reach_the_headline():
+    def node(day, gpus, stack=H100):
+        results = (right(SMALL, created=f"{day}T12:00:00+00:00"),)
+        return Checkup(tuple(Report(f"cuda:{n}", stack, (), results) for n in range(gpus)))
+
+    found = compared(
+        a=node("2027-02-01", 2),
+        b=node("2027-01-31", 2),
+        down=node("2027-01-20", 2),
+        short=node("2027-02-01", 1),
+        other=node("no date", 1, replace(H100, gpu="L4")),
+    )
+    assert found.headline == "5 nodes: 5 not affected; 1 with an old result; 1 with fewer GPUs"
+    assert [each.nodes for each in found.doubts] == [("down",), ("short",)]
+    assert "Checked from 2027-01-20 to 2027-02-01." in cluster_page.render(found)
+    assert records.from_document(Cluster, records.to_document(found)) == found
+
+
+def test_busy_gpus_are_one_box_and_clear_no_node():
+    def busy(free):
+        return checkup(*(Result(x, Verdict.NOT_RUN, f"out of memory: {free} free") for x in catalogue.CORE))
+
+    page = cluster_page.render(compared(a=busy("1.5 GiB"), b=busy("312 MiB"), c=busy("0 bytes")))
+    assert page.count("<b>Not run,") == 1 and "312 MiB" in page and "0 bytes" in page
+    assert "No case ran" in page and page.count("<td>not run</td>") == 1
+    assert "Nothing that ran showed" in cluster_page.render(compared(a=checkup(right(SMALL)), b=busy(1)))
