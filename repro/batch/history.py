@@ -11,7 +11,7 @@ from typing import Literal
 
 from repro import records
 from repro.batch.jobs import NOTEBOOK, RECORD, UNFINISHED, Job
-from repro.records import RecordError, Verdict
+from repro.records import RecordError, Result, Verdict
 from repro.system.loaded import Stack
 
 State = Literal["failed", "timed out", "unfinished", "damaged", "gave no verdict", "done", "replaced"]
@@ -26,7 +26,7 @@ class Run:
     job: Job  # only the folder's name, if it has no record that opens
     state: State
     time: str  # when it ended, in UTC
-    note: str = ""  # a sentence about its state
+    note: str = ""  # a sentence about its state, unless all went well
 
 
 def versions(stack: Stack | None) -> tuple[str, ...]:
@@ -41,7 +41,8 @@ def read(folders: Sequence[Path]) -> list[Run]:
     for run in sorted(runs, key=lambda run: run.time, reverse=True):
         candidates = (latest.get(key) for key in _keys(run, run.job.source, versions_known=True))
         if later := next((each for each in candidates if each and _replaces(each, run)), None):
-            note = f"It {_outcome(run)}. The later run in {later.folder.name} counts in its place."
+            where = Path(later.folder.parent.name, later.folder.name)  # a job has one name in every --out
+            note = f"It {_outcome(run)}. The later run in {where} counts in its place."
             replaced[run.folder] = replace(run, state="replaced", note=note)
         elif run.state not in ("unfinished", "damaged"):
             for source in (run.job.source, None):  # a record that names no source matches any
@@ -69,7 +70,8 @@ def _read(folder: Path) -> Run:
         return Run(folder, replace(job, results=()), "unfinished", time, f"{job.title} {cause}.")
     if job.status != "done":
         return Run(folder, job, job.status, time, f"{job.title} {job.ending}")
-    note = "A later run did not finish, so this is the earlier result." if has_begun or draft.exists() else ""
+    was_repeated = has_begun or draft.exists()
+    note = f"A later run of {job.title} did not finish, so its earlier result is shown." * was_repeated
     return Run(folder, job, "done" if job.results else "gave no verdict", time, note)
 
 
@@ -88,13 +90,16 @@ def _keys(run: Run, source: str | None, versions_known: bool) -> Iterator[Hashab
 
 
 def _replaces(later: Run, earlier: Run) -> bool:
-    """A failure replaces no verdict, and only a verdict on the same case replaces "affected"."""
+    """A failure replaces no verdict, and only a verdict on the same call replaces "affected"."""
     if earlier.job.results and later.job.status != "done":
         return False
-    decided = {(r.case.name, r.computed_by) for r in later.job.results if r.verdict is not Verdict.NOT_RUN}
-    return all(
-        (r.case.name, r.computed_by) in decided for r in earlier.job.results if r.verdict is Verdict.AFFECTED
-    )
+    decided = {_tested(each) for each in later.job.results if each.verdict is not Verdict.NOT_RUN}
+    return all(_tested(each) in decided for each in earlier.job.results if each.verdict is Verdict.AFFECTED)
+
+
+def _tested(result: Result) -> Hashable:
+    """It leaves out the case's title, which an edit of the notebook may reword."""
+    return result.case.name, result.case.trigger, result.computed_by
 
 
 def _outcome(run: Run) -> str:

@@ -59,6 +59,11 @@ class Column:
             grouped[Subject.of(entry.result)].append(entry)
         return grouped
 
+    def not_run(self) -> list[Subject]:
+        """Those that a job has tried on this stack, and that none has decided."""
+        verdicts = {subject: {x.result.verdict for x in own} for subject, own in self.by_subject().items()}
+        return [subject for subject, each in verdicts.items() if each == {Verdict.NOT_RUN}]
+
 
 @dataclass(frozen=True)
 class Change:
@@ -103,6 +108,8 @@ class Report:
         faults = {Subject.of(r) for r in results if r.verdict is Verdict.AFFECTED and not r.case.model}
         if faults:
             sentences.append(f"Affected in {counted(len(faults), 'case')}.")
+        if open_cases := {subject for column in self.columns for subject in column.not_run()}:
+            sentences.append(f"{counted(len(open_cases), 'case')} did not run.")
         if faulty := sum(column.is_faulty for column in self.columns):
             sentences.append(f"{counted(faulty, 'faulty stack')}.")
         return " ".join(sentences)
@@ -124,7 +131,7 @@ def merge(found: folders.Contents, checkups: Iterable[Checkup], page_folder: Pat
     for run in history.read(found.jobs):
         job, page = run.job, _link(run, page_folder)
         jobs.append(ListedJob(job.title, run.state, run.time, run.note, page))
-        if run.state in ("failed", "timed out", "unfinished", "damaged"):
+        if run.note and run.state != "replaced":
             problems.append(Problem(run.note, page))
         if run.state != "replaced":
             entries += [Entry(result, page, job.notebook, job.parameters_in_words) for result in job.results]

@@ -78,7 +78,7 @@ class LikeNodes:
 
 @dataclass(frozen=True)
 class Doubt:
-    """Why the verdicts of some nodes may not describe all of each node as it is now."""
+    """Why the verdicts of some nodes may not describe torch on all of each node, as it is now."""
 
     label: str  # to follow "nodes with"
     text: str
@@ -168,7 +168,7 @@ def compare(checkups: Mapping[Path, Checkup], errors: Mapping[Path, str]) -> Clu
         tuple(_cases(devices, labels)),
         tuple(sorted(findings, key=lambda each: each.finding.severity != "fault")),
         _alike(nodes, devices, differences),
-        tuple(each for each in (_old_results(nodes), _fewer_gpus(alive)) if each.nodes),
+        tuple(each for each in (_old_results(nodes), _fewer_gpus(alive), _not_torch(alive)) if each.nodes),
     )
 
 
@@ -209,6 +209,16 @@ def _old_results(nodes: Sequence[Node]) -> Doubt:
         "A node that is down keeps its old file, so check them again."
     )
     return Doubt("an old result", text, tuple(name for name, day in days.items() if (newest - day).days > 1))
+
+
+def _not_torch(checkups: Mapping[str, Checkup]) -> Doubt:
+    def is_doubtful(checkup: Checkup) -> bool:
+        results = (each for report in checkup.reports for each in report.results)
+        backends = {each.computed_by for each in results if each.verdict is not Verdict.NOT_RUN}
+        return bool(backends) and "torch" not in backends
+
+    text = "These ran their cases only under the guard, with another backend or with a function of yours."
+    return Doubt("no verdict on plain torch", text, tuple(x for x in checkups if is_doubtful(checkups[x])))
 
 
 def _gpus(checkup: Checkup) -> dict[str, str | None]:

@@ -45,6 +45,7 @@ def test_two_cases_of_one_name_stay_apart(other):
 def test_a_verdict_under_the_guard_does_not_agree_with_plain_torch_s_but_other_advice_does():
     found = compared(a=checkup(right(SMALL)), b=checkup(right(SMALL, backend="guard")))
     assert [each.subject for each in found.differences] == ["case mine", "case mine under repro.guard()"]
+    assert found.headline == "2 nodes: 2 not affected; 1 with no verdict on plain torch"
     assert not compared(a=checkup(right(SMALL)), b=checkup(right(replace(SMALL, advice="New.")))).differences
 
 

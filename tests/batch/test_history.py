@@ -15,8 +15,8 @@ from tests.batch.nodes import DOWNGRADED, H100
 CASE = catalogue.CORE[0]
 
 
-def done(verdict, stack=H100, backend="torch"):
-    return Job("n", "{}", "done", results=(Result(CASE, Verdict(verdict), "why", stack, "cuda", backend),))
+def done(verdict, stack=H100, backend="torch", case=CASE):
+    return Job("n", "{}", "done", results=(Result(case, Verdict(verdict), "why", stack, "cuda", backend),))
 
 
 FAILED, UNFINISHED = Job("n", "{}", "failed", "ValueError: a"), Job("n", "{}", "unfinished")
@@ -49,6 +49,7 @@ def save(folder, job):
         # Nor does a run that did not test the same thing.
         (WRONG, NOT_RUN, "out", False),
         (WRONG, done("not affected", backend="guard"), "out", False),
+        (WRONG, done("not affected", case=catalogue.cudnn_conv3d((1, 16, 4, 8, 8))), "out", False),
         (RIGHT, FAILED, "out", False),
         (FAILED, UNFINISHED, "out", False),
     ],
@@ -104,3 +105,17 @@ def test_a_faulty_stack_is_shown_and_the_guard_s_verdict_does_not_clear_torch(tm
     assert "1 faulty stack." in page and "is a downgrade from" in page and DOWNGRADED.cudnn_pinned in page
     assert f"{CASE.title}, run under repro.guard()" in page
     assert f"not tested on this stack: {CASE.name}," in page
+
+
+def test_the_headline_counts_the_cases_that_no_job_has_decided(tmp_path):
+    save(tmp_path / "n-1", NOT_RUN)
+    assert report.gather([tmp_path], None).headline == "1 job: 1 done. 1 case did not run."
+    save(tmp_path / "other-1", replace(RIGHT, notebook="other"))
+    assert report.gather([tmp_path], None).headline == "2 jobs: 2 done."
+
+
+def test_an_interrupted_second_run_is_listed_among_the_problems(tmp_path):
+    save(tmp_path / "n-1", RIGHT)
+    save(tmp_path / "n-1", UNFINISHED)
+    [problem] = report.gather([tmp_path], None).problems
+    assert problem.text == "A later run of n did not finish, so its earlier result is shown."
