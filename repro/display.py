@@ -18,6 +18,7 @@ COLOURS: dict[Tone, str] = {"plain": BLUE, "good": GREEN, "bad": ORANGE, "muted"
 
 _ROWS_SHOWN = 10  # of a result's table; further ones are folded
 _LONG_WORD, _LONG_TEXT = 18, 40
+_PHONE_LETTERS = 32  # that fit side by side in a table on a phone
 
 # On a phone, a row of a wide table becomes a list, with each column's name before its value.
 _STYLE = """<style>
@@ -78,13 +79,20 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Html:
         return Html()
     names = columns or [""] * len(body[0])
     has_sentences = len(columns) > 2 and any(len(cell) > _LONG_TEXT for row in body for cell in row)
-    is_wide = len(columns) > 4 or has_sentences or any(map(_has_long_word, columns))
+    letters = sum(map(_least_letters, zip(columns, *body, strict=False)))
+    is_wide = len(columns) > 4 or has_sentences or letters > _PHONE_LETTERS
+    is_wide = is_wide or any(map(_has_long_word, columns))
     return _filled(
         '<table class="rows{}"><thead><tr>{}</tr></thead><tbody>{}</tbody></table>',
         " wide" * is_wide,
         _joined(_filled("<th>{}</th>", name) for name in columns),
         _joined(_filled("<tr>{}</tr>", _joined(map(_cell, row, names))) for row in body),
     )
+
+
+def _least_letters(column: Iterable[str]) -> int:
+    """The width that a column needs, unless its words are broken in the middle."""
+    return max((min(len(word), _LONG_WORD) for text in column for word in text.split()), default=0)
 
 
 def _has_long_word(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from IPython.core.formatters import DisplayFormatter
 from torch import nn
 
 import repro
-from repro.display import GREEN, ORANGE
+from repro.cases import catalogue
+from repro.display import GREEN, ORANGE, table
+from repro.records import Result, Verdict
 from repro.records.summary import Summary, Unchecked
 from tests.results import HOSTILE, results
 
@@ -42,6 +45,33 @@ def test_each_result_opens_with_its_verdict_and_escapes_what_users_wrote(tmp_pat
 def test_green_means_that_all_was_checked(summary, verdict, is_green):
     html = shown(summary)["text/html"]
     assert verdict in html and (GREEN in html) == is_green
+
+
+def test_an_empty_check_or_a_model_of_a_fault_is_neither_green_nor_an_alarm():
+    empty = torch.empty(0)
+    models = [Result(catalogue.MODELS[0], verdict, "why") for verdict in Verdict]
+    for value in (repro.verify(torch.neg, empty, empty), repro.compare(*[lambda x: x] * 2, empty), *models):
+        html = shown(value)["text/html"]
+        assert GREEN not in html and ORANGE not in html
+
+
+def test_a_forecast_of_real_tensors_promises_no_memory():
+    layer = nn.Conv1d(2, 2, 1)
+    with repro.forecast() as forecast:
+        layer(torch.ones(1, 2, 4))
+    assert forecast.calls and forecast.fits is None
+    assert all("fits" not in form and "not known" in form for form in shown(forecast).values())
+
+
+def test_a_gpu_that_torch_cannot_use_is_named():
+    html = shown(replace(repro.stack("cpu"), gpu="H100", gpu_error="the driver is too old"))["text/html"]
+    assert "<b>H100, which torch cannot use" in html and ORANGE in html
+
+
+def test_a_table_of_short_words_becomes_a_list_where_they_do_not_fit_a_phone():
+    columns = ("layer", "pass", "difference", "rounding")
+    assert "wide" in table(columns, [("Sequential.0 (Conv2d)", "backward", "0", "0.0001")])
+    assert "wide" not in table(columns[:2], [("Sequential.0 (Conv2d)", "backward")])
 
 
 def test_a_guard_names_the_options_that_were_changed():

@@ -13,7 +13,6 @@ from repro.cases.subjects import backend_note
 from repro.display import with_code
 from repro.records import Result, Verdict, to_document
 from repro.records.files import RESULT_MIME_TYPE
-from repro.records.result import TONES
 
 
 def publish(*results: Result) -> None:
@@ -23,7 +22,7 @@ def publish(*results: Result) -> None:
     given = {line for case in affected for line in advice.lines(case, advice.IF_AFFECTED)}
     for result, cudnn in zip(results, cudnns, strict=True):
         where = f" with cuDNN {cudnn}" if cudnn and len(set(cudnns)) > 1 else ""
-        say(_verdict(result, where, given), TONES[result.verdict])
+        say(_verdict(result, where, given), result.tone)
         stored: dict[str, Any] = {RESULT_MIME_TYPE: to_document(result), "text/plain": ""}
         show_output(stored, raw=True)
 

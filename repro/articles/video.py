@@ -41,6 +41,7 @@ CASE = Case(
 TOLERANCE = 0.05  # two right runs in bfloat16 differ, since they sum in another order
 REFERENCE, TORCH = "sliced by hand", "torch"
 _THUMBNAIL_ROWS = 180
+_MISSED = "The reference does not show that fault, so agreeing with it does not make a run right."
 
 
 @dataclass(frozen=True)
@@ -199,10 +200,12 @@ class Study:
         if not reply.ok:
             page.not_run(f"the audit did not end ({reply.failure})")
             return
-        # The findings' case files were in a temporary folder, so their paths are not shown.
-        findings = tuple(replace(each, case=None) for each in reply.value.findings)
+        # The findings' cases and scripts were in a temporary folder, so their paths are not shown.
+        findings = tuple(replace(each, case=None, script_file=None) for each in reply.value.findings)
         self._audited = replace(reply.value, findings=findings)
         page.say(str(self._audited), "bad" if findings else "plain")
+        if findings:
+            page.say("To keep a script that repeats each finding, run the model in `with repro.audit():`.")
 
     def run_guarded(self) -> None:
         """Show the error and the cost of each way, and the calls that the plain guard rerouted."""
@@ -212,6 +215,8 @@ class Study:
             self._run(way)
         rows = [(way, *_cells(way, reply)) for way, reply in self._replies.items()]
         page.table(("way", "relative error", "time", "peak memory"), rows)
+        if self._reference_misses_fault():
+            page.say(_MISSED, "muted")
         times = {each.label: each.value for each in self._measurements() if each.unit == "ms"}
         page.bars(f"Time of {self._WORK}", times, "ms")
         if run := self._runs.get("repro.guard()"):
@@ -226,14 +231,20 @@ class Study:
         reply = None if self._obstacle else self._replies.get(TORCH)
         if self._audited and self._audited.findings:
             verdict = Verdict.AFFECTED
-            reason += f" The audit names {', '.join(dict.fromkeys(f.layer for f in self._audited.findings))}."
+            named = f"The audit names {', '.join(dict.fromkeys(f.layer for f in self._audited.findings))}."
+            reason = f"{named} {_MISSED}" if self._reference_misses_fault() else f"{reason} {named}"
         elif reply and reply.ok and (doubt := self._doubt(reply.value)):
             reason += f" That says nothing about this stack. {doubt}"
         elif reply and reply.ending is not Ending.OUT_OF_MEMORY:
             verdict = Verdict.NOT_AFFECTED if reply.ok and reply.value.right else Verdict.AFFECTED
-        if run := self._runs.get("repro.guard()"):
+        if (run := self._runs.get("repro.guard()")) and not self._reference_misses_fault():
             reason += f" Under repro.guard() {self._describe(run)}."
         return self._lab.result(self._case, verdict, reason, self._measurements())
+
+    def _reference_misses_fault(self) -> bool:
+        """The reference leaves most layers to torch, so it may share the fault that the audit has found."""
+        run = self._runs.get(TORCH)
+        return bool(self._audited and self._audited.findings and run and run.right)
 
     def _missing(self) -> str | None:
         """What this machine lacks to run the model."""

@@ -6,12 +6,9 @@ from markupsafe import Markup
 
 from repro.display import with_code
 from repro.records import Case
+from repro.records.result import model_note as model_note
 
 IF_AFFECTED = "Fix, if affected"  # the label of the fix for a case that did not run
-
-
-def model_note(case: Case) -> str:
-    return " (a model, not a fault of this machine)" if case.model else ""
 
 
 def fix(case: Case) -> str:

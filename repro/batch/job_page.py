@@ -49,5 +49,5 @@ def _banner(job: Job, has_stopped_cell: bool) -> Markup:
         lines.append(Markup("<b>{}</b>{}: {}").format(verdict, cudnn, subject))
         if result.verdict is Verdict.AFFECTED:
             lines.append(advice.html(case))
-    bad = job.error or any(result.verdict is Verdict.AFFECTED for result in job.results)
+    bad = job.error or any(result.tone == "bad" for result in job.results)
     return Markup('<p class="banner {}">{}</p>').format("bad" if bad else "", Markup("<br>").join(lines))

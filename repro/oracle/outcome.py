@@ -69,6 +69,9 @@ class Check(display.Displayed):
         return self.summary()
 
     def _display(self) -> Iterator[display.Html]:
+        if not self.total:
+            yield display.verdict("Nothing was checked.", "muted", f"The result's shape is {self.shape}.")
+            return
         yield display.verdict("Right." if self.ok else "Wrong.", "good" if self.ok else "bad", self.summary())
         wrong = [("last wrong index", self.last), ("largest error", f"{self.max_error:.3g}")]
         rule = "exact equality" if self.exact else "float64, within a bound on rounding"

@@ -112,11 +112,15 @@ class Comparison(display.Displayed):
     gaps: tuple[str, ...] = ()  # what could not be compared
 
     @property
+    def _is_empty(self) -> bool:
+        return not any(each.compared for each in self.processes)
+
+    @property
     def headline(self) -> str:
         if self.first:
             return f"They part in {self.first.where}: {self.first.verdict}."
-        if not any(each.compared for each in self.processes) and self.gaps:
-            return "Nothing could be compared."
+        if self._is_empty:
+            return "Nothing could be compared." if self.gaps else "There was no call to compare."
         exact = not any(each.origin or each.unmatched for each in self.processes)
         head = "Every fingerprint is the same" if exact else "They are the same within rounding"
         return head + (", as far as they could be compared." if self.gaps else ".")
@@ -134,7 +138,8 @@ class Comparison(display.Displayed):
         return "\n  ".join([*lines, *(f"not compared: {gap}" for gap in self.gaps)])
 
     def _display(self) -> Iterator[display.Html]:
-        tone: display.Tone = "bad" if self.first else "muted" if self.gaps or not self.same else "good"
+        is_whole = self.same and not (self.gaps or self._is_empty)
+        tone: display.Tone = "bad" if self.first else "good" if is_whole else "muted"
         yield display.verdict(self.headline, tone, *(f"Not compared: {gap}" for gap in self.gaps))
         yield from self.first._details() if self.first else ()
         yield display.listing(("what differs", "a", "b"), [(x.subject, x.a, x.b) for x in self.differences])

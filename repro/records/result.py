@@ -68,6 +68,11 @@ class Measurement:
     unit: str
 
 
+def model_note(case: Case) -> str:
+    """To follow a case's title or its verdict."""
+    return " (a model, not a fault of this machine)" if case.model else ""
+
+
 def _now() -> str:
     return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
@@ -95,9 +100,17 @@ class Result(display.Displayed):
         """The backend, or somebody's "module:function". The verdict is about that alone."""
         return self.function or self.backend
 
+    @property
+    def tone(self) -> display.Tone:
+        """A model of a fault says nothing about the machine, so it is neither green nor an alarm."""
+        return "muted" if self.case.model else TONES[self.verdict]
+
+    def __str__(self) -> str:
+        return f"{self.case.name}: {self.verdict.value}{model_note(self.case)}; {self.reason}"
+
     def _display(self) -> Iterator[display.Html]:
-        case, model = self.case, " (a model, not a fault of this machine)" * self.case.model
-        yield display.verdict(f"{self.verdict.value.capitalize()}{model}.", TONES[self.verdict], self.reason)
+        case = self.case
+        yield display.verdict(f"{self.verdict.value.capitalize()}{model_note(case)}.", self.tone, self.reason)
         rows = [("fault", case.title), ("call", case.trigger), ("computed by", self.computed_by)]
         advice = [("fix", case.advice), ("report", case.source)] * (self.verdict is not Verdict.NOT_AFFECTED)
         yield display.pairs([*rows, *advice, *(self.stack.rows() if self.stack else ())])

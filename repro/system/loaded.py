@@ -92,9 +92,11 @@ class Stack(display.Displayed):
         return "\n".join(f"{label:<7} {text}" for label, text in self.rows())
 
     def _display(self) -> Iterator[display.Html]:
-        machine = f"{self.gpu if self.has_gpu else 'No GPU'}, with torch {self.torch or 'none'}"
+        is_unusable = bool(self.gpu) and not self.has_gpu
+        gpu = f"{self.gpu}, which torch cannot use" if is_unusable else self.gpu or "No GPU"
+        machine = f"{gpu}, with torch {self.torch or 'none'}"
         machine += f" and cuDNN {self.cudnn}." if self.cudnn else "."
-        error = self.torch_error or self.cudnn_error
+        error = self.torch_error or self.cudnn_error or (self.gpu_error if is_unusable else None)
         if self.python is None:
             yield display.verdict(machine, "muted", "This machine is described, and nothing has run on it.")
             yield display.pairs(row for row in self.rows() if row[0] in ("torch", "cuDNN", "GPU"))

@@ -53,7 +53,7 @@ class Report(display.Displayed):
     peak_bytes: int
     peak_at: str | None  # the layer
     gpu_memory: int | None
-    fits: bool | None  # None if the GPU's memory is not known
+    fits: bool | None  # None if the GPU's memory is not known, or nothing took any
     # The rest is about a script.
     steps: int = 0  # of its optimizers
     repeated: str | None = None  # why and where it was stopped, if its steps repeated
@@ -95,7 +95,7 @@ class Report(display.Displayed):
         )  # green is for a real run
         yield display.verdict(risk + memory * (not self.problem), tone, about, *self._notes())
         label = self._memory().replace("\n    ", "; ")
-        if self.gpu_memory:
+        if self.gpu_memory and self.peak_bytes:
             used = min((self.peak_bytes + OUTSIDE_TORCH) / self.gpu_memory, 1)
             yield display.strip(label, [(used, 1), (1 - used, 0)], "plain" if self.fits else "bad")
         else:
@@ -125,6 +125,8 @@ class Report(display.Displayed):
         return abs(self.peak_bytes + OUTSIDE_TORCH - memory) < CLOSE * memory
 
     def _memory(self) -> str:
+        if not self.peak_bytes:
+            return "peak memory: not known, since only meta tensors count and the run had none"
         text = f"peak memory: {_size(self.peak_bytes)}, in {self.peak_at}"
         if self.gpu_memory is None:
             return f"{text}\n    this GPU's memory is not known"

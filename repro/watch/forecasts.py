@@ -96,9 +96,9 @@ class Forecast(display.Displayed):
 
     @property
     def fits(self) -> bool | None:
-        """None if the GPU's memory is not known."""
+        """None if the GPU's memory is not known, or if no tensor stood for one on the GPU."""
         memory = self.stack.gpu_memory
-        return None if memory is None else self.peak_bytes + OUTSIDE_TORCH <= memory
+        return None if memory is None or not self.peak_bytes else self.peak_bytes + OUTSIDE_TORCH <= memory
 
     def report(self) -> Report:
         machine = machines.in_words(self.stack) + " (assumed: there is no GPU here)" * self.assumed

@@ -178,9 +178,8 @@ class RecordedChild:
 
     def audit(self, build, device, folder):
         """This is made up."""
-        finding = Finding(
-            "decoder.upsampler", "upsample_nearest3d bfloat16", "wrong values", f"{folder}/a.json"
-        )
+        files = {"case": f"{folder}/a.json", "script_file": f"{folder}/a.py"}
+        finding = Finding("decoder.upsampler", "upsample_nearest3d bfloat16", "wrong values", **files)
         return Summary(checked=9, findings=(finding,))
 
     def split(self, build, limit):

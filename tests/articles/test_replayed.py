@@ -242,7 +242,7 @@ def test_08_gives_the_errors_the_layer_and_the_cost(run):
     )
     assert "repro.guard() | 0.01 | 2,000 ms | 50 GB" in done.text and "Fix: Call repro.guard()" in done.text
     assert done.html.count('class="bar wrong"') == 1 and len(done.outputs("image/png")) == 3
-    assert "a.json" not in done.text  # the audit's folder is gone
+    assert "a.json" not in done.text and "a.py" not in done.text  # the audit's folder is gone
 
 
 @pytest.mark.parametrize(
@@ -333,7 +333,10 @@ def test_08_judges_the_reader_s_model_by_the_audit(run, really, monkeypatch, err
 
     monkeypatch.setattr(RecordedChild, "decode", decode)
     monkeypatch.setattr(RecordedChild, "audit", lambda *_: audited)
-    assert run("08_large_layers", H100, model=own_model).verdicts == [verdict]
+    done = run("08_large_layers", H100, model=own_model)
+    assert done.verdicts == [verdict]
+    # A reference that shares the fault must not vouch for torch, or for the guard.
+    assert ("agrees with" in done.results[0].reason) == (verdict != "affected")
 
 
 @pytest.mark.parametrize("model", ["resnet", torch.nn.ReLU(), 3])
