@@ -123,6 +123,8 @@ def test_a_cell_that_runs_twice_says_so_and_can_be_undone(name, monkeypatch):
         (lambda net, x: repro.stack(net), "describes a machine"),
         (lambda net, x: repro.explain(net, x), "Sequential has layers of its own.*forecast"),
         (lambda net, x: repro.explain(x), "op is Tensor"),
+        (lambda net, x: repro.explain(torch.conv2d, x), r"^conv2d\(\) missing .* 'weight'"),
+        (lambda net, x: repro.verify(torch.matmul, x, x), r"matmul\(\) missing"),
         (lambda net, x: repro.verify(net, net(x), x), "Sequential has layers of its own.*audit"),
     ],
 )
@@ -137,3 +139,11 @@ def test_a_function_of_two_convolutions_is_explained():
     assert (
         repro.explain(lambda x: torch.conv1d(torch.conv1d(x, w), w), torch.ones(1, 2, 4)).backend == "torch"
     )
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.utils.parametrizations.weight_norm, torch.compile])
+def test_a_wrapped_layer_is_still_one_layer(wrap):
+    layer, x = torch.nn.Conv2d(2, 3, 3, padding=1, padding_mode="reflect"), torch.randn(1, 2, 8, 8)
+    right = layer(x)
+    assert repro.explain(wrapped := wrap(layer), x).backend == "torch"
+    assert repro.verify(wrapped, right, x).ok and not repro.verify(wrapped, right + 0.1, x).ok

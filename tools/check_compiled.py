@@ -57,7 +57,7 @@ def main(names: list[str]) -> None:
         )
         for finding in guard.findings:
             print(f"  {finding}")
-        for reason, count in Counter(each.reason for each in guard.unchecked.values()).items():
+        for reason, count in Counter(each.reason for each in guard.unchecked).items():
             print(f"  not checked: {count} kernels: {reason}")
         ratios = [
             _later_step(step, repro.guard) / _later_step(step, contextlib.nullcontext) for _ in range(_ROUNDS)

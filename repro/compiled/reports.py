@@ -19,7 +19,7 @@ class Report:
 
     def __init__(self, graph: Any, guards: Sequence[Guard], audits: Sequence[Audit], large: bool) -> None:
         self._graph, self._guards, self._audits, self._large = id(graph), guards, audits, large
-        self._unchecked = [*(each.unchecked for each in guards), *(each.ledger.unchecked for each in audits)]
+        self._unchecked = [*(each.gaps for each in guards), *(each.ledger.unchecked for each in audits)]
         self._findings: list[tuple[Finding, bool]] = []  # with whether each is mended
         self._gap: str | None = None
 

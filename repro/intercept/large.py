@@ -89,8 +89,8 @@ def leave(entry: Unchecked, guards: Sequence[Guard]) -> None:
     """A guard lists the first call for each operator and reason, so that its list stays short."""
     key = entry.call.partition(" ")[0], entry.reason
     for guard in guards:
-        if key not in guard.unchecked:
-            guard.unchecked[key] = entry
+        if key not in guard.gaps:
+            guard.gaps[key] = entry
             announce()
 
 

@@ -42,7 +42,7 @@ class Guard(Protocol):
     ledger: Ledger | None  # only under verify=True
     verdicts: dict[Hashable, Plan]  # new plans for the kinds of call that verify=True found wrong
     findings: list[Finding]
-    unchecked: dict[Hashable, Unchecked]
+    gaps: dict[Hashable, Unchecked]  # what it should have checked, and could not
 
     def count(self, plan: Plan, times: int = 1) -> None: ...
 
@@ -113,7 +113,7 @@ def binding() -> Any:
 def cannot_cover(message: str, guards: Sequence[Guard] | None = None) -> None:
     """Emit a CoverageWarning, once for each message. If one of the guards is strict, raise it each time."""
     strict = [guard for guard in (state.guards if guards is None else guards) if guard.strict]
-    lists = [guard.unchecked for guard in strict] + [a.ledger.unchecked for a in state.audits if a.strict]
+    lists = [guard.gaps for guard in strict] + [a.ledger.unchecked for a in state.audits if a.strict]
     for unchecked in lists:  # so that the run does not count as complete
         if not any(each.reason in message for each in list(unchecked.values())):
             unchecked[message] = Unchecked(layers.current(), "torch", message, False)

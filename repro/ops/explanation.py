@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from repro.ops import subjects
 from repro.oracle.tracing import traced
 from repro.records import Call, Flags, signature
 from repro.runtime.library import readers
@@ -43,17 +44,17 @@ def explain(
     """
     if stack is not None and not isinstance(stack, Stack):
         raise TypeError(f"stack must be a Stack, such as repro.stack() gives, got {type(stack).__name__}")
-    name = name_of(op)
+    name = name_of(op := subjects.uncompiled(op))
     if not callable(op):
         raise TypeError(f"op is {name}; expected a function and its arguments, as in explain(F.conv3d, x, w)")
-    if isinstance(op, torch.nn.Module) and any(True for _ in op.children()):
+    if subjects.has_layers(op):
         raise TypeError(
             f"explain takes one call or one layer, and {name} has layers of its own. Run a whole model "
             "inside `with repro.forecast():` on meta tensors, or under a guard and read guard.summary()"
         )
     backend = kwargs.pop("backend", "auto")
     check_backend(backend)
-    calls = [readers[op](*args, **kwargs)] if op in readers else _parts(traced(op, args, kwargs)[0])
+    calls = [subjects.read(op, args, kwargs)] if op in readers else _parts(traced(op, args, kwargs)[0])
     tensors = signature.tensors_of((args, kwargs))
     device = tensors[0].device if tensors and stack is None else torch.device("meta")
     here = stack or stack_of(device)

@@ -74,7 +74,7 @@ class Interpreter(ThreadMode):
         return (values * (1 + noise * (factors + _LEAST_NOISE * factors.sign()))).to(values.dtype)
 
     def _rounded(self, name: str, x: Tensor) -> Tensor:
-        if x.dtype is not torch.float64:
+        if x.dtype is not torch.float64 or x.is_meta:  # a definition gets its shapes from the meta kernel
             return x
         if self._rounding.float32_range:
             overflows = x.isfinite() & (x.abs() > _FLOAT32.max)

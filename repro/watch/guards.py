@@ -44,7 +44,7 @@ class Guard(Watcher):
         self.ledger = Ledger() if verify else None
         self.verdicts: dict[Hashable, Plan] = {}  # for the kinds of call that verify=True found wrong
         self.findings: list[Finding] = []  # the wrong results that its checks have found
-        self.unchecked: dict[Hashable, Unchecked] = {}  # what it should have checked, and could not
+        self.gaps: dict[Hashable, Unchecked] = {}  # what it should have checked, and could not
         self._taken: dict[Hashable, Taken] = {}
         self._left: dict[tuple[str, str], Leftover] = {}  # the largest call, by function and reason
         if fast and (advice := _advice_on_kernels()):
@@ -74,13 +74,19 @@ class Guard(Watcher):
             merged[str(each.plan.call), each.plan] += each.times
         return tuple(Reroute(call, p.backend, p.rule, p.reason, times) for (call, p), times in merged.items())
 
+    @property
+    def unchecked(self) -> list[Unchecked]:
+        """The calls and kernels that it should have checked, and could not."""
+        hooks.collect_summaries()
+        return [*self.gaps.values(), *(self.ledger.unchecked.values() if self.ledger else ())]
+
     def summary(self) -> Summary:
         reroutes = self.reroutes
         left = sorted(self._left.copy().values(), key=lambda each: -each.size)
         return Summary(
             reroutes=reroutes,
             findings=tuple(self.findings),
-            unchecked=(*self.unchecked.values(), *(self.ledger.unchecked.values() if self.ledger else ())),
+            unchecked=tuple(self.unchecked),
             left=tuple(LeftToTorch(*each.group, str(each.call)) for each in left),
             fused=tuple(Fused(*chain, times) for chain, times in self.fused.most_common()),
         )

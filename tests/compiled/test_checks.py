@@ -209,7 +209,7 @@ def test_a_run_on_zeros_proves_nothing(device):
     compiled, x = torch.compile(lambda x: x.tanh()), torch.randn(8, 8, device=device)
     with scaled(aten.tanh.default), repro.guard() as guard:
         compiled(x * 0)
-        assert [each.reason for each in guard.unchecked.values()] == [runs.BLANK]
+        assert [each.reason for each in guard.unchecked] == [runs.BLANK]
         with one_warning("tanh"):
             torch.testing.assert_close(compiled(x), x.tanh())
     assert not guard.unchecked

@@ -171,9 +171,7 @@ def test_once_checks_have_had_their_time_calls_are_split_or_listed(small_limit, 
         for x in rows:
             x.sin(), x.index_select(0, index)
     assert max(large.memory().checks.values()) == large.FREE_KINDS + 1
-    assert len(guard.reroutes) > 30 and [each.call[:12] for each in guard.unchecked.values()] == [
-        "index_select"
-    ]
+    assert len(guard.reroutes) > 30 and [each.call[:12] for each in guard.unchecked] == ["index_select"]
     with repro.guard(strict=True) as guard:
         rows[-1].index_select(0, index)
     assert not guard.unchecked

@@ -204,3 +204,14 @@ def test_draws_that_repeat_or_are_missing_are_found(device, dtype):
     repeating, short = draws[: 8 * 12345].repeat(11), draws.clone()
     short[-(2**17) :] = 0
     assert "in a row" in check_draws(repeating).note and "share of draws" in check_draws(short).note
+
+
+@pytest.mark.parametrize(
+    "make",
+    [torch.nn.BatchNorm2d, lambda n: torch.nn.InstanceNorm2d(n, affine=True, track_running_stats=True)],
+)
+def test_a_layer_of_several_calls_is_verified_and_keeps_its_buffers(make):
+    layer, x = make(4), torch.randn(2, 4, 8, 8)
+    right, mean = layer(x), layer.running_mean.clone()
+    assert repro.verify(layer, right, x).ok and not repro.verify(layer, right * 1.02, x).ok
+    assert torch.equal(layer.running_mean, mean) and layer.num_batches_tracked <= 1
