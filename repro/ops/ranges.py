@@ -30,14 +30,20 @@ def _numbers(args: Args) -> list[Any]:
 
 
 def _progression(args: Args) -> tuple[Any, Any, int]:
-    """The first value, the step and the count. A logspace has these as exponents."""
+    """The first value, the step and the largest count of any torch. A logspace has these as exponents."""
     start, end, step = _numbers(args)
     if "steps" in args:
         return start, (end - start) / max(args.steps - 1, 1), args.steps
-    if str(args.out.dtype).endswith("int64"):  # only this dtype drops the fractions before it counts
-        start, end, step = int(start), int(end), int(step)
-    count = -((start - end) // step) if _whole(start, end, step) else math.ceil((end - start) / step)
-    return start, step, max(int(count), 0)
+    counts = [_count(start, end, step), 0]
+    if str(args.out.dtype).endswith("int64") and int(
+        step
+    ):  # older torch drops the fractions, and then counts
+        counts.append(_count(int(start), int(end), int(step)))
+    return start, step, max(counts)
+
+
+def _count(start: Any, end: Any, step: Any) -> int:
+    return int(-((start - end) // step) if _whole(start, end, step) else math.ceil((end - start) / step))
 
 
 def _whole(*numbers: Any) -> bool:
@@ -76,8 +82,7 @@ def _split(call: Call) -> Any:
     args, blanks = call.args, on_meta(call)
     if args.out.dim() > 1 and args.out.numel():
         raise Declined("only a range in a vector can be split")
-    start, step, count = _progression(args)
-    dtype = args.out.dtype
+    (start, step, _), count, dtype = _progression(args), blanks[0].numel(), args.out.dtype
     if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):
         by_operator(call.but(steps=2, out=args.out.new_empty(2)))  # which may refuse it
         return write(call, blanks, lambda into: split(_spaced_integers(args), out=into))
@@ -85,6 +90,8 @@ def _split(call: Call) -> Any:
         dtype = torch.float64  # the kernel counts its steps in the result's dtype
     elif not dtype.is_floating_point and "step" in args:
         start, step = int(start), int(step)
+        if not step:
+            raise Declined("a range of integers whose step is under 1 cannot be split")
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Tensor]:
         size, first, target = length(box["place"]), start + step * box["place"].start, kernel.into[0]

@@ -42,6 +42,8 @@ def agrees(op, args, limit=None):
             else:
                 inexact = theirs.is_floating_point() or theirs.is_complex()
                 share = torch.finfo(theirs.dtype).eps ** 0.5 if inexact else 0
+                if inexact and theirs.itemsize == 1:  # 8-bit floats have next to no operators
+                    mine, theirs = mine.float(), theirs.float()
                 scale = float(theirs.abs().nan_to_num(0, 0).max()) if share and theirs.numel() else 0
                 torch.testing.assert_close(mine, theirs, rtol=share, atol=share * scale, equal_nan=True)
         return True

@@ -91,13 +91,16 @@ def test_a_fault_in_any_other_split_is_found(op, device, monkeypatch):
 
 
 def test_those_are_all_the_splits():
-    """But for bernoulli, whose result is random, and SyncBatchNorm, which has no kernel for a CPU."""
+    """But for bernoulli, whose result is random, and SyncBatchNorm, which has no kernel for a CPU.
+
+    Fused SGD has no cut of its own: it takes one that trials find, as ``sin`` may.
+    """
     tested = [*(each for each, _ in DRAWN), *map(operation_for, OTHERS)]
     splits = [
         each for each in operations if each.split not in (None, by_operator, *(x.split for x in tested))
     ]
     names = [family(each.operators[0]) for each in splits if each.operators[0].startswith("aten.")]
-    assert names == ["batch_norm_elemt"]
+    assert names == ["batch_norm_elemt", "_fused_sgd"]
 
 
 def test_a_wrong_cut_is_not_trusted(monkeypatch):
