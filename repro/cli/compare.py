@@ -103,6 +103,7 @@ def compare(
                 )
             comparison, readers = folders.compare(Path(command[0]), Path(command[1]))
         else:
+            _refuse_files(command, has_sides=bool(pythons or cudnns))
             sides = _environments(pythons or [], cudnns or [], download)
     if not is_recorded:
         with output_to_stderr() if as_json else contextlib.nullcontext():
@@ -121,6 +122,19 @@ def compare(
         ):
             console.print(_ADVICE)
     finish(fault=not comparison.same, incomplete=bool(comparison.gaps))
+
+
+def _refuse_files(command: Sequence[str], has_sides: bool) -> None:
+    """Two files would run as a script and its argument, which agrees with itself."""
+    if Path(command[0]).suffix == runs.SUFFIX:
+        raise ValueError(f"{command[0]} is one file of a record; expected two folders of `repro record`")
+    if len(command) == 2 and not has_sides and all(x.endswith(".py") and Path(x).is_file() for x in command):
+        a, b = command
+        raise ValueError(
+            f"expected one script, or two folders. To compare two scripts: `repro record --out a {a}`, "
+            f"`repro record --out b {b}`, `repro compare a b`. "
+            f"If {b} is an argument: `repro compare python {a} {b}`"
+        )
 
 
 def _environments(pythons: Sequence[str], cudnns: Sequence[str], download: bool) -> list[Environment]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -12,7 +13,7 @@ from repro.records.runs import Site
 
 _WINDOW = 4000  # items that are matched at once, which keeps the time linear
 _WRAPPERS = re.compile(r"\.(_orig_mod|module|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
-_COMPUTED = ("result", "random", "list")
+COMPUTED = ("result", "random", "list")
 
 
 class Pair(NamedTuple):
@@ -29,6 +30,7 @@ class _Stretch(NamedTuple):
     calls: tuple[Hashable, ...]  # without inputs and casts
 
 
+@functools.lru_cache(maxsize=2**14)
 def path_of(layer: str) -> str:
     """Such as ".down.0" for "UNet.down.0 (Conv3d)", whatever wraps the model. It is empty outside of one."""
     if re.search(r":\d+$", layer) or not layer:
@@ -36,10 +38,42 @@ def path_of(layer: str) -> str:
     return "." + _WRAPPERS.sub("", layer.partition(" (")[0]).partition(".")[2]
 
 
+def is_in_model(site: Site) -> bool:
+    """Or in a backward pass or an optimizer. The rest prepares weights and data, or logs."""
+    return site.phase != "forward" or bool(path_of(site.layer))
+
+
 def align(a: Sequence[Site], b: Sequence[Site]) -> list[Pair]:
     """In rising order on both sides."""
     if (pairs := _call_by_call(a, b, range(len(a)), range(len(b)))) is not None:
         return pairs
+    if all(_token(x) == _token(y) for x, y in zip(a, b, strict=False)):  # one has ended within the step
+        return [Pair(n, n) for n in range(min(len(a), len(b)))]
+    pairs, found = _by_layer(a, b), list[Pair]()
+    for last, following in itertools.pairwise([Pair(-1, -1), *pairs, Pair(len(a), len(b))]):
+        found += _of_other_shape(a, b, range(last.a + 1, following.a), range(last.b + 1, following.b))
+        found.append(following)
+    return found[:-1]
+
+
+def _of_other_shape(a: Sequence[Site], b: Sequence[Site], left: range, right: range) -> list[Pair]:
+    """Among rows that have no partner: the first input that both sides read at one place, in two shapes."""
+
+    def inputs(sites: Sequence[Site], rows: range) -> dict[Hashable, list[int]]:
+        found: dict[Hashable, list[int]] = {}
+        for n in rows:
+            if (x := sites[n]).kind == "input" and x.phase == "forward":
+                found.setdefault((path_of(x.layer), _file_and_line(x), x.operator, not x.eps), []).append(n)
+        return found
+
+    mine, theirs = inputs(a, left), inputs(b, right)
+    alike = (
+        zip(x, theirs[key], strict=True) for key, x in mine.items() if len(theirs.get(key, ())) == len(x)
+    )
+    return sorted(Pair(i, j) for i, j in itertools.chain(*alike) if a[i].shape != b[j].shape)[:1]
+
+
+def _by_layer(a: Sequence[Site], b: Sequence[Site]) -> list[Pair]:
     left, right, pairs = _stretches(a), _stretches(b), list[Pair]()
     by_layer = list(_matches([x.key for x in left], [x.key for x in right]))
     for (i0, j0), (i1, j1) in itertools.pairwise([(-1, -1), *by_layer, (len(left), len(right))]):
@@ -53,13 +87,13 @@ def align(a: Sequence[Site], b: Sequence[Site]) -> list[Pair]:
 
 
 def _token(site: Site) -> Hashable:
-    return site.kind in _COMPUTED or site.kind, site.operator, site.shape, site.phase == "backward"
+    return site.kind in COMPUTED or site.kind, site.operator, site.shape, site.phase == "backward"
 
 
 def _call_by_call(
     a: Sequence[Site], b: Sequence[Site], left: Sequence[int], right: Sequence[int]
 ) -> list[Pair] | None:
-    for kinds in (None, _COMPUTED):
+    for kinds in (None, COMPUTED):
         mine, theirs = (
             [n for n in rows if not kinds or x[n].kind in kinds] for x, rows in ((a, left), (b, right))
         )
@@ -90,21 +124,24 @@ def _with_the_rest(
         given = [
             [n for n in rows if x[n].kind != "cast"] for x, rows in ((a, range(i0, i1)), (b, range(j0, j1)))
         ]
-        if [a[n].shape for n in given[0]] == [b[n].shape for n in given[1]] and len(
-            {a[n].shape for n in given[0]}
-        ) == len(given[0]):
-            pairs += map(Pair, *given)
+        shapes = [a[n].shape for n in given[0]], [b[n].shape for n in given[1]]
+        if shapes[0] == shapes[1] and len(set(shapes[0])) == len(shapes[0]):
+            pairs += [Pair(i, j) for i, j in zip(*given, strict=True) if _is_one_view(a[i], b[j])]
         pairs += [Pair(i1, j1)] * (number < len(mine))
         i0, j0 = i1 + 1, j1 + 1
     return pairs
 
 
+def _is_one_view(a: Site, b: Site) -> bool:
+    """A cast reads a weight as it lies, and a linear layer with no cast reads its transpose."""
+    return a.operator == b.operator or ("strides" in a.call) == ("strides" in b.call)
+
+
 def _stretches(sites: Sequence[Site]) -> list[_Stretch]:
-    paths = {layer: path_of(layer) for layer in {site.layer for site in sites}}
-    groups = itertools.groupby(range(len(sites)), lambda n: (paths[sites[n].layer], sites[n].phase))
+    groups = itertools.groupby(range(len(sites)), lambda n: (path_of(sites[n].layer), sites[n].phase))
     listed = ((key, list(rows)) for key, rows in groups)
     return [
-        _Stretch(k, rows, tuple(_token(sites[n]) for n in rows if sites[n].kind in _COMPUTED))
+        _Stretch(k, rows, tuple(_token(sites[n]) for n in rows if sites[n].kind in COMPUTED))
         for k, rows in listed
     ]
 
@@ -119,13 +156,20 @@ def _in_one_layer(
         tokens = ([_on_its_line(x[n]) for n in rows] for x, rows in ((a, left.rows), (b, right.rows)))
         return [Pair(left.rows[i], right.rows[j]) for i, j in _matches(*tokens)]
     inner = following[0] != path and following[0].startswith(path.rstrip(".") + ".")
-    is_result = a[left.rows[-1]].shape == b[right.rows[-1]].shape and not (inner and following[1] == phase)
+    mine, theirs = a[left.rows[-1]], b[right.rows[-1]]
+    is_alike = mine.shape == theirs.shape and bool(mine.eps) == bool(theirs.eps)
+    is_result = is_alike and not (inner and following[1] == phase)
     return [Pair(left.rows[-1], right.rows[-1], True)] * is_result
 
 
 def _on_its_line(site: Site) -> Hashable:
-    """With its autograd node, and without the folder, which may differ between machines."""
-    return _token(site), site.line.rpartition("/")[2], site.call.partition(", in ")[2]
+    """With its autograd node."""
+    return _token(site), _file_and_line(site), site.call.partition(", in ")[2]
+
+
+def _file_and_line(site: Site) -> str:
+    """The folder may differ between machines."""
+    return site.line.rpartition("/")[2]
 
 
 def _matches(left: Sequence[Hashable], right: Sequence[Hashable]) -> Iterator[tuple[int, int]]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from repro.drift.scanning import Scan, Spot, rounding_of
+from repro.drift import arguments
+from repro.drift.measures import rounding_of
+from repro.drift.scanning import Scan, Spot
 from repro.drift.sides import Side
 from repro.records.comparison import Cause, Difference, Parting, Process
 from repro.records.runs import Judgement
@@ -46,7 +48,9 @@ class Reader:
         last = scan.steps[-1].step if scan.steps else 0
         step = parting.step if parting and parting.step in scan.layers else last
         layers = scan.layers.get(step, scan.layers.get(-1, ()))
-        origin = scan.origin and self.parting(scan.origin)
+        origin = scan.origin and self.parting(
+            first if first and first == scan.outside.get("draw") else scan.origin
+        )
         return Process(
             self._rank, parting, origin, scan.compared, scan.unmatched, tuple(scan.steps), step, layers
         )
@@ -62,11 +66,25 @@ class Reader:
         if spots and spots[0] == scan.grown and origin and origin.other_calls:
             # A difference in a few elements is no jump, although the calls that made it explain all the rest.
             return origin if origin.drift > rounding_of(*origin.sites) else spots[0]
-        return spots[0] if spots else scan.shared
+        if spots:
+            return self._behind(spots[0]) or spots[0]
+        if origin and origin == scan.setting and max(x.largest for x in scan.steps) > 4 * origin.sites[0].eps:
+            return origin  # as another weight decay, whose effect is small but no rounding
+        return scan.outside.get("result") or scan.shared
+
+    def _behind(self, spot: Spot) -> Spot | None:
+        """An earlier difference that explains this one in a way that no fingerprint shows."""
+        scan, cause = self.scan, self.parting(spot).cause
+        earlier = None
+        if cause in ("inputs", "arguments", "calls") and spot.sites[0].phase == "forward":
+            earlier = scan.outside.get("draw")
+        elif cause == "kernel" and spot != scan.wrong and spot.before:
+            earlier = scan.setting  # an update may change a weight's elements, and hardly its norm
+        return earlier if earlier and earlier.order < spot.order else None
 
     def also_wrong(self, first: Parting) -> Parting:
-        """With a line on a wrong kernel that is not where they part."""
-        spot = self.scan.wrong or self.scan.shared
+        """With a line on a wrong kernel that is not where they part, or on what a random draw has led to."""
+        spot = self.scan.wrong or self.scan.shared or (self.scan.jump if first.cause == "random" else None)
         if not spot or ((other := self.parting(spot)).where, other.call) == (first.where, first.call):
             return first
         return replace(
@@ -103,6 +121,10 @@ class Reader:
             if wrong
             else self._cause(spot, judgements)
         )
+        if cause in ("inputs", "arguments", "calls") and (passes := self.scan.passes.get(spot.step)):
+            evidence += "\nbackward passes in this step: {} in a, and {} in b".format(*passes)
+        if spot == self.scan.outside.get("result") and self.scan.has_model and not self.scan.jump:
+            evidence += "\nthis is outside the model, and no call takes it there"
         side: Any = "both" if len(wrong) == 2 else next(iter(wrong), None)
         backward = site.phase in ("backward", "recompute")
         found = Parting(
@@ -125,21 +147,23 @@ class Reader:
 
     def _cause(self, spot: Spot, judgements: list[Judgement]) -> tuple[Cause, str]:
         scan, kind, sizes = self.scan, spot.sites[0].kind, _sizes(spot)
-        is_jump = spot == scan.jump or spot in scan.later_jumps.values()
+        is_jump = scan.is_jump(spot)
         if spot == scan.grown and not is_jump and scan.origin and scan.origin != spot:
             origin = self.parting(scan.origin)
             return (
                 origin.cause,
                 f"{sizes}; no single call adds more than rounding since the first bit differed",
             )
-        if spot.other_calls and (is_jump or spot.drift > rounding_of(*spot.sites)):
-            return (
-                "calls",
-                f"the two sides make other calls here, and what follows differs by {_share(spot.drift)}",
-            )
+        follows = f"what follows differs by {_share(spot.drift)}"
         if kind in ("input", "received"):
-            source = _FROM_OUTSIDE if kind == "input" else "it comes from another rank"
-            return "inputs", f"it differs by {_share(spot.drift)}; {source}"
+            a, b = (f"({','.join(map(str, site.shape))})" for site in spot.sites)
+            how = f"it differs by {_share(spot.drift)}" if a == b else f"its shape is {a} in a, and {b} in b"
+            how = f"the other side reads another tensor here, and {follows}" if spot.other_calls else how
+            return "inputs", f"{how}; {_FROM_OUTSIDE if kind == 'input' else 'it comes from another rank'}"
+        if spot.other_calls and (is_jump or spot.drift > rounding_of(*spot.sites)):
+            return "calls", f"the two sides make other calls here, and {follows}"
+        if spot.other_numbers and (named := arguments.differing(spot.sites[0].call, spot.sites[1].call)):
+            return "arguments", f"{sizes}; {named}"
         if kind == "random" and is_jump:
             return "random", f"{sizes}. Set the same seed on both sides"
         if spot.other_numbers:
@@ -158,7 +182,7 @@ class Reader:
             )
         if self._is_one_stack and not spot.before and not spot.other_calls:
             return "nondeterminism", f"{sizes}, on the same stack: the kernel is not deterministic"
-        return "rounding", sizes + ("; both are right against float64" if is_jump else "")
+        return "rounding", sizes + ("; on both sides the kernel is right against float64" if is_jump else "")
 
 
 def _verdicts(judgements: list[Judgement]) -> list[str]:

@@ -20,6 +20,9 @@ def compare(
     """
     replays = [sides.files_in(each) for each in judged_in or ()]
     files, readers, gaps = (sides.files_in(a), sides.files_in(b)), [], []
+    if len(files[0]) == len(files[1]) == 1:  # only one side may have started it as a rank
+        files = files[0], dict(zip(files[0], files[1].values(), strict=True))
+        replays = [dict(zip(files[0], each.values(), strict=False)) for each in replays]
     differences: list[Difference] = []
     for key in sorted({*files[0], *files[1]}, key=lambda each: (each[0] is None, each[0] or 0, each[1])):
         name = ("a process" if key[0] is None else f"rank {key[0]}") + f" (number {key[1] + 1})" * bool(

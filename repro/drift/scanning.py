@@ -12,18 +12,16 @@ import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from repro.drift.alignment import Pair, align
+from repro.drift import arguments, lineage
+from repro.drift.alignment import Pair, align, is_in_model
+from repro.drift.lineage import TRACE, Lineage
+from repro.drift.measures import GROWTH, Drifts, rounding_of
 from repro.drift.sides import Side, Step
 from repro.records.comparison import LayerDrift, StepDrift
 from repro.records.runs import Site
 
-_LEAST_ROUNDING = 1e-4  # long sums in float32 differ by so much
 _LEAST_NORM_CHANGE = 4e-6  # the norm itself is summed in float32
-_GROWTH = 16  # how much a right call may enlarge the drift of its inputs
 _FADING = 8  # a sample may miss a difference, so a result keeps this share of its inputs' drift
-_TRACE = 1e-30  # the drift of what looks the same, but has been computed from something that differed
 _MOST_ALIGNMENTS = 64
 
 
@@ -39,6 +37,12 @@ class Spot(NamedTuple):
     other_numbers: bool = False  # the call has other arguments
     other_calls: bool = False
 
+    @property
+    def suspects_kernel(self) -> bool:
+        """Nothing else that is known of it explains a jump."""
+        is_computed = self.sites[0].kind in ("result", "list", "cast")
+        return is_computed and not (self.other_numbers or self.other_calls)
+
 
 @dataclass
 class Scan:
@@ -49,202 +53,260 @@ class Scan:
     wrong: Spot | None = None  # the first that the oracle has found wrong
     shared: Spot | None = None  # the same, where both sides are wrong alike
     steepest: Spot | None = None  # the one that enlarges the drift most
+    overflow: Spot | None = None  # where a NaN or an infinity that only one side has began
+    setting: Spot | None = None  # the first with other arguments that no earlier difference explains
+    # The first jumps outside the model that no call has taken into it. An "idle" one is no result of the run,
+    # as initial weights that a checkpoint replaces. A "draw" may steer it through Python, as a seed does.
+    outside: dict[str, Spot] = field(default_factory=dict)
+    passes: dict[int, tuple[int, int]] = field(default_factory=dict)  # backward, in the steps where unequal
     steps: list[StepDrift] = field(default_factory=list)
     layers: dict[int, tuple[LayerDrift, ...]] = field(default_factory=dict)  # of the steps that may be shown
+    has_model: bool = False  # a tensor of one has been compared
     compared: int = 0
     unmatched: int = 0
-    extra_steps: tuple[int, int] = (0, 0)
+    extra_steps: list[int] = field(default_factory=lambda: [0, 0])
 
-
-def rounding_of(*sites: Site) -> float:
-    return max(4 * max(site.eps for site in sites), _LEAST_ROUNDING)
+    def is_jump(self, spot: Spot) -> bool:
+        return spot in (self.jump, *self.later_jumps.values(), *self.outside.values())
 
 
 def scan(a: Side, b: Side) -> Scan:
-    scanner, extra = _Scanner(a, b), [0, 0]
+    scanner = _Scanner(a, b)
     for left, right in itertools.zip_longest(a.steps(), b.steps()):
-        if left and right:
-            scanner.take(left, right)
-        else:
-            extra[left is None] += 1
-    scanner.found.extra_steps = extra[0], extra[1]
-    return scanner.found
-
-
-class _Drifts:
-    """Of the pairs of one step."""
-
-    def __init__(self, a: np.ndarray, b: np.ndarray, sizes: np.ndarray) -> None:
-        a, b = a.astype(np.float64), b.astype(np.float64)
-        with np.errstate(all="ignore"):
-            equal = (a == b) | (np.isnan(a) & np.isnan(b))
-            largest = np.nan_to_num(np.maximum(np.abs(a), np.abs(b)), posinf=0)
-            self.size = np.maximum(largest[:, 0] / np.sqrt(sizes), _rms(largest[:, 1:]))
-            gaps = np.where(equal, 0, np.abs(a - b))
-            self._samples = np.nan_to_num(gaps[:, 1:] / self.size[:, None], nan=0, posinf=2).clip(max=1e3)
-            self._samples[~np.isfinite(gaps[:, 1:])] = 2
-            self.of_norm = np.where(np.isfinite(gaps[:, 0]), np.nan_to_num(gaps[:, 0] / largest[:, 0]), 2)
-        self.whole = np.maximum(_rms(self._samples), self.of_norm).clip(max=2)
-
-    def is_only_in_norm(self, at: int) -> bool:
-        return not self._samples[at].any()
-
-    def without_outliers(self, at: int, before: float) -> float:
-        """Once inputs differ, a few elements cross a threshold, as in a ReLU's gradient."""
-        samples = np.sort(self._samples[at])
-        dropped = 2 + int(len(samples) * min(4 * before, 0.25))
-        return max(float(_rms(samples[None, :-dropped])[0]), float(self.of_norm[at]))
-
-
-def _rms(x: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.square(x).mean(1))  # type: ignore[no-any-return]
+        scanner.take(left, right)
+    return scanner.finish()
 
 
 class _Scanner:
     def __init__(self, a: Side, b: Side) -> None:
-        self._sides, self.found = (a, b), Scan()
+        self._sides, self._found = (a, b), Scan()
+        self._lineages = Lineage(), Lineage()
         self._alignments: dict[tuple[bytes, bytes], list[Pair]] = {}
         self._level = self._steepest = 0.0  # the largest drift in this step, and the largest growth so far
-        # For rows of the last step that only one side has, or that stand for a list: the call behind them.
-        self._makers: tuple[dict[int, Site], dict[int, Site]] = {}, {}
-        self._lists: dict[int, Spot] = {}
+        self._lists: dict[int, Spot] = {}  # by a's row
+        self._overflows: dict[int, Spot] = {}  # the same
+        self._has_nan = False
+        self._first_numbers: tuple[dict[int, int], dict[int, int]] = {}, {}  # by the site's id
+        # For rows outside the model: the jump that they come from, until one has reached it.
+        self._held: tuple[dict[int, Spot], dict[int, Spot]] = {}, {}
 
-    def take(self, left: Step, right: Step) -> None:
-        steps, found = (left, right), self.found
+    def finish(self) -> Scan:
+        found = self._found
+        if not found.has_model and (idle := found.outside.pop("idle", None)):
+            found.outside["result"] = _first(idle, found.outside.get("result"))
+        found.origin = found.origin or min(found.outside.values(), key=lambda x: x.order, default=None)
+        return found
+
+    def take(self, left: Step | None, right: Step | None) -> None:
+        found = self._found
         sites = [
-            [side.sites[n] for n in step.rows["site"].tolist()]
-            for side, step in zip(self._sides, steps, strict=True)
+            [side.sites[n] for n in step.rows["site"].tolist()] if step else []
+            for side, step in zip(self._sides, (left, right), strict=True)
         ]
+        runs = [any(map(is_in_model, each)) for each in sites]
+        # What a script does after its optimizer's last step, such as logging, is no further step.
+        if not (left and right) or (found.steps and runs[0] != runs[1]):
+            for at, step in enumerate((left, right)):
+                found.extra_steps[at] += bool(step and (runs[at] or not found.steps))
+                found.unmatched += 0 if any(runs) else len(sites[at])
+                for site in sites[at] if left and right else ():
+                    self._lineages[at].add_lone(site, math.nan, ())
+            return
         if (key := (left.rows["site"].tobytes(), right.rows["site"].tobytes())) not in self._alignments:
             if len(self._alignments) >= _MOST_ALIGNMENTS:
                 self._alignments.clear()
             self._alignments[key] = align(*sites)
         pairs = self._alignments[key]
-        sizes = np.array([max(math.prod(sites[0][pair.a].shape), 1) for pair in pairs], np.float64)
-        drifts = _Drifts(
-            left.rows["values"][[x.a for x in pairs]], right.rows["values"][[x.b for x in pairs]], sizes
+        drifts = Drifts(
+            left.rows["values"][[x.a for x in pairs]],
+            right.rows["values"][[x.b for x in pairs]],
+            [sites[0][x.a] for x in pairs],
         )
-        known = found.jump, found.grown, found.wrong, len(found.later_jumps)
-        spots = self._walk(steps, sites, pairs, drifts)
+        known = self._landmarks()
+        spots = self._walk((left, right), sites, pairs, drifts)
         found.compared += len(pairs)
         found.unmatched += len(left.rows) + len(right.rows) - 2 * len(pairs)
         values = [spot.drift for spot in spots] or [0.0]
         found.steps.append(StepDrift(left.number, statistics.median(values), max(values)))
         found.grown = found.grown or _grown(spots)
-        if not pairs and not found.jump:
+        if not pairs and not found.jump and (any(runs) or not found.has_model):
             found.jump = Spot(
                 left.number, found.compared, (sites[0][0], sites[1][0]), (0, 0), 1, 0, False, True
             )
-        found.layers[-1] = _by_layer(spots)
-        if known != (found.jump, found.grown, found.wrong, len(found.later_jumps)):
+        if (passes := (_passes(sites[0]), _passes(sites[1])))[0] != passes[1]:
+            found.passes[left.number] = passes
+        if spots or -1 not in found.layers:
+            found.layers[-1] = _by_layer(spots)
+        if known != self._landmarks():
             found.layers[left.number] = found.layers[-1]
 
+    def _landmarks(self) -> object:
+        found = self._found
+        return found.jump, found.grown, found.wrong, found.setting, len(found.later_jumps), len(found.outside)
+
     def _walk(
-        self, steps: tuple[Step, Step], sites: list[list[Site]], pairs: list[Pair], drifts: _Drifts
+        self, steps: tuple[Step, Step], sites: list[list[Site]], pairs: list[Pair], drifts: Drifts
     ) -> list[Spot]:
-        """Returns the spots of floating-point results, less those that are only noise."""
-        (a, b), found, spots = self._sides, self.found, list[Spot]()
+        """Returns the spots of floating-point results, less those that are only noise or held back."""
+        (a, b), found, spots = self._lineages, self._found, list[Spot]()
         columns = [{name: x.rows[name].tolist() for name in ("call", "numbers", "sources")} for x in steps]
-        self._level, self._makers, done = 0.0, ({}, {}), [0, 0]
+        norms = [x.rows["values"][:, 0].tolist() for x in steps]
+        self._level, done = 0.0, [0, 0]
         self._lists = dict(list(self._lists.items())[-256:])
+        a.begin_step()
+        b.begin_step()
 
         def sources(side: int, row: int) -> list[int]:
             return [steps[side].first_row + row - back for back in columns[side]["sources"][row] if back]
 
+        def site_of(side: int, row: int) -> Site:
+            site, numbers = sites[side][row], columns[side]["numbers"][row]
+            is_as_first = self._first_numbers[side].setdefault(id(site), numbers) == numbers
+            return site if is_as_first else arguments.without_numbers(site)
+
         def pass_unmatched(*ends: int) -> None:
             for side, end in enumerate(ends):
                 for row in range(done[side], end):
-                    self._pass(side, sites[side][row], sources(side, row))
-                    call = columns[side]["call"][row]
+                    site, own, call = site_of(side, row), sources(side, row), columns[side]["call"][row]
+                    self._hand_on(side, site, own)
+                    self._lineages[side].add_lone(site, norms[side][row], own)
                     if not found.wrong and _is_wrong(self._sides[side], call):
                         calls = (0, call) if side else (call, 0)
                         found.wrong = Spot(
-                            steps[0].number, found.compared + len(spots), (sites[side][row],) * 2, calls, 0, 0
+                            steps[0].number, found.compared + len(spots), (site, site), calls, 0, 0
                         )
                 done[side] = end + 1
 
         measured = zip(pairs, drifts.whole.tolist(), drifts.size.tolist(), strict=True)
         for at, ((i, j, is_loose), drift, size) in enumerate(measured):
             pass_unmatched(i, j)
-            mine, theirs, site = sources(0, i), sources(1, j), sites[0][i]
+            mine, theirs, site, other = sources(0, i), sources(1, j), site_of(0, i), site_of(1, j)
+            drift = drift if site.shape == other.shape else 1.0
             before = max([0.0, *[a.carried[n] for n in mine], *[b.carried[n] for n in theirs]])
             before = max(before, self._level) if site.kind == "list" else before
-            calls, other_numbers = (
-                (columns[0]["call"][i], columns[1]["call"][j]),
-                columns[0]["numbers"][i] != columns[1]["numbers"][j],
-            )
+            calls = columns[0]["call"][i], columns[1]["call"][j]
+            other_numbers = columns[0]["numbers"][i] != columns[1]["numbers"][j]
+            other_numbers |= bool(drift) and arguments.has_other_options(site, other)
             spot = Spot(
                 steps[0].number,
                 found.compared + at,
-                (site, sites[1][j]),
+                (site, other),
                 calls,
                 drift,
                 before,
                 other_numbers,
                 is_loose,
             )
-            is_noise = bool(drift and mine) and _is_noise(spot, size, a.sizes[mine[0]])
-            if drift and not is_noise:
-                self._look_at(spot, drifts, at, (mine, theirs))
-            if (
-                not found.wrong
-                and (_is_wrong(a, calls[0]) or _is_wrong(b, calls[1]))
-                and site.kind not in ("input", "item")
-            ):
-                if drift or _is_wrong(a, calls[0]) != _is_wrong(b, calls[1]):
-                    found.wrong = spot
-                found.shared = found.shared or spot
+            is_held = self._hand_on(0, site, mine) | self._hand_on(1, other, theirs)
+            is_noise = bool(drift and mine) and _is_noise(spot, size, a.norms[mine[0]])
+            if drift and not (is_noise or is_held):
+                is_held = self._look_at(spot, drifts, at, (mine, theirs))
+            self._note_judgements(spot)
+            if math.isfinite(norms[0][i]) != math.isfinite(norms[1][j]):
+                self._note_overflow(spot, mine, math.isnan(norms[0][i] + norms[1][j]))
             if site.kind == "list":
                 self._lists[len(a.carried)] = spot
             carried = max(
                 drift,
                 before if site.kind == "list" else before / _FADING,
-                _TRACE * bool(before or other_numbers),
+                TRACE * bool(before or other_numbers),
             )
-            self._level = max(self._level, drift)
-            for side in self._sides:
-                side.carried.append(carried)
-                side.sizes.append(min(size * math.sqrt(math.prod(site.shape)), 1e38))
-            if site.eps and not is_noise:
+            self._level = max(self._level, 0 if is_held else drift)
+            found.has_model = found.has_model or is_in_model(site)
+            a.add_paired(site, norms[0][i], spot.order, carried)
+            b.add_paired(other, norms[1][j], spot.order, carried)
+            if site.eps and not (is_noise or is_held):
                 spots.append(spot)
         pass_unmatched(len(sites[0]), len(sites[1]))
         return spots
 
-    def _pass(self, index: int, site: Site, sources: list[int]) -> None:
-        """A row that the other side lacks."""
-        side, makers = self._sides[index], self._makers[index]
-        maker = next((makers[n] for n in sources if n in makers), None)
-        if maker or site.kind in ("result", "random", "list"):
-            makers[len(side.carried)] = maker or site
-        side.carried.append(max([site.eps / 2, _TRACE, *[side.carried[n] for n in sources]]))
-        side.sizes.append(side.sizes[sources[0]] if sources else 0)
+    def _note_judgements(self, spot: Spot) -> None:
+        found = self._found
+        a, b = (_is_wrong(side, call) for side, call in zip(self._sides, spot.calls, strict=True))
+        if not found.wrong and (a or b) and spot.sites[0].kind not in ("input", "item"):
+            if spot.drift or a != b:
+                found.wrong = spot
+            found.shared = found.shared or spot
 
-    def _look_at(self, spot: Spot, drifts: _Drifts, at: int, sources: tuple[list[int], list[int]]) -> None:
-        found, site, drift, before = self.found, spot.sites[0], spot.drift, spot.before
+    def _note_overflow(self, spot: Spot, sources: list[int], is_nan: bool) -> None:
+        """An infinity may be a mask, so the one that leads to the first NaN counts, or else the last."""
+        if self._has_nan:
+            return
+        roots = [self._overflows[n] for n in sources if n in self._overflows]
+        self._found.overflow = self._overflows[len(self._lineages[0].carried)] = _first(spot, *roots)
+        self._has_nan = is_nan
+
+    def _hand_on(self, side: int, site: Site, sources: list[int]) -> bool:
+        """Whether the next row comes from a jump that is held back. One that reaches the model counts."""
+        found, held = self._found, self._held[side]
+        if found.jump or site.kind == "input" or not (jumps := [held[n] for n in sources if n in held]):
+            return False
+        if is_in_model(site):
+            found.jump = _first(*jumps)
+            found.origin = _first(found.jump, found.origin)
+        else:
+            held[len(self._lineages[side].carried)] = _first(*jumps)
+        return not found.jump
+
+    def _hold(self, spot: Spot) -> None:
+        site, found = spot.sites[0], self._found
+        is_random = site.kind == "random" and not spot.other_calls
+        if is_random and (not site.eps or math.prod(site.shape) == 1):
+            found.outside.setdefault("draw", spot)
+        is_seed = site.operator == "random" and not site.shape  # a data loader draws one for each epoch
+        found.outside.setdefault("idle" if is_random and (is_seed or not found.has_model) else "result", spot)
+        for own, held in zip(self._lineages, self._held, strict=True):
+            held[len(own.carried)] = spot
+
+    def _look_at(self, spot: Spot, drifts: Drifts, at: int, sources: tuple[list[int], list[int]]) -> bool:
+        """Returns whether it is held back: a jump outside the model, for which no kernel is suspect."""
+        found, site, drift, before = self._found, spot.sites[0], spot.drift, spot.before
         if site.kind == "item" and sources[0] and (update := self._lists.get(sources[0][0])):
             spot = update._replace(drift=drift)  # the optimizer's call has made it
-        makers = (self._makers[side].get(n) for side in (1, 0) for n in sources[side])
-        if not spot.other_calls and (
-            maker := min(filter(None, makers), key=lambda x: x.kind != "list", default=None)
-        ):
+        if not spot.other_calls and (maker := lineage.lone_call(self._lineages, sources)):
             spot = spot._replace(sites=(maker, maker), other_calls=True)
-        found.origin = found.origin or spot
         rounding = max(rounding_of(site), rounding_of(*spot.sites))
-        if (growth := drift / (rounding + before)) > self._steepest:
-            self._steepest, found.steepest = growth, spot
         if not site.eps:  # an index or a mask changes wholly with the last bit of its input
             jumps = not before
+        elif before and found.steps and (site.kind, site.operator) == ("result", "embedding"):
+            jumps = False  # a table is trained only in the rows that are looked up, so it drifts far less
         elif before:
-            allowed = rounding + _GROWTH * before
+            allowed = rounding + GROWTH * before
             jumps = drift > allowed and drifts.without_outliers(at, before) > allowed
         else:  # if only the norm differs, then a few elements do, and by more than rounding
             jumps = drift > (
                 max(site.eps / 8, _LEAST_NORM_CHANGE) if drifts.is_only_in_norm(at) else rounding
             )
+        is_suspect = jumps and spot.suspects_kernel and site.kind != "item"
+        if is_suspect and (source := lineage.other_source(self._lineages, sources, site, drift)):
+            spot = spot._replace(sites=(source, source), other_calls=True)
+        if jumps and not (found.jump or spot.suspects_kernel or is_in_model(site)):
+            self._hold(spot)
+            return True
+        if (
+            spot.other_numbers
+            and not spot.other_calls
+            and (not found.origin or spot.sites[0].phase == "update")
+        ):
+            found.setting = found.setting or spot
+        found.origin = found.origin or spot
+        if (growth := drift / (rounding + before)) > self._steepest:
+            self._steepest, found.steepest = growth, spot
         if jumps and not found.jump:
             found.jump = spot
         elif jumps and len(found.later_jumps) < 32:
             found.later_jumps.setdefault(site.call, spot)
+        return False
+
+
+def _first(*spots: Spot | None) -> Spot:
+    return min(filter(None, spots), key=lambda spot: spot.order)
+
+
+def _passes(sites: list[Site]) -> int:
+    """How many backward passes."""
+    phases = (site.phase in ("backward", "recompute") for site in sites)
+    return sum(is_backward for is_backward, _ in itertools.groupby(phases))
 
 
 def _is_wrong(side: Side, call: int) -> bool:
@@ -257,15 +319,17 @@ def _is_noise(spot: Spot, size: float, norm_of_terms: float) -> bool:
     is_sum = site.operator == "sum" or (
         site.phase == "backward" and len(site.shape) == 1 and "backward" in site.operator
     )
-    fair = _GROWTH * max(spot.sites[0].eps, spot.sites[1].eps, spot.before) * norm_of_terms
+    fair = GROWTH * max(spot.sites[0].eps, spot.sites[1].eps, spot.before) * norm_of_terms
     is_beyond = spot.drift > rounding_of(*spot.sites)
     return is_sum and is_beyond and spot.drift * size * math.sqrt(math.prod(site.shape)) <= fair
 
 
 def _grown(spots: list[Spot]) -> Spot | None:
+    """Under autocast, a call in float32 inherits the rounding of the less precise calls before it."""
+    limits = list(itertools.accumulate((rounding_of(*spot.sites) for spot in spots), max))
     for phase in ("forward", "backward"):
-        own = [spot for spot in spots if spot.sites[0].phase == phase and spot.sites[0].kind == "result"]
-        beyond = [spot for spot in own if spot.drift > rounding_of(*spot.sites)]
+        own = [at for at, x in enumerate(spots) if (x.sites[0].phase, x.sites[0].kind) == (phase, "result")]
+        beyond = [spots[at] for at in own if spots[at].drift > limits[at]]
         if 2 * len(beyond) > len(own):
             return beyond[0]
     return None

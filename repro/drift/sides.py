@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -31,8 +30,6 @@ class Side:
         self.judgements: dict[int, Judgement] = {}
         self.setting: Setting | None = None
         self.is_whole = False
-        # For each row so far: how far it has drifted, as its readers should expect, and its norm.
-        self.carried, self.sizes = array("f"), array("f")
 
     def steps(self) -> Iterator[Step]:
         count = 0
@@ -72,7 +69,7 @@ def files_in(folder: Path) -> dict[Key, Path]:
     """A folder's records. The processes of one rank are in the order of their start."""
     if not folder.is_dir():
         raise RecordError(f"{folder} is no folder; expected one that `repro record --out` has written")
-    if not (files := sorted(folder.glob(f"*{runs.SUFFIX}"))):
+    if not (files := sorted(folder.glob(f"[!.]*{runs.SUFFIX}"))):  # macOS puts a hidden file beside a copy
         raise RecordError(f"{folder} holds no record; `repro record --out` writes one")
     found, counts = {}, Counter[int | None]()
     for _, rank, file in sorted((*_start_and_rank(file), file) for file in files):
