@@ -20,12 +20,17 @@ from repro.trace.following import COMPILED
 from repro.watch.model_runs import Model, Run, Value
 
 _LISTED = 3  # results that differ, the worst first
+_MOST_ROUNDING = 0.05  # results that are further apart are not the same, however both round
 
 
 class _Gap(NamedTuple):
     name: str
     layer: str
     error: float  # relative to the result's size
+    how: str = ""  # in words, where no number says it
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.how or f'by {100 * self.error:.3g}%'}"
 
 
 def compare(a: Callable[..., Any], b: Callable[..., Any], /, *inputs: Any, **keywords: Any) -> Comparison:
@@ -49,23 +54,24 @@ def compare(a: Callable[..., Any], b: Callable[..., Any], /, *inputs: Any, **key
     if not (runs[0].outputs or runs[1].outputs):
         raise ValueError("neither a nor b returns a tensor or a number, so there is nothing to compare")
     gaps, left_out = list(_gaps(*runs)), _left_out(*runs)
-    if not gaps:
-        return Comparison(True, None, (replace(_read(*runs).process(), first=None),), (), left_out)
-    reader = _read(*(each.run(audited=True) for each in models))
+    wide = [_in_float64(model, run) for model, run in zip(models, runs, strict=True) if gaps]
+    strays = [own and list(_gaps(run, own)) for run, own in zip(runs, wide, strict=False)]
+    reader = _read(*(again := [each.run(audited=True) for each in models] if gaps else runs))
+    if not gaps or (not reader.scan.wrong and _is_rounding(gaps, wide, strays)):
+        return Comparison(True, None, (replace(reader.process(), first=None),), (), left_out)
     if questions := reader.open_questions():
         replays = ([spot.calls[side] for spot in questions] for side in (0, 1))
         reader = _read(*(x.run(audited=True, replay=calls) for x, calls in zip(models, replays, strict=True)))
     if (spot := reader.scan.wrong) and spot == reader.first():
         first = reader.parting(spot)
+    elif unsteady := _unsteady(models, runs, again):
+        first = unsteady
     else:
-        first = reader.also_wrong(_without_wrong_kernel(models, runs, reader, gaps))
+        first = reader.also_wrong(_without_wrong_kernel(models, runs, wide, strays, reader, gaps))
     first = replace(first, script_file=None)
     worst = sorted(gaps, key=lambda gap: -gap.error)[:_LISTED]
-    listed = (
-        f"{x.name} by {100 * x.error:.3g}%" if x.error < math.inf else f"{x.name} in form" for x in worst
-    )
     first = replace(
-        first, evidence=f"{first.evidence}\nresults that differ: {len(gaps)}; {', '.join(listed)}"
+        first, evidence=f"{first.evidence}\nresults that differ: {len(gaps)}; {', '.join(map(str, worst))}"
     )
     return Comparison(False, first, (replace(reader.process(), first=first),), (), left_out)
 
@@ -75,20 +81,42 @@ def _read(a: Run, b: Run) -> causes.Reader:
     return causes.Reader(scanning.scan(*sides), *sides, is_one_program=False)
 
 
+def _is_rounding(gaps: list[_Gap], wide: list[Run | None], strays: list[list[_Gap] | None]) -> bool:
+    """They agree in float64, and are no further apart than even the better one is from that."""
+    if not (wide[0] and wide[1]) or any(_gaps(wide[0], wide[1])):
+        return False
+    least = min(_largest(each or []) for each in strays)
+    return _largest(gaps) <= min(2 * least, _MOST_ROUNDING)
+
+
+def _largest(gaps: list[_Gap]) -> float:
+    return max((each.error for each in gaps), default=0)
+
+
+def _unsteady(models: tuple[Model, Model], runs: list[Run], again: list[Run]) -> Parting | None:
+    """Where a side parts from its own earlier run. Then nothing follows from any further one."""
+    for name, model, run, second in zip("ab", models, runs, again, strict=True):
+        if any(_gaps(run, second)) and (found := _parting(_read(run, model.run()))):
+            evidence = f"{name} does not repeat its own results, so it keeps a state or has its own generator"
+            return replace(found, evidence=evidence) if found.cause != "kernel" else None
+    return None
+
+
 def _without_wrong_kernel(
-    models: tuple[Model, Model], runs: list[Run], reader: causes.Reader, gaps: list[_Gap]
+    models: tuple[Model, Model],
+    runs: list[Run],
+    wide: list[Run | None],
+    strays: list[list[_Gap] | None],
+    reader: causes.Reader,
+    gaps: list[_Gap],
 ) -> Parting:
     if any(run.draws and run.is_compiled for run in runs):
         evidence = "compiled code draws other random numbers than eager code, so turn dropout off with eval()"
         return Parting(
             0, gaps[0].layer or gaps[0].name, COMPILED, "", False, "random", gaps[0].error, evidence
         )
-    wide = [_in_float64(model, run) for model, run in zip(models, runs, strict=True)]
-    errors = [
-        max((x.error for x in _gaps(run, own)), default=0) if own else None
-        for run, own in zip(runs, wide, strict=True)
-    ]
-    strays = [name for name, error in zip("ab", errors, strict=True) if error]
+    errors = [None if each is None else _largest(each) for each in strays]
+    off = [name for name, error in zip("ab", errors, strict=True) if error]
     found = None
     if any(
         run.is_compiled for run in runs
@@ -101,7 +129,7 @@ def _without_wrong_kernel(
         if pair := next((each for each in pairs if any(_gaps(*each))), None):
             found = _parting(_read(*pair))
     else:
-        found = _parting(reader)
+        found = _parting(reader, reader.scan.overflow if math.inf in errors else None)
     if found is None:  # a gradient goes wrong in the last layer that has a wrong one
         gap = next((x for x in gaps if x.name.startswith("output")), gaps[-1])
         call = COMPILED if any(run.is_compiled for run in runs) else gap.name
@@ -114,12 +142,14 @@ def _without_wrong_kernel(
     lines = [
         f"{name} cannot be repeated in float64"
         if error is None
+        else f"{name} has NaN or infinities that its own run in float64 lacks"
+        if error == math.inf
         else f"{name} is {100 * error:.3g}% off its own run in float64"
         if error
         else f"{name} agrees with its own run in float64"
         for name, error in zip("ab", errors, strict=True)
     ]
-    wrong: Any = "both" if len(strays) == 2 else next(iter(strays), None)
+    wrong: Any = "both" if len(off) == 2 else next(iter(off), None)
     cause = "rounding" if wrong and found.cause in ("kernel", "calls", "inputs") else found.cause
     if not wrong and cause == "rounding" and None not in errors:
         cause = "arguments"  # or weights: they compute other things, in float64 too
@@ -129,8 +159,8 @@ def _without_wrong_kernel(
     return replace(found, cause=cause, wrong=wrong, evidence="\n".join([evidence, "; ".join(lines)]))
 
 
-def _parting(reader: causes.Reader) -> Parting | None:
-    spot = reader.scan.jump or reader.scan.steepest
+def _parting(reader: causes.Reader, spot: scanning.Spot | None = None) -> Parting | None:
+    spot = spot or reader.scan.jump or reader.scan.outside.get("result") or reader.scan.steepest
     return spot and replace(reader.parting(spot), script=of_site(spot.sites[1], reader.setting))
 
 
@@ -153,8 +183,9 @@ def _paired(a: dict[str, Value], b: dict[str, Value]) -> dict[str, str]:
 
 def _left_out(a: Run, b: Run) -> tuple[str, ...]:
     pairs = _paired(a.gradients, b.gradients)
+    unfollowed = (f"in {side}, {x}" for side, run in zip("ab", (a, b), strict=True) for x in run.problems)
     lone = ([x for x in a.gradients if x not in pairs], [x for x in b.gradients if x not in pairs.values()])
-    return tuple(
+    return tuple(unfollowed) + tuple(
         f"gradients that only {side} has: {len(x)}, such as the {x[0]}"
         for side, x in zip("ab", lone, strict=True)
         if x
@@ -170,11 +201,11 @@ def _gaps(a: Run, b: Run) -> Iterator[_Gap]:
             or name not in b.outputs
             or a.outputs[name].tensor.shape != b.outputs[name].tensor.shape
         ):
-            yield _Gap(name, "", math.inf)
+            yield _Gap(name, "", math.inf, "in form")
             continue
         difference, size = _norms(a.outputs[name].tensor, b.outputs[name].tensor)
         if difference > size * max(8 * eps, min(5e-5, 1e7 * eps)):
-            yield _Gap(name, "", difference / size if size else math.inf)
+            yield _gap(name, "", difference, size)
     norms = {
         x: _norms(a.gradients[x].tensor, b.gradients[y].tensor)
         for x, y in _paired(a.gradients, b.gradients).items()
@@ -187,7 +218,13 @@ def _gaps(a: Run, b: Run) -> Iterator[_Gap]:
     for name, (difference, _) in norms.items():
         # Where rounding moves an input across a kink, as a ReLU has, its gradient changes wholly.
         if difference > (size := sizes[groups[name]]) * 2 * math.sqrt(eps):
-            yield _Gap(name, a.gradients[name].layer, difference / size if size else math.inf)
+            yield _gap(name, a.gradients[name].layer, difference, size)
+
+
+def _gap(name: str, layer: str, difference: float, size: float) -> _Gap:
+    if difference == math.inf:
+        return _Gap(name, layer, math.inf, "by a NaN or an infinity")
+    return _Gap(name, layer, difference / size)
 
 
 def _norms(a: Tensor, b: Tensor) -> tuple[float, float]:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import random
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from repro.drift.alignment import path_of
 from repro.intercept.state import WrongResultWarning
@@ -36,7 +40,8 @@ class Run(NamedTuple):
     outputs: dict[str, Value]
     gradients: dict[str, Value]  # of the inputs, and then of the parameters in the model's order
     parts: list[Part]
-    draws: bool  # it has used random numbers
+    draws: bool  # it has used torch's random numbers
+    problems: tuple[str, ...]  # why its later calls were not followed
 
     @property
     def eps(self) -> float:
@@ -68,18 +73,18 @@ class Model:
         self, *, audited: bool = False, replay: Collection[int] = (), eager: bool = False, wide: bool = False
     ) -> Run:
         parts: list[Part] = []
+        problems: list[str] = []
         with contextlib.ExitStack() as exits:
             folder = exits.enter_context(tempfile.TemporaryDirectory(prefix="repro-"))
             exits.enter_context(warnings.catch_warnings())
             warnings.simplefilter("ignore", WrongResultWarning)
-            exits.enter_context(
-                torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized()))
-            )
+            exits.enter_context(_random_state_kept())
             if eager or wide:
                 exits.enter_context(torch.compiler.set_stance("force_eager"))
             recorder = JudgedRecorder(
                 parts.append, (lambda: Audit(folder)) if audited else None, replay, _SAMPLES
             )
+            recorder.give_up = problems.append  # type: ignore[method-assign, assignment]
             recorder.places.counts_steps = False
             recorder.places.on_module = lambda module: exits.enter_context(_buffers_kept(module))
             leaves, (args, kwargs) = self._fresh_inputs(wide)
@@ -93,7 +98,8 @@ class Model:
             finally:
                 recorder.stop()
             draws = not all(map(torch.equal, random_state, _random_state()))
-        return Run({name: Value(x.detach()) for name, x in outputs.items()}, gradients, parts, draws)
+        values = {name: Value(x.detach()) for name, x in outputs.items()}
+        return Run(values, gradients, parts, draws, tuple(problems))
 
     def _fresh_inputs(self, wide: bool) -> tuple[dict[str, Value], Any]:
         """Copies, on a module's device and in its dtype."""
@@ -111,7 +117,45 @@ class Model:
                 leaves[f"gradient of input {len(leaves)}"] = Value(x.requires_grad_())
             return x.clone()
 
-        return leaves, tree_map_only(Tensor, fresh, self._inputs)
+        return leaves, tree_map_only(object, lambda x: _copied(x, fresh), self._inputs)
+
+
+class _TensorCopier(TorchFunctionMode):
+    """Under it, ``copy.deepcopy`` copies each tensor with a function of ours."""
+
+    def __init__(self, fresh: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._fresh, self.has_copied = fresh, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.__deepcopy__:
+            return func(*args, **kwargs or {})
+        self.has_copied = True
+        return self._fresh(args[0])
+
+
+def _copied(value: Any, fresh: Callable[[Tensor], Tensor]) -> Any:
+    """Any object that holds tensors is copied too, since a model may change it, as it does its cache."""
+    if isinstance(value, Tensor):
+        return fresh(value)
+    if callable(value):  # such as a module
+        return value
+    with contextlib.suppress(Exception), _TensorCopier(fresh) as copier:  # not every object can be copied
+        twin = copy.deepcopy(value)
+        return twin if copier.has_copied else value
+    return value
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Python's and numpy's too, from which some models draw their masks."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 def _random_state() -> list[Tensor]:
@@ -167,12 +211,34 @@ def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Value]) -> dict[str
         with bypass():
             mixes = [_mix(x, generator) for x in group]
         tensors = [x.tensor for x in leaves.values()]
-        gradients = torch.autograd.grad(group, tensors, mixes, retain_graph=is_few, allow_unused=True)
+        gradients = _differentiate(group, tensors, mixes, is_few)
         for (name, x), gradient in zip(leaves.items(), gradients, strict=True):
             with bypass():
                 own = torch.zeros_like(x.tensor) if gradient is None else gradient
             found[name + suffix] = Value(own, x.layer, suffix)
     return found
+
+
+def _differentiate(
+    outputs: list[Tensor], leaves: list[Tensor], mixes: list[Tensor], keeps_graph: bool
+) -> Sequence[Tensor | None]:
+    """A reentrant checkpoint refuses ``autograd.grad``. It can only add to each ``.grad``."""
+    nodes, waiting = set(), [x.grad_fn for x in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    if not any(node.name() == "CheckpointFunctionBackward" for node in nodes):
+        return torch.autograd.grad(outputs, leaves, mixes, retain_graph=keeps_graph, allow_unused=True)
+    saved = {x: x.grad for x in (*leaves, *(node.variable for node in nodes if hasattr(node, "variable")))}
+    try:
+        for x in saved:
+            x.grad = None
+        torch.autograd.backward(outputs, mixes, retain_graph=keeps_graph)
+        return [x.grad for x in leaves]
+    finally:
+        for x, gradient in saved.items():
+            x.grad = gradient
 
 
 def _mix(x: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,13 +1,17 @@
 """``repro.compare``."""
 
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import repro
+from repro.trace import recorder
 from tests.intercept.faults import faulty
 from tests.trace.test_nans import Apply
 
@@ -108,3 +112,61 @@ def test_a_compiled_model(device):
     a.middle = nn.Dropout()
     first = repro.compare(a, torch.compile(a), x).first
     assert (first.cause, first.wrong) == ("random", None)
+
+
+class Memory:
+    def __init__(self):
+        self.rows = torch.ones(1, 4)
+
+
+class Remembering(nn.Linear):
+    def forward(self, x, memory):
+        memory.rows = torch.cat([memory.rows, super().forward(x)])
+        return memory.rows
+
+
+def test_an_object_that_the_model_changes_is_copied_for_each_run():
+    model, memory = Remembering(4, 4), Memory()
+    assert repro.compare(model, copy.deepcopy(model).double(), torch.randn(2, 4), memory=memory).same
+    assert memory.rows.shape == (1, 4)
+
+
+def test_a_reentrant_checkpoint():
+    a, b, x = twins(nn.Conv2d(8, 8, 1))
+    b.middle.forward = lambda x: checkpoint(nn.Conv2d.forward, b.middle, x, use_reentrant=True)
+    b.last.weight.grad = kept = torch.ones_like(b.last.weight)
+    assert repro.compare(a, b, x).same
+    assert b.last.weight.grad is kept and kept.eq(1).all() and b.middle.weight.grad is None
+
+
+def test_the_random_state_of_numpy_and_python():
+    def masked(x):
+        return x * np.random.rand() * random.random()
+
+    before = random.getstate()
+    assert repro.compare(masked, masked, torch.ones(3)).same and random.getstate() == before
+
+
+def test_a_side_that_does_not_repeat_itself_is_not_called_wrong():
+    generator = torch.Generator()
+    first = repro.compare(torch.neg, lambda x: torch.rand(3, generator=generator) - x, torch.ones(3)).first
+    assert (first.cause, first.wrong) == ("random", None) and "b does not repeat" in first.evidence
+
+
+def test_sides_that_are_closer_to_each_other_than_to_float64():
+    x = torch.randn(999, generator=torch.Generator().manual_seed(0))
+    assert repro.compare(lambda x: x + 3e4 - 3e4, lambda x: x + 3.1e4 - 3.1e4 + (x + 3e3 - 3e3 - x), x).same
+    assert repro.compare(lambda x: x + 3e4 - 3e4, lambda x: x + 3 - 3, x).first.wrong == "a"
+
+
+def test_an_overflow_is_named_before_a_loss_of_precision():
+    model = nn.Sequential(Apply(lambda x: x + 99 - 99), Apply(lambda x: (x + 20).exp()), nn.Linear(8, 2))
+    first = repro.compare(model, copy.deepcopy(model).half(), torch.randn(4, 8)).first
+    assert (first.layer, first.call.split()[0], first.wrong) == ("Sequential.1 (Apply)", "exp", "b")
+    assert "by a NaN or an infinity" in first.evidence
+
+
+def test_calls_that_could_not_be_followed_are_a_gap(monkeypatch):
+    monkeypatch.setattr(recorder, "_site", lambda *_: 1 / 0)
+    comparison = repro.compare(torch.exp, torch.exp, torch.ones(3))
+    assert "ZeroDivisionError" in comparison.gaps[0] and "Every fingerprint" not in comparison.headline
