@@ -54,7 +54,7 @@ def audit(
     """Run a script or a command under repro.audit(), and list its wrong results.
 
     The exit status is the script's if that is not 0, else 1 for a finding, and 3 if nothing was checked
-    or a large call could not be (any call, under --strict).
+    or a large call could not be (any call, under --strict), or if --nan had to give up.
     """
     options = {"out": str(out.absolute()), "every": every, "save_all": save_all, "strict": strict}
     options |= {"nan": nan, "save_values": save_values}
@@ -62,7 +62,8 @@ def audit(
         status, summary = _run(command, "audit", **options)
     if as_json:
         print_json(summary)
-    complete = summary.checked and not any(strict or each.large for each in summary.unchecked)
+    # What has no layer stands for the whole rest of the run.
+    complete = summary.checked and not any(strict or x.large or not x.layer for x in summary.unchecked)
     raise typer.Exit(status or (Exit.FAULT if summary.findings else Exit.OK if complete else Exit.INCOMPLETE))
 
 

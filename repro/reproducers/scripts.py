@@ -14,7 +14,7 @@ import torch
 from repro.oracle import effects
 from repro.records import Call, Setup, TensorSpec, signature
 from repro.reproducers import inputs, values
-from repro.reproducers.signs import Sign
+from repro.reproducers.signs import Sign, results_that_count
 
 _MOST_COMPARED = 2**24  # elements of a tensor, for float64 on a CPU
 
@@ -128,6 +128,7 @@ def of_call(
             device=device,
             sign=sign,
             not_finite=not_finite,
+            counted=results_that_count(call) if not_finite else None,
             values_file=values_file,
             on_host=on_host,
             operands={each.name: each for each in operands},

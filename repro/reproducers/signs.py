@@ -10,6 +10,7 @@ from torch import Tensor
 
 from repro.oracle import CannotCheck, Check, checking, effects, opaque, reruns
 from repro.records import Call, signature
+from repro.records.calls import family
 
 
 class Sign(NamedTuple):
@@ -63,9 +64,20 @@ def disagreement(call: Call) -> Sign | None:
     return of_check(replace(check, shape=tuple(whole.shape)), outputs)
 
 
+def has_scratch(op: str) -> bool:
+    """Beside its result, a forward kernel may return scratch memory, or statistics of masked rows."""
+    name = family(op)
+    return op.startswith("aten.") and not name.startswith(("_foreach", "_fused")) and "backward" not in name
+
+
+def results_that_count(call: Call) -> int | None:
+    """How many of its outputs must be finite. None stands for all."""
+    return 1 if has_scratch(call.op) and not (effects.outs(call) or effects.updated(call)) else None
+
+
 def not_finite(call: Call) -> Sign | None:
     try:
-        outputs = run_on_copies(call)
+        outputs = run_on_copies(call)[: results_that_count(call)]
     except (RuntimeError, IndexError):
         return None
     has_mask = not all(x.isfinite().all() for x in signature.tensors_of(effects.without_outs(call).args))

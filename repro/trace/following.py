@@ -26,6 +26,7 @@ from repro.internals.threads import bypass, is_bypassed, is_stream_capturing, no
 from repro.oracle import effects, roles
 from repro.records import Call, signature
 from repro.records.calls import family
+from repro.reproducers.signs import has_scratch
 from repro.runtime.planner import describe
 from repro.system import native
 from repro.trace.places import Place, Places
@@ -52,8 +53,7 @@ class Operator:
         self.is_random = bool(own and torch.Tag.nondeterministic_seeded in own.operator.tags)
         self.is_opaque = not (own and own.op.startswith("aten."))  # it may change more than its schema says
         self.takes_lists = self.family.startswith(("_foreach", "_fused"))
-        # Beside its result, a forward kernel may return scratch memory, or statistics of masked rows.
-        self.has_scratch = not (self.is_opaque or self.takes_lists or "backward" in self.family)
+        self.has_scratch = bool(own and has_scratch(own.op))
         # The positions of the arguments that it writes, may change, and does not read.
         self.writes = [at for at, each in arguments if each.is_write]
         tracks = self.family in effects.BATCH_NORMS

@@ -19,7 +19,7 @@ from repro.oracle.roles import Role
 from repro.trace import following, ranges
 from repro.trace.following import FEW, Follower, Operator, Seen, fills_storage
 from repro.trace.origins import Origin
-from repro.trace.places import Phase, Place
+from repro.trace.places import NOWHERE, Phase, Place
 from repro.trace.ranges import MINUS, NAN, Entry
 
 _MEMORY_SHARE = 1 / 32  # of the GPU's, that the results of one batch may hold
@@ -44,7 +44,7 @@ class _Taint:
     flaws: int
     origin: Origin | None  # None for a mask
     is_whole: bool  # it was found in a tensor that fills the storage
-    phase: Phase
+    place: Place
     step: int
     is_recorded: bool = False  # by autograd, so it does harm only if it reaches the loss
 
@@ -55,6 +55,7 @@ class FirstNan(Follower):
         self._report = report
         self._taints: weakref.WeakKeyDictionary[Any, _Taint] = weakref.WeakKeyDictionary()
         self._unread: set[_Taint] = set()  # no call has passed these on, or made something finite of them
+        self._poles: set[tuple[Place, str]] = set()  # such calls are judged once
         self._count = self._step = self._skips = 0
         self._skipped_step = -1
         self._is_done = False
@@ -119,7 +120,7 @@ class FirstNan(Follower):
             self._skip_step(entry, origin, [taint for _, taint in tainted])
         for _, taint in tainted:
             # A backward pass reads what the forward pass has saved, and mends nothing of it.
-            only_saved = taint.phase is Phase.FORWARD and phase is Phase.BACKWARD
+            only_saved = taint.place.phase is Phase.FORWARD and phase is Phase.BACKWARD
             if not only_saved or any(flaws) or not seen.operator.signature:
                 self._unread.discard(taint)
         for x, found in zip(entry.results, flaws, strict=True):
@@ -127,7 +128,9 @@ class FirstNan(Follower):
             if found or fills_storage(x):
                 self._unread.discard(self._taints.pop(storage, None))
             if found:
-                taint = self._taints[storage] = _Taint(found, origin, fills_storage(x), phase, entry.step)
+                taint = self._taints[storage] = _Taint(
+                    found, origin, fills_storage(x), entry.place, entry.step
+                )
                 taint.is_recorded = entry.records
                 self._unread.update([taint] if origin and phase is not Phase.RECOMPUTE else [])
                 if origin is None:
@@ -165,7 +168,7 @@ class FirstNan(Follower):
                 found = ranges.flaws_now(_as_it_was(x, entry))
                 inherited |= found
                 if found == MINUS:  # a mask that was made before we began
-                    self._taints[x.untyped_storage()] = _Taint(found, None, False, Phase.FORWARD, entry.step)
+                    self._taints[x.untyped_storage()] = _Taint(found, None, False, NOWHERE, entry.step)
         if inherited == MINUS and not has_nan:
             return None
         result = next(x for x, found in zip(entry.results, flaws, strict=True) if found)
@@ -199,9 +202,26 @@ class FirstNan(Follower):
 
     def _report_unread(self, before_step: float) -> None:
         over = {taint for taint in self._unread if taint.step < before_step}
-        self._unread -= over
-        if origins := [taint.origin for taint in over if taint.origin and not taint.origin.is_excused]:
+        inner = {taint for taint in over if self._is_pole_inside_model(taint)}
+        kept = inner & set(self._taints.values())  # the model may have returned these
+        if before_step < math.inf:
+            self._unread -= over - kept
+            kept.clear()
+        harmful = (taint.origin for taint in (over - inner) | kept)
+        if origins := [each for each in harmful if each and not each.is_excused]:
             self._harm(min(origins, key=lambda each: each.order))
+
+    def _is_pole_inside_model(self, taint: _Taint) -> bool:
+        """An exact infinity, such as log(0), after which the model has gone on.
+
+        If it is gone, it has become an integer or a truth value, as in the buckets of T5's positions. Those
+        calls are not followed.
+        """
+        if not (origin := taint.origin) or taint.flaws & NAN or taint.place not in self.places.inner:
+            return False
+        if (key := (origin.place, origin.text)) not in self._poles and origin.verdict.blame == "mathematics":
+            self._poles.add(key)
+        return key in self._poles
 
     def _harm(self, origin: Origin) -> None:
         # What a data loader's worker makes is judged in the process that uses it.

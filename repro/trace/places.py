@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.parametrize import ParametrizationList
 
 from repro.intercept import layers
 from repro.internals import autograd
@@ -37,7 +39,7 @@ class Place(NamedTuple):
         return f"{call}, in {self.node}" if self.node else str(call)
 
 
-_NOWHERE = Place("", "", Phase.FORWARD)
+NOWHERE = Place("", "", Phase.FORWARD)
 _is_users: dict[CodeType, bool] = {}
 
 
@@ -50,15 +52,20 @@ class Places:
         self.on_module: Callable[[Any], object] | None = None  # gets each outermost one, as it first runs
         self.on_step: Callable[[int], object] | None = None  # gets each new step, before its first call
         self.numbered: list[Place] = []  # those that C++ has asked for, by the numbers that it knows them by
+        self.inner: set[Place] = set()  # those after which their model has gone on to a new one
+        self._met: set[Place] = set()
         self._numbers: dict[Place, int] = {}
         self._outermost: dict[int, Any] = {}  # those, by their ids
-        self._last = _NOWHERE
+        self._last = NOWHERE
         self._names: dict[int, tuple[weakref.ref[Any], str]] = {}  # by the module's id
         self._of_nodes: dict[int, Place] = {}
         self._of_recomputed: dict[int, Place] = {}  # another thread may have numbered these
         self._recomputed_in = -1  # that backward pass
         self._first_module: int | None = None  # the id of the first one that ran in this step
+        self._has_weights = False  # the model of that module
         self._has_updated = self._has_differentiated = False
+        self._had_optimizer = autograd.has_optimizer()
+        self._is_trained: bool | None = None
         self._counts_entries = False  # the latest call's module may begin a step
 
     def of_this_call(self) -> Place:
@@ -71,6 +78,10 @@ class Places:
         elif self._last.phase is Phase.UPDATE:
             self._begin_step()
         self._has_differentiated |= node is not None
+        if place.phase is Phase.FORWARD and place not in self._met:
+            self._met.add(place)
+            if _model_of(place) and _model_of(place) == _model_of(self._last):
+                self.inner.add(self._last)
         self._last = place
         return place
 
@@ -156,19 +167,53 @@ class Places:
             known = self._names[id(module)] = weakref.ref(module), layers.current()
             if self.on_module and id(outer := _outermost(frame).f_locals["self"]) not in self._outermost:
                 self.on_module(self._outermost.setdefault(id(outer), outer))
-        if not self._has_updated and node is None and self._first_module in (None, id(module)):
+        if not self._has_updated and node is None and self._begins_model(module, frame):
             self._count_entry(frame, records)
             self._first_module, self._counts_entries = id(module), True
         return known[1]
+
+    def _begins_model(self, module: Any, frame: FrameType) -> bool:
+        """The model is the first module with weights that runs, and until then the first of any kind.
+
+        Others run before it: the transforms of its data, and its parametrizations while it is built.
+        """
+        if self._first_module == id(module) or self._has_weights:
+            return self._first_module == id(module)
+        if isinstance(outer := _outermost(frame).f_locals["self"], ParametrizationList):
+            return False
+        if next(outer.parameters(), None) is not None:
+            self._first_module, self._has_weights = None, True
+        return self._first_module is None
 
     def _count_entry(self, frame: Any, records: bool) -> None:
         if _MARK in (variables := _outermost(frame).f_locals):
             return
         variables[_MARK] = True
         is_inference = not (records or autograd.is_in_function_forward())
-        is_over = is_inference or (self._has_differentiated and not autograd.has_optimizer())
-        if self._first_module is not None and is_over:
+        if self._first_module is None or not (is_inference or self._has_differentiated):
+            return
+        if not autograd.has_optimizer() or (is_inference and not self._awaits_update(frame)):
             self._begin_step()
+
+    def _awaits_update(self, frame: FrameType) -> bool:
+        """Then an evaluation is part of step 0. An earlier optimizer may be another model's."""
+        if self._is_trained is None:
+            model = _outermost(frame).f_locals["self"]
+            self._is_trained = not self._had_optimizer or (self.counts_steps and _has_optimizer(model))
+        return self._is_trained
+
+
+def _has_optimizer(model: torch.nn.Module) -> bool:
+    """It looks through all of Python's objects."""
+    own = set(map(id, model.parameters()))
+    optimizers = (x for x in gc.get_objects() if issubclass(type(x), torch.optim.Optimizer))
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return bool(own) and any(id(x) in own for group in groups for x in group["params"])
+
+
+def _model_of(place: Place) -> str:
+    """The class of the outermost module."""
+    return place.layer.partition(".")[0]
 
 
 def _outermost(frame: Any) -> Any:

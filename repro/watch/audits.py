@@ -53,6 +53,8 @@ class Audit(Watcher):
             raise ValueError(f"every is {every!r}; expected a whole number of calls, 1 or more")
         self.strict, self.nan, self.save_values = strict, nan, save_values
         self._first_nan = FirstNan(self._report_nan) if nan else None
+        if self._first_nan:
+            self._first_nan.give_up = self._give_up_nan  # type: ignore[method-assign]
         self.tries = 3  # so many more scripts of kernels are tried, each in a process of its own
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)
@@ -102,6 +104,11 @@ class Audit(Watcher):
             ours = {"guarded": "fast" if backend == "native" else True, "modules": ["repro"]}
             finding = self.with_kernel_script(finding, lambda: Draft(call, ours))
         self._add(replace(finding, case=self._save_case(plan, setup, title, backend)))
+
+    def _give_up_nan(self, reason: str) -> None:
+        self.ledger.unchecked[reason] = Unchecked("", "NaN", reason, False)
+        announce()
+        cannot_cover(reason)
 
     def _report_nan(self, origin: Origin) -> None:
         place = origin.place

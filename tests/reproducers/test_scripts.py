@@ -158,3 +158,13 @@ def test_it_runs_with_no_repro_and_cannot_tell_with_no_torch(tmp_path):
         (folder / f"{missing}.py").write_text("raise ImportError")
         done = subprocess.run([sys.executable, finding.script_file], env=environment(PYTHONPATH=str(folder)))
         assert done.returncode == expected
+
+
+def test_the_infinities_in_a_kernels_scratch_memory_are_no_fault(tmp_path):
+    def impossible():
+        F.ctc_loss(torch.randn(4, 1, 5).log_softmax(2), torch.ones(1, 3, dtype=torch.long), [4], [3])
+
+    finding = found(tmp_path, impossible, nan=True, save_values=True)
+    assert status(finding) == 1
+    with faulty("_ctc_loss", lambda results, *_: results[0].numpy().fill(1)):
+        assert status(finding) == 0

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -175,6 +176,57 @@ def test_with_no_optimizer_each_run_of_the_model_is_a_step(watch):
             model(torch.randn(4, 8) * (1e4 if step == 3 else 1))
 
     assert [each.step for each in watch(serve)] == [3]
+
+
+def test_an_evaluation_before_training_is_part_of_step_0(watch):
+    shift = [9.0]
+    model = model_with(lambda x: (x + shift[0]).log())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def run():
+        with torch.no_grad():
+            for _ in range(3):
+                model(torch.randn(4, 8))
+        train(model, optimizer=optimizer, each=lambda step: shift.insert(0, -9.0 if step == 2 else 9.0))
+
+    assert [each.step for each in watch(run)] == [2]
+
+
+def test_neither_a_transform_nor_a_parametrization_is_the_model(watch):
+    @torch.no_grad()
+    def serve():
+        transform, model = nn.Tanh(), model_with(lambda x: (x + 50).sqrt())
+        weight_norm(model[0])
+        for step in range(4):
+            rows = [transform(torch.randn(8)) for _ in range(4 if step else 1)]
+            model(torch.stack(rows) * (1e4 if step == 2 else 1))
+
+    assert [each.step for each in watch(serve)] == [2]
+
+
+class Buckets(nn.Module):
+    """As T5 has them for its positions."""
+
+    def forward(self, distances, returns_logs=False):
+        logs = distances.float().log()
+        buckets = torch.where(distances < 2, distances, logs.long())
+        return logs if returns_logs else buckets * 0.5
+
+
+def test_an_infinity_that_a_model_turns_into_integers(watch):
+    model, kept = Buckets(), []
+    with torch.no_grad():
+        assert watch(lambda: [model(torch.arange(8)) for _ in range(4)]) == []
+        assert len(watch(lambda: kept.extend(model(torch.arange(8), True) for _ in range(4)))) == 1
+        assert len(watch(lambda: model(torch.arange(8) - 1))) == 1
+
+
+def test_a_search_that_had_to_give_up_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(nans.FirstNan, "_take", lambda *_: 1 / 0)
+    with pytest.warns(repro.CoverageWarning), repro.audit(tmp_path, nan=True) as audit:
+        audit.ledger.is_due = lambda *_: False
+        torch.zeros(1).log()
+    assert any("ZeroDivisionError" in each.reason for each in audit.unchecked)
 
 
 def test_it_changes_no_result(watch, device):
