@@ -1,8 +1,9 @@
-"""The numbers and options in the text of a recorded call, such as ", eps 1e-05"."""
+"""What a record says of a call's arguments: its text has numbers and options, such as ", eps 1e-05"."""
 
 from __future__ import annotations
 
 import functools
+import math
 import re
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from repro.records.runs import Site
 
 _ARGUMENT = re.compile(r", (\w+) ([^\s,()]+)(?=,|$)")
 _NUMBER = re.compile(r", \w+ -?(\d[\d.e+-]*|inf)(?=,|$)")
+_SHAPE = re.compile(r'"shape": \[([\d, ]*)\]')
 # They say where and how a result is stored. "in" comes before an autograd node.
 _NO_ARITHMETIC = ("dtype", "device", "layout", "memory_format", "pin_memory", "non_blocking", "in")
 
@@ -20,6 +22,12 @@ def differing(a: str, b: str) -> str:
     mine, theirs = dict(_ARGUMENT.findall(a)), dict(_ARGUMENT.findall(b))
     names = [name for name, x in mine.items() if theirs.get(name, x) != x and name not in _NO_ARITHMETIC]
     return "; ".join(f"{name} is {mine[name]} in a, and {theirs[name]} in b" for name in names)
+
+
+def tensor_sizes(site: Site) -> set[int]:
+    """How many elements each of the call's tensors has."""
+    shapes = _SHAPE.findall(site.described or "")
+    return {math.prod(map(int, shape.replace(",", " ").split())) for shape in shapes}
 
 
 def has_other_options(a: Site, b: Site) -> bool:

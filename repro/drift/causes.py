@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from repro.drift import arguments
-from repro.drift.measures import rounding_of
+from repro.drift.lineage import NOTICEABLE
+from repro.drift.measures import GROWTH, rounding_of
 from repro.drift.scanning import Scan, Spot
 from repro.drift.sides import Side
 from repro.records.comparison import Cause, Difference, Parting, Process
@@ -23,6 +24,7 @@ def differences(a: Side, b: Side) -> list[Difference]:
             return {}
         flags = {f"flag {name}": str(value) for name, value in vars(own.flags).items()}
         others = {"processor": str(own.stack.processor), "CPU threads": str(own.threads), "guard": own.guard}
+        others["flag mkldnn"] = str(own.mkldnn)
         stack = replace(own.stack, cudnn_path=None)  # where a file lies changes no result
         return {"host": side.host, **dict(stack.rows()), **flags, **others}
 
@@ -63,9 +65,8 @@ class Reader:
         if wrong and wrong.before < _PARTED and self.parting(spots[0]).cause in _HARMLESS:
             return wrong
         origin = scan.origin
-        if spots and spots[0] == scan.grown and origin and origin.other_calls:
-            # A difference in a few elements is no jump, although the calls that made it explain all the rest.
-            return origin if origin.drift > rounding_of(*origin.sites) else spots[0]
+        if spots and spots[0] == scan.grown and origin and origin.other_calls and _is_other_formula(origin):
+            return origin  # a small difference is no jump, although the calls that made it explain the rest
         if spots:
             return self._behind(spots[0]) or spots[0]
         if origin and origin == scan.setting and max(x.largest for x in scan.steps) > 4 * origin.sites[0].eps:
@@ -94,6 +95,8 @@ class Reader:
     def open_questions(self) -> list[Spot]:
         """The calls that should be judged, or run again, to be sure of the cause."""
         scan, first = self.scan, self.first()
+        if first and first.other_part:
+            return [first]
         if not first or self.parting(first).cause not in ("kernel", *_HARMLESS):
             return []
         if first in (scan.wrong, scan.shared):
@@ -160,7 +163,7 @@ class Reader:
             how = f"it differs by {_share(spot.drift)}" if a == b else f"its shape is {a} in a, and {b} in b"
             how = f"the other side reads another tensor here, and {follows}" if spot.other_calls else how
             return "inputs", f"{how}; {_FROM_OUTSIDE if kind == 'input' else 'it comes from another rank'}"
-        if spot.other_calls and (is_jump or spot.drift > rounding_of(*spot.sites)):
+        if spot.other_calls and (is_jump or _is_other_formula(spot)):
             return "calls", f"the two sides make other calls here, and {follows}"
         if spot.other_numbers and (named := arguments.differing(spot.sites[0].call, spot.sites[1].call)):
             return "arguments", f"{sizes}; {named}"
@@ -173,6 +176,9 @@ class Reader:
                 "nondeterminism",
                 f"{sizes}; in {' and '.join(unsteady)} the call gives other bits each time",
             )
+        if spot.other_part:
+            how = "the call reads a slice of a larger tensor, and the sides seem to take other slices"
+            return "inputs", f"the results differ by {_share(spot.drift)}; {how}"
         if is_jump and not (judgements and all(each.is_right for each in judgements)):
             doubt = ", unless the call enlarges that difference by its nature" if spot.before else ""
             doubt += ". The stacks are the same, so it may not be deterministic" * self._is_one_stack
@@ -180,9 +186,17 @@ class Reader:
             return "kernel", "\n".join(
                 [f"{sizes}, so one side is wrong{doubt}", *_verdicts(judgements) * is_judged]
             )
-        if self._is_one_stack and not spot.before and not spot.other_calls:
+        is_one_call = not spot.other_calls and spot.sites[0].call == spot.sites[1].call  # with its layouts
+        if self._is_one_stack and is_one_call and not spot.before:
             return "nondeterminism", f"{sizes}, on the same stack: the kernel is not deterministic"
         return "rounding", sizes + ("; on both sides the kernel is right against float64" if is_jump else "")
+
+
+def _is_other_formula(spot: Spot) -> bool:
+    """Its other calls do more than round in another way. An optimizer has no long sums, and rounds less."""
+    site = spot.sites[0]
+    is_first_update = site.phase == "update" and spot.before <= site.eps
+    return spot.drift > (GROWTH * site.eps if is_first_update else rounding_of(*spot.sites))
 
 
 def _verdicts(judgements: list[Judgement]) -> list[str]:
@@ -198,5 +212,5 @@ def _share(drift: float) -> str:
 
 
 def _sizes(spot: Spot) -> str:
-    inputs = f"differ by {_share(spot.before)}" if spot.before > 1e-20 else "have the same fingerprints"
+    inputs = f"differ by {_share(spot.before)}" if spot.before > NOTICEABLE else "have the same fingerprints"
     return f"the results differ by {_share(spot.drift)}, and the inputs {inputs}"

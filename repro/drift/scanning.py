@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from repro.drift import arguments, lineage
-from repro.drift.alignment import Pair, align, is_in_model
-from repro.drift.lineage import TRACE, Lineage
+from repro.drift.alignment import Pair, align, is_in_model, path_of
+from repro.drift.lineage import NOTICEABLE, TRACE, Lineage
 from repro.drift.measures import GROWTH, Drifts, rounding_of
 from repro.drift.sides import Side, Step
 from repro.records.comparison import LayerDrift, StepDrift
@@ -36,12 +36,13 @@ class Spot(NamedTuple):
     before: float  # the drift of its inputs; 0 if nothing that it depends on has differed
     other_numbers: bool = False  # the call has other arguments
     other_calls: bool = False
+    other_part: bool = False  # it reads a slice of the data, which may be another one
 
     @property
     def suspects_kernel(self) -> bool:
         """Nothing else that is known of it explains a jump."""
         is_computed = self.sites[0].kind in ("result", "list", "cast")
-        return is_computed and not (self.other_numbers or self.other_calls)
+        return is_computed and not (self.other_numbers or self.other_calls or self.other_part)
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Scan:
     passes: dict[int, tuple[int, int]] = field(default_factory=dict)  # backward, in the steps where unequal
     steps: list[StepDrift] = field(default_factory=list)
     layers: dict[int, tuple[LayerDrift, ...]] = field(default_factory=dict)  # of the steps that may be shown
-    has_model: bool = False  # a tensor of one has been compared
+    has_model: bool = False  # a tensor of a module or an optimizer has been compared
     compared: int = 0
     unmatched: int = 0
     extra_steps: list[int] = field(default_factory=lambda: [0, 0])
@@ -123,12 +124,13 @@ class _Scanner:
             [sites[0][x.a] for x in pairs],
         )
         known = self._landmarks()
-        spots = self._walk((left, right), sites, pairs, drifts)
+        spots, held = self._walk((left, right), sites, pairs, drifts)
         found.compared += len(pairs)
         found.unmatched += len(left.rows) + len(right.rows) - 2 * len(pairs)
         values = [spot.drift for spot in spots] or [0.0]
         found.steps.append(StepDrift(left.number, statistics.median(values), max(values)))
-        found.grown = found.grown or _grown(spots)
+        if not found.grown and (any(runs) or not found.has_model):
+            found.grown = _grown([x for x in spots if x.order not in held], found.jump)
         if not pairs and not found.jump and (any(runs) or not found.has_model):
             found.jump = Spot(
                 left.number, found.compared, (sites[0][0], sites[1][0]), (0, 0), 1, 0, False, True
@@ -146,9 +148,9 @@ class _Scanner:
 
     def _walk(
         self, steps: tuple[Step, Step], sites: list[list[Site]], pairs: list[Pair], drifts: Drifts
-    ) -> list[Spot]:
-        """Returns the spots of floating-point results, less those that are only noise or held back."""
-        (a, b), found, spots = self._lineages, self._found, list[Spot]()
+    ) -> tuple[list[Spot], set[int]]:
+        """The spots of floating-point results that are more than noise, and the orders of those held back."""
+        (a, b), found, spots, held = self._lineages, self._found, list[Spot](), set[int]()
         columns = [{name: x.rows[name].tolist() for name in ("call", "numbers", "sources")} for x in steps]
         norms = [x.rows["values"][:, 0].tolist() for x in steps]
         self._level, done = 0.0, [0, 0]
@@ -212,13 +214,15 @@ class _Scanner:
                 TRACE * bool(before or other_numbers),
             )
             self._level = max(self._level, 0 if is_held else drift)
-            found.has_model = found.has_model or is_in_model(site)
+            found.has_model = found.has_model or bool(path_of(site.layer))
             a.add_paired(site, norms[0][i], spot.order, carried)
             b.add_paired(other, norms[1][j], spot.order, carried)
-            if site.eps and not (is_noise or is_held):
+            if is_held:
+                held.add(spot.order)
+            if site.eps and not is_noise:
                 spots.append(spot)
         pass_unmatched(len(sites[0]), len(sites[1]))
-        return spots
+        return spots, held
 
     def _note_judgements(self, spot: Spot) -> None:
         found = self._found
@@ -246,6 +250,8 @@ class _Scanner:
             found.origin = _first(found.jump, found.origin)
         else:
             held[len(self._lineages[side].carried)] = _first(*jumps)
+            if found.has_model:
+                found.outside.setdefault("result", _first(*jumps))
         return not found.jump
 
     def _hold(self, spot: Spot) -> None:
@@ -257,6 +263,16 @@ class _Scanner:
         found.outside.setdefault("idle" if is_random and (is_seed or not found.has_model) else "result", spot)
         for own, held in zip(self._lineages, self._held, strict=True):
             held[len(own.carried)] = spot
+
+    def _explained(self, spot: Spot, sources: tuple[list[int], list[int]], jumps: bool) -> Spot:
+        """With the other tensors that the sides have given its call, if they have."""
+        site = spot.sites[0]
+        source = lineage.other_source(self._lineages, sources, site, spot.drift)
+        if source and source.phase == "update" != site.phase and self._found.steps:
+            return spot._replace(step=self._found.steps[-1].step, sites=(source, source), other_calls=True)
+        if source and jumps:
+            return spot._replace(sites=(source, source), other_calls=True)
+        return spot._replace(other_part=jumps and self._lineages[0].reads_part_of_data(site, sources[0]))
 
     def _look_at(self, spot: Spot, drifts: Drifts, at: int, sources: tuple[list[int], list[int]]) -> bool:
         """Returns whether it is held back: a jump outside the model, for which no kernel is suspect."""
@@ -277,9 +293,10 @@ class _Scanner:
             jumps = drift > (
                 max(site.eps / 8, _LEAST_NORM_CHANGE) if drifts.is_only_in_norm(at) else rounding
             )
-        is_suspect = jumps and spot.suspects_kernel and site.kind != "item"
-        if is_suspect and (source := lineage.other_source(self._lineages, sources, site, drift)):
-            spot = spot._replace(sites=(source, source), other_calls=True)
+        if (jumps or not found.origin) and spot.suspects_kernel and site.kind != "item":
+            spot = self._explained(spot, sources, jumps)
+            is_noise = before > NOTICEABLE and spot.suspects_kernel and _normalizes_gradient(site)
+            jumps = jumps and not is_noise
         if jumps and not (found.jump or spot.suspects_kernel or is_in_model(site)):
             self._hold(spot)
             return True
@@ -303,6 +320,11 @@ def _first(*spots: Spot | None) -> Spot:
     return min(filter(None, spots), key=lambda spot: spot.order)
 
 
+def _normalizes_gradient(site: Site) -> bool:
+    """An optimizer such as Adam makes a full step of any gradient, even of one that is only rounding."""
+    return site.phase == "update" and any(name in site.operator for name in ("div", "sign", "_fused_ada"))
+
+
 def _passes(sites: list[Site]) -> int:
     """How many backward passes."""
     phases = (site.phase in ("backward", "recompute") for site in sites)
@@ -324,12 +346,13 @@ def _is_noise(spot: Spot, size: float, norm_of_terms: float) -> bool:
     return is_sum and is_beyond and spot.drift * size * math.sqrt(math.prod(site.shape)) <= fair
 
 
-def _grown(spots: list[Spot]) -> Spot | None:
+def _grown(spots: list[Spot], jump: Spot | None) -> Spot | None:
     """Under autocast, a call in float32 inherits the rounding of the less precise calls before it."""
+    end = jump.order if jump and spots and jump.order >= spots[0].order else math.inf  # the rest is its doing
     limits = list(itertools.accumulate((rounding_of(*spot.sites) for spot in spots), max))
     for phase in ("forward", "backward"):
         own = [at for at, x in enumerate(spots) if (x.sites[0].phase, x.sites[0].kind) == (phase, "result")]
-        beyond = [spots[at] for at in own if spots[at].drift > limits[at]]
+        beyond = [spots[at] for at in own if spots[at].drift > limits[at] and spots[at].order <= end]
         if 2 * len(beyond) > len(own):
             return beyond[0]
     return None

@@ -80,6 +80,7 @@ class Setting:
     threads: int
     guard: str
     rank: int | None = None
+    mkldnn: bool = True
 
 
 @dataclass(frozen=True)

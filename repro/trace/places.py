@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 import gc
+import inspect
+import itertools
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -17,7 +21,7 @@ from repro.intercept import layers
 from repro.internals import autograd
 
 _SCALER_FILE = torch.amp.GradScaler.update.__code__.co_filename
-_MARK = "_repro_entered"  # among the variables of an outermost module's frame
+_MARK = "_repro_entered"  # among the variables of a frame: an outermost module's, or an optimizer's step
 _MOST_VIEWS = 16  # in a row, whose autograd nodes take the place of the next call
 
 
@@ -75,7 +79,7 @@ class Places:
             self._note_node(autograd.next_number() - 1, place, node)
         if place.phase is Phase.UPDATE:
             self._has_updated = True
-        elif self._last.phase is Phase.UPDATE:
+        elif self._last.phase is Phase.UPDATE and not _is_between_updates():
             self._begin_step()
         self._has_differentiated |= node is not None
         if place.phase is Phase.FORWARD and place not in self._met:
@@ -150,7 +154,8 @@ class Places:
                 layer = layer or self._enter(frame, records, node)
             elif layer and phase is not Phase.SCALE:
                 pass
-            elif code is autograd.OPTIMIZER_STEP and not records:  # else this is its closure
+            elif code is autograd.OPTIMIZER_STEP and not (records or _runs_closure(frame)):
+                frame.f_locals[_MARK] = True
                 layer, phase = f"{type(frame.f_locals['self']).__name__}.step", Phase.UPDATE
             elif code.co_filename == _SCALER_FILE:
                 ends = code.co_name in ("step", "update") and self._has_differentiated
@@ -201,6 +206,30 @@ class Places:
             model = _outermost(frame).f_locals["self"]
             self._is_trained = not self._had_optimizer or (self.counts_steps and _has_optimizer(model))
         return self._is_trained
+
+
+def _stack() -> Iterator[FrameType]:
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def _runs_closure(step: FrameType) -> bool:
+    """Whether that optimizer's step is in its closure, where Lightning has both passes."""
+    args, kwargs = step.f_locals["args"], step.f_locals["kwargs"]
+    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    while isinstance(closure, functools.partial):
+        closure = closure.func
+    if not callable(closure):
+        return False
+    code = getattr(
+        inspect.unwrap(closure if inspect.isroutine(closure) else closure.__call__), "__code__", None
+    )
+    inner = itertools.takewhile(lambda x: x is not step, _stack())
+    return any(each.f_code is code for each in inner)
+
+
+def _is_between_updates() -> bool:
+    """In a step that has updated already, and runs its closure again, as L-BFGS does."""
+    return any(each.f_code is autograd.OPTIMIZER_STEP and _MARK in each.f_locals for each in _stack())
 
 
 def _has_optimizer(model: torch.nn.Module) -> bool:

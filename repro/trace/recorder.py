@@ -104,7 +104,8 @@ class Recorder(Follower):
         notes = Notes(step, tuple(self._sites), tuple(self.judgements))
         if (
             self._sites
-            and (setting := Setting(stack(self._gpu or "cpu"), *self._steering, self._rank)) != self._setting
+            and (setting := Setting(stack(self._gpu or "cpu"), rank=self._rank, **self._steering))
+            != self._setting
         ):
             self._setting, notes = setting, replace(notes, setting=setting)
         self._sent.append(notes)
@@ -117,8 +118,14 @@ class Recorder(Follower):
             self._write(Part(notes, np.frombuffer(rows, runs.row_type(self._samples))))
 
 
-def _steering() -> tuple[Flags, int, str]:
-    return Flags.current(), torch.get_num_threads(), "fast" if state.fast else "on" if state.guards else "off"
+def _steering() -> dict[str, Any]:
+    """Those fields of a ``Setting``."""
+    return {
+        "flags": Flags.current(),
+        "threads": torch.get_num_threads(),
+        "guard": "fast" if state.fast else "on" if state.guards else "off",
+        "mkldnn": bool(torch.backends.mkldnn.enabled),
+    }
 
 
 def _site(seen: Seen, place: Place, kind: Any, x: Tensor, shape: tuple[int, ...]) -> Site:

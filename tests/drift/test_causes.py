@@ -144,6 +144,84 @@ def test_random_weights_that_a_checkpoint_replaces(compare):  # noqa: F811
     assert found.same and found.processes[0].origin.cause == "random"
 
 
+def test_noise_that_is_drawn_before_the_model_and_added_after_it(compare):  # noqa: F811
+    def run(seed):
+        noise = torch.rand(8, generator=torch.Generator().manual_seed(seed))
+        return nn.Tanh()(torch.ones(8)) + noise
+
+    assert compare(lambda: run(1), lambda: run(2)).first.cause == "random"
+
+
+def normalized():
+    """The gradient of the keys' bias is only rounding, of which Adam makes a full step."""
+    torch.manual_seed(0)
+    model, x = nn.MultiheadAttention(16, 2), torch.randn(8, 4, 16)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(x, x, x)[0].float().square().mean().backward()
+    optimizer.step()
+
+
+def test_adam_on_a_gradient_that_is_only_rounding_is_no_wrong_kernel(compare):  # noqa: F811
+    def other_rounding():
+        with torch.autocast("cpu"):
+            normalized()
+
+    found = compare(other_rounding, normalized)
+    assert found.same or found.first.cause == "rounding", found
+
+
+def test_another_formula_in_the_optimizer_is_no_rounding(compare):  # noqa: F811
+    class Chaotic(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            [x] = self.param_groups[0]["params"]
+            x.copy_(3.9 * x * (1 - x))
+            if self.defaults["decays"]:
+                x.mul_(1 - 1e-5)
+
+    def run(decays):
+        x = torch.linspace(0.1, 0.9, 64)
+        optimizer = Chaotic([x], {"decays": decays})
+        for _ in range(15):
+            nn.Tanh()(x)
+            optimizer.step()
+
+    first = compare(lambda: run(True), lambda: run(False)).first
+    assert (first.step, first.layer, first.cause) == (0, "Chaotic.step", "calls"), first
+
+
+def test_the_switch_of_mkldnn_is_part_of_the_stack(compare, monkeypatch):  # noqa: F811
+    def without():
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+        train(steps=1)
+
+    assert [x.subject for x in compare(without, lambda: train(steps=1)).differences] == ["flag mkldnn"]
+
+
+@pytest.mark.parametrize(
+    "batch", [lambda data, n: data[n : n + 2], lambda data, n: torch.stack([data[n], data[7]])]
+)
+def test_another_slice_of_the_data(compare, batch):  # noqa: F811
+    def run(start):
+        torch.manual_seed(0)
+        nn.Linear(4, 16)(batch(torch.randn(10, 4), start))
+
+    assert compare(lambda: run(0), lambda: run(3)).first.cause == "inputs"
+
+
+def test_a_wrong_kernel_comes_before_noise_in_an_earlier_layer(compare):  # noqa: F811
+    def run(shift, scale):
+        x = torch.linspace(1, 2, 64) * 1.0
+        with faulty("sin", lambda y, *_: y.numpy().__imul__(shift)):
+            x = x.sin()
+        x = (x - 0.5).pow(3).pow(9)
+        with faulty("cos", lambda y, *_: y.numpy().__imul__(scale)):
+            nn.Sequential(*[nn.Tanh()] * 9)((x * 1e8).cos())
+
+    first = compare(lambda: run(1 + 4e-6, 2), lambda: run(1, 1)).first
+    assert first.cause == "kernel" and first.call.startswith("cos"), first
+
+
 def test_a_shuffle_that_reaches_the_model_through_python(compare):  # noqa: F811
     def run(seed):
         generator = torch.Generator().manual_seed(seed)

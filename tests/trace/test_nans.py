@@ -3,6 +3,7 @@
 import json
 import math
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -190,6 +191,23 @@ def test_an_evaluation_before_training_is_part_of_step_0(watch):
         train(model, optimizer=optimizer, each=lambda step: shift.insert(0, -9.0 if step == 2 else 9.0))
 
     assert [each.step for each in watch(run)] == [2]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, partial(torch.optim.LBFGS, max_iter=2)])
+def test_a_closure_is_part_of_its_optimizers_step(watch, kind):
+    model = model_with(F.relu)
+    optimizer = kind(model.parameters(), lr=1e-3)
+
+    def closure(step):
+        optimizer.zero_grad(set_to_none=False)
+        loss = (model(torch.ones(4, 8)) + (-9 if step == 2 else 9)).log().sum()
+        with torch.no_grad():
+            loss.abs()  # as Lightning logs it
+        loss.backward()
+        return loss
+
+    [found] = watch(lambda: [optimizer.step(partial(closure, step)) for step in range(3)])
+    assert found.step == 2
 
 
 def test_neither_a_transform_nor_a_parametrization_is_the_model(watch):
