@@ -86,9 +86,8 @@ def other_source(
     if not lone:
         return reader if mine or theirs else None
     if len(lone) == 2 * len(mine) == 2 * len(theirs):
-        hidden = max(_hidden_by(a.norms[i], b.norms[j]) for i, j in zip(mine, theirs, strict=True))
-        if drift > GROWTH * hidden:
-            return None
+        hidden = [_hidden_by(a.norms[i], b.norms[j]) for i, j in zip(mine, theirs, strict=True)]
+        return lone[hidden.index(max(hidden))] if drift <= GROWTH * max(hidden) else None
     return lone[0]
 
 

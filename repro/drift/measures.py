@@ -12,8 +12,8 @@ from repro.records.runs import Site
 GROWTH = 16  # how much a right call may enlarge the drift of its inputs
 NORM_ERROR = 3e-7  # a norm is summed in float32, in an order that depends on the tensor's address
 _LEAST_ROUNDING = 1e-4  # long sums in float32 differ by so much
-# Models fill a mask with -inf or their dtype's lowest number, and some with as little as -10,000.
-_SURELY_A_MASK, _PERHAPS_A_MASK = 1e8, 9.9e3
+_MASK = -1e8  # models fill a mask with less than that, or with one of these:
+_SMALL_MASKS = (-1e4, -65504)
 
 
 def rounding_of(*sites: Site) -> float:
@@ -52,7 +52,8 @@ class Drifts:
 def _without_masks(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two masks are the same, whatever each is filled with. Their norms say nothing but the filling."""
     low, high = np.minimum(a, b), np.maximum(a, b)
-    is_masked = (low <= -_SURELY_A_MASK) & (high <= -_PERHAPS_A_MASK) & (low < 2 * high)
+    is_filling = [high <= _MASK, *(np.abs(high / each - 1) < 0.005 for each in _SMALL_MASKS)]
+    is_masked = (low <= _MASK) & (low < 2 * high) & np.any(is_filling, 0)
     is_masked[:, 0] = is_masked.any(1)
     return np.where(is_masked, 0, a), np.where(is_masked, 0, b)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -175,10 +175,32 @@ def _in_float64(model: Model, run: Run) -> Run | None:
 
 
 def _paired(a: dict[str, Value], b: dict[str, Value]) -> dict[str, str]:
-    """By name, or else in order if the shapes are the same."""
-    if a.keys() != b.keys() and [x.tensor.shape for x in a.values()] == [x.tensor.shape for x in b.values()]:
-        return dict(zip(a, b, strict=True))
-    return {name: name for name in a if name in b and a[name].tensor.shape == b[name].tensor.shape}
+    """By name. Where names differ, first by the parameters' values, and the rest in order if shapes agree."""
+    pairs = _by_values(a, b) if a.keys() != b.keys() else {}
+    taken = set(pairs.values())
+    mine, theirs = [x for x in a if x not in pairs], [x for x in b if x not in taken]
+    is_alike = len(a) == len(b) and [a[x].tensor.shape for x in mine] == [b[x].tensor.shape for x in theirs]
+    if is_alike and set(mine) != set(theirs):
+        pairs |= zip(mine, theirs, strict=True)
+    else:
+        pairs |= {x: x for x in mine if x in b and x not in taken and a[x].tensor.shape == b[x].tensor.shape}
+    return {name: pairs[name] for name in a if name in pairs}
+
+
+def _by_values(a: dict[str, Value], b: dict[str, Value]) -> dict[str, str]:
+    """The parameters that have just one twin on the other side, as far as bfloat16 can tell."""
+    groups = defaultdict(list)
+    for name, y in b.items():
+        groups[y.tensor.shape, y.source, len(y.weights)].append(name)
+    twins = [
+        (name, other)
+        for name, x in a.items()
+        for other in groups[x.tensor.shape, x.source, len(x.weights)]
+        if x.weights
+        and all(abs(p - q) <= abs(p) / 128 for p, q in zip(x.weights, b[other].weights, strict=True))
+    ]
+    mine, theirs = Counter(x for x, _ in twins), Counter(y for _, y in twins)
+    return {x: y for x, y in twins if mine[x] == theirs[y] == 1}
 
 
 def _left_out(a: Run, b: Run) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from repro.intercept.state import WrongResultWarning
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.internals.threads import bypass
 from repro.records.runs import Part
-from repro.trace.following import COMPILED
+from repro.trace.following import COMPILED, plain_tensors
 from repro.watch.audits import Audit
 from repro.watch.recordings import JudgedRecorder
 from repro.watch.widening import InFloat64
@@ -34,6 +34,7 @@ class Value(NamedTuple):
     tensor: Tensor
     layer: str = ""  # of a parameter's gradient
     source: str = ""  # the output that it is the gradient of
+    weights: tuple[float, ...] = ()  # a few of that parameter's values
 
 
 class Run(NamedTuple):
@@ -215,8 +216,15 @@ def _gradients(outputs: dict[str, Tensor], leaves: dict[str, Value]) -> dict[str
         for (name, x), gradient in zip(leaves.items(), gradients, strict=True):
             with bypass():
                 own = torch.zeros_like(x.tensor) if gradient is None else gradient
-            found[name + suffix] = Value(own, x.layer, suffix)
+                weights = _few_values(x.tensor) if x.layer else ()
+            found[name + suffix] = Value(own, x.layer, suffix, weights)
     return found
+
+
+def _few_values(x: Tensor) -> tuple[float, ...]:
+    if x.is_complex() or not plain_tensors([x]):
+        return ()
+    return tuple(x.detach().flatten()[:: max(x.numel() // 7, 1)].tolist())
 
 
 def _differentiate(

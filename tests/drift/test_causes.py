@@ -121,6 +121,19 @@ def test_what_is_no_difference(changed, options):
     assert found.same and not found.gaps, found
 
 
+def test_an_overflow_to_minus_infinity_is_no_mask(compare):  # noqa: F811
+    x = torch.linspace(-2e5, -1e5, 8)
+    assert not compare(x.half, x.double).same
+
+
+def test_other_data_is_named_although_one_side_casts_its_weights(compare):  # noqa: F811
+    tables = nn.Embedding(99, 8), nn.Embedding(99, 8)
+    tables[1].load_state_dict(tables[0].state_dict())
+    tokens = torch.arange(6), torch.arange(6) + 50
+    first = compare(lambda: tables[1].bfloat16()(tokens[1]), lambda: tables[0](tokens[0])).first
+    assert first.cause == "inputs" and "int64" in first.call
+
+
 def test_a_wrong_kernel_still_shows_under_autocast_on_one_side(changed):
     def spoiled(model):
         model.act.register_forward_pre_hook(lambda *_: is_b.append(True))

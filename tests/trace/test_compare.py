@@ -170,3 +170,18 @@ def test_calls_that_could_not_be_followed_are_a_gap(monkeypatch):
     monkeypatch.setattr(recorder, "_site", lambda *_: 1 / 0)
     comparison = repro.compare(torch.exp, torch.exp, torch.ones(3))
     assert "ZeroDivisionError" in comparison.gaps[0] and "Every fingerprint" not in comparison.headline
+
+
+def test_a_port_that_declares_its_layers_in_another_order():
+    class Port(nn.Module):
+        def __init__(self, original):
+            super().__init__()
+            self.second, self.first = copy.deepcopy(original[1]), copy.deepcopy(original[0])
+
+        def forward(self, x):
+            return self.second(self.first(x))
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    comparison = repro.compare(model, Port(model).bfloat16(), torch.randn(4, 8))
+    assert comparison.same and not comparison.gaps
