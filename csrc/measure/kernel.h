@@ -99,9 +99,11 @@ struct Kernel : Params {
 
   REPRO_HD Part scan(const Job& job, int part, int parts, int thread) const {
     if (job.scan_rank == 0) {
-      if (job.element == Element::kF16) return scan_dense<Half>(job, part, parts, thread);
-      if (job.element == Element::kBF16) return scan_dense<BFloat16>(job, part, parts, thread);
-      if (job.element == Element::kF32) return scan_dense<float>(job, part, parts, thread);
+      // Weights that are mapped from a file may begin at any byte, and then no chunk of them is aligned.
+      const bool by_2 = !misalignment(job.data, 2), by_4 = !misalignment(job.data, 4);
+      if (job.element == Element::kF16 && by_2) return scan_dense<Half>(job, part, parts, thread);
+      if (job.element == Element::kBF16 && by_2) return scan_dense<BFloat16>(job, part, parts, thread);
+      if (job.element == Element::kF32 && by_4) return scan_dense<float>(job, part, parts, thread);
     }
     // A thread takes runs of a few elements along the innermost axis.
     const Axis inner = job.scan_rank ? axes[job.first_axis] : Axis{job.count, 1};

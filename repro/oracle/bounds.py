@@ -44,20 +44,23 @@ class Bound:
     of the partial sums when the terms cancel. A transform spreads its rounding over a whole plane, so
     such a kernel may also be off by ``spread`` times that scale and the plane's largest value. All elements
     may be off the same way by ``steady`` times their scale: rounding to nearest has next to no part in that.
+    From a scale of ``overflow`` on, a partial sum may overflow although the whole fits.
     """
 
     relative: float
     absolute: float
     spread: float
     steady: float
+    overflow: float
 
     @classmethod
     def of(cls, dtype: torch.dtype, length: int, stores: int, precision: Precision) -> Bound:
         info = torch.finfo(dtype)
         accumulator = torch.finfo(torch.promote_types(dtype, torch.float32))
         pieces = max(stores, min(-(-length // _SHORTEST_PIECE), _MOST_PIECES), 1)
+        most = accumulator.max
         if precision.float16_sums and dtype is torch.float16:
-            pieces = max(pieces, min(length, 2**14))
+            pieces, most = max(pieces, min(length, 2**14)), info.max
         # Rounding to nearest grows as a random walk. An accumulator that truncates drifts.
         storing = math.sqrt(pieces) * info.eps
         summing = min((length / 4 + 4) * accumulator.eps, _MOST_DRIFT[dtype])
@@ -66,4 +69,7 @@ class Bound:
         unsquarable = math.sqrt(torch.finfo(torch.float64).tiny) if dtype is torch.float64 else 0.0
         spread = _TRANSFORM * accumulator.eps
         steady = storing / 4 / math.sqrt(min(pieces, _MOST_PIECES)) + summing + operands / 4 + spread
-        return cls(storing + summing + operands, subnormal + unsquarable, spread, steady)
+        overflow = most / math.sqrt(
+            length + 1
+        )  # the terms' sizes add up to at most that root times the scale
+        return cls(storing + summing + operands, subnormal + unsquarable, spread, steady, overflow)

@@ -69,6 +69,7 @@ def check_rounded(sums: Contraction, result: Tensor, precision: Precision = FULL
             allowed = allowed.maximum(_partial_sums(sums, box, terms, as_cast) * bound.relative)
             wrong &= _outside(got, expected, allowed)
         wrong &= ~_excused(sums, got, expected, allowed, torch.finfo(result.dtype).max)
+        wrong &= got.isfinite() | (scale < bound.overflow)
         tally.add(sums.locate(box), wrong, got, expected, None if wrong.any() else steady)
     return tally.check()
 

@@ -194,6 +194,7 @@ class _Comparison:
         with plain:
             if _is_inexact(got):
                 errors = Errors(run.evaluation.widen(got), got.dtype, expected, slack, self.tolerance)
+                errors.allow_overflow(map(self.tolerance.may_overflow, tensors_of(self._subject.args)))
             else:
                 errors = Inequalities(got.to(run.evaluation.device), expected)
         idle = 0  # noisy runs since one has explained something

@@ -17,6 +17,8 @@ from repro.oracle.boxes import Box
 from repro.oracle.interpreter import Rounding
 from repro.oracle.tally import Tally
 
+_SAMPLE = 2**12  # elements
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -28,6 +30,7 @@ class Tolerance:
 
     relative: float
     step_noise: float
+    overflow: float = math.inf  # with inputs of this size, a sum of their products may overflow on the way
 
     @classmethod
     def of(cls, dtypes: Iterable[torch.dtype], length: int, roundings: float) -> Tolerance:
@@ -41,7 +44,16 @@ class Tolerance:
         eps = max((torch.finfo(dtype).eps for dtype in floats), default=2.0**-23)
         # Kernels compute in float32 or better, but some keep a constant or a scale in float32 always.
         working = min(max(4 * math.sqrt(length), 256) * 2.0**-23, 2e-3) if eps > 1e-10 else 1e-6
-        return cls(working + 2 * eps * math.sqrt(roundings), min(working, 256 * eps))
+        overflow = math.sqrt(torch.finfo(torch.float32 if eps > 1e-10 else torch.float64).max / length)
+        return cls(working + 2 * eps * math.sqrt(roundings), min(working, 256 * eps), overflow)
+
+    def may_overflow(self, x: Tensor) -> bool:
+        """By a sample of that input. Only positive values count, since a mask holds the dtype's lowest."""
+        if not (x.is_floating_point() and x.numel()):
+            return False
+        places = max(round(_SAMPLE ** (1 / max(x.dim(), 1))), 1)  # along each dimension
+        sample = x[tuple(slice(None, None, max(n // places, 1)) for n in x.shape)].double().numpy(force=True)
+        return bool((np.isfinite(sample) & (sample >= self.overflow)).any())
 
     def noises(self) -> Iterator[Rounding]:
         """Random errors, in pairs of opposite sign, to see both sides of a function's jump."""
@@ -98,6 +110,11 @@ class Errors:
         else:
             self._alike = self._alike + bias.sample(moved)
         self.bias = self.bias and self._steady_bias()
+
+    def allow_overflow(self, are_huge: Iterable[bool]) -> None:
+        """If an input is huge, a result need not be finite. That is asked only where it matters."""
+        if self.count and (self._wrong & ~self._got.isfinite()).any() and any(are_huge):
+            self._keep(self._wrong & self._got.isfinite())
 
     def add_to(self, tally: Tally, box: Box) -> None:
         tally.add(box, self._wrong, self._got, self._expected, None if self.count else self.bias)

@@ -46,7 +46,7 @@ def run_on_copies(call: Call) -> Sequence[Any]:
 def wrong_value(call: Call) -> Sign | None:
     try:
         outputs = run_on_copies(call)
-        return of_check(checking.check(effects.without_outs(call), outputs), outputs)
+        return of_check(checking.check(call, outputs), outputs)
     except (CannotCheck, RuntimeError, IndexError):
         return None
 

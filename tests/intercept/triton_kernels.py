@@ -21,7 +21,7 @@ FACTOR = tl.constexpr(2)
 
 @triton.jit
 def call(x):
-    return FACTOR * x
+    return x * FACTOR
 
 
 @triton.jit

@@ -118,3 +118,40 @@ def test_an_activation_may_round_in_its_tail(approximate, tmp_path):
         pytest.warns(WrongResultWarning),
     ):
         assert "40 of 5,120 values are wrong" in audited().findings[0].evidence
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("function", [F.linear, lambda x, w: F.conv1d(x[..., None], w[..., None])])
+def test_a_partial_sum_may_overflow_where_the_whole_fits(function, dtype, tmp_path):
+    """As when training diverges. It is the range's fault, and not the kernel's."""
+    torch.manual_seed(0)
+    x, w = (torch.randn(64, 256).mul(4e18).to(dtype) for _ in range(2))
+    with pytest.warns(WrongResultWarning), repro.audit(tmp_path, nan=True) as audit:
+        y = function(x, w)
+    assert [each.blame for each in audit.findings] == ["range"]
+    assert (~y.isfinite() & function(x.double(), w.double()).to(dtype).isfinite()).any()
+    (y := function(x / 1000, w))[3, 5] = torch.inf
+    assert repro.verify(function, y, x / 1000, w).wrong == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [
+        (lambda x: x.mean(1), 2e37),
+        (lambda x: F.avg_pool2d(x[None], 4), 7e37),
+        (lambda x: F.batch_norm(x, None, None, training=True), 2e37),
+        (lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3), 4e18),
+    ],
+)
+def test_so_may_any_other_sum(function, size, tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(64, 256).clamp(-4, 4) * size
+    with pytest.warns(WrongResultWarning), repro.audit(tmp_path, nan=True) as audit:
+        function(x)
+    assert [each.blame for each in audit.findings] == ["range"]
+
+
+def test_a_mask_of_the_lowest_value_excuses_no_nan():
+    x = torch.randn(64, 64).masked_fill(torch.ones(64, 64).triu(1).bool(), torch.finfo(torch.float32).min)
+    (y := x.softmax(1))[3, 2] = torch.nan
+    assert repro.verify(torch.softmax, y, x, 1).wrong == 1

@@ -168,3 +168,10 @@ def test_the_infinities_in_a_kernels_scratch_memory_are_no_fault(tmp_path):
     assert status(finding) == 1
     with faulty("_ctc_loss", lambda results, *_: results[0].numpy().fill(1)):
         assert status(finding) == 0
+
+
+def test_a_call_with_out_gets_a_script(tmp_path):
+    with faulty("atan2.out", lambda result, *_: result.numpy().fill(9)):
+        finding = found(tmp_path, lambda: torch.atan2(torch.rand(50), torch.rand(50), out=torch.empty(50)))
+        assert status(finding) == 1
+    assert status(finding) == 0

@@ -216,3 +216,12 @@ def test_a_capture_in_the_middle():
 
     assert [(site.kind, values[1]) for site, values in recorded(run)][-2:] == [("input", 11), ("result", -11)]
     assert not origin_of(run)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_that_are_mapped_from_a_file_may_begin_at_any_byte(dtype):
+    x = torch.frombuffer(bytearray(20_000), dtype=dtype, count=4000, offset=1).uniform_(1, 2)
+    (_, values), _ = recorded(x.neg)
+    np.testing.assert_allclose(values, fingerprints.take(x.clone(), runs.SAMPLES), rtol=1e-6)
+    x[1234] = -1
+    assert origin_of(x.log_)[0][0].startswith("log_")
