@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from repro.records import signature
+from tests.marks import slow
 
 # With this variable the tests take every sample in every dtype, which needs an hour of one core.
 EVERYTHING = bool(os.environ.get("REPRO_ALL_OPINFO"))
@@ -103,8 +104,12 @@ class Calls(TorchDispatchMode):
 
 
 def in_shares(count):
-    """For ``parametrize``, so that the samples are spread over workers without being imported to collect."""
-    return [functools.partial(_share, at, count) for at in range(count)]
+    """For ``parametrize``, so that the samples are spread over workers without being imported to collect.
+
+    Every second share is marked slow, unless all samples are asked for.
+    """
+    shares = [functools.partial(_share, at, count) for at in range(count)]
+    return [slow(each) if at % 2 and not EVERYTHING else each for at, each in enumerate(shares)]
 
 
 def _share(at, count):

@@ -16,6 +16,7 @@ from repro.cases.target import Target
 from repro.intercept.state import state
 from repro.records import Status
 from tests.intercept.faults import faulty
+from tests.marks import slow
 
 INDEX = torch.tensor([3, 0, 2, 5])
 PLACES = torch.arange(4 * 6 * 8).view(4, 6, 8) * 5 % 8
@@ -124,7 +125,7 @@ def _seeded():
     state.warned.clear()
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", [slow(each) if at % 2 else each for at, each in enumerate(KERNELS)])
 def test_a_planted_fault_is_found_replayed_and_mended(name, tmp_path):
     model, x = nn.Sequential(nn.Identity(), Layer(KERNELS[name])), torch.randn(4, 6, 8)
     right = model(x)
