@@ -59,7 +59,9 @@ def calls_of(info, overloads, most):
                 yield signature.name_of(overload), args
 
 
-def test_torchs_samples_agree():
+def test_torchs_samples_agree(monkeypatch):
+    # A guessed shape may hang a kernel in its fork. These samples are tiny, so that need not take a minute.
+    monkeypatch.setattr("repro.runtime.experiments._SECONDS", 10)
     unsafe = {
         x for x in all_overloads() if hooks._has_own_kernel(x) and large.must_split(signature.name_of(x))
     }
