@@ -8,19 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from repro.cases import layers
-from repro.cases.entries import GUARD, Fault, Pair, Shape, conv, large_conv, named, smaller, vary
-from repro.records import (
-    Argument,
-    Call,
-    Case,
-    Flags,
-    PencilSetup,
-    Setup,
-    TensorSpec,
-    load,
-    matmul_call,
-    permute_call,
-)
+from repro.cases.entries import GUARD, Fault, Pair, Shape, aten, conv, large_conv, named, smaller, vary
+from repro.records import Call, Case, Flags, PencilSetup, Setup, TensorSpec, load, matmul_call, permute_call
 from repro.records.codec import suggestion
 from repro.records.functions import PROGRAM, function_call
 
@@ -246,33 +235,29 @@ def _argmax(dtype: str) -> Setup:
 
 
 def _median(stride: int) -> Setup:
-    return Setup(Call.of("aten.median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0))
+    return aten("median.dim", input=TensorSpec((3, 4, 5), (stride, 5, 1), "float32"), dim=0)
 
 
 def _layer_norm_gradient(dtype: str) -> Setup:
     x, row, saved = (_dense(shape, dtype) for shape in ((4096, 64), (64,), (4096, 1)))
     tensors = {"grad_output": x, "input": x, "mean": saved, "rstd": saved, "weight": row, "bias": row}
-    call = Call.of(
-        "aten.native_layer_norm_backward", **tensors, normalized_shape=(64,), output_mask=(True,) * 3
-    )
-    return Setup(call, near=(Argument("grad_output", 1.0),))
+    options = {"normalized_shape": (64,), "output_mask": (True,) * 3}
+    return aten("native_layer_norm_backward", {"grad_output": 1.0}, **tensors, **options)
 
 
 def _group_norm_gradient(of_input: bool) -> Setup:
     x, saved = TensorSpec.channels_last((2, 8, 4, 4), "float32"), _dense((2, 4), "float32")
     tensors = {"grad_output": x, "input": x, "mean": saved, "rstd": saved, "weight": _dense((8,), "float32")}
     sizes = {"N": 2, "C": 8, "HxW": 16, "group": 4}
-    return Setup(
-        Call.of("aten.native_group_norm_backward", **tensors, **sizes, output_mask=(of_input, True, True))
-    )
+    return aten("native_group_norm_backward", None, **tensors, **sizes, output_mask=(of_input, True, True))
 
 
 def _sgd_step(dtype: str) -> Setup:
     weights = (_dense((1000,), dtype),)
     numbers = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.5, "dampening": 0.0}
     flags = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
-    return Setup(
-        Call.of("aten._fused_sgd_", input=weights, grads=weights, momentum_buffer_list=(), **numbers, **flags)
+    return aten(
+        "_fused_sgd_", None, input=weights, grads=weights, momentum_buffer_list=(), **numbers, **flags
     )
 
 

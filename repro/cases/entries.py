@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from repro.records import Case, Setup, conv_call
+from repro.records import Argument, Call, Case, Setup, conv_call
 from repro.records.case import Symptom
 
 T = TypeVar("T")
@@ -46,6 +46,10 @@ def smaller(build: Callable[..., Setup], shape: Shape, control: str = "", **opti
     (axis, size), sizes = control.split(), list(shape)
     sizes[_AXES[axis]] = int(size.replace(",", ""))
     return build(shape, **options), build(tuple(sizes), **options), control
+
+
+def aten(name: str, /, near: dict[str, float] | None = None, **args: Any) -> Setup:
+    return Setup(Call.of(f"aten.{name}", **args), near=tuple(Argument(*x) for x in (near or {}).items()))
 
 
 def conv(input: Shape, weight: Shape, dtype: str = "float32", **options: Any) -> Setup:

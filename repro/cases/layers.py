@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from repro.cases.entries import Fault, Shape, conv, large_conv, named, smaller, vary
-from repro.records import Argument, Call, Setup, TensorSpec
+from repro.cases.entries import Fault, Shape, aten, conv, large_conv, named, smaller, vary
+from repro.records import Setup, TensorSpec
 
 Layout = Callable[[Sequence[int], str], TensorSpec]
 
@@ -21,10 +21,6 @@ _INT64 = _DENSE((), "int64")
 # One sample each. The first two have 2.3e9 and 2.6e9 elements, and the third 4.8e9.
 _IMAGE, _VOLUME, _LARGE_VOLUME = (1, 128, 4256, 4240), (1, 128, 288, 264, 264), (1, 128, 352, 328, 328)
 _HALF_IMAGE = (1, 128, 2144, 2120)  # 2.3e9 elements after upsampling by 2
-
-
-def _aten(name: str, /, near: dict[str, float] | None = None, **args: Any) -> Setup:
-    return Setup(Call.of(f"aten.{name}", **args), near=tuple(Argument(*x) for x in (near or {}).items()))
 
 
 def _all(names: str, value: Any) -> dict[str, Any]:
@@ -41,8 +37,8 @@ def _interpolate(
 ) -> Setup:
     result = _scaled(shape, factor)
     if op.endswith("_backward"):
-        return _aten(op, grad_output=layout(result, dtype), output_size=result[2:], input_size=shape, **args)
-    return _aten(op, input=layout(shape, dtype), output_size=result[2:], **args)
+        return aten(op, grad_output=layout(result, dtype), output_size=result[2:], input_size=shape, **args)
+    return aten(op, input=layout(shape, dtype), output_size=result[2:], **args)
 
 
 _bilinear = partial(_interpolate, op="upsample_bilinear2d", layout=_CHANNELS_LAST, align_corners=False)
@@ -64,7 +60,7 @@ def _bicubic_gradient(dtype: str) -> Setup:
 def _softmax_gradient(shape: Shape, op: str, near: float) -> Setup:
     """Over the channels. ``near`` is a typical value of the forward result."""
     x = _DENSE(shape, _BF16)
-    return _aten(op, {"output": near}, grad_output=x, output=x, dim=1, input_dtype=_BF16)
+    return aten(op, {"output": near}, grad_output=x, output=x, dim=1, input_dtype=_BF16)
 
 
 def _norm(shape: Shape, op: str, dtype: str = _BF16) -> Setup:
@@ -73,9 +69,9 @@ def _norm(shape: Shape, op: str, dtype: str = _BF16) -> Setup:
     args: dict[str, Any] = {"input": x, "normalized_shape": shape[-1:], "weight": None}
     args |= {"bias": None} if centred else {}
     if not op.endswith("_backward"):
-        return _aten(op, **args, eps=1e-5)
+        return aten(op, **args, eps=1e-5)
     args |= {"mean": statistic} if centred else {}
-    return _aten(op, grad_output=x, **args, rstd=statistic, output_mask=(True, *[False] * (1 + centred)))
+    return aten(op, grad_output=x, **args, rstd=statistic, output_mask=(True, *[False] * (1 + centred)))
 
 
 def _large_norm(what: str, op: str) -> Fault:
@@ -87,19 +83,19 @@ def _batch_norm_gradient(dtype: str, shape: Shape = (1, 8, 64, 64, 64), mean: fl
     x, each = _DENSE(shape, dtype), _DENSE(shape[1:2], "float32")
     args = _all("weight running_mean running_var save_mean save_invstd", each)
     args |= {"train": True, "eps": 1e-5, "output_mask": (True,) * 3}
-    return _aten("native_batch_norm_backward", {"grad_output": mean}, grad_output=x, input=x, **args)
+    return aten("native_batch_norm_backward", {"grad_output": mean}, grad_output=x, input=x, **args)
 
 
 def _synchronized_sums(dtype: str) -> Setup:
     x, each = _DENSE((1, 8, 64, 64, 64), dtype), _DENSE((8,), "float32")
     args = _all("mean invstd weight", each) | _all("input_g weight_g bias_g", True)
-    return _aten("batch_norm_backward_reduce", {"grad_output": 1.0}, grad_output=x, input=x, **args)
+    return aten("batch_norm_backward_reduce", {"grad_output": 1.0}, grad_output=x, input=x, **args)
 
 
 def _masked_attention(length: int) -> Setup:
     """torch turns a boolean mask into such a bias before this call."""
     x, bias = _DENSE((1, 1, length, 64), _BF16), _DENSE((1, 1, length, length), _BF16)
-    return _aten(_EFFICIENT, query=x, key=x, value=x, attn_bias=bias, compute_log_sumexp=False)
+    return aten(_EFFICIENT, query=x, key=x, value=x, attn_bias=bias, compute_log_sumexp=False)
 
 
 def _shared_keys(length: int) -> Setup:
@@ -107,7 +103,7 @@ def _shared_keys(length: int) -> Setup:
     query, shape = _DENSE((1, 8, length, 512), _BF16), (1, 8, length, length)
     key, row = replace(query, strides=(length * 512, 0, 512, 1)), length + -length % 16
     mask = TensorSpec(shape, (length * row, 0, row, 1), _BF16)
-    return _aten(_EFFICIENT, query=query, key=key, value=key, attn_bias=mask, compute_log_sumexp=False)
+    return aten(_EFFICIENT, query=query, key=key, value=key, attn_bias=mask, compute_log_sumexp=False)
 
 
 def _equal_lengths(queries: int, keys: int) -> dict[str, Any]:
@@ -121,7 +117,7 @@ def _cudnn_gradient(length: int) -> Setup:
     args = _all("grad_output query key value out", _DENSE((1, 1, length, 64), _BF16))
     args |= {"logsumexp": _DENSE((1, 1, length, 1), "float32"), **_all("philox_seed philox_offset", _INT64)}
     args |= {"attn_bias": _DENSE((1, 1, length, length), _BF16), **_equal_lengths(length, length)}
-    return _aten("_scaled_dot_product_cudnn_attention_backward", {"query": 1.0, "key": -15.0}, **args)
+    return aten("_scaled_dot_product_cudnn_attention_backward", {"query": 1.0, "key": -15.0}, **args)
 
 
 def _efficient_gradient(shape: Shape, dtype: str, saved: int, dropout: float, mask: bool = False) -> Setup:
@@ -130,7 +126,7 @@ def _efficient_gradient(shape: Shape, dtype: str, saved: int, dropout: float, ma
     args["attn_bias"] = _DENSE((*shape[:3], shape[2]), dtype) if mask else None
     args |= {"logsumexp": _DENSE((*shape[:2], saved), "float32"), **_all("philox_seed philox_offset", _INT64)}
     needed = (not mask, not mask, not mask, mask)
-    return _aten(f"{_EFFICIENT}_backward", **args, dropout_p=dropout, grad_input_mask=needed)
+    return aten(f"{_EFFICIENT}_backward", **args, dropout_p=dropout, grad_input_mask=needed)
 
 
 _mask_gradient = partial(_efficient_gradient, (1, 1, 64, 16), "float32", dropout=0.0, mask=True)
@@ -142,29 +138,29 @@ def _flash_gradient(batch: int) -> Setup:
     args = _all("grad_output query out", query) | _all("key value", key)
     args |= {"logsumexp": _DENSE((batch, 8, 129), "float32"), **_equal_lengths(129, 32)}
     args |= {"philox_seed": _DENSE((2,), "uint64"), "philox_offset": _DENSE((), "uint64")}
-    return _aten("_scaled_dot_product_flash_attention_backward", **args)
+    return aten("_scaled_dot_product_flash_attention_backward", **args)
 
 
 def _avg_pool_gradient(layout: Layout) -> Setup:
     grad, x = layout((1, 2, 5, 5), "float64"), layout((1, 2, 4, 4), "float64")
     args: dict[str, Any] = {"kernel_size": (2, 2), "stride": (1, 1), "padding": (1, 1), "ceil_mode": False}
     args |= {"count_include_pad": True, "divisor_override": None}
-    return _aten("avg_pool2d_backward", grad_output=grad, input=x, **args)
+    return aten("avg_pool2d_backward", grad_output=grad, input=x, **args)
 
 
 def _global_max_pool(dtype: str) -> Setup:
-    return _aten("max_pool2d_with_indices", input=_CHANNELS_LAST((2, 1, 3, 3), dtype), kernel_size=(3, 3))
+    return aten("max_pool2d_with_indices", input=_CHANNELS_LAST((2, 1, 3, 3), dtype), kernel_size=(3, 3))
 
 
 def _max_pool(shape: Shape) -> Setup:
     x = _CHANNELS_LAST(shape, _BF16)
-    return _aten("max_pool3d_with_indices", input=x, kernel_size=(2, 2, 2), stride=(2, 2, 2))
+    return aten("max_pool3d_with_indices", input=x, kernel_size=(2, 2, 2), stride=(2, 2, 2))
 
 
 def _adaptive_pool_gradient(shape: Shape, op: str) -> Setup:
     pooled = _scaled(shape, 1 / 8)
     indices: dict[str, Any] = {"indices": _DENSE(pooled, "int64")} if "max" in op else {}
-    return _aten(f"{op}_backward", grad_output=_DENSE(pooled, _BF16), input=_DENSE(shape, _BF16), **indices)
+    return aten(f"{op}_backward", grad_output=_DENSE(pooled, _BF16), input=_DENSE(shape, _BF16), **indices)
 
 
 def _large_adaptive_pool(op: str, shape: Shape) -> Fault:
@@ -174,28 +170,28 @@ def _large_adaptive_pool(op: str, shape: Shape) -> Fault:
 
 def _long_rows_gradient(width: int) -> Setup:
     x, pooled = _DENSE((2, 2, 15, width), "float64"), _DENSE((2, 2, 5, -(-width // 3)), "float64")
-    return _aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
+    return aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
 
 
 def _mean_loss(dtype: str) -> Setup:
     """Every log-probability is near -1.7."""
     x, target = _DENSE((512, 4, 32, 32), dtype), _DENSE((512, 32, 32), "int64")
     args: dict[str, Any] = {"weight": None, "reduction": 1, "ignore_index": -100}
-    return _aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
+    return aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
 
 
 def _loss_gradient(shape: Shape) -> Setup:
     x, one = _DENSE(shape, "float16"), _DENSE((), "float16")
     target = _DENSE((shape[0], *shape[2:]), "int64")
     args: dict[str, Any] = {"reduction": 2, "ignore_index": 0, "total_weight": one}
-    return _aten("nll_loss2d_backward", grad_output=one, input=x, target=target, weight=None, **args)
+    return aten("nll_loss2d_backward", grad_output=one, input=x, target=target, weight=None, **args)
 
 
 def _pad(shape: Shape, op: str) -> Setup:
     """By one element on every side."""
     x, padded = _DENSE(shape, _BF16), _DENSE((*shape[:2], *(size + 2 for size in shape[2:])), _BF16)
     gradient: dict[str, Any] = {"grad_output": padded} if op.endswith("_backward") else {}
-    return _aten(op, **gradient, input=x, padding=(1, 1) * (len(shape) - 2))
+    return aten(op, **gradient, input=x, padding=(1, 1) * (len(shape) - 2))
 
 
 def _large_pad(mode: str, op: str, shape: Shape) -> Fault:
@@ -205,29 +201,29 @@ def _large_pad(mode: str, op: str, shape: Shape) -> Fault:
 
 def _pad_of_view(strides: Shape) -> Setup:
     x = TensorSpec((256, 2, 256, 256), strides, "float32")
-    return _aten("reflection_pad2d", input=x, padding=(1,) * 4)
+    return aten("reflection_pad2d", input=x, padding=(1,) * 4)
 
 
 def _reflect_gradient(rows: int) -> Setup:
     x, padded = _DENSE((rows, 2), "float32"), _DENSE((rows, 4), "float32")
-    return _aten("reflection_pad1d_backward", grad_output=padded, input=x, padding=(1, 1))
+    return aten("reflection_pad1d_backward", grad_output=padded, input=x, padding=(1, 1))
 
 
 def _solve(sides: int) -> Setup:
     matrix = _DENSE((2, 2, 2), "float32")
-    return _aten("linalg_solve_triangular", input=matrix, B=_DENSE((2, 2, sides), "float32"), upper=False)
+    return aten("linalg_solve_triangular", input=matrix, B=_DENSE((2, 2, sides), "float32"), upper=False)
 
 
 def _flip(strides: Shape) -> Setup:
-    return _aten("flip", input=TensorSpec((2**20, 1024), strides, "int32"), dims=(0,))
+    return aten("flip", input=TensorSpec((2**20, 1024), strides, "int32"), dims=(0,))
 
 
 def _bernoulli(count: int) -> Setup:
-    return _aten("bernoulli_.Tensor", {"p": 0.5}, input=_DENSE((count,), _BF16), p=_DENSE((count,), _BF16))
+    return aten("bernoulli_.Tensor", {"p": 0.5}, input=_DENSE((count,), _BF16), p=_DENSE((count,), _BF16))
 
 
 def _arange(length: int) -> Setup:
-    return _aten("arange.start_out", start=0, end=length, step=1, out=_DENSE((length,), "int64"))
+    return aten("arange.start_out", start=0, end=length, step=1, out=_DENSE((length,), "int64"))
 
 
 def _large_weight(what: str, **options: Any) -> Fault:
@@ -333,7 +329,7 @@ _SILENT = {
     ),
     "prod-half": Fault(
         "prod in half precision is wrong, or makes an illegal access, past 2^31 bytes",
-        vary(lambda dtype: _aten("prod.dim_int", input=_DENSE((2, 2**31), dtype), dim=0), _BF16, "float32"),
+        vary(lambda dtype: aten("prod.dim_int", input=_DENSE((2, 2**31), dtype), dim=0), _BF16, "float32"),
         issue=190964,
         workaround="Pass dtype=torch.float32.",
     ),
@@ -423,7 +419,7 @@ _OTHERS = {
     ),
     "mode-hang": Fault(
         "mode takes its rows one by one past 2^31 elements, and seems to hang",
-        vary(lambda n: _aten("mode", input=_DENSE((n, 352), "float16"), dim=1), 6100806, 2**16, "2^16 rows"),
+        vary(lambda n: aten("mode", input=_DENSE((n, 352), "float16"), dim=1), 6100806, 2**16, "2^16 rows"),
     ),
     "grouped-conv2d-refused": Fault(
         "A grouped conv2d is refused past 2^31 elements of output",

@@ -10,6 +10,7 @@ from repro.drift.lineage import NOTICEABLE
 from repro.drift.measures import GROWTH, rounding_of
 from repro.drift.scanning import Scan, Spot
 from repro.drift.sides import Side
+from repro.records.arguments import compact
 from repro.records.comparison import Cause, Difference, Parting, Process
 from repro.records.runs import Judgement
 
@@ -159,7 +160,7 @@ class Reader:
             )
         follows = f"what follows differs by {_share(spot.drift)}"
         if kind in ("input", "received"):
-            a, b = (f"({','.join(map(str, site.shape))})" for site in spot.sites)
+            a, b = (compact(site.shape) for site in spot.sites)
             how = f"it differs by {_share(spot.drift)}" if a == b else f"its shape is {a} in a, and {b} in b"
             how = f"the other side reads another tensor here, and {follows}" if spot.other_calls else how
             return "inputs", f"{how}; {_FROM_OUTSIDE if kind == 'input' else 'it comes from another rank'}"

@@ -23,7 +23,7 @@ _paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.Wea
 of_nodes: dict[int, str] = {}  # by sequence number: a backward pass has no module on its stack
 
 
-def _frames() -> Iterator[FrameType]:
+def frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe()
     while frame:
         yield frame
@@ -45,7 +45,7 @@ def current() -> str:
 
     Outside a module, the innermost line that is neither torch's nor ours.
     """
-    selves = (frame.f_locals.get("self") for frame in _frames() if _may_name_a_module(frame))
+    selves = (frame.f_locals.get("self") for frame in frames() if _may_name_a_module(frame))
     modules: list[Any] = [each for each in selves if autograd.is_built(each)]
     node = autograd.current_node()
     if node is not None and not modules and autograd.number_of(node) in of_nodes:
@@ -59,7 +59,7 @@ def current() -> str:
             return path if modules[0] is outer else f"{path} ({type(modules[0]).__name__})"
     if node is not None:
         return f"{node.name()} of a backward pass"
-    frame = next((frame for frame in _frames() if not frame.f_code.co_filename.startswith(LIBRARIES)), None)
+    frame = next((frame for frame in frames() if not frame.f_code.co_filename.startswith(LIBRARIES)), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "compiled code"
 
 

@@ -21,6 +21,11 @@ def never_compile(function: Callable[..., Any]) -> None:
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
 
 
+def uncompiled(op: Callable[..., Any]) -> Callable[..., Any]:
+    """The layer that ``torch.compile`` has wrapped, or else ``op`` itself."""
+    return getattr(op, "_orig_mod", op)
+
+
 def compile_lock() -> Any:
     """The lock that Dynamo holds while it compiles a frame, or an empty context if Dynamo is not loaded."""
     if "torch._dynamo.convert_frame" not in sys.modules:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from repro.internals.compiler import uncompiled
 from repro.ops import subjects
 from repro.oracle.tracing import traced
 from repro.records import Call, Flags, signature
@@ -44,7 +45,7 @@ def explain(
     """
     if stack is not None and not isinstance(stack, Stack):
         raise TypeError(f"stack must be a Stack, such as repro.stack() gives, got {type(stack).__name__}")
-    name = name_of(op := subjects.uncompiled(op))
+    name = name_of(op := uncompiled(op))
     if not callable(op):
         raise TypeError(f"op is {name}; expected a function and its arguments, as in explain(F.conv3d, x, w)")
     if subjects.has_layers(op):

@@ -29,17 +29,10 @@ def _numbers(args: Args) -> list[Any]:
     return [x.item() if isinstance(x, Tensor) else complex(x) if isinstance(x, str) else x for x in values]
 
 
-def _progression(args: Args) -> tuple[Any, Any, int]:
-    """The first value, the step and the largest count of any torch. A logspace has these as exponents."""
+def _progression(args: Args) -> tuple[Any, Any]:
+    """The first value and the step. A logspace has these as exponents."""
     start, end, step = _numbers(args)
-    if "steps" in args:
-        return start, (end - start) / max(args.steps - 1, 1), args.steps
-    counts = [_count(start, end, step), 0]
-    if str(args.out.dtype).endswith("int64") and int(
-        step
-    ):  # older torch drops the fractions, and then counts
-        counts.append(_count(int(start), int(end), int(step)))
-    return start, step, max(counts)
+    return start, (end - start) / max(args.steps - 1, 1) if "steps" in args else step
 
 
 def _count(start: Any, end: Any, step: Any) -> int:
@@ -72,8 +65,13 @@ def _spaced_integers(args: Args) -> Axes:
 
 
 def _results(call: Call) -> int:
+    """The largest count of any torch. An older one drops an int64 range's fractions before it counts."""
+    if "steps" in (args := call.args):
+        return int(args.steps)
     try:
-        return _progression(call.args)[2]
+        start, end, step = _numbers(args)
+        drops = str(args.out.dtype).endswith("int64") and int(step)
+        return max(0, _count(start, end, step), _count(int(start), int(end), int(step)) if drops else 0)
     except (ArithmeticError, ValueError, TypeError):  # torch refuses it
         return 0
 
@@ -82,7 +80,7 @@ def _split(call: Call) -> Any:
     args, blanks = call.args, on_meta(call)
     if args.out.dim() > 1 and args.out.numel():
         raise Declined("only a range in a vector can be split")
-    (start, step, _), count, dtype = _progression(args), blanks[0].numel(), args.out.dtype
+    (start, step), count, dtype = _progression(args), blanks[0].numel(), args.out.dtype
     if "steps" in args and not (dtype.is_floating_point or dtype.is_complex):
         by_operator(call.but(steps=2, out=args.out.new_empty(2)))  # which may refuse it
         return write(call, blanks, lambda into: split(_spaced_integers(args), out=into))

@@ -13,11 +13,6 @@ from repro.runtime.library import readers
 from repro.system.misuse import name_of
 
 
-def uncompiled(op: Callable[..., Any]) -> Callable[..., Any]:
-    """The layer that ``torch.compile`` has wrapped, or else ``op`` itself."""
-    return getattr(op, "_orig_mod", op)
-
-
 def has_layers(op: object) -> bool:
     """A parametrization, such as a weight norm, is a part of its layer."""
     children = op.named_children() if isinstance(op, torch.nn.Module) else ()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.internals.compiler import uncompiled
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.internals.threads import bypass, interrupt_safe
 from repro.ops import subjects
@@ -27,7 +28,7 @@ def verify(op: Callable[..., Any], result: Any, /, *args: Any, **kwargs: Any) ->
     ``op`` is one of repro's operations, or any of torch's. Its kernel is never run. For one that works in
     place, give its arguments as they were before. A call that cannot be judged raises a ValueError.
     """
-    name = name_of(op := subjects.uncompiled(op))
+    name = name_of(op := uncompiled(op))
     if not callable(op):
         raise TypeError(f"op is {name}; expected a function, its result and its arguments")
     if isinstance(op, torch.nn.Module) and subjects.has_layers(op) and list(op.parameters()):

@@ -69,7 +69,6 @@ class Bound:
         unsquarable = math.sqrt(torch.finfo(torch.float64).tiny) if dtype is torch.float64 else 0.0
         spread = _TRANSFORM * accumulator.eps
         steady = storing / 4 / math.sqrt(min(pieces, _MOST_PIECES)) + summing + operands / 4 + spread
-        overflow = most / math.sqrt(
-            length + 1
-        )  # the terms' sizes add up to at most that root times the scale
+        # The terms' sizes add up to at most this root times the scale.
+        overflow = most / math.sqrt(length + 1)
         return cls(storing + summing + operands, subnormal + unsquarable, spread, steady, overflow)

@@ -139,6 +139,7 @@ class Follower:
     def __init__(self) -> None:
         self.places = Places()
         self.native: Any = None  # from its start on, the C++ that takes the place of `before` and `after`
+        self.give_up: Callable[[str], object] = cannot_cover  # is told why no later call is followed
 
     def make_native(self, cpp: Any) -> Any:
         raise NotImplementedError
@@ -151,9 +152,6 @@ class Follower:
 
     def finish(self) -> None:
         """No more calls will come, and those that C++ had kept have been handed over."""
-
-    def give_up(self, reason: str) -> None:
-        cannot_cover(reason)
 
     def start(self) -> None:
         _tap_new_operators()

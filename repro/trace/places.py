@@ -8,9 +8,8 @@ import gc
 import inspect
 import itertools
 import sys
-import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -208,10 +207,6 @@ class Places:
         return self._is_trained
 
 
-def _stack() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-
-
 def _runs_closure(step: FrameType) -> bool:
     """Whether that optimizer's step is in its closure, where Lightning has both passes."""
     args, kwargs = step.f_locals["args"], step.f_locals["kwargs"]
@@ -223,13 +218,13 @@ def _runs_closure(step: FrameType) -> bool:
     code = getattr(
         inspect.unwrap(closure if inspect.isroutine(closure) else closure.__call__), "__code__", None
     )
-    inner = itertools.takewhile(lambda x: x is not step, _stack())
+    inner = itertools.takewhile(lambda x: x is not step, layers.frames())
     return any(each.f_code is code for each in inner)
 
 
 def _is_between_updates() -> bool:
     """In a step that has updated already, and runs its closure again, as L-BFGS does."""
-    return any(each.f_code is autograd.OPTIMIZER_STEP and _MARK in each.f_locals for each in _stack())
+    return any(each.f_code is autograd.OPTIMIZER_STEP and _MARK in each.f_locals for each in layers.frames())
 
 
 def _has_optimizer(model: torch.nn.Module) -> bool:

@@ -54,7 +54,7 @@ class Audit(Watcher):
         self.strict, self.nan, self.save_values = strict, nan, save_values
         self._first_nan = FirstNan(self._report_nan) if nan else None
         if self._first_nan:
-            self._first_nan.give_up = self._give_up_nan  # type: ignore[method-assign]
+            self._first_nan.give_up = self._give_up_nan
         self.tries = 3  # so many more scripts of kernels are tried, each in a process of its own
         self.findings: list[Finding] = []
         self.ledger = Ledger(every)

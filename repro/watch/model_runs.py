@@ -85,7 +85,7 @@ class Model:
             recorder = JudgedRecorder(
                 parts.append, (lambda: Audit(folder)) if audited else None, replay, _SAMPLES
             )
-            recorder.give_up = problems.append  # type: ignore[method-assign, assignment]
+            recorder.give_up = problems.append
             recorder.places.counts_steps = False
             recorder.places.on_module = lambda module: exits.enter_context(_buffers_kept(module))
             leaves, (args, kwargs) = self._fresh_inputs(wide)

@@ -105,7 +105,7 @@ class Recording:
         self._steps, self._packer = steps, runs.Packer()
         new_audit = (lambda: Audit(out, save_values=save_values)) if audit else None
         self._recorder = JudgedRecorder(self._append, new_audit, replay)
-        self._recorder.give_up = self._give_up  # type: ignore[method-assign]
+        self._recorder.give_up = self._give_up
         self._recorder.places.on_step = self._begin_step
         self._recorder.start()
 
