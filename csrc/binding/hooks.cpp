@@ -165,6 +165,16 @@ bool holds_large(const Values& values, int64_t limit) {
   return any_tensor(values, [&](const at::Tensor& x) { return extent(x) >= limit; });
 }
 
+// Whether no two tensors share memory, and none has a pending negation. A kind does not say that, and what a
+// call in place must do depends on it.
+bool are_apart(at::ArrayRef<IValue> arguments) {
+  c10::SmallVector<const c10::StorageImpl*, 8> storages;
+  return !any_tensor(arguments, [&](const at::Tensor& x) {
+    storages.push_back(x.storage().unsafeGetStorageImpl());
+    return x.is_neg() || std::count(storages.begin(), storages.end(), storages.back()) > 1;
+  });
+}
+
 class Hook final : public c10::OperatorKernel {
  public:
   Hook(std::string name, size_t index)
@@ -295,14 +305,15 @@ class Hook final : public c10::OperatorKernel {
   static void take_shortcut(Settled& settled, const Replay* replay, const c10::FunctionSchema& schema,
                             Stack* stack) {
     const Unseen unseen;
-    if (replay) return replay->run(stack, false);
+    const bool is_usual =
+        !schema.is_mutable() || are_apart(torch::jit::last(*stack, schema.arguments().size()));
+    if (replay && is_usual) return replay->run(stack, false);
     const Stack arguments = torch::jit::pop(*stack, schema.arguments().size());
     const auto in_python = [&] {
       const py::gil_scoped_acquire gil;
       push_results(settled.answer.attr("shortcut")(to_python(arguments, schema)), schema, stack);
     };
-    // What a call in place must do depends on whether its tensors share memory, which is not in its kind.
-    if (schema.is_mutable() || !settled.wants_replay.exchange(false)) return in_python();
+    if (!is_usual || !settled.wants_replay.exchange(false)) return in_python();
     auto recorded = Replay::record(
         arguments, [&] { return in_python(), torch::jit::last(*stack, schema.returns().size()); });
     const std::lock_guard lock(shared.mutex);

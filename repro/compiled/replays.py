@@ -15,7 +15,7 @@ _MARK = "repro_watched"
 
 def _capture(capture: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
     setattr(graph, _MARK, state.watched)
-    fusing.compute_pending("the capture of a CUDA graph", reveals=True)
+    fusing.compute_pending("the capture of a CUDA graph", reveals=True, waits=True)
     return capture(graph, *args, **kwargs)
 
 

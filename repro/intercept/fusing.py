@@ -93,10 +93,13 @@ def _turn_off(reason: str) -> None:
         warnings.warn(f"repro: fast=True fuses no calls, since {reason}", RuntimeWarning, stacklevel=2)
 
 
-def compute_pending(reason: str, reveals: bool = False) -> None:
-    """With ``reveals``, no deferred tensor is left that would need a kernel to get into torch's layout."""
+def compute_pending(reason: str, reveals: bool = False, waits: bool = False) -> None:
+    """With ``reveals``, no deferred tensor is left that would need a kernel to get into torch's layout.
+
+    With ``waits`` too, the host waits for those kernels, so that other streams may read their results.
+    """
     if _process.cpp:
-        _process.cpp.compute_pending(reason, reveals)
+        _process.cpp.compute_pending(reason, reveals, waits)
 
 
 def at_once(function: Callable[..., T], *args: Any) -> T:

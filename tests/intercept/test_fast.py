@@ -211,7 +211,26 @@ def test_a_replayed_call_needs_no_python_and_gets_its_own_tensors(device, name, 
             assert_like(step(ours, x), expected)
         counts.append({each.call: each.times for each in guard.reroutes})
     assert len(counts[0]) > 1 and counts == [counts[0]] * 4
-    assert set(in_python) <= {"aten.copy_", "aten.cat", "aten.native_batch_norm_backward"}
+    assert set(in_python) <= {"aten.cat", "aten.native_batch_norm_backward"}
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.copy_, torch.Tensor.add_])
+def test_a_call_in_place_is_replayed_only_while_its_tensors_are_apart(device, write, monkeypatch):
+    def written(source_of):
+        torch.manual_seed(0)
+        pair = torch.randn(2, 8, 80, device=device)
+        return write(pair[0, :, :64], source_of(pair)[:, :64])
+
+    sources = [lambda pair: pair[1].clone()] * 3 + [lambda pair: pair[1], lambda pair: pair[0]]
+    sources += [lambda pair: torch._neg_view(pair[1].clone()), sources[0]]
+    expected, run, runs, in_python = list(map(written, sources)), shortcuts.run, [], []
+    monkeypatch.setattr(shortcuts, "run", lambda *args: runs.append(None) or run(*args))
+    with repro.guard(fast=True, fuse=False):
+        for source, right in zip(sources, expected, strict=True):
+            runs.clear()
+            assert torch.equal(written(source), right)
+            in_python.append(bool(runs))
+    assert in_python[2:5] == [False, True, True] and not in_python[-1]
 
 
 def test_a_replay_tells_zeros_and_tensors_apart(device):

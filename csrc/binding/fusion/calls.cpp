@@ -225,11 +225,11 @@ const Exports fusion_exports([](py::module_& m) {
   m.def("stop_fusion", [] { is_stopped = true; }, "From now on, every call runs at once.");
   m.def(
       "compute_pending",
-      [](const std::string& reason, bool reveals) {
+      [](const std::string& reason, bool reveals, bool waits) {
         if (Inside::flag()) return;
         const Lock lock;
         release_gradients();
-        reveals ? reveal_all(reason) : compute_all(reason);
+        reveals ? reveal_all(waits, reason) : compute_all(reason);
       },
       "Launches all pending work. With `reveals`, every deferred tensor also gets its storage.");
   m.def("take_fused", &take_counts, "See `take_counts`.");

@@ -151,9 +151,9 @@ const c10::Storage& Buffer::reveal(bool waits, std::string_view reason) {
   return storage_;
 }
 
-void reveal_all(std::string_view reason) {
+void reveal_all(bool waits, std::string_view reason) {
   for (const auto& each : std::vector(buffers)) {
-    if (const auto buffer = each.lock()) buffer->reveal(true, reason);
+    if (const auto buffer = each.lock()) buffer->reveal(waits, reason);
   }
 }
 

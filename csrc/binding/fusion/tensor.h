@@ -38,7 +38,7 @@ class Buffer {
   c10::Storage storage_;
 };
 
-void reveal_all(std::string_view reason);
+void reveal_all(bool waits, std::string_view reason);
 
 // If it is set, it is told of each buffer that gets a storage.
 inline void (*on_reveal)(const Buffer&, const c10::Storage&) = nullptr;
