@@ -14,20 +14,13 @@ pytestmark = pytest.mark.native
 
 
 RATIOS = constants.ratios(layers.read("constants.csv"))
-STALE = pytest.mark.xfail(
-    strict=True,
-    reason="timed at 1024, and now 300: run `python -m tools.constants --calls 120 --planner copy` on a GPU",
-)
 
 
 def test_each_has_data():
     assert {name for name, _ in RATIOS} == set(native.load().scale_constants({}))
 
 
-@pytest.mark.parametrize(
-    ("name", "change"),
-    [pytest.param(*key, marks=[STALE] * (key == ("copy_blocks", "halved"))) for key in RATIOS],
-)
+@pytest.mark.parametrize(("name", "change"), RATIOS)
 def test_neither_half_nor_twice_its_value_is_clearly_faster(name, change):
     assert statistics.geometric_mean(RATIOS[name, change]) >= 0.985
 
