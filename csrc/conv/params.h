@@ -12,6 +12,14 @@ struct View {
   int64_t stride[5];
 };
 
+// Whether `count` elements along `axis`, from any multiple of `count`, are one aligned access.
+inline bool is_vectorised(const View& view, int element_bytes, int axis, int count) {
+  bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 &&
+                 reinterpret_cast<uintptr_t>(view.data) % lesser(element_bytes * count, 16) == 0;
+  for (int d = 0; d < 5; ++d) aligned &= d == axis || view.size[d] == 1 || view.stride[d] % count == 0;
+  return aligned;
+}
+
 // Which of the three tensors is written. A transposed convolution is kGradInput with a bias.
 enum class ConvPass { kForward, kGradInput, kGradWeight };
 

@@ -55,6 +55,20 @@ def test_random_calls(device, rank, layout):
     assert all(taken)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_channels_last_layers_in_packs_of_channels(device, dtype):
+    rng = random.Random(str(dtype))
+    torch.manual_seed(0)
+    for _ in range(12 if device == "cpu" else 80):
+        rank, channels = rng.choice([2, 2, 3]), rng.choice([4, 8, 36, 72, 100])
+        taps, stride = rng.choice([(1, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (9, 1)][: 14 - 3 * rank])
+        x = (rng.randint(1, 2), channels, *(taps + rng.randint(0, 60 // rank**2) for _ in range(rank)))
+        geometry = [stride] * rank, [rng.randint(0, taps // 2)] * rank
+        conv = Tuned(x, (channels, 1, *[taps] * rank), *geometry, groups=channels, choice=rng.randrange(3))
+        check_all_passes(conv, dtype, device, placed("channels-last", dtype, device))
+        assert all(conv.taken)
+
+
 def test_a_stride_with_a_dilation_leaves_only_the_input_gradient_to_the_general_kernel(device):
     conv = Tuned((1, 4, 40, 41), (4, 1, 3, 3), (2, 2), (1, 1), (2, 3), 4)
     check_all_passes(conv, torch.float32, device, placed("contiguous", torch.float32, device))

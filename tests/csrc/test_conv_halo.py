@@ -53,6 +53,19 @@ def test_random_calls(device, tier, layout):
     assert sum(taken) > 0.85 * len(taken)
 
 
+def test_planes_that_are_smaller_than_any_tile(device, tier):
+    rng = random.Random(tier)
+    torch.manual_seed(0)
+    for _ in range(5 if device == "cpu" else 60):
+        stride, dtype = rng.choice([1, 1, 2]), rng.choice([torch.bfloat16, torch.float32])
+        plane = rng.choice([(rng.randint(1, 9), rng.randint(1, 7)), (1, rng.randint(8, 15))])
+        x, w = (3, 16, 2, *(side * stride for side in plane)), (24, 16, 1, 3, 3)
+        conv = Tuned(x, w, (1, stride, stride), (0, 1, 1), tier=tier, choice=rng.randrange(1000), tf32=True)
+        layout = rng.choice(["contiguous", "channels-last", "scattered"])
+        check_all_passes(conv, dtype, device, placed(layout, dtype, device, rng))
+        assert all(conv.taken)
+
+
 @pytest.mark.parametrize("gap", [0, 2])
 def test_rows_of_odd_length_are_read_in_shifted_pairs(device, tier, gap):
     """NaN lies around the tensor, and in the gaps between its rows, where half of a pair may fall."""

@@ -141,6 +141,23 @@ def test_random_calls_of_the_depthwise_kernel(device, which):
 
 
 @pytest.mark.parametrize("which", PASSES)
+def test_depthwise_calls_in_packs_of_channels(device, which):
+    def draw(rng, dtype):
+        taps, *rest = geometry(rng, [1, 1, 2])
+        return Tuned((1, 8, 5, 6, rng.randint(5, 20)), (8, 1, *taps), *rest, 8, 0, rng.randrange(3))
+
+    check_random_calls(draw, which, device, 18, FORMATS[:2])
+
+
+def test_weight_gradients_of_planes_that_are_smaller_than_any_tile(device, tier):
+    def draw(rng, dtype):
+        taps, *rest = geometry(rng, [1, 2])
+        return Tuned((2, 8, 5, rng.randint(5, 7), 5), (8, 8, *taps), *rest, 1, tier, rng.randrange(1000))
+
+    check_random_calls(draw, GRAD_WEIGHT, device, 6)
+
+
+@pytest.mark.parametrize("which", PASSES)
 def test_random_calls_of_the_general_kernel(device, which):
     def draw(rng, dtype):
         taps, *rest = geometry(rng, [1, 2, 3])

@@ -1,5 +1,5 @@
 // The three passes of a depthwise convolution. Tiling: see walk.h.
-// Bound: instructions, about three for each multiply-add; with few taps, memory.
+// Bound: instructions, about three for each multiply-add, or half that in packs; with few taps, memory.
 #pragma once
 
 #include <cmath>
@@ -15,37 +15,56 @@ namespace repro::depthwise {
 template <class T>
 struct Weights {
   static constexpr const char* kName = "a depthwise convolution's weights";
-  static constexpr int kResident = 4;
+  // A team of threads adds up the parts of one weight.
+  static constexpr int kResident = 4, kTeam = 16, kPerBlock = kBlockThreads / kTeam;
+  static constexpr int kSharedBytes = kBlockThreads * sizeof(float);
 
   View w;
   float* values;
   int count, parts;  // with no parts, the weight is read
-  int channel_stride, tap_stride;
+  bool side_by_side;
   bool transposed;  // the result's channels are those of x
-  IndexDivisor sizes[4], group_filters;
+  IndexDivisor channels, taps, sizes[4];
+  int group_filters;
+
+  int64_t blocks() const { return ceil_div(count, parts ? kPerBlock : kBlockThreads); }
 
   REPRO_HD void operator()(const Block& block) const {
-    block.threads([&](int thread) {
-      uint32_t index = static_cast<uint32_t>(block.index) * kBlockThreads + thread;
-      if (index >= static_cast<uint32_t>(count)) return;
-      int tap = 0, taps = 1;
-      T* element = static_cast<T*>(w.data);
-      REPRO_UNROLL
-      for (int d = 3; d > 0; --d) {
-        const int at = sizes[d].peel(index);
-        element += at * w.stride[d + 1], tap += at * taps, taps *= sizes[d].value;
-      }
-      const int channel = sizes[0].peel(index), filter = index;
-      element += channel * w.stride[1] + filter * w.stride[0];
-      const int within = group_filters.peel(index);
-      float* value = values + (transposed ? (index * sizes[0].value + channel) * channel_stride +
-                                                (within * taps + tap) * tap_stride
-                                          : filter * channel_stride + (channel * taps + tap) * tap_stride);
-      if (!parts) return void(*value = widen(*element));
+    if (!parts) {
+      return block.threads([&](int thread) {
+        const int index = static_cast<int>(block.index) * kBlockThreads + thread;
+        if (index < count) values[index] = widen(element(index));
+      });
+    }
+    const int first = static_cast<int>(block.index) * kPerBlock;
+    float* sums = reinterpret_cast<float*>(block.shared);
+    block.threads_then_sync([&](int thread) {
+      const int index = first + thread % kPerBlock;
       float sum = 0;
-      for (int part = 0; part < parts; ++part) sum += value[int64_t{part} * count];
-      *element = round_to<T>(sum);
+      for (int part = thread / kPerBlock; index < count && part < parts; part += kTeam)
+        sum += values[int64_t{part} * count + index];
+      sums[thread] = sum;
     });
+    block.threads([&](int thread) {
+      if (thread >= kPerBlock || first + thread >= count) return;
+      float sum = 0;
+      for (int member = 0; member < kTeam; ++member) sum += sums[member * kPerBlock + thread];
+      element(first + thread) = round_to<T>(sum);
+    });
+  }
+
+ private:
+  // Of the weight, for a place in one part of the workspace.
+  REPRO_HD T& element(uint32_t index) const {
+    const uint32_t inner = (side_by_side ? channels : taps).peel(index);
+    uint32_t channel = side_by_side ? inner : index, tap = side_by_side ? index : inner;
+    T* found = static_cast<T*>(w.data);
+    REPRO_UNROLL
+    for (int d = 3; d > 0; --d) found += sizes[d].peel(tap) * w.stride[d + 1];
+    // What is left of `tap` is the source's channel within its group.
+    if (!transposed) return found[channel * w.stride[0] + tap * w.stride[1]];
+    const uint32_t within = sizes[0].peel(channel);
+    return found[(channel * group_filters + tap) * w.stride[0] + within * w.stride[1]];
   }
 };
 
@@ -58,10 +77,14 @@ struct Tensors {
 };
 
 // A forward pass or an input gradient.
-template <class T, int kTaps, int kStride>
+template <class T, int kWidth, int kTaps, int kStride>
 struct Correlate {
   static constexpr const char* kName = "a depthwise convolution";
-  static constexpr int kResident = 4, kLoads = Shape{kTaps, kStride}.loads();
+  static constexpr int kResident = kWidth == 1  ? 4
+                                   : kTaps == 1 ? 3
+                                                : 2,
+                       kLoads = Shape{kTaps, kStride}.loads();
+  using Sums = Channels<kWidth>;
 
   Walk walk;
   Tensors tensors;
@@ -73,14 +96,17 @@ struct Correlate {
       if (index >= threads) return;
       const int lane = walk.lanes.peel(index);
       Place at = walk.place(index);
-      const int channel = walk.lane_tiles.peel(at.rest) * walk.lanes.value + lane,
+      const int channel = (walk.lane_tiles.peel(at.rest) * walk.lanes.value + lane) * kWidth,
                 results = walk.results_from(at.result[2]);
       if (channel >= walk.result_channels || results == 0) return;
 
-      float sums[kRun];
-      const float bias = tensors.bias ? widen(static_cast<const T*>(tensors.bias)[channel]) : 0;
+      Sums sums[kRun], bias{};
       REPRO_UNROLL
-      for (float& sum : sums) sum = bias;
+      for (int c = 0; c < kWidth; ++c) {
+        if (tensors.bias) bias[c] = widen(static_cast<const T*>(tensors.bias)[channel + c]);
+      }
+      REPRO_UNROLL
+      for (Sums& sum : sums) sum = bias;
       const Axis& axis = walk.axes[2];
       const Reach inner = walk.axes[0].reach(at.result[0]), outer = walk.axes[1].reach(at.result[1]);
       REPRO_NO_UNROLL
@@ -100,19 +126,19 @@ struct Correlate {
       char* to = tensors.result + walk.result_offset(at, at.rest, channel);
       REPRO_UNROLL
       for (int j = 0; j < kRun; ++j) {
-        if (j < results) *reinterpret_cast<T*>(to + int64_t{walk.result_bytes} * j) = round_to<T>(sums[j]);
+        if (j < results) store<T>(to + int64_t{walk.result_bytes} * j, sums[j]);
       }
     });
   }
 
  private:
   // All source channels and all taps of the other two axes, with up to kTaps `taps` along the run.
-  REPRO_HD void add_taps(float (&sums)[kRun], const char* source, int weight, Reach inner, Reach outer,
+  REPRO_HD void add_taps(Sums (&sums)[kRun], const char* source, int weight, Reach inner, Reach outer,
                          uint32_t inside, int taps) const {
     const Axis &a = walk.axes[0], &b = walk.axes[1];
     const int weight_step = walk.axes[2].tap_step * walk.axes[2].weight_stride * int{sizeof(float)};
     REPRO_NO_UNROLL
-    for (int c = 0; c < walk.group_sources;
+    for (int c = 0; c < (kWidth > 1 ? 1 : walk.group_sources);
          ++c, source += walk.source_strides[1], weight += tensors.source_channel_stride) {
       REPRO_NO_UNROLL
       for (Reach row = outer; row.count > 0;
@@ -125,16 +151,16 @@ struct Correlate {
         for (int left = inner.count, column = inner.source; left > 0; --left, column += a.source_step,
                  from += a.source_step * a.source_stride, first_weight += a.tap_step * a.weight_stride) {
           if (!a.holds(column)) continue;
-          const auto values = load_run<T, kLoads>(from, walk.load_bytes, inside);
-          const auto weights = load_run<float, kTaps>(reinterpret_cast<const char*>(first_weight),
-                                                      weight_step, (1 << lesser(taps, +kTaps)) - 1);
+          const auto values = load_run<T, kWidth, kLoads>(from, walk.load_bytes, inside);
+          const auto weights = load_run<float, kWidth, kTaps>(reinterpret_cast<const char*>(first_weight),
+                                                              weight_step, (1 << lesser(taps, +kTaps)) - 1);
           REPRO_UNROLL
           for (int t = 0; t < kTaps; ++t) {
             if (t > 0 && t >= taps) break;
             REPRO_UNROLL
             for (int j = 0; j < kRun; ++j) {
               // An infinite weight would make NaN of a zero from outside.
-              if (inside >> (j * kStride + t) & 1) sums[j] += values[j * kStride + t] * weights[t];
+              add_product(sums[j], values[j * kStride + t], weights[t], inside >> (j * kStride + t) & 1);
             }
           }
         }
@@ -144,16 +170,22 @@ struct Correlate {
 };
 
 // The taps of the other two axes whose sums a thread of the weight gradient keeps.
-REPRO_HD constexpr int other_taps(int run_taps) { return lesser(28 / run_taps, 9); }
+REPRO_HD constexpr int other_taps(int run_taps, int width) {
+  return lesser((width > 1 ? 10 : 28) / run_taps, 9);
+}
 
 // A block takes one job: some taps of one source channel, for its lanes' result channels. It adds them up
 // over one part of the places.
-template <class T, int kTaps, int kStride>
+template <class T, int kWidth, int kTaps, int kStride>
 struct WeightGradient {
   static constexpr const char* kName = "a depthwise convolution's weight gradient";
-  static constexpr int kResident = kTaps == 1 ? 4 : 3, kLoads = Shape{kTaps, kStride}.loads(),
-                       kOthers = other_taps(kTaps);
-  static constexpr int kPitch = kBlockThreads + 1, kSharedBytes = kOthers * kTaps * kPitch * sizeof(float);
+  static constexpr int kResident = kWidth > 1   ? 2
+                                   : kTaps == 1 ? 4
+                                                : 3,
+                       kLoads = Shape{kTaps, kStride}.loads(), kOthers = other_taps(kTaps, kWidth);
+  static constexpr int kPitch = kBlockThreads + 1, kCount = kOthers * kTaps * kWidth,
+                       kSharedBytes = kCount * kPitch * sizeof(float);
+  using Sums = Channels<kWidth>;
 
   Walk walk;
   Tensors tensors;
@@ -165,18 +197,19 @@ struct WeightGradient {
     uint32_t part = static_cast<uint32_t>(block.index);
     const int first_other = jobs[0].peel(part) * kOthers, first_tap = jobs[1].peel(part) * kTaps;
     const int source_channel = jobs[2].peel(part),
-              first_channel = walk.lane_tiles.peel(part) * walk.lanes.value;
+              first_channel = walk.lane_tiles.peel(part) * walk.lanes.value * kWidth;
     const int others = walk.axes[0].taps * walk.axes[1].taps - first_other;
     const int lanes = walk.lanes.value, teams = walk.lanes.quotient(kBlockThreads);
     float* shared = reinterpret_cast<float*>(block.shared);
 
     block.threads_then_sync([&](int thread) {
       uint32_t team = thread;
-      const int channel = first_channel + walk.lanes.peel(team);
+      const int channel = first_channel + walk.lanes.peel(team) * kWidth;
       if (static_cast<int>(team) >= teams || channel >= walk.result_channels) return;
       // Returns the total of the sums.
       const auto add_places = [&](auto careful) {
-        float sums[kOthers][kTaps] = {}, total = 0;
+        Sums sums[kOthers][kTaps] = {};
+        float total = 0;
         REPRO_NO_UNROLL
         for (uint32_t index = part * part_places + team; index < lesser((part + 1) * part_places, places);
              index += teams) {
@@ -195,8 +228,8 @@ struct WeightGradient {
           }
         }
         REPRO_UNROLL
-        for (int i = 0; i < kOthers * kTaps; ++i)
-          total += shared[i * kPitch + thread] = sums[i / kTaps][i % kTaps];
+        for (int i = 0; i < kCount; ++i)
+          total += shared[i * kPitch + thread] = sums[i / kWidth / kTaps][i / kWidth % kTaps][i % kWidth];
         return total;
       };
       // A zero from outside makes NaN of an infinite gradient. Skipping those is slower, so it is a second
@@ -206,17 +239,19 @@ struct WeightGradient {
 
     block.threads([&](int thread) {
       REPRO_NO_UNROLL
-      for (int i = thread; i < kOthers * kTaps * lanes; i += kBlockThreads) {
-        uint32_t sum_index = i;
+      for (int i = thread; i < kCount * lanes; i += kBlockThreads) {
+        uint32_t sum_index = i / kWidth;
         const int lane = walk.lanes.peel(sum_index), tap = first_tap + sum_index % kTaps;
+        const int channel = first_channel + lane * kWidth + i % kWidth;
         uint32_t other = first_other + sum_index / kTaps;
         if (static_cast<int>(other) - first_other >= others || tap >= walk.axes[2].taps ||
-            first_channel + lane >= walk.result_channels)
+            channel >= walk.result_channels)
           continue;
         float sum = 0;
-        for (int team = 0; team < teams; ++team) sum += shared[sum_index * kPitch + team * lanes + lane];
+        const float* sums = shared + (sum_index * kWidth + i % kWidth) * kPitch + lane;
+        for (int team = 0; team < teams; ++team) sum += sums[team * lanes];
         const int inner = inner_taps.peel(other);
-        tensors.weights[int64_t{part} * part_stride + (first_channel + lane) * tensors.channel_stride +
+        tensors.weights[int64_t{part} * part_stride + channel * tensors.channel_stride +
                         source_channel * tensors.source_channel_stride + inner * walk.axes[0].weight_stride +
                         other * walk.axes[1].weight_stride + tap * walk.axes[2].weight_stride] = sum;
       }
@@ -225,10 +260,10 @@ struct WeightGradient {
 
  private:
   template <bool kSkipsOutside>
-  REPRO_HD void add_run(float (&sums)[kOthers][kTaps], const Place& at, const char* source,
-                        const char* result, uint32_t other, int others, uint32_t inside, int results) const {
+  REPRO_HD void add_run(Sums (&sums)[kOthers][kTaps], const Place& at, const char* source, const char* result,
+                        uint32_t other, int others, uint32_t inside, int results) const {
     const Axis &a = walk.axes[0], &b = walk.axes[1];
-    const auto grads = load_run<T, kRun>(result, walk.result_bytes, (1 << results) - 1);
+    const auto grads = load_run<T, kWidth, kRun>(result, walk.result_bytes, (1 << results) - 1);
     int inner = inner_taps.peel(other);
     const int first_column = at.result[0] * a.multiplier + a.origin;
     int row = at.result[1] * b.multiplier + b.origin + other * b.source_step;
@@ -236,14 +271,14 @@ struct WeightGradient {
     for (int i = 0; i < kOthers; ++i) {
       const int column = first_column + inner * a.source_step;
       if (i < others && a.holds(column) && b.holds(row)) {
-        const auto values = load_run<T, kLoads>(source + row * b.source_stride + column * a.source_stride,
-                                                walk.load_bytes, inside);
+        const auto values = load_run<T, kWidth, kLoads>(
+            source + row * b.source_stride + column * a.source_stride, walk.load_bytes, inside);
         REPRO_UNROLL
         for (int j = 0; j < kRun; ++j) {
           REPRO_UNROLL
           for (int t = 0; t < kTaps; ++t) {
             const bool exists = j < results && (!kSkipsOutside || inside >> (j * kStride + t) & 1);
-            sums[i][t] = exists ? sums[i][t] + values[j * kStride + t] * grads[j] : sums[i][t];
+            add_product(sums[i][t], values[j * kStride + t], grads[j], exists);
           }
         }
       }

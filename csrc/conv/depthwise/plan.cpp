@@ -71,15 +71,30 @@ bool shape_runs(Walk& walk, bool side_by_side) {
 void divide_gradient(Plan& plan, int multiprocessors) {
   const Walk& walk = plan.walk;
   const int taps = kShapes[walk.shape].taps;
-  plan.jobs[0] = ceil_div(walk.axes[0].taps * walk.axes[1].taps, other_taps(taps));
+  plan.jobs[0] = ceil_div(walk.axes[0].taps * walk.axes[1].taps, other_taps(taps, walk.width));
   plan.jobs[1] = ceil_div(walk.axes[2].taps, taps);
   plan.jobs[2] = walk.group_sources;
   const int64_t jobs = plan.jobs[0] * plan.jobs[1] * plan.jobs[2] * walk.lane_tiles.value;
   const int64_t most =
       std::min<int64_t>(plan.places * walk.lanes.value / (constants().depthwise_runs * kBlockThreads),
                         kMaxWorkspace / sizeof(float) / plan.weights);
-  plan.parts =
-      std::max<int64_t>(std::min<int64_t>(constants().depthwise_blocks * multiprocessors / jobs, most), 1);
+  const double blocks = walk.width > 1 ? constants().depthwise_pack_blocks : constants().depthwise_blocks;
+  plan.parts = std::max<int64_t>(std::min<int64_t>(blocks * multiprocessors / jobs, most), 1);
+}
+
+// Whether each group is one channel, and every pack of them is one aligned load in x and in y.
+bool has_packs(const ConvParams& p) {
+  const auto is_packed = [&](const View& view) {
+    return view.size[1] == p.groups && is_vectorised(view, size_of(p.dtype), 1, kPack);
+  };
+  return size_of(p.dtype) == 2 && is_packed(p.x) && is_packed(p.y);
+}
+
+int lanes_for(int channels, int width) {
+  const auto most = static_cast<int>(width > 1 ? constants().depthwise_packs : constants().depthwise_lanes);
+  if (width == 1) return std::min(channels, channels % most ? most / 2 : most);
+  const int packs = channels / width, in_sector = 4;
+  return std::min(packs, round_up(ceil_div(packs, ceil_div(packs, most)), in_sector));
 }
 
 std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors) {
@@ -104,9 +119,9 @@ std::optional<Plan> plan_along(const ConvParams& p, int run, int multiprocessors
     walk.source_strides[d] = source.stride[d] * bytes;
     walk.result_strides[d] = result.stride[d] * bytes;
   }
-  const auto lanes = static_cast<int>(constants().depthwise_lanes);
-  walk.lanes = channels_last ? std::min(channels, channels % lanes ? lanes / 2 : lanes) : 1;
-  walk.lane_tiles = ceil_div(channels, walk.lanes.value);
+  walk.width = channels_last && has_packs(p) ? kPack : 1;
+  walk.lanes = channels_last ? lanes_for(channels, walk.width) : 1;
+  walk.lane_tiles = ceil_div(channels / walk.width, walk.lanes.value);
   walk.result_channels = channels;
   walk.group_results = channels / p.groups;
   walk.group_sources = static_cast<int>(source.size[1] / p.groups);

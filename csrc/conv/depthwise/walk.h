@@ -9,13 +9,15 @@
 //
 // With a dilation, or in the input gradient of a strided layer, a run's results lie `spacing` apart, so that
 // they still share their values and their taps.
+//
+// In channels-last and 16 bits, a thread takes a pack of 4 channels, which share each load and its address.
 #pragma once
 
 #include "common/chunks.h"
 
 namespace repro::depthwise {
 
-constexpr int kRun = 8;
+constexpr int kRun = 8, kPack = 4;
 
 // The taps that one result meets along an axis, in rising order of the source.
 struct Reach {
@@ -63,7 +65,8 @@ struct Walk {
   IndexDivisor counts[3], spacing;
   IndexDivisor first_count;  // takes over counts[2] where neighbours in memory lie along the run's axis
   int load_step, load_bytes, result_bytes;  // between a run's loads in the source, and between its results
-  IndexDivisor lanes, lane_tiles;           // result channels that lie side by side, and how many such sets
+  int width;                                // channels of a thread: 1 or kPack
+  IndexDivisor lanes, lane_tiles;           // threads whose channels lie side by side, and how many such sets
   IndexDivisor group_results;
   int result_channels, group_sources;
   int64_t source_strides[2], result_strides[2];  // of samples and channels, in bytes
@@ -107,24 +110,53 @@ struct Walk {
   }
 };
 
-// Values that lie `step` bytes apart; zeros where `wanted` has no bit.
-template <class T, int kCount>
-REPRO_HD Array<float, kCount> load_run(const char* first, int step, uint32_t wanted) {
-  T values[kCount] = {};
+template <int kWidth>
+using Channels = Array<float, kWidth>;  // a thread's, at one position
+
+// Those of positions that lie `step` bytes apart; zeros where `wanted` has no bit.
+template <class T, int kWidth, int kCount>
+REPRO_HD Array<Channels<kWidth>, kCount> load_run(const char* first, int step, uint32_t wanted) {
+  std::conditional_t<kWidth == 1, T, Chunk> values[kCount] = {};
   REPRO_UNROLL
   for (int i = 0; i < kCount; ++i) {
     const char* address = first + int64_t{step} * i;
+    if constexpr (kWidth > 1) {
+      if (wanted >> i & 1) values[i] = load_chunk<kWidth * sizeof(T)>(address);
+    } else {
 #ifdef __CUDA_ARCH__
-    using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, float>;
-    if (wanted >> i & 1) values[i] = bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(address)));
+      using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, float>;
+      if (wanted >> i & 1) values[i] = bit_cast<T>(__ldg(reinterpret_cast<const Bits*>(address)));
 #else
-    if (wanted >> i & 1) values[i] = *reinterpret_cast<const T*>(address);
+      if (wanted >> i & 1) values[i] = *reinterpret_cast<const T*>(address);
 #endif
+    }
   }
-  Array<float, kCount> wide;
+  Array<Channels<kWidth>, kCount> wide;
   REPRO_UNROLL
-  for (int i = 0; i < kCount; ++i) wide[i] = widen(values[i]);
+  for (int i = 0; i < kCount * kWidth; ++i) {
+    if constexpr (kWidth > 1) {
+      wide[i / kWidth][i % kWidth] = unpack<T>(values[i / kWidth])[i % kWidth];
+    } else {
+      wide[i][0] = widen(values[i]);
+    }
+  }
   return wide;
+}
+
+template <class T, int kWidth>
+REPRO_HD void store(char* address, const Channels<kWidth>& values) {
+  if constexpr (kWidth > 1) {
+    store_chunk<kWidth * sizeof(T)>(address, pack<T>(values));
+  } else {
+    *reinterpret_cast<T*>(address) = round_to<T>(values[0]);
+  }
+}
+
+template <int kWidth>
+REPRO_HD void add_product(Channels<kWidth>& sums, const Channels<kWidth>& a, const Channels<kWidth>& b,
+                          bool exists) {
+  REPRO_UNROLL
+  for (int c = 0; c < kWidth; ++c) sums[c] = exists ? sums[c] + a[c] * b[c] : sums[c];
 }
 
 }  // namespace repro::depthwise

@@ -29,7 +29,7 @@ struct GradientWork {
 };
 
 // Where a tile lies in y. One that would pass the edge moves back, and its y is zero where the last one has
-// been. So every product of x is one that its tap really has.
+// been, or where it then starts before the plane.
 struct GradientTile {
   int64_t sample, plane, first_row, first_column, row, column;
 };

@@ -48,7 +48,12 @@ bool divide_weight(const ConvParams& params, Gradient& p) {
 
 bool lay_out_tile(const ConvParams& params, const Device& device, Gradient& p) {
   const int rows = p.tile_rows, columns = p.tile_columns, rows_in_step = columns == 8 ? 2 * p.fold : p.fold;
-  if (rows > p.y.extent[1] || columns > p.y.extent[2] || rows % rows_in_step) return false;
+  // Only a plane that holds no step gets a tile that is larger than itself.
+  const bool is_tiny = p.y.extent[2] < (p.y.extent[1] > 1 ? 8 : 16);
+  if (rows > round_up(p.y.extent[1], is_tiny ? 2 : 1) || columns > round_up(p.y.extent[2], is_tiny ? 8 : 1) ||
+      rows % rows_in_step) {
+    return false;
+  }
   const int64_t x_columns =
       round_up(p.shift + (columns - 1) * p.stride[2] + (p.taps[2] - 1) * p.dilation[2] + 1,
                columns_per_item(p.x.window.load));

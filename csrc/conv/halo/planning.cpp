@@ -20,13 +20,6 @@ const char* out_of_range(const ConvParams& params) {
   return nullptr;
 }
 
-bool is_vectorised(const View& view, Format format, int axis, int count) {
-  bool aligned = view.stride[axis] == 1 && view.size[axis] % count == 0 &&
-                 reinterpret_cast<uintptr_t>(view.data) % std::min(element_bytes(format) * count, 16) == 0;
-  for (int d = 0; d < 5; ++d) aligned &= d == axis || view.size[d] == 1 || view.stride[d] % count == 0;
-  return aligned;
-}
-
 Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs) {
   const int bytes = element_bytes(format);
   Input input{nullptr,
@@ -36,11 +29,11 @@ Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs
               view.stride[2] * bytes,
               narrow(view.size[1] / groups, "the channels")};
   const bool whole = input.channels % group_channels(format) == 0;
-  const bool pairs = allow_pairs && pieces_of(format) == 1 && is_vectorised(view, format, 4, 2);
+  const bool pairs = allow_pairs && pieces_of(format) == 1 && is_vectorised(view, bytes, 4, 2);
   input.window.channel_stride = view.stride[1] * bytes;
-  input.window.load = whole && is_vectorised(view, format, 1, 16 / bytes) ? Load::kSlots
-                      : pairs                                             ? Load::kPairs
-                                                                          : Load::kScalars;
+  input.window.load = whole && is_vectorised(view, bytes, 1, 16 / bytes) ? Load::kSlots
+                      : pairs                                            ? Load::kPairs
+                                                                         : Load::kScalars;
   return input;
 }
 

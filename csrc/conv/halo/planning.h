@@ -82,9 +82,6 @@ auto dispatch_format(const ConvParams& params, const Body& body) {
   return body(float{}, std::integral_constant<Format, Format::kThreePieces>{});
 }
 
-// Whether `count` elements along `axis`, from any multiple of `count`, are one aligned access.
-bool is_vectorised(const View& view, Format format, int axis, int count);
-
 // A tensor with the widest loads that it allows. shape_window() does the rest.
 Input input_of(const View& view, Format format, int64_t groups, bool allow_pairs = true);
 

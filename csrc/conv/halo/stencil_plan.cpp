@@ -181,13 +181,13 @@ void describe_result(const Lowered& l, Stencil& p) {
   p.result_channels = narrow(l.result.size[1] / l.groups, "the channels");
   const int run = p.shape.run();
   const auto in_runs_of = [&](int count) {
-    return p.result_channels % count == 0 && is_vectorised(l.result, l.format, 1, count);
+    return p.result_channels % count == 0 && is_vectorised(l.result, element_bytes(l.format), 1, count);
   };
-  p.store = in_runs_of(run)                                  ? Store::kRuns
-            : p.shape.has_half_runs() && in_runs_of(run / 2) ? Store::kHalfRuns
-            : is_vectorised(l.result, l.format, 4, 4)        ? Store::kQuads
-            : is_vectorised(l.result, l.format, 4, 2)        ? Store::kPairs
-                                                             : Store::kScalars;
+  p.store = in_runs_of(run)                                          ? Store::kRuns
+            : p.shape.has_half_runs() && in_runs_of(run / 2)         ? Store::kHalfRuns
+            : is_vectorised(l.result, element_bytes(l.format), 4, 4) ? Store::kQuads
+            : is_vectorised(l.result, element_bytes(l.format), 4, 2) ? Store::kPairs
+                                                                     : Store::kScalars;
   p.some_quads = l.result.stride[1] % 4 == 0;
 }
 

@@ -145,14 +145,15 @@ Plans plan_stem(const ConvParams& params, const Device& device) {
     return {"its rows lie 2^31 elements apart", {}};
 
   const bool along_columns = l.result.stride[4] == 1;
-  if (along_columns ? l.result.stride[1] % layer.run : !halo::is_vectorised(l.result, l.format, 1, layer.run))
+  if (along_columns ? l.result.stride[1] % layer.run
+                    : !is_vectorised(l.result, halo::element_bytes(l.format), 1, layer.run))
     return {"its result has no aligned runs", {}};
   // Tiles meet between sectors of 32 bytes, but in a short row the greater shift would cost more than that
   // gains.
   const int boundary = l.result.size[4] < 256 ? layer.run : 2 * layer.run;
   if (along_columns) {
     int aligned = layer.run;
-    while (aligned > 1 && !halo::is_vectorised(l.result, l.format, 4, aligned)) aligned /= 2;
+    while (aligned > 1 && !is_vectorised(l.result, halo::element_bytes(l.format), 4, aligned)) aligned /= 2;
     if (aligned < layer.run) layer.most_shift = boundary - aligned;
     // Every warp would meet the end of a row, and store it value by value.
     if (layer.most_shift && l.result.size[4] < kWarpColumns)
