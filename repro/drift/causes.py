@@ -8,8 +8,8 @@ from typing import Any
 from repro.drift import arguments
 from repro.drift.lineage import NOTICEABLE
 from repro.drift.measures import GROWTH, rounding_of
-from repro.drift.scanning import Scan, Spot
 from repro.drift.sides import Side
+from repro.drift.spots import Scan, Spot
 from repro.records.arguments import compact
 from repro.records.comparison import Cause, Difference, Parting, Process
 from repro.records.runs import Judgement

@@ -9,66 +9,27 @@ from __future__ import annotations
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from repro.drift import arguments, lineage
 from repro.drift.alignment import Pair, align, is_in_model, path_of
 from repro.drift.lineage import NOTICEABLE, TRACE, Lineage
 from repro.drift.measures import GROWTH, Drifts, rounding_of
 from repro.drift.sides import Side, Step
-from repro.records.comparison import LayerDrift, StepDrift
+from repro.drift.spots import (
+    Scan,
+    Spot,
+    by_layer,
+    earliest,
+    first_beyond_rounding,
+    is_cancelling_sum,
+    normalizes_gradient,
+)
+from repro.records.comparison import StepDrift
 from repro.records.runs import Site
 
 _LEAST_NORM_CHANGE = 4e-6  # the norm itself is summed in float32
 _FADING = 8  # a sample may miss a difference, so a result keeps this share of its inputs' drift
 _MOST_ALIGNMENTS = 64
-
-
-class Spot(NamedTuple):
-    """One tensor on both sides."""
-
-    step: int
-    order: int  # in the run
-    sites: tuple[Site, Site]
-    calls: tuple[int, int]
-    drift: float
-    before: float  # the drift of its inputs; 0 if nothing that it depends on has differed
-    other_numbers: bool = False  # the call has other arguments
-    other_calls: bool = False
-    other_part: bool = False  # it reads a slice of the data, which may be another one
-
-    @property
-    def suspects_kernel(self) -> bool:
-        """Nothing else that is known of it explains a jump."""
-        is_computed = self.sites[0].kind in ("result", "list", "cast")
-        return is_computed and not (self.other_numbers or self.other_calls or self.other_part)
-
-
-@dataclass
-class Scan:
-    origin: Spot | None = None  # the first that differs at all
-    jump: Spot | None = None
-    later_jumps: dict[str, Spot] = field(default_factory=dict)  # the first of each kind of call
-    grown: Spot | None = None  # the first beyond rounding, in the first step where most are
-    wrong: Spot | None = None  # the first that the oracle has found wrong
-    shared: Spot | None = None  # the same, where both sides are wrong alike
-    steepest: Spot | None = None  # the one that enlarges the drift most
-    overflow: Spot | None = None  # where a NaN or an infinity that only one side has began
-    setting: Spot | None = None  # the first with other arguments that no earlier difference explains
-    # The first jumps outside the model that no call has taken into it. An "idle" one is no result of the run,
-    # as initial weights that a checkpoint replaces. A "draw" may steer it through Python, as a seed does.
-    outside: dict[str, Spot] = field(default_factory=dict)
-    passes: dict[int, tuple[int, int]] = field(default_factory=dict)  # backward, in the steps where unequal
-    steps: list[StepDrift] = field(default_factory=list)
-    layers: dict[int, tuple[LayerDrift, ...]] = field(default_factory=dict)  # of the steps that may be shown
-    has_model: bool = False  # a tensor of a module or an optimizer has been compared
-    compared: int = 0
-    unmatched: int = 0
-    extra_steps: list[int] = field(default_factory=lambda: [0, 0])
-
-    def is_jump(self, spot: Spot) -> bool:
-        return spot in (self.jump, *self.later_jumps.values(), *self.outside.values())
 
 
 def scan(a: Side, b: Side) -> Scan:
@@ -94,7 +55,7 @@ class _Scanner:
     def finish(self) -> Scan:
         found = self._found
         if not found.has_model and (idle := found.outside.pop("idle", None)):
-            found.outside["result"] = _first(idle, found.outside.get("result"))
+            found.outside["result"] = earliest(idle, found.outside.get("result"))
         found.origin = found.origin or min(found.outside.values(), key=lambda x: x.order, default=None)
         return found
 
@@ -130,7 +91,7 @@ class _Scanner:
         values = [spot.drift for spot in spots] or [0.0]
         found.steps.append(StepDrift(left.number, statistics.median(values), max(values)))
         if not found.grown and (any(runs) or not found.has_model):
-            found.grown = _grown([x for x in spots if x.order not in held], found.jump)
+            found.grown = first_beyond_rounding([x for x in spots if x.order not in held], found.jump)
         if not pairs and not found.jump and (any(runs) or not found.has_model):
             found.jump = Spot(
                 left.number, found.compared, (sites[0][0], sites[1][0]), (0, 0), 1, 0, False, True
@@ -138,7 +99,7 @@ class _Scanner:
         if (passes := (_passes(sites[0]), _passes(sites[1])))[0] != passes[1]:
             found.passes[left.number] = passes
         if spots or -1 not in found.layers:
-            found.layers[-1] = _by_layer(spots)
+            found.layers[-1] = by_layer(spots)
         if known != self._landmarks():
             found.layers[left.number] = found.layers[-1]
 
@@ -200,7 +161,7 @@ class _Scanner:
                 is_loose,
             )
             is_held = self._hand_on(0, site, mine) | self._hand_on(1, other, theirs)
-            is_noise = bool(drift and mine) and _is_noise(spot, size, a.norms[mine[0]])
+            is_noise = bool(drift and mine) and is_cancelling_sum(spot, size, a.norms[mine[0]])
             if drift and not (is_noise or is_held):
                 is_held = self._look_at(spot, drifts, at, (mine, theirs))
             self._note_judgements(spot)
@@ -237,7 +198,7 @@ class _Scanner:
         if self._has_nan:
             return
         roots = [self._overflows[n] for n in sources if n in self._overflows]
-        self._found.overflow = self._overflows[len(self._lineages[0].carried)] = _first(spot, *roots)
+        self._found.overflow = self._overflows[len(self._lineages[0].carried)] = earliest(spot, *roots)
         self._has_nan = is_nan
 
     def _hand_on(self, side: int, site: Site, sources: list[int]) -> bool:
@@ -246,12 +207,12 @@ class _Scanner:
         if found.jump or site.kind == "input" or not (jumps := [held[n] for n in sources if n in held]):
             return False
         if is_in_model(site):
-            found.jump = _first(*jumps)
-            found.origin = _first(found.jump, found.origin)
+            found.jump = earliest(*jumps)
+            found.origin = earliest(found.jump, found.origin)
         else:
-            held[len(self._lineages[side].carried)] = _first(*jumps)
+            held[len(self._lineages[side].carried)] = earliest(*jumps)
             if found.has_model:
-                found.outside.setdefault("result", _first(*jumps))
+                found.outside.setdefault("result", earliest(*jumps))
         return not found.jump
 
     def _hold(self, spot: Spot) -> None:
@@ -295,7 +256,7 @@ class _Scanner:
             )
         if (jumps or not found.origin) and spot.suspects_kernel and site.kind != "item":
             spot = self._explained(spot, sources, jumps)
-            is_noise = before > NOTICEABLE and spot.suspects_kernel and _normalizes_gradient(site)
+            is_noise = before > NOTICEABLE and spot.suspects_kernel and normalizes_gradient(site)
             jumps = jumps and not is_noise
         if jumps and not (found.jump or spot.suspects_kernel or is_in_model(site)):
             self._hold(spot)
@@ -316,15 +277,6 @@ class _Scanner:
         return False
 
 
-def _first(*spots: Spot | None) -> Spot:
-    return min(filter(None, spots), key=lambda spot: spot.order)
-
-
-def _normalizes_gradient(site: Site) -> bool:
-    """An optimizer such as Adam makes a full step of any gradient, even of one that is only rounding."""
-    return site.phase == "update" and any(name in site.operator for name in ("div", "sign", "_fused_ada"))
-
-
 def _passes(sites: list[Site]) -> int:
     """How many backward passes."""
     phases = (site.phase in ("backward", "recompute") for site in sites)
@@ -333,32 +285,3 @@ def _passes(sites: list[Site]) -> int:
 
 def _is_wrong(side: Side, call: int) -> bool:
     return call in side.judgements and side.judgements[call].is_right is False
-
-
-def _is_noise(spot: Spot, size: float, norm_of_terms: float) -> bool:
-    """A sum whose terms cancel, as the gradient of a bias before a norm does, is nothing but rounding."""
-    site = spot.sites[0]
-    is_sum = site.operator == "sum" or (
-        site.phase == "backward" and len(site.shape) == 1 and "backward" in site.operator
-    )
-    fair = GROWTH * max(spot.sites[0].eps, spot.sites[1].eps, spot.before) * norm_of_terms
-    is_beyond = spot.drift > rounding_of(*spot.sites)
-    return is_sum and is_beyond and spot.drift * size * math.sqrt(math.prod(site.shape)) <= fair
-
-
-def _grown(spots: list[Spot], jump: Spot | None) -> Spot | None:
-    """Under autocast, a call in float32 inherits the rounding of the less precise calls before it."""
-    end = jump.order if jump and spots and jump.order >= spots[0].order else math.inf  # the rest is its doing
-    limits = list(itertools.accumulate((rounding_of(*spot.sites) for spot in spots), max))
-    for phase in ("forward", "backward"):
-        own = [at for at, x in enumerate(spots) if (x.sites[0].phase, x.sites[0].kind) == (phase, "result")]
-        beyond = [spots[at] for at in own if spots[at].drift > limits[at] and spots[at].order <= end]
-        if 2 * len(beyond) > len(own):
-            return beyond[0]
-    return None
-
-
-def _by_layer(spots: list[Spot]) -> tuple[LayerDrift, ...]:
-    groups = itertools.groupby(spots, lambda spot: (spot.sites[0].layer, spot.sites[0].phase))
-    largest = ((key, max(group, key=lambda spot: spot.drift)) for key, group in groups)
-    return tuple(LayerDrift(*key, spot.drift, rounding_of(*spot.sites)) for key, spot in largest)

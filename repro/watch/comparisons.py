@@ -13,6 +13,7 @@ from torch import Tensor
 
 from repro.drift import causes, scanning
 from repro.drift.sides import Side
+from repro.drift.spots import Spot
 from repro.oracle import boxes
 from repro.records.comparison import Comparison, Parting
 from repro.reproducers.findings import of_site
@@ -159,7 +160,7 @@ def _without_wrong_kernel(
     return replace(found, cause=cause, wrong=wrong, evidence="\n".join([evidence, "; ".join(lines)]))
 
 
-def _parting(reader: causes.Reader, spot: scanning.Spot | None = None) -> Parting | None:
+def _parting(reader: causes.Reader, spot: Spot | None = None) -> Parting | None:
     spot = spot or reader.scan.jump or reader.scan.outside.get("result") or reader.scan.steepest
     return spot and replace(reader.parting(spot), script=of_site(spot.sites[1], reader.setting))
 
