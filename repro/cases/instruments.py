@@ -12,6 +12,8 @@ from typing import Any
 import psutil
 import torch
 
+from repro.system.memory import free_gpu_bytes
+
 _cap: int | None = None
 
 
@@ -26,8 +28,7 @@ def cap_memory(device: torch.device, limit: int | None) -> None:
 
 def free_bytes(device: torch.device | str) -> int:
     if torch.device(device).type == "cuda":
-        held = torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - held
+        held, free = torch.cuda.memory_allocated(device), free_gpu_bytes(device)
     else:
         held, free = 0, psutil.virtual_memory().available
         with contextlib.suppress(OSError, ValueError):  # a container's own limit; "max" if it has none

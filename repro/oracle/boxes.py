@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from repro.system.memory import free_gpu_bytes
+
 Box = tuple[slice, ...]
 Sizes = tuple[int, ...]
 
@@ -22,20 +24,14 @@ def budget(device: torch.device) -> int:
     """How many float64 values may be alive at once."""
     if device.type != "cuda":
         return _CPU_BUDGET
-    return max(_CPU_BUDGET, min(_GPU_BUDGET, _free_bytes(device) // 32))
+    return max(_CPU_BUDGET, min(_GPU_BUDGET, free_gpu_bytes(device) // 32))
 
 
 def slab(device: torch.device) -> int:
     """How many elements of one float64 array a formula computes at once."""
     if device.type != "cuda":
         return _CPU_SLAB
-    return max(_CPU_SLAB, min(_GPU_SLAB, _free_bytes(device) // (8 * _SLABS_ALIVE)))
-
-
-def _free_bytes(device: torch.device) -> int:
-    statistics = torch.cuda.memory.memory_stats_as_nested_dict(device)  # memory_reserved() takes far longer
-    cached = statistics["reserved_bytes"]["all"]["current"] - statistics["allocated_bytes"]["all"]["current"]
-    return int(torch.cuda.mem_get_info(device)[0] + cached)
+    return max(_CPU_SLAB, min(_GPU_SLAB, free_gpu_bytes(device) // (8 * _SLABS_ALIVE)))
 
 
 def relative(box: Box, region: Box) -> Box:

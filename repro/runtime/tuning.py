@@ -25,6 +25,7 @@ from repro.runtime.settings import overrides
 from repro.system import native, timing
 from repro.system.folders import cache_dir
 from repro.system.loaded import stack
+from repro.system.memory import free_gpu_bytes
 
 Times = Mapping[str, float]  # in ms, for TORCH and for each choice of native plan, which is a number
 Ways = Mapping[str, Callable[[], object]]
@@ -118,7 +119,7 @@ def known(key: str, device: torch.device) -> Times | None:
 @interrupt_safe
 def measure(key: str, device: torch.device, ways: Ways, needed_bytes: int) -> Times | None:
     """Time each way, and store the times. None if memory is short."""
-    if needed_bytes > _free_bytes(device):
+    if needed_bytes > free_gpu_bytes(device):
         return None
     try:
         with _lock, bypass(), torch.no_grad():
@@ -150,11 +151,6 @@ def _race(ways: Ways, device: torch.device, deadline: float) -> Times:
         if done and (len(running) == 1 or best > _LONG_MS):
             break
     return times
-
-
-def _free_bytes(device: torch.device) -> int:
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def _digest(*values: object) -> str:

@@ -45,7 +45,7 @@ def clock(device, monkeypatch, tmp_path):
         is_on = tuning.is_on
         monkeypatch.setattr(tuning, "is_on", lambda _, flags: is_on(torch.device("cuda"), flags))
         monkeypatch.setattr(tuning, "_is_capturing", lambda _: False)
-        monkeypatch.setattr(tuning, "_free_bytes", lambda _: 2**40)
+        monkeypatch.setattr(tuning, "free_gpu_bytes", lambda _: 2**40)
         monkeypatch.setattr(planner, "stack", lambda _: A100)
         monkeypatch.setattr(native, "target", lambda *_: Target(1, 0))
     as_a_new_process()
@@ -165,7 +165,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(clock, layer, tmp_path):
 
 
 def test_nothing_is_timed_when_memory_is_short(clock, layer, monkeypatch):
-    monkeypatch.setattr(tuning, "_free_bytes", lambda _: 2**20)
+    monkeypatch.setattr(tuning, "free_gpu_bytes", lambda _: 2**20)
     assert torch.equal(repro.conv2d(*layer), F.conv2d(*layer)) and not clock.timed
 
 
