@@ -13,11 +13,10 @@ import time
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 import repro
 from tools import audit_models, unseen_models
-from tools.time_models import in_turns
+from tools.time_models import in_turns, read
 
 
 def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
@@ -30,9 +29,7 @@ def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
     with turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["REPRO_CACHE"]:
         start = time.perf_counter()
         with repro.guard(fast=True) if fast else contextlib.nullcontext():
-            for x in tree_leaves(step()):
-                x.data_ptr()
-            torch.cuda.synchronize()
+            read(step())
         print(f"{name}, {'fast=True' if fast else 'torch'}: {time.perf_counter() - start:.2f} s", flush=True)
         torch.cuda.empty_cache()
 

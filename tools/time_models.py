@@ -30,15 +30,20 @@ def _guard(way: str) -> Any:
     return contextlib.nullcontext() if way in ("eager", "compiled") else repro.guard(fast=way != "guard")
 
 
+def read(results: Any) -> None:
+    """Waits until each tensor has been computed, in torch's layout."""
+    for x in filter(torch.is_tensor, tree_leaves(results)):
+        x.data_ptr()
+    torch.cuda.synchronize()
+
+
 def _milliseconds(step: audit_models.Step, way: str, count: int) -> float:
     with _guard(way):
         start = time.perf_counter()
         for _ in range(count):
             results = None
             results = step()
-        for x in tree_leaves(results):
-            x.data_ptr()  # which puts it into torch's layout
-        torch.cuda.synchronize()
+        read(results)
         return 1000 * (time.perf_counter() - start) / count
 
 

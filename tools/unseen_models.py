@@ -47,7 +47,7 @@ STEPS: dict[str, Callable[[], Step]] = {
         "AttentionUnet", (2, 1, 128, 128, 96), 3, 1, 3, (32, 64, 128, 256), (2, 2, 2)
     ),
     "r3d-18": lambda: _torchvision("r3d_18", 32, 3, 16, 112, 112),
-    "efficientnet": lambda: _torchvision("efficientnet_b0", 192, 3, 224, 224),
+    "mobilenet": lambda: _torchvision("mobilenet_v2", 256, 3, 224, 224),
     "deeplab": lambda: _torchvision("deeplabv3_resnet50", 12, 3, 512, 512, weights_backbone=None),
 }
 # These were among them, until their profiles showed gaps that were then closed.
@@ -55,4 +55,5 @@ STEPS |= {
     "cogvideox": lambda: decoder("AutoencoderKLCogVideoX", 1, 16, 3, 60, 90),
     "dc-ae": lambda: decoder("AutoencoderDC", 4, 32, 32, 32),
     "convnext": lambda: _torchvision("convnext_tiny", 96, 3, 224, 224),
+    "efficientnet": lambda: _torchvision("efficientnet_b0", 192, 3, 224, 224),
 }

@@ -39,7 +39,7 @@ namespace repro {
   X(copy_unaligned_row, 80) \
   X(copy_repeat, 0.3)         /* a byte that two tiles have */ \
   X(depthwise_lanes, 32)      /* more channels would leave a block too few positions to share a halo */ \
-  X(depthwise_packs, 16)      /* the same, where a lane is a pack of channels */ \
+  X(depthwise_packs, 32)      /* the same, where a lane is a pack of channels */ \
   X(depthwise_runs, 8)        /* the least for a thread of the weight gradient */ \
   X(depthwise_blocks, 24)     /* of the weight gradient, for each multiprocessor */ \
   X(depthwise_pack_blocks, 8) /* the same, in packs */ \

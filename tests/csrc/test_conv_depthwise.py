@@ -61,7 +61,9 @@ def test_channels_last_layers_in_packs_of_channels(device, dtype):
     torch.manual_seed(0)
     for _ in range(12 if device == "cpu" else 80):
         rank, channels = rng.choice([2, 2, 3]), rng.choice([4, 8, 36, 72, 100])
-        taps, stride = rng.choice([(1, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (9, 1)][: 14 - 3 * rank])
+        taps, stride = rng.choice(
+            [(1, 1), (2, 2), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (9, 1)][: 14 - 3 * rank]
+        )
         x = (rng.randint(1, 2), channels, *(taps + rng.randint(0, 60 // rank**2) for _ in range(rank)))
         geometry = [stride] * rank, [rng.randint(0, taps // 2)] * rank
         conv = Tuned(x, (channels, 1, *[taps] * rank), *geometry, groups=channels, choice=rng.randrange(3))

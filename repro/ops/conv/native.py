@@ -12,7 +12,7 @@ from repro.internals.dispatcher import is_zero_tensor
 from repro.ops.conv import rules, shapes
 from repro.ops.conv.axes import SplitConv
 from repro.ops.conv.shapes import COMPUTED, Pass, pass_of
-from repro.records import FLOATS, Args, Call, Flags, signature
+from repro.records import FLOATS, HALF, Args, Call, Flags, signature
 from repro.records.contractions import ConvArgs, conv_gradient
 from repro.runtime import layouts, native, tuning
 from repro.runtime.layouts import empty
@@ -21,6 +21,7 @@ from repro.runtime.plan import Plan
 from repro.system.loaded import Stack
 
 _GENERAL = -1  # as a choice: the kernel that takes any call
+_PACK = 4  # channels that a thread of the depthwise kernel takes together, in channels-last
 
 
 def _fit(call: Call, flags: Flags, target: Target | None) -> Fit:
@@ -103,7 +104,10 @@ def kind_that_wins(call: Call, stack: Stack, flags: Flags) -> str | None:
     narrow, wide = sorted(shape[1] // conv.groups for shape in (x.shape, y))
     taps, contiguous = math.prod(w.shape[2:]), not shapes.runs_channels_last(call)
     if conv.groups > 1:
-        return "a depthwise layer" if wide == 1 and (contiguous or len(conv.stride) == 3) else None
+        in_packs = call.dtype in HALF and conv.groups % _PACK == 0 and conv_gradient(call.args) != "weight"
+        return (
+            "a depthwise layer" if wide == 1 and (contiguous or len(conv.stride) == 3 or in_packs) else None
+        )
     if x.shape[1:] == w.shape[1:] and not conv.transposed and narrow < 8 < w.shape[-1]:
         return "a patch embedding"
     if taps < 8 or max(conv.dilation) > 1 or min(x.shape[-1], y[-1]) < 16:
