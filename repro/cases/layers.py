@@ -180,6 +180,14 @@ def _mean_loss(dtype: str) -> Setup:
     return aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
 
 
+def _mean_loss_gradient(dtype: str) -> Setup:
+    """Of 2^17 targets, under a gradient scaler."""
+    x, target, one = _DENSE((2**17, 4), dtype), _DENSE((2**17,), "int64"), _DENSE((), dtype)
+    args: dict[str, Any] = {"weight": None, "reduction": 1, "ignore_index": -100, "total_weight": one}
+    near = {"grad_output": 1024.0, "total_weight": 2.0**17}
+    return aten("nll_loss_backward", near, grad_output=one, input=x, target=target, **args)
+
+
 def _loss_gradient(shape: Shape) -> Setup:
     x, one = _DENSE(shape, "float16"), _DENSE((), "float16")
     target = _DENSE((shape[0], *shape[2:]), "int64")
@@ -295,6 +303,11 @@ _SILENT = {
     "loss-half-sum": Fault(
         "The mean of a spatial nll_loss, and so of cross_entropy, is wrong in bfloat16 with a large batch",
         vary(_mean_loss, _BF16, "float32"),
+        workaround="Compute the loss in float32.",
+    ),
+    "loss-half-weight": Fault(
+        "The gradient of a mean nll_loss, and so of cross_entropy, is zero in float16 past 65,504 targets",
+        vary(_mean_loss_gradient, "float16", "float32"),
         workaround="Compute the loss in float32.",
     ),
     "batch-norm-half-sum": Fault(

@@ -25,6 +25,22 @@ _OPERATORS = [f"nll_loss{rank}_{form}" for rank in ("", "2d") for form in ("forw
 _NONE, _MEAN = 0, 1  # torch's numbers for a reduction
 _BLOCK = 2**17  # targets of one sample that a block of torch's kernel adds in float32
 _TEMPORARIES = 12  # for each target
+_LARGEST_HALF = 65504
+_FAIR_LOSS, _FAIR_WEIGHT = 64, 256  # a rule sees no values, so it allows for targets that average so much
+
+
+def _may_overflow(call: Call, each_target: int) -> bool:
+    """Whether a sum over the targets of a mean, times their weights, may pass float16's range."""
+    most = call.args.target.numel * max(each_target, _FAIR_WEIGHT if call.args.weight else 1)
+    return bool(call.dtype == "float16" and call.args.reduction == _MEAN and most > _LARGEST_HALF)
+
+
+def _weight_overflows(call: Call, *_: object) -> bool:
+    return _may_overflow(call, 1)
+
+
+def _total_overflows(call: Call, *_: object) -> bool:
+    return not call.is_backward and _may_overflow(call, _FAIR_LOSS)
 
 
 def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
@@ -32,8 +48,8 @@ def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
     if call.family != "nll_loss2d_forward" or args.reduction == _NONE or call.dtype not in HALF_TERMS:
         return False
     batch, *plane = args.target.shape
-    overflows = call.dtype == "float16" and args.target.numel > 2**14
-    return bool(overflows or batch * max(math.prod(plane) // _BLOCK, 1) >= HALF_TERMS[call.dtype])
+    terms = batch * max(math.prod(plane) // _BLOCK, 1)
+    return bool(_total_overflows(call) or terms >= HALF_TERMS[call.dtype])
 
 
 class _Batch:
@@ -57,6 +73,10 @@ class _Batch:
             return counted.to(kernel.dtype)
         return torch.where(counted, kernel.load(self.args.weight)[self.classes(target)], 0)
 
+    def total_weight(self, kernel: Kernel) -> Tensor:
+        weights = formula(lambda target: self.weights(target, kernel), [self.target], range(self.x.dim()))
+        return split(weights, kernel)[0]  # type: ignore[no-any-return]
+
 
 def _loss(batch: _Batch, kernel: Kernel) -> Axes:
     """It reads only the picked values, with ``gather``, whose offsets have 64 bits."""
@@ -74,21 +94,23 @@ def _loss(batch: _Batch, kernel: Kernel) -> Axes:
         axes.results, axes.known = [all_but([1], batch.x.dim()), None], {1: batch.x.new_zeros(())}
         axes.arrange = lambda results: [results[0].view(batch.shape), *results[1:], None][:2]
         return axes
-    total, every = split(axes, kernel)[0], range(batch.x.dim())
-    (weight,) = split(formula(lambda x: batch.weights(x, kernel), [batch.target], every), kernel)
+    total, weight = split(axes, kernel)[0], batch.total_weight(kernel)
     loss = total / weight if batch.args.reduction == _MEAN else total
     return replace(axes, results=[None, None], known={0: loss, 1: weight})
 
 
-def _gradient(batch: _Batch) -> Axes:
+def _gradient(batch: _Batch, kernel: Kernel) -> Axes:
     args, x = batch.args, batch.x
     grad = args.grad_output.unsqueeze(1) if args.grad_output.numel() > 1 else args.grad_output.reshape(())
+    total = kernel.load(args.total_weight).reshape(()) if args.reduction == _MEAN else None
+    if total is not None and x.dtype is torch.float16:  # the forward pass had no room for a larger one
+        total = torch.where(total.isinf(), batch.total_weight(kernel), total)
 
     def compute(box: Box, kernel: Kernel) -> Sequence[Any]:
         target = kernel.load(batch.target[batch.place(box)])
         values = -kernel.load(grad.expand(batch.shape)[batch.place(box)]) * batch.weights(target, kernel)
-        if args.reduction == _MEAN:
-            values = values / kernel.load(args.total_weight).reshape(())
+        if total is not None:
+            values = values / total
         index = target.long() - box[1].start
         picked = (index >= 0) & (index < length(box[1])) & (target != args.ignore_index)
         values = torch.where(picked, values, 0)
@@ -105,7 +127,7 @@ def _gradient(batch: _Batch) -> Axes:
 
 
 def _formula(call: Call, kernel: Kernel) -> Axes | None:
-    return _gradient(_Batch(call.args)) if call.is_backward else _loss(_Batch(call.args), kernel)
+    return (_gradient if call.is_backward else _loss)(_Batch(call.args), kernel)
 
 
 def _sketch(draw: Draw) -> Sketch:
@@ -135,6 +157,18 @@ def _prepare(call: Call, seed: int) -> None:
 
 
 _HALF_SUM = Rule("loss-half-sum", "torch adds up this loss in half precision, and loses terms", _sums_in_half)
-_RULES = _HALF_SUM, size_rule("loss")
+_HALF_WEIGHT = Rule(
+    "loss-half-weight",
+    "torch keeps the targets' total weight in float16, where it overflows and makes the gradient zero",
+    _weight_overflows,
+    devices=("cpu", "cuda"),
+)
+_HALF_TOTAL = Rule(
+    "loss-half-total",
+    "the CPU's kernel keeps the sum behind this mean in float16, where it overflows",
+    _total_overflows,
+    devices=("cpu",),
+)
+_RULES = _HALF_SUM, _HALF_TOTAL, _HALF_WEIGHT, size_rule("loss")
 _DRAWS = Draws(by_name(*_OPERATORS), _sketch, _example, share=0.4)
 add(Operation(_OPERATORS, _RULES, Splitter(formula=_formula), draws=_DRAWS, prepare=_prepare))

@@ -43,7 +43,7 @@ _HALF_WEIGHTS = Rule(
     _has_half_weights,
     Window("torch", (2,), (2, 14, 1)),
     url="https://github.com/pytorch/pytorch/issues/191763",
-    on_cpu=True,
+    devices=("cpu",),
 )
 _OPERATORS = ("aten._fused_sgd_", "aten._fused_sgd_.tensor_lr")
 add(Operation(_OPERATORS, [_HALF_WEIGHTS, size_rule("sgd")], _split, ignores_numbers=True))

@@ -61,7 +61,7 @@ def _cost(call: Call, gpu: bool) -> float:
 
 
 _REASON = "along an expanded dimension, the CPU's median reads the memory after each value"
-_EXPANDED = Rule("median-expanded", _REASON, _is_median_of_copies, on_cpu=True)
+_EXPANDED = Rule("median-expanded", _REASON, _is_median_of_copies, devices=("cpu",))
 _NAMES = by_name(*_OPERATORS, median=".dim", nanmedian=".dim")
 _DRAWS = Draws(_NAMES, _sketch, _example, results=lambda call: 0, cost=_cost)
 add(Operation(_OPERATORS, [_EXPANDED, size_rule("sorting")], _split, draws=_DRAWS))

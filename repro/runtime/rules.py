@@ -31,18 +31,18 @@ class Window:
 
 @dataclass(frozen=True)
 class Rule:
-    """A kind of call that torch gets wrong or refuses on a GPU, or else ``on_cpu``."""
+    """A kind of call that torch gets wrong or refuses on these ``devices``."""
 
     name: str
     reason: str
     matches: Callable[[Call, Flags, int], bool]  # the number stands for 2^31
     window: Window | None = None
     url: str | None = None
-    on_cpu: bool = False
+    devices: tuple[str, ...] = ("cuda",)
 
     def applies(self, call: Call, stack: Stack, flags: Flags = DEFAULT_FLAGS, limit: int = LIMIT) -> bool:
         return (
-            stack.has_gpu != self.on_cpu
+            ("cuda" if stack.has_gpu else "cpu") in self.devices
             and (self.window is None or self.window.holds(stack))
             and not any(isinstance(x, TensorSpec) and not x.numel for x in map(call.args.get, _OPERANDS))
             and self.matches(call, flags, limit)

@@ -229,6 +229,27 @@ def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
     assert loss.item() == pytest.approx(math.log(4), rel=0.01) and rules(guard) == {"loss-half-sum"}
 
 
+@pytest.mark.parametrize(
+    ("shape", "weight"), [((70_000, 4), None), ((1, 4, 270, 260), None), ((8192, 4), None), ((800, 4), 100.0)]
+)
+def test_a_float16_mean_loss_does_not_overflow_on_its_way(device, shape, weight):
+    """torch's own loss is not finite on a CPU, and its gradient is zero once the weights pass 65,504."""
+    torch.manual_seed(0)
+    x, target = (
+        torch.randn(shape, device=device).half() - 11,
+        torch.randint(4, shape[:1] + shape[2:], device=device),
+    )
+
+    def loss_of(x):
+        return x, F.nll_loss(x.requires_grad_(), target, weight and x.new_full((4,), weight))
+
+    with repro.guard(verify=True) as guard:
+        ours = loss_of(x.clone())
+    results = [(y, *torch.autograd.grad(y * 1024, x)) for x, y in (ours, loss_of(x.double()))]
+    torch.testing.assert_close(*results, rtol=4e-3, atol=0, check_dtype=False)
+    assert not guard.findings
+
+
 def test_a_loss_that_has_lost_terms_fails_its_check():
     """As a GPU gives it: once the sum is 1, a sample's share is under half a unit of bfloat16."""
     x, target = (

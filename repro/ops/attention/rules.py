@@ -113,7 +113,7 @@ RULES = (
         "attention-overlapping-query",
         "the CPU's attention is wrong for a query with a stride of 1 in two dimensions",
         lambda call, *_: call.args.query.shape[-1] > 1 and has_two_inner_dimensions(call.args.query),
-        on_cpu=True,
+        devices=("cpu",),
     ),
     _rule(
         "attention-grid",

@@ -86,7 +86,7 @@ RULES = (
         "conv3d-shallow-gradient",
         "on a CPU, a conv3d's weight gradient is wrong where its depth is mostly padding",
         is_mostly_depth_padding,
-        on_cpu=True,
+        devices=("cpu",),
     ),
 )
 

@@ -53,12 +53,12 @@ LAYER_HALF_SUM = Rule(
     "layer-norm-half-sum",
     "the CPU's kernel adds up the rows of the weight's and the bias's gradient in half precision",
     sums_rows_in_half,
-    on_cpu=True,
+    devices=("cpu",),
 )
 GROUP_WEIGHTS_ONLY = Rule(
     "group-norm-weights-only",
     "the CPU's channels-last kernel crashes if the input needs no gradient",
     _skips_the_input,
     Window("torch", (2,), (2, 14, 1)),
-    on_cpu=True,
+    devices=("cpu",),
 )

@@ -48,6 +48,8 @@ def loss_gradient(name: str, args: Args, ev: Evaluation) -> Results:
     x, counted, classes, weights = _targets(args, ev)
     grad = ev.array(args.grad_output, classes.shape if args.reduction == _NONE else ())
     total = ev.array(args.total_weight, ()) if args.reduction == _MEAN else 1
+    if args.reduction == _MEAN and x.dtype is torch.float16 and args.total_weight.isinf().all():
+        total = weights.reduced(range(x.dim()))  # the forward pass had no room for it
     slopes = apply(lambda grad, weight, total: -grad * weight / total, grad, weights, total)
     is_target = apply(torch.eq, ev.coordinates(x.shape)[1], classes)
     return [apply(torch.where, is_target, apply(torch.where, counted, slopes, 0), 0)]
