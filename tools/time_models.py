@@ -9,6 +9,7 @@ have been read.
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import statistics
 import sys
@@ -20,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro.runtime import tuning
+from repro.bench.steps import warm_up
 from tools import audit_models, unseen_models
 
 _STEPS_IN_A_SAMPLE, _ROUNDS = 3, 3
@@ -70,9 +71,8 @@ def _time(name: str, ways: list[str], ready: Any, turn: Any) -> None:
     finally:
         ready.wait()
     with turn:
-        for way in (each for each in steps if each in ("fast", "both") for _ in range(2)):
-            tuning.renew_allowance()
-            _milliseconds(steps[way], way, 1)
+        for way in (each for each in steps if each in ("fast", "both")):
+            warm_up(functools.partial(_milliseconds, steps[way], way, 1))
         peaks, held = {}, torch.cuda.memory_allocated()
         for way, step in steps.items():
             torch.cuda.reset_peak_memory_stats()

@@ -19,7 +19,6 @@ from repro.batch import charts
 from repro.bench import measure, steps, workloads
 from repro.bench.models import Model
 from repro.cases import instruments
-from repro.fusion.compiler import finish_compiling
 from repro.internals.dispatcher import TorchDispatchMode
 from repro.records import Case, Result, Verdict
 from repro.records.benchmark import Benchmark, ModelRow
@@ -78,11 +77,15 @@ def _measure(build: Build, device: str) -> tuple[dict[str, Run], Summary]:
         with ways.guarded(name) as guard:
             difference = float((step().float() - reference).abs().max() / reference.abs().max())
             rerouted = sum(each.times for each in guard.reroutes) if guard else 0
-            finish_compiling()
+            if place.type == "cuda":
+                steps.warm_up(step)
             with instruments.peak_memory(place) as peak:
                 milliseconds, _ = timing.timed(step, place, 5 if place.type == "cuda" else 1)
                 held = peak()
             with _Timer(model) as timer:
+                if place.type == "cuda":  # the timer ends chains elsewhere, so they need other kernels
+                    steps.warm_up(step)
+                    timer.spans.clear()
                 step()
         instruments.synchronize(place)
         for hook in timer.hooks:

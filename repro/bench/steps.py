@@ -24,12 +24,14 @@ from repro.fusion.compiler import finish_compiling
 from repro.internals.dispatcher import tree_leaves, tree_map_only
 from repro.records import Flags
 from repro.records.benchmark import ModelBenchmark, ModelRow, ModelRun
+from repro.runtime import tuning
 from repro.system import timing
 from repro.system.loaded import stack
 from repro.watch.guards import guard_for_timing
 
 WAYS = ("eager", "fast", "compiled", "both")
 MAX_CPU_INPUT = 2**18  # elements of a row's input; the rows' own would take a CPU many minutes
+_MOST_WARM_UPS = 20  # a model whose shapes keep changing is never fully tuned
 
 Inputs = Sequence[Any]
 Results = list[list[Tensor]]  # the outputs, and in training the parameters' gradients
@@ -119,6 +121,17 @@ def _read(results: list[Tensor]) -> list[Tensor]:
     return results
 
 
+def warm_up(step: Callable[[], object]) -> None:
+    """Runs it until its calls are tuned and its fused kernels are compiled, as they are later in a job."""
+    for _ in range(_MOST_WARM_UPS):
+        tuning.renew_allowance()
+        before = tuning.measurements()
+        step()
+        if tuning.measurements() == before:
+            break
+    finish_compiling()
+
+
 def _run(way: str, model: Model, module: Any, inputs: Inputs, options: Options) -> tuple[ModelRun, Results]:
     if way in ("compiled", "both"):
         torch.compiler.reset()
@@ -132,10 +145,11 @@ def _run(way: str, model: Model, module: Any, inputs: Inputs, options: Options) 
         results = step()
         instruments.synchronize(device)
         first_call, summary = 1000 * (time.perf_counter() - began), guard.summary() if guard else None
+        if guard:
+            warm_up(step)
         with instruments.peak_memory(device) as peak:
             step()
             held = peak()
-        finish_compiling()
         times = timing.Timing.of([timing.sample(step, device) for _ in range(options.rounds)])
         return ModelRun(times, first_call, held, 0.0, None, _kernels(step, device), summary), results
 

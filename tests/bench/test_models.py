@@ -6,6 +6,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 from repro import records
+from repro.bench import steps
 from repro.cli.main import app
 from repro.records.benchmark import ModelBenchmark
 
@@ -60,3 +61,11 @@ def test_all_four_ways(tmp_path):
 def test_what_cannot_run_says_why(args, status, words):
     run = bench(*args)
     assert run.exit_code == status and words in run.output
+
+
+@pytest.mark.parametrize(("kinds", "expected"), [(0, 1), (3, 4), (100, 20)])
+def test_a_model_is_warmed_up_until_nothing_is_left_to_tune(kinds, expected, monkeypatch):
+    done = []  # each step stands for one that has time to tune one kind of call
+    monkeypatch.setattr(steps.tuning, "measurements", lambda: min(len(done), kinds))
+    steps.warm_up(lambda: done.append(None))
+    assert len(done) == expected

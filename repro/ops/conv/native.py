@@ -104,10 +104,8 @@ def kind_that_wins(call: Call, stack: Stack, flags: Flags) -> str | None:
     narrow, wide = sorted(shape[1] // conv.groups for shape in (x.shape, y))
     taps, contiguous = math.prod(w.shape[2:]), not shapes.runs_channels_last(call)
     if conv.groups > 1:
-        in_packs = call.dtype in HALF and conv.groups % _PACK == 0 and conv_gradient(call.args) != "weight"
-        return (
-            "a depthwise layer" if wide == 1 and (contiguous or len(conv.stride) == 3 or in_packs) else None
-        )
+        gains = contiguous or len(conv.stride) == 3 or (call.dtype in HALF and conv.groups % _PACK == 0)
+        return "a depthwise layer" if wide == 1 and gains else None
     if x.shape[1:] == w.shape[1:] and not conv.transposed and narrow < 8 < w.shape[-1]:
         return "a patch embedding"
     if taps < 8 or max(conv.dilation) > 1 or min(x.shape[-1], y[-1]) < 16:
