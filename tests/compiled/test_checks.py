@@ -258,9 +258,13 @@ def network():
 
 
 @pytest.mark.parametrize("mode", [None, pytest.param("reduce-overhead", marks=pytest.mark.gpu)])
-def test_a_right_model_keeps_its_bits_random_numbers_and_buffers(device, mode, judged):
+def test_a_right_model_keeps_its_bits_random_numbers_and_buffers(device, mode, judged, monkeypatch):
     if mode and device == "cpu":
         pytest.skip("CUDA graphs need a GPU")
+    # Else each of the two compilations picks its reductions' tiles by timing, and with them a sum's order.
+    monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
+    if device == "cuda" and torch.__version__ >= "2.10":
+        monkeypatch.setattr("torch._inductor.config.deterministic", True)
 
     def trained():
         torch.manual_seed(0)
