@@ -48,8 +48,8 @@ def _sums_in_half(call: Call, flags: Flags, limit: int) -> bool:
     if call.family != "nll_loss2d_forward" or args.reduction == _NONE or call.dtype not in HALF_TERMS:
         return False
     batch, *plane = args.target.shape
-    terms = batch * max(math.prod(plane) // _BLOCK, 1)
-    return bool(_total_overflows(call) or terms >= HALF_TERMS[call.dtype])
+    overflows = _total_overflows(call) or (call.dtype == "float16" and args.target.numel > 2**14)
+    return bool(overflows or batch * max(math.prod(plane) // _BLOCK, 1) >= HALF_TERMS[call.dtype])
 
 
 class _Batch:

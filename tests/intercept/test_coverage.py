@@ -229,6 +229,14 @@ def test_a_loss_of_many_terms_is_summed_in_float32(pretend_gpu, device):
     assert loss.item() == pytest.approx(math.log(4), rel=0.01) and rules(guard) == {"loss-half-sum"}
 
 
+@pytest.mark.parametrize(("width", "expected"), [(128, set()), (129, {"loss-half-sum"})])
+def test_so_is_a_float16_sum_of_more_than_2_to_the_14_targets(pretend_gpu, width, expected):
+    x, target = torch.full((1, 4, 128, width), -0.5).half(), torch.zeros(1, 128, width, dtype=torch.int64)
+    with repro.guard() as guard:
+        loss = F.nll_loss(x, target, reduction="sum")
+    assert loss == 64 * width and rules(guard) == expected
+
+
 @pytest.mark.parametrize(
     ("shape", "weight"), [((70_000, 4), None), ((1, 4, 270, 260), None), ((8192, 4), None), ((800, 4), 100.0)]
 )
