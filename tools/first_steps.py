@@ -16,7 +16,7 @@ import torch
 
 import repro
 from tools import audit_models, unseen_models
-from tools.time_models import in_turns, read
+from tools.time_models import in_turns, wait_for
 
 
 def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
@@ -29,7 +29,7 @@ def _time(name: str, fast: bool, ready: Any, turn: Any) -> None:
     with turn, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as os.environ["REPRO_CACHE"]:
         start = time.perf_counter()
         with repro.guard(fast=True) if fast else contextlib.nullcontext():
-            read(step())
+            wait_for(step())
         print(f"{name}, {'fast=True' if fast else 'torch'}: {time.perf_counter() - start:.2f} s", flush=True)
         torch.cuda.empty_cache()
 

@@ -21,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import repro
-from repro.bench.steps import warm_up
+from repro.bench.steps import read, warm_up
 from tools import audit_models, unseen_models
 
 _STEPS_IN_A_SAMPLE, _ROUNDS = 3, 3
@@ -31,10 +31,9 @@ def _guard(way: str) -> Any:
     return contextlib.nullcontext() if way in ("eager", "compiled") else repro.guard(fast=way != "guard")
 
 
-def read(results: Any) -> None:
+def wait_for(results: Any) -> None:
     """Waits until each tensor has been computed, in torch's layout."""
-    for x in filter(torch.is_tensor, tree_leaves(results)):
-        x.data_ptr()
+    read(list(filter(torch.is_tensor, tree_leaves(results))))
     torch.cuda.synchronize()
 
 
@@ -44,7 +43,7 @@ def _milliseconds(step: audit_models.Step, way: str, count: int) -> float:
         for _ in range(count):
             results = None
             results = step()
-        read(results)
+        wait_for(results)
         return 1000 * (time.perf_counter() - start) / count
 
 

@@ -107,14 +107,14 @@ def _step(model: Model, module: Any, inputs: Inputs, device: torch.device) -> Re
         if not outputs:
             raise TypeError("the model gave no tensor")
         if not model.train:
-            return [_read(outputs)]
+            return [read(outputs)]
         loss: Any = sum(x.float().square().mean() for x in outputs if x.requires_grad)
         parameters = [x for x in module.parameters() if x.requires_grad]
         gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-    return [[x.detach() for x in outputs], _read([x for x in gradients if x is not None])]
+    return [[x.detach() for x in outputs], read([x for x in gradients if x is not None])]
 
 
-def _read(results: list[Tensor]) -> list[Tensor]:
+def read(results: list[Tensor]) -> list[Tensor]:
     """Under ``fast=True``, a result's last kernel may wait until its memory is asked for."""
     for x in results:
         x.data_ptr()

@@ -252,13 +252,6 @@ def _group_norm_gradient(of_input: bool) -> Setup:
     return aten("native_group_norm_backward", None, **tensors, **sizes, output_mask=(of_input, True, True))
 
 
-def _mean_loss(dtype: str) -> Setup:
-    """8,192 tokens, with the loss of a language model that has not been trained."""
-    x, target = TensorSpec.dense((8192, 4), dtype), TensorSpec.dense((8192,), "int64")
-    args: dict[str, Any] = {"weight": None, "reduction": 1, "ignore_index": -100}
-    return aten("nll_loss_forward", {"input": -11.0}, input=x, target=target, **args)
-
-
 def _sgd_step(dtype: str) -> Setup:
     weights = (_dense((1000,), dtype),)
     numbers = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.5, "dampening": 0.0}
@@ -352,7 +345,8 @@ _ON_A_CPU = {
     ),
     "loss-half-total": Fault(
         "The mean of a float16 nll_loss, and so of cross_entropy, is infinite once its sum passes 65,504",
-        vary(_mean_loss, "float16", "float32"),
+        # The tokens of a language model that has not been trained.
+        vary(partial(layers.mean_loss, shape=(8192, 4), near=-11.0), "float16", "float32"),
         advice="Compute the loss in float32. Or call repro.guard() once.",
     ),
     "median-expanded": Fault(

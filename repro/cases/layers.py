@@ -173,11 +173,12 @@ def _long_rows_gradient(width: int) -> Setup:
     return aten("_adaptive_avg_pool2d_backward", grad_output=pooled, input=x)
 
 
-def _mean_loss(dtype: str) -> Setup:
-    """Every log-probability is near -1.7."""
-    x, target = _DENSE((512, 4, 32, 32), dtype), _DENSE((512, 32, 32), "int64")
+def mean_loss(dtype: str, shape: Shape = (512, 4, 32, 32), near: float = -1.7) -> Setup:
+    """``near`` is a typical log-probability."""
+    x, target = _DENSE(shape, dtype), _DENSE((shape[0], *shape[2:]), "int64")
     args: dict[str, Any] = {"weight": None, "reduction": 1, "ignore_index": -100}
-    return aten("nll_loss2d_forward", {"input": -1.7}, input=x, target=target, **args)
+    op = "nll_loss2d_forward" if shape[2:] else "nll_loss_forward"
+    return aten(op, {"input": near}, input=x, target=target, **args)
 
 
 def _mean_loss_gradient(dtype: str) -> Setup:
@@ -302,7 +303,7 @@ _SILENT = {
     ),
     "loss-half-sum": Fault(
         "The mean of a spatial nll_loss, and so of cross_entropy, is wrong in bfloat16 with a large batch",
-        vary(_mean_loss, _BF16, "float32"),
+        vary(mean_loss, _BF16, "float32"),
         workaround="Compute the loss in float32.",
     ),
     "loss-half-weight": Fault(

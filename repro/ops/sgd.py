@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from repro.oracle import effects
 from repro.oracle.definitions.others import items
 from repro.records import HALF, Call, signature
@@ -14,14 +11,11 @@ from repro.runtime import derived
 from repro.runtime.operation import Operation, add
 from repro.runtime.planner import describe
 from repro.runtime.rules import Rule, Window, size_rule
+from repro.runtime.trials import widened
 
 
 def _has_half_weights(call: Call, *_: object) -> bool:
     return any(x.dtype in HALF for x in call.args.input)
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def _split(call: Call) -> Any:
@@ -29,7 +23,7 @@ def _split(call: Call) -> Any:
     if not (call.args.input[0].is_cpu and _has_half_weights(describe(call))):
         return derived.run(call)
     for item in items(call):
-        wide = {name: [_widened(x) for x in item.args[name]] for name in effects.updated(item)}
+        wide = {name: [widened(x) for x in item.args[name]] for name in effects.updated(item)}
         signature.of(call.op)(item.args.but(**wide))
         for name, copies in wide.items():
             for x, copy in zip(item.args[name], copies, strict=True):

@@ -132,7 +132,7 @@ def _relations(whole: Any, parts: list[Any], sizes: Sequence[int]) -> set[Relati
     if all(x.shape == whole.shape for x in parts):
         if all(is_close(x, whole) for x in parts):
             found.add("same")
-        if whole.itemsize > 1 and is_close(sum(map(_wide, parts)), whole):
+        if whole.itemsize > 1 and is_close(sum(map(widened, parts)), whole):
             found.add("sum")
     for dim, size in enumerate(whole.shape):
         shapes = [(*whole.shape[:dim], n, *whole.shape[dim + 1 :]) for n in sizes]
@@ -142,14 +142,14 @@ def _relations(whole: Any, parts: list[Any], sizes: Sequence[int]) -> set[Relati
     return found
 
 
-def _wide(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() and x.itemsize < 4 else x
 
 
 def is_close(got: Any, right: Tensor) -> bool:
     if not (right.is_floating_point() or right.is_complex()) or not right.numel():
         return torch.equal(got, right)
-    share, got, right = torch.finfo(right.dtype).eps ** 0.5, _wide(got), _wide(right)
+    share, got, right = torch.finfo(right.dtype).eps ** 0.5, widened(got), widened(right)
     largest = float(right.abs().nan_to_num(0, 0).max())
     return bool(torch.isclose(got, right, share, share * largest, equal_nan=True).all())
 
@@ -255,9 +255,9 @@ def _padded(x: Tensor, room: int) -> Tensor:
 
 
 def _is_varied(parts: Sequence[Any]) -> bool:
-    if not all(isinstance(x, Tensor) and _wide(x).any() for x in parts):
+    if not all(isinstance(x, Tensor) and widened(x).any() for x in parts):
         return False
-    values = torch.cat([_wide(x).flatten() for x in parts])
+    values = torch.cat([widened(x).flatten() for x in parts])
     values = values[values.isfinite()]
     return bool((values != values[:1]).any())
 
